@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.24)
+project(quipc VERSION 0.1.0 LANGUAGES C CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+add_compile_options(-Wall -Wextra -Wno-unused-parameter -ffunction-sections -fdata-sections)
+add_link_options(LINKER:--gc-sections)
+
+option(QUIPC_BUILD_COMPILER "Build the compiler, which needs MLIR 22" ON)
+option(QUIPC_BUILD_RUNTIME "Build the runtime and its back ends" ON)
+set(QUIPC_SITE_PACKAGES "" CACHE PATH
+    "The Python site-packages folder that holds NVIDIA's and OpenBLAS's wheels")
+
+include_directories(include)
+include_directories(SYSTEM ${PROJECT_BINARY_DIR}/include)
+
+add_subdirectory(lib/Format)
+if(QUIPC_BUILD_RUNTIME)
+  add_subdirectory(runtime)
+endif()
+if(QUIPC_BUILD_COMPILER)
+  include(cmake/CompilerLibrary.cmake)
+  add_subdirectory(dialects)
+  add_subdirectory(lib)
+  add_subdirectory(tools)
+endif()

@@ -1,0 +1,1 @@
+// Carries Precompiled.h.
