@@ -1,0 +1,57 @@
+#include "quipc/Format/Layout.h"
+
+namespace quipc::fb {
+
+size_t elementBytes(DType dtype) {
+  switch (dtype) {
+  case DType::Bool:
+  case DType::U8:
+  case DType::I8:
+    return 1;
+  case DType::I16:
+  case DType::F16:
+  case DType::BF16:
+    return 2;
+  case DType::I32:
+  case DType::F32:
+    return 4;
+  case DType::I64:
+  case DType::F64:
+    break;
+  }
+  return 8;
+}
+
+size_t tensorBytes(const TensorT &tensor) {
+  size_t bytes = elementBytes(tensor.dtype);
+  for (int64_t extent : tensor.shape)
+    bytes *= extent;
+  return bytes;
+}
+
+bool isDense(const ViewT &view) {
+  int64_t stride = 1;
+  for (size_t axis = view.shape.size(); axis-- > 0;) {
+    if (view.shape[axis] != 1 && view.strides[axis] != stride)
+      return false;
+    stride *= view.shape[axis];
+  }
+  return true;
+}
+
+MatrixLayout matrixLayout(const ViewT &view) {
+  size_t rowAxis = view.shape.size() - 2, columnAxis = rowAxis + 1;
+  for (bool rowMajor : {true, false}) {
+    size_t outer = rowMajor ? rowAxis : columnAxis;
+    size_t inner = rowMajor ? columnAxis : rowAxis;
+    // The stride of an axis with one element is never used.
+    int64_t leading =
+        view.shape[outer] == 1 ? view.shape[inner] : view.strides[outer];
+    if ((view.shape[inner] == 1 || view.strides[inner] == 1) &&
+        leading >= view.shape[inner])
+      return {rowMajor, leading};
+  }
+  return {true, 0};
+}
+
+} // namespace quipc::fb
