@@ -1,0 +1,39 @@
+"""Compiles a PyTorch training step and runs it as one CUDA graph. See docs/python.md."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from quipc._errors import CompileError, CompileWarning, Error, InputError, VerificationError
+from quipc._plan import DevicePlan, Plan
+from quipc._report import Comparison, VerificationReport
+from quipc._runtime import StepResult
+
+if TYPE_CHECKING:
+    from quipc._api import Trainer, compile, export
+
+__all__ = [
+    "Comparison",
+    "CompileError",
+    "CompileWarning",
+    "DevicePlan",
+    "Error",
+    "InputError",
+    "Plan",
+    "StepResult",
+    "Trainer",
+    "VerificationError",
+    "VerificationReport",
+    "compile",
+    "export",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        # Importing PyTorch takes seconds, and the `quipc` command does not need it.
+        if name in __all__:
+            return getattr(importlib.import_module("quipc._api"), name)
+        raise AttributeError(f"module 'quipc' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,37 @@
+"""What quipc raises and warns."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class Error(Exception):
+    """The base of every error that quipc raises."""
+
+
+class CompileError(Error):
+    """The model, loss function, optimizer or options cannot be compiled."""
+
+
+class InputError(Error):
+    """A batch does not fit the compiled step, or holds an index that is out of range."""
+
+
+class VerificationError(Error):
+    """The compiled loss or a gradient differs from eager PyTorch's."""
+
+
+class CompileWarning(UserWarning):
+    """The compiled step differs from the PyTorch loop in a way that may matter."""
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def warn(message: str) -> None:
+    """Attributes the warning to the code that called quipc."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and package_of(frame) in ("quipc", "torch", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CompileWarning, stacklevel=level)

@@ -1,0 +1,264 @@
+"""Refuses, while the loss is traced, what `torch.export` would silently drop or freeze."""
+
+import contextlib
+import inspect
+import linecache
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd.function import _SingleLevelFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.modules import module as module_globals
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from quipc._errors import CompileError, package_of
+from quipc._python_state import Attribute
+from quipc._tensors import ModelTensors, map_tensors
+
+_BRANCH = (
+    "a branch on a tensor's value would take the same side in every step. "
+    "Compute both sides and choose with torch.where"
+)
+_HOST_READ = (
+    "{name}() reads a tensor's value into Python, which does not run in a compiled step. "
+    "Keep the value a tensor, and compute with tensor operations"
+)
+_DYNAMIC_SHAPE = (
+    "the shape of this result depends on a tensor's values. Keep the shape fixed: mask with torch.where, "
+    "or use ignore_index, instead of selecting elements"
+)
+_HOOK_ADVICE = (
+    "would not run in a compiled step. Remove it; to scale a gradient by s, write x * s + (x * (1 - s)).detach()"
+)
+_NESTED_BACKWARD = "{name}() is not supported inside loss_fn: return the loss, and quipc differentiates it"
+_HOST_READS = {"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__", "equal", "allclose"}
+_BRANCHES = {"__bool__", "is_nonzero", "__contains__"}
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _name_and_place(function: Any) -> str:
+    function = inspect.unwrap(getattr(function, "hook", function))
+    code = getattr(function, "__code__", None)
+    return f"{function.__name__} ({code.co_filename}:{code.co_firstlineno})" if code else repr(function)
+
+
+def refuse_hooks(owner: str, *tables: dict[Any, Any] | None, advice: str = _HOOK_ADVICE) -> None:
+    for table in tables:
+        for hook in (table or {}).values():
+            raise CompileError(f"the hook {_name_and_place(hook)} on {owner} {advice}")
+
+
+def refuse_backward_hooks(tensors: ModelTensors) -> None:
+    refuse_hooks("all modules", module_globals._global_backward_hooks, module_globals._global_backward_pre_hooks)
+    for path, module in tensors.model.named_modules():
+        refuse_hooks(path or "the model", module._backward_hooks, module._backward_pre_hooks)
+    for name in sorted(tensors.trainable):
+        tensor = tensors.by_name[name]
+        refuse_hooks(name, tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+
+
+def _is_users(frame: FrameType) -> bool:
+    return package_of(frame) not in ("torch", "quipc", "contextlib")
+
+
+def locate(model: nn.Module, frames: list[tuple[FrameType, int]], message: str) -> str:
+    """Adds the module path and the user's source line to a message. Frames are innermost first."""
+    # The tracer wraps shared modules in proxies, which keep the original's attributes.
+    paths = {id(vars(module)): path for path, module in model.named_modules()}
+    receivers = (frame.f_locals.get("self") for frame, _ in frames)
+    path = next(filter(None, (paths.get(id(vars(r))) for r in receivers if isinstance(r, nn.Module))), None)
+    if path:
+        message = f"in {path}: {message}"
+    for frame, line in frames:
+        if _is_users(frame):
+            file = frame.f_code.co_filename
+            return f"{file}:{line}: {message}\n    {linecache.getline(file, line).strip()}".rstrip()
+    return message
+
+
+class TraceGuard(TorchFunctionMode):
+    """Sees every PyTorch call of the loss function. Use it through `watching`."""
+
+    def __init__(self, tensors: ModelTensors) -> None:
+        super().__init__()
+        self._tensors = tensors
+        self._device = tensors.device
+        self._thread = threading.get_ident()
+        self._inside_operation = False
+        self._stand_ins: dict[int, torch.Tensor] = {}
+        # Kept because the model's own code may catch the exception and carry on differently.
+        self.refusal: CompileError | None = None
+        self.captured: dict[int, torch.Tensor] = {}
+
+    def refuse(self, message: str) -> NoReturn:
+        frames = list(traceback.walk_stack(sys._getframe()))
+        self.refusal = self.refusal or CompileError(locate(self._tensors.model, frames, message))
+        raise self.refusal
+
+    @contextlib.contextmanager
+    def watching(self, unreadable: list[Attribute]) -> Iterator[None]:
+        """Enter this inside the trace. `unreadable` attributes must be written before they are read."""
+        tensors = self._tensors
+        self._stand_ins = {id(tensors.by_name[name]): table[key] for name, table, key in tensors.slots}
+        self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        # Its own traces skip every function that is not called `forward`, loss_fn included.
+        self._tracer.record_stack_traces = False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._intercepting_custom_functions())
+            stack.enter_context(module_globals.register_module_buffer_registration_hook(self._on_buffer_assigned))
+            for name in ("manual_seed", "set_rng_state"):
+                stack.enter_context(self._forbidding(name))
+            for attribute in unreadable:
+                stack.enter_context(self._hiding(attribute))
+            stack.enter_context(self)
+            yield
+
+    def _is_tracing(self) -> bool:
+        return threading.get_ident() == self._thread and not self._inside_operation
+
+    def _forbidding(self, name: str) -> contextlib.AbstractContextManager[object]:
+        original = getattr(torch, name)
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if self._is_tracing():
+                self.refuse(f"torch.{name}() has no effect on a compiled step. Pass seed= to quipc.compile")
+            return original(*args, **kwargs)
+
+        return mock.patch.object(torch, name, guarded)
+
+    def _intercepting_custom_functions(self) -> contextlib.AbstractContextManager[object]:
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            original = super(_SingleLevelFunction, function).apply
+            if not self._is_tracing() or not torch.is_grad_enabled():
+                return original(*args, **kwargs)
+            if function is CheckpointFunction:
+                self.refuse("reentrant checkpointing would lose its gradients. Pass use_reentrant=False")
+            if any(isinstance(argument, torch.Tensor) and argument.requires_grad for argument in args):
+                self.refuse(
+                    f"the backward of the autograd.Function {function.__name__} would be ignored. Write it with "
+                    "tensor operations; a straight-through estimator is x + (f(x) - x).detach()"
+                )
+            with torch.no_grad():  # as autograd does, but here the trace records it
+                return original(*args, **kwargs)
+
+        # Function.apply defers to this base class, so aliases such as `ste = STE.apply` are caught too.
+        return mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply))
+
+    def _on_buffer_assigned(self, module: nn.Module, name: str, value: torch.Tensor | None) -> None:
+        if self._is_tracing() and value is not module._buffers.get(name):
+            self.refuse(f"assigning to the buffer {name} would be lost. Write into it with self.{name}.copy_(...)")
+
+    def _hiding(self, attribute: Attribute) -> contextlib.AbstractContextManager[object]:
+        """Puts a descriptor on the class, which shows until the instance is assigned its own value."""
+        owner, refuse = type(attribute.module), self.refuse
+        shadowed = inspect.getattr_static(owner, attribute.name, None)
+
+        class Unassigned:
+            def __get__(self, instance: object, kind: type) -> object:
+                if instance is not None and vars(instance) is vars(attribute.module):
+                    refuse(
+                        f"the attribute {attribute.path} carries Python state from one call to the next, which a "
+                        "compiled step would freeze. Keep it in a buffer and update that in place; if it is a "
+                        "cache, call the model once before compiling"
+                    )
+                if shadowed is None:
+                    raise AttributeError(attribute.name)
+                return shadowed.__get__(instance, kind) if hasattr(shadowed, "__get__") else shadowed
+
+        vars(attribute.module).pop(attribute.name, None)
+        return mock.patch.object(owner, attribute.name, Unassigned(), create=True)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        field = func.__self__.__name__ if name in ("__get__", "__set__") else None  # type: ignore[attr-defined]
+        if field == "data" and name == "__get__":
+            func = torch.Tensor.detach  # export does not record .data
+        self._check_call(name, field, args, kwargs)
+        self._inside_operation = True
+        try:
+            result = func(*map_tensors(self._resolve, args), **map_tensors(self._resolve, kwargs))
+        except GuardOnDataDependentSymNode:
+            self._refuse_data_dependence(name)
+        finally:
+            self._inside_operation = False
+        for value in result if isinstance(result, tuple | list) else (result,):
+            sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
+            if any(isinstance(size, _SYMBOLIC) for size in sizes):
+                self._refuse_data_dependence(name)
+        self._record_source_line()
+        return result
+
+    def _check_call(self, name: str, field: str | None, args: Any, kwargs: dict[str, Any]) -> None:
+        if torch.is_inference_mode_enabled():
+            self.refuse("export does not record inference_mode, so gradients would pass it. Use torch.no_grad")
+        if name in ("register_hook", "register_post_accumulate_grad_hook"):
+            self.refuse(f"the gradient hook {_name_and_place(args[1])} {_HOOK_ADVICE}")
+        if field == "grad_fn" and _is_users(self._caller()):
+            self.refuse("a compiled step has no autograd graph, so grad_fn and hooks on it are not supported")
+        if name in ("backward", "grad"):
+            self.refuse(_NESTED_BACKWARD.format(name=name))
+        if (name, field) == ("__set__", "data"):
+            self.refuse("assigning to .data would be lost. Write with copy_() under torch.no_grad()")
+        if name == "requires_grad_" or (name, field) == ("__set__", "requires_grad"):
+            wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+            if args[0].requires_grad and not wanted:
+                self.refuse("switching requires_grad off inside the loss would be lost. Use detach()")
+        if name in ("numpy", "__array__", "equal", "allclose"):
+            self._refuse_data_dependence(name)
+        if (name in _HOST_READS or name in _BRANCHES) and not is_fake(args[0]):
+            self._refuse_data_dependence(name)
+
+    @staticmethod
+    def _caller() -> FrameType:
+        return next(frame for frame, _ in traceback.walk_stack(sys._getframe()) if package_of(frame) != "quipc")
+
+    def _refuse_data_dependence(self, name: str) -> NoReturn:
+        if name in _BRANCHES:
+            self.refuse(_BRANCH + self._rope_advice())
+        self.refuse(_HOST_READ.format(name=name.strip("_")) if name in _HOST_READS else _DYNAMIC_SHAPE)
+
+    def _rope_advice(self) -> str:
+        if self._caller().f_globals.get("__name__") != "transformers.modeling_rope_utils":
+            return ""
+        return ". This RoPE type picks its frequencies at run time: configure a fixed one, such as linear or yarn"
+
+    def _resolve(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Handles real tensors, which reach the trace through closures and plain attributes."""
+        if is_fake(tensor):
+            return tensor
+        if id(tensor) in self._stand_ins:  # or export would take a parameter for a constant
+            return self._stand_ins[id(tensor)]
+        if tensor.grad_fn is not None:
+            self.refuse(
+                "this uses a tensor that was computed from trainable ones before the step, so its gradient "
+                "would be lost. Compute it inside loss_fn, or detach it"
+            )
+        self.captured[id(tensor)] = tensor
+        # Compiling moves the model, but not the user's other tensors.
+        return tensor.to(self._device) if tensor.dim() and tensor.device != self._device else tensor
+
+    def _record_source_line(self) -> None:
+        trace = None
+        for node in reversed(self._tracer.graph.nodes):
+            if node.op == "placeholder" or "stack_trace" in node.meta:
+                break
+            if node.op == "call_function":
+                node.meta["stack_trace"] = trace = trace or self._source_line()
+
+    @staticmethod
+    def _source_line() -> str:
+        frame, line = next(entry for entry in traceback.walk_stack(sys._getframe()) if _is_users(entry[0]))
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        return f'  File "{file}", line {line}, in {function}\n    {linecache.getline(file, line).strip()}\n'

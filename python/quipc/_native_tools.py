@@ -1,0 +1,63 @@
+"""Finds and runs the native compiler."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from quipc._errors import CompileError, Error
+
+
+def native_file(relative: str) -> Path:
+    path = Path(__file__).parent / "_native" / relative
+    if not path.exists():
+        raise Error(f"{path} is missing: run scripts/setup to build quipc")
+    return path
+
+
+def _nvrtc_option() -> list[str]:
+    """Points at the NVRTC wheel that PyTorch depends on. CPU-only builds have none."""
+    spec = importlib.util.find_spec("nvidia")
+    for folder in (spec.submodule_search_locations or ()) if spec else ():
+        for library in Path(folder).glob("cu13/lib/libnvrtc.so.13"):
+            return [f"--nvrtc={library}"]
+    return []
+
+
+def run_compiler(archive: Path, options: list[str]) -> tuple[bytes, list[str]]:
+    """Returns the artifact and the compiler's warnings."""
+    artifact = archive.with_suffix(".quip")
+    command = [str(native_file("bin/quipc")), "compile", str(archive), "-o", str(artifact)]
+    process = subprocess.run(
+        [*command, "--diagnostics=json", *_nvrtc_option(), *options],
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
+    errors: list[str] = []
+    warnings: list[str] = []
+    for line in filter(None, process.stderr.split("\n")):
+        try:
+            diagnostic = json.loads(line)
+            (errors if diagnostic["severity"] == "error" else warnings).append(diagnostic["message"])
+        except (ValueError, TypeError, KeyError):  # a crash report, or a tool that the compiler ran
+            (errors if process.returncode else warnings).append(line)
+    if process.returncode not in (0, 1):
+        errors.insert(0, f"the compiler ended with status {process.returncode}")
+    if process.returncode:
+        raise CompileError("\n".join(errors))
+    return artifact.read_bytes(), warnings
+
+
+def main() -> None:
+    """The `quipc` command."""
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["compile"] and not any(a.lstrip("-").startswith("nvrtc") for a in arguments):
+        arguments[1:1] = _nvrtc_option()
+    try:
+        os.execv(native_file("bin/quipc"), ["quipc", *arguments])
+    except Error as error:
+        sys.exit(f"quipc: error: {error}")

@@ -1,0 +1,96 @@
+"""Decides whether a compiled loss and its gradients match eager PyTorch's.
+
+docs/python.md gives the reason for each rule.
+"""
+
+import functools
+import math
+import statistics
+
+import torch
+
+from quipc._reference import Outcome, Reference
+from quipc._report import Comparison
+
+_FP32_TOLERANCE = 1e-4
+_ERROR_FACTOR = 2
+# The largest relative error of rounding once to bf16, and to fp32.
+_BF16_ROUNDING = 2.0**-8
+_FP32_ROUNDING = 2.0**-24
+# With fewer elements than this, PyTorch's error on a tensor can be small by luck.
+_SMALL_TENSOR = 64
+# Relative to the whole gradient: far above f64's noise and far below fp32's.
+_ZERO_IN_F64 = 1e-12
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+
+
+def _distance(tensor: torch.Tensor | None, expected: torch.Tensor | None) -> float:
+    """An absent gradient is zero."""
+    if tensor is None or expected is None:
+        return sum(_norm(present) for present in (tensor, expected) if present is not None)
+    return _norm(tensor.cpu() - expected)
+
+
+def _ratio(error: float, size: float) -> float:
+    """NaN when the reference is not finite, as nothing can be said to match it."""
+    if not math.isfinite(size) or math.isnan(error):
+        return math.nan
+    return error / size if size else (math.inf if error else 0.0)
+
+
+def _judge(name: str, error: float, own_error: float | None, floor: tuple[float, str] | None) -> Comparison:
+    rules = [(_FP32_TOLERANCE, "the fp32 limit")]
+    # An infinite error of PyTorch's own would accept anything.
+    if own_error is not None and math.isfinite(own_error):
+        rules.append((_ERROR_FACTOR * own_error, "twice PyTorch's own 16-bit error"))
+    if floor is not None:
+        rules.append(floor)
+    return Comparison(name, error, *max(rules))
+
+
+def compare(
+    loss: float, gradients: dict[str, torch.Tensor], reference: Reference, is_narrow: bool
+) -> tuple[Comparison, dict[str, Comparison]]:
+    """`is_narrow` says that the step computes in 16 bits, so that PyTorch's error sets the tolerance."""
+    expected = reference.run(torch.float32 if is_narrow else None)
+    names = [name for name in reference.objective.tensors.parameters if name in gradients or name in expected.gradients]
+    sizes = {name: _distance(None, expected.gradients.get(name)) for name in names}
+    total = math.hypot(*sizes.values())
+
+    def distances(actual: dict[str, torch.Tensor]) -> dict[str, float]:
+        return {name: _distance(actual.get(name), expected.gradients.get(name)) for name in names}
+
+    def loss_error(actual: float) -> float:
+        return _ratio(abs(actual - expected.loss), abs(expected.loss))
+
+    own_loss_error, own_errors, loss_floor, small_floor = None, {}, None, None
+    if is_narrow:
+        own: Outcome = reference.run(None)
+        own_loss_error = loss_error(own.loss)
+        own_errors = {name: _ratio(distance, sizes[name]) for name, distance in distances(own.gradients).items()}
+        del own
+        loss_floor = (_BF16_ROUNDING, "one bf16 rounding")
+        typical = statistics.median_low([error for error in own_errors.values() if math.isfinite(error)] or [0.0])
+        small_floor = (_ERROR_FACTOR * typical, "twice PyTorch's median 16-bit error, as the tensor is small")
+
+    @functools.cache
+    def sizes_in_f64() -> dict[str, float]:
+        return {name: _norm(gradient) for name, gradient in reference.run(torch.float64).gradients.items()}
+
+    comparisons = {}
+    for name, distance in distances(gradients).items():
+        is_small = reference.objective.tensors.by_name[name].numel() < _SMALL_TENSOR
+        comparison = _judge(
+            name, _ratio(distance, sizes[name]), own_errors.get(name), small_floor if is_small else None
+        )
+        may_be_noise = not comparison.passed and sizes[name] <= _FP32_TOLERANCE * total
+        if may_be_noise and sizes_in_f64().get(name, 0.0) <= _ZERO_IN_F64 * total:
+            rounding = _BF16_ROUNDING if is_narrow else _FP32_ROUNDING
+            tolerance = max(rounding, _ERROR_FACTOR * _ratio(sizes[name], total))
+            rule = "mathematically zero, so measured against the whole gradient"
+            comparison = Comparison(name, _ratio(_distance(gradients.get(name), None), total), tolerance, rule)
+        comparisons[name] = comparison
+    return _judge("the loss", loss_error(loss), own_loss_error, loss_floor), comparisons

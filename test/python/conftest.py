@@ -1,0 +1,32 @@
+import os
+import zlib
+
+import pytest
+import torch
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def pytest_configure():
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(workers)))
+
+
+def pytest_collection_modifyitems(items):
+    """`-m cuda` picks the tests that need a GPU, and `-m cpu` all the others."""
+    for item in items:
+        item.add_marker(needs_gpu if item.get_closest_marker("cuda") else pytest.mark.cpu)
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(request, monkeypatch):
+    """The CPU target runs each test's commands in an order of its own, over a poisoned arena."""
+    torch.manual_seed(0)
+    if "QUIPC_CPU_SHUFFLE" not in os.environ:
+        monkeypatch.setenv("QUIPC_CPU_SHUFFLE", str(zlib.crc32(request.node.name.encode()) % 100_000 + 1))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """The name of a device, for `quipc.compile(devices=[device])` and `Tensor.to`."""
+    return request.param
