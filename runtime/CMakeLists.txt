@@ -19,3 +19,4 @@ endfunction()
 
 add_subdirectory(core)
 add_subdirectory(cpu)
+add_subdirectory(cuda)

@@ -1,0 +1,243 @@
+// cuBLASLt is column-major, so it is asked for the transposed result:
+// its A is the transposed rhs, and its B the transposed lhs.
+
+#include "cuda/MatmulLibrary.h"
+
+#include "quipc/Format/Layout.h"
+
+#include <algorithm>
+#include <compare>
+#include <cublasLt.h>
+#include <map>
+
+namespace quipc::runtime::cuda {
+namespace {
+
+using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+
+void checkCublas(cublasStatus_t status, const char *action) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw Error(status == CUBLAS_STATUS_ALLOC_FAILED ? QUIPC_OUT_OF_MEMORY
+                                                     : QUIPC_DEVICE_ERROR,
+                "cuBLASLt cannot ", action, ": ",
+                cublasLtGetStatusString(status));
+}
+
+template <typename Setter, typename Handle, typename Attribute, typename Value>
+void set(Setter setter, const Handle &handle, Attribute attribute,
+         Value value) {
+  checkCublas(setter(handle.get(), attribute, &value, sizeof(Value)),
+              "describe a product");
+}
+
+cudaDataType cudaType(fb::DType dtype) {
+  switch (dtype) {
+  case fb::DType::F16:
+    return CUDA_R_16F;
+  case fb::DType::BF16:
+    return CUDA_R_16BF;
+  case fb::DType::F64:
+    return CUDA_R_64F;
+  default:
+    return CUDA_R_32F;
+  }
+}
+
+/// A column-major matrix as it lies in memory.
+struct Operand {
+  fb::DType dtype;
+  int64_t rows, columns, leadingDimension, batchStride;
+  bool transposed;
+  uint32_t alignment;
+
+  auto operator<=>(const Operand &) const = default;
+};
+
+enum class Addend : uint8_t { None, Row, Dense };
+
+struct Problem {
+  Operand a, b, d;
+  int32_t batches;
+  Addend addend;
+  uint64_t workspaceBytes;
+  bool deterministic;
+
+  auto operator<=>(const Problem &) const = default;
+};
+
+uint32_t alignmentOf(const Image &image, const fb::ViewT &view) {
+  uintptr_t bits =
+      reinterpret_cast<uintptr_t>(image.address(view)) | fb::segmentAlignment;
+  if (view.shape[0] > 1)
+    bits |= view.strides[0] * fb::elementBytes(view.dtype);
+  return bits & -bits;
+}
+
+Operand describeOperand(const Image &image, const fb::ViewT &view) {
+  auto [rowMajor, leadingDimension] = fb::matrixLayout(view);
+  return {view.dtype,
+          view.shape[rowMajor ? 2 : 1],
+          view.shape[rowMajor ? 1 : 2],
+          leadingDimension,
+          view.shape[0] > 1 ? view.strides[0] : 0,
+          !rowMajor,
+          alignmentOf(image, view)};
+}
+
+Problem describeProblem(const Image &image, const fb::MatmulT &matmul) {
+  Problem problem{describeOperand(image, *matmul.rhs),
+                  describeOperand(image, *matmul.lhs),
+                  describeOperand(image, *matmul.result),
+                  static_cast<int32_t>(matmul.result->shape[0]),
+                  Addend::None,
+                  matmul.workspace->bytes(),
+                  image.artifact->deterministic};
+  if (matmul.addend) {
+    problem.addend = fb::isDense(*matmul.addend) ? Addend::Dense : Addend::Row;
+    problem.d.alignment =
+        std::min(problem.d.alignment, alignmentOf(image, *matmul.addend));
+  }
+  return problem;
+}
+
+Layout createLayout(const Operand &operand, int32_t batches) {
+  cublasLtMatrixLayout_t created = nullptr;
+  checkCublas(cublasLtMatrixLayoutCreate(&created, cudaType(operand.dtype),
+                                         operand.rows, operand.columns,
+                                         operand.leadingDimension),
+              "describe a matrix");
+  Layout layout(created);
+  set(cublasLtMatrixLayoutSetAttribute, layout,
+      CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batches);
+  set(cublasLtMatrixLayoutSetAttribute, layout,
+      CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batchStride);
+  return layout;
+}
+
+struct Addresses {
+  void *a, *b, *addend, *d, *workspace;
+};
+
+class Plan {
+public:
+  Plan(cublasLtHandle_t handle, const Problem &problem, void *addend)
+      : handle(handle), problem(problem),
+        a(createLayout(problem.a, problem.batches)),
+        b(createLayout(problem.b, problem.batches)),
+        d(createLayout(problem.d, problem.batches)) {
+    cublasLtMatmulDesc_t created = nullptr;
+    checkCublas(cublasLtMatmulDescCreate(
+                    &created, isF64() ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
+                    isF64() ? CUDA_R_64F : CUDA_R_32F),
+                "describe a product");
+    operation.reset(created);
+    setAttribute(CUBLASLT_MATMUL_DESC_TRANSA,
+                 problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    setAttribute(CUBLASLT_MATMUL_DESC_TRANSB,
+                 problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (problem.addend == Addend::Row) {
+      setAttribute(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      setAttribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addend);
+    }
+    chooseAlgorithm();
+  }
+
+  void enqueue(const Addresses &addresses, cudaStream_t stream) {
+    if (problem.addend == Addend::Row)
+      setAttribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addresses.addend);
+    if (isF64())
+      enqueueAs<double>(addresses, stream);
+    else
+      enqueueAs<float>(addresses, stream);
+  }
+
+private:
+  bool isF64() const { return problem.d.dtype == fb::DType::F64; }
+
+  void setAttribute(cublasLtMatmulDescAttributes_t attribute, auto value) {
+    set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
+  }
+
+  void chooseAlgorithm() {
+    cublasLtMatmulPreference_t created = nullptr;
+    checkCublas(cublasLtMatmulPreferenceCreate(&created), "describe a product");
+    Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>
+        preference(created);
+    auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute,
+                      auto value) {
+      set(cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, problem.workspaceBytes);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.a.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.b.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.d.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.d.alignment);
+    // The other split-K schemes sum in the result's type, one of them in place.
+    if (problem.deterministic || fb::elementBytes(problem.d.dtype) == 2)
+      prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+             CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle, operation.get(), a.get(), b.get(), d.get(), d.get(),
+        preference.get(), 1, &best, &found);
+    checkCublas(status == CUBLAS_STATUS_SUCCESS && found == 0
+                    ? CUBLAS_STATUS_NOT_SUPPORTED
+                    : status,
+                "find an algorithm for this product");
+    algorithm = best.algo;
+  }
+
+  template <typename Scale>
+  void enqueueAs(const Addresses &addresses, cudaStream_t stream) const {
+    bool accumulates = problem.addend == Addend::Dense;
+    Scale alpha = 1, beta = accumulates ? 1 : 0;
+    checkCublas(cublasLtMatmul(handle, operation.get(), &alpha, addresses.a,
+                               a.get(), addresses.b, b.get(), &beta,
+                               accumulates ? addresses.addend : addresses.d,
+                               d.get(), addresses.d, d.get(), &algorithm,
+                               addresses.workspace, problem.workspaceBytes,
+                               stream),
+                "run this product");
+  }
+
+  cublasLtHandle_t handle;
+  Problem problem;
+  Layout a, b, d;
+  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
+  cublasLtMatmulAlgo_t algorithm{};
+};
+
+} // namespace
+
+struct MatmulLibrary::State {
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle;
+  std::map<Problem, Plan> plans;
+};
+
+MatmulLibrary::MatmulLibrary() : state(std::make_unique<State>()) {}
+MatmulLibrary::~MatmulLibrary() = default;
+
+Enqueue MatmulLibrary::prepare(const Image &image, const fb::MatmulT &matmul) {
+  if (!state->handle) {
+    cublasLtHandle_t handle = nullptr;
+    checkCublas(cublasLtCreate(&handle), "start");
+    state->handle.reset(handle);
+  }
+  Problem problem = describeProblem(image, matmul);
+  Addresses addresses{image.address(*matmul.rhs), image.address(*matmul.lhs),
+                      matmul.addend ? image.address(*matmul.addend) : nullptr,
+                      image.address(*matmul.result),
+                      problem.workspaceBytes ? image.address(*matmul.workspace)
+                                             : nullptr};
+  Plan &plan =
+      state->plans
+          .try_emplace(problem, state->handle.get(), problem, addresses.addend)
+          .first->second;
+  return [&plan, addresses](cudaStream_t stream) {
+    plan.enqueue(addresses, stream);
+  };
+}
+
+} // namespace quipc::runtime::cuda
