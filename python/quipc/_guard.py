@@ -30,7 +30,7 @@ _BRANCH = (
     "Compute both sides and choose with torch.where"
 )
 _HOST_READ = (
-    "{name}() reads a tensor's value into Python, which does not run in a compiled step. "
+    "item(), float(), tolist() and their like read a tensor's value into Python, which a compiled step does not run. "
     "Keep the value a tensor, and compute with tensor operations"
 )
 _DYNAMIC_SHAPE = (
@@ -40,7 +40,6 @@ _DYNAMIC_SHAPE = (
 _HOOK_ADVICE = (
     "would not run in a compiled step. Remove it; to scale a gradient by s, write x * s + (x * (1 - s)).detach()"
 )
-_NESTED_BACKWARD = "{name}() is not supported inside loss_fn: return the loss, and quipc differentiates it"
 _HOST_READS = {"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__", "equal", "allclose"}
 _BRANCHES = {"__bool__", "is_nonzero", "__contains__"}
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -138,7 +137,7 @@ class TraceGuard(TorchFunctionMode):
 
     def _intercepting_custom_functions(self) -> contextlib.AbstractContextManager[object]:
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            original = super(_SingleLevelFunction, function).apply
+            original = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
             if not self._is_tracing() or not torch.is_grad_enabled():
                 return original(*args, **kwargs)
             if function is CheckpointFunction:
@@ -208,7 +207,7 @@ class TraceGuard(TorchFunctionMode):
         if field == "grad_fn" and _is_users(self._caller()):
             self.refuse("a compiled step has no autograd graph, so grad_fn and hooks on it are not supported")
         if name in ("backward", "grad"):
-            self.refuse(_NESTED_BACKWARD.format(name=name))
+            self.refuse(f"{name}() is not supported inside loss_fn: return the loss, and quipc differentiates it")
         if (name, field) == ("__set__", "data"):
             self.refuse("assigning to .data would be lost. Write with copy_() under torch.no_grad()")
         if name == "requires_grad_" or (name, field) == ("__set__", "requires_grad"):
@@ -227,7 +226,7 @@ class TraceGuard(TorchFunctionMode):
     def _refuse_data_dependence(self, name: str) -> NoReturn:
         if name in _BRANCHES:
             self.refuse(_BRANCH + self._rope_advice())
-        self.refuse(_HOST_READ.format(name=name.strip("_")) if name in _HOST_READS else _DYNAMIC_SHAPE)
+        self.refuse(_HOST_READ if name in _HOST_READS else _DYNAMIC_SHAPE)
 
     def _rope_advice(self) -> str:
         if self._caller().f_globals.get("__name__") != "transformers.modeling_rope_utils":

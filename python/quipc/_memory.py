@@ -3,6 +3,7 @@
 import operator
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from quipc._errors import Error
 from quipc._runtime import Artifact, Role, Runtime
@@ -16,7 +17,7 @@ _address = torch.Tensor.data_ptr
 
 def view(runtime: Runtime, index: int) -> torch.Tensor:
     """A tensor with a storage of its own, which keeps the runtime's memory alive."""
-    return torch.from_dlpack(runtime.dlpack(index))
+    return from_dlpack(runtime.dlpack(index))
 
 
 class ModelMemory:

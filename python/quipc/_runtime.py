@@ -47,7 +47,7 @@ class _TensorInfo(ctypes.Structure):
     )
 
 
-class Input(ctypes.Structure):
+class _Input(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_size_t), ("on_device", c_int))
 
 
@@ -199,6 +199,6 @@ class Runtime(_Handle):
     def run(self, program: bytes, inputs: Sequence[tuple[int, int, bool]], stream: int) -> StepResult:
         """Each input is an address, a size in bytes, and whether it is on the GPU."""
         result = c_void_p()
-        array = (Input * len(inputs))(*inputs)
+        array = (_Input * len(inputs))(*inputs)  # type: ignore[misc]  # tuples convert, and faster
         _check(self._library.quipc_trainer_run(self._handle, program, array, len(inputs), stream, byref(result)))
         return StepResult(result)

@@ -111,7 +111,7 @@ class ModelTensors:
             reaching.append((end, name))
 
     def watch(self) -> EntryWatch:
-        return EntryWatch(entry[1:3] for entry in (*self.slots, *self._submodules))
+        return EntryWatch((table, key) for _, table, key, *_ in (*self.slots, *self._submodules))
 
     def follow_replacements(self) -> None:
         """Takes up frozen tensors that were assigned anew, and refuses other changes of structure."""

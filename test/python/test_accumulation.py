@@ -1,0 +1,76 @@
+"""Micro-batches."""
+
+import pytest
+import torch
+
+import eager
+import tiny_models as tiny
+
+
+def rows_with_valid_labels(counts):
+    batch = {name: torch.randint(tiny.VOCABULARY, (len(counts), 200)) for name in ("input_ids", "labels")}
+    batch["labels"][torch.arange(200) >= torch.tensor(counts)[:, None]] = -100
+    return batch
+
+
+def test_summed_micro_batches_add_up_and_each_step_starts_from_zero(device):
+    model = tiny.mlp()
+    twin = eager.twin(model, device)
+    twin_optimizer = eager.sgd(twin)
+
+    def four_losses(model, batch):
+        return sum(tiny.class_loss(model, part) for part in zip(*(t.chunk(4) for t in batch), strict=True))
+
+    trainer = eager.compile_step(model, tiny.class_loss, tiny.samples(), device, micro_batches=4, accumulate="sum")
+    for _ in range(3):
+        batch = tiny.samples()
+        eager.assert_close(trainer.gradients(batch), eager.gradients(twin, four_losses, batch)[1])
+        trainer.verify(batch)
+        eager.assert_close(trainer.step(batch).loss, eager.step(twin, four_losses, batch, twin_optimizer))
+    eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2, 4])
+def test_the_mean_is_over_valid_labels_and_not_a_mean_of_means(device, micro_batches):
+    model, batch = tiny.bigram(), rows_with_valid_labels([1, 7, 60, 200])
+    loss, gradients = eager.gradients(model, tiny.bigram_loss, batch)
+    example = rows_with_valid_labels([200] * 4)
+    trainer = eager.compile_step(model, tiny.bigram_loss, example, device, micro_batches=micro_batches)
+    eager.assert_close(trainer.gradients(batch), gradients)
+    eager.assert_close(trainer.evaluate(batch), loss)
+    eager.assert_close(trainer.step(batch).loss, loss)
+
+
+def test_a_hand_written_masked_mean_plus_a_batch_mean_equals_the_unsplit_batch(device):
+    def loss_fn(model, batch):
+        values, mask = batch
+        output = model(values)
+        return (output.square().sum(1) * mask).sum() / mask.sum() + 0.3 * output.tanh().mean()
+
+    model, batch = tiny.mlp(), (torch.randn(8, 24), torch.tensor([1.0, 0, 0, 0, 1, 1, 0, 1]))
+    loss, gradients = eager.gradients(model, loss_fn, batch)
+    trainer = eager.compile_step(model, loss_fn, batch, device, micro_batches=4)
+    eager.assert_close(trainer.gradients(batch), gradients)
+    eager.assert_close(trainer.step(batch).loss, loss)
+
+
+def test_a_micro_batch_without_a_valid_label_adds_nothing(device):
+    model, batch = tiny.bigram(), rows_with_valid_labels([0, 0, 5, 90])
+    loss, gradients = eager.gradients(model, tiny.bigram_loss, batch)
+    trainer = eager.compile_step(model, tiny.bigram_loss, batch, device, micro_batches=2)
+    eager.assert_close(trainer.gradients(batch), gradients)
+    result = trainer.step(batch)
+    eager.assert_close(result.loss, loss)
+    assert not result.skipped
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_step_without_a_valid_label_is_skipped_and_reported(device, micro_batches):
+    model, batch = tiny.bigram(), rows_with_valid_labels([3, 4])
+    optimizer = eager.adamw(model, weight_decay=0.1)
+    trainer = eager.compile_step(model, tiny.bigram_loss, batch, device, optimizer, micro_batches=micro_batches)
+    assert not trainer.step(batch).skipped
+    before = eager.snapshot(model, optimizer)
+    assert trainer.step(rows_with_valid_labels([0, 0])).skipped
+    eager.assert_identical(eager.snapshot(model, optimizer), before)
+    assert not trainer.step(batch).skipped

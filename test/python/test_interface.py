@@ -1,0 +1,99 @@
+"""Options, the plan, exported archives and the `quipc` command."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+
+import eager
+import quipc
+import tiny_models as tiny
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": ["cpu", "cpu"]}, "several devices are not supported"),
+        ({"devices": "cpu"}, "devices must be a list"),
+        ({"devices": ["gpu"]}, "'gpu' is not a device"),
+        ({"devices": ["cuda:99"]}, "there is no device cuda:99"),
+        ({"devices": ["meta"]}, "the device meta is not supported"),
+        ({"precision": "fp16"}, "fp16.* is not supported"),
+        ({"precision": "float32"}, "precision must be 'bf16' or 'fp32'"),
+        ({"memory_budget": "1GiB"}, "memory_budget is not supported"),
+        ({"placement": {"0": 0}}, "placement is not supported"),
+        ({"buckets": [8]}, "buckets is not supported"),
+        ({"micro_batches": 0}, "micro_batches must be an integer from 1"),
+        ({"accumulate": "max"}, "accumulate must be 'mean' or 'sum'"),
+        ({"clip_grad_norm": 0}, "clip_grad_norm must be a positive number"),
+        ({"clip_grad_norm": float("nan")}, "clip_grad_norm must be a positive number"),
+        ({"seed": 1.5}, "seed must be an integer"),
+        ({"deterministic": "no"}, "deterministic must be True or False"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    model = tiny.mlp()
+    with pytest.raises(quipc.CompileError, match=message):
+        quipc.compile(model, tiny.class_loss, tiny.samples(), eager.sgd(model), **options)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: nn.Linear(4, 4, device="meta"), "weight is on the meta device"),
+        (lambda: nn.LazyLinear(4), "initialized"),
+    ],
+)
+def test_a_model_without_values_is_refused(build, message):
+    with pytest.raises(quipc.CompileError, match=message):
+        eager.compile_step(build(), lambda model, x: model(x).sum(), torch.ones(4), "cpu")
+
+
+def test_the_plan_accounts_for_the_model(device):
+    model = tiny.mlp()
+    model[4].requires_grad_(False)
+    plan = quipc.compile(model, tiny.class_loss, tiny.samples(), eager.adamw(model), devices=[device]).plan
+    assert plan.precision == {"cpu": "fp32", "cuda": "bf16"}[device]
+    (part,) = plan.devices
+    trainable = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    assert part.target == device
+    assert trainable <= part.gradient_bytes < 1.2 * trainable
+    assert 2 * trainable <= part.optimizer_bytes < 2.4 * trainable
+    assert part.frozen_bytes >= model[4].weight.nbytes
+    assert part.total_bytes >= part.parameter_bytes + part.gradient_bytes + part.optimizer_bytes + part.arena_bytes
+    # Three forward, two for the inputs of the later layers, and none for the frozen weight.
+    assert part.matmuls == 3 + 2 + 2
+    assert f"{part.kernels} kernels" in str(plan)
+
+
+def test_an_exported_archive_opens_in_pytorch_and_compiles_with_the_command(tmp_path):
+    model, batch, archive = tiny.mlp(dropout=0.5), tiny.samples(), tmp_path / "my model.pt2"
+    model[6].weight = model[4].weight
+    model[3].eval()
+    quipc.export(model, tiny.class_loss, batch, archive, precision="fp32", micro_batches=2)
+    half = [tensor[:8] for tensor in batch]
+    eager.assert_close(torch.export.load(archive).module()(*half), tiny.class_loss(model, half))
+    with zipfile.ZipFile(archive) as files:
+        manifest = json.loads(files.read("model/extra/quipc.json"))
+    assert manifest["graphs"]["eval"]["tensors"]["model.6.weight"] == {"name": "4.weight", "trainable": True}
+
+    command = [sys.executable, "-c", "from quipc._native_tools import main; main()"]
+    subprocess.run([*command, "compile", archive, "-o", tmp_path / "model.quip", "--target=cpu"], check=True)
+    assert (tmp_path / "model.quip").read_bytes()[4:8] == b"QUIP"
+
+
+def test_a_failed_export_keeps_the_earlier_file(tmp_path):
+    archive = tmp_path / "model.pt2"
+    archive.write_text("earlier")
+    with pytest.raises(quipc.CompileError):
+        quipc.export(tiny.mlp(), lambda model, batch: model(batch[0]).sum().item(), tiny.samples(), archive)
+    (tmp_path / "folder").mkdir()
+    for path in (tmp_path / "missing" / "model.pt2", tmp_path / "folder"):
+        with pytest.raises(quipc.Error, match=f"cannot write {path}"):
+            quipc.export(tiny.mlp(), tiny.class_loss, tiny.samples(), path)
+    assert archive.read_text() == "earlier"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["folder", "model.pt2"]

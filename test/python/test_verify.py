@@ -1,0 +1,90 @@
+"""`verify` fails when it should, and only then."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import eager
+import quipc
+import tiny_models as tiny
+
+
+class Drifting:
+    """A loss that is changed after compiling, which is a fault that only `verify` can see."""
+
+    def __init__(self):
+        self.gradient_scale, self.offset = 1.0, 0.0
+
+    def __call__(self, model, batch):
+        hidden = model[:4](batch[0]).float()
+        hidden = hidden * self.gradient_scale + (hidden * (1 - self.gradient_scale)).detach()
+        return F.cross_entropy(model[4:](hidden), batch[1]) + self.offset
+
+
+@pytest.mark.parametrize(("precision", "fault"), [("fp32", 3e-4), ("bf16", 0.03)])
+def test_a_small_fault_in_the_loss_or_a_gradient_is_named(device, precision, fault):
+    model, batch, loss_fn = tiny.mlp(), tiny.samples(), Drifting()
+    model[0].requires_grad_(False)
+    trainer = eager.compile_step(model, loss_fn, batch, device, precision=precision)
+    report = trainer.verify(batch)
+    assert not report.dropout_disabled
+    assert all(0 <= c.error <= c.tolerance < fault for c in (report.loss, *report.gradients.values()))
+
+    loss_fn.gradient_scale = 1 + fault
+    with pytest.raises(quipc.VerificationError, match=r"2 of the loss and 6 gradients .* The first is 1\.weight"):
+        trainer.verify(batch)
+    loss_fn.gradient_scale = 0.0
+    with pytest.raises(quipc.VerificationError, match=r"The first is 1\.weight"):
+        trainer.verify(batch)
+    loss_fn.gradient_scale, loss_fn.offset = 1.0, 5 * fault
+    with pytest.raises(quipc.VerificationError, match="The first is the loss"):
+        trainer.verify(batch)
+
+    loss_fn.offset = 0.0
+    batch[0][0, 0] = torch.nan
+    with pytest.raises(quipc.VerificationError, match="relative error nan"):
+        trainer.verify(batch)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_mathematically_zero_gradient_passes_but_a_tiny_wrong_one_does_not(device, precision):
+    scale = 1e-8
+
+    def loss_fn(model, x):
+        query, key = model["query"](x), model["key"](x)
+        attended = (query @ key.mT / 8).softmax(-1) @ x  # a key's bias shifts a whole row of scores
+        return attended.float().square().mean() + scale * model["faint"](x).float().square().mean()
+
+    model, batch = nn.ModuleDict({name: nn.Linear(64, 64) for name in ("query", "key", "faint")}), torch.randn(4, 9, 64)
+    trainer = eager.compile_step(model, loss_fn, batch, device, precision=precision)
+    assert trainer.verify(batch).gradients["key.bias"].passed
+    scale = 2e-8
+    with pytest.raises(quipc.VerificationError, match=r"The first is faint\.weight"):
+        trainer.verify(batch)
+
+
+def test_the_reference_ignores_the_users_reduced_precision_settings(device):
+    model, batch = tiny.mlp(), tiny.samples(256)
+    trainer = eager.compile_step(model, tiny.class_loss, batch, device)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device, torch.bfloat16), torch.no_grad():
+            trainer.verify(batch)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.cuda
+def test_the_reference_keeps_no_widened_copy_of_a_frozen_model():
+    layers = [nn.Linear(2048, 2048, dtype=torch.bfloat16, device="cuda").requires_grad_(False) for _ in range(24)]
+    for layer in layers:
+        nn.init.normal_(layer.weight, std=2048**-0.5)
+    model, batch = nn.Sequential(nn.Linear(64, 2048), *layers).cuda(), torch.randn(16, 64)
+    trainer = eager.compile_step(model, lambda m, x: m(x).float().square().mean(), batch, "cuda", precision="bf16")
+    trainer.verify(batch)  # PyTorch allocates its library workspaces once
+    torch.cuda.reset_peak_memory_stats()
+    start = torch.cuda.memory_allocated()
+    trainer.verify(batch)
+    assert torch.cuda.max_memory_allocated() - start < sum(layer.weight.nbytes for layer in layers) / 2

@@ -1,0 +1,83 @@
+"""Small stock models, with their losses and batches."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+VOCABULARY = 96
+
+
+def _causal_lm(model_type, **config):
+    import transformers  # slow, and most tests do without it
+
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **config
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+def llama(**config):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "max_position_embeddings": 256}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return _causal_lm("llama", **{**sizes, **heads, "tie_word_embeddings": True, **config})
+
+
+def gpt2(dropout=0.0):
+    rates = {"resid_pdrop": dropout, "embd_pdrop": dropout, "attn_pdrop": dropout}
+    return _causal_lm("gpt2", n_embd=64, n_layer=2, n_head=2, n_positions=128, **rates)
+
+
+def lora(base, **config):
+    """B starts away from zero, or A's gradient would be zero and prove nothing."""
+    import peft
+
+    transposed = base.config.model_type == "gpt2"
+    config = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=transposed, **config)
+    model = peft.get_peft_model(base, config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def tokens(rows=2, length=24, padding=None):
+    ids = torch.randint(VOCABULARY, (rows, length))
+    if padding is None:
+        return {"input_ids": ids, "labels": ids.clone()}
+    mask = torch.arange(length) < torch.randint(length // 3, length, (rows, 1))
+    if padding == "left":
+        mask = mask.flip(1)
+    # Neither a padding token nor the token that follows one is a target.
+    counted = mask & F.pad(mask[:, :-1], (1, 0))
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(counted, -100)}
+
+
+def lm_loss(model, batch):
+    return model(**batch).loss
+
+
+def uncached_lm_loss(model, batch):
+    return model(**batch, use_cache=False).loss
+
+
+def mlp(dropout=0.0):
+    return nn.Sequential(
+        *(nn.Linear(24, 64), nn.LayerNorm(64), nn.GELU(), nn.Dropout(dropout)),
+        *(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)),
+    )
+
+
+def samples(rows=16):
+    return torch.randn(rows, 24), torch.randint(64, (rows,))
+
+
+def class_loss(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def bigram():
+    return nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY))
+
+
+def bigram_loss(model, batch):
+    return F.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())
