@@ -1,0 +1,82 @@
+"""The benchmark's models, with the shapes, types and losses of their PyTorch peers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    loss_fn: Callable[[nn.Module, Batch], torch.Tensor]
+    batch: Batch
+
+
+def mlp() -> Workload:
+    model = nn.Sequential()
+    for _ in range(8):
+        model.extend([nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()])
+    model.append(nn.Linear(256, 16))
+    batch = torch.randn(128, 256), torch.randint(16, (128,))
+    return Workload(model, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]), batch)
+
+
+def next_token_loss(model: nn.Module, batch: Batch) -> torch.Tensor:
+    logits = model(input_ids=batch[0], use_cache=False).logits
+    return F.cross_entropy(logits.flatten(0, 1).float(), batch[1].flatten())
+
+
+def language_model(kind: str, shape: tuple[int, int], dtype: torch.dtype = torch.float32, **config: Any) -> Workload:
+    """A stock transformers model, with its own attention and masks."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **config), dtype=dtype).train()
+    tokens = torch.randint(config["vocab_size"], shape)
+    return Workload(model, next_token_loss, (tokens, tokens.roll(-1, 1)))
+
+
+def smol_135m() -> Workload:
+    return language_model(
+        "llama",
+        (1, 512),
+        vocab_size=49152,
+        num_hidden_layers=30,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+
+
+def gpt2_124m() -> Workload:
+    return language_model("gpt2", (16, 1024), vocab_size=50304, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+
+
+def lora_1b() -> Workload:
+    from peft import LoraConfig, get_peft_model
+
+    base = language_model(
+        "llama",
+        (2, 2048),
+        torch.bfloat16,
+        vocab_size=128256,
+        num_hidden_layers=16,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    model = get_peft_model(base.model, LoraConfig(r=16, target_modules="all-linear"))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # at zero, it would leave A's gradients nothing to verify
+            nn.init.normal_(parameter, std=0.02)
+    return base._replace(model=model)
+
+
+WORKLOADS = {"mlp": mlp, "smol-135m": smol_135m, "gpt2-124m": gpt2_124m, "lora-1b": lora_1b}
