@@ -20,3 +20,8 @@ endfunction()
 add_subdirectory(core)
 add_subdirectory(cpu)
 add_subdirectory(cuda)
+
+find_package(GTest)
+if(GTest_FOUND)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/test/runtime tests)
+endif()

@@ -141,7 +141,7 @@ quipc_trainer_set_hyperparameter(quipc_trainer *trainer, size_t group,
                                  quipc_hyperparameter which, double value);
 
 /* Derives again all that is computed from weights and buffers. Needed after
- * writing to them. */
+ * writing to them. Waits for `stream`, and reports an index out of range. */
 QUIPC_API quipc_status quipc_trainer_refresh(quipc_trainer *trainer,
                                              void *stream);
 

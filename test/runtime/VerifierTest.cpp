@@ -1,0 +1,186 @@
+#include "Model.h"
+
+namespace quipc::test {
+namespace {
+
+using fb::DType;
+
+quipc_status tryLoad(const std::vector<uint8_t> &bytes) {
+  quipc_artifact *artifact = nullptr;
+  quipc_status status =
+      quipc_artifact_load(bytes.data(), bytes.size(), &artifact);
+  EXPECT_EQ(artifact != nullptr, status == QUIPC_OK);
+  quipc_artifact_destroy(artifact);
+  return status;
+}
+
+/// A sound artifact, and names for the parts that the tests damage.
+struct Subject {
+  Subject() {
+    fb::ProgramT &calls = addProgram(artifact, "evaluate");
+    fb::MatmulT product;
+    product.lhs = view({1, 2, 3}, {6, 3, 1});
+    product.rhs = view({1, 3, 4}, {12, 1, 3});
+    product.addend = view({1, 2, 4}, {0, 0, 1});
+    product.result = view({1, 2, 4}, {8, 4, 1});
+    product.workspace = region(Arena, 256, 256);
+    addCommand(calls, std::move(product));
+    fb::AttentionT forward;
+    forward.query = view({1, 2, 4, 2}, {16, 8, 2, 1});
+    forward.key = view({1, 3, 2, 2}, {12, 4, 2, 1});
+    forward.value = view({1, 3, 2, 2}, {12, 4, 2, 1});
+    forward.bias = view({1, 1, 2, 3}, {6, 6, 3, 1});
+    forward.output = view({1, 2, 4, 2}, {16, 8, 2, 1});
+    forward.stats = view({1, 4, 2}, {8, 2, 1});
+    forward.workspace = region(Arena, 0, 0);
+    addCommand(calls, std::move(forward));
+    matmul = calls.commands[0]->operation.AsMatmul();
+    attention = calls.commands[1]->operation.AsAttention();
+  }
+
+  static std::unique_ptr<fb::Region> region(uint32_t segment, uint64_t offset,
+                                            uint64_t bytes) {
+    return std::make_unique<fb::Region>(segment, offset, bytes);
+  }
+
+  static std::unique_ptr<fb::ViewT> view(const Shape &shape,
+                                         const Shape &strides) {
+    return Array{DType::F32, shape, strides, Arena, nullptr, 256}.view();
+  }
+
+  fb::ArtifactT artifact = modelArtifact();
+  fb::TensorT *weight = artifact.tensors[Weight].get();
+  fb::CommandT *command = artifact.programs[1]->commands[1].get();
+  fb::LaunchT *launch = command->operation.AsLaunch();
+  fb::MatmulT *matmul;
+  fb::AttentionT *attention;
+};
+
+void expectRefused(const char *text, void (*damage)(Subject &)) {
+  Subject subject;
+  ASSERT_EQ(tryLoad(serialize(subject.artifact)), QUIPC_OK)
+      << quipc_last_error();
+  damage(subject);
+  EXPECT_TRUE(failed(tryLoad(serialize(subject.artifact)),
+                     QUIPC_INVALID_ARTIFACT, text))
+      << "expected: " << text;
+}
+
+#define EXPECT_REFUSED(text, ...)                                              \
+  expectRefused(text, [](Subject &it) { __VA_ARGS__; })
+
+TEST(Verifier, RefusesOtherFiles) {
+  EXPECT_TRUE(failed(tryLoad({}), QUIPC_INVALID_ARTIFACT, "not a .quip file"));
+  EXPECT_TRUE(failed(tryLoad(std::vector<uint8_t>(100, 'x')),
+                     QUIPC_INVALID_ARTIFACT, "not a .quip file"));
+}
+
+TEST(Verifier, RefusesTruncatedFiles) {
+  std::vector<uint8_t> bytes = serialize(Subject().artifact);
+  // The last few bytes are padding.
+  for (size_t size = 8; size + 8 < bytes.size(); size += 7)
+    ASSERT_TRUE(failed(tryLoad({bytes.data(), bytes.data() + size}),
+                       QUIPC_INVALID_ARTIFACT, "truncated or damaged"));
+}
+
+TEST(Verifier, SurvivesDamageToAnyByte) {
+  Subject subject;
+  subject.artifact.code_objects[0]->binary = {0};
+  std::vector<uint8_t> bytes = serialize(subject.artifact);
+  for (uint8_t &byte : bytes) {
+    for (uint8_t flipped : {0x01, 0x08, 0xFF}) {
+      byte ^= flipped;
+      quipc_status status = tryLoad(bytes);
+      ASSERT_TRUE(status == QUIPC_OK || status == QUIPC_INVALID_ARTIFACT)
+          << quipc_last_error();
+      byte ^= flipped;
+    }
+  }
+}
+
+TEST(Verifier, ChecksTheHeaderAndSegments) {
+  EXPECT_REFUSED("version is 2, and this runtime reads version 1",
+                 it.artifact.version = fb::FormatVersion{2});
+  EXPECT_REFUSED("unknown target", it.artifact.target = fb::Target{9});
+  EXPECT_REFUSED("unknown kind",
+                 addSegment(it.artifact, fb::SegmentKind{9}, 0));
+  EXPECT_REFUSED("already a segment of kind State",
+                 addSegment(it.artifact, fb::SegmentKind::State, 0));
+  EXPECT_REFUSED("exactly one tensor",
+                 addSegment(it.artifact, fb::SegmentKind::Module, 0));
+  EXPECT_REFUSED("overflows", it.artifact.segments[0]->bytes = UINT64_MAX);
+}
+
+TEST(Verifier, ChecksTensors) {
+  EXPECT_REFUSED("unknown role", it.weight->role = fb::Role{99});
+  EXPECT_REFUSED("unknown element type", it.weight->dtype = DType{99});
+  EXPECT_REFUSED("Parameter tensor 'weight': 16 bytes at offset 0 lie outside",
+                 it.weight->shape = {2});
+  EXPECT_REFUSED("outside", it.weight->offset = UINT64_MAX - 7);
+  EXPECT_REFUSED("overflows", it.weight->shape = {1L << 32, 1L << 32});
+  EXPECT_REFUSED("negative", it.weight->shape = {-1, -1});
+  EXPECT_REFUSED("segment 9 does not exist", it.weight->segment = 9);
+  EXPECT_REFUSED("kind Arena", it.weight->segment = Arena);
+  EXPECT_REFUSED("misaligned", it.artifact.tensors[Loss]->offset = 4);
+  EXPECT_REFUSED("must start", it.artifact.tensors[Factor]->offset = 8);
+  EXPECT_REFUSED("one F64", it.artifact.tensors[Loss]->dtype = DType::F32);
+  EXPECT_REFUSED("twice", it.artifact.tensors[Norm]->role = fb::Role::Loss);
+  EXPECT_REFUSED("[groups, 8]", it.artifact.tensors[Rates]->shape = {8});
+  EXPECT_REFUSED("initial values", it.artifact.hyperparameters.push_back(0));
+  EXPECT_REFUSED("not an IndexFault", it.artifact.index_checks[0]->tensor = 99);
+  EXPECT_REFUSED("not an Input", it.artifact.index_checks[0]->input = -2);
+}
+
+TEST(Verifier, ChecksKernelsAndCommands) {
+  EXPECT_REFUSED("code object 1", it.artifact.kernels[0]->code_object = 1);
+  EXPECT_REFUSED("is empty", it.artifact.code_objects[0]->binary.clear());
+  EXPECT_REFUSED("2048 threads", it.artifact.target = fb::Target::Cuda,
+                 it.artifact.kernels[0]->threads = 2048);
+  EXPECT_REFUSED("twice", addProgram(it.artifact, "step"));
+  EXPECT_REFUSED("command 1 of 'step' (head): waits for command 1",
+                 it.command->label = "head", it.command->after = {1});
+  EXPECT_REFUSED("unknown operation", it.command->operation.Reset());
+  EXPECT_REFUSED("kernel 2 does not exist", it.launch->kernel = 2);
+  EXPECT_REFUSED("outside", it.launch->operands[0] = {Arena, 8, UINT64_MAX});
+  // The segment is longer than its tensor, but lent memory is not.
+  EXPECT_REFUSED("which has 8", it.launch->operands[0] = {Module, 0, 16});
+}
+
+TEST(Verifier, ChecksProducts) {
+  EXPECT_REFUSED("3 extents", it.matmul->lhs->strides = {1});
+  EXPECT_REFUSED("empty", it.matmul->lhs->shape = {1, 2, 0});
+  EXPECT_REFUSED("negative stride", it.matmul->lhs->strides[1] = -3);
+  EXPECT_REFUSED("beyond its region", it.matmul->lhs->strides[1] = 62);
+  EXPECT_REFUSED("overflows", it.matmul->lhs->strides[2] = INT64_MAX);
+  EXPECT_REFUSED("misaligned",
+                 it.matmul->lhs->region = it.region(Arena, 2, 64));
+  EXPECT_REFUSED("cannot address", it.matmul->lhs->strides = {6, 2, 1});
+  EXPECT_REFUSED("cannot address", it.matmul->rhs->strides = {0, 8, 2});
+  EXPECT_REFUSED("floating-point", it.matmul->lhs->dtype = DType::I32);
+  EXPECT_REFUSED("rhs is F32 [1, 2, 4] and must be F32 [1, 3, 4]",
+                 it.matmul->rhs->shape = {1, 2, 4});
+  EXPECT_REFUSED("result is F64", it.matmul->result->dtype = DType::F64);
+  EXPECT_REFUSED("result must be dense", it.matmul->result->strides[1] = 5);
+  EXPECT_REFUSED("dense or one row", it.matmul->addend->strides = {0, 1, 0});
+  EXPECT_REFUSED("workspace must be aligned",
+                 it.matmul->workspace = it.region(Arena, 16, 16));
+}
+
+TEST(Verifier, ChecksAttention) {
+  EXPECT_REFUSED("no attention in F32", it.artifact.target = fb::Target::Cuda);
+  EXPECT_REFUSED("3 key heads do not divide 4",
+                 it.attention->key->shape[2] = 3);
+  EXPECT_REFUSED("value is F32 [1, 2, 2, 2]",
+                 it.attention->value->shape[1] = 2);
+  EXPECT_REFUSED("last stride", it.attention->query->strides[3] = 2);
+  EXPECT_REFUSED("stats is F16", it.attention->stats->dtype = DType::F16);
+  EXPECT_REFUSED("bias is F32 [1, 2, 2, 3]", it.attention->bias->shape[1] = 2);
+  EXPECT_REFUSED("scale", it.attention->scale = INFINITY);
+  EXPECT_REFUSED("dropout must be", it.attention->dropout = 1);
+  EXPECT_REFUSED("seed is missing", it.attention->dropout = 0.5F);
+  EXPECT_REFUSED("grad_query is missing", it.attention->grad_output = it.view(
+                                              {1, 2, 4, 2}, {16, 8, 2, 1}));
+}
+
+} // namespace
+} // namespace quipc::test
