@@ -1,0 +1,30 @@
+//===- Import.h - Reads torch.export archives -------------------*- C++ -*-===//
+
+#ifndef QUIPC_IMPORT_IMPORT_H
+#define QUIPC_IMPORT_IMPORT_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OwningOpRef.h"
+
+#include <optional>
+
+namespace quipc {
+
+enum class Precision : uint8_t { Fp32, Bf16 };
+
+struct ImportOptions {
+  /// Overrides the default; an archive exported for another precision is
+  /// refused.
+  std::optional<Precision> precision;
+  /// For an archive that does not say.
+  Precision defaultPrecision = Precision::Fp32;
+};
+
+/// Gives a quip module, or null after reporting errors through the context.
+mlir::OwningOpRef<mlir::ModuleOp> importArchive(mlir::MLIRContext &context,
+                                                llvm::StringRef path,
+                                                const ImportOptions &options);
+
+} // namespace quipc
+
+#endif // QUIPC_IMPORT_IMPORT_H

@@ -1,0 +1,26 @@
+find_path(MINIZIP_INCLUDE_DIR minizip/unzip.h REQUIRED)
+find_library(MINIZIP_LIBRARY NAMES libminizip.a minizip REQUIRED)
+find_library(MINIZIP_ZLIB_LIBRARY NAMES libz.a z REQUIRED)
+
+quipc_compiler_library(QuipcImport
+  Archive.cpp
+  Call.cpp
+  ExportedProgram.cpp
+  GraphImporter.cpp
+  Import.cpp
+  Memory.cpp
+  OpTable.cpp
+  Ops/Activations.cpp
+  Ops/Arithmetic.cpp
+  Ops/Factories.cpp
+  Ops/Formulas.cpp
+  Ops/Indexing.cpp
+  Ops/Layers.cpp
+  Ops/Losses.cpp
+  Ops/Products.cpp
+  Ops/Rearrangements.cpp
+  Ops/Reductions.cpp
+  Ops/Views.cpp
+  LINK QuipDialect QuipcSupport MLIRFuncDialect ${MINIZIP_LIBRARY} ${MINIZIP_ZLIB_LIBRARY})
+target_include_directories(QuipcImport PRIVATE .)
+target_include_directories(QuipcImport SYSTEM PRIVATE ${MINIZIP_INCLUDE_DIR})

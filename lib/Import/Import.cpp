@@ -1,0 +1,288 @@
+//===- Import.cpp - Builds a module's states and functions ----------------===//
+
+#include "quipc/Import/Import.h"
+
+#include "Archive.h"
+#include "GraphImporter.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "quipc/Support/Manifest.h"
+#include "llvm/ADT/StringSet.h"
+
+using namespace quipc;
+using namespace quipc::importer;
+
+namespace {
+
+class ModuleImporter {
+public:
+  ModuleImporter(const Archive &archive, mlir::ModuleOp module,
+                 Precision precision)
+      : archive(archive), module(module), precision(precision), symbols(module),
+        builder(module.getContext()), unknown(builder.getUnknownLoc()) {}
+
+  LogicalResult run();
+
+private:
+  /// A graph's input, and the state behind it.
+  struct Placeholder {
+    const InputSpec *spec;
+    const TensorRecord *record;
+    /// Null if the tensor has no elements, or after an error.
+    StateOp state;
+  };
+
+  std::vector<Placeholder> declareStates(const GraphEntry &graph);
+  StateOp declare(StateOp &state, Role role, StringRef label,
+                  const TensorRecord &record);
+  void importFunction(mlir::func::FuncOp function, const Graph &graph,
+                      ArrayRef<Placeholder> placeholders);
+  void writeLoss(const Graph &graph, const Scope &scope, Memory &memory);
+  mlir::Attribute importOptimizer(const OptimizerEntry &optimizer);
+  void refuse(const Twine &reason) { problems.add(unknown, reason); }
+
+  const Archive &archive;
+  mlir::ModuleOp module;
+  Precision precision;
+  mlir::SymbolTable symbols;
+  mlir::OpBuilder builder;
+  mlir::Location unknown;
+  Problems problems;
+  /// By canonical name. Null for a tensor with no elements.
+  llvm::StringMap<StateOp> tensors;
+  SmallVector<StateOp> inputs;
+  StateOp loss;
+};
+
+} // namespace
+
+static StringRef nameOf(Precision precision) {
+  return precision == Precision::Bf16 ? "bf16" : "fp32";
+}
+
+/// Creates `state`, or checks that it agrees with this further use.
+StateOp ModuleImporter::declare(StateOp &state, Role role, StringRef label,
+                                const TensorRecord &record) {
+  auto reject = [&](const Twine &reason) {
+    refuse("'" + label + "' " + reason);
+    return StateOp();
+  };
+  Type element = convertScalarType(builder.getContext(), record.scalarType);
+  if (record.isDynamic)
+    return reject("has a dynamic shape; export without dynamic_shapes");
+  if (!element || !record.isStrided)
+    return reject("has a dtype or layout that is not supported");
+  if (role == Role::Parameter && !isFloatType(element))
+    return reject("is trainable, but does not hold floats");
+  if (record.isEmpty())
+    return role == Role::Input ? reject("has no elements") : StateOp();
+
+  auto type = mlir::RankedTensorType::get(record.layout.shape, element);
+  if (!state)
+    state = createState(symbols, unknown, role, label, type,
+                        role == Role::Input ? archive.microBatches : 1);
+  if (state.getType() != type || state.getRole() != role)
+    return reject("names tensors that differ in type or in being trainable");
+  return state;
+}
+
+std::vector<ModuleImporter::Placeholder>
+ModuleImporter::declareStates(const GraphEntry &graph) {
+  std::vector<Placeholder> placeholders;
+  const auto &records = graph.program.graph.tensors;
+  size_t inputCount = 0;
+  for (const InputSpec &spec : graph.program.inputs) {
+    if (spec.kind == InputSpec::Kind::Literal)
+      continue;
+    auto found = records.find(spec.placeholder);
+    const TensorRecord *record =
+        found == records.end() ? nullptr : &found->second;
+    bool isInput = spec.kind == InputSpec::Kind::UserTensor;
+    size_t position = isInput ? inputCount++ : 0;
+    StateOp state;
+    if (!record) {
+      refuse("the graph records no type for '" + spec.name + "'");
+    } else if (isInput) {
+      if (position < inputs.size())
+        state = declare(inputs[position], Role::Input, archive.inputs[position],
+                        *record);
+    } else if (auto entry = graph.tensors.find(spec.name);
+               entry != graph.tensors.end()) {
+      const auto &[name, trainable] = entry->second;
+      state = declare(tensors[name], trainable ? Role::Parameter : Role::Frozen,
+                      name, *record);
+    } else if (!record->isEmpty()) {
+      refuse("the manifest does not list the tensor '" + spec.name + "'");
+    }
+    placeholders.push_back({&spec, record, state});
+  }
+  if (inputCount != inputs.size())
+    refuse("the manifest names " + Twine(inputs.size()) +
+           " inputs, but a graph has " + Twine(inputCount));
+  return placeholders;
+}
+
+void ModuleImporter::writeLoss(const Graph &graph, const Scope &scope,
+                               Memory &memory) {
+  StringRef expectation = "the loss must be a tensor of one float, but ";
+  if (graph.outputs.size() != 1)
+    return refuse(expectation + "the graph has " + Twine(graph.outputs.size()) +
+                  " outputs");
+  const Argument &output = graph.outputs.front();
+  if (output.kind != Argument::Kind::Tensor ||
+      !scope.contains(output.names.front()))
+    return refuse(expectation + "the graph's output is no tensor");
+  Tensor *tensor = scope.lookup(output.names.front());
+  if (!tensor)
+    return;
+  if (!isFloatType(tensor->element) || countElements(tensor->shape) != 1)
+    return refuse(expectation + "it is " + describe(tensor->element) +
+                  describe(tensor->shape));
+  TensorBuilder b(builder, unknown);
+  Value value = memory.read(b, tensor);
+  b.location = value.getLoc();
+  b.write(loss, b.convert(b.reshape(value, {}), builder.getF64Type()));
+}
+
+void ModuleImporter::importFunction(mlir::func::FuncOp function,
+                                    const Graph &graph,
+                                    ArrayRef<Placeholder> placeholders) {
+  mlir::Block &block = *function.addEntryBlock();
+  builder.setInsertionPointToEnd(&block);
+  Context context(block);
+  if (precision == Precision::Bf16)
+    context.autocastType = builder.getBF16Type();
+
+  Scope scope;
+  llvm::DenseMap<mlir::Operation *, Tensor *> tied;
+  for (auto [spec, record, state] : placeholders) {
+    Tensor *tensor = nullptr;
+    if (state) {
+      Tensor *&shared = tied[state];
+      if (!shared) {
+        shared = context.memory.bind(state,
+                                     spec->kind == InputSpec::Kind::Parameter ||
+                                         state.getRole() == Role::Parameter);
+        shared->layout = record->layout;
+      }
+      tensor = shared;
+    } else if (record && record->isEmpty()) {
+      if (Type element =
+              convertScalarType(builder.getContext(), record->scalarType))
+        tensor = context.memory.allocateEmpty(record->layout.shape, element);
+      else
+        refuse("'" + spec->name +
+               "' has a dtype or layout that is not supported");
+    }
+    scope[spec->placeholder] = tensor;
+  }
+
+  GraphImporter(context, builder, archive.modulePrefix, problems)
+      .importNodes(graph, scope);
+  TensorBuilder b(builder, unknown);
+  context.memory.writeBuffers(b);
+  writeLoss(graph, scope, context.memory);
+  mlir::func::ReturnOp::create(builder, unknown);
+}
+
+mlir::Attribute
+ModuleImporter::importOptimizer(const OptimizerEntry &optimizer) {
+  llvm::StringSet<> seen;
+  SmallVector<mlir::Attribute> groups;
+  for (const OptimizerGroup &group : optimizer.groups) {
+    SmallVector<mlir::Attribute> parameters;
+    for (const std::string &name : group.parameters) {
+      if (!tensors.contains(name))
+        refuse("the optimizer holds '" + name + "', which no graph has");
+      if (!seen.insert(name).second)
+        refuse("the optimizer holds '" + name + "' twice");
+      // PyTorch's optimizers pass over frozen tensors too.
+      StateOp state = tensors.lookup(name);
+      if (state && state.getRole() == Role::Parameter)
+        parameters.push_back(mlir::FlatSymbolRefAttr::get(state));
+    }
+    mlir::NamedAttrList fields;
+    fields.set("parameters", builder.getArrayAttr(parameters));
+    for (const auto &[name, number] : group.numbers)
+      fields.set(name, builder.getF64FloatAttr(number));
+    for (const auto &[name, flag] : group.flags)
+      fields.set(name, builder.getBoolAttr(flag));
+    groups.push_back(builder.getDictionaryAttr(fields));
+  }
+  return builder.getDictionaryAttr(
+      {builder.getNamedAttr("kind", builder.getStringAttr(optimizer.kind)),
+       builder.getNamedAttr("groups", builder.getArrayAttr(groups))});
+}
+
+LogicalResult ModuleImporter::run() {
+  module->setAttr(kMicroBatchesAttr,
+                  builder.getI64IntegerAttr(archive.microBatches));
+  module->setAttr(kPrecisionAttr, builder.getStringAttr(nameOf(precision)));
+
+  // The functions take their symbols first: a tensor may be called "train".
+  SmallVector<mlir::func::FuncOp> functions;
+  for (StringRef name : {kTrainFunction, kEvalFunction}) {
+    if (!archive.graphs.count(name.str()))
+      continue;
+    auto function = mlir::func::FuncOp::create(unknown, name,
+                                               builder.getFunctionType({}, {}));
+    function->setAttr(kPerMicroBatchAttr, builder.getUnitAttr());
+    symbols.insert(function);
+    functions.push_back(function);
+  }
+
+  inputs.resize(archive.inputs.size());
+  std::vector<std::vector<Placeholder>> placeholders;
+  for (mlir::func::FuncOp function : functions)
+    placeholders.push_back(
+        declareStates(archive.graphs.at(function.getName().str())));
+  loss = createState(symbols, unknown, Role::Loss, "loss",
+                     mlir::RankedTensorType::get({}, builder.getF64Type()));
+
+  for (auto [function, inputsOfGraph] : llvm::zip(functions, placeholders)) {
+    function->moveBefore(module.getBody(), module.getBody()->end());
+    importFunction(function,
+                   archive.graphs.at(function.getName().str()).program.graph,
+                   inputsOfGraph);
+  }
+  if (archive.optimizer)
+    module->setAttr(kOptimizerAttr, importOptimizer(*archive.optimizer));
+  problems.emit();
+  return success(problems.empty());
+}
+
+mlir::OwningOpRef<mlir::ModuleOp>
+quipc::importArchive(mlir::MLIRContext &context, StringRef path,
+                     const ImportOptions &options) {
+  context.loadDialect<QuipDialect, mlir::func::FuncDialect>();
+  mlir::Location unknown = mlir::UnknownLoc::get(&context);
+  llvm::Expected<Archive> archive = readArchive(path);
+  if (!archive) {
+    mlir::emitError(unknown) << "cannot read " << path << ": "
+                             << llvm::toString(archive.takeError());
+    return {};
+  }
+
+  Precision precision = options.precision.value_or(options.defaultPrecision);
+  if (archive->isPlain) {
+    mlir::emitWarning(unknown)
+        << path
+        << " is a plain torch.export archive. torch.export drops the backward "
+           "of a custom autograd.Function and tensor hooks, and turns "
+           "reentrant checkpointing into no_grad, all without a trace, so "
+           "gradients may differ from PyTorch's; quipc.export checks for these";
+  } else {
+    precision =
+        archive->precision == "bf16" ? Precision::Bf16 : Precision::Fp32;
+    if (options.precision && options.precision != precision) {
+      mlir::emitError(unknown)
+          << path << " was exported for " << nameOf(precision)
+          << "; export it again for " << nameOf(*options.precision);
+      return {};
+    }
+  }
+
+  mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(unknown);
+  if (failed(ModuleImporter(*archive, *module, precision).run()))
+    return {};
+  return module;
+}

@@ -1,0 +1,364 @@
+//===- Indexing.cpp - Reading and writing at run-time positions -----------===//
+
+#include "Ops/Formulas.h"
+
+namespace quipc::importer {
+
+static Value checkedAlong(Call &call, StringRef name, int64_t size) {
+  return checkIndices(call.b, call.value(name), 0, size);
+}
+
+/// Lets indices count from the end.
+static Value wrapIndices(TensorBuilder &b, Value indices, int64_t size) {
+  indices = checkIndices(b, indices, -size, size);
+  return b.select(b.compare(Comparison::Lt, indices, 0.0),
+                  b.add(indices, static_cast<double>(size)), indices);
+}
+
+//===----------------------------------------------------------------------===//
+// Advanced indexing
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// Index tensors, reduced to one that picks along one dimension.
+struct LinearIndex {
+  /// Brings the indexed dimensions together.
+  Shape permutation;
+  Shape permutedShape;
+  /// With the indexed dimensions merged into `dim`.
+  Shape mergedShape;
+  int64_t dim = 0;
+  Value indices;
+
+  Value merge(TensorBuilder &b, Value x) const {
+    return b.reshape(b.transpose(x, permutation), mergedShape);
+  }
+  Value unmerge(TensorBuilder &b, Value x) const {
+    return b.transpose(b.reshape(x, permutedShape),
+                       invertPermutation(permutation));
+  }
+};
+} // namespace
+
+static bool isMask(Tensor *index) {
+  return index &&
+         (isBoolType(index->element) || index->element.isUnsignedInteger());
+}
+
+static FailureOr<LinearIndex> linearize(Call &call) {
+  TensorBuilder &b = call.b;
+  Tensor *self = call.tensor("self");
+  Shape indexed;
+  LinearIndex linear;
+  int64_t positions = 1;
+  for (auto [position, index] : llvm::enumerate(call.tensors("indices"))) {
+    auto dim = static_cast<int64_t>(position);
+    if (!index)
+      continue;
+    if (isMask(index))
+      return call.error("a mask makes the number of elements depend on its "
+                        "values; write torch.where(mask, new, old)");
+    if (dim >= self->rank() || isFloatType(index->element))
+      return call.error("it needs integer indices, for at most " +
+                        Twine(self->rank()) + " dimensions");
+    if (linear.indices &&
+        !broadcastShapes(shapeOf(linear.indices), index->shape))
+      return call.error("the indices' shapes do not broadcast");
+    int64_t size = self->shape[dim];
+    Value wrapped = wrapIndices(b, call.read(index), size);
+    linear.indices =
+        linear.indices
+            ? b.add(b.mul(linear.indices, static_cast<double>(size)), wrapped)
+            : wrapped;
+    positions *= size;
+    indexed.push_back(dim);
+  }
+  if (indexed.empty())
+    return call.error("it has no indices");
+
+  // As in NumPy, indexed dimensions that are not adjacent go to the front.
+  auto count = static_cast<int64_t>(indexed.size());
+  linear.dim = indexed.back() - indexed.front() < count ? indexed.front() : 0;
+  for (int64_t dim : llvm::seq(self->rank()))
+    if (!llvm::is_contained(indexed, dim))
+      linear.permutation.push_back(dim);
+  linear.permutation = replaceDims(linear.permutation, linear.dim, 0, indexed);
+  for (int64_t dim : linear.permutation)
+    linear.permutedShape.push_back(self->shape[dim]);
+  linear.mergedShape =
+      replaceDims(linear.permutedShape, linear.dim, count, positions);
+  return linear;
+}
+
+static LogicalResult importIndex(Call &call) {
+  FailureOr<LinearIndex> linear = linearize(call);
+  if (failed(linear))
+    return failure();
+  return call.give(take(call.b, linear->merge(call.b, call.value("self")),
+                        linear->dim, linear->indices));
+}
+
+//===----------------------------------------------------------------------===//
+// Writing
+//===----------------------------------------------------------------------===//
+
+/// `indices` has the rank of `updates`, and broadcasts to its shape.
+static Value scatterAdd(TensorBuilder &b, Value input, Value indices,
+                        Value updates, int64_t dim) {
+  Type element = elementOf(input);
+  // The dialect scatters only floats, and f64 counts exactly up to 2^53.
+  Type sumType = isFloat(input) ? element : b.builder.getF64Type();
+  Value sums = b.scatterAdd(b.convert(input, sumType),
+                            b.broadcast(indices, shapeOf(updates)),
+                            b.convert(updates, sumType), dim);
+  return b.convert(sums, element);
+}
+
+/// Likewise, but replaces. Each position looks for the last update that names
+/// it, so the outcome is fixed even where PyTorch's is not.
+static Value scatterReplace(TensorBuilder &b, Value input, Value indices,
+                            Value updates, int64_t dim) {
+  Dims shape = shapeOf(indices);
+  int64_t size = shapeOf(input)[dim];
+  Shape pairs = replaceDims(shape, dim, 0, size);
+  Value hits = b.compare(Comparison::Eq, b.iota(pairs, dim),
+                         b.reshape(indices, replaceDims(shape, dim, 0, {1})));
+  Value last = b.reduce(ReduceKind::Max,
+                        b.select(hits, b.iota(pairs, dim + 1), -1.0), dim + 1);
+  last = b.reshape(last, replaceDims(shape, dim, 1, size));
+  Value chosen = b.gather(
+      updates, b.broadcast(b.binary<MaxOp>(last, 0.0), shapeOf(input)), dim);
+  return b.select(b.compare(Comparison::Ge, last, 0.0), chosen, input);
+}
+
+/// The inverse of `take`. `updates` broadcasts to the shape that it gives.
+static FailureOr<Value> put(Call &call, Value input, int64_t dim, Value indices,
+                            Value updates, bool accumulate) {
+  TensorBuilder &b = call.b;
+  Shape taken = replaceDims(shapeOf(input), dim, 1, shapeOf(indices));
+  if (!broadcastsTo(shapeOf(updates), taken))
+    return call.error("values of shape " + describe(shapeOf(updates)) +
+                      " do not fit " + describe(taken));
+  int64_t count = sizeOf(indices);
+  updates = b.reshape(b.broadcast(updates, taken),
+                      replaceDims(shapeOf(input), dim, 1, count));
+  indices = b.reshape(indices, lineShape(rankOf(input), dim, count));
+  return (accumulate ? scatterAdd : scatterReplace)(b, input, indices, updates,
+                                                    dim);
+}
+
+/// x[mask] = y has a fixed shape as long as y is the same for every position.
+static FailureOr<Value> putWhereMask(Call &call, Value x, Value values) {
+  TensorBuilder &b = call.b;
+  ArrayRef<Tensor *> indices = call.tensors("indices");
+  Tensor *mask = indices.back();
+  auto first = static_cast<int64_t>(indices.size() - 1);
+  int64_t after = rankOf(x) - first - mask->rank();
+  if (after < 0 || shapeOf(x).slice(first, mask->rank()) != Dims(mask->shape))
+    return call.error("the mask's shape does not match the tensor's");
+  Dims rest = shapeOf(x).take_back(after);
+  if (sizeOf(values) == 1)
+    values = b.reshape(values, {});
+  if (!broadcastsTo(shapeOf(values), rest))
+    return call.error("a mask makes the number of elements depend on its "
+                      "values; write torch.where(mask, new, old)");
+  Value chosen =
+      b.reshape(toBool(b, call.read(mask)),
+                replaceDims(mask->shape, mask->rank(), 0, Shape(after, 1)));
+  return b.select(chosen, call.flag("accumulate") ? b.add(x, values) : values,
+                  x);
+}
+
+static LogicalResult importIndexPut(Call &call) {
+  TensorBuilder &b = call.b;
+  Value x = call.value("self"), values = call.as("values", elementOf(x));
+  ArrayRef<Tensor *> indices = call.tensors("indices");
+  if (!indices.empty() && isMask(indices.back()) &&
+      llvm::none_of(indices.drop_back(), [](Tensor *index) { return index; })) {
+    FailureOr<Value> result = putWhereMask(call, x, values);
+    return failed(result) ? failure() : call.give(*result);
+  }
+  FailureOr<LinearIndex> linear = linearize(call);
+  if (failed(linear))
+    return failure();
+  FailureOr<Value> result =
+      put(call, linear->merge(b, x), linear->dim, linear->indices, values,
+          call.flag("accumulate"));
+  return failed(result) ? failure() : call.give(linear->unmerge(b, *result));
+}
+
+/// The checked `index` of an op that picks whole slices, as a vector.
+static Value sliceIndices(Call &call) {
+  Value indices = checkedAlong(call, "index",
+                               call.tensor("self")->shape[call.integer("dim")]);
+  return call.b.reshape(indices, sizeOf(indices));
+}
+
+static LogicalResult givePutSlices(Call &call, Value updates, bool accumulate) {
+  FailureOr<Value> result = put(call, call.value("self"), call.integer("dim"),
+                                sliceIndices(call), updates, accumulate);
+  return failed(result) ? failure() : call.give(*result);
+}
+
+static LogicalResult importIndexAdd(Call &call) {
+  TensorBuilder &b = call.b;
+  Value source = b.widen(call.as("source", call.tensor("self")->element));
+  if (call.number("alpha") != 1)
+    source = b.mul(source, call.as("alpha", elementOf(source)));
+  return givePutSlices(call, source, /*accumulate=*/true);
+}
+
+//===----------------------------------------------------------------------===//
+// One index for each element
+//===----------------------------------------------------------------------===//
+
+/// The leading part of `x` that has `shape`, leaving `keptDim` whole.
+static FailureOr<Value> cropTo(Call &call, Value x, Dims shape,
+                               int64_t keptDim = -1) {
+  Dims whole = shapeOf(x);
+  bool fits = whole.size() == shape.size();
+  for (int64_t dim = 0; fits && dim < rankOf(x); ++dim) {
+    fits = dim == keptDim || shape[dim] <= whole[dim];
+    if (fits && dim != keptDim && shape[dim] < whole[dim])
+      x = call.b.slice(x, dim, 0, shape[dim]);
+  }
+  if (!fits)
+    return call.error("an index of shape " + describe(shape) +
+                      " does not fit " + describe(whole));
+  return x;
+}
+
+static LogicalResult importGather(Call &call) {
+  if (call.flag("sparse_grad"))
+    return call.error("sparse gradients are not supported");
+  int64_t dim = call.integer("dim");
+  FailureOr<Value> input =
+      cropTo(call, call.value("self"), call.tensor("index")->shape, dim);
+  if (failed(input))
+    return failure();
+  Value indices = checkedAlong(call, "index", shapeOf(*input)[dim]);
+  return call.give(call.b.gather(*input, indices, dim));
+}
+
+static LogicalResult importTakeAlongDim(Call &call) {
+  TensorBuilder &b = call.b;
+  Value x = call.value("self"), indices = call.value("indices");
+  if (!call.has("dim")) {
+    x = b.reshape(x, sizeOf(x));
+    indices = b.reshape(indices, sizeOf(indices));
+  }
+  int64_t dim = call.integer("dim"), size = shapeOf(x)[dim];
+  std::optional<Shape> shape =
+      broadcastShapes(replaceDims(shapeOf(x), dim, 1, {1}), shapeOf(indices));
+  if (!shape || rankOf(x) != rankOf(indices))
+    return call.error("an index of shape " + describe(shapeOf(indices)) +
+                      " does not fit " + describe(shapeOf(x)));
+  return call.give(b.gather(b.broadcast(x, replaceDims(*shape, dim, 1, size)),
+                            b.broadcast(wrapIndices(b, indices, size), *shape),
+                            dim));
+}
+
+static LogicalResult giveScattered(Call &call, StringRef source,
+                                   bool accumulate) {
+  TensorBuilder &b = call.b;
+  Tensor *self = call.tensor("self");
+  Dims shape = call.tensor("index")->shape;
+  int64_t dim = call.integer("dim");
+  Value values = call.as(source, self->element);
+  FailureOr<Value> updates = call.isNumber(source)
+                                 ? b.broadcast(values, shape)
+                                 : cropTo(call, values, shape);
+  if (failed(updates))
+    return failure();
+  FailureOr<Value> touched = cropTo(call, call.read(self), shape, dim);
+  if (failed(touched))
+    return failure();
+  Value result = (accumulate ? scatterAdd : scatterReplace)(
+      b, *touched, checkedAlong(call, "index", self->shape[dim]), *updates,
+      dim);
+
+  // The index may cover only the leading part of the other dimensions.
+  Tensor *whole = call.memory.allocate(call.read(self)), *part = whole;
+  for (int64_t other : llvm::seq(self->rank()))
+    if (other != dim && shape[other] < self->shape[other])
+      part = call.memory.slice(part, other, 0, shape[other]);
+  llvm::cantFail(call.memory.write(b, part, result, /*gradEnabled=*/true));
+  return call.give(call.read(whole));
+}
+
+//===----------------------------------------------------------------------===//
+// Embeddings
+//===----------------------------------------------------------------------===//
+
+static LogicalResult importEmbedding(Call &call) {
+  TensorBuilder &b = call.b;
+  if (call.flag("scale_grad_by_freq") || call.flag("sparse"))
+    return call.error("scale_grad_by_freq and sparse are not supported");
+  Value weight = call.value("weight");
+  if (rankOf(weight) != 2)
+    return call.error("the weight must be a matrix");
+  Value indices = checkedAlong(call, "indices", shapeOf(weight)[0]);
+  Value rows = take(b, weight, 0, indices);
+  if (call.integer("padding_idx") < 0 || !call.memory.carriesGradient(rows))
+    return call.give(rows);
+  Value isPadding = b.compare(
+      Comparison::Eq,
+      b.reshape(indices, replaceDims(shapeOf(rows), rankOf(indices), 1, {1})),
+      call.number("padding_idx"));
+  return call.give(b.select(isPadding, b.unary<StopGradientOp>(rows), rows));
+}
+
+static LogicalResult importOneHot(Call &call) {
+  TensorBuilder &b = call.b;
+  Tensor *self = call.tensor("self");
+  int64_t classes = call.integer("num_classes");
+  if (failed(
+          call.expectShape(replaceDims(self->shape, self->rank(), 0, classes))))
+    return failure();
+  Value labels = b.reshape(checkedAlong(call, "self", classes),
+                           replaceDims(self->shape, self->rank(), 0, {1}));
+  return call.give(
+      toIndex(b, b.compare(Comparison::Eq, labels, b.iota(classes))));
+}
+
+void addIndexing(OpTable &table) {
+  table.add("embedding",
+            "Tensor weight, IndexTensor indices, Int padding_idx=-1, Bool "
+            "scale_grad_by_freq=False, Bool sparse=False",
+            importEmbedding);
+  table.add("one_hot", "IndexTensor self, Int num_classes=-1", importOneHot);
+  table.add("index", "Tensor self, OptionalTensors indices", importIndex);
+  table.add("index_put",
+            "Tensor self, OptionalTensors indices, Tensor values, Bool "
+            "accumulate=False",
+            importIndexPut, Autocast::Widest);
+  table.add("take_along_dim", "Tensor self, IndexTensor indices, Dim? dim",
+            importTakeAlongDim);
+
+  StringRef indexed = "Tensor self, Dim dim, IndexTensor index";
+  table.add("index_select", indexed, [](Call &call) {
+    return call.give(take(call.b, call.value("self"), call.integer("dim"),
+                          sliceIndices(call)));
+  });
+  table.add("index_add", indexed + ", Tensor source, Number alpha=1",
+            importIndexAdd);
+  table.add("index_copy", indexed + ", Tensor source", [](Call &call) {
+    return givePutSlices(call, call.as("source", call.tensor("self")->element),
+                         /*accumulate=*/false);
+  });
+  table.add("gather", indexed + ", Bool sparse_grad=False", importGather);
+  table.add("scatter.src", indexed + ", Tensor src", [](Call &call) {
+    return giveScattered(call, "src", /*accumulate=*/false);
+  });
+  table.add("scatter.value", indexed + ", Number value", [](Call &call) {
+    return giveScattered(call, "value", /*accumulate=*/false);
+  });
+  table.add(
+      "scatter_add", indexed + ", Tensor src",
+      [](Call &call) {
+        return giveScattered(call, "src", /*accumulate=*/true);
+      },
+      Autocast::Widest);
+}
+
+} // namespace quipc::importer
