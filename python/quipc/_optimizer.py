@@ -97,7 +97,6 @@ class OptimizerLink:
         self._state: dict[str, dict[str, torch.Tensor]] = {}
         self._step_counts: dict[str, torch.Tensor] = {}
         self._unpublished: list[str] = []
-        self._watch = EntryWatch(())
         self._check_state()
 
     def _trainable_names(self, index: int, parameters: list[torch.Tensor]) -> list[str]:
@@ -146,7 +145,7 @@ class OptimizerLink:
                 self._state.setdefault(name, {})[key] = tensor
 
     def state_changed(self) -> bool:
-        return self._watch.changed()
+        return self._optimizer.state is not self._watched_state or self._watch.changed()
 
     def adopt_state(self) -> None:
         """Copies `optimizer.state` into the runtime, and leaves views of that memory in its place."""
@@ -183,13 +182,8 @@ class OptimizerLink:
         self._optimizer.state[self._tensors.by_name[name]].update(self._state[name])
 
     def _watch_state(self) -> None:
-        state = self._optimizer.state
-        entries: list[tuple[dict[Any, Any], Any]] = [(vars(self._optimizer), "state")]
-        for name, views in self._state.items():
-            parameter = self._tensors.by_name[name]
-            entries.append((state, parameter))
-            entries += [(state[parameter], key) for key in views if parameter in state]
-        self._watch = EntryWatch(entries)
+        self._watched_state = state = self._optimizer.state
+        self._watch = EntryWatch([state, *state.values()])
 
     def send_hyperparameters(self) -> None:
         """Also refuses changes to what was compiled in."""

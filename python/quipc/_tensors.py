@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,16 +25,15 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 class EntryWatch:
-    """Notices, in nanoseconds for each, that entries of dictionaries were replaced."""
+    """Notices, in nanoseconds for each, that entries of dictionaries were replaced, added or removed."""
 
-    def __init__(self, entries: Iterable[tuple[dict[Any, Any], Any]]) -> None:
-        entries = list(entries)
-        self._dictionaries = [dictionary for dictionary, _ in entries]
-        self._keys = [key for _, key in entries]
-        self._values = list(map(dict.get, self._dictionaries, self._keys))
+    def __init__(self, dictionaries: Iterable[dict[Any, Any]]) -> None:
+        # Live views need no hashing. The last item shows any change in the number of entries.
+        self._views: list[Iterable[object]] = [*(dictionary.values() for dictionary in dictionaries), [object()]]
+        self._values = list(chain.from_iterable(self._views))
 
     def changed(self) -> bool:
-        return any(map(operator.is_not, map(dict.get, self._dictionaries, self._keys), self._values))
+        return any(map(operator.is_not, chain.from_iterable(self._views), self._values))
 
 
 class ModelTensors:
@@ -111,7 +111,8 @@ class ModelTensors:
             reaching.append((end, name))
 
     def watch(self) -> EntryWatch:
-        return EntryWatch((table, key) for _, table, key, *_ in (*self.slots, *self._submodules))
+        tables = [slot[1] for slot in self.slots] + [submodule[1] for submodule in self._submodules]
+        return EntryWatch({id(table): table for table in tables}.values())
 
     def follow_replacements(self) -> None:
         """Takes up frozen tensors that were assigned anew, and refuses other changes of structure."""
