@@ -14,8 +14,6 @@ static_assert(QUIPC_F64 == static_cast<int>(fb::DType::MAX));
 static_assert(QUIPC_ROLE_INTERNAL == static_cast<int>(fb::Role::MAX));
 static_assert(QUIPC_MAX_GRAD_NORM + 1 == fb::hyperparametersPerGroup);
 
-// NOLINTBEGIN(readability-identifier-naming): these are the C API's names.
-
 struct quipc_artifact {
   std::shared_ptr<const fb::ArtifactT> contents;
 };
@@ -27,8 +25,6 @@ struct quipc_trainer : Trainer {
 struct quipc_result {
   std::shared_ptr<Result> run;
 };
-
-// NOLINTEND(readability-identifier-naming)
 
 namespace {
 
@@ -72,8 +68,6 @@ const fb::TensorT &tensorAt(const fb::ArtifactT &artifact, size_t index) {
 }
 
 } // namespace
-
-// NOLINTBEGIN(readability-identifier-naming)
 
 const char *quipc_last_error(void) { return lastError.c_str(); }
 
@@ -189,5 +183,3 @@ quipc_status quipc_result_wait(quipc_result *result, quipc_metrics *metrics) {
 }
 
 void quipc_result_destroy(quipc_result *result) { delete result; }
-
-// NOLINTEND(readability-identifier-naming)

@@ -32,7 +32,7 @@ uint8_t typeCode(fb::DType dtype) {
 }
 
 struct ExportedTensor {
-  DLManagedTensor managed{};
+  DLManagedTensor managed;
   Memory segment;
   std::vector<int64_t> shape;
 };
@@ -52,6 +52,8 @@ void *exportDlpack(const Image &image, const fb::TensorT &tensor, int device) {
   view.dtype = {typeCode(tensor.dtype),
                 static_cast<uint8_t>(8 * fb::elementBytes(tensor.dtype)), 1};
   view.shape = exported->shape.data();
+  view.strides = nullptr;
+  view.byte_offset = 0;
 
   exported->managed.manager_ctx = exported.get();
   exported->managed.deleter = [](DLManagedTensor *managed) {

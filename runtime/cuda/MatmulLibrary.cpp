@@ -26,7 +26,8 @@ void checkCublas(cublasStatus_t status, const char *action) {
 template <typename Setter, typename Handle, typename Attribute, typename Value>
 void set(Setter setter, const Handle &handle, Attribute attribute,
          Value value) {
-  checkCublas(setter(handle.get(), attribute, &value, sizeof(Value)),
+  checkCublas(setter(handle.get(), attribute, static_cast<const void *>(&value),
+                     sizeof(Value)),
               "describe a product");
 }
 

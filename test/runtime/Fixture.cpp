@@ -151,6 +151,7 @@ std::unique_ptr<fb::ViewT> Array::view() const {
   return view;
 }
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): a failure must repeat.
 LibraryCalls::LibraryCalls() {
   addSegment(artifact, fb::SegmentKind::Arena, 0);
 }
