@@ -1,0 +1,86 @@
+# RUN: %python %s %t
+# RUN: not %import %t/absent.pt2 2>&1 | FileCheck %s -DWHY="No such file or directory"
+# RUN: not %import %s 2>&1 | FileCheck %s -DWHY="not a zip file"
+# RUN: not %import %t/no_model.pt2 2>&1 | FileCheck %s -DWHY="the archive has no models/model.json"
+# RUN: not %import %t/not_json.pt2 2>&1 | FileCheck %s -DWHY="models/model.json is not JSON"
+# RUN: not %import %t/damaged.pt2 2>&1 | FileCheck %s -DWHY="extra/quipc.json is damaged"
+# RUN: not %import %t/version.pt2 2>&1 | FileCheck %s -DWHY="another release of quipc wrote this"
+# RUN: not %import %t/precision.pt2 2>&1 | FileCheck %s -DWHY="expected fp32 or bf16"
+# RUN: not %import %t/micro_batches.pt2 2>&1 | FileCheck %s -DWHY="expected a positive number"
+# RUN: not %import %t/graphs.pt2 2>&1 | FileCheck %s -DWHY="expected train, and optionally eval"
+# RUN: not %import %t/optimizer.pt2 2>&1 | FileCheck %s -DWHY="expected sgd, adam or adamw"
+# RUN: not %import %t/option.pt2 2>&1 | FileCheck %s -DWHY="unknown optimizer option"
+# RUN: not %import %t/nameless.pt2 2>&1 | FileCheck %s -DWHY="expected a name"
+# RUN: not %import %t/schema.pt2 2>&1 | FileCheck %s -DWHY="expected major version 8"
+# RUN: not %import %t/functionalized.pt2 2>&1 | FileCheck %s -DWHY="run_decompositions() erases no_grad regions"
+# RUN: not %import %t/token.pt2 2>&1 | FileCheck %s -DWHY="effect tokens are not supported"
+# RUN: not %import %t/union.pt2 2>&1 | FileCheck %s -DWHY="expected an object with one field"
+# RUN: not %import %t/number.pt2 2>&1 | FileCheck %s -DWHY="expected number"
+# RUN: not %import %t/huge.pt2 2>&1 | FileCheck %s -DWHY="sizes are negative or too large"
+# RUN: not %import %t/strides.pt2 2>&1 | FileCheck %s -DWHY="as many strides"
+# CHECK: error: cannot read {{.*}}[[WHY]]
+
+# RUN: not %import %t/good.pt2 --precision=bf16 2>&1 | FileCheck %s --check-prefix=PRECISION
+# PRECISION: good.pt2 was exported for fp32; export it again for bf16
+from archive import Graph, case, write
+
+MODEL = "models/model.json"
+
+write("good", Graph().archive())
+write("no_model", {"version": "1"})
+write("not_json", {MODEL: "{"})
+damaged = write("damaged", Graph().archive())
+damaged.write_bytes(damaged.read_bytes().replace(b'"fp32"', b'"bf16"'))
+
+write("version", Graph().archive(version=2))
+write("precision", Graph().archive(precision="fp8"))
+write("micro_batches", Graph().archive(micro_batches=0))
+write("graphs", Graph().archive(graphs={}))
+write("optimizer", Graph().archive(optimizer={"kind": "lion", "groups": []}))
+write("option", Graph().archive(optimizer={"kind": "sgd", "groups": [{"parameters": [], "rho": 1}]}))
+
+
+@case
+def nameless(g):
+    g.buffer("", "f32")
+    return g.archive()
+
+
+@case
+def schema(g):
+    files = g.archive()
+    files[MODEL]["schema_version"]["major"] = 9
+    return files
+
+
+@case
+def functionalized(g):
+    files = g.archive()
+    files[MODEL]["graph_module"]["signature"]["output_specs"].append({"buffer_mutation": {}})
+    return files
+
+
+@case
+def token(g):
+    g.specs.append({"token": {}})
+    return g.archive()
+
+
+@case
+def union(g):
+    return g.archive(g.op("scalar_tensor", "f32", s={}))
+
+
+@case
+def number(g):
+    return g.archive(g.op("scalar_tensor", "f32", s={"as_float": "many"}))
+
+
+@case
+def huge(g):
+    return g.archive(g.input(f"{2**32}x{2**32}xf32"))
+
+
+@case
+def strides(g):
+    return g.archive(g.placeholder("2x2xf32", strides=[1]))

@@ -1,0 +1,139 @@
+# RUN: %python %s %t
+from archive import Graph, case, record
+
+
+# RUN: %import %t/manifest.pt2 | FileCheck %s --check-prefix=MANIFEST
+# MANIFEST: quip.micro_batches = 4
+# MANIFEST-SAME: groups = [{amsgrad = true, lr = 5.000000e-01 : f64, parameters = [@w, @unused]}], kind = "adam"
+# MANIFEST-SAME: quip.precision = "fp32"
+# MANIFEST-NEXT: quip.state @w parameter : tensor<2xf32>
+# MANIFEST-NEXT: quip.state @unused parameter
+# MANIFEST-NEXT: quip.state @base frozen
+# MANIFEST-NEXT: quip.state @steps buffer
+# MANIFEST-NEXT: quip.state @{{train.+}} frozen {label = "train"}
+# MANIFEST-NEXT: quip.state @tokens input {copies = 4
+# MANIFEST-NEXT: quip.state @loss loss : tensor<f64>
+# MANIFEST-NEXT: func.func @train() attributes {quip.per_micro_batch}
+# MANIFEST: %[[W:.*]] = quip.read @w
+# MANIFEST: quip.mul %[[W]], %[[W]]
+# MANIFEST-NOT: quip.write @tokens
+# MANIFEST: quip.write @steps
+# MANIFEST-NOT: quip.write @tokens
+# MANIFEST: quip.write @loss
+# MANIFEST: func.func @eval() attributes {quip.per_micro_batch}
+# MANIFEST-NEXT: quip.read @steps
+# MANIFEST-NOT: quip.write @steps
+# MANIFEST: quip.write @loss
+@case
+def manifest(g):
+    w, tied = g.parameter("w", "2xf32"), g.parameter("head", "2xf32", tied_to="w")
+    g.parameter("unused", "2xf32")
+    g.parameter("base", "2xf32", trainable=False)
+    g.op("add_.Tensor", "f32", g.buffer("steps", "f32"), other=1)
+    g.buffer("train", "f32")
+    g.buffer("empty", "0xf32")
+    g.op("add_.Tensor", "3xi64", g.input("3xi64"), other=1)
+    evaluation = Graph()
+    evaluation.input("3xi64")
+    evaluation.outputs = [evaluation.buffer("steps", "f32")]
+    optimizer = {"kind": "adam", "groups": [{"parameters": ["w", "base", "unused"], "lr": 0.5, "amsgrad": True}]}
+    square = g.op("mul.Tensor", "2xf32", w, other=tied)
+    return g.archive(square, evaluation, micro_batches=4, inputs=["tokens"], optimizer=optimizer)
+
+
+def plain_archive(g, **second):
+    g.parameter("a", "4xf32")
+    g.parameter("b", "4xf32")
+    g.parameter("base", "4xf32", trainable=False)
+    records = {"a": record("4xf32", device=second.get("device", "cpu")), "b": record("4xf32", **second)}
+    config = {name: {"path_name": "weight_0", "tensor_meta": meta} for name, meta in records.items()}
+    model = g.archive()["models/model.json"]
+    return {"models/model.json": model, "data/weights/model_weights_config.json": {"config": config}}
+
+
+# RUN: %import %t/plain.pt2 --precision=bf16 2>%t/warning | FileCheck %s --check-prefix=PLAIN
+# RUN: FileCheck %s --check-prefix=WARNING < %t/warning
+# WARNING: warning: {{.*}}plain torch.export archive{{.*}}autograd.Function{{.*}}hooks{{.*}}checkpointing
+# PLAIN: quip.precision = "bf16"
+# PLAIN-NEXT: quip.state @a parameter
+# PLAIN-NEXT: quip.state @base frozen
+@case
+def plain(g):
+    return plain_archive(g)
+
+
+# RUN: %import %t/meta.pt2 | FileCheck %s --check-prefix=UNTIED
+# RUN: %import %t/disjoint.pt2 | FileCheck %s --check-prefix=UNTIED
+# UNTIED: quip.state @a parameter
+# UNTIED-NEXT: quip.state @b parameter
+@case
+def meta(g):
+    return plain_archive(g, device="meta")
+
+
+@case
+def disjoint(g):
+    return plain_archive(g, offset=4)
+
+
+# RUN: not %import %t/overlapping.pt2 2>&1 | FileCheck %s --check-prefix=OVERLAP
+# OVERLAP: 'a' and 'b' overlap in memory without being the same tensor
+@case
+def overlapping(g):
+    return plain_archive(g, offset=3)
+
+
+# RUN: not %import %t/bad_states.pt2 2>&1 | FileCheck %s --check-prefix=BAD
+# BAD: 'counts' is trainable, but does not hold floats
+# BAD: 'phase' has a dtype or layout that is not supported
+# BAD: 'w' names tensors that differ in type or in being trainable
+# BAD: the manifest does not list the tensor 'unlisted'
+# BAD: the graph records no type for 'untyped'
+# BAD: 'ragged' has a dynamic shape; export without dynamic_shapes
+# BAD: 'nothing' has no elements
+# BAD: the manifest names 2 inputs, but a graph has 3
+# BAD: the optimizer holds 'w' twice
+# BAD: the optimizer holds 'stranger', which no graph has
+@case
+def bad_states(g):
+    g.parameter("counts", "2xi64")
+    g.buffer("phase", "2xc64")
+    g.parameter("w", "2xf32")
+    g.parameter("head", "3xf32", tied_to="w")
+    g.buffer("unlisted", "f32")
+    untyped = g.buffer("untyped", "f32")
+    for tensor_type in ("?xf32", "0xf32", "f32"):
+        g.input(tensor_type)
+    optimizer = {"kind": "sgd", "groups": [{"parameters": ["w", "w", "stranger"]}]}
+    files = g.archive(inputs=["ragged", "nothing"], optimizer=optimizer)
+    del g.tensors["unlisted"], g.records[untyped]
+    return files
+
+
+# RUN: not %import %t/two_losses.pt2 2>&1 | FileCheck %s --check-prefix=LOSS -DWHY="the graph has 2 outputs"
+# RUN: not %import %t/number_loss.pt2 2>&1 | FileCheck %s --check-prefix=LOSS -DWHY="the graph's output is no tensor"
+# RUN: not %import %t/vector_loss.pt2 2>&1 | FileCheck %s --check-prefix=LOSS -DWHY="it is f32[2]"
+# RUN: not %import %t/integer_loss.pt2 2>&1 | FileCheck %s --check-prefix=LOSS -DWHY="it is i64[]"
+# LOSS: the loss must be a tensor of one float, but [[WHY]]
+@case
+def two_losses(g):
+    g.outputs = [g.input("f32")] * 2
+    return g.archive()
+
+
+@case
+def number_loss(g):
+    g.outputs = [1.0]
+    return g.archive()
+
+
+@case
+def vector_loss(g):
+    g.outputs = [g.input("2xf32")]
+    return g.archive()
+
+
+@case
+def integer_loss(g):
+    g.outputs = [g.input("i64")]
+    return g.archive()
