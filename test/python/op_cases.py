@@ -58,7 +58,8 @@ class Case(nn.Module):
 
 
 def _loss(model, batch):
-    return sum(case(batch) for case in model.values())
+    with torch.device(batch["mask"].device):
+        return sum(case(batch) for case in model.values())
 
 
 def _complete(model, gradients):
@@ -73,11 +74,9 @@ def _complete(model, gradients):
 
 class Compiled:
     def __init__(self, cases, device, dtype=torch.float64, precision="fp32"):
-        self.device = device
         self.model = nn.ModuleDict({f"{name}_": Case(case, dtype) for name, case in cases.items()}).to(device)
         self.batch = to_device(BATCH, device)
-        with torch.device(device):
-            self.trainer = compile_step(self.model, _loss, self.batch, device, precision=precision, allow_unused=True)
+        self.trainer = compile_step(self.model, _loss, self.batch, device, precision=precision, allow_unused=True)
 
     def gradients(self):
         return _complete(self.model, self.trainer.gradients(self.batch))

@@ -44,7 +44,7 @@ def test_arithmetic(device):
         "bounds": lambda kinks: (kinks.clamp(-1, 3), kinks.round(), torch.logaddexp(kinks, kinks.flip(1))),
         "compare": lambda kinks: (kinks == 0, kinks != 6, kinks < 1, kinks <= 1, kinks > kinks[0], kinks >= kinks[0]),
         "logic": lambda mask: (mask & mask[0], mask | mask[1], mask ^ mask[2], ~mask, mask + mask[0], mask * mask[1]),
-        "ordered_bools": lambda mask: (mask < mask[0], mask >= mask[1], mask.maximum(mask[1]), mask.argmax(1)),
+        "ordered_bools": lambda mask: (mask < mask[0], mask >= mask[1], mask.maximum(mask[1]), mask.amax(1)),
         "truth": lambda mask, signed: (
             mask.logical_and(signed),
             mask.logical_or(signed),
