@@ -43,7 +43,7 @@ endfunction()
 # quipc_tablegen(Target input.td output.inc "flags" [output.inc "flags"]...)
 # Outputs land in the build tree at the input's own path.
 function(quipc_tablegen name input)
-  cmake_path(ABSOLUTE_PATH input)
+  cmake_path(ABSOLUTE_PATH input NORMALIZE)
   cmake_path(RELATIVE_PATH input BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE relative)
   cmake_path(GET relative PARENT_PATH folder)
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})

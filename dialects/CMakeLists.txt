@@ -1,0 +1,2 @@
+add_subdirectory(Quip)
+add_subdirectory(Exec)

@@ -1,0 +1,10 @@
+quipc_tablegen(ExecGenerated ExecOps.td
+  ExecDialect.h.inc -gen-dialect-decls ExecDialect.cpp.inc -gen-dialect-defs
+  ExecEnums.h.inc -gen-enum-decls ExecEnums.cpp.inc -gen-enum-defs
+  ExecInterfaces.h.inc -gen-op-interface-decls ExecInterfaces.cpp.inc -gen-op-interface-defs
+  ExecTypes.h.inc -gen-typedef-decls ExecTypes.cpp.inc -gen-typedef-defs
+  ExecOps.h.inc -gen-op-decls ExecOps.cpp.inc -gen-op-defs)
+
+quipc_compiler_library(ExecDialect ExecOps.cpp
+  LINK MLIRIR MLIRSideEffectInterfaces
+  GENERATED ExecGenerated)

@@ -1,0 +1,226 @@
+#ifndef EXEC_OPS_TD
+#define EXEC_OPS_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Exec_Dialect : Dialect {
+  let name = "qexec";
+  let cppNamespace = "::quipc::qexec";
+  let summary = "One device's buffers, commands and kernels";
+  let description = [{
+    Commands say which buffers they read and write, and wait for nothing but the
+    tokens that they name. The order of a function's commands is one valid
+    schedule, from which `qexec-order-hazards` derives those tokens.
+  }];
+  let useDefaultTypePrinterParser = 1;
+}
+
+def Exec_Buffer : TypeDef<Exec_Dialect, "Buffer"> { let mnemonic = "buffer"; }
+def Exec_Token : TypeDef<Exec_Dialect, "Token"> { let mnemonic = "token"; }
+
+class Exec_Enum<string name, string summary, list<list<string>> cases>
+    : I32EnumAttr<name, summary,
+                  !foreach(i, !range(cases), I32EnumAttrCase<cases[i][0], i, cases[i][1]>)> {
+  let cppNamespace = "::quipc::qexec";
+}
+
+def Exec_Level : Exec_Enum<"Level", "how often a kernel computes a value", [
+  ["Element", "element"], ["Row", "row"], ["Column", "column"]]>;
+def Exec_Combiner : Exec_Enum<"Combiner", "reduction", [
+  ["Sum", "sum"], ["Max", "max"], ["Min", "min"]]>;
+
+def Exec_CommandOpInterface : OpInterface<"CommandOpInterface"> {
+  let cppNamespace = "::quipc::qexec";
+  let description = "A node of the graph. Its memory effects are on views.";
+  let methods = [
+    InterfaceMethod<"The commands to wait for.", "::mlir::Operation::operand_range", "getAfter">,
+    InterfaceMethod<"The same, to edit.", "::mlir::MutableOperandRange", "getAfterMutable">
+  ];
+}
+
+class Exec_Op<string mnemonic, list<Trait> traits = []> : Op<Exec_Dialect, mnemonic, traits>;
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+def Exec_BufferOp : Exec_Op<"buffer"> {
+  let summary = "Bytes at `offset` in `segment`";
+  let description = [{
+    Without a place it is a temporary, which `qexec-pack-buffers` puts in the
+    arena. With `per_micro_batch`, `qexec-expand-programs` moves it on by its own
+    size for each micro-batch.
+  }];
+  let arguments = (ins SI64Attr:$bytes, OptionalAttr<SI64Attr>:$segment,
+                       OptionalAttr<SI64Attr>:$offset, UnitAttr:$per_micro_batch);
+  let results = (outs Exec_Buffer:$result);
+  let assemblyFormat = [{
+    $bytes (`in` $segment^ `at` $offset)? (`per_micro_batch` $per_micro_batch^)? attr-dict
+  }];
+  let hasVerifier = 1;
+}
+
+def Exec_ViewOp : Exec_Op<"view", [Pure]> {
+  let summary = "A buffer as a strided tensor";
+  let arguments = (ins Exec_Buffer:$buffer);
+  let results = (outs AnyStaticShapeMemRef:$result);
+  let assemblyFormat = "$buffer attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Commands
+//===----------------------------------------------------------------------===//
+
+class Exec_Reads<Constraint type = AnyStaticShapeMemRef> : Arg<type, "", [MemRead]>;
+class Exec_Writes<Constraint type = AnyStaticShapeMemRef> : Arg<type, "", [MemWrite]>;
+
+class Exec_CommandOp<string mnemonic, dag operands, string format, list<Trait> traits = []>
+    : Exec_Op<mnemonic, traits # [AttrSizedOperandSegments, Exec_CommandOpInterface]> {
+  let arguments = !con(operands, (ins Variadic<Exec_Token>:$after));
+  let results = (outs Exec_Token:$token);
+  let assemblyFormat = format # " (`after` `(` $after^ `)`)? attr-dict";
+}
+
+def Exec_LaunchOp : Exec_CommandOp<"launch",
+    (ins FlatSymbolRefAttr:$kernel, Exec_Reads<Variadic<AnyStaticShapeMemRef>>:$inputs,
+         Exec_Writes<Variadic<AnyStaticShapeMemRef>>:$outputs),
+    "$kernel (`ins` `(` $inputs^ `:` type($inputs) `)`)? `outs` `(` $outputs `:` type($outputs) `)`",
+    [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Runs a generated kernel on its inputs, then its outputs";
+}
+
+def Exec_MatmulOp : Exec_CommandOp<"matmul",
+    (ins Exec_Reads<>:$lhs, Exec_Reads<>:$rhs, Exec_Reads<Optional<AnyStaticShapeMemRef>>:$addend,
+         Exec_Writes<>:$output, Exec_Writes<>:$workspace), [{
+      `(` $lhs `:` type($lhs) `,` $rhs `:` type($rhs) `)` (`plus` `(` $addend^ `:` type($addend) `)`)?
+      `outs` `(` $output `:` type($output) `)` `workspace` `(` $workspace `:` type($workspace) `)`
+    }]> {
+  let summary = "A batch of matrix products, as the artifact's Matmul describes";
+  let hasVerifier = 1;
+}
+
+def Exec_AttentionOp : Exec_CommandOp<"attention",
+    (ins Exec_Reads<Variadic<AnyStaticShapeMemRef>>:$inputs,
+         Exec_Reads<Optional<AnyStaticShapeMemRef>>:$bias,
+         Exec_Reads<Optional<AnyStaticShapeMemRef>>:$seed,
+         Exec_Writes<Variadic<AnyStaticShapeMemRef>>:$outputs, Exec_Writes<>:$workspace,
+         F64Attr:$scale, F64Attr:$dropout, UnitAttr:$causal), [{
+      `ins` `(` $inputs `:` type($inputs) `)` (`bias` `(` $bias^ `:` type($bias) `)`)?
+      (`seed` `(` $seed^ `:` type($seed) `)`)? `outs` `(` $outputs `:` type($outputs) `)`
+      `workspace` `(` $workspace `:` type($workspace) `)`
+    }]> {
+  let summary = "Fused attention, as the artifact's Attention describes";
+  let description = [{
+    Forward takes query, key and value, and gives output and stats. Backward takes
+    those five and the output's gradient, and gives the gradients of the first three.
+  }];
+  let extraClassDeclaration = [{ bool isBackward() { return getInputs().size() == 6; } }];
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Kernels
+//===----------------------------------------------------------------------===//
+
+def Exec_KernelOp : Exec_Op<"kernel", [Symbol, IsolatedFromAbove, SingleBlock, NoTerminator]> {
+  let summary = "Scalar code for each of `rows` x `columns` positions";
+  let description = [{
+    The body's arguments are the row, the column, the band (row / chunk), and a
+    flat memref for each operand. It holds `arith` and `math` ops and the ops
+    below, and says nothing of threads or loops: each emitter chooses those.
+    A position's loads all precede its stores, so an output may share the memory
+    of an input that is read only where the output is written. With
+    `wide_indices`, positions need 64 bits.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, SI64Attr:$rows, SI64Attr:$columns,
+                       SI64Attr:$chunk, UnitAttr:$wide_indices);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $sym_name `rows` $rows `columns` $columns `chunk` $chunk attr-dict-with-keyword $bodyRegion
+  }];
+  let extraClassDeclaration = [{
+    static constexpr unsigned kNumPositions = 3;
+    ::mlir::Value getRow() { return getBody()->getArgument(0); }
+    ::mlir::Value getColumn() { return getBody()->getArgument(1); }
+    ::mlir::Value getBand() { return getBody()->getArgument(2); }
+    ::mlir::Block::BlockArgListType getMemrefs() {
+      return getBody()->getArguments().drop_front(kNumPositions);
+    }
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Exec_Scalar : AnyTypeOf<[AnySignlessInteger, AnyFloat]>;
+
+class Exec_IndexedOp<string mnemonic, list<Trait> traits = []>
+    : Exec_Op<mnemonic, traits # [HasParent<"KernelOp">]> {
+  // The map's dimensions are `indices`: the kernel's positions, or clamped data.
+  dag position = (ins AffineMapAttr:$map, Variadic<Index>:$indices);
+  let hasVerifier = 1;
+}
+
+class Exec_ElementOf<string value> : TypesMatchWith<"is the memref's element type", "memref", value,
+    "::llvm::cast<::mlir::MemRefType>($_self).getElementType()">;
+
+def Exec_PositionOp : Exec_IndexedOp<"position", [Pure]> {
+  let summary = "A position, as data";
+  let arguments = position;
+  let results = (outs I64:$result);
+  let assemblyFormat = "$map `(` $indices `)` attr-dict";
+}
+
+def Exec_BelowOp : Exec_IndexedOp<"below", [Pure]> {
+  let summary = "Whether a position is less than `bound`";
+  let arguments = !con(position, (ins SI64Attr:$bound));
+  let results = (outs I1:$result);
+  let assemblyFormat = "$bound `,` $map `(` $indices `)` attr-dict";
+}
+
+def Exec_ClampOp : Exec_Op<"clamp", [Pure, HasParent<"KernelOp">]> {
+  let summary = "Data, as a position in [0, size)";
+  let arguments = (ins I64:$input, SI64Attr:$size);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$input `to` $size attr-dict";
+}
+
+def Exec_LoadOp : Exec_IndexedOp<"load", [Pure, AttrSizedOperandSegments, Exec_ElementOf<"result">]> {
+  let summary = "An element of an input; zero where `guard` is false";
+  let arguments = !con((ins MemRefRankOf<[Exec_Scalar], [1]>:$memref), position, (ins Optional<I1>:$guard));
+  let results = (outs Exec_Scalar:$result);
+  let assemblyFormat = "$memref `[` $map `(` $indices `)` `]` (`if` $guard^)? attr-dict `:` type($memref)";
+}
+
+def Exec_StoreOp : Exec_Op<"store", [HasParent<"KernelOp">, Exec_ElementOf<"value">]> {
+  let summary = "Writes the output's element for this position, row, or column of this band";
+  let arguments = (ins Exec_Level:$level, Exec_Scalar:$value,
+                       Exec_Writes<MemRefRankOf<[Exec_Scalar], [1]>>:$memref);
+  let assemblyFormat = "$level $value `,` $memref attr-dict `:` type($memref)";
+}
+
+def Exec_AccumulateOp : Exec_IndexedOp<"accumulate", [Exec_ElementOf<"value">]> {
+  let summary = "Adds to an element that other rows of this band and column may add to as well";
+  let description = [{
+    With `ordered` the rows add in order; otherwise the order may differ by run.
+  }];
+  let arguments = !con((ins AnyTypeOf<[F32, F64]>:$value, Exec_Writes<MemRefRankOf<[F32, F64], [1]>>:$memref),
+                       position, (ins UnitAttr:$ordered));
+  let assemblyFormat = "$value `,` $memref `[` $map `(` $indices `)` `]` attr-dict `:` type($memref)";
+}
+
+def Exec_ReduceOp : Exec_Op<"reduce", [Pure, HasParent<"KernelOp">, AllTypesMatch<["input", "result"]>]> {
+  let summary = "Combines a value over this row, or over this column of this band";
+  let description = [{
+    A row's result may feed anything. A column's feeds only stores of that level.
+  }];
+  let arguments = (ins Exec_Level:$level, Exec_Combiner:$combiner, AnyTypeOf<[I64, F32, F64]>:$input);
+  let results = (outs AnyTypeOf<[I64, F32, F64]>:$result);
+  let assemblyFormat = "$level $combiner $input attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+#endif // EXEC_OPS_TD

@@ -1,0 +1,8 @@
+quipc_tablegen(QuipGenerated QuipOps.td
+  QuipDialect.h.inc -gen-dialect-decls QuipDialect.cpp.inc -gen-dialect-defs
+  QuipEnums.h.inc -gen-enum-decls QuipEnums.cpp.inc -gen-enum-defs
+  QuipOps.h.inc -gen-op-decls QuipOps.cpp.inc -gen-op-defs)
+
+quipc_compiler_library(QuipDialect QuipDialect.cpp Folders.cpp TensorBuilder.cpp Verifiers.cpp
+  LINK MLIRIR MLIRInferTypeOpInterface MLIRSideEffectInterfaces
+  GENERATED QuipGenerated)

@@ -1,0 +1,409 @@
+#ifndef QUIP_OPS_TD
+#define QUIP_OPS_TD
+
+include "dialects/Quip/QuipBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+//===----------------------------------------------------------------------===//
+// State and programs
+//===----------------------------------------------------------------------===//
+
+def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
+  let summary = "A tensor that outlives a function";
+  let description = [{
+    `label` is the name that users know; it defaults to the symbol. With `copies`
+    there is one such tensor per micro-batch, back to back, and a function that
+    runs per micro-batch sees its own. With `slab` the tensor is the part of that
+    other state that starts at element `start`. `segment` and `offset` are its
+    place in memory.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, Quip_Role:$role,
+                       TypeAttrOf<Quip_Tensor>:$type, OptionalAttr<StrAttr>:$label,
+                       DefaultValuedOptionalAttr<SI64Attr, "1">:$copies,
+                       OptionalAttr<FlatSymbolRefAttr>:$slab,
+                       DefaultValuedOptionalAttr<SI64Attr, "0">:$start,
+                       OptionalAttr<SI64Attr>:$segment, OptionalAttr<SI64Attr>:$offset);
+  let assemblyFormat = "$sym_name $role attr-dict `:` $type";
+  let extraClassDeclaration = [{
+    ::llvm::StringRef getDisplayName() { return getLabel().value_or(getSymName()); }
+  }];
+}
+
+def Quip_ReadOp : Quip_Op<"read", [Pure, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "The value that a state had when the function began";
+  let arguments = (ins FlatSymbolRefAttr:$state);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$state attr-dict `:` type($result)";
+}
+
+def Quip_WriteOp : Quip_Op<"write", [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "The value that a state will have when the function ends";
+  let description = [{
+    With `combine`, the state gets that reduction of the values of all
+    micro-batches. `quip-lower-accumulation` removes it.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$state, Quip_Tensor:$value, OptionalAttr<Quip_ReduceKind>:$combine);
+  let assemblyFormat = "$state `,` $value (`combine` $combine^)? attr-dict `:` type($value)";
+}
+
+def Quip_ProgramOp : Quip_Op<"program", [HasParent<"::mlir::ModuleOp">,
+                                         DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "An entry point: functions that run in order, as one graph";
+  let description = [{
+    A function marked `quip.per_micro_batch` runs once for each micro-batch.
+    `qexec-expand-programs` removes this op.
+  }];
+  let arguments = (ins StrAttr:$name, FlatSymbolRefArrayAttr:$functions);
+  let assemblyFormat = "$name $functions attr-dict";
+}
+
+//===----------------------------------------------------------------------===//
+// Sources
+//===----------------------------------------------------------------------===//
+
+def Quip_ConstantOp : Quip_Op<"constant", [Pure, ConstantLike, AllTypesMatch<["value", "result"]>]> {
+  let summary = "A tensor filled with one number";
+  let arguments = (ins ElementsAttr:$value);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$value attr-dict";
+  let hasFolder = 1;
+  let hasVerifier = 1;
+}
+
+def Quip_IotaOp : Quip_Op<"iota", [Pure]> {
+  let summary = "Each element's row-major position";
+  let results = (outs Quip_IndexTensor:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+}
+
+def Quip_RandomBitsOp : Quip_Op<"random_bits", [Pure]> {
+  let summary = "SplitMix64's outputs for a scalar key, from counter `first` on";
+  let arguments = (ins Quip_IndexTensor:$key, SI64Attr:$first);
+  let results = (outs Quip_IndexTensor:$result);
+  let assemblyFormat = "$key `from` $first attr-dict `:` type($key) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Views and other rearrangements
+//===----------------------------------------------------------------------===//
+
+class Quip_ViewOp<string mnemonic, dag attributes = (ins), string format = "">
+    : Quip_Op<mnemonic, [Pure, SameOperandsAndResultElementType]> {
+  let arguments = !con((ins Quip_Tensor:$input), attributes);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$input " # format # " attr-dict `:` type($input) `->` type($result)";
+  let hasFolder = 1;
+  let hasVerifier = 1;
+}
+
+def Quip_ReshapeOp : Quip_ViewOp<"reshape"> {
+  let summary = "The same elements in row-major order, in another shape";
+}
+
+def Quip_BroadcastOp : Quip_ViewOp<"broadcast"> {
+  let summary = "Repeats dimensions of size 1; the rank stays";
+}
+
+def Quip_TransposeOp : Quip_ViewOp<"transpose", (ins DenseI64ArrayAttr:$permutation), "$permutation"> {
+  let summary = "Result dimension i is input dimension permutation[i]";
+}
+
+def Quip_SliceOp : Quip_ViewOp<"slice", (ins SI64Attr:$dim, SI64Attr:$start, SI64Attr:$step),
+                               "`dim` $dim `from` $start `step` $step"> {
+  let summary = "Evenly spaced positions along one dimension";
+}
+
+def Quip_ConcatOp : Quip_Op<"concat", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "Joins tensors along one dimension";
+  let arguments = (ins Variadic<Quip_Tensor>:$inputs, SI64Attr:$dim);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$inputs `dim` $dim attr-dict `:` type($inputs) `->` type($result)";
+  let hasFolder = 1;
+  let hasVerifier = 1;
+}
+
+def Quip_GatherOp : Quip_Op<"gather", [Pure, AllElementTypesMatch<["input", "result"]>,
+                                       AllShapesMatch<["indices", "result"]>]> {
+  let summary = "result[.., i, ..] = input[.., indices[.., i, ..], ..]";
+  let description = [{
+    The other dimensions agree. Indices are clamped into range, so that memory
+    stays safe while `quip.check_index` reports them.
+  }];
+  let arguments = (ins Quip_Tensor:$input, Quip_IndexTensor:$indices, SI64Attr:$dim);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$input `[` $indices `]` `dim` $dim attr-dict `:` functional-type(operands, results)";
+  let hasFolder = 1;
+  let hasVerifier = 1;
+}
+
+def Quip_ScatterAddOp : Quip_Op<"scatter_add", [Pure, AllTypesMatch<["input", "result"]>,
+                                                AllElementTypesMatch<["input", "updates"]>,
+                                                AllShapesMatch<["indices", "updates"]>]> {
+  let summary = "Adds `updates` to the elements that `quip.gather` would read";
+  let arguments = (ins Quip_WideFloatTensor:$input, Quip_IndexTensor:$indices,
+                       Quip_WideFloatTensor:$updates, SI64Attr:$dim);
+  let results = (outs Quip_WideFloatTensor:$result);
+  let assemblyFormat = "$input `[` $indices `]` `,` $updates `dim` $dim attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+}
+
+def Quip_CheckIndexOp : Quip_Op<"check_index", [Pure, SameOperandsAndResultType]> {
+  let summary = "Its input, which must lie in [lower, upper) or equal `ignored`";
+  let description = [{
+    `quip-lower-index-checks` turns it into a fault that the run reports.
+  }];
+  let arguments = (ins Quip_IndexTensor:$input, SI64Attr:$lower, SI64Attr:$upper,
+                       OptionalAttr<SI64Attr>:$ignored);
+  let results = (outs Quip_IndexTensor:$result);
+  let assemblyFormat = "$input `in` $lower `to` $upper (`or` $ignored^)? attr-dict `:` type($result)";
+}
+
+//===----------------------------------------------------------------------===//
+// Elementwise ops
+//===----------------------------------------------------------------------===//
+
+class Quip_UnaryOp<string mnemonic, string what, Type type = Quip_FloatTensor>
+    : Quip_Op<mnemonic, [Pure, Elementwise, SameOperandsAndResultType]> {
+  let summary = what;
+  let arguments = (ins type:$input);
+  let results = (outs type:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+}
+
+def Quip_NegOp : Quip_UnaryOp<"neg", "Negation", Quip_Tensor>;
+def Quip_AbsOp : Quip_UnaryOp<"abs", "Absolute value", Quip_Tensor>;
+def Quip_FloorOp : Quip_UnaryOp<"floor", "Rounds down">;
+def Quip_ExpOp : Quip_UnaryOp<"exp", "e to the input">;
+def Quip_Expm1Op : Quip_UnaryOp<"expm1", "exp(x) - 1">;
+def Quip_LogOp : Quip_UnaryOp<"log", "Natural logarithm">;
+def Quip_Log1pOp : Quip_UnaryOp<"log1p", "log(1 + x)">;
+def Quip_SqrtOp : Quip_UnaryOp<"sqrt", "Square root">;
+def Quip_RsqrtOp : Quip_UnaryOp<"rsqrt", "1 / sqrt(x)">;
+def Quip_SinOp : Quip_UnaryOp<"sin", "Sine">;
+def Quip_CosOp : Quip_UnaryOp<"cos", "Cosine">;
+def Quip_TanhOp : Quip_UnaryOp<"tanh", "Hyperbolic tangent">;
+def Quip_SigmoidOp : Quip_UnaryOp<"sigmoid", "1 / (1 + exp(-x))">;
+def Quip_ErfOp : Quip_UnaryOp<"erf", "The error function">;
+def Quip_StopGradientOp : Quip_UnaryOp<"stop_gradient",
+    "Its input, with no derivative; `quip-decompose` removes it">;
+def Quip_CopyOp : Quip_UnaryOp<"copy",
+    "Its input in memory of its own; `quip-fuse` inserts it", Quip_Tensor>;
+
+class Quip_BinaryOp<string mnemonic, string what, Type type, list<Trait> traits = []>
+    : Quip_Op<mnemonic, traits # [Pure, Elementwise, SameOperandsAndResultType]> {
+  let summary = what;
+  let arguments = (ins type:$lhs, type:$rhs);
+  let results = (outs type:$result);
+  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($result)";
+}
+
+let hasFolder = 1 in {
+  def Quip_AddOp : Quip_BinaryOp<"add", "Sum", Quip_Tensor, [Commutative]>;
+  def Quip_SubOp : Quip_BinaryOp<"sub", "Difference", Quip_Tensor>;
+  def Quip_MulOp : Quip_BinaryOp<"mul", "Product", Quip_Tensor, [Commutative]>;
+  def Quip_DivOp : Quip_BinaryOp<"div",
+      "Quotient; for integers it is rounded towards zero, and x / 0 is 0", Quip_Tensor>;
+  def Quip_AndOp : Quip_BinaryOp<"and", "Bitwise and", Quip_IntegerTensor, [Commutative]>;
+  def Quip_OrOp : Quip_BinaryOp<"or", "Bitwise or", Quip_IntegerTensor, [Commutative]>;
+}
+def Quip_XorOp : Quip_BinaryOp<"xor", "Bitwise exclusive or", Quip_IntegerTensor, [Commutative]>;
+def Quip_PowOp : Quip_BinaryOp<"pow", "lhs to the power rhs", Quip_FloatTensor>;
+def Quip_MaxOp : Quip_BinaryOp<"max", "The larger, or NaN; ties share the gradient", Quip_Tensor, [Commutative]>;
+def Quip_MinOp : Quip_BinaryOp<"min", "The smaller, or NaN; ties share the gradient", Quip_Tensor, [Commutative]>;
+
+def Quip_CompareOp : Quip_Op<"compare", [Pure, Elementwise, SameTypeOperands,
+    TypesMatchWith<"the result is i1 in the operands' shape", "lhs", "result",
+      "::llvm::cast<::mlir::ShapedType>($_self).clone(::mlir::IntegerType::get($_self.getContext(), 1))">]> {
+  let summary = "Compares elements";
+  let arguments = (ins Quip_Comparison:$comparison, Quip_Tensor:$lhs, Quip_Tensor:$rhs);
+  let results = (outs Quip_BoolTensor:$result);
+  let assemblyFormat = "$comparison $lhs `,` $rhs attr-dict `:` type($lhs)";
+}
+
+def Quip_SelectOp : Quip_Op<"select", [Pure, Elementwise, AllTypesMatch<["on_true", "on_false", "result"]>,
+    TypesMatchWith<"the condition is i1 in the result's shape", "result", "condition",
+      "::llvm::cast<::mlir::ShapedType>($_self).clone(::mlir::IntegerType::get($_self.getContext(), 1))">]> {
+  let summary = "Chooses elements; the other side's value has no effect, NaN included";
+  let arguments = (ins Quip_BoolTensor:$condition, Quip_Tensor:$on_true, Quip_Tensor:$on_false);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "operands attr-dict `:` type($result)";
+  let hasFolder = 1;
+}
+
+def Quip_ConvertOp : Quip_Op<"convert", [Pure, Elementwise]> {
+  let summary = "Changes the element type as C does; to i1 means not zero";
+  let arguments = (ins Quip_Tensor:$input);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+  let hasFolder = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Reductions and products
+//===----------------------------------------------------------------------===//
+
+def Quip_ReduceOp : Quip_Op<"reduce", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "Reduces `dims` to size 1; the rank stays";
+  let description = [{
+    16-bit floats are widened first. Ties for `max` and `min` share the gradient.
+    `mean` tells micro-batching that the divisor grows with the batch;
+    `quip-decompose` removes it.
+  }];
+  let arguments = (ins Quip_ReduceKind:$kind, Quip_Tensor:$input, DenseI64ArrayAttr:$dims);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$kind $input $dims attr-dict `:` type($input) `->` type($result)";
+  let hasFolder = 1;
+  let hasVerifier = 1;
+}
+
+def Quip_MatmulOp : Quip_Op<"matmul", [Pure, AllElementTypesMatch<["lhs", "rhs"]>]> {
+  let summary = "[batch,] m x k times [batch,] k x n, plus an addend of the result's type";
+  let description = [{
+    16-bit products accumulate in f32 and round once, to their own type or to f32.
+  }];
+  let arguments = (ins Quip_FloatTensor:$lhs, Quip_FloatTensor:$rhs, Optional<Quip_FloatTensor>:$addend);
+  let results = (outs Quip_FloatTensor:$result);
+  let assemblyFormat = "$lhs `,` $rhs (`plus` $addend^)? attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Composites, which `quip-decompose` removes after differentiation
+//===----------------------------------------------------------------------===//
+
+class Quip_RowOp<string mnemonic, string what, dag attributes = (ins)>
+    : Quip_Op<mnemonic, [Pure, SameOperandsAndResultType]> {
+  let summary = what # " along the last dimension";
+  let arguments = !con((ins Quip_WideFloatTensor:$input), attributes);
+  let results = (outs Quip_WideFloatTensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Quip_SoftmaxOp : Quip_RowOp<"softmax", "Softmax">;
+def Quip_LogSoftmaxOp : Quip_RowOp<"log_softmax", "Log-softmax">;
+def Quip_NormalizeOp : Quip_RowOp<"normalize", "(x - mean) / sqrt(variance + epsilon)",
+                                  (ins F64Attr:$epsilon)>;
+
+def Quip_CrossEntropyOp : Quip_Op<"cross_entropy", [Pure, AllElementTypesMatch<["logits", "result"]>,
+                                                    AllShapesMatch<["labels", "result"]>]> {
+  let summary = "-log_softmax(logits)[row, labels[row]] for each row";
+  let description = [{
+    A row whose label is out of range has a meaningless result, to be selected away.
+  }];
+  let arguments = (ins Quip_WideFloatTensor:$logits, Quip_IndexTensor:$labels);
+  let results = (outs Quip_WideFloatTensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+}
+
+def Quip_CumsumOp : Quip_Op<"cumsum", [Pure, SameOperandsAndResultType]> {
+  let summary = "Running sums of i64, f32 or f64 along the last dimension";
+  let arguments = (ins Quip_TensorOf<[I64, F32, F64], "i64, f32 or f64">:$input);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+  let hasFolder = 1;
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Dropout and attention
+//===----------------------------------------------------------------------===//
+
+def Quip_DropoutOp : Quip_Op<"dropout", [Pure, SameOperandsAndResultType]> {
+  let summary = "Zeroes elements with `probability`, and scales up the others";
+  let description = [{
+    `stream` tells this op's masks from those of the function's other ops.
+    `quip-lower-dropout` removes it.
+  }];
+  let arguments = (ins Quip_FloatTensor:$input, F64Attr:$probability, SI64Attr:$stream);
+  let results = (outs Quip_FloatTensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Quip_AttentionOp : Quip_Op<"attention", [Pure, AllElementTypesMatch<["query", "key", "value", "result"]>]> {
+  let summary = "Scaled dot-product attention on [batch, length, heads, size] tensors";
+  let description = [{
+    Key and value may have fewer heads than the query. The mask is
+    [batch, heads, queries, keys]: i1 for the keys that a query sees, or floats
+    added to the scores. With `causal`, query i also sees no key after i. A query
+    that sees nothing gives zeros. `quip-select-attention` removes this op.
+  }];
+  let arguments = (ins Quip_FloatTensor:$query, Quip_FloatTensor:$key, Quip_FloatTensor:$value,
+                       Optional<Quip_Tensor>:$mask, F64Attr:$scale, UnitAttr:$causal,
+                       DefaultValuedOptionalAttr<F64Attr, "0.0">:$dropout,
+                       DefaultValuedOptionalAttr<SI64Attr, "0">:$stream);
+  let results = (outs Quip_FloatTensor:$result);
+  let assemblyFormat = "$query `,` $key `,` $value (`mask` $mask^)? attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+}
+
+class Quip_FusedAttentionBase<string mnemonic, dag extraOperands>
+    : Quip_Op<mnemonic, [Pure, AttrSizedOperandSegments, AllElementTypesMatch<["query", "key", "value"]>]> {
+  let arguments = !con((ins Quip_HalfTensor:$query, Quip_HalfTensor:$key, Quip_HalfTensor:$value),
+                       extraOperands,
+                       (ins Optional<Quip_HalfTensor>:$bias, Optional<Quip_IndexTensor>:$seed,
+                            F64Attr:$scale, UnitAttr:$causal, F64Attr:$dropout));
+  let hasVerifier = 1;
+}
+
+def Quip_FusedAttentionOp : Quip_FusedAttentionBase<"fused_attention", (ins)> {
+  let summary = "Attention as one library call; also gives each row's log-sum-exp";
+  let description = [{
+    The bias may have 1 for its batch and heads, has no gradient, and hides no
+    query's every key.
+  }];
+  let results = (outs Quip_HalfTensor:$output, Quip_WideFloatTensor:$stats);
+  let assemblyFormat = [{
+    $query `,` $key `,` $value oilist(`bias` $bias | `seed` $seed) attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def Quip_FusedAttentionBackwardOp : Quip_FusedAttentionBase<"fused_attention_backward",
+    (ins Quip_HalfTensor:$output, Quip_WideFloatTensor:$stats, Quip_HalfTensor:$grad_output)> {
+  let summary = "The gradients of `quip.fused_attention`";
+  let results = (outs Quip_HalfTensor:$grad_query, Quip_HalfTensor:$grad_key, Quip_HalfTensor:$grad_value);
+  let assemblyFormat = [{
+    $query `,` $key `,` $value `,` $output `,` $stats `,` $grad_output
+    oilist(`bias` $bias | `seed` $seed) attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+//===----------------------------------------------------------------------===//
+// Fusions
+//===----------------------------------------------------------------------===//
+
+def Quip_FusionOp : Quip_Op<"fusion", [Pure, IsolatedFromAbove, SingleBlock]> {
+  let summary = "Ops that run as one kernel over `rows` x `columns` elements";
+  let description = [{
+    Each result has a level: it is computed per element, per row, or per column
+    of each `chunk` rows. Operands are whole tensors in memory.
+    `convert-quip-to-qexec` turns it into a kernel.
+  }];
+  let arguments = (ins Variadic<Quip_Tensor>:$inputs, SI64Attr:$rows, SI64Attr:$columns,
+                       SI64Attr:$chunk, TypedArrayAttrBase<Quip_Level, "levels">:$levels);
+  let results = (outs Variadic<Quip_Tensor>:$results);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    `(` $inputs `)` `rows` $rows `columns` $columns `chunk` $chunk custom<Levels>($levels)
+    attr-dict-with-keyword `:` functional-type($inputs, $results) $bodyRegion
+  }];
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    Level getLevel(unsigned result) {
+      return ::llvm::cast<LevelAttr>(getLevels()[result]).getValue();
+    }
+  }];
+}
+
+def Quip_YieldOp : Quip_Op<"yield", [Pure, Terminator, HasParent<"FusionOp">]> {
+  let summary = "A fusion's results";
+  let arguments = (ins Variadic<Quip_Tensor>:$values);
+  let assemblyFormat = "$values attr-dict `:` type($values)";
+}
+
+#endif // QUIP_OPS_TD

@@ -1,0 +1,240 @@
+//===- Verifiers.cpp - Shape and type rules of the quip ops ---------------===//
+
+#include "dialects/Quip/QuipOps.h"
+
+using namespace mlir;
+using namespace quipc::quip;
+
+static LogicalResult verifyAccess(Operation *op, FlatSymbolRefAttr name,
+                                  Type type, SymbolTableCollection &symbols) {
+  auto state = symbols.lookupNearestSymbolFrom<StateOp>(op, name);
+  if (!state)
+    return op->emitOpError() << name << " is not a state";
+  if (state.getType() != type)
+    return op->emitOpError() << name << " has type " << state.getType();
+  return success();
+}
+
+LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyAccess(*this, getStateAttr(), getType(), symbols);
+}
+
+LogicalResult WriteOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  return verifyAccess(*this, getStateAttr(), getValue().getType(), symbols);
+}
+
+LogicalResult ProgramOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  for (auto name : getFunctions().getAsRange<FlatSymbolRefAttr>())
+    if (!symbols.lookupNearestSymbolFrom(*this, name))
+      return emitOpError() << name << " is not defined";
+  return success();
+}
+
+LogicalResult ConstantOp::verify() {
+  if (!isa<SplatElementsAttr>(getValue()))
+    return emitOpError("must hold one number");
+  return success();
+}
+
+LogicalResult RandomBitsOp::verify() {
+  if (rankOf(getKey()) != 0)
+    return emitOpError("needs a scalar key");
+  return success();
+}
+
+LogicalResult ReshapeOp::verify() {
+  if (sizeOf(getInput()) != sizeOf(getResult()))
+    return emitOpError("changes the number of elements");
+  return success();
+}
+
+static bool broadcastsTo(ArrayRef<int64_t> from, ArrayRef<int64_t> to) {
+  return llvm::equal(from, to, [](int64_t small, int64_t large) {
+    return small == 1 || small == large;
+  });
+}
+
+LogicalResult BroadcastOp::verify() {
+  if (!broadcastsTo(shapeOf(getInput()), shapeOf(getResult())))
+    return emitOpError("may only repeat dimensions of size 1");
+  return success();
+}
+
+LogicalResult TransposeOp::verify() {
+  Shape sorted(getPermutation());
+  llvm::sort(sorted);
+  if (!llvm::equal(sorted, llvm::seq(rankOf(getInput()))))
+    return emitOpError("needs a permutation of the input's dimensions");
+  auto permuted = llvm::map_range(
+      getPermutation(), [&](int64_t dim) { return shapeOf(getInput())[dim]; });
+  if (!llvm::equal(permuted, shapeOf(getResult())))
+    return emitOpError("result is not the permuted input");
+  return success();
+}
+
+/// Checks that `dim` exists, and that the shapes differ nowhere else.
+static LogicalResult verifySameExcept(Operation *op, Value lhs, Value rhs,
+                                      int64_t dim) {
+  if (dim < 0 || dim >= rankOf(lhs))
+    return op->emitOpError() << "has no dimension " << dim;
+  Shape expected(shapeOf(lhs));
+  if (rankOf(rhs) == rankOf(lhs))
+    expected[dim] = shapeOf(rhs)[dim];
+  if (ArrayRef(expected) != shapeOf(rhs))
+    return op->emitOpError() << "shapes must agree outside dimension " << dim;
+  return success();
+}
+
+LogicalResult SliceOp::verify() {
+  if (failed(verifySameExcept(*this, getInput(), getResult(), getDim())))
+    return failure();
+  int64_t last = getStart() + (shapeOf(getResult())[getDim()] - 1) * getStep();
+  if (getStart() < 0 || getStep() < 1 || last >= shapeOf(getInput())[getDim()])
+    return emitOpError("reaches outside its input");
+  return success();
+}
+
+LogicalResult ConcatOp::verify() {
+  int64_t total = 0;
+  for (Value input : getInputs()) {
+    if (failed(verifySameExcept(*this, input, getResult(), getDim())))
+      return failure();
+    total += shapeOf(input)[getDim()];
+  }
+  if (total != shapeOf(getResult())[getDim()])
+    return emitOpError("sizes do not add up to the result's");
+  return success();
+}
+
+LogicalResult GatherOp::verify() {
+  return verifySameExcept(*this, getInput(), getIndices(), getDim());
+}
+LogicalResult ScatterAddOp::verify() {
+  return verifySameExcept(*this, getInput(), getIndices(), getDim());
+}
+
+LogicalResult ReduceOp::verify() {
+  Shape expected(shapeOf(getInput()));
+  for (int64_t dim : getDims()) {
+    if (dim < 0 || dim >= rankOf(getInput()))
+      return emitOpError() << "has no dimension " << dim;
+    expected[dim] = 1;
+  }
+  if (ArrayRef(expected) != shapeOf(getResult()))
+    return emitOpError(
+        "result must be the input with size 1 in the reduced dimensions");
+  Type element = elementOf(getInput());
+  bool isExtreme = getKind() == ReduceKind::Max || getKind() == ReduceKind::Min;
+  bool fits = isFloat(getInput())
+                  ? !isHalf(element)
+                  : isExtreme ||
+                        (getKind() == ReduceKind::Sum && element.isInteger(64));
+  if (!fits)
+    return emitOpError() << "cannot take the " << stringifyReduceKind(getKind())
+                         << " of " << element;
+  return success();
+}
+
+LogicalResult MatmulOp::verify() {
+  ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs());
+  size_t rank = lhs.size();
+  if ((rank != 2 && rank != 3) || rhs.size() != rank)
+    return emitOpError("needs two matrices, or two batches of them");
+  Shape expected(lhs);
+  expected.back() = rhs.back();
+  if (lhs.drop_back(2) != rhs.drop_back(2) || lhs.back() != rhs[rank - 2] ||
+      ArrayRef(expected) != shapeOf(getResult()))
+    return emitOpError("shapes do not multiply");
+  Type element = elementOf(getLhs()), result = elementOf(getResult());
+  if (result != element && !(isHalf(element) && result.isF32()))
+    return emitOpError() << "cannot give " << result << " from " << element;
+  if (getAddend() && getAddend().getType() != getType())
+    return emitOpError("addend must have the result's type");
+  return success();
+}
+
+static LogicalResult verifyHasRows(Operation *op) {
+  if (rankOf(op->getOperand(0)) == 0)
+    return op->emitOpError("needs at least one dimension");
+  return success();
+}
+
+LogicalResult SoftmaxOp::verify() { return verifyHasRows(*this); }
+LogicalResult LogSoftmaxOp::verify() { return verifyHasRows(*this); }
+LogicalResult NormalizeOp::verify() { return verifyHasRows(*this); }
+LogicalResult CumsumOp::verify() { return verifyHasRows(*this); }
+
+LogicalResult CrossEntropyOp::verify() {
+  if (rankOf(getLogits()) != 2 ||
+      shapeOf(getLogits()).drop_back() != shapeOf(getLabels()))
+    return emitOpError("needs a matrix of logits and a label for each row");
+  return success();
+}
+
+static LogicalResult verifyProbability(Operation *op,
+                                       const APFloat &probability) {
+  double number = probability.convertToDouble();
+  if (number >= 0 && number <= 1)
+    return success();
+  return op->emitOpError("dropout probability must lie between 0 and 1");
+}
+
+LogicalResult DropoutOp::verify() {
+  return verifyProbability(*this, getProbability());
+}
+
+template <typename OpT>
+static LogicalResult verifyAttention(OpT op, Value output, Value mask) {
+  ArrayRef<int64_t> query = shapeOf(op.getQuery()), key = shapeOf(op.getKey()),
+                    value = shapeOf(op.getValue());
+  if (query.size() != 4 || key.size() != 4 || value.size() != 4 ||
+      query[0] != key[0] || query[3] != key[3] ||
+      key.drop_back() != value.drop_back() || query[2] % key[2] != 0 ||
+      !llvm::equal(shapeOf(output),
+                   Shape{query[0], query[1], query[2], value[3]}))
+    return op.emitOpError("query, key, value and output shapes do not agree");
+  Shape scores{query[0], query[2], query[1], key[1]};
+  if (mask && !(isa<AttentionOp>(op) ? shapeOf(mask) == ArrayRef(scores)
+                                     : broadcastsTo(shapeOf(mask), scores) &&
+                                           shapeOf(mask).take_back(2) ==
+                                               ArrayRef(scores).take_back(2)))
+    return op.emitOpError("mask must be [batch, heads, queries, keys]");
+  return verifyProbability(op, op.getDropout());
+}
+
+LogicalResult AttentionOp::verify() {
+  return verifyAttention(*this, getResult(), getMask());
+}
+
+template <typename OpT>
+static LogicalResult verifyFusedAttention(OpT op) {
+  if (op.getDropout().isZero() == static_cast<bool>(op.getSeed()))
+    return op.emitOpError("needs a seed exactly when it has dropout");
+  return verifyAttention(op, op.getOutput(), op.getBias());
+}
+
+LogicalResult FusedAttentionOp::verify() { return verifyFusedAttention(*this); }
+LogicalResult FusedAttentionBackwardOp::verify() {
+  return verifyFusedAttention(*this);
+}
+
+LogicalResult FusionOp::verifyRegions() {
+  auto yield = dyn_cast<YieldOp>(getBody()->back());
+  if (!yield ||
+      !llvm::equal(getBody()->getArgumentTypes(), getInputs().getTypes()) ||
+      !llvm::equal(yield.getValues().getTypes(), getResultTypes()) ||
+      getLevels().size() != getNumResults())
+    return emitOpError("body and levels must match the operands and results");
+  if (getChunk() < 1 || getRows() % getChunk() != 0)
+    return emitOpError("chunk must divide the rows");
+  for (auto [index, value] : llvm::enumerate(yield.getValues())) {
+    auto scatter = value.getDefiningOp<ScatterAddOp>();
+    Level level = getLevel(index);
+    int64_t rows = level == Level::Column ? getRows() / getChunk() : getRows();
+    int64_t expected = rows * (level == Level::Row ? 1 : getColumns());
+    if (sizeOf(scatter ? Value(scatter.getUpdates()) : value) != expected)
+      return emitOpError() << "result " << index << " must have " << expected
+                           << " elements";
+  }
+  return success();
+}

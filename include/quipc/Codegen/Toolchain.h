@@ -1,0 +1,54 @@
+//===- Toolchain.h - From kernel text to machine code -----------*- C++ -*-===//
+
+#ifndef QUIPC_CODEGEN_TOOLCHAIN_H
+#define QUIPC_CODEGEN_TOOLCHAIN_H
+
+#include "llvm/ADT/STLFunctionalExtras.h"
+#include "llvm/Support/Error.h"
+
+#include <string>
+
+namespace quipc {
+
+/// Compiled code on disk, under a hash of all that went into it. Several
+/// processes may share the folder, and a damaged entry is built again.
+class CodeCache {
+public:
+  /// $QUIPC_CACHE_DIR, or else quipc in the user's cache folder.
+  CodeCache();
+
+  llvm::Expected<std::string>
+  getOrBuild(llvm::StringRef key,
+             llvm::function_ref<llvm::Expected<std::string>()> build) const;
+
+private:
+  std::string folder;
+};
+
+/// Gives a shared object, built by $CXX or else c++.
+llvm::Expected<std::string> compileForHost(llvm::StringRef source,
+                                           const CodeCache &cache);
+
+/// NVIDIA's run-time compiler, which needs no GPU.
+class Nvrtc {
+public:
+  static llvm::Expected<Nvrtc> load(const std::string &path);
+
+  /// Gives a cubin for "sm_90", or PTX for "compute_80". Safe to call from
+  /// several threads.
+  llvm::Expected<std::string> compile(const std::string &source,
+                                      llvm::StringRef architecture,
+                                      const CodeCache &cache) const;
+
+private:
+  explicit Nvrtc(void *library) : library(library) {}
+  llvm::Expected<std::string> run(const std::string &source,
+                                  llvm::ArrayRef<const char *> options,
+                                  bool givesPtx) const;
+
+  void *library;
+};
+
+} // namespace quipc
+
+#endif // QUIPC_CODEGEN_TOOLCHAIN_H

@@ -1,0 +1,129 @@
+#ifndef QUIPC_PASSES_TD
+#define QUIPC_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+// lib/Pipeline/Pipeline.cpp has the order.
+
+class ModulePass<string flag> : Pass<flag, "::mlir::ModuleOp">;
+class FunctionPass<string flag> : Pass<flag, "::mlir::func::FuncOp">;
+
+//===----------------------------------------------------------------------===//
+// lib/Training
+//===----------------------------------------------------------------------===//
+
+def DeclareProgramsPass : ModulePass<"quip-declare-programs"> {
+  let summary = "Declares the entry points, and stages writes to module buffers";
+  let options = [Option<"verification", "verification", "bool", "false",
+                        "Add a copy of the training function without dropout">];
+}
+
+def LowerIndexChecksPass : ModulePass<"quip-lower-index-checks"> {
+  let summary = "Turns index checks into faults that a run reports";
+}
+
+def WeighMicroBatchesPass : ModulePass<"quip-weigh-micro-batches"> {
+  let summary = "Rewrites each micro-batch's loss as its share of the step's loss";
+  let options = [Option<"sum", "sum", "bool", "false",
+                        "Add the losses, instead of matching the unsplit batch">];
+}
+
+def LowerDropoutPass : ModulePass<"quip-lower-dropout"> {
+  let summary = "Draws dropout masks from the counter-based generator";
+}
+
+def AddOptimizerPass : ModulePass<"quip-add-optimizer"> {
+  let summary = "Lays parameters side by side, and adds the update to the step";
+  let options = [
+    Option<"clipGradNorm", "clip-grad-norm", "double", "0", "The largest gradient norm; 0 for none">,
+    Option<"skipNonfinite", "skip-nonfinite", "bool", "true",
+           "Skip a step whose loss or gradients are not finite">
+  ];
+}
+
+def LowerAccumulationPass : ModulePass<"quip-lower-accumulation"> {
+  let summary = "Turns writes that combine micro-batches into a reset and updates";
+}
+
+//===----------------------------------------------------------------------===//
+// lib/Autodiff
+//===----------------------------------------------------------------------===//
+
+def DifferentiatePass : ModulePass<"quip-differentiate"> {
+  let summary = "Adds the backward pass, which writes each parameter's gradient";
+  let options = [Option<"allowUnused", "allow-unused", "bool", "false",
+                        "Freeze parameters that the loss does not depend on">];
+}
+
+//===----------------------------------------------------------------------===//
+// lib/Transforms
+//===----------------------------------------------------------------------===//
+
+def SimplifyPass : FunctionPass<"quip-simplify"> {
+  let summary = "Folds constants and index arithmetic, and removes repeated and dead work";
+}
+
+def SelectAttentionPass : ModulePass<"quip-select-attention"> {
+  let summary = "Chooses the fused kernel or plain products for each attention";
+  let options = [
+    Option<"gpuArch", "gpu-arch", "unsigned", "90", "The compute capability, as 90 for sm_90">
+  ];
+}
+
+def DecomposePass : FunctionPass<"quip-decompose"> {
+  let summary = "Rewrites composite ops as primitives";
+}
+
+def HoistInvariantsPass : ModulePass<"quip-hoist-invariants"> {
+  let summary = "Moves work that depends only on frozen tensors to the refresh program";
+}
+
+//===----------------------------------------------------------------------===//
+// lib/Fusion
+//===----------------------------------------------------------------------===//
+
+def SplitReductionsPass : FunctionPass<"quip-split-reductions"> {
+  let summary = "Splits long reductions in two, so that they fill the device";
+}
+
+def FusePass : FunctionPass<"quip-fuse"> {
+  let summary = "Puts all work but library calls into fusions";
+}
+
+//===----------------------------------------------------------------------===//
+// lib/Lowering
+//===----------------------------------------------------------------------===//
+
+def LayOutStatePass : ModulePass<"quip-lay-out-state"> {
+  let summary = "Gives each state its segment and offset";
+}
+
+def ConvertQuipToExecPass : ModulePass<"convert-quip-to-qexec"> {
+  let summary = "Turns tensors into buffers, fusions into kernels, and ops into commands";
+  let options = [Option<"deterministic", "deterministic", "bool", "false",
+                        "Fix the order of every sum">];
+  let dependentDialects = ["::quipc::qexec::ExecDialect", "::mlir::arith::ArithDialect",
+                           "::mlir::math::MathDialect"];
+}
+
+def ExpandProgramsPass : ModulePass<"qexec-expand-programs"> {
+  let summary = "Replaces functions by one flat list of commands per program";
+}
+
+//===----------------------------------------------------------------------===//
+// lib/Memory
+//===----------------------------------------------------------------------===//
+
+def PackBuffersPass : ModulePass<"qexec-pack-buffers"> {
+  let summary = "Places all programs' temporaries in one arena";
+}
+
+def OrderHazardsPass : FunctionPass<"qexec-order-hazards"> {
+  let summary = "Adds the fewest edges that order all conflicting commands";
+}
+
+def VerifyRacesPass : FunctionPass<"qexec-verify-races"> {
+  let summary = "Proves that the edges order every two commands that conflict";
+}
+
+#endif // QUIPC_PASSES_TD

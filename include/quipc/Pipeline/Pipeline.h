@@ -1,0 +1,52 @@
+//===- Pipeline.h - From an imported model to commands ----------*- C++ -*-===//
+
+#ifndef QUIPC_PIPELINE_PIPELINE_H
+#define QUIPC_PIPELINE_PIPELINE_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "quipc/Codegen/Emitters.h"
+
+namespace quipc {
+
+/// The points at which compilation can stop.
+enum class Phase : uint8_t { Import, Differentiate, Optimize, Fuse, Plan };
+
+struct CompileOptions {
+  Target target = Target::Cuda;
+  unsigned gpuArch = 90;
+  bool sumsMicroBatches = false;
+  /// 0 for none.
+  double clipGradNorm = 0;
+  bool deterministic = false;
+  bool skipNonfinite = true;
+  bool allowUnused = false;
+  bool verificationProgram = false;
+  /// Whether the artifact also holds PTX, for other cards.
+  bool includesPtx = true;
+  std::string nvrtcPath;
+};
+
+void registerDialects(mlir::DialectRegistry &registry);
+
+/// Gives a module whose archive names no optimizer one of this kind, over all
+/// its parameters and with PyTorch's defaults.
+void setDefaultOptimizer(mlir::ModuleOp module, llvm::StringRef kind);
+
+mlir::LogicalResult runPipeline(mlir::ModuleOp module,
+                                const CompileOptions &options,
+                                Phase last = Phase::Plan);
+
+// These take a module that has been through the whole pipeline.
+
+/// Compiles the kernels, and writes a `.quip` file.
+mlir::LogicalResult writeArtifact(mlir::ModuleOp module,
+                                  const CompileOptions &options,
+                                  llvm::raw_ostream &out);
+mlir::LogicalResult writeKernelSource(mlir::ModuleOp module, Target target,
+                                      llvm::raw_ostream &out);
+/// The step's graph, for Graphviz.
+void writeDot(mlir::ModuleOp module, llvm::raw_ostream &out);
+
+} // namespace quipc
+
+#endif // QUIPC_PIPELINE_PIPELINE_H

@@ -1,0 +1,1 @@
+quipc_compiler_library(QuipcAnalysis IndexExpr.cpp Indexing.cpp LINK QuipDialect QuipcSupport)

@@ -1,0 +1,182 @@
+//===- Differentiate.cpp - Reverse-mode differentiation -------------------===//
+
+#include "quipc/Autodiff/VjpOpInterface.h"
+#include "quipc/Passes.h"
+#include "quipc/Support/Manifest.h"
+#include "quipc/Transforms/StepEditor.h"
+
+namespace quipc {
+#define GEN_PASS_DEF_DIFFERENTIATEPASS
+#include "quipc/Passes.h.inc"
+} // namespace quipc
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+#include "quipc/Autodiff/VjpOpInterface.cpp.inc"
+
+/// Widens a 16-bit gradient at its source, so that the product which makes it
+/// can write f32 directly.
+static Value widenAtSource(Value gradient, Inserter &b) {
+  Operation *op = gradient.getDefiningOp();
+  if (auto convert = dyn_cast<ConvertOp>(op);
+      convert && isFloat(convert.getInput()) && !elementOf(convert).isF64())
+    return b.convert(widenAtSource(convert.getInput(), b),
+                     b.builder.getF32Type());
+  if (!isHalf(elementOf(gradient)) || gradient.hasNUsesOrMore(2))
+    return b.widen(gradient);
+
+  Inserter here(op);
+  if (auto product = dyn_cast<MatmulOp>(op); product && !product.getAddend())
+    return here.matmul(product.getLhs(), product.getRhs(), {},
+                       b.builder.getF32Type());
+  if (isa<ReshapeOp, TransposeOp>(op))
+    return here.applyView(op, widenAtSource(op->getOperand(0), here));
+  if (auto add = dyn_cast<AddOp>(op)) {
+    Value lhs = widenAtSource(add.getLhs(), here);
+    return here.add(lhs, widenAtSource(add.getRhs(), here));
+  }
+  return b.widen(gradient);
+}
+
+namespace {
+/// Appends the backward pass to one function.
+class Differentiator {
+public:
+  Differentiator(func::FuncOp function, StepEditor &editor)
+      : function(function), editor(editor),
+        builder(function.front().getTerminator()) {}
+
+  /// Gives the gradient of each parameter that the loss depends on.
+  FailureOr<DenseMap<StateOp, Value>> run() {
+    SmallVector<Operation *> forward = findActiveOps();
+    Value loss = editor.getLossWrite(function).getValue();
+    builder.location = loss.getLoc();
+    gradients[loss] = builder.constantLike(loss, 1);
+
+    DenseMap<StateOp, Value> results;
+    for (Operation *op : llvm::reverse(forward)) {
+      builder.location = op->getLoc();
+      Value gradient = gradients.lookup(op->getResult(0));
+      if (auto read = dyn_cast<ReadOp>(op)) {
+        if (gradient)
+          accumulate(results[editor.getState(read)],
+                     widenAtSource(gradient, builder));
+      } else if (failed(propagate(op, gradient))) {
+        return failure();
+      }
+    }
+    return results;
+  }
+
+private:
+  /// Only values that vary with a trainable tensor get a gradient.
+  SmallVector<Operation *> findActiveOps() {
+    SmallVector<Operation *> ops;
+    for (Operation &op : function.front()) {
+      auto read = dyn_cast<ReadOp>(op);
+      bool varies = read ? editor.getState(read).getRole() == Role::Parameter
+                         : llvm::any_of(op.getOperands(), [&](Value operand) {
+                             return active.contains(operand);
+                           });
+      if (!varies || isa<StopGradientOp>(op) || op.getNumResults() == 0 ||
+          !isFloat(op.getResult(0)))
+        continue;
+      active.insert_range(op.getResults());
+      ops.push_back(&op);
+    }
+    return ops;
+  }
+
+  LogicalResult propagate(Operation *op, Value gradient) {
+    bool needsOthers =
+        llvm::any_of(op->getResults().drop_front(),
+                     [&](Value result) { return gradients.contains(result); });
+    if (!gradient && !needsOthers)
+      return success();
+    auto rule = dyn_cast<VjpOpInterface>(op);
+    if (!rule || needsOthers)
+      return op->emitError() << "the loss needs the derivative of "
+                             << op->getName() << ", which has none";
+
+    SmallVector<bool> wanted =
+        llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+          return active.contains(operand);
+        });
+    SmallVector<Value> parts(op->getNumOperands());
+    rule.buildVjp(builder, gradient, wanted, parts);
+    for (auto [operand, part] : llvm::zip_equal(op->getOperands(), parts))
+      if (part && active.contains(operand))
+        accumulate(gradients[operand], part);
+    return success();
+  }
+
+  void accumulate(Value &total, Value part) {
+    total = total ? builder.add(total, part) : part;
+  }
+
+  func::FuncOp function;
+  StepEditor &editor;
+  Inserter builder;
+  DenseSet<Value> active;
+  DenseMap<Value, Value> gradients;
+};
+
+struct DifferentiatePass
+    : quipc::impl::DifferentiatePassBase<DifferentiatePass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    StepEditor editor(getOperation());
+    SmallVector<StateOp> parameters = editor.getStates(Role::Parameter);
+    // The training function comes first, and decides which parameters train.
+    llvm::MapVector<StateOp, StateOp> gradientStates;
+    for (func::FuncOp function : editor.getLossFunctions()) {
+      if (function.getName() == kEvalFunction)
+        continue;
+      FailureOr<DenseMap<StateOp, Value>> gradients =
+          Differentiator(function, editor).run();
+      if (failed(gradients))
+        return signalPassFailure();
+      if (gradientStates.empty()) {
+        if (failed(freezeUnused(parameters, *gradients)))
+          return signalPassFailure();
+        for (StateOp parameter : parameters)
+          if (Value gradient = gradients->lookup(parameter))
+            gradientStates[parameter] = editor.addState(
+                Role::Gradient, parameter.getDisplayName(), typeOf(gradient));
+      }
+      Inserter builder = Inserter::atEnd(function);
+      for (auto [parameter, state] : gradientStates) {
+        Value gradient = gradients->lookup(parameter);
+        builder.location = gradient.getLoc();
+        builder.write(state, gradient, ReduceKind::Sum);
+      }
+      eraseDeadOps(function);
+    }
+  }
+
+  LogicalResult freezeUnused(ArrayRef<StateOp> parameters,
+                             const DenseMap<StateOp, Value> &gradients) {
+    Location nowhere = UnknownLoc::get(&getContext());
+    SmallVector<StringRef> unused;
+    for (StateOp parameter : parameters) {
+      if (gradients.contains(parameter))
+        continue;
+      unused.push_back(parameter.getDisplayName());
+      parameter.setRole(Role::Frozen);
+    }
+    if (!unused.empty() && !allowUnused)
+      return emitError(nowhere)
+             << "no gradient reaches " << unused
+             << ": unused, detached or only used under no_grad. Freeze "
+             << (unused.size() == 1 ? "it" : "them")
+             << ", or pass allow_unused=True";
+    if (gradients.empty())
+      return emitError(nowhere, "the loss depends on no trainable tensor, so "
+                                "there is nothing to train");
+    return success();
+  }
+};
+} // namespace

@@ -1,0 +1,9 @@
+quipc_tablegen(QuipcPassesGenerated ../include/quipc/Passes.td Passes.h.inc "-gen-pass-decls -name Quipc")
+add_library(QuipcPassBase INTERFACE)
+target_link_libraries(QuipcPassBase INTERFACE MLIRFuncDialect MLIRPass QuipcSupport)
+add_dependencies(QuipcPassBase QuipcPassesGenerated)
+
+# Format is added by the top level, because the runtime needs it without MLIR.
+foreach(folder Support Analysis Import Transforms Autodiff Training Fusion Lowering Memory Codegen Pipeline)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,343 @@
+//===- CudaEmitter.cpp - Kernels as CUDA ----------------------------------===//
+
+#include "CudaTiling.h"
+#include "KernelPrinter.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::qexec;
+using llvm::formatv;
+
+static int64_t getElementBytes(Value memref) {
+  return (cast<MemRefType>(memref.getType()).getElementTypeBitWidth() + 7) / 8;
+}
+
+namespace {
+class CudaEmitter : KernelPrinter {
+public:
+  explicit CudaEmitter(KernelOp kernel)
+      : KernelPrinter(kernel), tiling(getShape()) {
+    variesByLane.insert(kernel.getColumn());
+    for (Operation &op : *kernel.getBody())
+      if (op.getNumResults() == 1)
+        classify(&op);
+  }
+
+  FailureOr<KernelSource> emit() {
+    int64_t threads = tiling.width * tiling.height;
+    SmallVector<std::string> parameters, sizes;
+    for (Value memref : kernel.getMemrefs()) {
+      parameters.push_back(getDeclaration(memref));
+      sizes.push_back(
+          formatv("{0}[{1}]", getMemoryType(memref),
+                  cast<MemRefType>(memref.getType()).getNumElements()));
+    }
+    line("// <<<{0}, {1}>>>({2})", tiling.blocks, threads,
+         llvm::join(sizes, ", "));
+    nest(formatv("extern \"C\" __global__ void __launch_bounds__({0}) {1}({2})",
+                 threads, kernel.getName(), llvm::join(parameters, ", ")),
+         [&] { printBody(); });
+    if (hasFailed)
+      return failure();
+    return KernelSource{text, tiling.blocks, threads};
+  }
+
+private:
+  KernelShape getShape() {
+    int64_t elementBytes = sizeof(double);
+    for (Operation &op : *kernel.getBody()) {
+      if (auto load = dyn_cast<LoadOp>(op); load && usesColumn.contains(load))
+        elementBytes =
+            std::min(elementBytes, getElementBytes(load.getMemref()));
+      if (auto store = dyn_cast<StoreOp>(op);
+          store && store.getLevel() != Level::Row)
+        elementBytes =
+            std::min(elementBytes, getElementBytes(store.getMemref()));
+    }
+    return {rows,
+            columns,
+            chunk,
+            elementBytes,
+            !rowReductions.empty(),
+            !columnReductions.empty(),
+            !accumulations.empty(),
+            llvm::any_of(accumulations,
+                         [](AccumulateOp op) { return op.getOrdered(); })};
+  }
+
+  //===--------------------------------------------------------------------===//
+  // What the lanes of a vector have in common
+  //===--------------------------------------------------------------------===//
+
+  enum class Stride : uint8_t { None, Adjacent, Other };
+
+  /// How a position moves from lane to lane. Adjacent ones are aligned too.
+  template <typename OpT>
+  Stride getStride(OpT op) {
+    if (llvm::any_of(op.getIndices(), [&](Value index) {
+          return index != kernel.getColumn() && variesByLane.contains(index);
+        }))
+      return Stride::Other;
+    unsigned laneNumber = variables.size();
+    IndexExpr lane = IndexExpr::variable(laneNumber, tiling.lanes);
+    IndexExpr position = getPosition(
+        op,
+        IndexExpr::variable(1, columns / tiling.lanes) * tiling.lanes + lane);
+    if (!position.uses(laneNumber))
+      return Stride::None;
+    return (position - lane).isMultipleOf(tiling.lanes) &&
+                   !(position - lane).uses(laneNumber)
+               ? Stride::Adjacent
+               : Stride::Other;
+  }
+
+  void classify(Operation *op) {
+    bool varies = llvm::any_of(op->getOperands(), [&](Value operand) {
+      return variesByLane.contains(operand);
+    });
+    if (auto reduce = dyn_cast<ReduceOp>(op)) {
+      varies = reduce.getLevel() == Level::Column;
+    } else if (auto below = dyn_cast<BelowOp>(op)) {
+      Stride stride = getStride(below);
+      varies =
+          stride == Stride::Other ||
+          (stride == Stride::Adjacent && below.getBound() % tiling.lanes != 0);
+    } else if (auto load = dyn_cast<LoadOp>(op);
+               load && !variesByLane.contains(load.getGuard())) {
+      Stride stride = getStride(load);
+      varies = stride != Stride::None;
+      // A micro-batch's input starts at a multiple of its own size, and no
+      // better.
+      if (stride == Stride::Adjacent &&
+          load.getMemref().getType().getNumElements() % tiling.lanes == 0)
+        vectorLoads.insert(load);
+    }
+    if (varies)
+      variesByLane.insert(op->getResult(0));
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Loops
+  //===--------------------------------------------------------------------===//
+
+  void printBody() {
+    printIndexTypes();
+    int64_t scratch =
+        !columnReductions.empty() && tiling.height > 1
+            ? tiling.lanes * tiling.height * tiling.width
+            : llvm::divideCeilSigned(tiling.height * tiling.width, 32);
+    if (!rowReductions.empty() || !columnReductions.empty())
+      line("__shared__ u64 scratch[{0}];", scratch);
+    line("const Index x = threadIdx.x % {0}, y = threadIdx.x / {0};",
+         tiling.width);
+    line("const Index tile = blockIdx.x % {0}, band = blockIdx.x / {1};",
+         tiling.tiles, tiling.tiles * tiling.owners);
+    for (ReduceOp op : columnReductions) {
+      line("{0} {1}Totals[{2}][{3}];", getRegisterType(op.getType()),
+           getName(op), tiling.steps, tiling.lanes);
+      unroll("step", tiling.steps, [&] {
+        unroll("lane", tiling.lanes, [&] {
+          line("{0}Totals[step][lane] = {1};", getName(op), getIdentity(op));
+        });
+      });
+    }
+
+    // Threads without a row still meet the others at barriers.
+    nest(formatv("for (Index pass = 0; pass < {0}; pass += {1})",
+                 tiling.blockRows, tiling.height),
+         [&] {
+           line("const Index ownRow = band * {0} + pass + y;",
+                tiling.blockRows);
+           bool alwaysHasRow = tiling.blockRows % tiling.height == 0 &&
+                               rows % tiling.blockRows == 0;
+           line("const bool hasRow = {0};",
+                alwaysHasRow ? "true"
+                             : formatv("pass + y < {0} && ownRow < {1}",
+                                       tiling.blockRows, rows)
+                                   .str());
+           line("const Index row = hasRow ? ownRow : 0;");
+           printRow();
+         });
+    if (!columnReductions.empty())
+      printColumnResults();
+  }
+
+  void unroll(StringRef variable, int64_t count, function_ref<void()> body) {
+    line("#pragma unroll");
+    nest(formatv("for (int {0} = 0; {0} < {1}; ++{0})", variable, count), body);
+  }
+
+  /// Runs `body` for each of this thread's vectors, with `column` at its start.
+  void forEachVector(StringRef condition, function_ref<void()> body) {
+    line("#pragma unroll{0}",
+         tiling.keepsRow || !columnReductions.empty() ? "" : " 4");
+    nest(formatv("for (int step = 0; step < {0}; ++step)", tiling.steps), [&] {
+      line("const Index first = tile * {0} + (step * {1} + x) * {2}, column = "
+           "first;",
+           tiling.getTileColumns(), tiling.width, tiling.lanes);
+      bool isRagged = columns % tiling.getTileColumns() != 0;
+      nest(formatv("if ({0}{1})", condition,
+                   isRagged ? formatv(" && first < {0}", columns).str() : ""),
+           body);
+    });
+  }
+
+  void forEachLane(function_ref<void()> body) {
+    unroll("lane", tiling.lanes, [&] {
+      line("const Index column = first + lane;");
+      body();
+    });
+  }
+
+  void printRow() {
+    defineRowLoads();
+    keepRow();
+    for (const Sweep &sweep : sweeps) {
+      defineRowValues(sweep.needs);
+      auto isOverRow = [](ReduceOp op) { return op.getLevel() == Level::Row; };
+      for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
+        line("{0} {1}Total = {2};", getRegisterType(op.getType()), getName(op),
+             getIdentity(op));
+      forEachVector("hasRow", [&] { printSweep(sweep); });
+      for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
+        defineAs(op, formatv("reduceRow<{0}, {1}>({2}Total, scratch)",
+                             getCombiner(op), tiling.width, getName(op))
+                         .str());
+    }
+    keptLoads.clear();
+    if (!rowStores.empty())
+      nest("if (hasRow && x == 0)", [&] { printStores(rowStores, "row"); });
+  }
+
+  /// Starts all of a row's loads at once, and keeps them for every sweep.
+  void keepRow() {
+    if (sweeps.size() < 2 || !tiling.keepsRow)
+      return;
+    SmallVector<Value> needs, kept;
+    for (const Sweep &sweep : sweeps)
+      needs.append(sweep.needs);
+    for (Value load : findVectorLoads(needs)) {
+      if (sweepsNeeded.lookup(load) != 0)
+        continue;
+      kept.push_back(load);
+      line("{0} {1}Kept[{2}];",
+           getVectorType(load.getDefiningOp<LoadOp>().getMemref()),
+           getName(load), tiling.steps);
+    }
+    forEachVector("hasRow", [&] {
+      define(kept, [&](Value value) { return !variesByLane.contains(value); });
+      for (Value load : kept)
+        printVectorLoad(load, getName(load) + "Kept[step]");
+    });
+    keptLoads.insert_range(kept);
+  }
+
+  void printSweep(const Sweep &sweep) {
+    printVectorOps(sweep.needs, sweep.stores, "row", [&] {
+      defineAll(sweep.needs);
+      for (ReduceOp op : sweep.reductions)
+        line("{0}{1} = {2}::of({0}{1}, {3});", getName(op),
+             op.getLevel() == Level::Row ? "Total" : "Totals[step][lane]",
+             getCombiner(op), getName(op.getInput()));
+      for (AccumulateOp op : sweep.accumulations)
+        printAccumulation(op);
+    });
+  }
+
+  void printAccumulation(AccumulateOp op) {
+    line("const Index target = {0};", printPosition(getPosition(op)));
+    if (op.getOrdered())
+      line("if (target / {0} % {1} == blockIdx.x / {2} % {1}) {3}[target] += "
+           "{4};",
+           columns, tiling.owners, tiling.tiles, getName(op.getMemref()),
+           getName(op.getValue()));
+    else
+      line("atomicAdd({0} + target, {1});", getName(op.getMemref()),
+           getName(op.getValue()));
+  }
+
+  void printColumnResults() {
+    unroll("step", tiling.steps, [&] {
+      for (ReduceOp op : columnReductions)
+        line("reduceColumns<{0}, {1}, {2}>({3}Totals[step], scratch);",
+             getCombiner(op), tiling.width, tiling.height, getName(op));
+    });
+    forEachVector("y == 0", [&] {
+      printVectorOps(getValues(columnStores), columnStores, "band", [&] {
+        for (ReduceOp op : columnReductions)
+          defineAs(op, getName(op) + "Totals[step][lane]");
+        defineAll(getValues(columnStores));
+      });
+    });
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Vectors
+  //===--------------------------------------------------------------------===//
+
+  std::string getVectorType(Value memref) const {
+    return formatv("Vector<{0}, {1}>", getMemoryType(memref), tiling.lanes);
+  }
+
+  SmallVector<Value> findVectorLoads(ArrayRef<Value> roots) const {
+    SmallVector<Value> loads;
+    for (Operation *op : findNeeded(roots))
+      if (vectorLoads.contains(op->getResult(0)) &&
+          !keptLoads.contains(op->getResult(0)))
+        loads.push_back(op->getResult(0));
+    return loads;
+  }
+
+  void printVectorLoad(Value value, StringRef target) {
+    auto op = value.getDefiningOp<LoadOp>();
+    std::string load =
+        formatv("load({0}, {1} + ({2}));", target, getName(op.getMemref()),
+                printPosition(getPosition(op)));
+    if (op.getGuard())
+      line("if ({0}) {1} else {2} = {{};", getName(op.getGuard()), load,
+           target);
+    else
+      line("{0}", load);
+  }
+
+  /// Loads the vectors that `needs` reads, runs `printLane`, and stores
+  /// vectors.
+  void printVectorOps(ArrayRef<Value> needs, ArrayRef<StoreOp> stores,
+                      StringRef major, function_ref<void()> printLane) {
+    define(needs, [&](Value value) { return !variesByLane.contains(value); });
+    for (Value load : findVectorLoads(needs)) {
+      line("{0} {1}Vector;",
+           getVectorType(load.getDefiningOp<LoadOp>().getMemref()),
+           getName(load));
+      printVectorLoad(load, getName(load) + "Vector");
+    }
+    for (StoreOp store : stores)
+      line("{0} {1}Vector;", getVectorType(store.getMemref()),
+           getName(store.getMemref()));
+    forEachLane([&] {
+      printLane();
+      for (StoreOp store : stores)
+        line("pack({0}Vector.lanes[lane], {1});", getName(store.getMemref()),
+             getName(store.getValue()));
+    });
+    for (StoreOp store : stores)
+      line("store({0} + ({1} * {2} + first), {0}Vector);",
+           getName(store.getMemref()), major, columns);
+  }
+
+  std::string printLoad(LoadOp op) override {
+    if (!vectorLoads.contains(op))
+      return KernelPrinter::printLoad(op);
+    return formatv("unpack({0}{1}.lanes[lane])", getName(op),
+                   keptLoads.contains(op) ? "Kept[step]" : "Vector");
+  }
+
+  CudaTiling tiling;
+  DenseSet<Value> variesByLane, vectorLoads, keptLoads;
+};
+} // namespace
+
+FailureOr<KernelSource> quipc::emitCudaKernel(KernelOp kernel) {
+  return CudaEmitter(kernel).emit();
+}

@@ -1,0 +1,37 @@
+//===- CudaTiling.h - How threads share a kernel's positions ----*- C++ -*-===//
+
+#ifndef QUIPC_LIB_CODEGEN_CUDATILING_H
+#define QUIPC_LIB_CODEGEN_CUDATILING_H
+
+#include <cstdint>
+
+namespace quipc {
+
+/// What a tiling has to respect.
+struct KernelShape {
+  int64_t rows, columns, chunk;
+  /// The size of the narrowest element that is read or written along the
+  /// columns.
+  int64_t elementBytes;
+  bool reducesRows, reducesColumns, accumulates, accumulatesInOrder;
+};
+
+/// A block has `height` x `width` threads, and covers `blockRows` rows of one
+/// of `tiles` ranges of columns. A thread takes `steps` vectors of `lanes`
+/// adjacent elements from each of its rows.
+struct CudaTiling {
+  explicit CudaTiling(const KernelShape &shape);
+
+  int64_t getTileColumns() const { return lanes * width * steps; }
+
+  int64_t lanes = 1, width = 1, height = 1, steps = 1, tiles = 1, blockRows = 1;
+  /// Ordered accumulation gives each target to one of this many blocks.
+  int64_t owners = 1;
+  int64_t blocks = 1;
+  /// Whether a row is short enough to stay in registers between sweeps.
+  bool keepsRow = true;
+};
+
+} // namespace quipc
+
+#endif // QUIPC_LIB_CODEGEN_CUDATILING_H

@@ -1,0 +1,337 @@
+//===- KernelPrinter.cpp - A kernel's scalar code as C++ ------------------===//
+
+#include "KernelPrinter.h"
+#include "lib/Codegen/Preludes.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::qexec;
+using llvm::formatv;
+
+std::string quipc::getPrelude(Target target) {
+  return target == Target::Cuda ? std::string(kPrelude) + "\n" + kCudaPrelude
+                                : kPrelude;
+}
+
+FailureOr<KernelSource> quipc::emitKernel(KernelOp kernel, Target target) {
+  return target == Target::Cuda ? emitCudaKernel(kernel)
+                                : emitCpuKernel(kernel);
+}
+
+KernelPrinter::KernelPrinter(KernelOp kernel)
+    : kernel(kernel), rows(kernel.getRows()), columns(kernel.getColumns()),
+      chunk(kernel.getChunk()), usesColumn({kernel.getColumn()}),
+      variables({kernel.getRow(), kernel.getColumn(), kernel.getBand()}) {
+  for (auto [variable, name] :
+       llvm::zip(variables, std::array{"row", "column", "band"}))
+    names[variable] = name;
+  for (auto [number, memref] : llvm::enumerate(kernel.getMemrefs()))
+    names[memref] = formatv("p{0}", number);
+
+  Sweep last;
+  size_t lastNumber = 0;
+  for (auto [number, op] : llvm::enumerate(*kernel.getBody())) {
+    size_t needed = 0;
+    bool varies = false;
+    for (Value operand : op.getOperands()) {
+      needed = std::max(needed, sweepsNeeded.lookup(operand));
+      varies |= usesColumn.contains(operand);
+    }
+    auto store = dyn_cast<StoreOp>(op);
+    auto reduce = dyn_cast<ReduceOp>(op);
+    if (store && store.getLevel() != Level::Element) {
+      (store.getLevel() == Level::Row ? rowStores : columnStores)
+          .push_back(store);
+    } else if (reduce && reduce.getLevel() == Level::Row) {
+      sweeps.resize(std::max(sweeps.size(), needed + 1));
+      sweeps[needed].reductions.push_back(reduce);
+      sweeps[needed++].needs.push_back(reduce.getInput());
+      rowReductions.push_back(reduce);
+      varies = false;
+    } else if (store || reduce || isa<AccumulateOp>(op)) {
+      lastNumber = std::max(lastNumber, needed);
+      llvm::append_range(last.needs, op.getOperands());
+      if (store)
+        last.stores.push_back(store);
+      else if (reduce)
+        columnReductions.push_back(reduce);
+      else
+        accumulations.push_back(cast<AccumulateOp>(op));
+      varies = true;
+    }
+
+    for (Value result : op.getResults()) {
+      names[result] = formatv("v{0}", number);
+      sweepsNeeded[result] = needed;
+      if (varies)
+        usesColumn.insert(result);
+      if (isa<ClampOp>(op))
+        variables.push_back(result);
+    }
+  }
+
+  if (last.needs.empty())
+    return;
+  sweeps.resize(std::max(sweeps.size(), lastNumber + 1));
+  sweeps.back().reductions.append(columnReductions);
+  sweeps.back().stores = last.stores;
+  sweeps.back().accumulations = accumulations;
+  sweeps.back().needs.append(last.needs);
+}
+
+void KernelPrinter::nest(const Twine &header, function_ref<void()> body) {
+  line("{0} {{", header.str());
+  DenseSet<Value> outside = defined;
+  ++depth;
+  body();
+  --depth;
+  defined = std::move(outside);
+  line("}");
+}
+
+SmallVector<Operation *>
+KernelPrinter::findNeeded(ArrayRef<Value> roots) const {
+  DenseSet<Value> needed(llvm::from_range, roots);
+  SmallVector<Operation *> ops;
+  for (Operation &op : llvm::reverse(*KernelOp(kernel).getBody())) {
+    if (op.getNumResults() == 0 || isa<ReduceOp>(op) ||
+        !needed.contains(op.getResult(0)) || defined.contains(op.getResult(0)))
+      continue;
+    ops.push_back(&op);
+    needed.insert_range(op.getOperands());
+  }
+  std::reverse(ops.begin(), ops.end());
+  return ops;
+}
+
+void KernelPrinter::define(ArrayRef<Value> roots,
+                           function_ref<bool(Value)> wanted) {
+  for (Operation *op : findNeeded(roots))
+    if (wanted(op->getResult(0)))
+      defineAs(op->getResult(0), printExpression(op));
+}
+
+void KernelPrinter::defineAs(Value value, StringRef expression) {
+  line("const {0} {1} = {2};", getRegisterType(value.getType()), getName(value),
+       expression);
+  defined.insert(value);
+}
+
+void KernelPrinter::defineRowLoads() {
+  SmallVector<Value> roots = getValues(rowStores);
+  for (const Sweep &sweep : sweeps)
+    roots.append(sweep.needs);
+  define(roots, [&](Value value) {
+    return !usesColumn.contains(value) && sweepsNeeded.lookup(value) == 0;
+  });
+}
+
+SmallVector<Value> KernelPrinter::getValues(ArrayRef<StoreOp> stores) {
+  return llvm::map_to_vector(
+      stores, [](StoreOp store) -> Value { return store.getValue(); });
+}
+
+void KernelPrinter::printStores(ArrayRef<StoreOp> stores, StringRef position) {
+  defineAll(getValues(stores));
+  for (StoreOp store : stores)
+    line("pack({0}[{1}], {2});", getName(store.getMemref()), position,
+         getName(store.getValue()));
+}
+
+//===----------------------------------------------------------------------===//
+// Types and names
+//===----------------------------------------------------------------------===//
+
+void KernelPrinter::printIndexTypes() {
+  int bits = kernel.getWideIndices() ? 64 : 32;
+  line("typedef u{0} Index;", bits);
+  line("typedef i{0} SignedIndex;", bits);
+}
+
+std::string KernelPrinter::getName(Value value) const {
+  return names.at(value);
+}
+
+StringRef KernelPrinter::getRegisterType(Type type) {
+  if (type.isIndex())
+    return "Index";
+  if (isa<FloatType>(type))
+    return type.isF64() ? "double" : "float";
+  constexpr std::array<StringRef, 7> kByLogOfWidth = {"bool", "",    "",   "i8",
+                                                      "i16",  "i32", "i64"};
+  return kByLogOfWidth[llvm::Log2_32(type.getIntOrFloatBitWidth())];
+}
+
+StringRef KernelPrinter::getMemoryType(Value memref) {
+  Type element = cast<MemRefType>(memref.getType()).getElementType();
+  return element.isBF16()  ? "bf16"
+         : element.isF16() ? "f16"
+                           : getRegisterType(element);
+}
+
+std::string KernelPrinter::getDeclaration(Value memref) {
+  bool isInput = llvm::all_of(memref.getUsers(), llvm::IsaPred<LoadOp>);
+  return formatv("{0}{1} *{2}", isInput ? "const " : "", getMemoryType(memref),
+                 getName(memref));
+}
+
+StringRef KernelPrinter::getCombiner(ReduceOp op) {
+  constexpr std::array<StringRef, 3> kCombiners = {"Sum", "Max", "Min"};
+  return kCombiners[static_cast<size_t>(op.getCombiner())];
+}
+
+static std::string printFloat(double number, Type type) {
+  if (std::isfinite(number)) {
+    std::string digits;
+    llvm::raw_string_ostream(digits)
+        << llvm::format("%#.*g", type.isF64() ? 17 : 9, number);
+    return type.isF64() ? digits : digits + "f";
+  }
+  if (type.isF64())
+    return formatv("doubleOfBits({0:x}ull)", llvm::bit_cast<uint64_t>(number));
+  return formatv("floatOfBits({0:x}u)",
+                 llvm::bit_cast<uint32_t>(static_cast<float>(number)));
+}
+
+static std::string printInteger(int64_t number) {
+  return number == std::numeric_limits<int64_t>::min()
+             ? "i64(1ull << 63)"
+             : formatv("{0}ll", number).str();
+}
+
+std::string KernelPrinter::getIdentity(ReduceOp op) {
+  if (op.getCombiner() == Combiner::Sum)
+    return "0";
+  bool isMin = op.getCombiner() == Combiner::Min;
+  if (isa<FloatType>(op.getType()))
+    return printFloat((isMin ? 1 : -1) *
+                          std::numeric_limits<double>::infinity(),
+                      op.getType());
+  return printInteger(isMin ? std::numeric_limits<int64_t>::max()
+                            : std::numeric_limits<int64_t>::min());
+}
+
+//===----------------------------------------------------------------------===//
+// Expressions
+//===----------------------------------------------------------------------===//
+
+IndexExpr KernelPrinter::getPosition(AffineMap map, ValueRange indices,
+                                     std::optional<IndexExpr> column) const {
+  std::array<int64_t, 3> extents = {rows, columns, rows / chunk};
+  Index dims;
+  for (Value index : indices) {
+    unsigned number = llvm::find(variables, index) - variables.begin();
+    auto clamp = index.getDefiningOp<ClampOp>();
+    dims.push_back(number == 1 && column
+                       ? *column
+                       : IndexExpr::variable(number, clamp ? clamp.getSize()
+                                                           : extents[number]));
+  }
+  return IndexExpr::fromAffine(map.getResult(0), dims);
+}
+
+/// In unsigned arithmetic: nothing that is divided is negative, and sums may
+/// wrap.
+std::string KernelPrinter::printPosition(const IndexExpr &position) const {
+  SmallVector<std::string> terms;
+  for (const auto &[digit, factor] : position.getTerms()) {
+    std::string &term = terms.emplace_back(
+        digit.expression ? "(" + printPosition(*digit.expression) + ")"
+                         : getName(variables[digit.variable]));
+    if (digit.divisor != 1)
+      term += formatv(" / {0}", digit.divisor);
+    if (digit.modulus != 0)
+      term += formatv(" % {0}", digit.modulus);
+    if (factor != 1)
+      term += formatv(" * {0}", factor);
+  }
+  if (position.getConstant() != 0 || terms.empty())
+    terms.push_back(formatv("Index({0})", position.getConstant()));
+  return llvm::join(terms, " + ");
+}
+
+std::string KernelPrinter::printLoad(LoadOp op) {
+  std::string element = formatv("unpack({0}[{1}])", getName(op.getMemref()),
+                                printPosition(getPosition(op)));
+  return op.getGuard()
+             ? formatv("{0} ? {1} : 0", getName(op.getGuard()), element).str()
+             : element;
+}
+
+/// A format in which {0}, {1} and {2} are the operands, or empty.
+static std::string getFormat(Operation *op) {
+  Type type = op->getResult(0).getType();
+  StringRef name = op->getName().stripDialect();
+  if (op->getName().getDialectNamespace() == "math")
+    return "math::" + name.str() +
+           (op->getNumOperands() == 1 ? "({0})" : "({0}, {1})");
+  if (auto compare = dyn_cast<arith::CmpFOp>(op))
+    name = stringifyCmpFPredicate(compare.getPredicate());
+  if (auto compare = dyn_cast<arith::CmpIOp>(op))
+    name = stringifyCmpIPredicate(compare.getPredicate());
+  auto division = dyn_cast<arith::DivFOp>(op);
+  if (division && division.getFastmath() == arith::FastMathFlags::arcp)
+    return "math::roughDivide({0}, {1})";
+  return llvm::StringSwitch<const char *>(name)
+      .Case("addf", "{0} + {1}")
+      .Case("subf", "{0} - {1}")
+      .Case("mulf", "{0} * {1}")
+      .Case("divf", "{0} / {1}")
+      .Case("negf", "-{0}")
+      .Case("addi", "u64({0}) + u64({1})")
+      .Case("subi", "u64({0}) - u64({1})")
+      .Case("muli", "u64({0}) * u64({1})")
+      .Case("divsi", "math::divide({0}, {1})")
+      .Case("andi", "{0} & {1}")
+      .Case("ori", "{0} | {1}")
+      .Case("xori", "{0} ^ {1}")
+      .Case("shrui", "u64({0}) >> {1}")
+      .Cases({"maximumf", "maxsi"}, "Max::of({0}, {1})")
+      .Cases({"minimumf", "minsi"}, "Min::of({0}, {1})")
+      .Cases({"oeq", "eq"}, "{0} == {1}")
+      .Cases({"une", "ne"}, "{0} != {1}")
+      .Cases({"olt", "slt"}, "{0} < {1}")
+      .Cases({"ole", "sle"}, "{0} <= {1}")
+      .Cases({"ogt", "sgt"}, "{0} > {1}")
+      .Cases({"oge", "sge"}, "{0} >= {1}")
+      .Case("select", "{0} ? {1} : {2}")
+      .Cases({"extf", "extsi", "trunci", "sitofp", "fptosi"}, "{0}")
+      .Case("extui", "(unsigned char){0}")
+      .Case("truncf", type.isBF16()  ? "roundToBf16({0})"
+                      : type.isF16() ? "roundToF16({0})"
+                                     : "{0}")
+      .Default("");
+}
+
+std::string KernelPrinter::printExpression(Operation *op) {
+  if (auto load = dyn_cast<LoadOp>(op))
+    return printLoad(load);
+  if (auto position = dyn_cast<PositionOp>(op))
+    return formatv("SignedIndex({0})", printPosition(getPosition(position)));
+  if (auto below = dyn_cast<BelowOp>(op))
+    return formatv("SignedIndex({0}) < {1}", printPosition(getPosition(below)),
+                   below.getBound());
+  if (auto clamp = dyn_cast<ClampOp>(op))
+    return formatv("Min::of(Max::of({0}, 0ll), {1}ll)",
+                   getName(clamp.getInput()), clamp.getSize() - 1);
+  if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
+    if (auto number = dyn_cast<FloatAttr>(constant.getValue()))
+      return printFloat(number.getValueAsDouble(), number.getType());
+    return printInteger(
+        cast<IntegerAttr>(constant.getValue()).getValue().getSExtValue());
+  }
+
+  std::string format = getFormat(op);
+  if (format.empty()) {
+    op->emitOpError("cannot be emitted");
+    hasFailed = true;
+  }
+  std::array<std::string, 3> operands;
+  for (auto [name, operand] : llvm::zip(operands, op->getOperands()))
+    name = getName(operand);
+  return formatv(/*Validate=*/false, format.c_str(), operands[0], operands[1],
+                 operands[2]);
+}

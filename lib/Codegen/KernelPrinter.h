@@ -1,0 +1,109 @@
+//===- KernelPrinter.h - A kernel's scalar code as C++ ----------*- C++ -*-===//
+
+#ifndef QUIPC_LIB_CODEGEN_KERNELPRINTER_H
+#define QUIPC_LIB_CODEGEN_KERNELPRINTER_H
+
+#include "quipc/Analysis/IndexExpr.h"
+#include "quipc/Codegen/Emitters.h"
+#include "llvm/Support/FormatVariadic.h"
+
+namespace quipc {
+
+/// What both emitters share. They print loops that define `row`, `column` and
+/// `band`, and in each ask for the values that they need there.
+class KernelPrinter {
+protected:
+  using Value = mlir::Value;
+
+  explicit KernelPrinter(qexec::KernelOp kernel);
+  virtual ~KernelPrinter() = default;
+
+  /// One walk along a row. A reduction that needs another's result waits for
+  /// the next sweep. Stores are all in the last, after every load of their
+  /// position.
+  struct Sweep {
+    llvm::SmallVector<qexec::ReduceOp> reductions;
+    llvm::SmallVector<qexec::StoreOp> stores;
+    llvm::SmallVector<qexec::AccumulateOp> accumulations;
+    llvm::SmallVector<Value> needs;
+  };
+
+  template <typename... Args>
+  void line(const char *format, Args &&...args) {
+    text.append(2 * depth, ' ');
+    text += llvm::formatv(format, std::forward<Args>(args)...).str() + "\n";
+  }
+  /// Prints `header { body }`. What the body defines is forgotten after it.
+  void nest(const llvm::Twine &header, llvm::function_ref<void()> body);
+
+  /// Defines those of the values that `roots` need which are `wanted` and not
+  /// yet defined. Reductions must have been defined by the emitter.
+  void define(llvm::ArrayRef<Value> roots,
+              llvm::function_ref<bool(Value)> wanted);
+  void defineAll(llvm::ArrayRef<Value> roots) {
+    define(roots, [](Value) { return true; });
+  }
+  /// Defines all that is the same along the row and can be known by now.
+  void defineRowValues(llvm::ArrayRef<Value> roots) {
+    define(roots, [&](Value value) { return !usesColumn.contains(value); });
+  }
+  void defineAs(Value value, llvm::StringRef expression);
+  /// The ops that `roots` need, in order, as far back as defined values and
+  /// reductions.
+  llvm::SmallVector<mlir::Operation *>
+  findNeeded(llvm::ArrayRef<Value> roots) const;
+  /// Loads what a row's own results may overwrite, before any thread can store
+  /// them.
+  void defineRowLoads();
+  void printStores(llvm::ArrayRef<qexec::StoreOp> stores,
+                   llvm::StringRef position);
+  static llvm::SmallVector<Value>
+  getValues(llvm::ArrayRef<qexec::StoreOp> stores);
+
+  virtual std::string printLoad(qexec::LoadOp op);
+  void printIndexTypes();
+  std::string getName(Value value) const;
+  std::string getDeclaration(Value memref);
+  static llvm::StringRef getRegisterType(mlir::Type type);
+  static llvm::StringRef getMemoryType(Value memref);
+  static llvm::StringRef getCombiner(qexec::ReduceOp op);
+  static std::string getIdentity(qexec::ReduceOp op);
+
+  /// An indexed op's position. Variables are numbered as in `variables`; the
+  /// column can be given.
+  template <typename OpT>
+  IndexExpr getPosition(OpT op, std::optional<IndexExpr> column = {}) const {
+    return getPosition(op.getMap(), op.getIndices(), std::move(column));
+  }
+  std::string printPosition(const IndexExpr &position) const;
+
+  qexec::KernelOp kernel;
+  int64_t rows, columns, chunk;
+  llvm::SmallVector<Sweep> sweeps;
+  llvm::SmallVector<qexec::ReduceOp> rowReductions, columnReductions;
+  llvm::SmallVector<qexec::StoreOp> rowStores, columnStores;
+  llvm::SmallVector<qexec::AccumulateOp> accumulations;
+  llvm::DenseSet<Value> usesColumn;
+  /// How many sweeps must have run before a value is known.
+  llvm::DenseMap<Value, size_t> sweepsNeeded;
+  /// The kernel's three positions, then clamped data.
+  llvm::SmallVector<Value> variables;
+  std::string text;
+  bool hasFailed = false;
+
+private:
+  IndexExpr getPosition(mlir::AffineMap map, mlir::ValueRange indices,
+                        std::optional<IndexExpr> column) const;
+  std::string printExpression(mlir::Operation *op);
+
+  llvm::DenseMap<Value, std::string> names;
+  llvm::DenseSet<Value> defined;
+  size_t depth = 0;
+};
+
+mlir::FailureOr<KernelSource> emitCpuKernel(qexec::KernelOp kernel);
+mlir::FailureOr<KernelSource> emitCudaKernel(qexec::KernelOp kernel);
+
+} // namespace quipc
+
+#endif // QUIPC_LIB_CODEGEN_KERNELPRINTER_H

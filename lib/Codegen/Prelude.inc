@@ -1,0 +1,95 @@
+// What every generated kernel needs, on both targets. It includes nothing, because
+// NVRTC comes with no headers.
+
+#ifdef __CUDA_ARCH__
+#define QUIP_FUNCTION __device__ __forceinline__
+#else
+#define QUIP_FUNCTION inline __attribute__((always_inline))
+#endif
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+// 16-bit floats exist only in memory. A register holds one as the float it equals.
+struct bf16 { unsigned short bits; };
+struct f16 { unsigned short bits; };
+
+#ifdef __CUDA_ARCH__
+QUIP_FUNCTION float floatOfBits(u32 bits) { return __uint_as_float(bits); }
+QUIP_FUNCTION double doubleOfBits(u64 bits) { return __longlong_as_double(bits); }
+QUIP_FUNCTION u32 bitsOfFloat(float x) { return __float_as_uint(x); }
+QUIP_FUNCTION float roundToBf16(float x) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(x));
+  return floatOfBits(bits);
+}
+QUIP_FUNCTION float unpack(f16 x) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
+  return result;
+}
+QUIP_FUNCTION void pack(f16 &place, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(place.bits) : "f"(x)); }
+#else
+QUIP_FUNCTION float floatOfBits(u32 bits) { return __builtin_bit_cast(float, bits); }
+QUIP_FUNCTION double doubleOfBits(u64 bits) { return __builtin_bit_cast(double, bits); }
+QUIP_FUNCTION u32 bitsOfFloat(float x) { return __builtin_bit_cast(u32, x); }
+QUIP_FUNCTION float roundToBf16(float x) {
+  u32 bits = bitsOfFloat(x), rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return floatOfBits((x != x ? 0x7fc00000 : rounded) & 0xffff0000);
+}
+QUIP_FUNCTION float unpack(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
+QUIP_FUNCTION void pack(f16 &place, float x) { place.bits = __builtin_bit_cast(unsigned short, _Float16(x)); }
+#endif
+
+QUIP_FUNCTION float roundToF16(float x) {
+  f16 rounded;
+  pack(rounded, x);
+  return unpack(rounded);
+}
+QUIP_FUNCTION float unpack(bf16 x) { return floatOfBits(u32(x.bits) << 16); }
+QUIP_FUNCTION void pack(bf16 &place, float rounded) { place.bits = bitsOfFloat(rounded) >> 16; }
+template <typename T> QUIP_FUNCTION T unpack(T x) { return x; }
+template <typename T, typename U> QUIP_FUNCTION void pack(T &place, U x) { place = T(x); }
+
+namespace math {
+#ifdef __CUDA_ARCH__
+#define QUIP_LIBM(name) ::name
+QUIP_FUNCTION float exp(float x) { return __expf(x); }
+QUIP_FUNCTION float rsqrt(float x) { return rsqrtf(x); }
+QUIP_FUNCTION float roughDivide(float x, float y) { return __fdividef(x, y); }
+#else
+#define QUIP_LIBM(name) __builtin_##name
+QUIP_FUNCTION float exp(float x) { return __builtin_expf(x); }
+QUIP_FUNCTION float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+QUIP_FUNCTION float roughDivide(float x, float y) { return x / y; }
+#endif
+#define QUIP_UNARY(name, libm) \
+  QUIP_FUNCTION float name(float x) { return QUIP_LIBM(libm##f)(x); } \
+  QUIP_FUNCTION double name(double x) { return QUIP_LIBM(libm)(x); }
+QUIP_UNARY(absf, fabs) QUIP_UNARY(floor, floor) QUIP_UNARY(expm1, expm1) QUIP_UNARY(log, log)
+QUIP_UNARY(log1p, log1p) QUIP_UNARY(sqrt, sqrt) QUIP_UNARY(sin, sin) QUIP_UNARY(cos, cos)
+QUIP_UNARY(tanh, tanh) QUIP_UNARY(erf, erf)
+QUIP_FUNCTION double exp(double x) { return QUIP_LIBM(exp)(x); }
+QUIP_FUNCTION double rsqrt(double x) { return 1 / sqrt(x); }
+QUIP_FUNCTION double roughDivide(double x, double y) { return x / y; }
+QUIP_FUNCTION float powf(float x, float y) { return QUIP_LIBM(powf)(x, y); }
+QUIP_FUNCTION double powf(double x, double y) { return QUIP_LIBM(pow)(x, y); }
+QUIP_FUNCTION i64 absi(i64 x) { return x < 0 ? i64(-u64(x)) : x; }
+// No value may trap: both sides of a select are computed.
+QUIP_FUNCTION i64 divide(i64 x, i64 y) { return y == 0 ? 0 : y == -1 ? i64(-u64(x)) : x / y; }
+} // namespace math
+
+// NaN wins a Max or a Min.
+struct Sum { template <typename T> static QUIP_FUNCTION T of(T x, T y) { return x + y; } };
+struct Max { template <typename T> static QUIP_FUNCTION T of(T x, T y) { return x > y || x != x ? x : y; } };
+struct Min { template <typename T> static QUIP_FUNCTION T of(T x, T y) { return x < y || x != x ? x : y; } };
+#ifdef __CUDA_ARCH__
+template <> QUIP_FUNCTION float Max::of(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+#endif

@@ -1,0 +1,172 @@
+//===- Toolchain.cpp - From kernel text to machine code -------------------===//
+
+#include "quipc/Codegen/Toolchain.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/BLAKE3.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/Process.h"
+#include "llvm/Support/Program.h"
+#include "llvm/TargetParser/Host.h"
+
+#include <dlfcn.h>
+
+using namespace llvm;
+using namespace quipc;
+
+static std::string hashOf(StringRef data) {
+  return toHex(BLAKE3::hash(arrayRefFromStringRef(data)), /*LowerCase=*/true);
+}
+
+static Expected<std::string> readFile(StringRef path) {
+  ErrorOr<std::unique_ptr<MemoryBuffer>> buffer = MemoryBuffer::getFile(path);
+  if (!buffer)
+    return createFileError(path, buffer.getError());
+  return (*buffer)->getBuffer().str();
+}
+
+/// Writes a temporary file and renames it.
+static Error writeFile(StringRef path, const Twine &contents) {
+  return writeToOutput(path, [&](raw_ostream &stream) {
+    stream << contents;
+    return Error::success();
+  });
+}
+
+CodeCache::CodeCache() {
+  SmallString<128> path;
+  if (std::optional<std::string> chosen =
+          sys::Process::GetEnv("QUIPC_CACHE_DIR"))
+    path = *chosen;
+  else if (sys::path::cache_directory(path))
+    sys::path::append(path, "quipc");
+  folder = path.str();
+}
+
+Expected<std::string>
+CodeCache::getOrBuild(StringRef key,
+                      function_ref<Expected<std::string>()> build) const {
+  // An entry is the hash of its contents, then those.
+  std::string name = hashOf(key), path = folder + "/" + name;
+  if (std::optional<std::string> entry = expectedToOptional(readFile(path))) {
+    StringRef contents = StringRef(*entry).substr(name.size());
+    if (StringRef(*entry).starts_with(hashOf(contents)))
+      return contents.str();
+  }
+
+  Expected<std::string> code = build();
+  if (!code)
+    return code;
+  Error error = errorCodeToError(sys::fs::create_directories(folder));
+  if (!error)
+    error = writeFile(path, hashOf(*code) + *code);
+  if (error)
+    return createStringError("cannot write to the kernel cache '" + folder +
+                             "': " + toString(std::move(error)) +
+                             ". Set QUIPC_CACHE_DIR to another folder");
+  return code;
+}
+
+static Expected<std::string> runHostCompiler(SmallVector<StringRef> command,
+                                             StringRef source) {
+  SmallString<128> folder;
+  if (std::error_code error = sys::fs::createUniqueDirectory("quipc", folder))
+    return createStringError("cannot create a temporary folder: " +
+                             error.message());
+  scope_exit removeFolder([&] { (void)sys::fs::remove_directories(folder); });
+  std::string input = (folder + "/kernels.cpp").str(),
+              output = (folder + "/kernels.so").str(),
+              log = (folder + "/log").str();
+  if (Error error = writeFile(input, source))
+    return error;
+  command.append({input, "-o", output});
+  std::string problem;
+  if (sys::ExecuteAndWait(command.front(), command, std::nullopt,
+                          {std::nullopt, StringRef(log), StringRef(log)}, 0, 0,
+                          &problem) != 0)
+    return createStringError(command.front() +
+                             " failed on the generated kernels: " + problem +
+                             expectedToOptional(readFile(log)).value_or(""));
+  return readFile(output);
+}
+
+Expected<std::string> quipc::compileForHost(StringRef source,
+                                            const CodeCache &cache) {
+  std::string name = sys::Process::GetEnv("CXX").value_or("c++");
+  ErrorOr<std::string> compiler = sys::findProgramByName(name);
+  if (!compiler)
+    return createStringError("the CPU target needs a C++ compiler, but '" +
+                             name + "' was not found. Install one, or set CXX");
+  // Without contraction a value is the same in every kernel that computes it.
+  SmallVector<StringRef> command = {*compiler,
+                                    "-std=c++17",
+                                    "-O2",
+                                    "-ffp-contract=off",
+                                    "-fno-math-errno",
+                                    "-fno-trapping-math",
+                                    "-fopenmp-simd",
+                                    "-fPIC",
+                                    "-shared",
+                                    "-s"};
+  return cache.getOrBuild(sys::getProcessTriple() + join(command, " ") +
+                              source.str(),
+                          [&] { return runHostCompiler(command, source); });
+}
+
+Expected<Nvrtc> Nvrtc::load(const std::string &path) {
+  void *library = dlopen(path.c_str(), RTLD_NOW);
+  if (!library)
+    return createStringError(Twine("cannot load NVRTC: ") + dlerror() +
+                             ". Pass its path with --nvrtc");
+  if (!dlsym(library, "nvrtcGetCUBIN"))
+    return createStringError("'" + path + "' is not NVRTC");
+  return Nvrtc(library);
+}
+
+/// Calls an NVRTC function. Each returns 0 for success.
+template <typename... Args>
+static int call(void *library, const char *name, Args... args) {
+  return reinterpret_cast<int (*)(Args...)>(dlsym(library, name))(args...);
+}
+
+Expected<std::string> Nvrtc::run(const std::string &source,
+                                 ArrayRef<const char *> options,
+                                 bool givesPtx) const {
+  void *program = nullptr;
+  if (int status = call(library, "nvrtcCreateProgram", &program, source.c_str(),
+                        "kernel.cu", 0, nullptr, nullptr))
+    return createStringError("NVRTC cannot create a program: error " +
+                             Twine(status));
+  scope_exit destroy([&] { call(library, "nvrtcDestroyProgram", &program); });
+  auto fetch = [&](const std::string &what) {
+    size_t size = 0;
+    call(library, ("nvrtcGet" + what + "Size").c_str(), program, &size);
+    std::string data(size, '\0');
+    call(library, ("nvrtcGet" + what).c_str(), program, data.data());
+    return what == "CUBIN" ? data : StringRef(data).rtrim('\0').str();
+  };
+  if (call(library, "nvrtcCompileProgram", program,
+           static_cast<int>(options.size()), options.data()) != 0)
+    return createStringError("NVRTC failed on a generated kernel: " +
+                             fetch("ProgramLog"));
+  return fetch(givesPtx ? "PTX" : "CUBIN");
+}
+
+Expected<std::string> Nvrtc::compile(const std::string &source,
+                                     StringRef architecture,
+                                     const CodeCache &cache) const {
+  int major = 0, minor = 0;
+  call(library, "nvrtcVersion", &major, &minor);
+  // Without contraction a value is the same in every kernel that computes it.
+  std::string target = ("--gpu-architecture=" + architecture).str();
+  std::array options = {target.c_str(), "--std=c++17", "--fmad=false",
+                        "--minimal", "--disable-warnings"};
+  std::string key = formatv("NVRTC {0}.{1} {2} {3}", major, minor,
+                            make_range(options.begin(), options.end()), source);
+  return cache.getOrBuild(key, [&] {
+    return run(source, options, architecture.starts_with("compute"));
+  });
+}

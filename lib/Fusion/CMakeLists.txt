@@ -1,0 +1,2 @@
+quipc_compiler_library(QuipcFusion Fuse.cpp Grouping.cpp Roots.cpp SplitReductions.cpp
+  LINK QuipcTransforms)

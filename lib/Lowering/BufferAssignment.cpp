@@ -1,0 +1,134 @@
+//===- BufferAssignment.cpp - Which tensors share memory ------------------===//
+
+#include "BufferAssignment.h"
+#include "quipc/Analysis/Indexing.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+/// Overwriting a value makes the writer wait for all its readers, which could
+/// have run beside it. From this size on they fill the device anyway.
+static constexpr int64_t kWorthWaitingFor = 8 << 20;
+
+static bool overlap(StateOp one, StateOp other) {
+  auto getEnd = [](StateOp state) {
+    return *state.getOffset() + state.getCopies() * bytesOf(state.getType());
+  };
+  return one.getSegment() == other.getSegment() &&
+         *one.getOffset() < getEnd(other) && *other.getOffset() < getEnd(one);
+}
+
+static Value copyBefore(WriteOp write) {
+  Value source = stripReshapes(write.getValue());
+  OpBuilder builder(write);
+  Location location = write.getLoc();
+  auto fusion = FusionOp::create(
+      builder, location, source.getType(), source, 1, sizeOf(source), 1,
+      builder.getArrayAttr(LevelAttr::get(write.getContext(), Level::Element)));
+  Block *body = builder.createBlock(&fusion.getBodyRegion(), {},
+                                    source.getType(), location);
+  YieldOp::create(builder, location, body->getArguments());
+  return fusion.getResult(0);
+}
+
+namespace {
+class Assigner {
+public:
+  Assigner(func::FuncOp function, StepEditor &editor, KernelLibrary &kernels)
+      : function(function), editor(editor), kernels(kernels) {
+    for (Operation &op : function.front()) {
+      if (auto read = dyn_cast<ReadOp>(op))
+        reads.emplace_back(editor.getState(read), read);
+      if (isa<FusionOp, WriteOp>(op) || isLibraryCall(&op))
+        for (OpOperand &operand : op.getOpOperands())
+          uses[stripViews(operand.get())].push_back(&operand);
+    }
+  }
+
+  BufferAssignment run() {
+    for (WriteOp write : function.getOps<WriteOp>()) {
+      StateOp state = editor.getState(write);
+      Value source = findFirstWriter(stripReshapes(write.getValue()));
+      assignment.states[canWriteEarly(cast<OpResult>(source), state)
+                            ? source
+                            : copyBefore(write)] = state;
+    }
+    for (Operation &op : function.front())
+      if (isa<FusionOp, MatmulOp>(op))
+        reuseOperands(&op);
+    return std::move(assignment);
+  }
+
+private:
+  /// Scatters add in place, so their memory is that of the value they start
+  /// from.
+  static Value findFirstWriter(Value value) {
+    auto fusion = value.getDefiningOp<FusionOp>();
+    std::optional<unsigned> target =
+        fusion ? getScatterTarget(fusion) : std::nullopt;
+    return target ? findFirstWriter(fusion.getInputs()[*target]) : value;
+  }
+
+  bool mayOverwrite(OpResult result, OpOperand &operand) {
+    if (auto fusion = dyn_cast<FusionOp>(result.getOwner()))
+      return kernels.get(fusion)->mayOverwrite.contains(
+          {result.getResultNumber(), operand.getOperandNumber()});
+    return isa<MatmulOp>(result.getOwner()) &&
+           operand.getOperandNumber() == 2 &&
+           stripReshapes(operand.get()) == stripViews(operand.get());
+  }
+
+  /// Whether nothing needs the state's old value once `result` is computed.
+  bool canWriteEarly(OpResult result, StateOp state) {
+    for (auto [other, old] : reads) {
+      if (!overlap(state, other))
+        continue;
+      for (OpOperand *use : uses.lookup(old))
+        if (use->getOwner() == result.getOwner()
+                ? other != state || !mayOverwrite(result, *use)
+                : result.getOwner()->isBeforeInBlock(use->getOwner()))
+          return false;
+    }
+    return true;
+  }
+
+  void reuseOperands(Operation *op) {
+    auto fusion = dyn_cast<FusionOp>(op);
+    if (std::optional<unsigned> target =
+            fusion ? getScatterTarget(fusion) : std::nullopt) {
+      assignment.overwritten[op->getResult(0)] = op->getOperand(*target);
+      return;
+    }
+    for (OpOperand &operand : op->getOpOperands()) {
+      Value input = stripViews(operand.get());
+      ArrayRef<OpOperand *> readers = uses[input];
+      auto isHere = [&](OpOperand *use) { return use->getOwner() == op; };
+      // The last use of a state's new value is its write, so those stay
+      // untouched too.
+      if (input.getDefiningOp<ReadOp>() || readers.empty() ||
+          readers.back() != &operand || llvm::count_if(readers, isHere) > 1 ||
+          (readers.size() > 1 && bytesOf(input) < kWorthWaitingFor))
+        continue;
+      for (OpResult result : op->getResults())
+        if (!assignment.states.contains(result) &&
+            mayOverwrite(result, operand) &&
+            assignment.overwritten.try_emplace(result, input).second)
+          break;
+    }
+  }
+
+  func::FuncOp function;
+  StepEditor &editor;
+  KernelLibrary &kernels;
+  SmallVector<std::pair<StateOp, Value>> reads;
+  /// In program order, and through views.
+  DenseMap<Value, SmallVector<OpOperand *>> uses;
+  BufferAssignment assignment;
+};
+} // namespace
+
+BufferAssignment quipc::assignBuffers(func::FuncOp function, StepEditor &editor,
+                                      KernelLibrary &kernels) {
+  return Assigner(function, editor, kernels).run();
+}

@@ -1,0 +1,213 @@
+//===- ConvertQuipToExec.cpp - Tensors become buffers, ops commands -------===//
+
+#include "BufferAssignment.h"
+#include "ScalarOps.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "quipc/Analysis/Indexing.h"
+#include "quipc/Passes.h"
+
+namespace quipc {
+#define GEN_PASS_DEF_CONVERTQUIPTOEXECPASS
+#include "quipc/Passes.h.inc"
+} // namespace quipc
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+// The libraries choose their algorithms at load, among those that fit these.
+
+/// Room to split the inner dimension 16 ways, which only small results need.
+static int64_t getWorkspaceBytes(MatmulOp op) {
+  return std::min<int64_t>(16 * sizeof(float) * sizeOf(op), 16 << 20) +
+         (64 << 10);
+}
+
+static int64_t getWorkspaceBytes(FusedAttentionOp, bool) { return 4096; }
+
+static int64_t getWorkspaceBytes(FusedAttentionBackwardOp op,
+                                 bool deterministic) {
+  ArrayRef<int64_t> query = shapeOf(op.getQuery());
+  int64_t heads = query[0] * query[2], size = query[3];
+  int64_t queries = llvm::alignTo(query[1], 128),
+          keys = llvm::alignTo(shapeOf(op.getKey())[1], 128);
+  // The query's gradient and a sum per row in f32.
+  int64_t bytes = heads * queries * (size + 1) * sizeof(float) + 4096;
+  // The key's and the value's gradients before their groups of heads are
+  // summed.
+  if (shapeOf(op.getKey())[2] != query[2])
+    bytes += 2 * heads * keys * size * sizeof(uint16_t);
+  // The gradient of the scores.
+  if (deterministic)
+    bytes += heads * queries * keys * sizeof(uint16_t);
+  return bytes;
+}
+
+namespace {
+class CommandBuilder {
+public:
+  CommandBuilder(func::FuncOp function, StepEditor &editor,
+                 KernelLibrary &kernels, bool deterministic)
+      : editor(editor), kernels(kernels), deterministic(deterministic),
+        assignment(assignBuffers(function, editor, kernels)),
+        b(function.getLoc(), function.front().getTerminator()) {}
+
+  LogicalResult convert(Operation *op) {
+    b.setLoc(op->getLoc());
+    if (auto read = dyn_cast<ReadOp>(op))
+      buffers[read] = getBuffer(editor.getState(read));
+    if (isa<ReadOp, WriteOp>(op) || isView(op))
+      return success();
+    if (!isa<FusionOp>(op) && !isLibraryCall(op))
+      return op->emitOpError("should have been fused");
+
+    for (Value result : op->getResults())
+      buffers[result] = createBuffer(result);
+    if (auto fusion = dyn_cast<FusionOp>(op))
+      return convertFusion(fusion);
+    SmallVector<Value> inputs;
+    for (OpOperand &operand : op->getOpOperands()) {
+      Value base = stripViews(operand.get());
+      std::optional<StridedLayout> layout = getLibraryLayout(operand, base);
+      if (!layout)
+        return op->emitOpError() << "cannot take operand "
+                                 << operand.getOperandNumber() << " as strides";
+      inputs.push_back(createView(base, *layout));
+    }
+    TypeSwitch<Operation *>(op)
+        .Case([&](MatmulOp product) { convertMatmul(product, inputs); })
+        .Case<FusedAttentionOp, FusedAttentionBackwardOp>(
+            [&](auto attention) { convertAttention(attention, inputs); });
+    return success();
+  }
+
+private:
+  qexec::BufferOp createTemporary(int64_t bytes) {
+    return qexec::BufferOp::create(b, b.getType<qexec::BufferType>(), bytes,
+                                   IntegerAttr(), IntegerAttr());
+  }
+
+  Value getBuffer(StateOp state) {
+    qexec::BufferOp &buffer = stateBuffers[state];
+    if (!buffer) {
+      buffer = createTemporary(bytesOf(state.getType()));
+      buffer.setSegment(state.getSegment());
+      buffer.setOffset(state.getOffset());
+      buffer.setPerMicroBatch(state.getCopies() > 1);
+    }
+    return buffer;
+  }
+
+  Value createBuffer(Value result) {
+    if (StateOp state = assignment.states.lookup(result))
+      return getBuffer(state);
+    if (Value operand = assignment.overwritten.lookup(result))
+      return buffers.at(operand);
+    return createTemporary(bytesOf(result));
+  }
+
+  Value createView(Value base, const StridedLayout &layout) {
+    auto strides =
+        StridedLayoutAttr::get(b.getContext(), layout.offset, layout.strides);
+    auto type = MemRefType::get(
+        layout.shape, ScalarBuilder::getScalarType(elementOf(base)), strides);
+    return qexec::ViewOp::create(b, type.canonicalizeStridedLayout(),
+                                 buffers.at(base));
+  }
+
+  Value createFlatView(Value base) {
+    auto type = MemRefType::get({sizeOf(base)},
+                                ScalarBuilder::getScalarType(elementOf(base)));
+    return qexec::ViewOp::create(b, type, buffers.at(base));
+  }
+
+  Value createWorkspace(int64_t bytes) {
+    return qexec::ViewOp::create(b, MemRefType::get({bytes}, b.getI8Type()),
+                                 createTemporary(bytes));
+  }
+
+  LogicalResult convertFusion(FusionOp op) {
+    const Kernel *kernel = kernels.get(op);
+    SmallVector<Value> inputs =
+        llvm::map_to_vector(kernel->inputs, [&](unsigned operand) {
+          return createFlatView(op.getInputs()[operand]);
+        });
+    SmallVector<Value> outputs = llvm::map_to_vector(
+        op.getResults(), [&](Value result) { return createFlatView(result); });
+    qexec::LaunchOp::create(b, b.getType<qexec::TokenType>(),
+                            qexec::KernelOp(kernel->op).getSymName(), inputs,
+                            outputs, ValueRange());
+    return success();
+  }
+
+  void convertMatmul(MatmulOp op, ArrayRef<Value> inputs) {
+    Shape shape(shapeOf(op));
+    if (shape.size() == 2)
+      shape.insert(shape.begin(), 1);
+    Value output = createView(op, StridedLayout::dense(shape));
+    qexec::MatmulOp::create(b, b.getType<qexec::TokenType>(), inputs[0],
+                            inputs[1], op.getAddend() ? inputs[2] : Value(),
+                            output, createWorkspace(getWorkspaceBytes(op)),
+                            ValueRange());
+  }
+
+  template <typename OpT>
+  void convertAttention(OpT op, ArrayRef<Value> inputs) {
+    Value seed = op.getSeed() ? inputs.consume_back() : Value();
+    Value bias = op.getBias() ? inputs.consume_back() : Value();
+    SmallVector<Value> outputs;
+    for (Value result : op->getResults())
+      outputs.push_back(
+          createView(result, StridedLayout::dense(shapeOf(result))));
+    qexec::AttentionOp::create(
+        b, b.getType<qexec::TokenType>(), inputs, bias, seed, outputs,
+        createWorkspace(getWorkspaceBytes(op, deterministic)), op.getScale(),
+        op.getDropout(), op.getCausal(), ValueRange());
+  }
+
+  StepEditor &editor;
+  KernelLibrary &kernels;
+  bool deterministic;
+  BufferAssignment assignment;
+  ImplicitLocOpBuilder b;
+  DenseMap<Value, Value> buffers;
+  DenseMap<StateOp, qexec::BufferOp> stateBuffers;
+};
+
+struct ConvertQuipToExecPass
+    : quipc::impl::ConvertQuipToExecPassBase<ConvertQuipToExecPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    if (failed(convert()))
+      signalPassFailure();
+  }
+
+  LogicalResult convert() {
+    StepEditor editor(getOperation());
+    for (StateOp state : getOperation().getOps<StateOp>())
+      if (!state.getOffset())
+        return state.emitOpError("should have been laid out");
+
+    KernelLibrary kernels(editor.symbols, deterministic);
+    SmallVector<Operation *> converted;
+    for (func::FuncOp function :
+         llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
+      for (FusionOp fusion : function.getOps<FusionOp>())
+        if (!kernels.get(fusion))
+          return failure();
+      CommandBuilder commands(function, editor, kernels, deterministic);
+      for (Operation *op : llvm::to_vector(llvm::make_pointer_range(
+               function.front().without_terminator()))) {
+        if (failed(commands.convert(op)))
+          return failure();
+        converted.push_back(op);
+      }
+    }
+    for (Operation *op : llvm::reverse(converted))
+      op->erase();
+    return success();
+  }
+};
+} // namespace

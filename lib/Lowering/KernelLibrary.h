@@ -1,0 +1,47 @@
+//===- KernelLibrary.h - Fusions as scalar kernels --------------*- C++ -*-===//
+
+#ifndef QUIPC_LIB_LOWERING_KERNELLIBRARY_H
+#define QUIPC_LIB_LOWERING_KERNELLIBRARY_H
+
+#include "dialects/Exec/ExecOps.h"
+#include "dialects/Quip/QuipOps.h"
+
+#include <deque>
+
+namespace quipc {
+
+struct Kernel {
+  qexec::KernelOp op;
+  /// The fusion's operands that the kernel loads from.
+  llvm::SmallVector<unsigned> inputs;
+  /// (result, operand): the result may take that operand's memory.
+  llvm::DenseSet<std::pair<unsigned, unsigned>> mayOverwrite;
+};
+
+/// For a fusion that scatters, the operand that it adds to.
+std::optional<unsigned> getScatterTarget(quip::FusionOp fusion);
+
+/// Builds one kernel for all fusions that are alike. They must outlive the
+/// library.
+class KernelLibrary {
+public:
+  KernelLibrary(mlir::SymbolTable &symbols, bool deterministic)
+      : symbols(symbols), deterministic(deterministic) {}
+
+  /// Null after an error.
+  const Kernel *get(quip::FusionOp fusion);
+
+private:
+  mlir::SymbolTable &symbols;
+  bool deterministic;
+  std::deque<Kernel> kernels;
+  llvm::DenseMap<
+      llvm::hash_code,
+      llvm::SmallVector<std::pair<quip::FusionOp, const Kernel *>, 1>>
+      known;
+  llvm::DenseMap<mlir::Operation *, const Kernel *> assigned;
+};
+
+} // namespace quipc
+
+#endif // QUIPC_LIB_LOWERING_KERNELLIBRARY_H

@@ -1,0 +1,93 @@
+//===- LayOutState.cpp - Gives each state its place in memory -------------===//
+
+#include "quipc/Passes.h"
+#include "quipc/Support/Annotations.h"
+#include "quipc/Transforms/StepEditor.h"
+
+namespace quipc {
+#define GEN_PASS_DEF_LAYOUTSTATEPASS
+#include "quipc/Passes.h.inc"
+} // namespace quipc
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+static Segment getSegment(Role role) {
+  switch (role) {
+  case Role::Frozen:
+  case Role::Buffer:
+    return kFirstModuleSegment;
+  case Role::Input:
+    return kInputsSegment;
+  case Role::Loss:
+  case Role::GradNorm:
+  case Role::Skipped:
+  case Role::IndexFault:
+    return kStatusSegment;
+  case Role::Internal:
+    return kDerivedSegment;
+  default:
+    return kStateSegment;
+  }
+}
+
+namespace {
+struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
+  void runOnOperation() override {
+    StepEditor editor(getOperation());
+    DenseSet<StateOp> accessed;
+    getOperation().walk(
+        [&](ReadOp read) { accessed.insert(editor.getState(read)); });
+    getOperation().walk(
+        [&](WriteOp write) { accessed.insert(editor.getState(write)); });
+
+    // A slab lies where its parts belong.
+    SmallVector<StateOp> parts, wholes;
+    DenseMap<StateOp, Segment> slabSegments;
+    for (StateOp state :
+         llvm::make_early_inc_range(getOperation().getOps<StateOp>())) {
+      if (getSegment(state.getRole()) == kFirstModuleSegment &&
+          !accessed.contains(state)) {
+        editor.symbols.erase(state);
+        continue;
+      }
+      (state.getSlab() ? parts : wholes).push_back(state);
+      if (state.getSlab())
+        slabSegments[editor.symbols.lookup<StateOp>(*state.getSlab())] =
+            getSegment(state.getRole());
+    }
+
+    // The random state goes last: it is declared sooner if a function has
+    // dropout, and adding a function must not move anything.
+    auto *random = llvm::find_if(wholes, [](StateOp state) {
+      return state.getRole() == Role::RandomState;
+    });
+    if (random != wholes.end())
+      std::rotate(random, random + 1, wholes.end());
+
+    SmallVector<int64_t> sizes(kFirstModuleSegment);
+    for (StateOp state : wholes) {
+      size_t segment =
+          slabSegments.lookup_or(state, getSegment(state.getRole()));
+      if (segment == kFirstModuleSegment) {
+        segment = sizes.size();
+        sizes.push_back(0);
+      }
+      int64_t offset = llvm::alignTo(sizes[segment], segment == kStatusSegment
+                                                         ? sizeof(double)
+                                                         : kBufferAlignment);
+      state.setSegment(segment);
+      state.setOffset(offset);
+      sizes[segment] = offset + state.getCopies() * bytesOf(state.getType());
+    }
+    for (StateOp part : parts) {
+      auto slab = editor.symbols.lookup<StateOp>(*part.getSlab());
+      part.setSegment(slab.getSegment());
+      part.setOffset(*slab.getOffset() +
+                     part.getStart() *
+                         elementBytes(part.getType().getElementType()));
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,38 @@
+//===- Lifetimes.h - When each buffer is in use -----------------*- C++ -*-===//
+
+#ifndef QUIPC_LIB_MEMORY_LIFETIMES_H
+#define QUIPC_LIB_MEMORY_LIFETIMES_H
+
+#include "dialects/Exec/ExecOps.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "llvm/ADT/MapVector.h"
+
+namespace quipc {
+
+/// The numbers of the first and the last command that touch a buffer.
+struct Lifetime {
+  bool meets(Lifetime other) const {
+    return first <= other.last && other.first <= last;
+  }
+
+  int64_t first, last;
+};
+
+/// In order of first use.
+inline llvm::MapVector<qexec::BufferOp, Lifetime>
+computeLifetimes(mlir::func::FuncOp program) {
+  llvm::MapVector<qexec::BufferOp, Lifetime> lifetimes;
+  int64_t number = 0;
+  for (qexec::CommandOpInterface command :
+       program.getOps<qexec::CommandOpInterface>()) {
+    for (qexec::Access access : qexec::getAccesses(command))
+      lifetimes.try_emplace(access.buffer, Lifetime{number, number})
+          .first->second.last = number;
+    ++number;
+  }
+  return lifetimes;
+}
+
+} // namespace quipc
+
+#endif // QUIPC_LIB_MEMORY_LIFETIMES_H

@@ -1,0 +1,101 @@
+//===- OrderHazards.cpp - Edges from conflicts in memory ------------------===//
+//
+// Data flow and the reuse of memory are the same thing here: a command waits
+// for the last writer of each byte that it touches, and for the readers of each
+// byte that it writes.
+//
+//===----------------------------------------------------------------------===//
+
+#include "dialects/Exec/ExecOps.h"
+#include "quipc/Passes.h"
+#include "llvm/ADT/BitVector.h"
+
+#include <map>
+#include <set>
+
+namespace quipc {
+#define GEN_PASS_DEF_ORDERHAZARDSPASS
+#include "quipc/Passes.h.inc"
+} // namespace quipc
+
+using namespace mlir;
+using namespace quipc;
+
+namespace {
+/// Who last touched each range of bytes.
+class History {
+public:
+  using Commands = std::set<unsigned, std::greater<>>;
+
+  void record(qexec::Access access, unsigned command, Commands &conflicts) {
+    int64_t segment = *access.buffer.getSegment(),
+            offset = *access.buffer.getOffset();
+    auto begin = splitAt({segment, offset}),
+         end = splitAt({segment, offset + access.buffer.getBytes()});
+    for (auto &[place, range] : llvm::make_range(begin, end)) {
+      if (range.writer)
+        conflicts.insert(*range.writer);
+      if (access.writes)
+        conflicts.insert(range.readers.begin(), range.readers.end());
+      else
+        range.readers.push_back(command);
+    }
+    if (access.writes) {
+      ranges.erase(std::next(begin), end);
+      begin->second = {command, {}};
+    }
+  }
+
+private:
+  /// A segment and an offset.
+  using Place = std::pair<int64_t, int64_t>;
+  struct Range {
+    std::optional<unsigned> writer;
+    SmallVector<unsigned> readers;
+  };
+
+  std::map<Place, Range>::iterator splitAt(Place place) {
+    return ranges
+        .try_emplace(place, std::prev(ranges.upper_bound(place))->second)
+        .first;
+  }
+
+  /// Each range lasts until the next begins.
+  std::map<Place, Range> ranges = {{{-1, 0}, {}}};
+};
+
+struct OrderHazardsPass : quipc::impl::OrderHazardsPassBase<OrderHazardsPass> {
+  void runOnOperation() override {
+    History history;
+    SmallVector<Value> tokens;
+    std::vector<llvm::BitVector> ancestors;
+    for (qexec::CommandOpInterface command :
+         getOperation().getOps<qexec::CommandOpInterface>()) {
+      unsigned number = tokens.size();
+      History::Commands conflicts;
+      for (qexec::Access access : qexec::getAccesses(command)) {
+        if (!access.buffer.getOffset()) {
+          access.buffer.emitOpError("should have been packed");
+          return signalPassFailure();
+        }
+        history.record(access, number, conflicts);
+      }
+      conflicts.erase(number);
+
+      // Latest first, so that an edge which another implies is seen to be
+      // implied.
+      llvm::BitVector &reached = ancestors.emplace_back(number);
+      SmallVector<Value> after;
+      for (unsigned earlier : conflicts) {
+        if (reached.test(earlier))
+          continue;
+        reached |= ancestors[earlier];
+        reached.set(earlier);
+        after.push_back(tokens[earlier]);
+      }
+      command.getAfterMutable().assign(after);
+      tokens.push_back(command->getResult(0));
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,262 @@
+//===- Artifact.cpp - Writes a planned module as a .quip file -------------===//
+
+#include "Plan.h"
+#include "dialects/Quip/QuipOps.h"
+#include "mlir/IR/Threading.h"
+#include "quipc/Codegen/Toolchain.h"
+#include "quipc/Format/Verifier.h"
+#include "quipc/Pipeline/Pipeline.h"
+#include "quipc/Support/Annotations.h"
+#include "quipc/Support/Location.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace quipc;
+
+static_assert(static_cast<int>(quip::Role::Internal) ==
+              static_cast<int>(fb::Role::Internal));
+
+template <typename T>
+static T &append(std::vector<std::unique_ptr<T>> &list) {
+  return *list.emplace_back(std::make_unique<T>());
+}
+
+static fb::DType getDType(Type element) {
+  using enum fb::DType;
+  if (isa<FloatType>(element))
+    return element.isBF16()  ? BF16
+           : element.isF16() ? F16
+           : element.isF32() ? F32
+                             : F64;
+  constexpr std::array kByLogOfWidth = {Bool, Bool, Bool, I8, I16, I32, I64};
+  return element.isUnsignedInteger()
+             ? U8
+             : kByLogOfWidth[llvm::Log2_32(element.getIntOrFloatBitWidth())];
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+static void addTensors(ModuleOp module, fb::ArtifactT &artifact) {
+  using enum fb::SegmentKind;
+  for (fb::SegmentKind kind : {State, Derived, Inputs, Status, Arena})
+    append(artifact.segments).kind = kind;
+  artifact.segments[kArenaSegment]->bytes =
+      module->getAttrOfType<IntegerAttr>(kArenaBytesAttr).getInt();
+
+  DenseMap<Attribute, int32_t> numbers;
+  for (quip::StateOp state : module.getOps<quip::StateOp>()) {
+    size_t segment = *state.getSegment();
+    if (segment == artifact.segments.size())
+      append(artifact.segments).kind = Module;
+    uint64_t &bytes = artifact.segments[segment]->bytes;
+    bytes = std::max<uint64_t>(bytes, *state.getOffset() +
+                                          state.getCopies() *
+                                              quip::bytesOf(state.getType()));
+    if (state.getRole() == quip::Role::Internal)
+      continue;
+
+    numbers[SymbolRefAttr::get(state)] =
+        static_cast<int32_t>(artifact.tensors.size());
+    fb::TensorT &tensor = append(artifact.tensors);
+    tensor.role = static_cast<fb::Role>(state.getRole());
+    tensor.name = state.getDisplayName();
+    tensor.dtype = getDType(state.getType().getElementType());
+    tensor.shape = state.getType().getShape();
+    tensor.segment = segment;
+    tensor.offset = *state.getOffset();
+    if (state.getCopies() > 1) {
+      tensor.shape.resize(std::max<size_t>(tensor.shape.size(), 1), 1);
+      tensor.shape.front() *= state.getCopies();
+    }
+
+    if (auto range = state->getAttrOfType<DenseI64ArrayAttr>(kIndexRangeAttr)) {
+      fb::IndexCheckT &check = append(artifact.index_checks);
+      check.tensor = artifact.tensors.size() - 1;
+      check.input = numbers.lookup_or(state->getAttr(kIndexInputAttr), -1);
+      check.lower = range[0];
+      check.upper = range[1];
+      check.location = describeLocation(state.getLoc());
+    }
+  }
+  artifact.hyperparameters =
+      module->getAttrOfType<DenseF64ArrayAttr>(kHyperparametersAttr)
+          .asArrayRef();
+}
+
+static fb::Region getRegion(Value view) {
+  qexec::BufferOp buffer = qexec::getBufferOf(view);
+  auto type = cast<MemRefType>(view.getType());
+  int64_t skipped = type.getStridesAndOffset().second *
+                    quip::elementBytes(type.getElementType());
+  return fb::Region(*buffer.getSegment(), *buffer.getOffset() + skipped,
+                    buffer.getBytes() - skipped);
+}
+
+static std::unique_ptr<fb::ViewT> getView(Value value) {
+  if (!value)
+    return nullptr;
+  auto type = cast<MemRefType>(value.getType());
+  auto view = std::make_unique<fb::ViewT>();
+  view->region = std::make_unique<fb::Region>(getRegion(value));
+  view->dtype = getDType(type.getElementType());
+  view->shape = type.getShape();
+  view->strides = ArrayRef<int64_t>(type.getStridesAndOffset().first);
+  return view;
+}
+
+//===----------------------------------------------------------------------===//
+// Commands
+//===----------------------------------------------------------------------===//
+
+static fb::MatmulT describe(qexec::MatmulOp op) {
+  fb::MatmulT matmul;
+  matmul.lhs = getView(op.getLhs());
+  matmul.rhs = getView(op.getRhs());
+  matmul.addend = getView(op.getAddend());
+  matmul.result = getView(op.getOutput());
+  matmul.workspace = std::make_unique<fb::Region>(getRegion(op.getWorkspace()));
+  return matmul;
+}
+
+static fb::AttentionT describe(qexec::AttentionOp op) {
+  fb::AttentionT attention;
+  std::array views = {
+      &attention.query,      &attention.key,      &attention.value,
+      &attention.output,     &attention.stats,    &attention.grad_output,
+      &attention.grad_query, &attention.grad_key, &attention.grad_value};
+  for (auto [view, value] :
+       llvm::zip(views, llvm::concat<Value>(op.getInputs(), op.getOutputs())))
+    *view = getView(value);
+  attention.bias = getView(op.getBias());
+  attention.seed = getView(op.getSeed());
+  attention.workspace =
+      std::make_unique<fb::Region>(getRegion(op.getWorkspace()));
+  attention.scale = static_cast<float>(op.getScale().convertToDouble());
+  attention.dropout = static_cast<float>(op.getDropout().convertToDouble());
+  attention.causal = op.getCausal();
+  return attention;
+}
+
+static void addPrograms(ModuleOp module, fb::ArtifactT &artifact) {
+  llvm::StringMap<uint32_t> kernels;
+  for (auto [number, kernel] : llvm::enumerate(artifact.kernels))
+    kernels[kernel->symbol] = number;
+
+  for (func::FuncOp function : module.getOps<func::FuncOp>()) {
+    fb::ProgramT &program = append(artifact.programs);
+    program.name = function.getName();
+    DenseMap<Value, uint32_t> numbers;
+    for (qexec::CommandOpInterface op :
+         function.getOps<qexec::CommandOpInterface>()) {
+      numbers[op->getResult(0)] = program.commands.size();
+      fb::CommandT &command = append(program.commands);
+      command.label = getModulePath(op.getLoc());
+      for (Value token : op.getAfter())
+        command.after.push_back(numbers.at(token));
+      TypeSwitch<Operation *>(op)
+          .Case<qexec::MatmulOp, qexec::AttentionOp>(
+              [&](auto call) { command.operation.Set(describe(call)); })
+          .Case([&](qexec::LaunchOp launch) {
+            fb::LaunchT described;
+            described.kernel = kernels.at(launch.getKernel());
+            for (Value view :
+                 llvm::concat<Value>(launch.getInputs(), launch.getOutputs()))
+              described.operands.push_back(getRegion(view));
+            command.operation.Set(std::move(described));
+          });
+    }
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Code
+//===----------------------------------------------------------------------===//
+
+template <typename Bytes>
+static LogicalResult take(llvm::Expected<std::string> code, Bytes &bytes,
+                          MLIRContext *context) {
+  if (!code)
+    return emitError(UnknownLoc::get(context),
+                     llvm::toString(code.takeError()));
+  bytes.assign(code->begin(), code->end());
+  return success();
+}
+
+/// One code object per kernel, so that they compile side by side and are cached
+/// apart.
+static LogicalResult compileForGpu(ArrayRef<std::string> texts,
+                                   const CompileOptions &options,
+                                   fb::ArtifactT &artifact,
+                                   MLIRContext *context) {
+  llvm::Expected<Nvrtc> nvrtc = Nvrtc::load(options.nvrtcPath);
+  if (!nvrtc)
+    return emitError(UnknownLoc::get(context),
+                     llvm::toString(nvrtc.takeError()));
+  CodeCache cache;
+  for (const auto &kernel : artifact.kernels) {
+    kernel->code_object = artifact.code_objects.size();
+    append(artifact.code_objects);
+  }
+  return failableParallelForEachN(context, 0, texts.size(), [&](size_t number) {
+    std::string source = getPrelude(Target::Cuda) + texts[number];
+    fb::CodeObjectT &code = *artifact.code_objects[number];
+    if (failed(take(nvrtc->compile(
+                        source, "sm_" + std::to_string(options.gpuArch), cache),
+                    code.binary, context)))
+      return failure();
+    return options.includesPtx
+               ? take(nvrtc->compile(source, "compute_80", cache), code.ptx,
+                      context)
+               : success();
+  });
+}
+
+static LogicalResult addKernels(ModuleOp module, const CompileOptions &options,
+                                fb::ArtifactT &artifact) {
+  SmallVector<std::string> texts;
+  for (qexec::KernelOp op : module.getOps<qexec::KernelOp>()) {
+    FailureOr<KernelSource> source = emitKernel(op, options.target);
+    if (failed(source))
+      return failure();
+    if (source->blocks > std::numeric_limits<int32_t>::max())
+      return op.emitError(
+          "this kernel needs more blocks than a device can launch");
+    fb::KernelT &kernel = append(artifact.kernels);
+    kernel.symbol = op.getName();
+    kernel.blocks = source->blocks;
+    kernel.threads = source->threads;
+    texts.push_back(source->text);
+  }
+  if (options.target == Target::Cuda)
+    return compileForGpu(texts, options, artifact, module.getContext());
+  return take(compileForHost(getPrelude(Target::Cpu) + llvm::join(texts, "\n"),
+                             CodeCache()),
+              append(artifact.code_objects).binary, module.getContext());
+}
+
+LogicalResult quipc::writeArtifact(ModuleOp module,
+                                   const CompileOptions &options,
+                                   raw_ostream &out) {
+  fb::ArtifactT artifact;
+  artifact.version = fb::FormatVersion::Current;
+  artifact.target =
+      options.target == Target::Cuda ? fb::Target::Cuda : fb::Target::Cpu;
+  artifact.gpu_arch = options.target == Target::Cuda ? options.gpuArch : 0;
+  artifact.deterministic = options.deterministic;
+  addTensors(module, artifact);
+  if (failed(addKernels(module, options, artifact)))
+    return failure();
+  addPrograms(module, artifact);
+  artifact.plan = describePlan(module, artifact);
+  if (std::optional<std::string> defect = fb::findDefect(artifact))
+    return module.emitError("internal error: the artifact is not valid: ")
+           << *defect;
+
+  flatbuffers::FlatBufferBuilder builder;
+  fb::FinishArtifactBuffer(builder, fb::Artifact::Pack(builder, &artifact));
+  out << llvm::toStringRef(
+      ArrayRef(builder.GetBufferPointer(), builder.GetSize()));
+  return success();
+}

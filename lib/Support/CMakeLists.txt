@@ -1,0 +1,1 @@
+quipc_compiler_library(QuipcSupport Location.cpp StridedLayout.cpp LINK MLIRIR)

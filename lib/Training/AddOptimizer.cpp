@@ -1,0 +1,302 @@
+//===- AddOptimizer.cpp - The update, inside the step ---------------------===//
+//
+// Parameters that are updated alike lie side by side in one slab, and so do
+// their gradients and moments. The update of any number of tensors is then a
+// single elementwise kernel, which also writes the 16-bit weights of the next
+// step.
+//
+//===----------------------------------------------------------------------===//
+
+#include "UpdateRules.h"
+#include "quipc/Passes.h"
+#include "quipc/Support/Annotations.h"
+#include "quipc/Support/Manifest.h"
+#include "quipc/Transforms/StepEditor.h"
+
+namespace quipc {
+#define GEN_PASS_DEF_ADDOPTIMIZERPASS
+#include "quipc/Passes.h.inc"
+} // namespace quipc
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+/// In elements: enough to align 16-bit tensors. The gaps stay zero.
+static constexpr int64_t kSlabAlignment = kBufferAlignment / 2;
+static constexpr int64_t kNoGroup = -1;
+
+namespace {
+/// Parameters of one group and type, with the same kind of 16-bit copy or none.
+struct Family {
+  SmallVector<StateOp> parameters;
+  std::map<Role, StateOp> slabs;
+};
+struct FamilyKey {
+  int64_t group;
+  Type element, workingElement;
+};
+
+class OptimizerBuilder {
+public:
+  OptimizerBuilder(ModuleOp module, DictionaryAttr optimizer)
+      : editor(module), types(module.getContext()),
+        kind(optimizer.getAs<StringAttr>("kind")),
+        groups(llvm::to_vector(optimizer.getAs<ArrayAttr>("groups")
+                                   .getAsRange<DictionaryAttr>())) {}
+
+  void build(double clipGradNorm, bool skipNonfinite) {
+    for (StateOp gradient : editor.getStates(Role::Gradient))
+      members[{gradient.getDisplayName(), Role::Gradient}] = gradient;
+    for (auto &[key, family] : findFamilies())
+      layOut(std::make_from_tuple<FamilyKey>(key), family);
+    useWorkingCopies();
+    buildRefresh();
+
+    Inserter b = Inserter::atEnd(editor.appendFunction(kStepProgram, "update"));
+    Value table = b.read(declareHyperparameters(clipGradNorm));
+    Value norm = buildGradientNorm(b),
+          applies = buildDecision(b, norm, skipNonfinite), clipping;
+    if (clipGradNorm > 0) {
+      Value limit = getHyperparameter(b, table, 0, Hyperparameter::MaxGradNorm);
+      clipping = b.binary<MinOp>(b.div(limit, b.add(norm, 1e-6)), 1.0);
+    }
+    for (auto &[key, family] : families)
+      if (int64_t group = std::get<0>(key); group != kNoGroup)
+        buildFamilyUpdate(b, family, group, table, applies, clipping);
+    commitBuffers(b, applies);
+
+    b.write(editor.getSingleState(Role::GradNorm, {}, types.getF64Type()),
+            norm);
+    b.write(editor.getSingleState(Role::Skipped, {}, types.getI1Type()),
+            b.logicalNot(applies));
+    StateOp random =
+        editor.getSingleState(Role::RandomState, {2}, types.getI64Type());
+    Value seedAndSteps = b.read(random);
+    b.write(random, b.add(seedAndSteps, b.iota({2})));
+  }
+
+private:
+  using Families = llvm::MapVector<std::tuple<int64_t, Type, Type>, Family>;
+
+  Families &findFamilies() {
+    llvm::StringMap<int64_t> groupOf;
+    for (auto [number, group] : llvm::enumerate(groups))
+      for (auto name :
+           group.getAs<ArrayAttr>("parameters").getAsRange<FlatSymbolRefAttr>())
+        groupOf[name.getValue()] = static_cast<int64_t>(number);
+
+    // Only the training function counts, so that adding others leaves the
+    // layout alone.
+    DenseMap<StateOp, Type> workingElements;
+    for (ConvertOp convert : editor.symbols.lookup<func::FuncOp>(kTrainFunction)
+                                 .getOps<ConvertOp>())
+      if (isHalf(elementOf(convert)) && elementOf(convert.getInput()).isF32())
+        if (StateOp state = editor.getStateRead(convert.getInput()))
+          workingElements.try_emplace(state, elementOf(convert));
+
+    for (StateOp parameter : editor.getStates(Role::Parameter)) {
+      int64_t group =
+          groupOf.try_emplace(parameter.getSymName(), kNoGroup).first->second;
+      families[{group, parameter.getType().getElementType(),
+                workingElements.lookup(parameter)}]
+          .parameters.push_back(parameter);
+    }
+    return families;
+  }
+
+  void layOut(FamilyKey key, Family &family) {
+    Type wide = isHalf(key.element) ? types.getF32Type() : key.element;
+    addSlab(family, Role::Parameter, key.element);
+    addSlab(family, Role::Gradient, wide);
+    if (key.workingElement)
+      addSlab(family, Role::WorkingCopy, key.workingElement);
+    if (key.group == kNoGroup)
+      return;
+    if (isHalf(key.element))
+      addSlab(family, Role::Master, wide);
+    SmallVector<Role> moments =
+        UpdateRule(kind, groups[key.group]).getMoments();
+    for (Role moment : moments)
+      addSlab(family, moment, wide);
+    if (!moments.empty())
+      addSlab(family, Role::StepCount, types.getF32Type());
+  }
+
+  void addSlab(Family &family, Role role, Type element) {
+    std::string name =
+        llvm::formatv("{0}_slab{1}", stringifyRole(role), slabCounts[role]++);
+    StateOp slab = editor.addState(Role::Internal, name,
+                                   RankedTensorType::get({1}, element));
+    bool isScalar = role == Role::StepCount;
+    int64_t size = 0;
+    for (StateOp parameter : family.parameters) {
+      StateOp &member = members[{parameter.getDisplayName(), role}];
+      if (role == Role::Parameter)
+        member = parameter;
+      if (!member)
+        member = editor.addState(role, parameter.getDisplayName(),
+                                 isScalar ? RankedTensorType::get({}, element)
+                                          : parameter.getType().clone(element));
+      member.setSlab(slab.getSymName());
+      member.setStart(size);
+      size += isScalar ? 1
+                       : llvm::alignTo(member.getType().getNumElements(),
+                                       kSlabAlignment);
+    }
+    slab.setType(RankedTensorType::get({size}, element));
+    family.slabs[role] = slab;
+  }
+
+  void useWorkingCopies() {
+    for (func::FuncOp function : editor.getLossFunctions()) {
+      for (ConvertOp convert : function.getOps<ConvertOp>()) {
+        StateOp state = editor.getStateRead(convert.getInput());
+        if (!state || state.getRole() != Role::Parameter)
+          continue;
+        StateOp copy =
+            members.lookup({state.getDisplayName(), Role::WorkingCopy});
+        if (copy && copy.getType() == convert.getType())
+          convert.replaceAllUsesWith(Inserter(convert).read(copy));
+      }
+    }
+  }
+
+  /// Follows the parameters after the user has written to them.
+  void buildRefresh() {
+    Inserter b = Inserter::atEnd(
+        editor.appendFunction(kRefreshProgram, "follow_parameters"));
+    for (auto &[key, family] : families) {
+      Value parameters = b.read(family.slabs[Role::Parameter]);
+      if (StateOp copy = family.slabs[Role::WorkingCopy])
+        b.write(copy, b.convert(parameters, copy.getType().getElementType()));
+      // A master weight that still rounds to its parameter keeps its extra
+      // bits.
+      if (StateOp master = family.slabs[Role::Master]) {
+        Value precise = b.read(master);
+        Value isCurrent =
+            b.compare(Comparison::Eq, b.convert(precise, elementOf(parameters)),
+                      parameters);
+        b.write(master, b.select(isCurrent, precise, b.widen(parameters)));
+      }
+    }
+  }
+
+  StateOp declareHyperparameters(double clipGradNorm) {
+    size_t rows = std::max<size_t>(groups.size(), 1),
+           columns = kHyperparameterNames.size();
+    SmallVector<double> table(rows * columns);
+    for (auto [row, group] : llvm::enumerate(groups))
+      for (auto [column, name] : llvm::enumerate(kHyperparameterNames))
+        if (auto number = group.getAs<FloatAttr>(name))
+          table[row * columns + column] = number.getValueAsDouble();
+    table[static_cast<size_t>(Hyperparameter::MaxGradNorm)] = clipGradNorm;
+    editor.module->setAttr(kHyperparametersAttr,
+                           DenseF64ArrayAttr::get(types.getContext(), table));
+    return editor.getSingleState(
+        Role::Hyperparameters,
+        {static_cast<int64_t>(rows), static_cast<int64_t>(columns)},
+        types.getF64Type());
+  }
+
+  Value buildGradientNorm(Inserter &b) {
+    Value squares = b.constant({}, types.getF64Type(), 0);
+    for (auto &[key, family] : families) {
+      Value gradient = b.read(family.slabs[Role::Gradient]);
+      squares = b.add(squares, b.convert(b.reduceAll(ReduceKind::Sum,
+                                                     b.mul(gradient, gradient)),
+                                         types.getF64Type()));
+    }
+    return b.unary<SqrtOp>(squares);
+  }
+
+  /// Whether the step is applied. A batch with no valid label has a NaN loss,
+  /// but gradients of zero, so the loss counts too.
+  Value buildDecision(Inserter &b, Value norm, bool skipNonfinite) {
+    Value applies = b.integer({}, types.getI1Type(), 1);
+    for (StateOp fault : editor.getStates(Role::IndexFault)) {
+      Value none = b.integer({}, types.getI64Type(),
+                             std::numeric_limits<int64_t>::max());
+      applies = b.both(applies, b.compare(Comparison::Eq, b.read(fault), none));
+    }
+    if (!skipNonfinite)
+      return applies;
+    Value loss =
+        b.read(editor.getSingleState(Role::Loss, {}, types.getF64Type()));
+    return b.both(applies,
+                  b.compare(Comparison::Lt, b.add(b.unary<AbsOp>(loss), norm),
+                            std::numeric_limits<double>::infinity()));
+  }
+
+  void buildFamilyUpdate(Inserter &b, Family &family, int64_t group,
+                         Value table, Value applies, Value clipping) {
+    UpdateRule rule(kind, groups[group]);
+    StateOp master = family.slabs[Role::Master],
+            stepCounts = family.slabs[Role::StepCount];
+    StateOp weights = master ? master : family.slabs[Role::Parameter];
+    UpdateState before = {b.read(weights), {}, {}};
+    for (Role moment : rule.getMoments())
+      before.moments[moment] = b.read(family.slabs[moment]);
+    Value counts = stepCounts ? b.read(stepCounts) : Value();
+    if (counts)
+      before.steps = b.convert(b.reshape(b.slice(counts, 0, 0, 1), {}),
+                               types.getF64Type());
+
+    Value gradient = b.read(family.slabs[Role::Gradient]);
+    if (clipping)
+      gradient = b.mul(gradient, b.convert(clipping, elementOf(gradient)));
+    UpdateState after =
+        buildUpdate(b, rule, before, gradient, [&](Hyperparameter which) {
+          return getHyperparameter(b, table, group, which);
+        });
+
+    for (auto [moment, value] : after.moments)
+      b.write(family.slabs[moment],
+              b.select(applies, value, before.moments[moment]));
+    Value updated = b.select(applies, after.weights, before.weights);
+    b.write(weights, updated);
+    if (StateOp rounded =
+            family.slabs[master ? Role::Parameter : Role::WorkingCopy])
+      b.write(rounded, b.convert(updated, rounded.getType().getElementType()));
+    if (counts)
+      b.write(
+          stepCounts,
+          b.select(applies, b.convert(after.steps, elementOf(counts)), counts));
+  }
+
+  void commitBuffers(Inserter &b, Value applies) {
+    for (StateOp copy : editor.getStates(Role::Internal)) {
+      auto name = copy->getAttrOfType<FlatSymbolRefAttr>(kCommitsToAttr);
+      if (!name)
+        continue;
+      auto buffer = editor.symbols.lookup<StateOp>(name.getAttr());
+      Value staged = b.read(copy);
+      b.write(buffer, b.select(applies, staged, b.read(buffer)));
+    }
+  }
+
+  StepEditor editor;
+  Builder types;
+  StringRef kind;
+  SmallVector<DictionaryAttr> groups;
+  Families families;
+  DenseMap<std::pair<StringRef, Role>, StateOp> members;
+  std::map<Role, unsigned> slabCounts;
+};
+
+struct AddOptimizerPass : quipc::impl::AddOptimizerPassBase<AddOptimizerPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    auto optimizer =
+        getOperation()->getAttrOfType<DictionaryAttr>(kOptimizerAttr);
+    if (!optimizer) {
+      getOperation().emitError() << "the module has no " << kOptimizerAttr;
+      return signalPassFailure();
+    }
+    OptimizerBuilder(getOperation(), optimizer)
+        .build(clipGradNorm, skipNonfinite);
+    getOperation()->removeAttr(kOptimizerAttr);
+  }
+};
+} // namespace

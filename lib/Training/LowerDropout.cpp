@@ -1,0 +1,53 @@
+//===- LowerDropout.cpp - Masks from the counter-based generator ----------===//
+
+#include "quipc/Passes.h"
+#include "quipc/Support/Annotations.h"
+#include "quipc/Support/Manifest.h"
+#include "quipc/Transforms/StepEditor.h"
+
+#include <cmath>
+
+namespace quipc {
+#define GEN_PASS_DEF_LOWERDROPOUTPASS
+#include "quipc/Passes.h.inc"
+} // namespace quipc
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+static Value buildDropout(DropoutOp op, StepEditor &editor) {
+  Inserter b(op);
+  double probability = op.getProbability().convertToDouble();
+  if (probability == 1)
+    return b.mul(op.getInput(), 0.0);
+
+  // The bits are uniform over all of i64.
+  Value bits = StepEditor::buildRandomBits(b, editor.buildRandomKey(b),
+                                           op.getStream(), shapeOf(op));
+  auto threshold = static_cast<int64_t>(std::ldexp(probability - 0.5, 64));
+  Value keeps = b.compare(Comparison::Ge, bits,
+                          b.integer(shapeOf(op), elementOf(bits), threshold));
+  Value wide = b.widen(op.getInput());
+  Value scale =
+      b.select(keeps, b.constantLike(wide, 1 / (1 - probability)), 0.0);
+  return b.convert(b.mul(wide, scale), elementOf(op));
+}
+
+namespace {
+struct LowerDropoutPass : quipc::impl::LowerDropoutPassBase<LowerDropoutPass> {
+  void runOnOperation() override {
+    StepEditor editor(getOperation());
+    for (func::FuncOp function : editor.getLossFunctions()) {
+      for (DropoutOp op :
+           llvm::make_early_inc_range(function.getOps<DropoutOp>())) {
+        op.replaceAllUsesWith(buildDropout(op, editor));
+        op.erase();
+      }
+      if (function.getName() == kTrainFunction &&
+          !function.getOps<RandomBitsOp>().empty())
+        getOperation()->setAttr(kDropoutAttr, UnitAttr::get(&getContext()));
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,135 @@
+//===- Simplify.cpp - Folds index arithmetic and removes needless work ----===//
+
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+#include "quipc/Analysis/Indexing.h"
+#include "quipc/Passes.h"
+#include "quipc/Transforms/StepEditor.h"
+
+namespace quipc {
+#define GEN_PASS_DEF_SIMPLIFYPASS
+#include "quipc/Passes.h.inc"
+} // namespace quipc
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+/// Evenly spaced indices make a slice, whose gradient needs no scatter.
+static Value gatherAsSlice(GatherOp op, LinearValues &linear) {
+  std::optional<IndexExpr> form = linear.getForm(op.getIndices());
+  int64_t dim = op.getDim();
+  if (!form || form->getMin() < 0 ||
+      form->getMax() >= shapeOf(op.getInput())[dim])
+    return {};
+  Inserter builder(op);
+  if (form->isConstant())
+    return builder.broadcast(
+        builder.slice(op.getInput(), dim, form->getConstant(), 1), shapeOf(op));
+  const auto &[digit, step] = form->getTerms().front();
+  if (form->getTerms().size() != 1 || digit.variable != dim || step < 0)
+    return {};
+  return builder.slice(op.getInput(), dim, form->getConstant(),
+                       shapeOf(op)[dim], step);
+}
+
+/// Settles what is known from positions alone, such as a mask that hides
+/// nothing.
+static void foldPositions(func::FuncOp function) {
+  LinearValues linear;
+  for (Operation &op : function.front()) {
+    if (op.getNumResults() != 1 || isa<ConstantOp>(op))
+      continue;
+    Value result = op.getResult(0), replacement;
+    if (std::optional<IndexExpr> form = linear.getForm(result);
+        form && form->isConstant())
+      replacement = Inserter(&op).integer(shapeOf(result), elementOf(result),
+                                          form->getConstant());
+    else if (auto gather = dyn_cast<GatherOp>(op))
+      replacement = gatherAsSlice(gather, linear);
+    if (replacement)
+      result.replaceAllUsesWith(replacement);
+  }
+}
+
+/// A cast goes before a view, so that all views of a weight share one cast, and
+/// a library call can take the view as strides.
+static LogicalResult convertBeforeView(ConvertOp op,
+                                       PatternRewriter &rewriter) {
+  Operation *view = op.getInput().getDefiningOp();
+  if (!isa_and_nonnull<ReshapeOp, TransposeOp, BroadcastOp>(view))
+    return failure();
+  TensorBuilder builder(rewriter, op.getLoc());
+  rewriter.replaceOp(
+      op, builder.applyView(
+              view, builder.convert(view->getOperand(0), elementOf(op))));
+  return success();
+}
+
+/// (a b)' is b' a', which writes a weight's gradient in the weight's layout.
+static LogicalResult transposeProduct(TransposeOp op,
+                                      PatternRewriter &rewriter) {
+  auto product = op.getInput().getDefiningOp<MatmulOp>();
+  ArrayRef<int64_t> permutation = op.getPermutation();
+  bool swapsMatrix = permutation == ArrayRef<int64_t>{1, 0} ||
+                     permutation == ArrayRef<int64_t>{0, 2, 1};
+  if (!product || !product->hasOneUse() || product.getAddend() || !swapsMatrix)
+    return failure();
+  rewriter.setInsertionPoint(product);
+  TensorBuilder builder(rewriter, product.getLoc());
+  Value lhs = builder.transposeMatrix(product.getRhs()),
+        rhs = builder.transposeMatrix(product.getLhs());
+  rewriter.replaceOp(op, builder.matmul(lhs, rhs, {}, elementOf(op)));
+  return success();
+}
+
+/// A scatter adds to its input anyway, and so does a product, to a running
+/// total.
+static LogicalResult absorbAddend(AddOp op, PatternRewriter &rewriter) {
+  for (auto [term, other] :
+       {std::pair(op.getLhs(), op.getRhs()), {op.getRhs(), op.getLhs()}}) {
+    if (!term.hasOneUse())
+      continue;
+    TensorBuilder builder(rewriter, term.getLoc());
+    if (auto scatter = term.getDefiningOp<ScatterAddOp>()) {
+      rewriter.replaceOp(
+          op, builder.scatterAdd(builder.add(scatter.getInput(), other),
+                                 scatter.getIndices(), scatter.getUpdates(),
+                                 scatter.getDim()));
+      return success();
+    }
+    auto product = term.getDefiningOp<MatmulOp>();
+    auto earlier = other.getDefiningOp<MatmulOp>();
+    bool isTotal = other.getDefiningOp<ReadOp>() ||
+                   (earlier && earlier.getAddend() &&
+                    earlier.getAddend().getDefiningOp<ReadOp>());
+    if (product && !product.getAddend() && isTotal && !isHalf(elementOf(op))) {
+      rewriter.replaceOp(op, builder.matmul(product.getLhs(), product.getRhs(),
+                                            other, elementOf(op)));
+      return success();
+    }
+  }
+  return failure();
+}
+
+namespace {
+struct SimplifyPass : quipc::impl::SimplifyPassBase<SimplifyPass> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    foldPositions(function);
+    eraseDeadOps(function);
+
+    RewritePatternSet patterns(&getContext());
+    patterns.add(convertBeforeView).add(transposeProduct).add(absorbAddend);
+    if (failed(applyPatternsGreedily(
+            function, std::move(patterns),
+            GreedyRewriteConfig().setUseTopDownTraversal())))
+      return signalPassFailure();
+
+    IRRewriter rewriter(&getContext());
+    DominanceInfo dominance(function);
+    eliminateCommonSubExpressions(rewriter, dominance, function);
+  }
+};
+} // namespace

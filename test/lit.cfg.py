@@ -1,0 +1,20 @@
+"""Configures lit. Run it as `lit build/test`."""
+
+import os
+import sys
+
+import lit.formats
+
+# lit defines `config` before it runs this file.
+config = globals()["config"]
+
+config.name = "quipc"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir", ".test", ".py"]
+config.excludes = ["Inputs", "lit.cfg.py", "python", "runtime"]
+config.test_source_root = os.path.dirname(__file__)
+config.substitutions.append(("%python", sys.executable))
+config.environment["PATH"] = os.pathsep.join([*config.tool_folders, os.environ["PATH"]])
+config.environment["QUIPC_CACHE_DIR"] = os.path.join(config.test_exec_root, "cache")
+config.environment["LD_LIBRARY_PATH"] = config.cuda_libraries
+config.environment["PYTHONDONTWRITEBYTECODE"] = "1"
