@@ -1,7 +1,7 @@
 """Runs many small functions as one model, since each compile takes seconds.
 
 A case is a function whose argument names choose its tensors from PARAMETERS and BATCH. The loss is the sum of every
-result times a trainable probe, so the probe's gradient is the result itself, and a failure can name its case.
+result times a trainable probe, so the probe's gradient shows the result, and a failure can name its case.
 """
 
 import copy
@@ -54,7 +54,8 @@ class Case(nn.Module):
 
     def forward(self, batch):
         results = _results(self.function, {**batch, **self.inputs})
-        return sum((result * probe).sum() for result, probe in zip(results, self.probes, strict=True))
+        # A gradient that is only a cast of a 16-bit result would skip that result's rounding.
+        return 2 * sum((result * probe).sum() for result, probe in zip(results, self.probes, strict=True))
 
 
 def _loss(model, batch):
