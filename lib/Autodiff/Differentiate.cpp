@@ -24,11 +24,12 @@ static Value widenAtSource(Value gradient, Inserter &b) {
       convert && isFloat(convert.getInput()) && !elementOf(convert).isF64())
     return b.convert(widenAtSource(convert.getInput(), b),
                      b.builder.getF32Type());
-  if (!isHalf(elementOf(gradient)) || gradient.hasNUsesOrMore(2))
+  if (elementOf(gradient).isF64() || gradient.hasNUsesOrMore(2))
     return b.widen(gradient);
 
   Inserter here(op);
-  if (auto product = dyn_cast<MatmulOp>(op); product && !product.getAddend())
+  if (auto product = dyn_cast<MatmulOp>(op);
+      product && !product.getAddend() && isHalf(elementOf(product)))
     return here.matmul(product.getLhs(), product.getRhs(), {},
                        b.builder.getF32Type());
   if (isa<ReshapeOp, TransposeOp>(op))

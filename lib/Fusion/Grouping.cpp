@@ -41,13 +41,16 @@ struct Node {
   std::optional<ReductionDomain> reduction;
   SmallVector<Read> reads;
   Cluster *cluster = nullptr;
-  SmallVector<Node *> readers;
 };
 
 struct Cluster {
   SmallVector<Node *> nodes;
   std::optional<KernelDomain> domain;
+  SmallVector<Node *> readers;
   bool canJoin = false;
+  /// Whether it waits for a library call. Work that does not, such as counting
+  /// labels, stays apart, so that it holds up no kernel that needs it.
+  bool isLate = false;
   size_t place = 0;
 };
 
@@ -66,22 +69,42 @@ public:
     node.cluster = &cluster;
     order.push_back(&cluster);
     describe(node, cluster);
+    cluster.isLate = isLibraryCall(op) ||
+                     llvm::any_of(node.reads, [&](const Node::Read &read) {
+                       return getNode(read.root)->cluster->isLate;
+                     });
 
-    for (Node *other : findCandidates(node))
-      tryJoining(*other->cluster, *node.cluster);
-    for (const Node::Read &read : node.reads)
-      if (Node *producer = getNode(read.root);
-          producer->readers.empty() || producer->readers.back() != &node)
-        producer->readers.push_back(&node);
+    for (Value input : getInputsBySize(cluster))
+      tryJoining(*getNode(input)->cluster, *node.cluster);
+  }
+
+  /// Comes second: a value that stays inside its reader's kernel saves more
+  /// than a shared read does.
+  void joinSiblings() {
+    for (Node &node : nodes) {
+      if (node.cluster->nodes.back() != &node)
+        continue;
+      for (Value input : getInputsBySize(*node.cluster)) {
+        // Sharing a small input is no reason to hold two large results at once.
+        if (8 * sizeOf(input) < node.size)
+          continue;
+        SmallVector<Node *> &siblings = getNode(input)->cluster->readers;
+        for (Node *sibling :
+             llvm::reverse(ArrayRef(siblings).take_back(kSiblingsTried)))
+          tryJoining(*sibling->cluster, *node.cluster);
+        siblings.push_back(&node);
+      }
+    }
   }
 
   std::vector<Group> takeGroups() {
     std::vector<Group> groups;
     for (Cluster *cluster : order)
-      groups.push_back(
-          {llvm::map_to_vector(cluster->nodes,
-                               [](Node *node) { return node->op; }),
-           getInputs(cluster->nodes), cluster->domain});
+      if (cluster)
+        groups.push_back(
+            {llvm::map_to_vector(cluster->nodes,
+                                 [](Node *node) { return node->op; }),
+             getInputs(cluster->nodes), cluster->domain});
     return groups;
   }
 
@@ -158,25 +181,15 @@ private:
     }
   }
 
-  /// Producers, the largest first, and then recent readers of the same kernels.
-  SetVector<Node *> findCandidates(Node &node) const {
-    SmallVector<Value> inputs = llvm::to_vector(getInputs({&node}));
-    llvm::sort(inputs, [&](Value lhs, Value rhs) {
-      return std::pair(bytesOf(lhs), getNode(lhs)->number) >
-             std::pair(bytesOf(rhs), getNode(rhs)->number);
-    });
-    SetVector<Node *> candidates;
-    for (Value input : inputs)
-      candidates.insert(getNode(input));
-    for (Value input : inputs)
-      for (Node *producer : getNode(input)->cluster->nodes)
-        for (Node *sibling : llvm::reverse(
-                 ArrayRef(producer->readers).take_back(kSiblingsTried)))
-          // Sharing a small input is no reason to hold two large results at
-          // once.
-          if (sibling->size == node.size && 8 * sizeOf(input) >= node.size)
-            candidates.insert(sibling);
-    return candidates;
+  SmallVector<Value> getInputsBySize(const Cluster &cluster) const {
+    SmallVector<Value> inputs = getInputs(cluster.nodes).takeVector();
+    auto getKey = [&](Value input) {
+      return std::tuple(bytesOf(input), getNode(input)->number,
+                        cast<OpResult>(input).getResultNumber());
+    };
+    llvm::sort(inputs,
+               [&](Value lhs, Value rhs) { return getKey(lhs) > getKey(rhs); });
+    return inputs;
   }
 
   SetVector<Value> getInputs(ArrayRef<Node *> members) const {
@@ -272,7 +285,7 @@ private:
     Cluster &early = one.place < other.place ? one : other,
             &late = one.place < other.place ? other : one;
     if (&one == &other || !one.canJoin || !other.canJoin ||
-        late.place - early.place > kMostDistance)
+        one.isLate != other.isLate || late.place - early.place > kMostDistance)
       return;
     SmallVector<Node *> members = early.nodes;
     members.append(late.nodes);
@@ -290,23 +303,26 @@ private:
     early.domain = domain;
     for (Node *node : members)
       node->cluster = &early;
-    size_t first = early.place;
-    SmallVector<Cluster *> tail(ArrayRef(order).drop_front(first));
-    order.resize(first);
+    size_t place = early.place, last = late.place;
+    SmallVector<Cluster *> window(ArrayRef(order).slice(place, last - place));
     for (bool goesFirst : {true, false}) {
-      for (Cluster *cluster : tail) {
-        if (cluster == &late || needed.contains(cluster) != goesFirst)
+      for (Cluster *cluster : window) {
+        if (!cluster || needed.contains(cluster) != goesFirst)
           continue;
-        cluster->place = order.size();
-        order.push_back(cluster);
+        cluster->place = place;
+        order[place++] = cluster;
       }
     }
+    std::fill(&order[place], &order[last] + 1, nullptr);
+    while (!order.back())
+      order.pop_back();
   }
 
   const DenseSet<Value> &roots;
   std::deque<Node> nodes;
   std::deque<Cluster> clusters;
   DenseMap<Operation *, Node *> nodeOf;
+  /// Null where a cluster has joined another.
   std::vector<Cluster *> order;
   unsigned dataVariables = 0;
 };
@@ -318,5 +334,6 @@ std::vector<Group> quipc::groupRoots(func::FuncOp function,
   for (Operation &op : function.front())
     if (op.getNumResults() > 0 && roots.contains(op.getResult(0)))
       grouper.add(&op);
+  grouper.joinSiblings();
   return grouper.takeGroups();
 }

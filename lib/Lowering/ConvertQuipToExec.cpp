@@ -18,10 +18,11 @@ using namespace quipc::quip;
 
 // The libraries choose their algorithms at load, among those that fit these.
 
-/// Room to split the inner dimension 16 ways, which only small results need.
+/// Room to split a long inner dimension, which only small results need.
 static int64_t getWorkspaceBytes(MatmulOp op) {
-  return std::min<int64_t>(16 * sizeof(float) * sizeOf(op), 16 << 20) +
-         (64 << 10);
+  int64_t splits = std::min<int64_t>(shapeOf(op.getLhs()).back() / 512 * 4, 32);
+  return std::min<int64_t>(splits * sizeof(float) * sizeOf(op), 16 << 20) +
+         4096;
 }
 
 static int64_t getWorkspaceBytes(FusedAttentionOp, bool) { return 4096; }

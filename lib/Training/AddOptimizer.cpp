@@ -234,7 +234,8 @@ private:
     StateOp master = family.slabs[Role::Master],
             stepCounts = family.slabs[Role::StepCount];
     StateOp weights = master ? master : family.slabs[Role::Parameter];
-    UpdateState before = {b.read(weights), {}, {}};
+    UpdateState before = {
+        b.read(weights), {}, b.integer({}, types.getI1Type(), 1), {}};
     for (Role moment : rule.getMoments())
       before.moments[moment] = b.read(family.slabs[moment]);
     Value counts = stepCounts ? b.read(stepCounts) : Value();
@@ -259,9 +260,9 @@ private:
             family.slabs[master ? Role::Parameter : Role::WorkingCopy])
       b.write(rounded, b.convert(updated, rounded.getType().getElementType()));
     if (counts)
-      b.write(
-          stepCounts,
-          b.select(applies, b.convert(after.steps, elementOf(counts)), counts));
+      b.write(stepCounts,
+              b.add(counts, b.convert(b.both(applies, after.isCounted),
+                                      elementOf(counts))));
   }
 
   void commitBuffers(Inserter &b, Value applies) {

@@ -57,7 +57,7 @@ static Value applyMomentum(TensorBuilder &b, const UpdateRule &rule,
   Value next =
       b.select(b.compare(Comparison::Eq, state.steps, 0.0), gradient, blended);
   buffer = b.select(isOn, next, buffer);
-  state.steps = b.add(state.steps, b.convert(isOn, elementOf(state.steps)));
+  state.isCounted = isOn;
   return b.select(
       isOn, rule.nesterov ? b.add(gradient, scale(b, next, momentum)) : next,
       gradient);
@@ -68,9 +68,9 @@ static Value applyAdam(TensorBuilder &b, const UpdateRule &rule,
                        UpdateState &state, Value gradient,
                        function_ref<Value(Hyperparameter)> get) {
   Value beta1 = get(Beta1), beta2 = get(Beta2);
-  state.steps = b.add(state.steps, 1.0);
+  Value steps = b.add(state.steps, 1.0);
   auto getCorrection = [&](Value beta) {
-    return b.div(1.0, b.sub(1.0, b.binary<PowOp>(beta, state.steps)));
+    return b.div(1.0, b.sub(1.0, b.binary<PowOp>(beta, steps)));
   };
   Value firstCorrection = getCorrection(beta1),
         secondCorrection = b.unary<SqrtOp>(getCorrection(beta2));

@@ -37,9 +37,11 @@ struct UpdateRule {
   bool isAdam, hasMomentum, nesterov, amsgrad, maximize, decouplesDecay;
 };
 
-/// What an update changes. The tensors have one type; `steps` is an f64 scalar.
+/// What an update changes. The weights and moments have one type.
 struct UpdateState {
-  mlir::Value weights, steps;
+  mlir::Value weights;
+  /// Scalars: the steps counted so far as f64, and whether this one is.
+  mlir::Value steps, isCounted;
   std::map<quip::Role, mlir::Value> moments;
 };
 
