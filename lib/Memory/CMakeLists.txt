@@ -1,2 +1,3 @@
-quipc_compiler_library(QuipcMemory OrderHazards.cpp PackBuffers.cpp VerifyRaces.cpp
+quipc_compiler_library(QuipcMemory
+  OrderHazards.cpp PackBuffers.cpp Packing.cpp Resting.cpp VerifyRaces.cpp
   LINK ExecDialect QuipcPassBase)

@@ -6,9 +6,9 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "RangeSet.h"
 #include "dialects/Exec/ExecOps.h"
 #include "quipc/Passes.h"
-#include "llvm/ADT/BitVector.h"
 
 #include <map>
 #include <set>
@@ -68,7 +68,8 @@ struct OrderHazardsPass : quipc::impl::OrderHazardsPassBase<OrderHazardsPass> {
   void runOnOperation() override {
     History history;
     SmallVector<Value> tokens;
-    std::vector<llvm::BitVector> ancestors;
+    // A command follows nearly all that came before it, so these stay small.
+    std::vector<RangeSet<int32_t>> ancestors;
     for (qexec::CommandOpInterface command :
          getOperation().getOps<qexec::CommandOpInterface>()) {
       unsigned number = tokens.size();
@@ -84,15 +85,15 @@ struct OrderHazardsPass : quipc::impl::OrderHazardsPassBase<OrderHazardsPass> {
 
       // Latest first, so that an edge which another implies is seen to be
       // implied.
-      llvm::BitVector &reached = ancestors.emplace_back(number);
+      RangeSet<int32_t> &reached = ancestors.emplace_back();
       SmallVector<Value> after;
       for (unsigned earlier : conflicts) {
-        if (reached.test(earlier))
+        if (reached.contains(earlier))
           continue;
-        reached |= ancestors[earlier];
-        reached.set(earlier);
+        reached.insert(ancestors[earlier]);
         after.push_back(tokens[earlier]);
       }
+      reached.insert(number, number + 1);
       command.getAfterMutable().assign(after);
       tokens.push_back(command->getResult(0));
     }

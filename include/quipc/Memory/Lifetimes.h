@@ -1,7 +1,7 @@
 //===- Lifetimes.h - When each buffer is in use -----------------*- C++ -*-===//
 
-#ifndef QUIPC_LIB_MEMORY_LIFETIMES_H
-#define QUIPC_LIB_MEMORY_LIFETIMES_H
+#ifndef QUIPC_MEMORY_LIFETIMES_H
+#define QUIPC_MEMORY_LIFETIMES_H
 
 #include "dialects/Exec/ExecOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -11,10 +11,6 @@ namespace quipc {
 
 /// The numbers of the first and the last command that touch a buffer.
 struct Lifetime {
-  bool meets(Lifetime other) const {
-    return first <= other.last && other.first <= last;
-  }
-
   int64_t first, last;
 };
 
@@ -35,4 +31,4 @@ computeLifetimes(mlir::func::FuncOp program) {
 
 } // namespace quipc
 
-#endif // QUIPC_LIB_MEMORY_LIFETIMES_H
+#endif // QUIPC_MEMORY_LIFETIMES_H
