@@ -36,21 +36,18 @@ void requireStateWithin(const Image &image, const Image &other) {
   }
 }
 
-void keepStateAndArena(Image &image, const Image &previous) {
+void keepState(Image &image, const Image &previous) {
   requireStateWithin(image, previous);
   requireStateWithin(previous, image);
   for (size_t index = 0; index < image.segments.size(); ++index) {
     const fb::SegmentT &wanted = *image.artifact->segments[index];
     for (size_t old = 0; old < previous.segments.size(); ++old) {
       const fb::SegmentT &held = *previous.artifact->segments[old];
-      if (held.kind != wanted.kind)
+      if (held.kind != wanted.kind || held.kind != fb::SegmentKind::State)
         continue;
-      bool isState = held.kind == fb::SegmentKind::State;
-      requireArgument(!isState || held.bytes == wanted.bytes,
+      requireArgument(held.bytes == wanted.bytes,
                       "cannot reload: the artifacts' state differs in size");
-      if (isState ||
-          (held.kind == fb::SegmentKind::Arena && held.bytes >= wanted.bytes))
-        image.segments[index] = previous.segments[old];
+      image.segments[index] = previous.segments[old];
     }
   }
 }
@@ -101,16 +98,27 @@ Image placeSegments(std::shared_ptr<const fb::ArtifactT> artifact,
   Image image{std::move(artifact), {}};
   image.segments.resize(image.artifact->segments.size());
   if (previous) {
-    keepStateAndArena(image, *previous);
+    keepState(image, *previous);
     keepModuleTensors(image, *previous);
   }
   if (lent)
     borrow(image, lent, backend);
+  return image;
+}
+
+void releaseScratch(Image &image) {
+  for (size_t index = 0; index < image.segments.size(); ++index) {
+    fb::SegmentKind kind = image.artifact->segments[index]->kind;
+    if (kind != fb::SegmentKind::State && kind != fb::SegmentKind::Module)
+      image.segments[index].reset();
+  }
+}
+
+void allocateMissing(Image &image, Backend &backend) {
   for (size_t index = 0; index < image.segments.size(); ++index)
     if (!image.segments[index])
       image.segments[index] =
           backend.allocate(image.artifact->segments[index]->bytes);
-  return image;
 }
 
 } // namespace quipc::runtime

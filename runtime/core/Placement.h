@@ -5,10 +5,15 @@
 
 namespace quipc::runtime {
 
-/// Finds memory for each segment: kept from `previous`, which is null for a new
-/// trainer, or else lent by the caller, or else allocated.
+/// Gives segments the memory that exists already: kept from `previous`, which
+/// is null for a new trainer, or else lent by the caller.
 Image placeSegments(std::shared_ptr<const fb::ArtifactT> artifact,
                     void *const *lent, const Image *previous, Backend &backend);
+
+/// Lets go of the segments that a refresh and a run fill anew.
+void releaseScratch(Image &image);
+
+void allocateMissing(Image &image, Backend &backend);
 
 } // namespace quipc::runtime
 

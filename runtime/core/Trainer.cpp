@@ -22,10 +22,16 @@ void Trainer::reload(std::shared_ptr<const fb::ArtifactT> artifact,
   requireArgument(
       artifact->hyperparameters.size() == hyperparameters.size(),
       "cannot reload: the artifact has another number of parameter groups");
-  install(placeSegments(std::move(artifact), lent, &image, *backend));
+  Image next = placeSegments(std::move(artifact), lent, &image, *backend);
+  // A device that the plan fills has no room for two arenas.
+  needsRefresh = true;
+  executable.reset();
+  releaseScratch(image);
+  install(std::move(next));
 }
 
 void Trainer::install(Image next) {
+  allocateMissing(next, *backend);
   std::vector<const fb::TensorT *> nextInputs;
   std::byte *nextHyperparameters = nullptr;
   for (const auto &tensor : next.artifact->tensors) {
@@ -67,6 +73,8 @@ std::optional<size_t> Trainer::findProgram(std::string_view name) const {
 
 void Trainer::refresh(void *stream) {
   needsRefresh = true;
+  if (!executable)
+    install(image);
   if (std::optional<size_t> program = findProgram(refreshProgram)) {
     std::vector<std::byte> status = faultlessStatus(image);
     Transfer reset{image.segment(fb::SegmentKind::Status).data(), status.data(),

@@ -36,6 +36,7 @@ private:
   int device;
   std::unique_ptr<Backend> backend;
   Image image;
+  /// Null from a failed reload until the next refresh.
   std::unique_ptr<Executable> executable;
   bool needsRefresh = true;
 

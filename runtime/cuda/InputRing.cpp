@@ -37,7 +37,7 @@ void InputRing::enqueue(std::span<const Transfer> inputs, cudaStream_t stream) {
 void InputRing::enqueueFromHost(std::span<const Transfer> inputs,
                                 cudaStream_t stream) {
   Slot &slot = slots[next++ % slots.size()];
-  check(cudaEventSynchronize(slot.uploaded.get()), action);
+  check(waitFor(slot.uploaded.get()), action);
   size_t begin = SIZE_MAX, end = 0;
   for (const Transfer &input : inputs) {
     if (input.fromDevice)

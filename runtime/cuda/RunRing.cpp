@@ -37,7 +37,7 @@ public:
   cudaError_t harvest() {
     std::scoped_lock lock(mutex);
     if (finished) {
-      outcome = cudaEventSynchronize(finished);
+      outcome = waitFor(finished);
       std::ranges::copy(pinned, status.begin());
       finished = nullptr;
     }

@@ -28,6 +28,11 @@ Event createEvent() {
   return Event(event);
 }
 
+cudaError_t waitFor(cudaEvent_t event) {
+  cudaError_t state = cudaEventQuery(event);
+  return state == cudaErrorNotReady ? cudaEventSynchronize(event) : state;
+}
+
 PinnedMemory allocatePinned(size_t bytes) {
   void *data = nullptr;
   check(cudaMallocHost(&data, std::max<size_t>(bytes, 1)), "allocate ", bytes,

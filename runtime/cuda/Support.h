@@ -55,6 +55,8 @@ private:
 /// Independent of the legacy default stream.
 Stream createStream();
 Event createEvent();
+/// Makes no blocking call if the event has already happened.
+cudaError_t waitFor(cudaEvent_t event);
 PinnedMemory allocatePinned(size_t bytes);
 /// Uninitialized memory on the current device.
 Memory allocateOnDevice(size_t bytes);

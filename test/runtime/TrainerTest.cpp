@@ -200,7 +200,7 @@ TEST_F(TrainerTest, ReloadKeepsStateHyperparametersAndModuleTensors) {
   EXPECT_EQ(wait(before).loss, 40);
 }
 
-TEST_F(TrainerTest, AFailedReloadChangesNothing) {
+TEST_F(TrainerTest, AFailedReloadKeepsTheTrainer) {
   step();
   model.tensors[Weight]->name = "other";
   EXPECT_TRUE(refused(tryReload(), "state differs at Parameter 'other'"));
@@ -213,6 +213,11 @@ TEST_F(TrainerTest, AFailedReloadChangesNothing) {
   model = modelArtifact();
   model.kernels[1]->symbol = "absent";
   EXPECT_TRUE(failed(tryReload(), QUIPC_INVALID_ARTIFACT, "kernel 'absent'"));
+  model = modelArtifact();
+  model.segments[Arena]->bytes = uint64_t{1} << 60;
+  EXPECT_TRUE(failed(tryReload(), QUIPC_OUT_OF_MEMORY, "bytes"));
+  EXPECT_TRUE(refused(tryRun("step", &input, 1), "quipc_trainer_refresh"));
+  succeed(quipc_trainer_refresh(trainer.get(), nullptr));
   EXPECT_EQ(step(), 2);
 }
 

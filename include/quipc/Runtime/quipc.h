@@ -117,8 +117,9 @@ QUIPC_API quipc_status quipc_trainer_create(const quipc_artifact *artifact,
 
 /* Switches to an artifact of the same model and optimizer with more programs.
  * State, hyperparameters and module tensors of the same name stay where they
- * are; `lent` serves new module tensors. On failure the trainer is unchanged.
- * Call quipc_trainer_refresh afterwards. */
+ * are; `lent` serves new module tensors. All other memory is freed before its
+ * replacement is allocated. On failure the trainer keeps its artifact and its
+ * state. Either way, call quipc_trainer_refresh afterwards. */
 QUIPC_API quipc_status quipc_trainer_reload(quipc_trainer *trainer,
                                             const quipc_artifact *artifact,
                                             void *const *lent);
