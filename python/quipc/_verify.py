@@ -21,6 +21,8 @@ _FP32_ROUNDING = 2.0**-24
 _SMALL_TENSOR = 64
 # Relative to the whole gradient: far above f64's noise and far below fp32's.
 _ZERO_IN_F64 = 1e-12
+# Beyond this PyTorch's fp32 rounding is no explanation, so an f64 run is not worth its time and memory.
+_LARGEST_FP32_NOISE = 1e-2
 
 
 def _norm(tensor: torch.Tensor) -> float:
@@ -77,8 +79,8 @@ def compare(
         small_floor = (_ERROR_FACTOR * typical, "twice PyTorch's median 16-bit error, as the tensor is small")
 
     @functools.cache
-    def sizes_in_f64() -> dict[str, float]:
-        return {name: _norm(gradient) for name, gradient in reference.run(torch.float64).gradients.items()}
+    def gradients_in_f64() -> dict[str, torch.Tensor]:
+        return reference.run(torch.float64).gradients
 
     comparisons = {}
     for name, distance in distances(gradients).items():
@@ -86,8 +88,12 @@ def compare(
         comparison = _judge(
             name, _ratio(distance, sizes[name]), own_errors.get(name), small_floor if is_small else None
         )
+        if not is_narrow and _FP32_TOLERANCE < comparison.error <= _LARGEST_FP32_NOISE:
+            exact = gradients_in_f64().get(name)
+            error = _ratio(_distance(gradients.get(name), exact), _distance(None, exact))
+            comparison = Comparison(name, error, _FP32_TOLERANCE, "the fp32 limit, against PyTorch in f64")
         may_be_noise = not comparison.passed and sizes[name] <= _FP32_TOLERANCE * total
-        if may_be_noise and sizes_in_f64().get(name, 0.0) <= _ZERO_IN_F64 * total:
+        if may_be_noise and _distance(None, gradients_in_f64().get(name)) <= _ZERO_IN_F64 * total:
             rounding = _BF16_ROUNDING if is_narrow else _FP32_ROUNDING
             tolerance = max(rounding, _ERROR_FACTOR * _ratio(sizes[name], total))
             rule = "mathematically zero, so measured against the whole gradient"

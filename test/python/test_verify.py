@@ -64,6 +64,20 @@ def test_a_mathematically_zero_gradient_passes_but_a_tiny_wrong_one_does_not(dev
         trainer.verify(batch)
 
 
+def test_f64_decides_when_pytorchs_own_fp32_is_off(device):
+    shift = 0.0
+
+    def loss_fn(model, batch):
+        return F.cross_entropy(model[4:](model[:4](batch[0]) + shift - shift), batch[1])
+
+    model, batch = tiny.mlp(), tiny.samples()
+    trainer = eager.compile_step(model, loss_fn, batch, device)
+    shift = 2.0**13  # changes no value, but makes the reference round its activations
+    comparison = trainer.verify(batch).gradients["4.weight"]
+    assert "f64" in comparison.rule
+    assert comparison.error < 1e-5
+
+
 def test_the_reference_ignores_the_users_reduced_precision_settings(device):
     model, batch = tiny.mlp(), tiny.samples(256)
     trainer = eager.compile_step(model, tiny.class_loss, batch, device)
