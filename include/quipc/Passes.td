@@ -70,6 +70,11 @@ def SelectAttentionPass : ModulePass<"quip-select-attention"> {
   ];
 }
 
+def ChunkHeadPass : ModulePass<"quip-chunk-head"> {
+  let summary = "Computes large logits and their loss a few rows at a time";
+  let options = [Option<"chunkBytes", "chunk-bytes", "int64_t", "0", "The most bytes of logits in a chunk">];
+}
+
 def DecomposePass : FunctionPass<"quip-decompose"> {
   let summary = "Rewrites composite ops as primitives";
 }
@@ -84,6 +89,19 @@ def HoistInvariantsPass : ModulePass<"quip-hoist-invariants"> {
 
 def SplitReductionsPass : FunctionPass<"quip-split-reductions"> {
   let summary = "Splits long reductions in two, so that they fill the device";
+}
+
+def ChooseRootsPass : FunctionPass<"quip-choose-roots"> {
+  let summary = "Marks the values that are computed once instead of at each use";
+}
+
+def SchedulePass : ModulePass<"quip-schedule"> {
+  let summary = "Orders the roots so that values die early";
+}
+
+def RematerializePass : ModulePass<"quip-rematerialize"> {
+  let summary = "Computes roots again instead of keeping them, the cheapest first";
+  let options = [Option<"liveBytes", "live-bytes", "int64_t", "0", "The most bytes of temporaries to keep at once">];
 }
 
 def FusePass : FunctionPass<"quip-fuse"> {

@@ -110,6 +110,16 @@ Value quipc::stripReshapes(Value value) {
   return value;
 }
 
+Value quipc::getAccumulator(Value result) {
+  if (auto scatter = result.getDefiningOp<ScatterAddOp>())
+    return scatter.getInput();
+  auto product = result.getDefiningOp<MatmulOp>();
+  Value addend = product ? product.getAddend() : Value();
+  return addend && addend.hasOneUse() && addend.getDefiningOp<MatmulOp>()
+             ? addend
+             : Value();
+}
+
 ReductionDomain::ReductionDomain(ReduceOp op) {
   ArrayRef<int64_t> input = shapeOf(op.getInput()), result = shapeOf(op);
   int64_t lastReduced = -1;

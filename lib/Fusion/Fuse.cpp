@@ -49,14 +49,18 @@ namespace {
 struct FusePass : quipc::impl::FusePassBase<FusePass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
-    eraseDeadOps(function);
-    std::vector<Group> groups = groupRoots(function, chooseRoots(function));
+    std::vector<Group> groups = groupRoots(function);
     SmallVector<WriteOp> writes = llvm::to_vector(function.getOps<WriteOp>());
     DenseSet<Value> stored;
     for (const Group &group : groups)
       stored.insert_range(group.inputs);
     for (WriteOp write : writes)
       stored.insert(stripReshapes(write.getValue()));
+
+    for (Operation &op : function.front()) {
+      op.removeDiscardableAttr(kRootAttr);
+      op.removeDiscardableAttr(kRecomputedAttr);
+    }
 
     // Build the function anew at its end. The old ops are then dead.
     Inserter b = Inserter::atEnd(function);

@@ -8,6 +8,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Grouping.h"
+#include "Roots.h"
 #include "quipc/Analysis/Indexing.h"
 
 #include <deque>
@@ -51,13 +52,13 @@ struct Cluster {
   /// Whether it waits for a library call. Work that does not, such as counting
   /// labels, stays apart, so that it holds up no kernel that needs it.
   bool isLate = false;
+  /// The `quip.recomputed` of its first node.
+  Attribute recomputation;
   size_t place = 0;
 };
 
 class Grouper {
 public:
-  explicit Grouper(const DenseSet<Value> &roots) : roots(roots) {}
-
   void add(Operation *op) {
     Node &node = nodes.emplace_back();
     node.op = op;
@@ -69,6 +70,7 @@ public:
     node.cluster = &cluster;
     order.push_back(&cluster);
     describe(node, cluster);
+    cluster.recomputation = op->getAttr(kRecomputedAttr);
     cluster.isLate = isLibraryCall(op) ||
                      llvm::any_of(node.reads, [&](const Node::Read &read) {
                        return getNode(read.root)->cluster->isLate;
@@ -159,7 +161,7 @@ private:
     IndexExpr position = linearize(index, shapeOf(value));
     if (!visited[value].insert(position).second)
       return;
-    if (roots.contains(value))
+    if (isRoot(value.getDefiningOp()))
       node.reads.push_back({value, position});
     else
       findOperandReads(node, value.getDefiningOp(), index, visited);
@@ -299,6 +301,14 @@ private:
     if (!domain || !findBetween(early, late, needed))
       return;
 
+    // Moving a recomputation towards the original would undo what it saves.
+    auto mustStay = [&](const Cluster *moved) {
+      return moved->recomputation &&
+             moved->recomputation != early.recomputation;
+    };
+    if (mustStay(&late) || llvm::any_of(needed, mustStay))
+      return;
+
     early.nodes = members;
     early.domain = domain;
     for (Node *node : members)
@@ -318,7 +328,6 @@ private:
       order.pop_back();
   }
 
-  const DenseSet<Value> &roots;
   std::deque<Node> nodes;
   std::deque<Cluster> clusters;
   DenseMap<Operation *, Node *> nodeOf;
@@ -328,11 +337,10 @@ private:
 };
 } // namespace
 
-std::vector<Group> quipc::groupRoots(func::FuncOp function,
-                                     const DenseSet<Value> &roots) {
-  Grouper grouper(roots);
+std::vector<Group> quipc::groupRoots(func::FuncOp function) {
+  Grouper grouper;
   for (Operation &op : function.front())
-    if (op.getNumResults() > 0 && roots.contains(op.getResult(0)))
+    if (isRoot(&op))
       grouper.add(&op);
   grouper.joinSiblings();
   return grouper.takeGroups();

@@ -25,8 +25,7 @@ struct Group {
 };
 
 /// Gives the groups in an order in which they can run.
-std::vector<Group> groupRoots(mlir::func::FuncOp function,
-                              const llvm::DenseSet<mlir::Value> &roots);
+std::vector<Group> groupRoots(mlir::func::FuncOp function);
 
 } // namespace quipc
 

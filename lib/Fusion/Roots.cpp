@@ -1,205 +1,52 @@
-//===- Roots.cpp - Which values get memory --------------------------------===//
+//===- Roots.cpp - The ops whose values are computed once -----------------===//
 
 #include "Roots.h"
-#include "quipc/Analysis/Indexing.h"
-#include "quipc/Transforms/StepEditor.h"
 
 using namespace mlir;
 using namespace quipc;
-using namespace quipc::quip;
 
-/// Costs are roughly instructions per element.
-static constexpr int64_t kCostOfFunction = 8, kMostRepeatedCost = 48,
-                         kMostCost = 128;
-static constexpr size_t kMostReads = 12;
-
-static int64_t getCost(Operation *op) {
-  if (isView(op) || isa<ConstantOp>(op))
-    return 0;
-  return isa<DivOp, PowOp, ExpOp, Expm1Op, LogOp, Log1pOp, SqrtOp, RsqrtOp,
-             SinOp, CosOp, TanhOp, SigmoidOp, ErfOp, RandomBitsOp>(op)
-             ? kCostOfFunction
-             : 1;
-}
-
-/// The value of which `value` is a rearrangement or a widening.
-static Value findSmallestForm(Value value, const DenseSet<Value> &roots) {
-  while (!roots.contains(value)) {
-    Operation *op = value.getDefiningOp();
-    bool widens =
-        isa<ConvertOp>(op) && bytesOf(op->getOperand(0)) < bytesOf(value);
-    if (!widens && !isa<ReshapeOp, TransposeOp, BroadcastOp>(op))
-      break;
-    value = op->getOperand(0);
-  }
-  return value;
-}
-
-namespace {
-/// What it takes to compute a value from roots.
-struct Recipe {
-  int64_t getCost() const {
-    return llvm::sum_of(llvm::map_range(ops, ::getCost));
-  }
-  int64_t getBytes() const {
-    return llvm::sum_of(llvm::make_second_range(bytesRead));
-  }
-
-  llvm::SmallPtrSet<Operation *, 4> ops;
-  llvm::SmallDenseMap<Value, int64_t> bytesRead;
-};
-
-class RootChooser {
-public:
-  DenseSet<Value> run(func::FuncOp function) {
-    for (Operation &op : function.front())
-      addRequiredRoots(&op);
-    eraseDeadOps(function);
-    for (Operation &op : function.front())
-      if (op.getNumResults() == 1 && !roots.contains(op.getResult(0)))
-        addProfitableRoots(&op);
-      else if (isa<RandomBitsOp>(op))
-        cutIfCostly(op.getOperand(0));
-    return std::move(roots);
-  }
-
-private:
-  void addRequiredRoots(Operation *op) {
-    if (isa<ReadOp, ReduceOp, ScatterAddOp>(op) || isLibraryCall(op))
-      roots.insert_range(op->getResults());
-    if (isLibraryCall(op)) {
-      for (OpOperand &operand : op->getOpOperands())
-        placeLibraryOperand(operand);
-    } else if (auto scatter = dyn_cast<ScatterAddOp>(op)) {
-      // It adds in place, so nothing else may need its input.
-      Value input = scatter.getInput();
-      if (!input.hasOneUse() ||
-          !isa<MatmulOp, ScatterAddOp>(input.getDefiningOp()))
-        scatter.getInputMutable().assign(copy(input, op));
-    } else if (auto write = dyn_cast<WriteOp>(op)) {
-      Value source = stripReshapes(write.getValue());
-      if (isComputed(source) && written.insert(source).second)
-        roots.insert(source);
-      else
-        write.getValueMutable().assign(copy(write.getValue(), op));
-    }
-  }
-
-  static bool isComputed(Value value) {
-    return !isView(value.getDefiningOp()) &&
-           !isa<ReadOp, ConstantOp, IotaOp>(value.getDefiningOp());
-  }
-
-  Value copy(Value value, Operation *before) {
-    Value result = Inserter(before).unary<CopyOp>(value);
-    roots.insert(result);
-    return result;
-  }
-
-  /// Lets the library's strides do as many of the operand's views as they can.
-  void placeLibraryOperand(OpOperand &operand) {
-    SmallVector<Value> chain = {operand.get()};
-    while (isView(chain.back().getDefiningOp()))
-      chain.push_back(chain.back().getDefiningOp()->getOperand(0));
-    if (roots.contains(chain.back()) && getLibraryLayout(operand, chain.back()))
-      return;
-
-    // Attention gets the layout that it prefers. A product shares its operand
-    // with the backward products, which read it transposed, but no more than it
-    // needs.
-    size_t depth = 0;
-    if (isa<MatmulOp>(operand.getOwner()))
-      for (size_t next = 1;
-           next < chain.size() && !chain[next - 1].getDefiningOp<SliceOp>();
-           ++next)
-        if (getLibraryLayout(operand, chain[next]))
-          depth = next;
-    if (isComputed(chain[depth])) {
-      roots.insert(chain[depth]);
-      return;
-    }
-    Value &shared = copies[chain[depth]];
-    if (!shared)
-      shared = copy(chain[depth], operand.getOwner());
-    Value view = shared;
-    Inserter b(operand.getOwner());
-    for (Value original : llvm::reverse(ArrayRef(chain).take_front(depth)))
-      view = b.applyView(original.getDefiningOp(), view);
-    operand.set(view);
-  }
-
-  Recipe getRecipe(Value value) {
-    if (!roots.contains(value))
-      return recipes.lookup(value);
-    Recipe recipe;
-    recipe.bytesRead[value] = bytesOf(value);
-    return recipe;
-  }
-
-  void computeRecipe(Operation *op) {
-    Value result = op->getResult(0);
-    Recipe recipe;
-    recipe.ops.insert(op);
-    for (Value operand : op->getOperands()) {
-      Recipe part = getRecipe(operand);
-      recipe.ops.insert_range(part.ops);
-      // A slice or a gather reads only some of its input.
-      int64_t fraction = std::max<int64_t>(sizeOf(operand) / sizeOf(result), 1);
-      for (auto [root, bytes] : part.bytesRead)
-        recipe.bytesRead[root] =
-            std::max(recipe.bytesRead[root], bytes / fraction);
-    }
-    recipes[result] = std::move(recipe);
-  }
-
-  void cut(Value value) {
-    Value smallest = findSmallestForm(value, roots);
-    if (!isComputed(smallest) && !smallest.getDefiningOp<SliceOp>())
-      return;
-    if (auto slice = smallest.getDefiningOp<SliceOp>())
-      cut(slice.getInput());
+SmallVector<Value> quipc::findRootInputs(Operation *op) {
+  SetVector<Value> reached(op->operand_begin(), op->operand_end());
+  SmallVector<Value> inputs;
+  for (size_t next = 0; next < reached.size(); ++next) {
+    Operation *producer = reached[next].getDefiningOp();
+    if (isRoot(producer))
+      inputs.push_back(reached[next]);
     else
-      roots.insert(smallest);
-    refreshRecipes(value);
+      reached.insert_range(producer->getOperands());
   }
+  return inputs;
+}
 
-  /// Brings the views and widenings of a new root up to date.
-  void refreshRecipes(Value value) {
-    Operation *op = value.getDefiningOp();
-    if (roots.contains(value) || op->getNumOperands() == 0)
-      return;
-    refreshRecipes(op->getOperand(0));
-    computeRecipe(op);
+Operation *RootSequence::cloneOnLatest(Operation *op,
+                                       DenseSet<Operation *> &visited) {
+  for (Value operand : op->getOperands())
+    if (Operation *producer = operand.getDefiningOp();
+        !isRoot(producer) && visited.insert(producer).second)
+      cloneOnLatest(producer, visited);
+
+  // Roots that share an op go on sharing it, so that one kernel computes it
+  // once.
+  Operation *earlier = latest.lookupOrNull(op);
+  auto isLatest = [&](Value operand, Value cloned) {
+    return latest.lookup(operand) == cloned;
+  };
+  if (earlier && !isRoot(op) &&
+      llvm::equal(op->getOperands(), earlier->getOperands(), isLatest))
+    return earlier;
+  return builder.clone(*op, latest);
+}
+
+Operation *RootSequence::append(Operation *root) {
+  DenseSet<Operation *> visited;
+  return cloneOnLatest(root, visited);
+}
+
+void RootSequence::finish() {
+  for (quip::WriteOp write :
+       llvm::to_vector(function.getOps<quip::WriteOp>())) {
+    append(write);
+    write.erase();
   }
-
-  /// For values that a broadcast would have computed again for every element.
-  void cutIfCostly(Value value) {
-    if (getRecipe(value).getCost() >= kCostOfFunction)
-      cut(value);
-  }
-
-  void addProfitableRoots(Operation *op) {
-    if (isa<BroadcastOp, RandomBitsOp>(op))
-      cutIfCostly(op->getOperand(0));
-    computeRecipe(op);
-    Value value = op->getResult(0);
-    const Recipe &recipe = recipes[value];
-    bool isShared = !llvm::all_equal(value.getUsers());
-    // Recomputing pays while it reads little more than the stored value would
-    // be.
-    bool readsMore =
-        4 * recipe.getBytes() > 5 * bytesOf(findSmallestForm(value, roots));
-    if (recipe.getCost() > kMostCost || recipe.bytesRead.size() > kMostReads ||
-        (isShared && (readsMore || recipe.getCost() > kMostRepeatedCost)))
-      cut(value);
-  }
-
-  DenseSet<Value> roots, written;
-  DenseMap<Value, Value> copies;
-  DenseMap<Value, Recipe> recipes;
-};
-} // namespace
-
-DenseSet<Value> quipc::chooseRoots(func::FuncOp function) {
-  return RootChooser().run(function);
+  eraseDeadOps(function);
 }

@@ -1,17 +1,52 @@
-//===- Roots.h - Which values get memory ------------------------*- C++ -*-===//
+//===- Roots.h - The ops whose values are computed once ---------*- C++ -*-===//
+//
+// Every other op is computed again wherever it is needed, from the roots before
+// it. So the order of the roots is the schedule, and only they take memory.
+//
+//===----------------------------------------------------------------------===//
 
 #ifndef QUIPC_LIB_FUSION_ROOTS_H
 #define QUIPC_LIB_FUSION_ROOTS_H
 
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
 
-/// Chooses the values that are computed once. Each of the others is computed
-/// again wherever it is needed, from the roots before it. A root that only its
-/// own kernel reads is never stored. Inserts `quip.copy` where a value needs
-/// memory of its own.
-llvm::DenseSet<mlir::Value> chooseRoots(mlir::func::FuncOp function);
+inline constexpr llvm::StringLiteral kRootAttr = "quip.root";
+/// On a root that repeats an earlier one. Those that run together have one
+/// number.
+inline constexpr llvm::StringLiteral kRecomputedAttr = "quip.recomputed";
+
+inline bool isAlwaysRoot(mlir::Operation *op) {
+  return llvm::isa<quip::ReadOp, quip::ReduceOp, quip::ScatterAddOp>(op) ||
+         quip::isLibraryCall(op);
+}
+inline bool isRoot(mlir::Operation *op) {
+  return isAlwaysRoot(op) || op->hasAttr(kRootAttr);
+}
+
+/// The results of the roots that `op` is computed from.
+llvm::SmallVector<mlir::Value> findRootInputs(mlir::Operation *op);
+
+/// Builds a function anew, with its roots in another order.
+class RootSequence {
+public:
+  explicit RootSequence(mlir::func::FuncOp function)
+      : function(function), builder(function.front().getTerminator()) {}
+
+  /// Adds a copy of `root`, which reads the latest copy of each of its inputs.
+  mlir::Operation *append(mlir::Operation *root);
+  /// Moves the writes over, and erases the old ops.
+  void finish();
+
+private:
+  mlir::Operation *cloneOnLatest(mlir::Operation *op,
+                                 llvm::DenseSet<mlir::Operation *> &visited);
+
+  mlir::func::FuncOp function;
+  mlir::OpBuilder builder;
+  mlir::IRMapping latest;
+};
 
 } // namespace quipc
 

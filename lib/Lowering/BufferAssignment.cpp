@@ -61,13 +61,18 @@ public:
   }
 
 private:
-  /// Scatters add in place, so their memory is that of the value they start
-  /// from.
+  /// What adds in place has the memory of the value that it starts from.
   static Value findFirstWriter(Value value) {
-    auto fusion = value.getDefiningOp<FusionOp>();
+    while (Value earlier = getAddedTo(value))
+      value = earlier;
+    return value;
+  }
+
+  static Value getAddedTo(Value result) {
+    auto fusion = result.getDefiningOp<FusionOp>();
     std::optional<unsigned> target =
         fusion ? getScatterTarget(fusion) : std::nullopt;
-    return target ? findFirstWriter(fusion.getInputs()[*target]) : value;
+    return target ? fusion.getInputs()[*target] : getAccumulator(result);
   }
 
   bool mayOverwrite(OpResult result, OpOperand &operand) {
@@ -94,10 +99,8 @@ private:
   }
 
   void reuseOperands(Operation *op) {
-    auto fusion = dyn_cast<FusionOp>(op);
-    if (std::optional<unsigned> target =
-            fusion ? getScatterTarget(fusion) : std::nullopt) {
-      assignment.overwritten[op->getResult(0)] = op->getOperand(*target);
+    if (Value total = getAddedTo(op->getResult(0))) {
+      assignment.overwritten[op->getResult(0)] = total;
       return;
     }
     for (OpOperand &operand : op->getOpOperands()) {

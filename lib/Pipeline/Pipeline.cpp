@@ -1,9 +1,11 @@
 //===- Pipeline.cpp - Every pass, in order --------------------------------===//
 
 #include "quipc/Pipeline/Pipeline.h"
+#include "Phases.h"
 #include "dialects/Quip/QuipOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassManager.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Manifest.h"
@@ -11,53 +13,96 @@
 using namespace mlir;
 using namespace quipc;
 
-static void addPasses(PassManager &passes, const CompileOptions &options,
-                      Phase last) {
+static void addPasses(PassManager &passes, Phase phase,
+                      const CompileOptions &options, MemoryLimits limits) {
   auto addFunctionPass = [&](std::unique_ptr<Pass> pass) {
     passes.addNestedPass<func::FuncOp>(std::move(pass));
   };
-  if (last == Phase::Import)
+  switch (phase) {
+  case Phase::Import:
     return;
 
-  passes.addPass(createDeclareProgramsPass({options.verificationProgram}));
-  passes.addPass(createLowerIndexChecksPass());
-  addFunctionPass(createSimplifyPass());
-  passes.addPass(createWeighMicroBatchesPass({options.sumsMicroBatches}));
-  passes.addPass(createSelectAttentionPass({options.gpuArch}));
-  passes.addPass(createLowerDropoutPass());
-  addFunctionPass(createSimplifyPass());
-  passes.addPass(createDifferentiatePass({options.allowUnused}));
-  if (last == Phase::Differentiate)
+  case Phase::Prepare:
+    passes.addPass(createDeclareProgramsPass({options.verificationProgram}));
+    passes.addPass(createLowerIndexChecksPass());
+    addFunctionPass(createSimplifyPass());
+    passes.addPass(createWeighMicroBatchesPass({options.sumsMicroBatches}));
+    passes.addPass(createSelectAttentionPass({options.gpuArch}));
+    passes.addPass(createLowerDropoutPass());
+    addFunctionPass(createSimplifyPass());
     return;
 
-  passes.addPass(
-      createAddOptimizerPass({options.clipGradNorm, options.skipNonfinite}));
-  addFunctionPass(createSimplifyPass());
-  passes.addPass(createLowerAccumulationPass());
-  addFunctionPass(createDecomposePass());
-  addFunctionPass(createSimplifyPass());
-  passes.addPass(createHoistInvariantsPass());
-  if (last == Phase::Optimize)
+  case Phase::Differentiate:
+    if (limits.chunkBytes) {
+      passes.addPass(createChunkHeadPass({*limits.chunkBytes}));
+      addFunctionPass(createSimplifyPass());
+    }
+    passes.addPass(createDifferentiatePass({options.allowUnused}));
     return;
 
-  addFunctionPass(createSplitReductionsPass());
-  addFunctionPass(createFusePass());
-  if (last == Phase::Fuse)
+  case Phase::Optimize:
+    passes.addPass(
+        createAddOptimizerPass({options.clipGradNorm, options.skipNonfinite}));
+    addFunctionPass(createSimplifyPass());
+    passes.addPass(createLowerAccumulationPass());
+    addFunctionPass(createDecomposePass());
+    addFunctionPass(createSimplifyPass());
+    passes.addPass(createHoistInvariantsPass());
+    addFunctionPass(createSplitReductionsPass());
+    addFunctionPass(createChooseRootsPass());
+    passes.addPass(createSchedulePass());
     return;
 
-  passes.addPass(createLayOutStatePass());
-  passes.addPass(createConvertQuipToExecPass({options.deterministic}));
-  passes.addPass(createExpandProgramsPass());
-  passes.addPass(createPackBuffersPass());
-  addFunctionPass(createOrderHazardsPass());
-  addFunctionPass(createVerifyRacesPass());
+  case Phase::Fuse:
+    if (limits.liveBytes)
+      passes.addPass(createRematerializePass({*limits.liveBytes}));
+    addFunctionPass(createFusePass());
+    return;
+
+  case Phase::Pack:
+    passes.addPass(createLayOutStatePass());
+    passes.addPass(createConvertQuipToExecPass({options.deterministic}));
+    passes.addPass(createExpandProgramsPass());
+    passes.addPass(createPackBuffersPass());
+    return;
+
+  case Phase::Order:
+    addFunctionPass(createOrderHazardsPass());
+    addFunctionPass(createVerifyRacesPass());
+    return;
+  }
+}
+
+LogicalResult quipc::runPhases(ModuleOp module, const CompileOptions &options,
+                               MemoryLimits limits, Phase first, Phase last) {
+  // Checking the IR after every pass would take as long as the passes do.
+  PassManager passes(module.getContext());
+  passes.enableVerifier(false);
+  for (Phase phase : llvm::enum_seq_inclusive(
+           first, last, llvm::force_iteration_on_noniterable_enum))
+    addPasses(passes, phase, options, limits);
+  return success(succeeded(passes.run(module)) && succeeded(verify(module)));
 }
 
 LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
                                  Phase last) {
-  PassManager passes(module.getContext());
-  addPasses(passes, options, last);
-  return passes.run(module);
+  if (failed(runPhases(module, options, {}, Phase::Import,
+                       std::min(last, Phase::Prepare))))
+    return failure();
+  if (last <= Phase::Prepare)
+    return success();
+  if (!options.memoryBudget)
+    return runPhases(module, options, {}, Phase::Differentiate, last);
+
+  FailureOr<FittedModule> fitted = fitBudget(module, options);
+  if (failed(fitted))
+    return failure();
+  if (last < Phase::Order)
+    return runPhases(module, options, fitted->limits, Phase::Differentiate,
+                     last);
+  module.getBodyRegion().takeBody(fitted->packed->getBodyRegion());
+  module->setAttrs(fitted->packed.get()->getAttrs());
+  return runPhases(module, options, fitted->limits, Phase::Order, last);
 }
 
 void quipc::registerDialects(DialectRegistry &registry) {

@@ -9,59 +9,38 @@ using namespace mlir;
 using namespace quipc;
 namespace json = llvm::json;
 
-static json::Object describeMemory(ModuleOp module,
-                                   const fb::ArtifactT &artifact) {
-  std::map<fb::SegmentKind, int64_t> segments;
-  for (const auto &segment : artifact.segments)
-    segments[segment->kind] += static_cast<int64_t>(segment->bytes);
-  std::map<quip::Role, int64_t> roles;
-  for (quip::StateOp state : module.getOps<quip::StateOp>())
-    roles[state.getRole()] += quip::bytesOf(state.getType());
+static int64_t getCount(ModuleOp module, StringRef name, int64_t otherwise) {
+  auto count = module->getAttrOfType<IntegerAttr>(name);
+  return count ? count.getValue().getSExtValue() : otherwise;
+}
 
-  using Kind = fb::SegmentKind;
-  int64_t parameters =
-      roles[quip::Role::Parameter] + roles[quip::Role::WorkingCopy];
-  int64_t gradients = roles[quip::Role::Gradient];
+MemoryUse quipc::measureMemory(ModuleOp module, Target target) {
+  MemoryUse use;
+  std::array<int64_t, kFirstModuleSegment> segments = {};
+  for (quip::StateOp state : module.getOps<quip::StateOp>()) {
+    int64_t bytes = state.getCopies() * quip::bytesOf(state.getType()),
+            segment = *state.getSegment();
+    if (segment >= kFirstModuleSegment)
+      use.frozen += bytes;
+    else
+      segments[segment] =
+          std::max(segments[segment], *state.getOffset() + bytes);
+    if (state.getRole() == quip::Role::Parameter ||
+        state.getRole() == quip::Role::WorkingCopy)
+      use.parameters += bytes;
+    if (state.getRole() == quip::Role::Gradient)
+      use.gradients += bytes;
+  }
+  use.optimizer = segments[kStateSegment] - use.parameters - use.gradients;
+  use.derived = segments[kDerivedSegment] + segments[kStatusSegment];
   // A GPU receives the next batch beside the present one.
-  int64_t inputs =
-      segments[Kind::Inputs] * (artifact.target == fb::Target::Cuda ? 2 : 1);
-  int64_t derived = segments[Kind::Derived] + segments[Kind::Status];
-  return json::Object{
-      {"total_bytes", segments[Kind::State] + segments[Kind::Module] + derived +
-                          inputs + segments[Kind::Arena]},
-      {"parameter_bytes", parameters},
-      {"gradient_bytes", gradients},
-      {"optimizer_bytes", segments[Kind::State] - parameters - gradients},
-      {"frozen_bytes", segments[Kind::Module]},
-      {"derived_bytes", derived},
-      {"input_bytes", inputs},
-      {"arena_bytes", segments[Kind::Arena]},
-      {"peak_live_bytes",
-       module->getAttrOfType<IntegerAttr>(kPeakLiveBytesAttr).getInt()}};
+  use.inputs = segments[kInputsSegment] * (target == Target::Cuda ? 2 : 1);
+  use.arena = getCount(module, kArenaBytesAttr, 0);
+  return use;
 }
 
 static json::Object describeDevice(ModuleOp module,
-                                   const fb::ArtifactT &artifact) {
-  json::Object device = describeMemory(module, artifact);
-  device["target"] = StringRef(fb::EnumNameTarget(artifact.target)).lower();
-
-  const auto &step = *llvm::find_if(artifact.programs, [](const auto &program) {
-    return program->name == kStepProgram;
-  });
-  auto count = [&](fb::Operation kind) {
-    return llvm::count_if(step->commands, [&](const auto &command) {
-      return command->operation.type == kind;
-    });
-  };
-  device["kernels"] = step->commands.size();
-  device["generated_kernels"] = count(fb::Operation::Launch);
-  device["matmuls"] = count(fb::Operation::Matmul);
-  device["fused_attentions"] =
-      llvm::count_if(step->commands, [](const auto &command) {
-        const fb::AttentionT *attention = command->operation.AsAttention();
-        return attention && !attention->grad_output;
-      });
-
+                                   const CompileOptions &options) {
   json::Array general;
   if (auto attentions =
           module->getAttrOfType<ArrayAttr>(kGeneralAttentionsAttr))
@@ -69,26 +48,46 @@ static json::Object describeDevice(ModuleOp module,
       general.push_back(json::Object{
           {"location", attention.getAs<StringAttr>("location").str()},
           {"reason", attention.getAs<StringAttr>("reason").str()}});
-  device["general_attentions"] = std::move(general);
-  return device;
+
+  MemoryUse use = measureMemory(module, options.target);
+  auto step = module.lookupSymbol<func::FuncOp>(kStepProgram);
+  return json::Object{
+      {"target", options.target == Target::Cuda ? "cuda" : "cpu"},
+      {"memory_budget", options.memoryBudget},
+      {"total_bytes", use.getTotal()},
+      {"parameter_bytes", use.parameters},
+      {"gradient_bytes", use.gradients},
+      {"optimizer_bytes", use.optimizer},
+      {"frozen_bytes", use.frozen},
+      {"derived_bytes", use.derived},
+      {"input_bytes", use.inputs},
+      {"arena_bytes", use.arena},
+      {"peak_live_bytes", getCount(module, kPeakLiveBytesAttr, 0)},
+      {"recomputed_ops", getCount(module, kRecomputedOpsAttr, 0)},
+      {"head_chunks", getCount(module, kHeadChunksAttr, 1)},
+      {"kernels", llvm::range_size(step.getOps<qexec::CommandOpInterface>())},
+      {"generated_kernels", llvm::range_size(step.getOps<qexec::LaunchOp>())},
+      {"matmuls", llvm::range_size(step.getOps<qexec::MatmulOp>())},
+      {"fused_attentions",
+       llvm::count_if(step.getOps<qexec::AttentionOp>(),
+                      [](qexec::AttentionOp op) { return !op.isBackward(); })},
+      {"general_attentions", std::move(general)}};
 }
 
 std::string quipc::describePlan(ModuleOp module,
-                                const fb::ArtifactT &artifact) {
+                                const CompileOptions &options) {
   json::Array trainable;
-  for (const auto &tensor : artifact.tensors)
-    if (tensor->role == fb::Role::Parameter)
+  for (quip::StateOp state : module.getOps<quip::StateOp>())
+    if (state.getRole() == quip::Role::Parameter)
       trainable.push_back(json::Object{
-          {"name", tensor->name},
-          {"shape", tensor->shape},
-          {"dtype", StringRef(fb::EnumNameDType(tensor->dtype)).lower()}});
+          {"name", state.getDisplayName()},
+          {"shape", json::Array(state.getType().getShape())},
+          {"dtype", llvm::formatv("{0}", state.getType().getElementType())}});
   json::Value plan = json::Object{
       {"precision", module->getAttrOfType<StringAttr>(kPrecisionAttr).str()},
-      {"micro_batches", module->getAttrOfType<IntegerAttr>(kMicroBatchesAttr)
-                            .getValue()
-                            .getSExtValue()},
+      {"micro_batches", getCount(module, kMicroBatchesAttr, 1)},
       {"dropout", module->hasAttr(kDropoutAttr)},
       {"trainable", std::move(trainable)},
-      {"devices", json::Array{describeDevice(module, artifact)}}};
+      {"devices", json::Array{describeDevice(module, options)}}};
   return llvm::formatv("{0}", plan);
 }

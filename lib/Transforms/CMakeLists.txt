@@ -1,3 +1,3 @@
 quipc_compiler_library(QuipcTransforms
-  Decompose.cpp HoistInvariants.cpp SelectAttention.cpp Simplify.cpp StepEditor.cpp
-  LINK QuipcAnalysis QuipcPassBase MLIRTransforms)
+  ChunkHead.cpp Decompose.cpp HoistInvariants.cpp SelectAttention.cpp Simplify.cpp StepEditor.cpp
+  LINK QuipcAnalysis QuipcPassBase MLIRAnalysis MLIRTransforms)

@@ -74,21 +74,26 @@ static LogicalResult transposeProduct(TransposeOp op,
   ArrayRef<int64_t> permutation = op.getPermutation();
   bool swapsMatrix = permutation == ArrayRef<int64_t>{1, 0} ||
                      permutation == ArrayRef<int64_t>{0, 2, 1};
-  if (!product || !product->hasOneUse() || product.getAddend() || !swapsMatrix)
+  if (!product || !product->hasOneUse() ||
+      (product.getAddend() && !getAccumulator(product)) || !swapsMatrix)
     return failure();
   rewriter.setInsertionPoint(product);
   TensorBuilder builder(rewriter, product.getLoc());
   Value lhs = builder.transposeMatrix(product.getRhs()),
         rhs = builder.transposeMatrix(product.getLhs());
-  rewriter.replaceOp(op, builder.matmul(lhs, rhs, {}, elementOf(op)));
+  Value addend = product.getAddend()
+                     ? builder.transposeMatrix(product.getAddend())
+                     : Value();
+  rewriter.replaceOp(op, builder.matmul(lhs, rhs, addend, elementOf(op)));
+  rewriter.eraseOp(product);
   return success();
 }
 
-/// A scatter adds to its input anyway, and so does a product, to a running
+/// A scatter adds to its input anyway, and so can a product, to a running
 /// total.
 static LogicalResult absorbAddend(AddOp op, PatternRewriter &rewriter) {
   for (auto [term, other] :
-       {std::pair(op.getLhs(), op.getRhs()), {op.getRhs(), op.getLhs()}}) {
+       {std::pair(op.getRhs(), op.getLhs()), {op.getLhs(), op.getRhs()}}) {
     if (!term.hasOneUse())
       continue;
     TensorBuilder builder(rewriter, term.getLoc());
@@ -100,17 +105,68 @@ static LogicalResult absorbAddend(AddOp op, PatternRewriter &rewriter) {
       return success();
     }
     auto product = term.getDefiningOp<MatmulOp>();
-    auto earlier = other.getDefiningOp<MatmulOp>();
-    bool isTotal = other.getDefiningOp<ReadOp>() ||
-                   (earlier && earlier.getAddend() &&
-                    earlier.getAddend().getDefiningOp<ReadOp>());
-    if (product && !product.getAddend() && isTotal && !isHalf(elementOf(op))) {
-      rewriter.replaceOp(op, builder.matmul(product.getLhs(), product.getRhs(),
-                                            other, elementOf(op)));
-      return success();
+    if (!product || isHalf(elementOf(op)))
+      continue;
+    Value addend = other;
+    if (other.getDefiningOp<ReadOp>() &&
+        (!product.getAddend() || getAccumulator(product))) {
+      // A state's total goes to the first product of a chain, and each stays in
+      // its place.
+      rewriter.setInsertionPoint(product);
+      addend = rewriter.clone(*other.getDefiningOp())->getResult(0);
+      if (product.getAddend())
+        addend = builder.add(addend, product.getAddend());
+    } else if (product.getAddend() || !other.getDefiningOp<MatmulOp>() ||
+               !other.hasOneUse()) {
+      continue;
     }
+    rewriter.replaceOp(op, builder.matmul(product.getLhs(), product.getRhs(),
+                                          addend, elementOf(op)));
+    rewriter.eraseOp(product);
+    return success();
   }
   return failure();
+}
+
+/// The gradients of slices that do not overlap add up to their concatenation.
+static LogicalResult joinPaddedSum(AddOp op, PatternRewriter &rewriter) {
+  auto lhs = op.getLhs().getDefiningOp<ConcatOp>(),
+       rhs = op.getRhs().getDefiningOp<ConcatOp>();
+  if (!lhs || !rhs || lhs.getDim() != rhs.getDim())
+    return failure();
+  int64_t dim = lhs.getDim();
+  SmallVector<std::pair<int64_t, Value>> byStart;
+  for (ConcatOp side : {lhs, rhs}) {
+    int64_t start = 0;
+    for (Value piece : side.getInputs()) {
+      if (matchNumber(piece) != 0.0)
+        byStart.emplace_back(start, piece);
+      start += shapeOf(piece)[dim];
+    }
+  }
+  llvm::sort(byStart, llvm::less_first());
+  for (auto [one, next] :
+       llvm::zip(byStart, llvm::drop_begin(byStart, byStart.empty() ? 0 : 1)))
+    if (one.first + shapeOf(one.second)[dim] > next.first)
+      return failure();
+
+  TensorBuilder builder(rewriter, op.getLoc());
+  SmallVector<Value> pieces;
+  Shape gap(shapeOf(op));
+  int64_t end = 0;
+  auto fillUpTo = [&](int64_t position) {
+    gap[dim] = position - end;
+    if (gap[dim] > 0)
+      pieces.push_back(builder.constant(gap, elementOf(op), 0));
+  };
+  for (auto [start, piece] : byStart) {
+    fillUpTo(start);
+    pieces.push_back(piece);
+    end = start + shapeOf(piece)[dim];
+  }
+  fillUpTo(shapeOf(op)[dim]);
+  rewriter.replaceOp(op, builder.concat(pieces, dim));
+  return success();
 }
 
 namespace {
@@ -121,7 +177,10 @@ struct SimplifyPass : quipc::impl::SimplifyPassBase<SimplifyPass> {
     eraseDeadOps(function);
 
     RewritePatternSet patterns(&getContext());
-    patterns.add(convertBeforeView).add(transposeProduct).add(absorbAddend);
+    patterns.add(convertBeforeView)
+        .add(transposeProduct)
+        .add(absorbAddend)
+        .add(joinPaddedSum);
     if (failed(applyPatternsGreedily(
             function, std::move(patterns),
             GreedyRewriteConfig().setUseTopDownTraversal())))

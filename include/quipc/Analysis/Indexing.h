@@ -27,6 +27,10 @@ std::optional<StridedLayout> getLibraryLayout(mlir::OpOperand &operand,
 mlir::Value stripViews(mlir::Value value);
 mlir::Value stripReshapes(mlir::Value value);
 
+/// The value that a scatter or a product adds to in place to give `result`, or
+/// null.
+mlir::Value getAccumulator(mlir::Value result);
+
 /// A reduction as a walk over rows x columns elements. If the innermost
 /// dimension is reduced, each row gives a result. Otherwise each column of
 /// every `chunk` rows does.

@@ -9,7 +9,15 @@
 namespace quipc {
 
 /// The points at which compilation can stop.
-enum class Phase : uint8_t { Import, Differentiate, Optimize, Fuse, Plan };
+enum class Phase : uint8_t {
+  Import,
+  Prepare,
+  Differentiate,
+  Optimize,
+  Fuse,
+  Pack,
+  Order
+};
 
 struct CompileOptions {
   Target target = Target::Cuda;
@@ -17,6 +25,8 @@ struct CompileOptions {
   bool sumsMicroBatches = false;
   /// 0 for none.
   double clipGradNorm = 0;
+  /// For all of a device's memory in the plan.
+  std::optional<int64_t> memoryBudget;
   bool deterministic = false;
   bool skipNonfinite = true;
   bool allowUnused = false;
@@ -34,7 +44,7 @@ void setDefaultOptimizer(mlir::ModuleOp module, llvm::StringRef kind);
 
 mlir::LogicalResult runPipeline(mlir::ModuleOp module,
                                 const CompileOptions &options,
-                                Phase last = Phase::Plan);
+                                Phase last = Phase::Order);
 
 // These take a module that has been through the whole pipeline.
 
@@ -44,6 +54,8 @@ mlir::LogicalResult writeArtifact(mlir::ModuleOp module,
                                   llvm::raw_ostream &out);
 mlir::LogicalResult writeKernelSource(mlir::ModuleOp module, Target target,
                                       llvm::raw_ostream &out);
+/// What the step trains and needs, as JSON.
+std::string describePlan(mlir::ModuleOp module, const CompileOptions &options);
 /// The step's graph, for Graphviz.
 void writeDot(mlir::ModuleOp module, llvm::raw_ostream &out);
 

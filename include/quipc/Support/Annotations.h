@@ -21,6 +21,10 @@ inline constexpr llvm::StringLiteral kPeakLiveBytesAttr =
     "qexec.peak_live_bytes";
 inline constexpr llvm::StringLiteral kArenaBytesAttr = "qexec.arena_bytes";
 
+/// On the module: what the training function does to save memory.
+inline constexpr llvm::StringLiteral kRecomputedOpsAttr = "quip.recomputed_ops";
+inline constexpr llvm::StringLiteral kHeadChunksAttr = "quip.head_chunks";
+
 /// On a state: the module buffer that an applied step copies it to.
 inline constexpr llvm::StringLiteral kCommitsToAttr = "quip.commits_to";
 /// On an IndexFault state: the valid range, and the Input that positions refer

@@ -1,0 +1,264 @@
+//===- Recomputation.cpp - Trades time for memory -------------------------===//
+//
+// The only decision is "forget this value before that step". Whoever needs a
+// forgotten value computes it again, from whatever is at hand by then. Each
+// round plays the schedule through, finds its peak, and forgets there the
+// values that free the most bytes for the least time.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Recomputation.h"
+#include "llvm/ADT/DenseSet.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/SetVector.h"
+
+using namespace llvm;
+using namespace quipc;
+
+/// Recomputation may make a step take this many times as long, and no more.
+static constexpr double kMostSlowdown = 2;
+/// A value that takes more tasks than this to compute again is kept.
+static constexpr size_t kMostTasks = 64;
+/// An input of at most this fraction of a value's size is kept in its stead.
+static constexpr int64_t kSmallInput = 8;
+/// Rounds without a lower peak before giving up: equal peaks fall one at a
+/// time.
+static constexpr unsigned kPatience = 300;
+static constexpr unsigned kNever = std::numeric_limits<unsigned>::max();
+
+namespace {
+using Problem = RecomputationProblem;
+
+struct Forgetting {
+  unsigned step, value;
+};
+
+/// One computation of a value. Times count events: a step, or a repeated task.
+struct Instance {
+  unsigned value, born, lastUse;
+  /// The step before which it is forgotten.
+  unsigned forgotten = kNever;
+  unsigned earlier = kNever;
+};
+
+/// The schedule, played through with some values forgotten.
+class Playback {
+public:
+  Playback(const Problem &problem, ArrayRef<Forgetting> forgettings)
+      : latest(problem.values.size(), kNever), repeats(problem.steps.size()),
+        problem(problem) {
+    std::vector<Forgetting> pending(forgettings.begin(), forgettings.end());
+    llvm::sort(pending, [](Forgetting lhs, Forgetting rhs) {
+      return lhs.step > rhs.step;
+    });
+    for (auto [step, tasks] : enumerate(problem.steps)) {
+      for (; !pending.empty() && pending.back().step == step;
+           pending.pop_back()) {
+        unsigned &forgotten = instances[latest[pending.back().value]].forgotten;
+        forgotten = std::min<unsigned>(forgotten, step);
+      }
+      run(tasks, step);
+    }
+    findPeak();
+  }
+
+  struct Event {
+    unsigned step;
+    bool worksInPlace;
+    SmallVector<unsigned, 4> reads, writes;
+  };
+
+  std::vector<Event> events;
+  std::vector<Instance> instances;
+  /// The last instance of each value.
+  std::vector<unsigned> latest;
+  std::vector<SmallVector<unsigned, 0>> repeats;
+  double time = 0;
+  int64_t peak = 0;
+  unsigned peakEvent = 0;
+
+private:
+  void run(ArrayRef<unsigned> tasks, unsigned step) {
+    for (unsigned task : tasks) {
+      for (unsigned input : problem.tasks[task].inputs) {
+        unsigned producer = problem.values[input].task;
+        if (is_contained(tasks, producer) ||
+            instances[latest[input]].forgotten == kNever)
+          continue;
+        run(producer, step);
+        repeats[step].push_back(producer);
+      }
+    }
+
+    unsigned now = events.size();
+    Event &event = events.emplace_back(
+        Event{step, problem.tasks[tasks.front()].worksInPlace, {}, {}});
+    for (unsigned task : tasks) {
+      time += problem.tasks[task].time;
+      for (unsigned input : problem.tasks[task].inputs) {
+        instances[latest[input]].lastUse = now;
+        event.reads.push_back(latest[input]);
+      }
+      for (unsigned result : problem.tasks[task].results) {
+        instances.push_back({result, now, now, kNever, latest[result]});
+        latest[result] = instances.size() - 1;
+        event.writes.push_back(latest[result]);
+      }
+    }
+  }
+
+  int64_t getBytes(unsigned instance) const {
+    return problem.values[instances[instance].value].bytes;
+  }
+
+  void findPeak() {
+    int64_t live = 0;
+    for (auto [now, event] : enumerate(events)) {
+      SmallSetVector<unsigned, 8> dying;
+      for (unsigned read : event.reads)
+        if (instances[read].lastUse == now && instances[read].born != now)
+          dying.insert(read);
+      for (unsigned write : event.writes) {
+        if (instances[write].lastUse == now)
+          continue;
+        const auto *reused = find_if(dying, [&](unsigned read) {
+          return getBytes(read) == getBytes(write);
+        });
+        if (event.worksInPlace && reused != dying.end())
+          dying.erase(reused);
+        else
+          live += getBytes(write);
+      }
+      if (live > peak)
+        std::tie(peak, peakEvent) = std::pair(live, now);
+      for (unsigned read : dying)
+        live -= getBytes(read);
+    }
+  }
+
+  const Problem &problem;
+};
+
+/// A way to free a value's memory at the peak.
+struct Candidate {
+  double getMerit() const { return static_cast<double>(gain) / time; }
+
+  /// The value, and the inputs that would otherwise be kept in its stead.
+  SmallSetVector<unsigned, 4> forgotten;
+  /// What it is then computed from.
+  SmallSetVector<unsigned, 4> sources;
+  int64_t gain = 0;
+  double time = 0;
+};
+
+class PeakRelief {
+public:
+  PeakRelief(const Problem &problem, const Playback &playback)
+      : problem(problem), playback(playback),
+        step(playback.events[playback.peakEvent].step),
+        end(playback.peakEvent) {
+    DenseSet<unsigned> neededNow;
+    for (; end < playback.events.size() && playback.events[end].step == step;
+         ++end)
+      neededNow.insert_range(playback.events[end].reads);
+    for (auto [number, instance] : enumerate(playback.instances))
+      if (instance.born < playback.peakEvent && instance.lastUse >= end &&
+          !neededNow.contains(number))
+        consider(instance.value);
+    llvm::sort(candidates, [](const Candidate &lhs, const Candidate &rhs) {
+      return std::pair(-lhs.getMerit(), lhs.forgotten[0]) <
+             std::pair(-rhs.getMerit(), rhs.forgotten[0]);
+    });
+  }
+
+  /// Takes the best candidate and its likes in other layers, until `bytes` are
+  /// free.
+  void choose(int64_t bytes, std::vector<Forgetting> &forgettings) const {
+    DenseSet<unsigned> forgotten, sources;
+    for (const Candidate &candidate : candidates) {
+      if (bytes <= 0 ||
+          candidate.getMerit() < 0.99 * candidates.front().getMerit())
+        return;
+      // Its cost was worked out with its sources kept.
+      if (sources.contains(candidate.forgotten[0]) ||
+          any_of(candidate.sources,
+                 [&](unsigned source) { return forgotten.contains(source); }))
+        continue;
+      sources.insert_range(candidate.sources);
+      forgotten.insert_range(candidate.forgotten);
+      for (unsigned value : candidate.forgotten)
+        forgettings.push_back({step + 1, value});
+      bytes -= candidate.gain;
+    }
+  }
+
+private:
+  bool canForget(unsigned value) const {
+    return problem.values[value].bytes > 0 &&
+           problem.tasks[problem.values[value].task].canRepeat;
+  }
+
+  void consider(unsigned value) {
+    if (!canForget(value))
+      return;
+    Candidate candidate;
+    int64_t bytes = candidate.gain = problem.values[value].bytes;
+    candidate.forgotten.insert(value);
+    SmallSetVector<unsigned, 4> tasks;
+    tasks.insert(problem.values[value].task);
+    for (size_t next = 0; next < tasks.size(); ++next) {
+      if (next == kMostTasks)
+        return;
+      candidate.time += problem.tasks[tasks[next]].time;
+      for (unsigned input : problem.tasks[tasks[next]].inputs) {
+        const Instance *present = &playback.instances[playback.latest[input]];
+        bool isRepeatedAnyway = present->born >= end;
+        while (present->born >= end)
+          present = &playback.instances[present->earlier];
+        int64_t inputBytes = problem.values[input].bytes;
+        bool isLive = present->lastUse >= end,
+             isAtHand = present->forgotten > step + 1;
+        if (isLive || !canForget(input) ||
+            (isAtHand && !isRepeatedAnyway &&
+             inputBytes * kSmallInput <= bytes)) {
+          if (candidate.sources.insert(input) && !isLive)
+            candidate.gain -= inputBytes;
+        } else if (candidate.forgotten.insert(input) && !isRepeatedAnyway) {
+          tasks.insert(problem.values[input].task);
+        }
+      }
+    }
+    if (candidate.gain > 0)
+      candidates.push_back(std::move(candidate));
+  }
+
+  const Problem &problem;
+  const Playback &playback;
+  /// The peak's step, and the first event after it.
+  unsigned step, end;
+  std::vector<Candidate> candidates;
+};
+} // namespace
+
+std::vector<SmallVector<unsigned, 0>>
+quipc::planRecomputation(const Problem &problem, int64_t limit) {
+  std::vector<Forgetting> forgettings;
+  Playback plain(problem, forgettings);
+  std::vector<SmallVector<unsigned, 0>> best = plain.repeats;
+  int64_t lowest = plain.peak;
+  for (unsigned idle = 0; lowest > limit && idle < kPatience; ++idle) {
+    Playback playback(problem, forgettings);
+    if (playback.time > kMostSlowdown * plain.time)
+      break;
+    if (playback.peak < lowest) {
+      lowest = playback.peak;
+      best = playback.repeats;
+      idle = 0;
+    }
+    size_t before = forgettings.size();
+    PeakRelief(problem, playback).choose(playback.peak - limit, forgettings);
+    if (forgettings.size() == before)
+      break;
+  }
+  return best;
+}

@@ -1,0 +1,127 @@
+//===- Budget.cpp - Fits a step into a memory budget ----------------------===//
+//
+// Only a packed plan says for certain what a step needs. So this plans trial
+// copies of the module, with ever smaller chunks of logits and ever more
+// recomputation.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Phases.h"
+#include "Plan.h"
+#include "quipc/Support/Annotations.h"
+
+using namespace mlir;
+using namespace quipc;
+
+/// A chunk of logits may take these fractions of the arena.
+static constexpr std::array<int64_t, 3> kChunkFractions = {8, 32, 128};
+static constexpr int kTriesPerChunkSize = 4;
+/// The tightest limits. They do not depend on the budget, so a budget of what
+/// they need is always met.
+static constexpr MemoryLimits kLastResort = {0, 0};
+
+static std::string describeBytes(int64_t bytes) {
+  unsigned unit = bytes >= 1 << 30 ? 3 : bytes >= 1 << 20 ? 2 : 1;
+  return llvm::formatv("{0:F2} {1}iB",
+                       static_cast<double>(bytes) / (1 << 10 * unit),
+                       " KMG"[unit]);
+}
+
+/// Leaves a little room for the programs that are added later, such as
+/// evaluation.
+static int64_t roundUpBudget(int64_t bytes) {
+  return static_cast<int64_t>(llvm::alignTo(bytes + bytes / 1000 + 4096, 4096));
+}
+
+static LogicalResult refuse(ModuleOp planned, const CompileOptions &options) {
+  MemoryUse use = measureMemory(planned, options.target);
+  int64_t least = roundUpBudget(use.getTotal());
+  InFlightDiagnostic error = emitError(UnknownLoc::get(planned.getContext()));
+  error << "the step does not fit in " << describeBytes(*options.memoryBudget)
+        << ": the least that would do is " << least << " bytes ("
+        << describeBytes(least)
+        << "). With all the recomputation that helps, the room goes to";
+  std::array<std::pair<int64_t, StringRef>, 7> parts = {
+      {{use.frozen, "frozen tensors"},
+       {use.parameters, "trainable weights"},
+       {use.gradients, "gradients"},
+       {use.optimizer, "optimizer state"},
+       {use.derived, "tensors derived from frozen ones"},
+       {use.inputs, "inputs"},
+       {use.arena, "activations, which shrink with more micro-batches"}}};
+  llvm::sort(parts, std::greater());
+  for (auto [bytes, what] : parts)
+    if (bytes * 200 >= least)
+      error << "\n  " << describeBytes(bytes) << ": " << what;
+  return error;
+}
+
+namespace {
+class BudgetSearch {
+public:
+  BudgetSearch(ModuleOp prepared, const CompileOptions &options)
+      : prepared(prepared), options(options) {}
+
+  FailureOr<FittedModule> run() {
+    if (!plan({}))
+      return failure();
+    if (getExcess() <= 0)
+      return FittedModule{{}, std::move(planned)};
+
+    int64_t room = use.arena - getExcess();
+    for (int64_t fraction :
+         ArrayRef(kChunkFractions)
+             .take_front(room > 0 ? kChunkFractions.size() : 0)) {
+      MemoryLimits limits = {room / fraction, room};
+      for (int tries = 0; tries < kTriesPerChunkSize; ++tries) {
+        int64_t arenaBefore = use.arena;
+        if (!plan(limits))
+          return failure();
+        if (getExcess() <= 0)
+          return FittedModule{limits, std::move(planned)};
+        if (tries > 1 && use.arena >= arenaBefore)
+          break;
+        // Holes and workspaces are not known to recomputation: aim lower by the
+        // miss.
+        limits.liveBytes = std::max<int64_t>(
+            *limits.liveBytes - (getExcess() << tries) - room / 200, 0);
+      }
+    }
+
+    if (!plan(kLastResort))
+      return failure();
+    if (getExcess() > 0)
+      return refuse(*planned, options);
+    return FittedModule{kLastResort, std::move(planned)};
+  }
+
+private:
+  int64_t getExcess() const { return use.getTotal() - *options.memoryBudget; }
+
+  bool plan(MemoryLimits limits) {
+    if (!optimized || limits.chunkBytes != optimizedFor) {
+      optimized = prepared.clone();
+      optimizedFor = limits.chunkBytes;
+      if (failed(runPhases(*optimized, options, limits, Phase::Differentiate,
+                           Phase::Optimize)))
+        return false;
+    }
+    planned = optimized->clone();
+    if (failed(runPhases(*planned, options, limits, Phase::Fuse, Phase::Pack)))
+      return false;
+    use = measureMemory(*planned, options.target);
+    return true;
+  }
+
+  ModuleOp prepared;
+  const CompileOptions &options;
+  OwningOpRef<ModuleOp> optimized, planned;
+  std::optional<int64_t> optimizedFor;
+  MemoryUse use;
+};
+} // namespace
+
+FailureOr<FittedModule> quipc::fitBudget(ModuleOp module,
+                                         const CompileOptions &options) {
+  return BudgetSearch(module, options).run();
+}
