@@ -71,7 +71,7 @@ public:
     order.push_back(&cluster);
     describe(node, cluster);
     cluster.recomputation = op->getAttr(kRecomputedAttr);
-    cluster.isLate = isLibraryCall(op) ||
+    cluster.isLate = isLibraryCall(op) || cluster.recomputation ||
                      llvm::any_of(node.reads, [&](const Node::Read &read) {
                        return getNode(read.root)->cluster->isLate;
                      });
