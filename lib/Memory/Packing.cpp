@@ -2,12 +2,15 @@
 //
 // Each block in turn takes the lowest gap that is free for its whole life, so
 // the search is for an order. It tries a few natural ones, then repairs the
-// best by moving forward the blocks that ended up too high.
+// best by moving forward the blocks that ended up too high. A small
+// problem that still has holes goes on to a backtracking search.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Packing.h"
 #include "RangeSet.h"
+#include "Skyline.h"
+#include "llvm/Support/MathExtras.h"
 
 #include <numeric>
 #include <random>
@@ -19,7 +22,10 @@ using namespace quipc::packing;
 /// A height within this fraction of the goal ends the search.
 static constexpr int64_t kCloseEnough = 256;
 /// Repairs end after this many rounds, or after placing this many blocks.
-static constexpr size_t kMaxRounds = 400, kMaxPlacements = 150'000;
+static constexpr size_t kMaxRounds = 50, kMaxPlacements = 150'000;
+static constexpr size_t kMostBlocksToBacktrack = 1000;
+/// Ten million steps take some tens of milliseconds.
+static constexpr int64_t kEffortPerPercent = 10'000'000;
 
 namespace {
 using Order = std::vector<unsigned>;
@@ -150,11 +156,13 @@ static constexpr std::array<Priority (*)(const Block &), 4> kPriorities = {
     },
     [](const Block &block) -> Priority { return {-block.last, -block.bytes}; }};
 
-Placement packing::pack(ArrayRef<Block> blocks, int64_t goal) {
+static bool isCloseEnough(const Placement &placement, int64_t goal) {
+  return placement.height - goal <= goal / kCloseEnough;
+}
+
+static Placement searchOrders(ArrayRef<Block> blocks, int64_t goal) {
   FirstFit firstFit(blocks);
   Placement best{{}, std::numeric_limits<int64_t>::max()};
-  auto isDone = [&] { return best.height - goal <= goal / kCloseEnough; };
-
   Order order;
   for (auto priority : kPriorities) {
     Order tried = sortBy(
@@ -164,7 +172,7 @@ Placement packing::pack(ArrayRef<Block> blocks, int64_t goal) {
       best = std::move(placement);
       order = std::move(tried);
     }
-    if (isDone())
+    if (isCloseEnough(best, goal))
       return best;
   }
 
@@ -173,7 +181,7 @@ Placement packing::pack(ArrayRef<Block> blocks, int64_t goal) {
   Placement latest = best;
   std::vector<uint64_t> ranks(blocks.size());
   for (size_t rounds = std::min(kMaxRounds, kMaxPlacements / blocks.size());
-       rounds > 0 && !isDone(); --rounds) {
+       rounds > 0 && !isCloseEnough(best, goal); --rounds) {
     int64_t tooHigh = goal + (best.height - goal) / 2;
     for (auto [rank, block] : enumerate(order))
       ranks[block] = latest.offsets[block] + blocks[block].bytes > tooHigh
@@ -184,5 +192,22 @@ Placement packing::pack(ArrayRef<Block> blocks, int64_t goal) {
     if (latest.height < best.height)
       best = latest;
   }
+  return best;
+}
+
+Placement packing::pack(ArrayRef<Block> blocks, int64_t goal) {
+  Placement best = searchOrders(blocks, goal);
+  if (isCloseEnough(best, goal) || blocks.size() > kMostBlocksToBacktrack)
+    return best;
+
+  // Ceilings rise from the goal, and effort follows what there is to gain.
+  int64_t waste = best.height - goal;
+  int64_t effort =
+      std::min<int64_t>(waste / (goal / 100.0), 16) * kEffortPerPercent;
+  for (int64_t allowed : {int64_t{0}, waste / 16, waste / 8, waste / 4,
+                          waste / 3, waste / 2, waste * 3 / 4})
+    if (std::optional<Placement> found = searchSkyline(
+            blocks, goal + allowed, allowed ? effort / 4 : effort))
+      return *found;
   return best;
 }
