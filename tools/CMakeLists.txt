@@ -1,5 +1,5 @@
-add_executable(quipc quipc/quipc.cpp quipc/Diagnostics.cpp)
-target_link_libraries(quipc PRIVATE QuipcImport QuipcPipeline)
+add_executable(quipc quipc/quipc.cpp quipc/Compile.cpp quipc/Diagnostics.cpp quipc/Inspect.cpp)
+target_link_libraries(quipc PRIVATE QuipcImport QuipcInspect QuipcPipeline)
 
 add_executable(quipc-opt quipc-opt/quipc-opt.cpp)
 target_link_libraries(quipc-opt PRIVATE QuipcPipeline MLIROptLib)

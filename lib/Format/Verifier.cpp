@@ -140,6 +140,8 @@ private:
               "there is already a segment of kind ",
               EnumNameSegmentKind(segment->kind));
       usableBytes.push_back(segment->bytes);
+      if (segment->kind == SegmentKind::Arena)
+        arenaBytes = segment->bytes;
     }
   }
 
@@ -246,7 +248,20 @@ private:
                   ", which is not an earlier one");
         verifyOperation(command.operation);
       }
+      subject = concat("a temporary of '", program->name, "'");
+      for (const auto &temporary : program->temporaries)
+        verifyTemporary(*temporary, program->commands.size());
     }
+  }
+
+  void verifyTemporary(const TemporaryT &temporary, size_t commands) const {
+    require(temporary.first <= temporary.last && temporary.last < commands,
+            "cannot live from command ", temporary.first, " to command ",
+            temporary.last, " of ", commands);
+    require(fits(temporary.offset, temporary.bytes, arenaBytes),
+            temporary.bytes, " bytes at offset ", temporary.offset,
+            " lie outside the arena, which has ", arenaBytes);
+    verifyShape(temporary.shape, temporary.dtype);
   }
 
   void verifyOperation(const OperationUnion &operation) const {
@@ -403,6 +418,7 @@ private:
 
   const ArtifactT &artifact;
   std::vector<uint64_t> usableBytes;
+  uint64_t arenaBytes = 0;
   /// What is being verified, for messages.
   std::string subject = "artifact";
 };

@@ -1,10 +1,10 @@
 //===- Artifact.cpp - Writes a planned module as a .quip file -------------===//
 
-#include "Plan.h"
 #include "dialects/Quip/QuipOps.h"
 #include "mlir/IR/Threading.h"
 #include "quipc/Codegen/Toolchain.h"
 #include "quipc/Format/Verifier.h"
+#include "quipc/Memory/Lifetimes.h"
 #include "quipc/Pipeline/Pipeline.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Location.h"
@@ -139,14 +139,89 @@ static fb::AttentionT describe(qexec::AttentionOp op) {
   return attention;
 }
 
+/// A kernel's operands are flat, but its rows and columns say more.
+static std::vector<int64_t> getShapeForPeople(qexec::ViewOp view,
+                                              Operation *command,
+                                              SymbolTable &symbols) {
+  MemRefType type = view.getType();
+  if (auto launch = dyn_cast<qexec::LaunchOp>(command)) {
+    auto kernel = symbols.lookup<qexec::KernelOp>(launch.getKernel());
+    if (kernel.getRows() > 1 && kernel.getColumns() > 1 &&
+        kernel.getRows() * kernel.getColumns() == type.getNumElements())
+      return {kernel.getRows(), kernel.getColumns()};
+  }
+  ArrayRef<int64_t> shape = type.getShape();
+  return isa<qexec::MatmulOp>(command) && shape.front() == 1
+             ? shape.drop_front()
+             : shape;
+}
+
+namespace {
+/// What a buffer holds from one write to the next.
+struct Contents {
+  qexec::ViewOp view;
+  qexec::CommandOpInterface writer;
+  int64_t since = 0, duration = -1;
+};
+} // namespace
+
+/// Results overwrite operands, so a buffer may hold several values in turn.
+static DenseMap<qexec::BufferOp, Contents>
+findLongestContents(func::FuncOp function) {
+  DenseMap<qexec::BufferOp, Contents> present, longest;
+  for (auto [number, command] :
+       llvm::enumerate(function.getOps<qexec::CommandOpInterface>())) {
+    SmallVector<MemoryEffects::EffectInstance> effects;
+    cast<MemoryEffectOpInterface>(*command).getEffects(effects);
+    for (const MemoryEffects::EffectInstance &effect : effects) {
+      qexec::BufferOp buffer = qexec::getBufferOf(effect.getValue());
+      Contents &contents = present[buffer];
+      auto now = static_cast<int64_t>(number);
+      if (!contents.view || isa<MemoryEffects::Write>(effect.getEffect()))
+        contents = {effect.getValue().getDefiningOp<qexec::ViewOp>(), command,
+                    now};
+      contents.duration = now - contents.since;
+      if (contents.duration > longest[buffer].duration)
+        longest[buffer] = contents;
+    }
+  }
+  return longest;
+}
+
+static void addTemporaries(func::FuncOp function, SymbolTable &symbols,
+                           fb::ProgramT &program) {
+  DenseMap<qexec::BufferOp, Contents> longest = findLongestContents(function);
+  for (auto [buffer, lifetime] : computeLifetimes(function)) {
+    if (buffer.getSegment() != kArenaSegment)
+      continue;
+    Contents contents = longest.at(buffer);
+    fb::TemporaryT &temporary = append(program.temporaries);
+    temporary.offset = *buffer.getOffset();
+    temporary.bytes = buffer.getBytes();
+    temporary.first = lifetime.first;
+    temporary.last = lifetime.last;
+    temporary.label = getModulePath(contents.writer.getLoc());
+    temporary.dtype = getDType(contents.view.getType().getElementType());
+    temporary.shape =
+        getShapeForPeople(contents.view, contents.writer, symbols);
+    TypeSwitch<Operation *>(contents.writer)
+        .Case<qexec::MatmulOp, qexec::AttentionOp>([&](auto call) {
+          temporary.workspace =
+              call.getWorkspace() == contents.view.getResult();
+        });
+  }
+}
+
 static void addPrograms(ModuleOp module, fb::ArtifactT &artifact) {
   llvm::StringMap<uint32_t> kernels;
   for (auto [number, kernel] : llvm::enumerate(artifact.kernels))
     kernels[kernel->symbol] = number;
 
+  SymbolTable symbols(module);
   for (func::FuncOp function : module.getOps<func::FuncOp>()) {
     fb::ProgramT &program = append(artifact.programs);
     program.name = function.getName();
+    addTemporaries(function, symbols, program);
     DenseMap<Value, uint32_t> numbers;
     for (qexec::CommandOpInterface op :
          function.getOps<qexec::CommandOpInterface>()) {
@@ -249,7 +324,7 @@ LogicalResult quipc::writeArtifact(ModuleOp module,
   if (failed(addKernels(module, options, artifact)))
     return failure();
   addPrograms(module, artifact);
-  artifact.plan = describePlan(module, artifact);
+  artifact.plan = describePlan(module, options);
   if (std::optional<std::string> defect = fb::findDefect(artifact))
     return module.emitError("internal error: the artifact is not valid: ")
            << *defect;

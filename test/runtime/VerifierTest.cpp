@@ -36,6 +36,9 @@ struct Subject {
     addCommand(calls, std::move(forward));
     matmul = calls.commands[0]->operation.AsMatmul();
     attention = calls.commands[1]->operation.AsAttention();
+    calls.temporaries.push_back(std::make_unique<fb::TemporaryT>(
+        fb::TemporaryT{{}, 256, 256, 0, 1, "head", DType::F32, {64}}));
+    temporary = calls.temporaries[0].get();
   }
 
   static std::unique_ptr<fb::Region> region(uint32_t segment, uint64_t offset,
@@ -54,6 +57,7 @@ struct Subject {
   fb::LaunchT *launch = command->operation.AsLaunch();
   fb::MatmulT *matmul;
   fb::AttentionT *attention;
+  fb::TemporaryT *temporary;
 };
 
 void expectRefused(const char *text, void (*damage)(Subject &)) {
@@ -144,6 +148,14 @@ TEST(Verifier, ChecksKernelsAndCommands) {
   EXPECT_REFUSED("outside", it.launch->operands[0] = {Arena, 8, UINT64_MAX});
   // The segment is longer than its tensor, but lent memory is not.
   EXPECT_REFUSED("which has 8", it.launch->operands[0] = {Module, 0, 16});
+}
+
+TEST(Verifier, ChecksTemporaries) {
+  EXPECT_REFUSED("from command 0 to command 2 of 2", it.temporary->last = 2);
+  EXPECT_REFUSED("from command 2 to command 1", it.temporary->first = 2);
+  EXPECT_REFUSED("outside the arena", it.temporary->offset = 257);
+  EXPECT_REFUSED("outside the arena", it.temporary->bytes = UINT64_MAX);
+  EXPECT_REFUSED("unknown element type", it.temporary->dtype = DType{99});
 }
 
 TEST(Verifier, ChecksProducts) {

@@ -1,219 +1,23 @@
 //===- quipc.cpp - The compiler's command line ----------------------------===//
 
-#include "Diagnostics.h"
-#include "quipc/Import/Import.h"
-#include "quipc/Pipeline/Pipeline.h"
-#include "quipc/Support/Manifest.h"
-#include "llvm/Support/CommandLine.h"
+#include "Command.h"
 #include "llvm/Support/InitLLVM.h"
 
-using namespace mlir;
 using namespace quipc;
 namespace cl = llvm::cl;
 
-namespace {
-enum class Output : uint8_t { Artifact, Mlir, Cuda, Cpp, Dot };
-enum class Optimizer : uint8_t { Sgd, Adam, AdamW };
-enum class Accumulation : uint8_t { Mean, Sum };
-enum class MessageFormat : uint8_t { Text, Json };
-
-struct CompileCommand {
-  template <typename T>
-  struct Option : cl::opt<T> {
-    template <typename... Modifiers>
-    Option(CompileCommand *command, StringRef name, StringRef help,
-           const Modifiers &...modifiers)
-        : cl::opt<T>(name, cl::desc(help), cl::sub(command->self),
-                     cl::cat(command->category), modifiers...) {}
-  };
-
-  LogicalResult run(MLIRContext &context);
-  LogicalResult checkFlags(Location nowhere);
-  LogicalResult write(ModuleOp module, const CompileOptions &options,
-                      raw_ostream &out);
-
-  cl::SubCommand self{"compile",
-                      "Compile a torch.export archive to a training step"};
-  cl::OptionCategory category{"Options"};
-  Option<std::string> archive{this, "", "<model.pt2>", cl::Positional,
-                              cl::Required};
-  Option<std::string> path{
-      this, "o", "The file to write; text goes to standard output by default",
-      cl::init("-")};
-  Option<Output> output{
-      this, "emit", "What to write", cl::init(Output::Artifact),
-      cl::values(
-          clEnumValN(Output::Artifact, "artifact",
-                     "A .quip file (the default)"),
-          clEnumValN(Output::Mlir, "mlir", "The program as MLIR"),
-          clEnumValN(Output::Cuda, "cuda", "The kernels as CUDA"),
-          clEnumValN(Output::Cpp, "cpp", "The kernels as the CPU target's C++"),
-          clEnumValN(Output::Dot, "dot", "The step's graph, for Graphviz"))};
-  Option<Target> target{
-      this, "target", "What runs the step", cl::init(Target::Cuda),
-      cl::values(
-          clEnumValN(Target::Cuda, "cuda", "An NVIDIA GPU (the default)"),
-          clEnumValN(Target::Cpu, "cpu", "This kind of processor"))};
-  Option<unsigned> gpuArch{
-      this, "gpu-arch",
-      "The GPU's compute capability, as 90 (the default) for sm_90",
-      cl::init(90)};
-  Option<Precision> precision{
-      this, "precision",
-      "For an archive that does not say; bf16 for a GPU, else fp32",
-      cl::values(
-          clEnumValN(Precision::Fp32, "fp32", "The model's own types"),
-          clEnumValN(Precision::Bf16, "bf16", "As under CUDA autocast"))};
-  Option<Optimizer> optimizer{
-      this, "optimizer", "For an archive that names none",
-      cl::init(Optimizer::AdamW),
-      cl::values(clEnumValN(Optimizer::Sgd, "sgd", "SGD"),
-                 clEnumValN(Optimizer::Adam, "adam", "Adam"),
-                 clEnumValN(Optimizer::AdamW, "adamw", "AdamW (the default)"))};
-  Option<Accumulation> accumulation{
-      this, "accumulate", "How micro-batches combine",
-      cl::init(Accumulation::Mean),
-      cl::values(
-          clEnumValN(Accumulation::Mean, "mean",
-                     "As the unsplit batch (the default)"),
-          clEnumValN(Accumulation::Sum, "sum", "Their losses are added"))};
-  Option<double> clipGradNorm{this, "clip-grad-norm",
-                              "Scale the gradients down to this norm"};
-  Option<bool> deterministic{this, "deterministic",
-                             "Give the same bits on every run"};
-  Option<bool> skipNonfinite{this, "skip-nonfinite",
-                             "Skip steps that are not finite (the default)",
-                             cl::init(true)};
-  Option<bool> allowUnused{
-      this, "allow-unused",
-      "Freeze parameters that the loss does not depend on"};
-  Option<bool> ptx{this, "ptx", "Include PTX, for other GPUs (the default)",
-                   cl::init(true)};
-  Option<std::string> nvrtc{this, "nvrtc", "The NVRTC library",
-                            cl::init("libnvrtc.so.13")};
-
-  // For the Python package and for tests.
-  Option<bool> verification{this, "verification-program",
-                            "Add a program without dropout", cl::Hidden};
-  Option<MessageFormat> messages{
-      this,
-      "diagnostics",
-      "The form of errors and warnings",
-      cl::Hidden,
-      cl::init(MessageFormat::Text),
-      cl::values(clEnumValN(MessageFormat::Text, "text", ""),
-                 clEnumValN(MessageFormat::Json, "json", ""))};
-  Option<Phase> last{
-      this,
-      "stop-after",
-      "With --emit=mlir, the last phase to run",
-      cl::Hidden,
-      cl::init(Phase::Plan),
-      cl::values(clEnumValN(Phase::Import, "import", ""),
-                 clEnumValN(Phase::Differentiate, "differentiate", ""),
-                 clEnumValN(Phase::Optimize, "optimize", ""),
-                 clEnumValN(Phase::Fuse, "fuse", ""))};
-};
-} // namespace
-
-LogicalResult CompileCommand::checkFlags(Location nowhere) {
-  if (output == Output::Artifact && path.getNumOccurrences() == 0)
-    return emitError(nowhere, "name the artifact with -o");
-  if (last != Phase::Plan && output != Output::Mlir)
-    return emitError(nowhere, "--stop-after needs --emit=mlir");
-  if (clipGradNorm.getNumOccurrences() > 0 && !(clipGradNorm > 0))
-    return emitError(nowhere, "--clip-grad-norm must be positive");
-  if (gpuArch < 80)
-    return emitError(
-        nowhere,
-        "quipc needs a GPU of compute capability 8.0 (--gpu-arch=80) or later");
-  return success();
-}
-
-LogicalResult CompileCommand::write(ModuleOp module,
-                                    const CompileOptions &options,
-                                    raw_ostream &out) {
-  if (output == Output::Artifact)
-    return writeArtifact(module, options, out);
-  if (output == Output::Cuda || output == Output::Cpp)
-    return writeKernelSource(
-        module, output == Output::Cuda ? Target::Cuda : Target::Cpu, out);
-  if (output == Output::Dot)
-    writeDot(module, out);
-  else
-    module.print(out);
-  return success();
-}
-
-LogicalResult CompileCommand::run(MLIRContext &context) {
-  Location nowhere = UnknownLoc::get(&context);
-  if (failed(checkFlags(nowhere)))
-    return failure();
-
-  ImportOptions importOptions;
-  importOptions.defaultPrecision =
-      target == Target::Cuda ? Precision::Bf16 : Precision::Fp32;
-  if (precision.getNumOccurrences() > 0)
-    importOptions.precision = precision;
-  OwningOpRef<ModuleOp> module = importArchive(context, archive, importOptions);
-  if (!module)
-    return failure();
-  if (!(*module)->hasAttr(kOptimizerAttr))
-    setDefaultOptimizer(*module, optimizer == Optimizer::Sgd    ? "sgd"
-                                 : optimizer == Optimizer::Adam ? "adam"
-                                                                : "adamw");
-  else if (optimizer.getNumOccurrences() > 0)
-    return emitError(
-        nowhere,
-        "the archive names its optimizer, so --optimizer cannot apply");
-
-  CompileOptions options = {.target = target,
-                            .gpuArch = gpuArch,
-                            .sumsMicroBatches =
-                                accumulation == Accumulation::Sum,
-                            .clipGradNorm = clipGradNorm,
-                            .deterministic = deterministic,
-                            .skipNonfinite = skipNonfinite,
-                            .allowUnused = allowUnused,
-                            .verificationProgram = verification,
-                            .includesPtx = ptx,
-                            .nvrtcPath = nvrtc};
-  std::string contents;
-  llvm::raw_string_ostream buffer(contents);
-  if (failed(runPipeline(*module, options, last)) ||
-      failed(write(*module, options, buffer)))
-    return failure();
-
-  // An existing file is replaced only by a whole new one.
-  llvm::Error error = llvm::writeToOutput(path, [&](raw_ostream &out) {
-    out << contents;
-    return llvm::Error::success();
-  });
-  if (error)
-    return emitError(nowhere, "cannot write ")
-           << llvm::toString(std::move(error));
-  return success();
-}
-
 int main(int argc, char **argv) {
   llvm::InitLLVM llvm(argc, argv);
-  CompileCommand compile;
-  cl::HideUnrelatedOptions(compile.category);
-  cl::HideUnrelatedOptions(compile.category, compile.self);
+  // Each command is in the file of its name.
+  std::array commands = {createCompileCommand(), createInspectCommand()};
+  cl::HideUnrelatedOptions(Command::getCategory());
+  for (const auto &command : commands)
+    cl::HideUnrelatedOptions(Command::getCategory(), command->self);
   cl::ParseCommandLineOptions(
       argc, argv, "Compiles PyTorch training steps to CUDA graphs\n");
-  if (!compile.self) {
-    cl::PrintHelpMessage();
-    return EXIT_FAILURE;
-  }
-
-  DialectRegistry registry;
-  registerDialects(registry);
-  MLIRContext context(registry);
-  context.loadAllAvailableDialects();
-  context.printOpOnDiagnostic(false);
-  context.getDiagEngine().registerHandler([&](Diagnostic &diagnostic) {
-    printDiagnostic(diagnostic, compile.messages == MessageFormat::Json);
-  });
-  return succeeded(compile.run(context)) ? EXIT_SUCCESS : EXIT_FAILURE;
+  for (const auto &command : commands)
+    if (command->self)
+      return succeeded(command->run()) ? EXIT_SUCCESS : EXIT_FAILURE;
+  cl::PrintHelpMessage();
+  return EXIT_FAILURE;
 }

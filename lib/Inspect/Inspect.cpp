@@ -1,0 +1,122 @@
+//===- Inspect.cpp - Reads an artifact and its plan -----------------------===//
+
+#include "quipc/Inspect/Inspect.h"
+#include "Report.h"
+#include "quipc/Format/Verifier.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Path.h"
+
+#include <numeric>
+
+using namespace llvm;
+using namespace quipc;
+
+namespace {
+struct TrainableTensor {
+  std::vector<uint64_t> shape;
+};
+
+struct GeneralAttention {
+  std::string location, reason;
+};
+
+struct Device {
+  PlanSummary summary;
+};
+
+bool fromJSON(const json::Value &value, TrainableTensor &tensor,
+              json::Path path) {
+  json::ObjectMapper fields(value, path);
+  return fields && fields.map("shape", tensor.shape);
+}
+
+bool fromJSON(const json::Value &value, GeneralAttention &attention,
+              json::Path path) {
+  json::ObjectMapper fields(value, path);
+  return fields && fields.map("location", attention.location) &&
+         fields.map("reason", attention.reason);
+}
+
+bool fromJSON(const json::Value &value, Device &device, json::Path path) {
+  constexpr std::pair<StringLiteral, StringLiteral> kFixedParts[] = {
+      {"frozen_bytes", "frozen tensors"},
+      {"parameter_bytes", "parameters"},
+      {"gradient_bytes", "gradients"},
+      {"optimizer_bytes", "optimizer state"},
+      {"derived_bytes", "derived tensors"},
+      {"input_bytes", "inputs"}};
+  PlanSummary &plan = device.summary;
+  json::ObjectMapper fields(value, path);
+  for (auto [key, name] : kFixedParts) {
+    plan.fixedParts.push_back({name, 0});
+    if (!fields || !fields.map(key, plan.fixedParts.back().bytes))
+      return false;
+  }
+  std::vector<GeneralAttention> attentions;
+  bool isValid = fields.map("target", plan.target) &&
+                 fields.map("arena_bytes", plan.arenaBytes) &&
+                 fields.map("peak_live_bytes", plan.peakLiveBytes) &&
+                 fields.map("total_bytes", plan.totalBytes) &&
+                 fields.map("memory_budget", plan.budget) &&
+                 fields.map("kernels", plan.kernels) &&
+                 fields.map("generated_kernels", plan.generatedKernels) &&
+                 fields.map("matmuls", plan.matmuls) &&
+                 fields.map("fused_attentions", plan.fusedAttentions) &&
+                 fields.map("recomputed_ops", plan.recomputedOps) &&
+                 fields.map("head_chunks", plan.headChunks) &&
+                 fields.map("general_attentions", attentions);
+  for (const GeneralAttention &attention : attentions)
+    plan.generalAttentions.push_back(attention.location + ": " +
+                                     attention.reason);
+  return isValid;
+}
+} // namespace
+
+static Expected<PlanSummary> summarize(const json::Value &value) {
+  json::Path::Root root("plan");
+  json::ObjectMapper fields(value, root);
+  std::vector<Device> devices;
+  if (!fields || !fields.map("devices", devices))
+    return root.getError();
+  if (devices.size() != 1)
+    return createStringError("it must describe one device");
+
+  PlanSummary &plan = devices.front().summary;
+  std::vector<TrainableTensor> trainable;
+  if (!fields.map("precision", plan.precision) ||
+      !fields.map("micro_batches", plan.microBatches) ||
+      !fields.map("trainable", trainable))
+    return root.getError();
+  plan.trainableTensors = trainable.size();
+  for (const TrainableTensor &tensor : trainable)
+    plan.trainableElements +=
+        std::accumulate(tensor.shape.begin(), tensor.shape.end(), uint64_t{1},
+                        std::multiplies());
+  return std::move(plan);
+}
+
+Expected<std::string> quipc::inspect(MemoryBufferRef file,
+                                     ReportFormat format) {
+  std::string defect;
+  std::unique_ptr<fb::ArtifactT> artifact =
+      fb::readArtifact(file.getBufferStart(), file.getBufferSize(), defect);
+  if (!artifact)
+    return createStringError(defect);
+  Expected<json::Value> value = json::parse(artifact->plan);
+  Expected<PlanSummary> plan = value ? summarize(*value) : value.takeError();
+  if (!plan)
+    return createStringError("its plan is damaged: " +
+                             toString(plan.takeError()));
+
+  std::string text;
+  raw_string_ostream out(text);
+  Report report = {sys::path::filename(file.getBufferIdentifier()), *artifact,
+                   *plan};
+  if (format == ReportFormat::Json)
+    out << formatv("{0:2}\n", *value);
+  else if (format == ReportFormat::Html)
+    writePage(report, out);
+  else
+    writeTable(report, out);
+  return text;
+}

@@ -1,0 +1,44 @@
+# RUN: rm -rf %t && %python %s %t
+import subprocess
+import sys
+from pathlib import Path
+
+from archive import Graph, write
+
+folder = Path(sys.argv[1])
+graph = Graph()
+archive = write(
+    "model", graph.archive(graph.op("mul.Tensor", "2xf32", graph.input("2xf32"), other=graph.parameter("w", "2xf32")))
+)
+artifact, output = folder / "model.quip", folder / "report"
+subprocess.run(["quipc", "compile", archive, "--target=cpu", "-o", artifact], check=True)
+sound = artifact.read_bytes()
+output.write_text("kept")
+
+
+def refused(message, *arguments):
+    result = subprocess.run(["quipc", "inspect", *arguments], text=True, capture_output=True, check=False)
+    assert (result.returncode, result.stdout) == (1, ""), result
+    assert message in result.stderr, result
+
+
+def damaged(message, contents):
+    assert contents != sound
+    path = folder / "damaged.quip"
+    path.write_bytes(contents)
+    for flags in [], ["--json"], ["--html"]:
+        refused(f"error: cannot inspect '{path}': {message}", path, "-o", output, *flags)
+
+
+refused("missing.quip': No such file", folder / "missing.quip")
+refused("Is a directory", folder)
+refused("choose one of --json and --html", artifact, "--json", "--html")
+refused("cannot write", artifact, "-o", folder / "missing" / "report")
+refused("-o names the artifact itself", artifact, "-o", artifact)
+damaged("this is not a .quip file", b"")
+damaged("this is not a .quip file", archive.read_bytes())
+damaged("the .quip file is truncated or damaged", sound[: len(sound) // 2])
+damaged("its plan is damaged", sound.replace(b'"devices":', b'"devices";'))
+damaged("its plan is damaged: missing value at plan.devices[0].arena_bytes", sound.replace(b"arena_b", b"arena-b"))
+assert output.read_text() == "kept"
+assert artifact.read_bytes() == sound
