@@ -206,8 +206,16 @@ private:
                          .str());
     }
     keptLoads.clear();
-    if (!rowStores.empty())
-      nest("if (hasRow && x == 0)", [&] { printStores(rowStores, "row"); });
+    if (rowStores.empty())
+      return;
+    // A guard can delay a row's load until after the last reduction, and a
+    // store may overwrite what it reads.
+    if (llvm::any_of(kernel.getOps<LoadOp>(), [&](LoadOp op) {
+          return op.getGuard() &&
+                 !llvm::is_contained(op.getIndices(), kernel.getColumn());
+        }))
+      line("__syncthreads();");
+    nest("if (hasRow && x == 0)", [&] { printStores(rowStores, "row"); });
   }
 
   /// Starts all of a row's loads at once, and keeps them for every sweep.
