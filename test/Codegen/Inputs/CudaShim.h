@@ -1,0 +1,182 @@
+//===- CudaShim.h - Runs CUDA text on the host ------------------*- C++ -*-===//
+//
+// Each thread of a block is a fiber. A warp runs as far as it can before the
+// next one starts, so a missing barrier gives wrong numbers.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUIPC_TEST_CODEGEN_CUDASHIM_H
+#define QUIPC_TEST_CODEGEN_CUDASHIM_H
+
+#include <sanitizer/common_interface_defs.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __global__
+#define __launch_bounds__(threads)
+#define __shared__ static
+
+inline struct {
+  unsigned x;
+} threadIdx, blockIdx;
+
+namespace shim {
+
+constexpr unsigned kWarp = 32, kMostThreads = 1024, kStackBytes = 64 << 10;
+
+using Kernel = void (*)(void *const *operands);
+
+enum class State { AtShuffle, AtBarrier, Done };
+
+struct Fiber {
+  ucontext_t context;
+  const void *stack;
+  size_t stackBytes;
+  State state;
+  /// The barrier or shuffle at which it waits.
+  const void *site;
+  unsigned distance;
+  unsigned long long offered, received;
+};
+
+inline Fiber scheduler, fibers[kMostThreads];
+inline Kernel kernel;
+inline void *const *operands;
+
+inline void require(bool condition, const char *problem) {
+  if (condition)
+    return;
+  printf("FAILED in block %u: %s\n", blockIdx.x, problem);
+  exit(EXIT_FAILURE);
+}
+
+/// Not swapcontext, at which AddressSanitizer forgets a stack's red zones.
+inline void switchFibers(Fiber &from, Fiber &to) {
+  volatile bool isBack = false;
+  void *fakeStack = nullptr;
+  __sanitizer_start_switch_fiber(&fakeStack, to.stack, to.stackBytes);
+  getcontext(&from.context);
+  if (!isBack) {
+    isBack = true;
+    setcontext(&to.context);
+  }
+  __sanitizer_finish_switch_fiber(fakeStack, nullptr, nullptr);
+}
+
+inline void wait(State state, const void *site) {
+  Fiber &self = fibers[threadIdx.x];
+  self.state = state;
+  self.site = site;
+  switchFibers(self, scheduler);
+}
+
+inline void runFiber() {
+  __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack,
+                                  &scheduler.stackBytes);
+  for (;;) {
+    kernel(operands);
+    wait(State::Done, nullptr);
+  }
+}
+
+inline void resume(unsigned thread) {
+  Fiber &fiber = fibers[thread];
+  if (!fiber.stack) {
+    getcontext(&fiber.context);
+    fiber.stack = fiber.context.uc_stack.ss_sp = malloc(kStackBytes);
+    fiber.stackBytes = fiber.context.uc_stack.ss_size = kStackBytes;
+    makecontext(&fiber.context, runFiber, 0);
+  }
+  threadIdx.x = thread;
+  switchFibers(scheduler, fiber);
+}
+
+inline unsigned inOrder(unsigned number, unsigned count, bool backwards) {
+  return backwards ? count - 1 - number : number;
+}
+
+/// Runs a warp until each of its threads is at a barrier or done.
+inline void runWarp(unsigned first, unsigned count, bool backwards) {
+  Fiber *warp = fibers + first;
+  for (;;) {
+    bool shuffles = false;
+    for (unsigned number = 0; number < count; ++number) {
+      unsigned lane = inOrder(number, count, backwards);
+      resume(first + lane);
+      shuffles |= warp[lane].state == State::AtShuffle;
+    }
+    if (!shuffles)
+      return;
+    require(count == kWarp, "a shuffle in a warp that is not whole");
+    for (unsigned lane = 0; lane < kWarp; ++lane) {
+      require(warp[lane].site == warp[0].site,
+              "not all threads of a warp reach a shuffle");
+      warp[lane].received = warp[lane ^ warp[lane].distance].offered;
+    }
+  }
+}
+
+inline void runBlock(unsigned threads, bool backwards) {
+  unsigned warps = (threads + kWarp - 1) / kWarp;
+  do {
+    for (unsigned number = 0; number < warps; ++number) {
+      unsigned first = inOrder(number, warps, backwards) * kWarp;
+      runWarp(first, threads - first < kWarp ? threads - first : kWarp,
+              backwards);
+    }
+    for (unsigned thread = 0; thread < threads; ++thread)
+      require(fibers[thread].site == fibers[0].site,
+              "not all threads of a block reach a barrier");
+  } while (fibers[0].state != State::Done);
+}
+
+/// Runs blocks, warps and threads from first to last, or `backwards`.
+inline void launch(Kernel function, unsigned blocks, unsigned threads,
+                   void *const *arguments, bool backwards) {
+  require(blocks > 0 && threads > 0 && threads <= kMostThreads,
+          "no device can launch this grid");
+  kernel = function;
+  operands = arguments;
+  for (unsigned number = 0; number < blocks; ++number) {
+    blockIdx.x = inOrder(number, blocks, backwards);
+    runBlock(threads, backwards);
+  }
+}
+
+/// Stands in for reinterpret_cast. The sanitizers miss a misaligned copy of a
+/// struct, on which a GPU faults.
+template <typename Pointer, typename T>
+Pointer alignedCast(T *address) {
+  Pointer result = reinterpret_cast<Pointer>(address);
+  require(reinterpret_cast<size_t>(address) % alignof(decltype(*result)) == 0,
+          "misaligned address");
+  return result;
+}
+
+} // namespace shim
+
+__attribute__((noinline)) inline void __syncthreads() {
+  shim::wait(shim::State::AtBarrier, __builtin_return_address(0));
+}
+
+template <typename T>
+__attribute__((noinline)) T __shfl_xor_sync(unsigned mask, T value,
+                                            unsigned distance) {
+  shim::require(mask == ~0U && distance < shim::kWarp,
+                "a shuffle must be among the threads of one whole warp");
+  shim::Fiber &self = shim::fibers[threadIdx.x];
+  self.distance = distance;
+  memcpy(&self.offered, &value, sizeof(T));
+  shim::wait(shim::State::AtShuffle, __builtin_return_address(0));
+  memcpy(&value, &self.received, sizeof(T));
+  return value;
+}
+
+template <typename T>
+void atomicAdd(T *address, T value) {
+  *address += value;
+}
+
+#endif // QUIPC_TEST_CODEGEN_CUDASHIM_H
