@@ -1,0 +1,77 @@
+# RUN: rm -rf %t && %python %s %t
+# DEFINE: %{compile} = quipc compile %t/linear.pt2
+# DEFINE: %{refuses} = 2>&1 | FileCheck %s --check-prefix=ERROR -DWHY
+# ERROR: error: [[WHY]]
+
+# RUN: not quipc | FileCheck %s --check-prefix=USAGE
+# USAGE: USAGE: quipc
+# USAGE: compile - Compile
+
+# RUN: not %{compile} %{refuses}="name the artifact with -o"
+# RUN: not %{compile} --emit=cuda --stop-after=fuse %{refuses}="--stop-after needs --emit=mlir"
+# RUN: not %{compile} --emit=mlir --clip-grad-norm=0 %{refuses}="--clip-grad-norm must be positive"
+# RUN: not %{compile} --emit=mlir --clip-grad-norm=nan %{refuses}="--clip-grad-norm must be positive"
+# RUN: not %{compile} --emit=mlir --memory-budget=0 %{refuses}="--memory-budget must be positive"
+# RUN: not %{compile} --emit=mlir --memory-budget=100 %{refuses}="the step does not fit in"
+# RUN: not %{compile} --emit=mlir --gpu-arch=75 %{refuses}="quipc needs a GPU of compute capability 8.0"
+# RUN: not %{compile} --emit=mlir -o %t/absent/out.mlir %{refuses}="cannot write '%t/absent/out.mlir'"
+# RUN: not quipc compile %t/unused.pt2 --emit=mlir --optimizer=sgd %{refuses}="the archive names its optimizer"
+
+# A failure leaves the last good file alone.
+# RUN: echo precious > %t/out && cp %t/out %t/copy
+# RUN: not quipc compile %t/unused.pt2 --emit=mlir -o %t/out %{refuses}="no gradient reaches spare"
+# RUN: cmp %t/out %t/copy
+# RUN: quipc compile %t/unused.pt2 --emit=mlir -o %t/out --allow-unused && not cmp -s %t/out %t/copy
+
+# Each option reaches its pass.
+# RUN: %{compile} --emit=mlir | FileCheck %s --check-prefix=DEFAULT --implicit-check-not=without_dropout
+# DEFAULT: quip.hyperparameters = array<f64: 1.000000e-03, 1.000000e-02, 9.000000e-01, {{.*}}, 0.000000e+00>
+# DEFAULT: second_moment
+# RUN: %{compile} --emit=mlir --optimizer=adam --clip-grad-norm=2 | FileCheck %s --check-prefix=ADAM
+# ADAM: quip.hyperparameters = array<f64: 1.000000e-03, 0.000000e+00, 9.000000e-01, {{.*}}, 2.000000e+00>
+# RUN: %{compile} --emit=mlir --optimizer=sgd --skip-nonfinite=false --stop-after=optimize \
+# RUN:   | FileCheck %s --check-prefix=SGD --implicit-check-not=moment --implicit-check-not=quip.select
+# SGD: func.func @update
+# RUN: %{compile} --emit=mlir --verification-program | FileCheck %s --check-prefix=VERIFY
+# VERIFY: func.func @gradients_without_dropout
+# RUN: %{compile} --emit=mlir 2>&1 | FileCheck %s --check-prefix=MEAN
+# MEAN: warning: this sum over the rows
+# MEAN-NEXT: in head at model.py:4
+# RUN: %{compile} --emit=mlir --accumulate=sum -o %t/out 2>&1 | count 0
+
+# RUN: %{compile} --emit=mlir --diagnostics=json -o %t/out 2>&1 | FileCheck %s --check-prefix=JSON
+# JSON: {"message":"this sum {{.*}} accumulate=\"sum\" for a sum\n  in head at model.py:4","severity":"warning"}
+
+# The precision of an archive that does not say.
+# RUN: quipc compile %t/plain.pt2 --emit=mlir | FileCheck %s --check-prefix=PRECISION -DIS=bf16
+# RUN: quipc compile %t/plain.pt2 --emit=mlir --target=cpu | FileCheck %s --check-prefix=PRECISION -DIS=fp32
+# RUN: quipc compile %t/plain.pt2 --emit=mlir --precision=fp32 | FileCheck %s --check-prefix=PRECISION -DIS=fp32
+# PRECISION: quip.precision = "[[IS]]"
+
+from archive import case, record
+
+
+def build(g):
+    w, x = g.parameter("w", "4x8xf32"), g.input("3x8xf32")
+    g.at("model.head", ("model.py", 4))
+    g.outputs = [g.op("sum", "f32", g.op("linear", "3x4xf32", input=x, weight=w))]
+
+
+@case
+def linear(g):
+    build(g)
+    return g.archive(micro_batches=2)
+
+
+@case
+def unused(g):
+    g.parameter("spare", "2xf32")
+    build(g)
+    return g.archive(optimizer={"kind": "adam", "groups": [{"parameters": ["w", "spare"]}]})
+
+
+@case
+def plain(g):
+    build(g)
+    weights = {"config": {"w": {"path_name": "weight_0", "tensor_meta": record("4x8xf32")}}}
+    return {"models/model.json": g.archive()["models/model.json"], "data/weights/model_weights_config.json": weights}

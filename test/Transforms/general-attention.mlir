@@ -1,0 +1,49 @@
+// What cuDNN declines runs as products, and the plan says where and why.
+
+// RUN: quipc-opt %s --quip-select-attention | FileCheck %s --check-prefixes=CHECK,SM90
+// RUN: quipc-opt %s --quip-select-attention=gpu-arch=80 | FileCheck %s --check-prefixes=CHECK,SM80
+
+// CHECK: quip.general_attentions = [
+// CHECK-SAME: {location = "in wide at model.py:3", reason = "fused attention needs a 16-bit type"}
+// SM90-SAME: {location = "in odd", reason = "fused attention needs one head size, a multiple of 8 up to 256"}
+// SM80-SAME: {location = "in odd", reason = "fused attention needs one head size, a multiple of 8 up to 128"}
+// CHECK-SAME: {location = "in uneven", reason = "fused attention needs one head size
+// SM90-NOT: "in large"
+// SM80-SAME: {location = "in large", reason = "fused attention needs one head size
+// CHECK-SAME: {location = "in single", reason = "fused attention needs more than one key"}
+// CHECK-SAME: {location = "in additive", reason = "fused attention takes boolean masks, not additive ones"}
+// CHECK-SAME: {location = "in everything", reason = "fused attention cannot drop everything"}]
+
+!wide = tensor<1x2x1x8xf32>
+!half = tensor<1x2x1x8xf16>
+!odd = tensor<1x2x1x12xf16>
+!large = tensor<1x2x1x256xf16>
+!single = tensor<1x1x1x8xf16>
+!grouped = tensor<1x2x6x8xf16>
+quip.state @loss loss : !grouped
+
+// CHECK-LABEL: @train
+func.func @train(%wide: !wide, %half: !half, %odd: !odd, %large: !large, %single: !single, %grouped: !grouped,
+                 %bias: tensor<1x1x2x2xf16>) attributes {quip.per_micro_batch} {
+  %0 = quip.attention %wide, %wide, %wide {scale = 1.0} : (!wide, !wide, !wide) -> !wide loc("wide"("model.py":3:0))
+  %1 = quip.attention %odd, %odd, %odd {scale = 1.0} : (!odd, !odd, !odd) -> !odd loc("odd")
+  %2 = quip.attention %half, %half, %large {scale = 1.0} : (!half, !half, !large) -> !large loc("uneven")
+  %3 = quip.attention %large, %large, %large {scale = 1.0} : (!large, !large, !large) -> !large loc("large")
+  %4 = quip.attention %half, %single, %single {scale = 1.0} : (!half, !single, !single) -> !half loc("single")
+  %mask = quip.neg %bias : tensor<1x1x2x2xf16>
+  %5 = quip.attention %half, %half, %half mask %mask {scale = 1.0}
+      : (!half, !half, !half, tensor<1x1x2x2xf16>) -> !half loc("additive")
+
+  // Keys are not repeated, scores are f32, and the mask comes before the softmax and dropout after.
+  // CHECK: quip.matmul {{.*}} (tensor<1x12x8xf16>, tensor<1x8x2xf16>) -> tensor<1x12x2xf32>
+  // CHECK: quip.constant dense<2.500000e-01>
+  // CHECK: quip.compare le
+  // CHECK: %[[SCORES:.*]] = quip.select
+  // CHECK: %[[WEIGHTS:.*]] = quip.softmax %[[SCORES]] : tensor<1x6x2x2xf32>
+  // CHECK: quip.dropout %[[WEIGHTS]] {probability = 1.0{{.*}}, stream = 5
+  // CHECK: quip.matmul {{.*}} -> tensor<1x12x8xf16>
+  %6 = quip.attention %grouped, %half, %half {scale = 0.25, causal, dropout = 1.0, stream = 5 : si64}
+      : (!grouped, !half, !half) -> !grouped loc("everything")
+  quip.write @loss, %6 : !grouped
+  return
+}
