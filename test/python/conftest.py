@@ -9,13 +9,17 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 def pytest_configure():
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(workers)))
+        threads = max(1, len(os.sched_getaffinity(0)) // int(workers))
+        torch.set_num_threads(threads)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # for the CPU target
 
 
 def pytest_collection_modifyitems(items):
     """`-m cuda` picks the tests that need a GPU, and `-m cpu` all the others."""
     for item in items:
         item.add_marker(needs_gpu if item.get_closest_marker("cuda") else pytest.mark.cpu)
+        if item.get_closest_marker("exclusive") and "PYTEST_XDIST_WORKER" in os.environ:
+            item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run `pytest -m exclusive`"))
 
 
 @pytest.fixture(autouse=True)
