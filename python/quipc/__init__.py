@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from quipc._errors import CompileError, CompileWarning, Error, InputError, VerificationError
+from quipc._errors import CompileError, CompileWarning, Error, InputError, MemoryBudgetError, VerificationError
 from quipc._plan import DevicePlan, Plan
 from quipc._report import Comparison, VerificationReport
 from quipc._runtime import StepResult
 
 if TYPE_CHECKING:
-    from quipc._api import Trainer, compile, export
+    from quipc._api import Trainer, compile, export, load_model
 
 __all__ = [
     "Comparison",
@@ -18,6 +18,7 @@ __all__ = [
     "DevicePlan",
     "Error",
     "InputError",
+    "MemoryBudgetError",
     "Plan",
     "StepResult",
     "Trainer",
@@ -25,6 +26,7 @@ __all__ = [
     "VerificationReport",
     "compile",
     "export",
+    "load_model",
 ]
 
 if not TYPE_CHECKING:

@@ -1,10 +1,12 @@
 """Writes the archives that `quipc compile` reads."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,17 +65,25 @@ def _manifest(objective: Objective, names: dict[str, dict[str, str]]) -> dict[st
     }
 
 
-def write_graphs(path: Path, objective: Objective, graphs: dict[str, Graph], optimizer: dict[str, Any]) -> None:
-    """An archive without weights."""
+def _write_graphs(path: Path, objective: Objective, graphs: dict[str, Graph], **fields: Any) -> None:
     manifest = _manifest(objective, {kind: graph.names for kind, graph in graphs.items()})
     with zipfile.ZipFile(path, "w") as archive:
         for kind, graph in graphs.items():
             archive.writestr(f"{path.stem}/{_GRAPH_PATHS[kind]}", graph.text)
-        archive.writestr(f"{path.stem}/{_MANIFEST_PATH}", json.dumps({**manifest, "optimizer": optimizer}))
+        archive.writestr(f"{path.stem}/{_MANIFEST_PATH}", json.dumps({**manifest, **fields}))
 
 
-def write_with_weights(path: Path, objective: Objective, train: Trace, evaluation: Trace) -> None:
-    """An archive that `torch.export.load` opens too. It replaces `path` only once it is complete."""
+@contextlib.contextmanager
+def temporary_archive(objective: Objective, graphs: dict[str, Graph], optimizer: dict[str, Any]) -> Iterator[Path]:
+    """An archive without weights, in a folder of its own."""
+    with tempfile.TemporaryDirectory(prefix="quipc-") as folder:
+        path = Path(folder) / "model.pt2"
+        _write_graphs(path, objective, graphs, optimizer=optimizer)
+        yield path
+
+
+def _write_with_weights(path: Path, objective: Objective, train: Trace, evaluation: Trace) -> None:
+    """An archive that `torch.export.load` opens too."""
     for name in set(evaluation.names.values()) - set(train.names.values()):
         train.program.constants[name] = objective.tensors.by_name[name]
     manifest = _manifest(objective, {"train": train.names, "eval": evaluation.names})
@@ -81,10 +91,20 @@ def write_with_weights(path: Path, objective: Objective, train: Trace, evaluatio
         Path(_MANIFEST_PATH).name: json.dumps(manifest),
         Path(_GRAPH_PATHS["eval"]).name: serialize_graph(evaluation).text.decode(),
     }
+    torch.export.save(train.program, path, extra_files=extra_files)
+
+
+def write_archive(path: Path, objective: Objective, train: Trace, evaluation: Trace) -> None:
+    """With the weights, if the model has them. Replaces `path` only once the new file is complete."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".quipc-") as folder:
             partial = Path(folder) / "model.pt2"
-            torch.export.save(train.program, partial, extra_files=extra_files)
+            if objective.tensors.first_on_meta:
+                _write_graphs(
+                    partial, objective, {"train": serialize_graph(train), "eval": serialize_graph(evaluation)}
+                )
+            else:
+                _write_with_weights(partial, objective, train, evaluation)
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             partial.replace(path)

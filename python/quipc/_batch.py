@@ -17,9 +17,9 @@ _DTYPES = (
 )
 
 
-def check_representable(tensor: torch.Tensor) -> str | None:
+def check_representable(tensor: torch.Tensor, *, needs_values: bool = True) -> str | None:
     """Why the runtime cannot hold this tensor, if it cannot."""
-    if tensor.is_meta:
+    if needs_values and tensor.is_meta:
         return "is on the meta device, so it has no values"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "is not a dense tensor"
@@ -132,7 +132,7 @@ class BatchLayout:
     def _parse(self, value: object, path: str) -> _Node:
         expected = _describe(value)
         if isinstance(value, torch.Tensor):
-            if problem := check_representable(value):
+            if problem := check_representable(value, needs_values=False):
                 raise InputError(f"{path} {problem}")
             self._tensors.append(_Tensor(path, expected, value.shape, value.dtype))
             return self._tensors[-1]

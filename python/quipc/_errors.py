@@ -3,6 +3,7 @@
 import sys
 import warnings
 from types import FrameType
+from typing import Any
 
 
 class Error(Exception):
@@ -11,6 +12,17 @@ class Error(Exception):
 
 class CompileError(Error):
     """The model, loss function, optimizer or options cannot be compiled."""
+
+
+class MemoryBudgetError(CompileError):
+    """The step does not fit in its memory budget. `least_bytes` is the least budget that would do."""
+
+    def __init__(self, message: str, least_bytes: int) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.least_bytes)
 
 
 class InputError(Error):

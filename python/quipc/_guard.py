@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules import module as module_globals
@@ -85,6 +85,33 @@ def locate(model: nn.Module, frames: list[tuple[FrameType, int]], message: str) 
     return message
 
 
+def _is_in_custom_function() -> bool:
+    """`Function.apply` is native, so it cannot be wrapped; but it turns forward-mode AD off while it runs."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def _find_running_function() -> tuple[type, list[tuple[FrameType, int]]] | None:
+    """The autograd.Function whose forward is running, and the frames that called it."""
+    functions: list[Any] = [torch.autograd.Function]
+    for function in functions:
+        functions += function.__subclasses__()
+    owners = {getattr(inspect.unwrap(function.forward), "__code__", None): function for function in reversed(functions)}
+    frames = list(traceback.walk_stack(sys._getframe()))
+    for depth, (frame, _) in enumerate(frames):
+        if frame.f_code in owners:
+            return owners[frame.f_code], frames[depth + 1 :]
+    return None
+
+
+def _describe_custom_function(function: type) -> str:
+    if function is CheckpointFunction:
+        return "reentrant checkpointing would lose its gradients. Pass use_reentrant=False"
+    return (
+        f"the backward of the autograd.Function {function.__name__} would be ignored. Write it with "
+        "tensor operations; a straight-through estimator is x + (f(x) - x).detach()"
+    )
+
+
 class TraceGuard(TorchFunctionMode):
     """Sees every PyTorch call of the loss function. Use it through `watching`."""
 
@@ -94,13 +121,15 @@ class TraceGuard(TorchFunctionMode):
         self._device = tensors.device
         self._thread = threading.get_ident()
         self._inside_operation = False
+        # The grad mode outside any autograd.Function, which turns it off unseen.
+        self._records_gradients = True
         self._stand_ins: dict[int, torch.Tensor] = {}
         # Kept because the model's own code may catch the exception and carry on differently.
         self.refusal: CompileError | None = None
         self.captured: dict[int, torch.Tensor] = {}
 
-    def refuse(self, message: str) -> NoReturn:
-        frames = list(traceback.walk_stack(sys._getframe()))
+    def refuse(self, message: str, frames: list[tuple[FrameType, int]] | None = None) -> NoReturn:
+        frames = frames or list(traceback.walk_stack(sys._getframe()))
         self.refusal = self.refusal or CompileError(locate(self._tensors.model, frames, message))
         raise self.refusal
 
@@ -113,7 +142,6 @@ class TraceGuard(TorchFunctionMode):
         # Its own traces skip every function that is not called `forward`, loss_fn included.
         self._tracer.record_stack_traces = False
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._intercepting_custom_functions())
             stack.enter_context(module_globals.register_module_buffer_registration_hook(self._on_buffer_assigned))
             for name in ("manual_seed", "set_rng_state"):
                 stack.enter_context(self._forbidding(name))
@@ -135,23 +163,18 @@ class TraceGuard(TorchFunctionMode):
 
         return mock.patch.object(torch, name, guarded)
 
-    def _intercepting_custom_functions(self) -> contextlib.AbstractContextManager[object]:
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            original = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
-            if not self._is_tracing() or not torch.is_grad_enabled():
-                return original(*args, **kwargs)
-            if function is CheckpointFunction:
-                self.refuse("reentrant checkpointing would lose its gradients. Pass use_reentrant=False")
-            if any(isinstance(argument, torch.Tensor) and argument.requires_grad for argument in args):
-                self.refuse(
-                    f"the backward of the autograd.Function {function.__name__} would be ignored. Write it with "
-                    "tensor operations; a straight-through estimator is x + (f(x) - x).detach()"
-                )
-            with torch.no_grad():  # as autograd does, but here the trace records it
-                return original(*args, **kwargs)
+    def check_no_custom_backward(self, tensor: torch.Tensor) -> None:
+        """Catches the result of an autograd.Function whose forward called nothing, such as an identity."""
+        with torch._C.DisableTorchFunction():
+            node = tensor.grad_fn
+        if isinstance(node, BackwardCFunction):
+            self.refuse(_describe_custom_function(node._forward_cls))  # type: ignore[attr-defined]
 
-        # Function.apply defers to this base class, so aliases such as `ste = STE.apply` are caught too.
-        return mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply))
+    def _check_custom_functions(self, tensor: torch.Tensor) -> None:
+        self.check_no_custom_backward(tensor)
+        needs_gradient = _is_in_custom_function() and self._records_gradients and tensor.requires_grad
+        if running := needs_gradient and _find_running_function():
+            self.refuse(_describe_custom_function(running[0]), running[1])
 
     def _on_buffer_assigned(self, module: nn.Module, name: str, value: torch.Tensor | None) -> None:
         if self._is_tracing() and value is not module._buffers.get(name):
@@ -185,6 +208,12 @@ class TraceGuard(TorchFunctionMode):
         if field == "data" and name == "__get__":
             func = torch.Tensor.detach  # export does not record .data
         self._check_call(name, field, args, kwargs)
+        map_tensors(self._check_custom_functions, (args, kwargs))
+        if name == "_set_grad_enabled":
+            if _is_in_custom_function():  # the trace would not see the mode restored
+                with torch._C.DisableTorchFunction():
+                    return func(*args, **kwargs)
+            self._records_gradients = args[0]
         self._inside_operation = True
         try:
             result = func(*map_tensors(self._resolve, args), **map_tensors(self._resolve, kwargs))
@@ -214,6 +243,8 @@ class TraceGuard(TorchFunctionMode):
             wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
             if args[0].requires_grad and not wanted:
                 self.refuse("switching requires_grad off inside the loss would be lost. Use detach()")
+        if any(isinstance(argument, _SYMBOLIC) for argument in args):  # from a native tolist()
+            self.refuse(_HOST_READ)
         if name in ("numpy", "__array__", "equal", "allclose"):
             self._refuse_data_dependence(name)
         if (name in _HOST_READS or name in _BRANCHES) and not is_fake(args[0]):

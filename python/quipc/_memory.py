@@ -1,6 +1,10 @@
 """Makes the model's tensors and the runtime's the same memory, and keeps them so."""
 
+import contextlib
+import ctypes
 import operator
+import tempfile
+from collections.abc import Iterator
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -20,6 +24,42 @@ def view(runtime: Runtime, index: int) -> torch.Tensor:
     return from_dlpack(runtime.dlpack(index))
 
 
+def can_lend(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Whether the runtime can read a frozen tensor where it is."""
+    return tensor.device == device and tensor.is_contiguous() and tensor.data_ptr() % _LENT_ALIGNMENT == 0
+
+
+def _park(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in a mapped file, which takes no memory until it is read and goes with the tensor."""
+    host = tensor.detach().contiguous().cpu()
+    with tempfile.NamedTemporaryFile(prefix="quipc-") as file:
+        file.write((ctypes.c_char * host.nbytes).from_address(host.data_ptr()))
+        file.flush()
+        return torch.from_file(file.name, size=host.numel(), dtype=host.dtype).view(host.shape)
+
+
+@contextlib.contextmanager
+def parked_on_disk(tensors: ModelTensors, device: torch.device) -> Iterator[None]:
+    """Clears a GPU of the trainable weights, for `adopt` to bring them back. An error does so too."""
+    parked = [tensors.by_name[name] for name in tensors.trainable]
+    parked = [tensor for tensor in parked if tensor.device == device and tensor.numel()]
+    try:
+        try:
+            for tensor in parked:
+                tensor.data = _park(tensor)
+        except OSError as error:
+            raise Error(
+                f"{device} has no room for two copies of the trainable weights, and they cannot wait in "
+                f"{tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to another folder"
+            ) from error
+        torch.cuda.empty_cache()
+        yield
+    except BaseException:
+        for tensor in parked:
+            tensor.data = tensor.data.to(device)
+        raise
+
+
 class ModelMemory:
     """Creating it allocates, but leaves the model as it is until `adopt`."""
 
@@ -37,7 +77,7 @@ class ModelMemory:
         for name, index in (artifact.tensors(Role.FROZEN) | artifact.tensors(Role.BUFFER)).items():
             if name not in self._homes:
                 tensor = self._tensors.by_name[name].detach()
-                if tensor.device != self._device or not tensor.is_contiguous() or tensor.data_ptr() % _LENT_ALIGNMENT:
+                if not can_lend(tensor, self._device):
                     tensor = self._allocate(name, tensor)
                 self._homes[name] = tensor
             lent[index] = self._homes[name]

@@ -3,11 +3,14 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-from quipc._errors import CompileError, Error
+from quipc._errors import CompileError, Error, MemoryBudgetError
+
+_OVER_BUDGET = re.compile(r"the step does not fit in .*?the least that would do is (\d+) bytes", re.DOTALL)
 
 
 def native_file(relative: str) -> Path:
@@ -26,10 +29,12 @@ def _nvrtc_option() -> list[str]:
     return []
 
 
-def run_compiler(archive: Path, options: list[str]) -> tuple[bytes, list[str]]:
-    """Returns the artifact and the compiler's warnings."""
-    artifact = archive.with_suffix(".quip")
-    command = [str(native_file("bin/quipc")), "compile", str(archive), "-o", str(artifact)]
+def run_compiler(archive: Path, options: list[str], budget: int | None) -> tuple[bytes, list[str]]:
+    """Returns the compiler's output and its warnings."""
+    output = archive.with_suffix(".out")
+    command = [str(native_file("bin/quipc")), "compile", str(archive), "-o", str(output)]
+    if budget is not None:
+        command.append(f"--memory-budget={budget}")
     process = subprocess.run(
         [*command, "--diagnostics=json", *_nvrtc_option(), *options],
         capture_output=True,
@@ -48,8 +53,10 @@ def run_compiler(archive: Path, options: list[str]) -> tuple[bytes, list[str]]:
     if process.returncode not in (0, 1):
         errors.insert(0, f"the compiler ended with status {process.returncode}")
     if process.returncode:
-        raise CompileError("\n".join(errors))
-    return artifact.read_bytes(), warnings
+        message = "\n".join(errors)
+        refusal = _OVER_BUDGET.search(message)
+        raise MemoryBudgetError(message, int(refusal[1])) if refusal else CompileError(message)
+    return output.read_bytes(), warnings
 
 
 def main() -> None:

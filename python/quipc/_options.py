@@ -17,7 +17,11 @@ def refuse_unsupported(**options: object) -> None:
             raise CompileError(f"{name} is not supported by this version of quipc")
 
 
-def choose_device(devices: Sequence[Device] | None) -> torch.device:
+def is_present(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
+
+
+def choose_device(devices: Sequence[Device] | None, *, may_be_absent: bool = False) -> torch.device:
     if devices is None:
         devices = ["cuda:0" if torch.cuda.is_available() else "cpu"]
     if not isinstance(devices, list | tuple) or not devices:
@@ -32,9 +36,10 @@ def choose_device(devices: Sequence[Device] | None) -> torch.device:
         return torch.device("cpu")
     if device.type != "cuda":
         raise CompileError(f'the device {device} is not supported: use "cuda:N" or "cpu"')
-    count = torch.cuda.device_count()
-    if (device.index or 0) >= count:
-        raise CompileError(f"there is no device {device}: PyTorch sees {count} GPUs")
+    if not is_present(device):
+        if may_be_absent:
+            return device
+        raise CompileError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
@@ -61,6 +66,8 @@ def check_integer(name: str, value: object, least: int, most: int) -> int:
 def target_flags(device: torch.device) -> list[str]:
     if device.type == "cpu":
         return ["--target=cpu"]
+    if not is_present(device):
+        return ["--target=cuda"]
     major, minor = torch.cuda.get_device_capability(device)
     # The artifact never leaves this card, so it needs no PTX for others.
     return ["--target=cuda", f"--gpu-arch={major}{minor}", "--ptx=false"]

@@ -11,6 +11,7 @@ class DevicePlan:
     """The memory and the work of one device."""
 
     target: str
+    memory_budget: int | None
     total_bytes: int
     parameter_bytes: int
     gradient_bytes: int
@@ -20,6 +21,8 @@ class DevicePlan:
     input_bytes: int
     arena_bytes: int
     peak_live_bytes: int
+    recomputed_ops: int
+    head_chunks: int
     kernels: int
     generated_kernels: int
     matmuls: int
@@ -37,11 +40,17 @@ class DevicePlan:
             "arena": self.arena_bytes,
             "total": self.total_bytes,
         }
+        if self.memory_budget is not None:
+            parts["budget"] = self.memory_budget
         lines = [
             f"{self.target}: {self.kernels} kernels a step ({self.generated_kernels} generated, "
             f"{self.matmuls} matrix products, {self.fused_attentions} fused attentions)",
             *(f"  {name:<16}{size / 2**20:>12,.2f} MiB" for name, size in parts.items()),
         ]
+        if self.recomputed_ops:
+            lines.append(f"  to fit, {self.recomputed_ops} operations are recomputed")
+        if self.head_chunks > 1:
+            lines.append(f"  to fit, the output head runs in {self.head_chunks} chunks")
         if self.general_attentions:
             lines.append(
                 f"  {len(self.general_attentions)} attentions take the general path; the first is "

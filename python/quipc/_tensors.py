@@ -24,6 +24,11 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
+def address(tensor: torch.Tensor) -> int:
+    """Like `data_ptr`, but each meta storage, which would start at 0, has a range of its own."""
+    return tensor.data_ptr() + (tensor.untyped_storage()._cdata << 64 if tensor.is_meta else 0)
+
+
 class EntryWatch:
     """Notices, in nanoseconds for each, that entries of dictionaries were replaced, added or removed."""
 
@@ -68,9 +73,14 @@ class ModelTensors:
         for name, tensor in self.by_name.items():
             if nn.parameter.is_lazy(tensor):
                 raise CompileError(f"{name} is not initialized: call the model once before compiling it")
+        # With such a tensor the model can be planned and exported, but not run.
+        self.first_on_meta = next((name for name, tensor in self.by_name.items() if tensor.is_meta), None)
 
     @property
     def device(self) -> torch.device:
+        """Where the loss is traced."""
+        if self.first_on_meta:
+            return torch.device("cpu")
         return next((tensor.device for tensor in self.by_name.values()), torch.device("cpu"))
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
@@ -89,7 +99,7 @@ class ModelTensors:
 
     def check_usable(self) -> None:
         for name, tensor in self.by_name.items():
-            if problem := check_representable(tensor):
+            if problem := check_representable(tensor, needs_values=not self.first_on_meta):
                 raise CompileError(f"{name} {problem}")
 
     def check_no_shared_memory(self) -> None:
@@ -98,7 +108,8 @@ class ModelTensors:
         for name, tensor in self.by_name.items():
             if tensor.numel():
                 last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-                spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size(), name))
+                start = address(tensor)
+                spans.append((start, start + (last + 1) * tensor.element_size(), name))
         reaching: list[tuple[int, str]] = []
         for start, end, name in sorted(spans):
             reaching = [span for span in reaching if span[0] > start]

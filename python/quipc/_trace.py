@@ -1,5 +1,6 @@
 """Exports the loss of one micro-batch as a graph."""
 
+import contextlib
 import dataclasses
 import traceback
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
@@ -21,7 +23,7 @@ from quipc._python_state import (
     in_modes,
     without_recomputation,
 )
-from quipc._tensors import ModelTensors
+from quipc._tensors import ModelTensors, address
 
 MODULE_PREFIX = "model."
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
@@ -56,6 +58,12 @@ class Trace:
             for node in module.graph.nodes
         )
 
+    def read_tensors(self) -> set[str]:
+        """The names of the model's tensors that the loss uses."""
+        used = {node.name for node in self.program.graph.find_nodes(op="placeholder") if node.users}
+        specs = self.program.graph_signature.input_specs
+        return {self.names[spec.target] for spec in specs if spec.target in self.names and spec.arg.name in used}
+
 
 class _Loss(nn.Module):
     def __init__(self, model: nn.Module, compute: Callable[..., torch.Tensor]) -> None:
@@ -89,6 +97,7 @@ def _export(objective: Objective, unreadable: list[Attribute]) -> tuple[Exported
         try:
             with guard.watching(unreadable):
                 loss = _as_scalar(objective.loss_fn(traced_model, objective.layout.build(inputs)))
+            guard.check_no_custom_backward(loss)
         finally:
             assigned[:], edited = attributes.restore()
             drawn = generators.restore()
@@ -121,8 +130,20 @@ def _export(objective: Objective, unreadable: list[Attribute]) -> tuple[Exported
     return program, guard, assigned
 
 
+def _off_meta(tensors: ModelTensors) -> contextlib.AbstractContextManager[None]:
+    """The meta device has no autocast, and models branch on it, so its tensors pose as the CPU's."""
+    if not tensors.first_on_meta:
+        return contextlib.nullcontext()
+    stand_ins = {}
+    with torch.inference_mode(False), FakeTensorMode():
+        for name, tensor in tensors.by_name.items():
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensors.device)
+            stand_ins[name] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+    return tensors.replaced_by(stand_ins)
+
+
 def _memory(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return address(tensor), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _name_placeholders(program: ExportedProgram, guard: TraceGuard, tensors: ModelTensors) -> dict[str, str]:
@@ -152,7 +173,7 @@ def trace(objective: Objective, modes: TrainingModes | None) -> Trace:
     tensors.check_usable()
     if modes is not None:
         refuse_backward_hooks(tensors)
-    with in_modes(tensors.model, modes):
+    with in_modes(tensors.model, modes), _off_meta(tensors):
         program, guard, assigned = _export(objective, [])
         if assigned:
             # An attribute that is always written before it is read only carries a value within one call.

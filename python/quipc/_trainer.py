@@ -1,16 +1,15 @@
 """Drives a compiled step."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from quipc._archive import Graph, serialize_graph, write_graphs
-from quipc._errors import VerificationError, warn
-from quipc._memory import ModelMemory, view
+from quipc._archive import Graph, serialize_graph, temporary_archive
+from quipc._budget import measure_room
+from quipc._errors import Error, VerificationError, warn
+from quipc._memory import ModelMemory, parked_on_disk, view
 from quipc._native_tools import run_compiler
 from quipc._optimizer import OptimizerLink
 from quipc._plan import Plan, parse_plan
@@ -39,6 +38,7 @@ class Trainer:
         optimizer: OptimizerLink,
         device: torch.device,
         flags: list[str],
+        budget: int | None,
         seed: int,
         *,
         summed: bool,
@@ -56,15 +56,22 @@ class Trainer:
         traced = trace(objective, self._modes)
         self._has_narrow_values = traced.has_narrow_values()
         self._graphs = {"train": serialize_graph(traced)}
+        read = traced.read_tensors()
         del traced  # it holds the old storage of every parameter
+        room = measure_room(objective.tensors, read, device)
+        # Fixed here: later the trainer itself holds the memory.
+        self._budget = budget or room.after_moving
         artifact = self._compile(self._graphs, flags)
-        with _editing_state():
+        # On the host, pages that were allocated but not yet written take no room.
+        is_tight = self._is_cuda and parse_plan(artifact.plan).devices[0].total_bytes > room.now
+        with _editing_state(), parked_on_disk(objective.tensors, device) if is_tight else contextlib.nullcontext():
             self._memory = ModelMemory(artifact, objective.tensors, device)
             self._runtime = self._memory.runtime
             optimizer.attach(self._runtime)
             for index in artifact.tensors(Role.RANDOM_STATE).values():
                 view(self._runtime, index)[0] = seed - 2**64 if seed >= 2**63 else seed
         self._take_up(artifact)
+        torch.cuda.empty_cache()  # the weights' old memory
 
     @property
     def plan(self) -> Plan:
@@ -166,18 +173,21 @@ class Trainer:
             warn(message)
 
     def _compile(self, graphs: dict[str, Graph], flags: list[str]) -> Artifact:
-        with tempfile.TemporaryDirectory(prefix="quipc-") as folder:
-            archive = Path(folder) / "model.pt2"
-            write_graphs(archive, self._objective, graphs, self._optimizer.description)
-            data, warnings = run_compiler(archive, flags)
+        with temporary_archive(self._objective, graphs, self._optimizer.description) as archive:
+            data, warnings = run_compiler(archive, flags, self._budget)
         for message in warnings:
             self._warn_once(message)
         return Artifact(data)
 
     def _recompile(self, graphs: dict[str, Graph], flags: list[str]) -> None:
         artifact = self._compile(graphs, flags)
-        with _editing_state():
-            self._memory.reload(artifact)
+        torch.cuda.empty_cache()
+        try:
+            with _editing_state():
+                self._memory.reload(artifact)
+        except Error:
+            self.refresh()  # back to the programs that it had
+            raise
         self._graphs, self._flags = graphs, flags
         self._take_up(artifact)
 

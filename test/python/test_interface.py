@@ -24,7 +24,11 @@ import tiny_models as tiny
         ({"devices": ["meta"]}, "the device meta is not supported"),
         ({"precision": "fp16"}, "fp16.* is not supported"),
         ({"precision": "float32"}, "precision must be 'bf16' or 'fp32'"),
-        ({"memory_budget": "1GiB"}, "memory_budget is not supported"),
+        *(
+            ({"memory_budget": budget}, "memory_budget must be a positive number of bytes, or a size such as")
+            for budget in ("20", "20G", "lots", "-1GiB", "1,5GB", "99999999TiB", 0, 0.9, True, float("nan"), {})
+        ),
+        ({"memory_budget": ["1GiB", "1GiB"]}, "memory_budget lists 2 budgets for 1 device"),
         ({"placement": {"0": 0}}, "placement is not supported"),
         ({"buckets": [8]}, "buckets is not supported"),
         ({"micro_batches": 0}, "micro_batches must be an integer from 1"),
@@ -41,16 +45,9 @@ def test_a_bad_option_is_named(options, message):
         quipc.compile(model, tiny.class_loss, tiny.samples(), eager.sgd(model), **options)
 
 
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (lambda: nn.Linear(4, 4, device="meta"), "weight is on the meta device"),
-        (lambda: nn.LazyLinear(4), "initialized"),
-    ],
-)
-def test_a_model_without_values_is_refused(build, message):
-    with pytest.raises(quipc.CompileError, match=message):
-        eager.compile_step(build(), lambda model, x: model(x).sum(), torch.ones(4), "cpu")
+def test_a_lazy_model_is_refused():
+    with pytest.raises(quipc.CompileError, match="initialized"):
+        eager.compile_step(nn.LazyLinear(4), lambda model, x: model(x).sum(), torch.ones(4), "cpu")
 
 
 def test_the_plan_accounts_for_the_model(device):

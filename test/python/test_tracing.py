@@ -25,6 +25,23 @@ class Round(torch.autograd.Function):
         return gradient
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+class Quietly(Round):
+    @staticmethod
+    def forward(context, x):
+        with torch.no_grad():
+            return x.round()
+
+
 straight_through = Round.apply
 
 
@@ -99,6 +116,8 @@ REFUSED = {
     "slice by a tensor": (lambda block, x: x[: x.argmax()], "tensor's value"),
     "custom function": (lambda block, x: Round.apply(x), r"autograd.Function Round .*detach\(\)"),
     "aliased custom function": (lambda block, x: straight_through(x), "autograd.Function Round"),
+    "identity function": (lambda block, x: Reverse.apply(x) * 2, "autograd.Function Reverse"),
+    "function with no_grad": (lambda block, x: Quietly.apply(x), "autograd.Function Quietly"),
     "tensor hook": (lambda block, x: (x.register_hook(halve), x)[1], "gradient hook halve"),
     "grad_fn hook": (lambda block, x: (x.grad_fn.register_prehook(halve), x)[1], "grad_fn"),
     "reentrant": (lambda block, x: checkpoint(block.linear, x, use_reentrant=True), "use_reentrant=False"),
@@ -197,7 +216,13 @@ def test_the_loss_must_be_a_scalar(loss_fn, message):
         compile_model(nn.Linear(4, 4), loss_fn)
 
 
+def test_a_custom_function_is_refused_as_the_last_op_too():
+    with pytest.raises(quipc.CompileError, match=r"autograd\.Function Reverse"):
+        compile_model(nn.Linear(4, 4), lambda model, x: Reverse.apply(mean_square(model, x)))
+
+
 KEPT = {
+    "function with no_grad on a constant": lambda block, x: Quietly.apply(x.detach() * 9) * block.linear(x),
     "non-reentrant checkpointing": lambda block, x: checkpoint(
         lambda y: block.linear(y).tanh(), x, use_reentrant=False
     ),

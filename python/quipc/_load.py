@@ -1,0 +1,148 @@
+"""Loads transformers models, one tensor at a time."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from quipc import _options
+from quipc._errors import Error
+
+_REQUIRED_PACKAGES = ("transformers", "accelerate")
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_QUANTIZATION_KEYS = ("quantization_config", "quip_params")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_NAMES_SHOWN = 5
+
+
+def load_model(
+    folder_or_hub_name: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """Returns a transformers causal language model, in eval mode, whose weights went straight to `device`.
+
+    `device` defaults to that of `compile`; on "meta" only the configuration is read.
+    `dtype` defaults to the configuration's.
+    """
+    name = os.fspath(folder_or_hub_name)
+    try:
+        if missing := [package for package in _REQUIRED_PACKAGES if not importlib.util.find_spec(package)]:
+            raise Error(f"install {' and '.join(missing)} first")
+        if dtype is not None and dtype not in _DTYPES:
+            raise Error(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
+        target = _choose_device(device)
+        source = _resolve(folder_or_hub_name)
+        config = _read_config(source)
+        dtype = dtype or config.dtype or torch.float32
+        return _build_on_meta(config, dtype) if target.type == "meta" else _stream(source, config, target, dtype)
+    except Exception as error:  # transformers, the hub's client and safetensors share no base class
+        raise Error(f"cannot load {name}: {error}") from error
+
+
+def _choose_device(device: str | torch.device | None) -> torch.device:
+    if str(device) == "meta":
+        return torch.device("meta")
+    return _options.choose_device(None if device is None else [device])
+
+
+def _resolve(name: str | os.PathLike[str]) -> str:
+    """A mistyped path must not be sent to the hub."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return str(folder)
+    if folder.exists():
+        raise Error("it is a file: pass the folder that holds config.json")
+    if not isinstance(name, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise Error("there is no such folder")
+    return name
+
+
+def _has(source: str, *files: str) -> bool:
+    from transformers.utils import cached_file
+
+    return any(cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in files)
+
+
+def _read_config(source: str) -> Any:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+    if _has(source, "adapter_config.json"):
+        raise Error("it holds a PEFT adapter: load the base model, and pass that to PeftModel.from_pretrained")
+    if not _has(source, "config.json"):
+        raise Error("it has no config.json")
+    settings, _ = PreTrainedConfig.get_config_dict(source)
+    for key in _QUANTIZATION_KEYS:
+        if settings.get(key):
+            raise Error(f"its config.json has {key}, and quantized models are not supported by this version of quipc")
+    if "auto_map" in settings and settings.get("model_type") not in CONFIG_MAPPING:
+        raise Error(
+            "it needs remote code, which quipc never runs. If you trust that code, load the model with "
+            "transformers and pass it to quipc.compile"
+        )
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise Error(f"a {config.model_type} model is not a causal language model")
+    return config
+
+
+def _build_on_meta(config: Any, dtype: torch.dtype) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+
+
+@contextlib.contextmanager
+def _reading_one_tensor_at_a_time() -> Iterator[None]:
+    """transformers maps every shard until the last is loaded, which makes the whole model resident."""
+    from transformers import modeling_utils
+
+    safe_open = modeling_utils.safe_open
+
+    def open_unmapped(*arguments: Any, **keywords: Any) -> Any:
+        return safe_open(*arguments, **{**keywords, "backend": "pread"})
+
+    with (
+        mock.patch.object(modeling_utils, "safe_open", open_unmapped),
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+    ):
+        yield
+
+
+def _stream(source: str, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    if not _has(source, *_SAFETENSORS):
+        if _has(source, *_PICKLES):
+            raise Error("its weights are only in a pickle, which quipc never opens. Convert them to safetensors")
+        raise Error(f"it has no {' or '.join(_SAFETENSORS)}")
+    with _reading_one_tensor_at_a_time():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source,
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            output_loading_info=True,
+        )
+    problems = [
+        *(f"{name} is missing" for name in sorted(report["missing_keys"])),
+        *(
+            f"{name} has the shape {list(stored)}, but config.json implies {list(expected)}"
+            for name, stored, expected in sorted(report["mismatched_keys"])
+        ),
+    ]
+    if problems:
+        more = [f"and {len(problems) - _NAMES_SHOWN} more"] if len(problems) > _NAMES_SHOWN else []
+        raise Error("; ".join(problems[:_NAMES_SHOWN] + more))
+    return model
