@@ -14,12 +14,12 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from measure import measure
-from workloads import WORKLOADS
+from table import Row, print_table
+from workloads import PEERS, WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[1]
 # The peer's figure for the memory of each of its modes. A captured step replays the compiled one's buffers.
@@ -34,13 +34,13 @@ COLUMNS = {
     "quipc_kernels": "kernels",
     "peer_kernels": "peer kernels",
     "quipc_gib": "GiB",
+    "planned_gib": "planned GiB",
+    "arena_over_live": "arena/live",
     "peer_gib": "peer GiB",
     "quipc_first_step_s": "first step s",
     "peer_first_step_s": "peer first s",
     "verified": "verified",
 }
-
-Row = dict[str, Any]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -101,14 +101,6 @@ def run_peers(script: Path, names: list[str]) -> dict[str, Row]:
     return {name: peers.get(name, {"peer_error": f"{script} ended with status {status}"}) for name in names}
 
 
-def print_table(rows: list[Row]) -> None:
-    cells = [list(COLUMNS.values())]
-    cells += [["-" if row.get(key) is None else str(row[key]) for key in COLUMNS] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
-
-
 def main() -> int:
     arguments = parse_arguments()
     unmeasured = dict.fromkeys(("device", "quipc_ms", "peer_ms", "quipc_gib", "peer_gib"))
@@ -116,15 +108,16 @@ def main() -> int:
         {"workload": name, "commit": arguments.commit, **unmeasured, **run_quipc(name, arguments)}
         for name in arguments.workloads
     ]
-    peers = {} if arguments.no_peers else run_peers(arguments.peers, arguments.workloads)
+    peer_names = {name: PEERS.get(name, name) for name in arguments.workloads}
+    peers = {} if arguments.no_peers else run_peers(arguments.peers, list(dict.fromkeys(peer_names.values())))
     for row in rows:
-        row.update(peers.get(row["workload"], {}))
+        row.update(peers.get(peer_names[row["workload"]], {}))
         if row["quipc_ms"] and row["peer_ms"]:
             row["speedup"] = round(row["peer_ms"] / row["quipc_ms"], 2)
         if arguments.json:
             print(json.dumps(row), file=arguments.json, flush=True)
     print(*{row["device"] for row in rows if row["device"]})
-    print_table(rows)
+    print_table(COLUMNS, rows)
     failed = [row["workload"] for row in rows if "error" in row or "peer_error" in row]
     if failed:
         print(f"failed: {', '.join(failed)}", file=sys.stderr)

@@ -43,7 +43,7 @@ def profile_kernels(step: Callable[[], object]) -> list[tuple[float, int, str]]:
 def measure(name: str, verify: bool, profile: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model, loss_fn, batch = WORKLOADS[name]()
+        model, loss_fn, batch, budget = WORKLOADS[name]()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
     torch.cuda.synchronize()
     outside_before = bytes_outside_pytorch()
@@ -51,7 +51,7 @@ def measure(name: str, verify: bool, profile: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as empty_cache:
         cold = os.environ.setdefault("QUIPC_CACHE_DIR", empty_cache) == empty_cache
         start = time.perf_counter()
-        trainer = quipc.compile(model, loss_fn, batch, optimizer, precision="bf16")
+        trainer = quipc.compile(model, loss_fn, batch, optimizer, precision="bf16", memory_budget=budget)
         first_loss = trainer.step(batch).loss
         first_step_seconds = time.perf_counter() - start
 
@@ -76,12 +76,16 @@ def measure(name: str, verify: bool, profile: bool) -> dict[str, Any]:
         print(f"{name}: {trainer.plan}\n{'ms':>9} {'launches':>8}  kernel, of {sum(k[0] for k in kernels):.3f} ms")
         for milliseconds, launches, kernel in kernels[:30]:
             print(f"{milliseconds:9.3f} {launches:8}  {kernel[:100]}", flush=True)
+    (plan,) = trainer.plan.devices
     return {
         "device": torch.cuda.get_device_name(),
         "verified": verify,
         "quipc_ms": round(seconds * 1e3, 3),
         "quipc_gib": round(peak / GIB, 3),
-        "planned_gib": round(trainer.plan.devices[0].total_bytes / GIB, 3),
+        "planned_gib": round(plan.total_bytes / GIB, 3),
+        "arena_over_live": round(plan.arena_bytes / plan.peak_live_bytes, 4),
+        "recomputed_ops": plan.recomputed_ops,
+        "head_chunks": plan.head_chunks,
         "quipc_kernels": sum(launches for _, launches, _ in kernels),
         "quipc_first_step_s": round(first_step_seconds, 1),
         "cold_cache": cold,

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from quipc._budget import DRIVER_OVERHEAD
+
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -14,6 +16,7 @@ class Workload(NamedTuple):
     model: nn.Module
     loss_fn: Callable[[nn.Module, Batch], torch.Tensor]
     batch: Batch
+    memory_budget: int | None = None
 
 
 def mlp() -> Workload:
@@ -57,21 +60,9 @@ def gpt2_124m() -> Workload:
     return language_model("gpt2", (16, 1024), vocab_size=50304, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
 
 
-def lora_1b() -> Workload:
+def with_lora(base: Workload) -> Workload:
     from peft import LoraConfig, get_peft_model
 
-    base = language_model(
-        "llama",
-        (2, 2048),
-        torch.bfloat16,
-        vocab_size=128256,
-        num_hidden_layers=16,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        tie_word_embeddings=True,
-    )
     model = get_peft_model(base.model, LoraConfig(r=16, target_modules="all-linear"))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # at zero, it would leave A's gradients nothing to verify
@@ -79,4 +70,50 @@ def lora_1b() -> Workload:
     return base._replace(model=model)
 
 
-WORKLOADS = {"mlp": mlp, "smol-135m": smol_135m, "gpt2-124m": gpt2_124m, "lora-1b": lora_1b}
+def lora_1b(layers: int = 16) -> Workload:
+    base = language_model(
+        "llama",
+        (2, 2048),
+        torch.bfloat16,
+        vocab_size=128256,
+        num_hidden_layers=layers,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    return with_lora(base)
+
+
+def lora_1b_5gib() -> Workload:
+    """The driver's own memory must be within the 5 GiB too."""
+    return lora_1b()._replace(memory_budget=5 * 2**30 - DRIVER_OVERHEAD)
+
+
+def lora_70b() -> Workload:
+    """Llama-2-70B's shapes, which only `bench/scaling` uses, on the meta device."""
+    base = language_model(
+        "llama",
+        (1, 4096),
+        torch.bfloat16,
+        vocab_size=32000,
+        num_hidden_layers=80,
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        max_position_embeddings=4096,
+    )
+    return with_lora(base)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "mlp": mlp,
+    "smol-135m": smol_135m,
+    "gpt2-124m": gpt2_124m,
+    "lora-1b": lora_1b,
+    "lora-1b-5gib": lora_1b_5gib,
+}
+# The workloads whose peer has another name.
+PEERS = {"lora-1b-5gib": "lora-1b"}
