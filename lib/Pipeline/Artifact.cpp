@@ -250,42 +250,45 @@ static void addPrograms(ModuleOp module, fb::ArtifactT &artifact) {
 //===----------------------------------------------------------------------===//
 
 template <typename Bytes>
-static LogicalResult take(llvm::Expected<std::string> code, Bytes &bytes,
-                          MLIRContext *context) {
-  if (!code)
-    return emitError(UnknownLoc::get(context),
-                     llvm::toString(code.takeError()));
-  bytes.assign(code->begin(), code->end());
-  return success();
+static llvm::Error take(llvm::Expected<std::string> code, Bytes &bytes) {
+  if (code)
+    bytes.assign(code->begin(), code->end());
+  return code.takeError();
 }
 
 /// One code object per kernel, so that they compile side by side and are cached
 /// apart.
-static LogicalResult compileForGpu(ArrayRef<std::string> texts,
-                                   const CompileOptions &options,
-                                   fb::ArtifactT &artifact,
-                                   MLIRContext *context) {
+static llvm::Error compileForGpu(ArrayRef<std::string> texts,
+                                 const CompileOptions &options,
+                                 fb::ArtifactT &artifact,
+                                 MLIRContext *context) {
   llvm::Expected<Nvrtc> nvrtc = Nvrtc::load(options.nvrtcPath);
   if (!nvrtc)
-    return emitError(UnknownLoc::get(context),
-                     llvm::toString(nvrtc.takeError()));
+    return nvrtc.takeError();
   CodeCache cache;
   for (const auto &kernel : artifact.kernels) {
     kernel->code_object = artifact.code_objects.size();
     append(artifact.code_objects);
   }
-  return failableParallelForEachN(context, 0, texts.size(), [&](size_t number) {
-    std::string source = getPrelude(Target::Cuda) + texts[number];
-    fb::CodeObjectT &code = *artifact.code_objects[number];
-    if (failed(take(nvrtc->compile(
-                        source, "sm_" + std::to_string(options.gpuArch), cache),
-                    code.binary, context)))
-      return failure();
-    return options.includesPtx
-               ? take(nvrtc->compile(source, "compute_80", cache), code.ptx,
-                      context)
-               : success();
-  });
+
+  std::vector<std::string> problems(texts.size());
+  LogicalResult result =
+      failableParallelForEachN(context, 0, texts.size(), [&](size_t number) {
+        std::string source = getPrelude(Target::Cuda) + texts[number];
+        fb::CodeObjectT &code = *artifact.code_objects[number];
+        llvm::Error error =
+            take(nvrtc->compile(source, "sm_" + std::to_string(options.gpuArch),
+                                cache),
+                 code.binary);
+        if (!error && options.includesPtx)
+          error = take(nvrtc->compile(source, "compute_80", cache), code.ptx);
+        problems[number] = llvm::toString(std::move(error));
+        return success(problems[number].empty());
+      });
+  // Threads fail for the same reason, so one of them speaks for all.
+  return succeeded(result)
+             ? llvm::Error::success()
+             : llvm::createStringError(*llvm::max_element(problems));
 }
 
 static LogicalResult addKernels(ModuleOp module, const CompileOptions &options,
@@ -304,11 +307,17 @@ static LogicalResult addKernels(ModuleOp module, const CompileOptions &options,
     kernel.threads = source->threads;
     texts.push_back(source->text);
   }
-  if (options.target == Target::Cuda)
-    return compileForGpu(texts, options, artifact, module.getContext());
-  return take(compileForHost(getPrelude(Target::Cpu) + llvm::join(texts, "\n"),
-                             CodeCache()),
-              append(artifact.code_objects).binary, module.getContext());
+  llvm::Error error =
+      options.target == Target::Cuda
+          ? compileForGpu(texts, options, artifact, module.getContext())
+          : take(compileForHost(getPrelude(Target::Cpu) +
+                                    llvm::join(texts, "\n"),
+                                CodeCache()),
+                 append(artifact.code_objects).binary);
+  if (error)
+    return emitError(UnknownLoc::get(module.getContext()),
+                     llvm::toString(std::move(error)));
+  return success();
 }
 
 LogicalResult quipc::writeArtifact(ModuleOp module,

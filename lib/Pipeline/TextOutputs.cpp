@@ -36,7 +36,10 @@ void quipc::writeDot(ModuleOp module, raw_ostream &out) {
        llvm::enumerate(step.getOps<qexec::CommandOpInterface>())) {
     numbers[command->getResult(0)] = number;
     out << "  n" << number << " [label=\"" << describe(command) << "\\n";
-    out.write_escaped(getModulePath(command.getLoc())) << "\"];\n";
+    for (char letter : getModulePath(command.getLoc()))
+      out << (StringRef("\"\\\n").contains(letter) ? "\\" : "")
+          << (letter == '\n' ? 'n' : letter);
+    out << "\"];\n";
     for (Value token : command.getAfter())
       out << "  n" << numbers.at(token) << " -> n" << number << ";\n";
   }
