@@ -203,7 +203,7 @@ class TraceGuard(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}  # without an ATen overload
         field = func.__self__.__name__ if name in ("__get__", "__set__") else None  # type: ignore[attr-defined]
         if field == "data" and name == "__get__":
             func = torch.Tensor.detach  # export does not record .data
@@ -243,8 +243,6 @@ class TraceGuard(TorchFunctionMode):
             wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
             if args[0].requires_grad and not wanted:
                 self.refuse("switching requires_grad off inside the loss would be lost. Use detach()")
-        if any(isinstance(argument, _SYMBOLIC) for argument in args):  # from a native tolist()
-            self.refuse(_HOST_READ)
         if name in ("numpy", "__array__", "equal", "allclose"):
             self._refuse_data_dependence(name)
         if (name in _HOST_READS or name in _BRANCHES) and not is_fake(args[0]):
