@@ -1,11 +1,13 @@
 """A memory budget changes the plan, and nothing that the step computes."""
 
 import copy
+import gc
 import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
 import eager
@@ -173,3 +175,14 @@ def test_a_chunked_head_matches_pytorch(device, loss_fn, tied):
     eager.assert_close(trainer.gradients(batch), expected)
     eager.assert_close(trainer.evaluate(batch), loss)
     eager.assert_close(trainer.step(batch).loss, loss)
+
+
+def test_compiling_frees_the_old_weights_without_the_garbage_collector(device):
+    model = tiny.mlp().to(device)
+    storages = [StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()]
+    gc.disable()
+    try:
+        eager.compile_step(model, tiny.class_loss, tiny.samples(), device)
+        assert all(storage.expired() for storage in storages)
+    finally:
+        gc.enable()
