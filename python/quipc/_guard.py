@@ -168,7 +168,7 @@ class TraceGuard(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             node = tensor.grad_fn
         if isinstance(node, BackwardCFunction):
-            self.refuse(_describe_custom_function(node._forward_cls))  # type: ignore[attr-defined]
+            self.refuse(_describe_custom_function(node._forward_cls))
 
     def _check_custom_functions(self, tensor: torch.Tensor) -> None:
         self.check_no_custom_backward(tensor)
