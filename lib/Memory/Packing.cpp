@@ -24,6 +24,7 @@ static constexpr int64_t kCloseEnough = 256;
 /// Repairs end after this many rounds, or after placing this many blocks.
 static constexpr size_t kMaxRounds = 50, kMaxPlacements = 150'000;
 static constexpr size_t kMostBlocksToBacktrack = 1000;
+static constexpr int kBisections = 4;
 /// Ten million steps take some tens of milliseconds.
 static constexpr int64_t kEffortPerPercent = 10'000'000;
 
@@ -200,14 +201,22 @@ Placement packing::pack(ArrayRef<Block> blocks, int64_t goal) {
   if (isCloseEnough(best, goal) || blocks.size() > kMostBlocksToBacktrack)
     return best;
 
-  // Ceilings rise from the goal, and effort follows what there is to gain.
-  int64_t waste = best.height - goal;
-  int64_t effort =
-      std::min<int64_t>(waste / (goal / 100.0), 16) * kEffortPerPercent;
-  for (int64_t allowed : {int64_t{0}, waste / 16, waste / 8, waste / 4,
-                          waste / 3, waste / 2, waste * 3 / 4})
-    if (std::optional<Placement> found = searchSkyline(
-            blocks, goal + allowed, allowed ? effort / 4 : effort))
-      return *found;
+  // Effort follows what there is to gain.
+  double percentWasted = 100.0 * (best.height - goal) / goal;
+  int64_t effort = std::min<int64_t>(percentWasted, 16) * kEffortPerPercent;
+  if (std::optional<Placement> found = searchSkyline(blocks, goal, effort))
+    return *found;
+
+  // The goal may be out of reach, so bisect between it and the best so far.
+  int64_t missed = goal;
+  for (int round = 0; round < kBisections && !isCloseEnough(best, goal);
+       ++round) {
+    int64_t ceiling = std::midpoint(missed, best.height);
+    if (std::optional<Placement> found =
+            searchSkyline(blocks, ceiling, effort / 2))
+      best = std::move(*found);
+    else
+      missed = ceiling;
+  }
   return best;
 }

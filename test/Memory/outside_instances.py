@@ -20,3 +20,4 @@ for path in paths:
     )
     name, capacity = path.stem.split(".")
     print(f"{name}: {len(rows)} buffers, peak {peak}, height {height}, {height / int(capacity):.3f} of the capacity")
+    assert height <= int(capacity)

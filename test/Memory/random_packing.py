@@ -28,6 +28,23 @@ def training_step(generator, layers):
     return blocks
 
 
+def tiling(generator, commands=24, height=64):
+    """Blocks that fill a rectangle, so that only a packing without any hole reaches the peak."""
+    blocks, floors = [], [0] * commands
+    while (floor := min(floors)) < height:
+        first = last = floors.index(floor)
+        while last + 1 < commands and floors[last + 1] == floor and generator.random() < 0.85:
+            last += 1
+        size = min(generator.randint(2, 12), height - floor)
+        floors[first : last + 1] = [floor + size] * (last + 1 - first)
+        blocks.append(Block(first, last, size * 256))
+    return blocks
+
+
+for seed in range(4):
+    offsets, peak, height = pack(tiling(random.Random(seed)))
+    assert height == peak, seed
+
 for seed in range(12):
     pack(scattered(random.Random(seed)))
 
