@@ -12,6 +12,7 @@ function fill(node, attributes, children) {
 const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS(byId("chart").namespaceURI, tag), attributes, children);
+const breakable = path => path.split(/(?<=\.)/).flatMap(part => [part, html("wbr", {})]);
 
 const formatCount = count => count.toLocaleString("en");
 const unitOf = bytes => Math.floor(Math.log2(Math.max(bytes, 1)) / 10);
@@ -97,7 +98,7 @@ function drawChart({live, peak, labels, labelOfCommand}) {
     byId("reading").replaceChildren(
       html("b", {}, `${command === peak ? "The peak, command" : "Command"} ${formatCount(command + 1)}`),
       ` of ${formatCount(live.length)}: ${formatBytes(live[command])} of temporaries, ${formatBytes(fixed + live[command])} in all`,
-      html("br", {}), html("span", {class: "quiet"}, labels[labelOfCommand[command]]));
+      html("br", {}), html("span", {class: "quiet"}, ...breakable(labels[labelOfCommand[command]])));
   }
   chart.onpointermove = event => {
     const share = (event.clientX - chart.getBoundingClientRect().left - left) / (right - left);
@@ -121,7 +122,6 @@ function drawRows(body, rows) {
 }
 
 function drawTables({live, peak, buffers, modules}) {
-  const breakable = path => path.split(/(?<=\.)/).flatMap(part => [part, html("wbr", {})]);
   const size = bytes => html("td", {class: "number"}, formatBytes(bytes));
   function row(name, otherBytes, bytes) {
     const share = bytes / Math.max(live[peak], 1);
