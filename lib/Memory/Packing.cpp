@@ -178,6 +178,7 @@ static Placement searchOrders(ArrayRef<Block> blocks, int64_t goal) {
   }
 
   // The standard fixes this generator's sequence.
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): plans must be repeatable.
   std::minstd_rand random;
   Placement latest = best;
   std::vector<uint64_t> ranks(blocks.size());

@@ -188,6 +188,7 @@ std::optional<Placement> packing::searchSkyline(ArrayRef<Block> blocks,
   // The first starts prefer long, bulky and large pieces, with time running
   // either way. Later ones blur those preferences.
   constexpr int kPlainStarts = 6;
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): plans must be repeatable.
   std::minstd_rand random;
   for (int start = 0; start < effort / kEffortPerStart; ++start) {
     for (Piece &piece : pieces) {
