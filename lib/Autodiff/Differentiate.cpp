@@ -41,6 +41,13 @@ static Value widenAtSource(Value gradient, Inserter &b) {
   return b.widen(gradient);
 }
 
+static bool isSharedWeight(Value value) {
+  return value.hasNUsesOrMore(2) &&
+         llvm::all_of(value.getUses(), [](OpOperand &use) {
+           return isa<MatmulOp>(use.getOwner()) && use.getOperandNumber() == 1;
+         });
+}
+
 namespace {
 /// Appends the backward pass to one function.
 class Differentiator {
@@ -60,6 +67,8 @@ public:
     for (Operation *op : llvm::reverse(forward)) {
       builder.location = op->getLoc();
       Value gradient = gradients.lookup(op->getResult(0));
+      if (gradient)
+        gradient = builder.convert(gradient, elementOf(op->getResult(0)));
       if (auto read = dyn_cast<ReadOp>(op)) {
         if (gradient)
           accumulate(results[editor.getState(read)],
@@ -85,6 +94,10 @@ private:
           !isFloat(op.getResult(0)))
         continue;
       active.insert_range(op.getResults());
+      if (isSharedWeight(op.getResult(0)))
+        sharedWeights.insert(op.getResult(0));
+      if (isa<BroadcastOp>(op) && !op.hasOneUse())
+        sharedBroadcasts.insert(op.getResult(0));
       ops.push_back(&op);
     }
     return ops;
@@ -109,8 +122,20 @@ private:
     rule.buildVjp(builder, gradient, wanted, parts);
     for (auto [operand, part] : llvm::zip_equal(op->getOperands(), parts))
       if (part && active.contains(operand))
-        accumulate(gradients[operand], part);
+        addPart(operand, part);
     return success();
+  }
+
+  /// Keeps a sum of many parts small and precise, as those of a head's chunks
+  /// must be.
+  void addPart(Value value, Value part) {
+    auto broadcast = value.getDefiningOp<BroadcastOp>();
+    if (broadcast && sharedBroadcasts.contains(value))
+      return addPart(broadcast.getInput(),
+                     builder.sumTo(part, shapeOf(broadcast.getInput())));
+    accumulate(gradients[value], sharedWeights.contains(value)
+                                     ? widenAtSource(part, builder)
+                                     : part);
   }
 
   void accumulate(Value &total, Value part) {
@@ -120,7 +145,7 @@ private:
   func::FuncOp function;
   StepEditor &editor;
   Inserter builder;
-  DenseSet<Value> active;
+  DenseSet<Value> active, sharedWeights, sharedBroadcasts;
   DenseMap<Value, Value> gradients;
 };
 

@@ -9,6 +9,7 @@
 #include "Phases.h"
 #include "Plan.h"
 #include "quipc/Support/Annotations.h"
+#include "quipc/Support/Location.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -16,9 +17,8 @@ using namespace quipc;
 /// A chunk of logits may take these fractions of the arena.
 static constexpr std::array<int64_t, 3> kChunkFractions = {8, 32, 128};
 static constexpr int kTriesPerChunkSize = 4;
-/// The tightest limits. They do not depend on the budget, so a budget of what
-/// they need is always met.
-static constexpr MemoryLimits kLastResort = {0, 0};
+/// As a last resort a chunk takes this fraction of the unconstrained arena.
+static constexpr int64_t kSmallestChunkFraction = 512;
 
 static std::string describeBytes(int64_t bytes) {
   unsigned unit = bytes >= 1 << 30 ? 3 : bytes >= 1 << 20 ? 2 : 1;
@@ -31,6 +31,17 @@ static std::string describeBytes(int64_t bytes) {
 /// evaluation.
 static int64_t roundUpBudget(int64_t bytes) {
   return static_cast<int64_t>(llvm::alignTo(bytes + bytes / 1000 + 4096, 4096));
+}
+
+/// Gives its module path.
+static StringRef findLargestTemporary(ModuleOp planned) {
+  qexec::BufferOp largest;
+  planned.walk([&](qexec::BufferOp buffer) {
+    if (buffer.getSegment() == kArenaSegment &&
+        (!largest || buffer.getBytes() > largest.getBytes()))
+      largest = buffer;
+  });
+  return largest ? getModulePath(largest.getLoc()) : "";
 }
 
 static LogicalResult refuse(ModuleOp planned, const CompileOptions &options) {
@@ -53,6 +64,8 @@ static LogicalResult refuse(ModuleOp planned, const CompileOptions &options) {
   for (auto [bytes, what] : parts)
     if (bytes * 200 >= least)
       error << "\n  " << describeBytes(bytes) << ": " << what;
+  if (StringRef path = findLargestTemporary(planned); !path.empty())
+    error << "\nThe largest activation is in " << path;
   return error;
 }
 
@@ -68,11 +81,15 @@ public:
     if (getExcess() <= 0)
       return FittedModule{{}, std::move(planned)};
 
+    // These do not depend on the budget, so a budget of what they need is
+    // always met.
+    int64_t smallestChunk = use.arena / kSmallestChunkFraction;
+    MemoryLimits lastResort = {smallestChunk, 0};
     int64_t room = use.arena - getExcess();
     for (int64_t fraction :
          ArrayRef(kChunkFractions)
              .take_front(room > 0 ? kChunkFractions.size() : 0)) {
-      MemoryLimits limits = {room / fraction, room};
+      MemoryLimits limits = {std::max(room / fraction, smallestChunk), room};
       for (int tries = 0; tries < kTriesPerChunkSize; ++tries) {
         int64_t arenaBefore = use.arena;
         if (!plan(limits))
@@ -88,11 +105,11 @@ public:
       }
     }
 
-    if (!plan(kLastResort))
+    if (!plan(lastResort))
       return failure();
     if (getExcess() > 0)
       return refuse(*planned, options);
-    return FittedModule{kLastResort, std::move(planned)};
+    return FittedModule{lastResort, std::move(planned)};
   }
 
 private:

@@ -14,15 +14,19 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
+/// The ops stay, with a probability too small to drop anything. The copy is
+/// then fused and planned as the original is, and fits the same budget.
 static func::FuncOp cloneWithoutDropout(func::FuncOp train,
                                         StepEditor &editor) {
+  APFloat never(std::numeric_limits<double>::min());
   func::FuncOp clone = train.clone();
   clone.setName((train.getName() + "_without_dropout").str());
   editor.symbols.insert(clone);
   for (DropoutOp op : clone.getOps<DropoutOp>())
-    op.replaceAllUsesWith(op.getInput());
+    op.setProbability(never);
   for (AttentionOp op : clone.getOps<AttentionOp>())
-    op.setDropout(APFloat(0.0));
+    if (!op.getDropout().isZero())
+      op.setDropout(never);
   return clone;
 }
 

@@ -202,8 +202,11 @@ static Bias buildBias(Inserter &b, AttentionOp op, Type element) {
 
 static Value buildFused(Inserter &b, AttentionOp op, Value bias,
                         StepEditor &editor) {
+  // cuDNN takes the probability as a float.
+  APFloat dropout(static_cast<double>(
+      static_cast<float>(op.getDropout().convertToDouble())));
   Value seed;
-  if (!op.getDropout().isZero())
+  if (!dropout.isZero())
     seed = StepEditor::buildRandomBits(b, editor.buildRandomKey(b),
                                        op.getStream(), {});
   ArrayRef<int64_t> query = shapeOf(op.getQuery());
@@ -212,7 +215,7 @@ static Value buildFused(Inserter &b, AttentionOp op, Value bias,
   return FusedAttentionOp::create(b.builder, op.getLoc(), op.getType(), stats,
                                   op.getQuery(), op.getKey(), op.getValue(),
                                   bias, seed, op.getScale(), op.getCausal(),
-                                  op.getDropout())
+                                  seed ? op.getDropout() : dropout)
       .getOutput();
 }
 

@@ -44,9 +44,9 @@ func.func @eval() attributes {quip.per_micro_batch} {
 // CHECK-NOT: commits_to
 
 // VERIFY: func.func @train_without_dropout()
-// VERIFY-NOT: dropout{{ [%=]}}
-// VERIFY: quip.attention
-// VERIFY-NOT: dropout{{ [%=]}}
+// Dropout stays in the graph, with a probability that drops nothing.
+// VERIFY: quip.dropout {{.*}}probability = 2.2{{[0-9]*}}E-308
+// VERIFY: quip.attention {{.*}}dropout = 2.2{{[0-9]*}}E-308
 // VERIFY: quip.program "gradients_without_dropout" [@train_without_dropout.copy_buffers, @train_without_dropout]
 
 // -----
