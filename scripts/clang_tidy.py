@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,13 +28,21 @@ def file_digest(path: Path) -> bytes:
     return digest(path.read_bytes())
 
 
-def read_dependencies(build: Path) -> dict[Path, list[Path]]:
-    """For each source, every file that the compiler read for it, beginning with itself."""
+def read_dependencies(build: Path) -> dict[str, list[Path]]:
+    """For each object file, every file that the compiler read for it."""
     listing = subprocess.check_output(["ninja", "-C", build, "-t", "deps"], text=True)
-    resolve = functools.cache(lambda name: (build / name).resolve())
-    records = ([resolve(line.strip()) for line in record.splitlines()[1:]] for record in listing.split("\n\n"))
+    resolve = functools.cache(lambda name: (build / name.strip()).resolve())
+    records = (record.splitlines() for record in listing.split("\n\n") if record.strip())
     # A precompiled header differs from build to build, and its own inputs are listed too.
-    return {paths[0]: [path for path in paths if path.suffix != ".pch"] for paths in records if paths}
+    return {
+        title.partition(": #deps")[0]: [resolve(name) for name in names if not name.endswith(".pch")]
+        for title, *names in records
+    }
+
+
+def object_of(command: str) -> str:
+    words = shlex.split(command)
+    return words[words.index("-o") + 1]
 
 
 def main(build: Path) -> int:
@@ -42,12 +51,12 @@ def main(build: Path) -> int:
     entries = json.loads((build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
     sources = [source for source in commands if not source.is_relative_to(build)]
-    if unbuilt := [source for source in sources if source not in dependencies]:
+    if unbuilt := [source for source in sources if object_of(commands[source]) not in dependencies]:
         sys.exit(f"{unbuilt[0]} has not been built: run scripts/setup")
     PASSED.mkdir(parents=True, exist_ok=True)
 
     def check(source: Path) -> bool:
-        inputs = [tool, commands[source].encode(), *map(file_digest, dependencies[source])]
+        inputs = [tool, commands[source].encode(), *map(file_digest, dependencies[object_of(commands[source])])]
         marker = PASSED / digest(b"".join(inputs)).hex()
         if marker.exists():
             return True
