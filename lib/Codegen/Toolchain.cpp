@@ -76,7 +76,9 @@ static Expected<std::string> runHostCompiler(SmallVector<StringRef> command,
   if (std::error_code error = sys::fs::createUniqueDirectory("quipc", folder))
     return createStringError("cannot create a temporary folder: " +
                              error.message());
-  scope_exit removeFolder([&] { (void)sys::fs::remove_directories(folder); });
+  scope_exit removeFolder([&] {
+    consumeError(errorCodeToError(sys::fs::remove_directories(folder)));
+  });
   std::string input = (folder + "/kernels.cpp").str(),
               output = (folder + "/kernels.so").str(),
               log = (folder + "/log").str();
