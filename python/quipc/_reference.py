@@ -28,6 +28,9 @@ _DROPOUT_ARGUMENTS: dict[Any, tuple[int, str]] = {
 }
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "device", "requires_grad", "is_floating_point", "is_cuda"}
 _CASTS = {"bfloat16", "half", "float"}
+_PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "__matmul__"}
+# Few enough to add only about 2% to a product's rounding error.
+_NUDGED_FRACTION = 1 / 256
 
 
 @dataclasses.dataclass
@@ -71,8 +74,15 @@ def _offload_limit(device: torch.device) -> int:
 class _ReferenceMode(TorchFunctionMode):
     """Turns dropout off, and optionally computes as if every narrower float had the type `wide`."""
 
-    def __init__(self, stand_ins: dict[int, torch.Tensor], wide: torch.dtype | None, saved: _SavedTensors) -> None:
+    def __init__(
+        self,
+        stand_ins: dict[int, torch.Tensor],
+        wide: torch.dtype | None,
+        saved: _SavedTensors,
+        nudges: torch.Generator | None,
+    ) -> None:
         super().__init__()
+        self._nudges = nudges
         self._stand_ins = stand_ins
         self._wide = wide
         self._saved = saved
@@ -87,7 +97,12 @@ class _ReferenceMode(TorchFunctionMode):
                 args[position] = 0.0
             else:
                 kwargs[keyword] = 0.0
-        return func(*args, **kwargs) if self._wide is None else self._call_widened(func, args, kwargs, self._wide)
+        if self._wide is not None:
+            return self._call_widened(func, args, kwargs, self._wide)
+        result = func(*args, **kwargs)
+        if self._nudges and getattr(func, "__name__", "") in _PRODUCTS and _is_narrower(result.dtype, torch.float32):
+            _nudge(result, self._nudges)
+        return result
 
     def _call_widened(self, func: Any, args: list[Any], kwargs: dict[str, Any], wide: torch.dtype) -> Any:
         def widen_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -107,6 +122,15 @@ class _ReferenceMode(TorchFunctionMode):
             func, args = torch.Tensor.to, [args[0], torch.promote_types(torch.float32, wide)]
         with torch._C._DisableAutocast():  # the model may enter autocast itself
             return widen(func(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}))
+
+
+def _nudge(tensor: torch.Tensor, generator: torch.Generator) -> None:
+    """Moves a few elements to a neighbouring 16-bit value, after which all that follows rounds anew."""
+    count = round(tensor.numel() * _NUDGED_FRACTION)
+    positions = torch.randint(tensor.numel(), (count,), generator=generator, device="cpu")
+    signs = torch.randint(2, (count,), generator=generator, device="cpu") * 2 - 1
+    positions, factors = positions.to(tensor.device), 1 + signs.to(tensor) * torch.finfo(tensor.dtype).eps
+    tensor.data.put_(positions, tensor.data.take(positions) * factors)
 
 
 def _is_narrower(dtype: torch.dtype, wide: torch.dtype) -> bool:
@@ -135,8 +159,12 @@ class Reference:
     written: set[str]
     summed: bool
 
-    def run(self, wide: torch.dtype | None) -> Outcome:
-        """In the type `wide`, or for None as the user's own loop would: under autocast for bf16."""
+    def run(self, wide: torch.dtype | None, sample: int = 0) -> Outcome:
+        """In the type `wide`, or for None as the user's own loop would: under autocast for bf16.
+
+        Each `sample` but 0 gives another draw of that loop's rounding errors.
+        """
+        nudges = torch.Generator().manual_seed(sample) if sample else None
         tensors = self.objective.tensors
         device, attributes = tensors.device, AttributeSnapshot(tensors.model)
         try:
@@ -148,14 +176,14 @@ class Reference:
                 without_recomputation(),
                 _without_tf32(),
             ):
-                return self._differentiate(wide, device)
+                return self._differentiate(wide, device, nudges)
         except Exception as error:
             raise Error(f"eager PyTorch could not compute the reference: {type(error).__name__}: {error}") from error
         finally:
             attributes.restore()
             torch.cuda.empty_cache()
 
-    def _differentiate(self, wide: torch.dtype | None, device: torch.device) -> Outcome:
+    def _differentiate(self, wide: torch.dtype | None, device: torch.device, nudges: torch.Generator | None) -> Outcome:
         tensors, layout = self.objective.tensors, self.objective.layout
         outcome = Outcome(0.0, {})
 
@@ -175,7 +203,9 @@ class Reference:
             leaf.register_post_accumulate_grad_hook(functools.partial(collect, name))
 
         saved = _SavedTensors(device)
-        mode = _ReferenceMode({id(tensors.by_name[name]): tensor for name, tensor in stand_ins.items()}, wide, saved)
+        mode = _ReferenceMode(
+            {id(tensors.by_name[name]): tensor for name, tensor in stand_ins.items()}, wide, saved, nudges
+        )
         parts = layout.micro_batches if self.summed else 1
         for part in range(parts):
             inputs = [tensor.chunk(parts)[part] if parts > 1 else tensor for tensor in self.inputs]

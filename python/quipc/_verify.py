@@ -23,6 +23,10 @@ _SMALL_TENSOR = 64
 _ZERO_IN_F64 = 1e-12
 # Beyond this PyTorch's fp32 rounding is no explanation, so an f64 run is not worth its time and memory.
 _LARGEST_FP32_NOISE = 1e-2
+# Where a few channels dominate a gradient, PyTorch's 16-bit error on it varies several times over by chance.
+_MOST_SAMPLES = 32
+# A miss by more than this factor is no such chance.
+_LARGEST_CHANCE_MISS = 8
 
 
 def _norm(tensor: torch.Tensor) -> float:
@@ -90,8 +94,13 @@ def compare(
         )
         if not is_narrow and _FP32_TOLERANCE < comparison.error <= _LARGEST_FP32_NOISE:
             exact = gradients_in_f64().get(name)
-            error = _ratio(_distance(gradients.get(name), exact), _distance(None, exact))
-            comparison = Comparison(name, error, _FP32_TOLERANCE, "the fp32 limit, against PyTorch in f64")
+            error, own_error = (
+                _ratio(_distance(side.get(name), exact), _distance(None, exact))
+                for side in (gradients, expected.gradients)
+            )
+            limits = (_FP32_TOLERANCE, "the fp32 limit"), (_ERROR_FACTOR * own_error, "twice PyTorch's own fp32 error")
+            tolerance, rule = max(limits)
+            comparison = Comparison(name, error, tolerance, f"{rule}, against PyTorch in f64")
         may_be_noise = not comparison.passed and sizes[name] <= _FP32_TOLERANCE * total
         if may_be_noise and _distance(None, gradients_in_f64().get(name)) <= _ZERO_IN_F64 * total:
             rounding = _BF16_ROUNDING if is_narrow else _FP32_ROUNDING
@@ -99,4 +108,15 @@ def compare(
             rule = "mathematically zero, so measured against the whole gradient"
             comparison = Comparison(name, _ratio(_distance(gradients.get(name), None), total), tolerance, rule)
         comparisons[name] = comparison
+
+    for sample in range(1, _MOST_SAMPLES if is_narrow else 0):
+        misses = [comparison for comparison in comparisons.values() if not comparison.passed]
+        if not misses or not all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses):
+            break
+        drawn = reference.run(None, sample).gradients
+        for name in (miss.name for miss in misses):
+            tolerance = _ERROR_FACTOR * _ratio(_distance(drawn.get(name), expected.gradients.get(name)), sizes[name])
+            if comparisons[name].tolerance < tolerance < math.inf:
+                rule = f"twice PyTorch's own 16-bit error, the largest of {sample + 1} runs"
+                comparisons[name] = Comparison(name, comparisons[name].error, tolerance, rule)
     return _judge("the loss", loss_error(loss), own_loss_error, loss_floor), comparisons

@@ -77,6 +77,33 @@ def test_f64_decides_when_pytorchs_own_fp32_is_off(device):
     assert "f64" in comparison.rule
     assert comparison.error < 1e-5
 
+    trainer = eager.compile_step(model, loss_fn, batch, device)  # now the step rounds them too
+    shift = 2.0**14
+    comparison = trainer.verify(batch).gradients["4.weight"]
+    assert 1e-4 < comparison.error < comparison.tolerance < 1e-2
+    shift = 0.0
+    with pytest.raises(quipc.VerificationError, match="the fp32 limit, against PyTorch in f64"):
+        trainer.verify(batch)
+
+
+def test_a_gradient_that_one_channel_dominates_does_not_fail_by_chance(device):
+    stretch = 1.0
+
+    def loss_fn(model, x):
+        for layer, gain in zip(model["layers"], model["gains"], strict=True):
+            x = layer[1:](layer[0](x * stretch) / stretch) * (1 + gain * emphasis.to(x.device))
+        return x.float().square().mean()
+
+    # Each gain's error is then nearly one number, which is twice PyTorch's three times in ten.
+    emphasis = torch.tensor([1.0] + [1e-4] * 63)
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(64, 64, False), nn.LayerNorm(64), nn.GELU()) for _ in range(12))
+    model = nn.ModuleDict({"layers": layers, "gains": nn.ParameterList(torch.zeros(64) for _ in layers)})
+    batches = torch.randn(4, 64, 64)
+    trainer = eager.compile_step(model, loss_fn, batches[0], device, precision="bf16")
+    stretch = 1.1  # changes no value, but makes the reference round differently
+    rules = [comparison.rule for batch in batches for comparison in trainer.verify(batch).gradients.values()]
+    assert any("the largest of" in rule for rule in rules)
+
 
 def test_the_reference_ignores_the_users_reduced_precision_settings(device):
     model, batch = tiny.mlp(), tiny.samples(256)
