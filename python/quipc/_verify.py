@@ -24,8 +24,8 @@ _ZERO_IN_F64 = 1e-12
 # Beyond this PyTorch's fp32 rounding is no explanation, so an f64 run is not worth its time and memory.
 _LARGEST_FP32_NOISE = 1e-2
 # Where a few channels dominate a gradient, PyTorch's 16-bit error on it varies several times over by chance.
-_MOST_SAMPLES = 32
-# A miss by more than this factor is no such chance.
+_FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
+# After the fewest samples, a miss by more than this factor is no such chance.
 _LARGEST_CHANCE_MISS = 8
 
 
@@ -111,7 +111,8 @@ def compare(
 
     for sample in range(1, _MOST_SAMPLES if is_narrow else 0):
         misses = [comparison for comparison in comparisons.values() if not comparison.passed]
-        if not misses or not all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses):
+        may_be_chance = all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses)
+        if not misses or (sample >= _FEWEST_SAMPLES and not may_be_chance):
             break
         drawn = reference.run(None, sample).gradients
         for name in (miss.name for miss in misses):

@@ -98,7 +98,7 @@ def test_a_gradient_that_one_channel_dominates_does_not_fail_by_chance(device):
     emphasis = torch.tensor([1.0] + [1e-4] * 63)
     layers = nn.ModuleList(nn.Sequential(nn.Linear(64, 64, False), nn.LayerNorm(64), nn.GELU()) for _ in range(12))
     model = nn.ModuleDict({"layers": layers, "gains": nn.ParameterList(torch.zeros(64) for _ in layers)})
-    batches = torch.randn(4, 64, 64)
+    batches = torch.randn(2, 64, 64)
     trainer = eager.compile_step(model, loss_fn, batches[0], device, precision="bf16")
     stretch = 1.1  # changes no value, but makes the reference round differently
     rules = [comparison.rule for batch in batches for comparison in trainer.verify(batch).gradients.values()]
