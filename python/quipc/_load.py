@@ -44,7 +44,8 @@ def load_model(
         dtype = dtype or config.dtype or torch.float32
         return _build_on_meta(config, dtype) if target.type == "meta" else _stream(source, config, target, dtype)
     except Exception as error:  # transformers, the hub's client and safetensors share no base class
-        raise Error(f"cannot load {name}: {error}") from error
+        cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        raise Error(f"cannot load {name}: {cause}") from error
 
 
 def _choose_device(device: str | torch.device | None) -> torch.device:
