@@ -47,11 +47,13 @@ def _ratio(error: float, size: float) -> float:
     return error / size if size else (math.inf if error else 0.0)
 
 
-def _judge(name: str, error: float, own_error: float | None, floor: tuple[float, str] | None) -> Comparison:
+def _judge(
+    name: str, error: float, own_error: float | None, floor: tuple[float, str] | None, width: str = "16-bit"
+) -> Comparison:
     rules = [(_FP32_TOLERANCE, "the fp32 limit")]
     # An infinite error of PyTorch's own would accept anything.
     if own_error is not None and math.isfinite(own_error):
-        rules.append((_ERROR_FACTOR * own_error, "twice PyTorch's own 16-bit error"))
+        rules.append((_ERROR_FACTOR * own_error, f"twice PyTorch's own {width} error"))
     if floor is not None:
         rules.append(floor)
     return Comparison(name, error, *max(rules))
@@ -98,9 +100,8 @@ def compare(
                 _ratio(_distance(side.get(name), exact), _distance(None, exact))
                 for side in (gradients, expected.gradients)
             )
-            limits = (_FP32_TOLERANCE, "the fp32 limit"), (_ERROR_FACTOR * own_error, "twice PyTorch's own fp32 error")
-            tolerance, rule = max(limits)
-            comparison = Comparison(name, error, tolerance, f"{rule}, against PyTorch in f64")
+            judged = _judge(name, error, own_error, None, "fp32")
+            comparison = Comparison(name, error, judged.tolerance, f"{judged.rule}, against PyTorch in f64")
         may_be_noise = not comparison.passed and sizes[name] <= _FP32_TOLERANCE * total
         if may_be_noise and _distance(None, gradients_in_f64().get(name)) <= _ZERO_IN_F64 * total:
             rounding = _BF16_ROUNDING if is_narrow else _FP32_ROUNDING
