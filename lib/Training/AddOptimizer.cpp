@@ -215,8 +215,7 @@ private:
   Value buildDecision(Inserter &b, Value norm, bool skipNonfinite) {
     Value applies = b.integer({}, types.getI1Type(), 1);
     for (StateOp fault : editor.getStates(Role::IndexFault)) {
-      Value none = b.integer({}, types.getI64Type(),
-                             std::numeric_limits<int64_t>::max());
+      Value none = b.identity(ReduceKind::Min, {}, types.getI64Type());
       applies = b.both(applies, b.compare(Comparison::Eq, b.read(fault), none));
     }
     if (!skipNonfinite)

@@ -14,8 +14,6 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
-static constexpr int64_t kNoFault = std::numeric_limits<int64_t>::max();
-
 /// If `indices` only rearranges one input, with constants mixed in, gives each
 /// element's position in the whole batch of that input.
 static Value tracePositions(Value indices, StateOp &input, Inserter &b,
@@ -71,7 +69,8 @@ struct LowerIndexChecksPass
       Inserter b = Inserter::atEnd(function);
       for (StateOp fault : editor.getStates(Role::IndexFault))
         if (!faults.contains(fault))
-          b.write(fault, b.integer({}, b.builder.getI64Type(), kNoFault));
+          b.write(fault,
+                  b.identity(ReduceKind::Min, {}, b.builder.getI64Type()));
     }
   }
 
@@ -107,7 +106,8 @@ struct LowerIndexChecksPass
     }
     Value first = b.reduceAll(
         ReduceKind::Min,
-        b.select(isBad, positions, b.integer(shapeOf(indices), i64, kNoFault)));
+        b.select(isBad, positions,
+                 b.identity(ReduceKind::Min, shapeOf(indices), i64)));
     b.write(getFaultState(op, input, written, editor), first, ReduceKind::Min);
     return success();
   }
