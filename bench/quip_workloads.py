@@ -1,0 +1,62 @@
+"""The QuIP# workloads: a 2-bit Llama with random codes learns a teacher's stored probabilities."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from quipc._budget import DRIVER_OVERHEAD
+from workloads import Batch, Workload
+
+GIB = 2**30
+HEAD_SIZE = 128
+
+
+def soft_target_loss(model: nn.Module, batch: Batch) -> torch.Tensor:
+    logits = model(input_ids=batch[0], use_cache=False).logits
+    return F.cross_entropy(logits.flatten(0, 1).float(), batch[1].flatten(0, 1))
+
+
+def quip(
+    gib: float | None,
+    *,
+    layers: int = 32,
+    width: int = 4096,
+    intermediate: int = 11008,
+    key_value_heads: int | None = None,
+    vocabulary: int = 32000,
+    batch: int = 1,
+    length: int = 4096,
+) -> Workload:
+    """Llama-2-7B's shapes by default. The driver's own memory must be within `gib` too."""
+    from transformers import LlamaConfig
+
+    from quipc._quant.quip_model import random_model
+
+    config = LlamaConfig(
+        vocab_size=vocabulary,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=intermediate,
+        num_attention_heads=width // HEAD_SIZE,
+        num_key_value_heads=key_value_heads,
+        max_position_embeddings=length,
+        rms_norm_eps=1e-5,
+    )
+    tokens, targets = torch.randint(vocabulary, (batch, length)), torch.randn(batch, length, vocabulary).softmax(-1)
+    budget = None if gib is None else int(gib * GIB) - DRIVER_OVERHEAD
+    return Workload(random_model(config).train(), soft_target_loss, (tokens, targets), budget)
+
+
+LLAMA_70B: dict[str, Any] = {"layers": 80, "width": 8192, "intermediate": 28672, "key_value_heads": 8}
+WORKLOADS: dict[str, Callable[..., Workload]] = {
+    "quip-7b": functools.partial(quip, gib=20),
+    "quip-7b-dense": functools.partial(quip, gib=30),
+    "quip-7b-8gib": functools.partial(quip, gib=8),
+    "quip-70b": functools.partial(quip, gib=40, **LLAMA_70B),
+}
+# The workloads whose peer has another name.
+PEERS = {"quip-7b-8gib": "quip-7b"}

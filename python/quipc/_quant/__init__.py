@@ -1,0 +1,1 @@
+"""Quantized layers and their checkpoints. See docs/quantized.md."""

@@ -1,0 +1,58 @@
+"""The NF4 codec, laid out as bitsandbytes stores it: a weight is one of 16 levels times the scale of its block."""
+
+import functools
+
+import torch
+
+# The quantiles of a normal distribution that the QLoRA paper lists (Dettmers et al., 2023, appendix E).
+LEVELS = (
+    -1.0,
+    -0.6961928009986877,
+    -0.5250730514526367,
+    -0.39491748809814453,
+    -0.28444138169288635,
+    -0.18477343022823334,
+    -0.09105003625154495,
+    0.0,
+    0.07958029955625534,
+    0.16093020141124725,
+    0.24611230194568634,
+    0.33791524171829224,
+    0.44070982933044434,
+    0.5626170039176941,
+    0.7229568362236023,
+    1.0,
+)
+BLOCK_SIZE = 64
+
+
+def levels(device: torch.device) -> torch.Tensor:
+    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
+
+
+@functools.cache
+def _pairs(device: torch.device) -> torch.Tensor:
+    """The two levels of each byte. The first is in the high half."""
+    return torch.cartesian_prod(levels(device), levels(device))
+
+
+def _in_blocks(values: torch.Tensor, size: int) -> torch.Tensor:
+    """Blocks run on across rows, so only the very last can be short."""
+    values = values.flatten()
+    missing = -len(values) % size
+    return (torch.nn.functional.pad(values, (0, missing)) if missing else values).view(-1, size)
+
+
+def _scale_blocks(values: torch.Tensor, scales: torch.Tensor, size: int) -> torch.Tensor:
+    return _in_blocks(values, size).mul_(scales.reshape(-1, 1)).flatten()[: values.numel()]
+
+
+def decode(
+    parts: list[torch.Tensor], rows: int, columns: int, numbers: list[float], dtype: torch.dtype
+) -> torch.Tensor:
+    packed, scales, *nested = parts
+    if nested:
+        (nested_scales, nested_levels), (_, nested_size, offset) = nested, numbers
+        scales = _scale_blocks(nested_levels[scales.long()], nested_scales, int(nested_size)).add_(offset)
+    values = _pairs(packed.device).index_select(0, packed.flatten().int())
+    return _scale_blocks(values, scales, int(numbers[0]))[: rows * columns].view(rows, columns).to(dtype)
