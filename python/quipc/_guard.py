@@ -167,7 +167,8 @@ class TraceGuard(TorchFunctionMode):
         """Catches the result of an autograd.Function whose forward called nothing, such as an identity."""
         with torch._C.DisableTorchFunction():
             node = tensor.grad_fn
-        if isinstance(node, BackwardCFunction):
+        # The compiler knows the derivatives of quipc's own custom ops.
+        if isinstance(node, BackwardCFunction) and not node.name().startswith("GeneratedBackwardFor_quipc_"):
             self.refuse(_describe_custom_function(node._forward_cls))
 
     def _check_custom_functions(self, tensor: torch.Tensor) -> None:
