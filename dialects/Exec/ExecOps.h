@@ -26,6 +26,11 @@ inline BufferOp getBufferOf(mlir::Value view) {
   return view.getDefiningOp<ViewOp>().getBuffer().getDefiningOp<BufferOp>();
 }
 
+/// Whether `op` waits for other devices or ranks.
+inline bool isLink(mlir::Operation *op) {
+  return llvm::isa<SendOp, ReceiveOp, AllReduceOp, AgreeOp>(op);
+}
+
 struct Access {
   BufferOp buffer;
   bool writes;

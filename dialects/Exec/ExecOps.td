@@ -123,6 +123,49 @@ def Exec_AttentionOp : Exec_CommandOp<"attention",
   let hasVerifier = 1;
 }
 
+def Exec_Computed : Exec_Enum<"Computed", "which of a convolution's three tensors is computed", [
+  ["Output", "output"], ["Input", "input"], ["Filter", "filter"]]>;
+
+def Exec_ConvolutionOp : Exec_CommandOp<"convolution",
+    (ins Exec_Computed:$computed, Exec_Reads<Variadic<AnyStaticShapeMemRef>>:$inputs, Exec_Writes<>:$output,
+         Exec_Writes<>:$workspace, DenseI64ArrayAttr:$stride, DenseI64ArrayAttr:$padding,
+         DenseI64ArrayAttr:$dilation, SI64Attr:$groups), [{
+      $computed `ins` `(` $inputs `:` type($inputs) `)` `outs` `(` $output `:` type($output) `)`
+      `workspace` `(` $workspace `:` type($workspace) `)`
+    }]> {
+  let summary = "A `quip.convolution` on dense tensors";
+}
+
+//===----------------------------------------------------------------------===//
+// Links: commands that wait for other devices or ranks. They run in order.
+//===----------------------------------------------------------------------===//
+
+class Exec_LinkOp<string mnemonic, dag operands, string format>
+    : Exec_Op<mnemonic, [Exec_CommandOpInterface]> {
+  let arguments = !con(operands, (ins Variadic<Exec_Token>:$after));
+  let results = (outs Exec_Token:$token);
+  let assemblyFormat = format # " `(` $data `:` type($data) `)` (`after` `(` $after^ `)`)? attr-dict";
+}
+
+def Exec_SendOp : Exec_LinkOp<"send",
+    (ins Exec_Reads<>:$data, SI64Attr:$channel, SI64Attr:$phase), "$channel `phase` $phase"> {
+  let summary = "Waits for a free slot of the channel, and copies into it";
+}
+
+def Exec_ReceiveOp : Exec_LinkOp<"receive",
+    (ins Exec_Writes<>:$data, SI64Attr:$channel, SI64Attr:$phase), "$channel `phase` $phase"> {
+  let summary = "Waits for the channel's oldest slot, copies from it, and frees it";
+}
+
+def Exec_AllReduceOp : Exec_LinkOp<"all_reduce",
+    (ins Arg<AnyStaticShapeMemRef, "", [MemRead, MemWrite]>:$data, Exec_Combiner:$combiner), "$combiner"> {
+  let summary = "Combines data with that of the same device of all other ranks";
+}
+
+def Exec_AgreeOp : Exec_LinkOp<"agree", (ins Arg<MemRefOf<[F64]>, "", [MemRead, MemWrite]>:$data), ""> {
+  let summary = "A `quip.agree`";
+}
+
 //===----------------------------------------------------------------------===//
 // Kernels
 //===----------------------------------------------------------------------===//

@@ -49,7 +49,8 @@ def Quip_Role : Quip_Enum<"Role", "what a state tensor is for", [
   ["StepCount", "step_count"], ["Frozen", "frozen"], ["Buffer", "buffer"],
   ["Input", "input"], ["Hyperparameters", "hyperparameters"],
   ["RandomState", "random_state"], ["Loss", "loss"], ["GradNorm", "grad_norm"],
-  ["Skipped", "skipped"], ["IndexFault", "index_fault"], ["Internal", "internal"]]>;
+  ["Skipped", "skipped"], ["IndexFault", "index_fault"], ["Internal", "internal"],
+  ["LossScale", "loss_scale"], ["Metric", "metric"]]>;
 
 // Ne holds for NaN; the others do not.
 def Quip_Comparison : Quip_Enum<"Comparison", "comparison", [
@@ -60,6 +61,9 @@ def Quip_ReduceKind : Quip_Enum<"ReduceKind", "reduction", [
 
 def Quip_Level : Quip_Enum<"Level", "how often a fusion computes a result", [
   ["Element", "element"], ["Row", "row"], ["Column", "column"]]>;
+
+def Quip_ConvolutionKind : Quip_Enum<"ConvolutionKind", "which of a convolution's three tensors is computed", [
+  ["Output", "output"], ["Input", "input"], ["Filter", "filter"]]>;
 
 class Quip_Op<string mnemonic, list<Trait> traits = []> : Op<Quip_Dialect, mnemonic, traits>;
 

@@ -45,6 +45,14 @@ void QuipDialect::initialize() {
       >();
 }
 
+void StateOp::build(OpBuilder &builder, OperationState &state, StringRef name,
+                    Role role, RankedTensorType type) {
+  auto &properties = state.getOrAddProperties<Properties>();
+  properties.sym_name = builder.getStringAttr(name);
+  properties.role = RoleAttr::get(builder.getContext(), role);
+  properties.type = TypeAttr::get(type);
+}
+
 Operation *QuipDialect::materializeConstant(OpBuilder &builder, Attribute value,
                                             Type, Location location) {
   return ConstantOp::create(builder, location, cast<ElementsAttr>(value));

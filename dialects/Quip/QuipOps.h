@@ -74,7 +74,7 @@ inline bool isView(mlir::Operation *op) {
 /// Whether `op` runs as a call of cuBLASLt or cuDNN, or of their CPU
 /// counterparts.
 inline bool isLibraryCall(mlir::Operation *op) {
-  return llvm::isa_and_nonnull<MatmulOp, FusedAttentionOp,
+  return llvm::isa_and_nonnull<MatmulOp, ConvolutionOp, FusedAttentionOp,
                                FusedAttentionBackwardOp>(op);
 }
 

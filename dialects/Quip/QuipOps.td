@@ -17,14 +17,21 @@ def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     there is one such tensor per micro-batch, back to back, and a function that
     runs per micro-batch sees its own. With `slab` the tensor is the part of that
     other state that starts at element `start`. `segment` and `offset` are its
-    place in memory.
+    place in memory. An input belongs to the functions of its `variant`.
+
+    A state that is written has a `device` once the step is partitioned. With
+    `channel` it is one end of a link between devices: a write sends the value and
+    a read receives it, in the function's part number `phase`.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, Quip_Role:$role,
                        TypeAttrOf<Quip_Tensor>:$type, OptionalAttr<StrAttr>:$label,
                        DefaultValuedOptionalAttr<SI64Attr, "1">:$copies,
                        OptionalAttr<FlatSymbolRefAttr>:$slab,
                        DefaultValuedOptionalAttr<SI64Attr, "0">:$start,
-                       OptionalAttr<SI64Attr>:$segment, OptionalAttr<SI64Attr>:$offset);
+                       OptionalAttr<SI64Attr>:$segment, OptionalAttr<SI64Attr>:$offset,
+                       DefaultValuedOptionalAttr<StrAttr, "\"\"">:$variant, OptionalAttr<SI64Attr>:$device,
+                       OptionalAttr<SI64Attr>:$channel, OptionalAttr<SI64Attr>:$phase);
+  let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "Role":$role, "::mlir::RankedTensorType":$type)>];
   let assemblyFormat = "$sym_name $role attr-dict `:` $type";
   let extraClassDeclaration = [{
     ::llvm::StringRef getDisplayName() { return getLabel().value_or(getSymName()); }
@@ -57,6 +64,40 @@ def Quip_ProgramOp : Quip_Op<"program", [HasParent<"::mlir::ModuleOp">,
   }];
   let arguments = (ins StrAttr:$name, FlatSymbolRefArrayAttr:$functions);
   let assemblyFormat = "$name $functions attr-dict";
+}
+
+//===----------------------------------------------------------------------===//
+// Devices and ranks
+//===----------------------------------------------------------------------===//
+
+def Quip_TransferOp : Quip_Op<"transfer", [Pure, SameOperandsAndResultType]> {
+  let summary = "Its input, computed by stage `from`, as stage `to` has it";
+  let description = [{
+    Forward values go to later stages, and gradients to earlier ones.
+    `quip-split-devices` turns it into a channel.
+  }];
+  let arguments = (ins Quip_Tensor:$input, SI64Attr:$from, SI64Attr:$to);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$input `from` $from `to` $to attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Quip_AllReduceOp : Quip_Op<"all_reduce", [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Combines a state, in place, with the same state of all other ranks";
+  let description = [{
+    Its function neither reads nor writes that state.
+  }];
+  let arguments = (ins Quip_ReduceKind:$kind, FlatSymbolRefAttr:$state);
+  let assemblyFormat = "$kind $state attr-dict";
+}
+
+def Quip_AgreeOp : Quip_Op<"agree", [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Replaces f64 votes by their sums over all devices, or by NaN on all of them";
+  let description = [{
+    NaN means that the run was aborted. Its function neither reads nor writes that state.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$state);
+  let assemblyFormat = "$state attr-dict";
 }
 
 //===----------------------------------------------------------------------===//
@@ -211,6 +252,7 @@ let hasFolder = 1 in {
 }
 def Quip_XorOp : Quip_BinaryOp<"xor", "Bitwise exclusive or", Quip_IntegerTensor, [Commutative]>;
 def Quip_PowOp : Quip_BinaryOp<"pow", "lhs to the power rhs", Quip_FloatTensor>;
+def Quip_Atan2Op : Quip_BinaryOp<"atan2", "The angle of the point (rhs, lhs)", Quip_FloatTensor>;
 def Quip_MaxOp : Quip_BinaryOp<"max", "The larger, or NaN; ties share the gradient", Quip_Tensor, [Commutative]>;
 def Quip_MinOp : Quip_BinaryOp<"min", "The smaller, or NaN; ties share the gradient", Quip_Tensor, [Commutative]>;
 
@@ -270,6 +312,26 @@ def Quip_MatmulOp : Quip_Op<"matmul", [Pure, AllElementTypesMatch<["lhs", "rhs"]
   let hasVerifier = 1;
 }
 
+def Quip_ConvolutionOp : Quip_Op<"convolution", [Pure, SameOperandsAndResultElementType]> {
+  let summary = "One tensor of a two-dimensional convolution, from the other two";
+  let description = [{
+    The input is [batch, height, width, channels], the output likewise, and the
+    filter [output channels, height, width, channels / groups]. The operands are
+    the two that `kind` does not name, in the order input, filter, output. For
+    `input` and `filter` the result is that tensor's gradient, given the output's.
+  }];
+  let arguments = (ins Quip_ConvolutionKind:$kind, Quip_FloatTensor:$lhs, Quip_FloatTensor:$rhs,
+                       DenseI64ArrayAttr:$stride, DenseI64ArrayAttr:$padding,
+                       DenseI64ArrayAttr:$dilation, SI64Attr:$groups);
+  let results = (outs Quip_FloatTensor:$result);
+  let assemblyFormat = "$kind $lhs `,` $rhs attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = [{
+    /// The input, the filter and the output.
+    std::array<::mlir::Value, 3> getTensors();
+  }];
+  let hasVerifier = 1;
+}
+
 //===----------------------------------------------------------------------===//
 // Composites, which `quip-decompose` removes after differentiation
 //===----------------------------------------------------------------------===//
@@ -307,6 +369,23 @@ def Quip_CumsumOp : Quip_Op<"cumsum", [Pure, SameOperandsAndResultType]> {
   let assemblyFormat = "$input attr-dict `:` type($result)";
   let hasFolder = 1;
   let hasVerifier = 1;
+}
+
+def Quip_CustomGradientOp : Quip_Op<"custom_gradient", [Pure, IsolatedFromAbove, SingleBlock,
+    AttrSizedOperandSegments, AllTypesMatch<["value", "result"]>]> {
+  let summary = "`value`, with a derivative that the user wrote";
+  let description = [{
+    The body takes the result's gradient and then `saved`, and yields a gradient
+    for each of `inputs`. None flows to `value` or `saved`.
+  }];
+  let arguments = (ins Quip_FloatTensor:$value, Variadic<Quip_FloatTensor>:$inputs, Variadic<Quip_Tensor>:$saved);
+  let results = (outs Quip_FloatTensor:$result);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $value `of` `(` $inputs `)` `saving` `(` $saved `)` attr-dict-with-keyword
+    `:` functional-type(operands, results) $bodyRegion
+  }];
+  let hasRegionVerifier = 1;
 }
 
 //===----------------------------------------------------------------------===//
@@ -400,8 +479,8 @@ def Quip_FusionOp : Quip_Op<"fusion", [Pure, IsolatedFromAbove, SingleBlock]> {
   }];
 }
 
-def Quip_YieldOp : Quip_Op<"yield", [Pure, Terminator, HasParent<"FusionOp">]> {
-  let summary = "A fusion's results";
+def Quip_YieldOp : Quip_Op<"yield", [Pure, Terminator, ParentOneOf<["FusionOp", "CustomGradientOp"]>]> {
+  let summary = "A body's results";
   let arguments = (ins Variadic<Quip_Tensor>:$values);
   let assemblyFormat = "$values attr-dict `:` type($values)";
 }

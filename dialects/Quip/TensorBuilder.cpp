@@ -241,11 +241,7 @@ StateOp quip::createState(SymbolTable &symbols, Location location, Role role,
                          label == stringifyRole(role);
   std::string symbol =
       isNamedByModule ? label.str() : (label + "." + stringifyRole(role)).str();
-  auto state = StateOp::create(builder, location, builder.getStringAttr(symbol),
-                               RoleAttr::get(builder.getContext(), role),
-                               TypeAttr::get(type), StringAttr(), IntegerAttr(),
-                               FlatSymbolRefAttr(), IntegerAttr(),
-                               IntegerAttr(), IntegerAttr());
+  auto state = StateOp::create(builder, location, symbol, role, type);
   if (copies != 1)
     state.setCopies(copies);
   if (symbols.insert(state) != label)

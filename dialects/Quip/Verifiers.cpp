@@ -30,6 +30,27 @@ LogicalResult ProgramOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return success();
 }
 
+LogicalResult TransferOp::verify() {
+  if (getFrom() < 0 || getTo() < 0 || getFrom() == getTo())
+    return emitOpError("needs two different stages");
+  return success();
+}
+
+LogicalResult AllReduceOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  if (!symbols.lookupNearestSymbolFrom<StateOp>(*this, getStateAttr()))
+    return emitOpError() << getStateAttr() << " is not a state";
+  if (getKind() == ReduceKind::Mean)
+    return emitOpError("takes a sum, a max or a min");
+  return success();
+}
+
+LogicalResult AgreeOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  auto state = symbols.lookupNearestSymbolFrom<StateOp>(*this, getStateAttr());
+  if (!state || !state.getType().getElementType().isF64())
+    return emitOpError() << getStateAttr() << " is not a state of f64";
+  return success();
+}
+
 LogicalResult ConstantOp::verify() {
   if (!isa<SplatElementsAttr>(getValue()))
     return emitOpError("must hold one number");
@@ -168,6 +189,48 @@ LogicalResult CrossEntropyOp::verify() {
   if (rankOf(getLogits()) != 2 ||
       shapeOf(getLogits()).drop_back() != shapeOf(getLabels()))
     return emitOpError("needs a matrix of logits and a label for each row");
+  return success();
+}
+
+std::array<Value, 3> ConvolutionOp::getTensors() {
+  if (getKind() == ConvolutionKind::Input)
+    return {getResult(), getLhs(), getRhs()};
+  if (getKind() == ConvolutionKind::Filter)
+    return {getLhs(), getResult(), getRhs()};
+  return {getLhs(), getRhs(), getResult()};
+}
+
+LogicalResult ConvolutionOp::verify() {
+  std::array<Value, 3> tensors = getTensors();
+  ArrayRef<int64_t> input = shapeOf(tensors[0]), filter = shapeOf(tensors[1]),
+                    output = shapeOf(tensors[2]);
+  if (input.size() != 4 || filter.size() != 4 || output.size() != 4 ||
+      getStride().size() != 2 || getPadding().size() != 2 ||
+      getDilation().size() != 2)
+    return emitOpError("needs two spatial dimensions");
+  bool agrees = getGroups() > 0 && input[0] == output[0] &&
+                input[3] == filter[3] * getGroups() && output[3] == filter[0] &&
+                filter[0] % getGroups() == 0;
+  for (auto [dim, stride, padding, dilation] :
+       llvm::enumerate(getStride(), getPadding(), getDilation())) {
+    int64_t room =
+        input[dim + 1] + 2 * padding - dilation * (filter[dim + 1] - 1) - 1;
+    agrees = agrees && stride > 0 && dilation > 0 && padding >= 0 &&
+             room >= 0 && output[dim + 1] == room / stride + 1;
+  }
+  return agrees ? success()
+                : emitOpError("input, filter and output shapes do not agree");
+}
+
+LogicalResult CustomGradientOp::verifyRegions() {
+  SmallVector<Type> arguments = {getType()};
+  llvm::append_range(arguments, getSaved().getTypes());
+  auto yield =
+      getBody()->empty() ? YieldOp() : dyn_cast<YieldOp>(getBody()->back());
+  if (!yield || !llvm::equal(getBody()->getArgumentTypes(), arguments) ||
+      !llvm::equal(yield.getValues().getTypes(), getInputs().getTypes()))
+    return emitOpError("body must take the gradient and the saved tensors, and "
+                       "yield the inputs' gradients");
   return success();
 }
 

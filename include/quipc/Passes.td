@@ -45,6 +45,31 @@ def LowerAccumulationPass : ModulePass<"quip-lower-accumulation"> {
   let summary = "Turns writes that combine micro-batches into a reset and updates";
 }
 
+def ScaleLossPass : ModulePass<"quip-scale-loss"> {
+  let summary = "Multiplies the loss's gradient by the loss scale, for fp16";
+}
+
+//===----------------------------------------------------------------------===//
+// lib/Partition
+//===----------------------------------------------------------------------===//
+
+def PartitionPass : ModulePass<"quip-partition"> {
+  let summary = "Cuts the forward pass into stages, and gives each a device";
+  let options = [
+    Option<"devices", "devices", "int64_t", "1", "The number of devices">,
+    ListOption<"placement", "placement", "std::string", "MODULE=DEVICE, to override the cost model">,
+    ListOption<"budgets", "budgets", "int64_t", "The bytes that each device has">
+  ];
+}
+
+def SplitDevicesPass : ModulePass<"quip-split-devices"> {
+  let summary = "Gives each device a module of its own, with channels for transfers";
+}
+
+def VerifyLinksPass : ModulePass<"qexec-verify-links"> {
+  let summary = "Proves that the devices' programs together cannot deadlock";
+}
+
 //===----------------------------------------------------------------------===//
 // lib/Autodiff
 //===----------------------------------------------------------------------===//
@@ -81,6 +106,8 @@ def DecomposePass : FunctionPass<"quip-decompose"> {
 
 def HoistInvariantsPass : ModulePass<"quip-hoist-invariants"> {
   let summary = "Moves work that depends only on frozen tensors to the refresh program";
+  let options = [Option<"decodedBytes", "decoded-bytes", "int64_t", "0",
+                        "The most bytes of decoded weights to keep">];
 }
 
 //===----------------------------------------------------------------------===//

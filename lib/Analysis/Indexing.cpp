@@ -91,6 +91,7 @@ std::optional<StridedLayout> quipc::getLibraryLayout(OpOperand &operand,
   // cuDNN reads 16 bytes at a time, and takes strides for query, key and value.
   auto isAligned = [](int64_t stride) { return stride > 0 && stride % 8 == 0; };
   bool hasUsableStrides =
+      !isa<ConvolutionOp>(operand.getOwner()) &&
       operand.getOperandNumber() < 3 && layout->strides.back() == 1 &&
       llvm::all_of(ArrayRef(layout->strides).drop_back(), isAligned);
   if (layout->offset % 8 == 0 && (hasUsableStrides || layout->isDense()))

@@ -76,6 +76,8 @@ QUIP_UNARY(tanh, tanh) QUIP_UNARY(erf, erf)
 QUIP_FUNCTION double exp(double x) { return QUIP_LIBM(exp)(x); }
 QUIP_FUNCTION double rsqrt(double x) { return 1 / sqrt(x); }
 QUIP_FUNCTION double roughDivide(double x, double y) { return x / y; }
+QUIP_FUNCTION float atan2(float y, float x) { return QUIP_LIBM(atan2f)(y, x); }
+QUIP_FUNCTION double atan2(double y, double x) { return QUIP_LIBM(atan2)(y, x); }
 QUIP_FUNCTION float powf(float x, float y) { return QUIP_LIBM(powf)(x, y); }
 QUIP_FUNCTION double powf(double x, double y) { return QUIP_LIBM(pow)(x, y); }
 QUIP_FUNCTION i64 absi(i64 x) { return x < 0 ? i64(-u64(x)) : x; }

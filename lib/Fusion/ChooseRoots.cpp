@@ -26,8 +26,8 @@ static constexpr size_t kMostReads = 12;
 static int64_t getCost(Operation *op) {
   if (isView(op) || isa<ConstantOp>(op))
     return 0;
-  return isa<DivOp, PowOp, ExpOp, Expm1Op, LogOp, Log1pOp, SqrtOp, RsqrtOp,
-             SinOp, CosOp, TanhOp, SigmoidOp, ErfOp, RandomBitsOp>(op)
+  return isa<DivOp, PowOp, Atan2Op, ExpOp, Expm1Op, LogOp, Log1pOp, SqrtOp,
+             RsqrtOp, SinOp, CosOp, TanhOp, SigmoidOp, ErfOp, RandomBitsOp>(op)
              ? kCostOfFunction
              : 1;
 }

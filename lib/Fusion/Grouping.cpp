@@ -54,6 +54,8 @@ struct Cluster {
   bool isLate = false;
   /// The `quip.recomputed` of its first node.
   Attribute recomputation;
+  /// The `quip.phase` of the last read before it that has one.
+  Attribute phase;
   size_t place = 0;
 };
 
@@ -71,7 +73,11 @@ public:
     order.push_back(&cluster);
     describe(node, cluster);
     cluster.recomputation = op->getAttr(kRecomputedAttr);
-    cluster.isLate = isLibraryCall(op) || cluster.recomputation ||
+    if (Attribute next = op->getAttr(kPhaseAttr))
+      phase = next;
+    cluster.phase = phase;
+    cluster.isLate = isLibraryCall(op) || op->hasAttr(kPhaseAttr) ||
+                     cluster.recomputation ||
                      llvm::any_of(node.reads, [&](const Node::Read &read) {
                        return getNode(read.root)->cluster->isLate;
                      });
@@ -287,7 +293,8 @@ private:
     Cluster &early = one.place < other.place ? one : other,
             &late = one.place < other.place ? other : one;
     if (&one == &other || !one.canJoin || !other.canJoin ||
-        one.isLate != other.isLate || late.place - early.place > kMostDistance)
+        one.isLate != other.isLate || one.phase != other.phase ||
+        late.place - early.place > kMostDistance)
       return;
     SmallVector<Node *> members = early.nodes;
     members.append(late.nodes);
@@ -334,6 +341,7 @@ private:
   /// Null where a cluster has joined another.
   std::vector<Cluster *> order;
   unsigned dataVariables = 0;
+  Attribute phase;
 };
 } // namespace
 

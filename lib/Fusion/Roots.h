@@ -17,6 +17,10 @@ inline constexpr llvm::StringLiteral kRootAttr = "quip.root";
 /// number.
 inline constexpr llvm::StringLiteral kRecomputedAttr = "quip.recomputed";
 
+/// On a read that receives from another device. The roots that follow belong to
+/// that phase of the function, and no pass may move one to another.
+inline constexpr llvm::StringLiteral kPhaseAttr = "quip.phase";
+
 inline bool isAlwaysRoot(mlir::Operation *op) {
   return llvm::isa<quip::ReadOp, quip::ReduceOp, quip::ScatterAddOp>(op) ||
          quip::isLibraryCall(op);

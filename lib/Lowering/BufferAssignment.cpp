@@ -12,6 +12,8 @@ using namespace quipc::quip;
 static constexpr int64_t kWorthWaitingFor = 8 << 20;
 
 static bool overlap(StateOp one, StateOp other) {
+  if (one.getChannel() || other.getChannel())
+    return one == other;
   auto getEnd = [](StateOp state) {
     return *state.getOffset() + state.getCopies() * bytesOf(state.getType());
   };

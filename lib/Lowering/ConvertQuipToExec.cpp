@@ -25,6 +25,18 @@ static int64_t getWorkspaceBytes(MatmulOp op) {
          4096;
 }
 
+/// Room for padded copies of the tensors, and for partial sums of the filter's
+/// gradient.
+static int64_t getWorkspaceBytes(ConvolutionOp op) {
+  auto [input, filter, output] = op.getTensors();
+  int64_t bytes = std::min<int64_t>(64 * bytesOf(filter), 32 << 20) + 4096;
+  int64_t channels = shapeOf(filter).back();
+  if (channels % 8 != 0 || shapeOf(output).back() % 8 != 0)
+    bytes += bytesOf(input) / channels * llvm::alignTo(channels, 8) +
+             2 * bytesOf(output);
+  return bytes;
+}
+
 static int64_t getWorkspaceBytes(FusedAttentionOp, bool) { return 4096; }
 
 static int64_t getWorkspaceBytes(FusedAttentionBackwardOp op,
@@ -78,6 +90,7 @@ public:
     }
     TypeSwitch<Operation *>(op)
         .Case([&](MatmulOp product) { convertMatmul(product, inputs); })
+        .Case([&](ConvolutionOp call) { convertConvolution(call, inputs); })
         .Case<FusedAttentionOp, FusedAttentionBackwardOp>(
             [&](auto attention) { convertAttention(attention, inputs); });
     return success();
@@ -151,6 +164,15 @@ private:
                             inputs[1], op.getAddend() ? inputs[2] : Value(),
                             output, createWorkspace(getWorkspaceBytes(op)),
                             ValueRange());
+  }
+
+  void convertConvolution(ConvolutionOp op, ArrayRef<Value> inputs) {
+    qexec::ConvolutionOp::create(
+        b, b.getType<qexec::TokenType>(),
+        static_cast<qexec::Computed>(op.getKind()), inputs,
+        createView(op, StridedLayout::dense(shapeOf(op))),
+        createWorkspace(getWorkspaceBytes(op)), op.getStride(), op.getPadding(),
+        op.getDilation(), op.getGroups(), ValueRange());
   }
 
   template <typename OpT>

@@ -44,7 +44,7 @@ struct ExpandProgramsPass
         auto function = editor.symbols.lookup<func::FuncOp>(name.getAttr());
         for (int64_t microBatch :
              llvm::seq(function->hasAttr(kPerMicroBatchAttr)
-                           ? editor.getMicroBatches()
+                           ? StepEditor::getMicroBatches(function)
                            : 1))
           appendCall(builder, function, microBatch);
       }

@@ -123,8 +123,8 @@ Value ScalarBuilder::buildFloatOp(Operation *op, Value x, Value y) {
       Becomes<Log1pOp, math::Log1pOp>, Becomes<SqrtOp, math::SqrtOp>,
       Becomes<RsqrtOp, math::RsqrtOp>, Becomes<SinOp, math::SinOp>,
       Becomes<CosOp, math::CosOp>, Becomes<TanhOp, math::TanhOp>,
-      Becomes<ErfOp, math::ErfOp>, Becomes<PowOp, math::PowFOp>>(*this, op, x,
-                                                                 y);
+      Becomes<ErfOp, math::ErfOp>, Becomes<PowOp, math::PowFOp>,
+      Becomes<Atan2Op, math::Atan2Op>>(*this, op, x, y);
 }
 
 Value ScalarBuilder::buildIntegerOp(Operation *op, Value x, Value y) {

@@ -139,6 +139,27 @@ static fb::AttentionT describe(qexec::AttentionOp op) {
   return attention;
 }
 
+static fb::ConvolutionT describe(qexec::ConvolutionOp op) {
+  fb::ConvolutionT convolution;
+  convolution.computed = static_cast<fb::Computed>(op.getComputed());
+  SmallVector<Value> tensors = op.getInputs();
+  tensors.insert(op.getComputed() == qexec::Computed::Output
+                     ? tensors.end()
+                     : tensors.begin() +
+                           (op.getComputed() == qexec::Computed::Filter),
+                 op.getOutput());
+  convolution.input = getView(tensors[0]);
+  convolution.filter = getView(tensors[1]);
+  convolution.output = getView(tensors[2]);
+  convolution.workspace =
+      std::make_unique<fb::Region>(getRegion(op.getWorkspace()));
+  convolution.stride = op.getStride();
+  convolution.padding = op.getPadding();
+  convolution.dilation = op.getDilation();
+  convolution.groups = op.getGroups();
+  return convolution;
+}
+
 /// A kernel's operands are flat, but its rows and columns say more.
 static std::vector<int64_t> getShapeForPeople(qexec::ViewOp view,
                                               Operation *command,
@@ -205,10 +226,11 @@ static void addTemporaries(func::FuncOp function, SymbolTable &symbols,
     temporary.shape =
         getShapeForPeople(contents.view, contents.writer, symbols);
     TypeSwitch<Operation *>(contents.writer)
-        .Case<qexec::MatmulOp, qexec::AttentionOp>([&](auto call) {
-          temporary.workspace =
-              call.getWorkspace() == contents.view.getResult();
-        });
+        .Case<qexec::MatmulOp, qexec::ConvolutionOp, qexec::AttentionOp>(
+            [&](auto call) {
+              temporary.workspace =
+                  call.getWorkspace() == contents.view.getResult();
+            });
   }
 }
 
@@ -231,7 +253,7 @@ static void addPrograms(ModuleOp module, fb::ArtifactT &artifact) {
       for (Value token : op.getAfter())
         command.after.push_back(numbers.at(token));
       TypeSwitch<Operation *>(op)
-          .Case<qexec::MatmulOp, qexec::AttentionOp>(
+          .Case<qexec::MatmulOp, qexec::ConvolutionOp, qexec::AttentionOp>(
               [&](auto call) { command.operation.Set(describe(call)); })
           .Case([&](qexec::LaunchOp launch) {
             fb::LaunchT described;

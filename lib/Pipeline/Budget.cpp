@@ -48,7 +48,8 @@ static LogicalResult refuse(ModuleOp planned, const CompileOptions &options) {
   MemoryUse use = measureMemory(planned, options.target);
   int64_t least = roundUpBudget(use.getTotal());
   InFlightDiagnostic error = emitError(UnknownLoc::get(planned.getContext()));
-  error << "the step does not fit in " << describeBytes(*options.memoryBudget)
+  error << "the step does not fit in "
+        << describeBytes(options.memoryBudgets[0])
         << ": the least that would do is " << least << " bytes ("
         << describeBytes(least)
         << "). With all the recomputation that helps, the room goes to";
@@ -113,7 +114,9 @@ public:
   }
 
 private:
-  int64_t getExcess() const { return use.getTotal() - *options.memoryBudget; }
+  int64_t getExcess() const {
+    return use.getTotal() - options.memoryBudgets[0];
+  }
 
   bool plan(MemoryLimits limits) {
     if (!optimized || limits.chunkBytes != optimizedFor) {

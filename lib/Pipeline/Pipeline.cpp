@@ -30,6 +30,8 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createSelectAttentionPass({options.gpuArch}));
     passes.addPass(createLowerDropoutPass());
     addFunctionPass(createSimplifyPass());
+    if (options.devices > 1 || options.ranks > 1)
+      passes.addPass(createPartitionPass());
     return;
 
   case Phase::Differentiate:
@@ -91,7 +93,7 @@ LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
     return failure();
   if (last <= Phase::Prepare)
     return success();
-  if (!options.memoryBudget)
+  if (options.memoryBudgets.empty())
     return runPhases(module, options, {}, Phase::Differentiate, last);
 
   FailureOr<FittedModule> fitted = fitBudget(module, options);

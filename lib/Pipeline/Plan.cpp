@@ -53,7 +53,9 @@ static json::Object describeDevice(ModuleOp module,
   auto step = module.lookupSymbol<func::FuncOp>(kStepProgram);
   return json::Object{
       {"target", options.target == Target::Cuda ? "cuda" : "cpu"},
-      {"memory_budget", options.memoryBudget},
+      {"memory_budget", options.memoryBudgets.empty()
+                            ? std::nullopt
+                            : std::optional(options.memoryBudgets[0])},
       {"total_bytes", use.getTotal()},
       {"parameter_bytes", use.parameters},
       {"gradient_bytes", use.gradients},

@@ -17,7 +17,7 @@ static void lowerAccumulation(func::FuncOp function, StepEditor &editor) {
   for (WriteOp write : function.getOps<WriteOp>()) {
     std::optional<ReduceKind> kind = write.getCombine();
     write.removeCombineAttr();
-    if (!kind || editor.getMicroBatches() == 1)
+    if (!kind || StepEditor::getMicroBatches(function) == 1)
       continue;
 
     // Beside the value, so that it does not live until the function ends.

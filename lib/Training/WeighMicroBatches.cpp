@@ -29,7 +29,8 @@ public:
   LossWeigher(func::FuncOp function, WriteOp write, StepEditor &editor)
       : function(function), write(write), editor(editor),
         batch(write.getValue(), editor),
-        microBatches(static_cast<double>(editor.getMicroBatches())) {
+        microBatches(
+            static_cast<double>(StepEditor::getMicroBatches(function))) {
     for (Operation *op : batch.ops) {
       Value value = op->getResult(0);
       if (!batch.get(value).usesCount)
@@ -199,9 +200,9 @@ struct WeighMicroBatchesPass
 
   void runOnOperation() override {
     StepEditor editor(getOperation());
-    if (editor.getMicroBatches() == 1)
-      return;
     for (func::FuncOp function : editor.getLossFunctions()) {
+      if (StepEditor::getMicroBatches(function) == 1)
+        continue;
       WriteOp write = editor.getLossWrite(function);
       write.setCombine(ReduceKind::Sum);
       LossWeigher weigher(function, write, editor);

@@ -116,6 +116,10 @@ static Value decompose(TensorBuilder &b, CumsumOp op) {
   return sumEarlier(b, op.getInput(), Comparison::Le);
 }
 
+static Value decompose(TensorBuilder &, CustomGradientOp op) {
+  return op.getValue();
+}
+
 template <typename OpT>
 static LogicalResult rewrite(OpT op, PatternRewriter &rewriter) {
   TensorBuilder builder(rewriter, op.getLoc());
@@ -131,6 +135,7 @@ struct DecomposePass : quipc::impl::DecomposePassBase<DecomposePass> {
   void runOnOperation() override {
     RewritePatternSet patterns(&getContext());
     patterns.add(rewrite<StopGradientOp>)
+        .add(rewrite<CustomGradientOp>)
         .add(rewrite<SoftmaxOp>)
         .add(rewrite<LogSoftmaxOp>)
         .add(rewrite<NormalizeOp>)

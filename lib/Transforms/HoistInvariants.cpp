@@ -63,6 +63,7 @@ static SetVector<Value> findWorthHoisting(func::FuncOp function,
 namespace {
 struct HoistInvariantsPass
     : quipc::impl::HoistInvariantsPassBase<HoistInvariantsPass> {
+  using Base::Base;
   void runOnOperation() override {
     StepEditor editor(getOperation());
     SmallVector<func::FuncOp> functions = editor.getLossFunctions();

@@ -25,8 +25,15 @@ Value Inserter::cloneComputation(Value value, IRMapping &mapping) {
   return mapping.lookup(value);
 }
 
-int64_t StepEditor::getMicroBatches() {
-  auto count = module->getAttrOfType<IntegerAttr>(kMicroBatchesAttr);
+int64_t StepEditor::getMicroBatches(Operation *op) {
+  for (; op; op = op->getParentOp())
+    if (auto count = op->getAttrOfType<IntegerAttr>(kMicroBatchesAttr))
+      return count.getValue().getSExtValue();
+  return 1;
+}
+
+int64_t StepEditor::getRanks() {
+  auto count = module->getAttrOfType<IntegerAttr>(kRanksAttr);
   return count ? count.getValue().getSExtValue() : 1;
 }
 
@@ -62,6 +69,13 @@ WriteOp StepEditor::getLossWrite(func::FuncOp function) {
   return {};
 }
 
+SmallVector<WriteOp> StepEditor::getReportWrites(func::FuncOp function) {
+  return llvm::filter_to_vector(function.getOps<WriteOp>(), [&](WriteOp write) {
+    return llvm::is_contained({Role::Loss, Role::Metric},
+                              getState(write).getRole());
+  });
+}
+
 SmallVector<func::FuncOp> StepEditor::getLossFunctions() {
   return llvm::filter_to_vector(
       module.getOps<func::FuncOp>(), [&](func::FuncOp function) {
@@ -89,26 +103,38 @@ static void insertFunction(ProgramOp program, size_t position,
 func::FuncOp StepEditor::appendFunction(StringRef program, StringRef name) {
   func::FuncOp function = addFunction(name);
   for (ProgramOp candidate : module.getOps<ProgramOp>())
-    if (candidate.getName() == program)
+    if (dropVariant(candidate.getName()) == program)
       insertFunction(candidate, candidate.getFunctions().size(), function);
   return function;
 }
 
 func::FuncOp StepEditor::prependFunction(func::FuncOp function,
                                          StringRef suffix) {
+  return addBeside(function, suffix, /*after=*/false);
+}
+
+func::FuncOp StepEditor::followFunction(func::FuncOp function,
+                                        StringRef suffix) {
+  return addBeside(function, suffix, /*after=*/true);
+}
+
+func::FuncOp StepEditor::addBeside(func::FuncOp function, StringRef suffix,
+                                   bool after) {
   func::FuncOp added = addFunction((function.getName() + "." + suffix).str());
+  if (Attribute count = function->getAttr(kMicroBatchesAttr))
+    added->setAttr(kMicroBatchesAttr, count);
   for (ProgramOp program : module.getOps<ProgramOp>()) {
     ArrayRef<Attribute> functions = program.getFunctions().getValue();
     if (const auto *place = llvm::find(functions, SymbolRefAttr::get(function));
         place != functions.end())
-      insertFunction(program, place - functions.begin(), added);
+      insertFunction(program, place - functions.begin() + after, added);
   }
   return added;
 }
 
 Value StepEditor::readMicroBatchIndex(TensorBuilder &builder) {
   Type i64 = builder.builder.getI64Type();
-  int64_t count = getMicroBatches();
+  int64_t count = getMicroBatches(builder.builder.getBlock()->getParentOp());
   if (count == 1)
     return builder.integer({}, i64, 0);
   for (StateOp state : getStates(Role::Internal))
@@ -145,6 +171,10 @@ Value StepEditor::buildRandomKey(TensorBuilder &builder) {
   auto hash = [&](Value key) { return buildRandomBits(builder, key, 0, {}); };
   Value stepKey = hash(builder.add(hash(getField(0)), getField(1)));
   return hash(builder.add(stepKey, readMicroBatchIndex(builder)));
+}
+
+StringRef quipc::dropVariant(StringRef name) {
+  return name.split(kVariantSeparator).first;
 }
 
 void quipc::eraseDeadOps(func::FuncOp function) {

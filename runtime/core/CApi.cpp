@@ -11,7 +11,7 @@ using namespace quipc;
 using namespace quipc::runtime;
 
 static_assert(QUIPC_F64 == static_cast<int>(fb::DType::MAX));
-static_assert(QUIPC_ROLE_INTERNAL == static_cast<int>(fb::Role::MAX));
+static_assert(QUIPC_ROLE_METRIC == static_cast<int>(fb::Role::MAX));
 static_assert(QUIPC_MAX_GRAD_NORM + 1 == fb::hyperparametersPerGroup);
 
 struct quipc_artifact {

@@ -11,15 +11,18 @@ namespace quipc {
 
 struct Command {
   /// A flag of one command.
-  template <typename T>
-  struct Option : llvm::cl::opt<T> {
+  template <typename Base>
+  struct Flag : Base {
     template <typename... Modifiers>
-    Option(Command *command, llvm::StringRef name, llvm::StringRef help,
-           const Modifiers &...modifiers)
-        : llvm::cl::opt<T>(name, llvm::cl::desc(help),
-                           llvm::cl::sub(command->self),
-                           llvm::cl::cat(getCategory()), modifiers...) {}
+    Flag(Command *command, llvm::StringRef name, llvm::StringRef help,
+         const Modifiers &...modifiers)
+        : Base(name, llvm::cl::desc(help), llvm::cl::sub(command->self),
+               llvm::cl::cat(getCategory()), modifiers...) {}
   };
+  template <typename T>
+  using Option = Flag<llvm::cl::opt<T>>;
+  template <typename T>
+  using List = Flag<llvm::cl::list<T>>;
 
   Command(llvm::StringRef name, llvm::StringRef help) : self(name, help) {}
   virtual ~Command() = default;

@@ -10,6 +10,8 @@ using namespace mlir;
 using namespace quipc;
 namespace cl = llvm::cl;
 
+static constexpr int64_t kMostDevices = 64, kMostRanks = 1 << 20;
+
 namespace {
 enum class Output : uint8_t { Artifact, Mlir, Cuda, Cpp, Dot, Plan };
 enum class Optimizer : uint8_t { Sgd, Adam, AdamW };
@@ -73,9 +75,21 @@ struct CompileCommand : Command {
           clEnumValN(Accumulation::Sum, "sum", "Their losses are added"))};
   Option<double> clipGradNorm{this, "clip-grad-norm",
                               "Scale the gradients down to this norm"};
-  Option<int64_t> memoryBudget{
-      this, "memory-budget",
-      "The most bytes that the plan may take on the device"};
+  Option<int64_t> devices{this, "devices",
+                          "The number of devices that share the model",
+                          cl::init(1)};
+  List<std::string> placement{
+      this, "placement", "Run a module, and those after it, on that device",
+      cl::value_desc("MODULE=DEVICE")};
+  Option<int64_t> ranks{this, "ranks",
+                        "The number of processes that share each batch",
+                        cl::init(1)};
+  List<int64_t> memoryBudgets{this, "memory-budget",
+                              "The most bytes that the plan may take on a "
+                              "device: one for all, or one each",
+                              cl::CommaSeparated};
+  Option<bool> keepDecoded{this, "keep-decoded",
+                           "Spend the budget's spare room on decoded weights"};
   Option<bool> deterministic{this, "deterministic",
                              "Give the same bits on every run"};
   Option<bool> skipNonfinite{this, "skip-nonfinite",
@@ -120,8 +134,17 @@ LogicalResult CompileCommand::checkFlags(Location nowhere) {
     return emitError(nowhere, "--stop-after needs --emit=mlir");
   if (clipGradNorm.getNumOccurrences() > 0 && !(clipGradNorm > 0))
     return emitError(nowhere, "--clip-grad-norm must be positive");
-  if (memoryBudget.getNumOccurrences() > 0 && memoryBudget <= 0)
+  if (devices < 1 || devices > kMostDevices)
+    return emitError(nowhere, "--devices must be from 1 to ") << kMostDevices;
+  if (ranks < 1 || ranks > kMostRanks)
+    return emitError(nowhere, "--ranks must be from 1 to ") << kMostRanks;
+  if (llvm::any_of(memoryBudgets, [](int64_t bytes) { return bytes <= 0; }))
     return emitError(nowhere, "--memory-budget must be positive");
+  if (memoryBudgets.size() > 1 && std::ssize(memoryBudgets) != devices)
+    return emitError(
+        nowhere, "--memory-budget needs one number, or one for each device");
+  if (keepDecoded && memoryBudgets.empty())
+    return emitError(nowhere, "--keep-decoded needs --memory-budget");
   if (gpuArch < 80)
     return emitError(
         nowhere,
@@ -173,8 +196,13 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .gpuArch = gpuArch,
       .sumsMicroBatches = accumulation == Accumulation::Sum,
       .clipGradNorm = clipGradNorm,
-      .memoryBudget = memoryBudget > 0 ? std::optional<int64_t>(memoryBudget)
-                                       : std::nullopt,
+      .devices = devices,
+      .placement = llvm::to_vector(placement),
+      .ranks = ranks,
+      .memoryBudgets = memoryBudgets.size() == 1
+                           ? SmallVector<int64_t>(devices, memoryBudgets[0])
+                           : llvm::to_vector(memoryBudgets),
+      .keepsDecoded = keepDecoded,
       .deterministic = deterministic,
       .skipNonfinite = skipNonfinite,
       .allowUnused = allowUnused,

@@ -25,8 +25,15 @@ struct CompileOptions {
   bool sumsMicroBatches = false;
   /// 0 for none.
   double clipGradNorm = 0;
-  /// For all of a device's memory in the plan.
-  std::optional<int64_t> memoryBudget;
+  int64_t devices = 1;
+  /// Each is MODULE=DEVICE.
+  llvm::SmallVector<std::string> placement;
+  /// The processes that share each batch.
+  int64_t ranks = 1;
+  /// For all of a device's memory in the plan: none, or one for each device.
+  llvm::SmallVector<int64_t> memoryBudgets;
+  /// Whether a budget's spare room goes to decoded weights.
+  bool keepsDecoded = false;
   bool deterministic = false;
   bool skipNonfinite = true;
   bool allowUnused = false;

@@ -57,7 +57,10 @@ typedef enum quipc_role {
   QUIPC_ROLE_GRAD_NORM,    /* f64 */
   QUIPC_ROLE_SKIPPED,      /* bool */
   QUIPC_ROLE_INDEX_FAULT,
-  QUIPC_ROLE_INTERNAL
+  QUIPC_ROLE_INTERNAL,
+  QUIPC_ROLE_LOSS_SCALE, /* f64 [2]: the scale, and the clean steps since it
+                            changed */
+  QUIPC_ROLE_METRIC      /* f64 */
 } quipc_role;
 
 typedef enum quipc_hyperparameter {

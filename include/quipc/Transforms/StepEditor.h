@@ -33,7 +33,9 @@ public:
   explicit StepEditor(mlir::ModuleOp module)
       : module(module), symbols(module) {}
 
-  int64_t getMicroBatches();
+  /// How often the function that holds `op` runs, if it runs per micro-batch.
+  static int64_t getMicroBatches(mlir::Operation *op);
+  int64_t getRanks();
 
   template <typename AccessOp>
   quip::StateOp getState(AccessOp op) {
@@ -53,12 +55,19 @@ public:
   /// Null if there is none.
   quip::WriteOp getLossWrite(mlir::func::FuncOp function);
 
-  /// Adds an empty function to the end of `program`.
+  /// The loss and the metrics.
+  llvm::SmallVector<quip::WriteOp> getReportWrites(mlir::func::FuncOp function);
+
+  /// Adds an empty function to the end of `program` and of its variants.
   mlir::func::FuncOp appendFunction(llvm::StringRef program,
                                     llvm::StringRef name);
   /// Adds an empty function before `function`, wherever that runs.
   mlir::func::FuncOp prependFunction(mlir::func::FuncOp function,
                                      llvm::StringRef suffix);
+
+  /// The same, after it.
+  mlir::func::FuncOp followFunction(mlir::func::FuncOp function,
+                                    llvm::StringRef suffix);
 
   /// An i64 scalar: which micro-batch this is.
   mlir::Value readMicroBatchIndex(quip::TensorBuilder &builder);
@@ -74,7 +83,12 @@ public:
 
 private:
   mlir::func::FuncOp addFunction(llvm::StringRef name);
+  mlir::func::FuncOp addBeside(mlir::func::FuncOp function,
+                               llvm::StringRef suffix, bool after);
 };
+
+/// The name of a function or a program without its variant.
+llvm::StringRef dropVariant(llvm::StringRef name);
 
 /// Removes the ops of `function` whose results nothing needs.
 void eraseDeadOps(mlir::func::FuncOp function);

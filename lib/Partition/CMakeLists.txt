@@ -1,0 +1,2 @@
+quipc_compiler_library(QuipcPartition Partition.cpp SplitDevices.cpp VerifyLinks.cpp
+  LINK ExecDialect QuipcTransforms)
