@@ -12,13 +12,12 @@ import torch
 
 from quipc import _options
 from quipc._errors import Error
+from quipc._quant.problems import refuse_any, wrong_shape
 
 _REQUIRED_PACKAGES = ("transformers", "accelerate")
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_QUANTIZATION_KEYS = ("quantization_config", "quip_params")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_NAMES_SHOWN = 5
 
 
 def load_model(
@@ -26,11 +25,13 @@ def load_model(
     *,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
+    quantize: str | None = None,
 ) -> Any:
     """Returns a transformers causal language model, in eval mode, whose weights went straight to `device`.
 
     `device` defaults to that of `compile`; on "meta" only the configuration is read.
-    `dtype` defaults to the configuration's.
+    `dtype` defaults to the configuration's, and for QuIP# to fp32.
+    `quantize="nf4"` stores the linear layers in 4 bits. See docs/quantized.md.
     """
     name = os.fspath(folder_or_hub_name)
     try:
@@ -38,14 +39,48 @@ def load_model(
             raise Error(f"install {' and '.join(missing)} first")
         if dtype is not None and dtype not in _DTYPES:
             raise Error(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
+        if quantize not in (None, "nf4"):
+            raise Error(f'quantize must be "nf4" or None, not {quantize!r}')
         target = _choose_device(device)
-        source = _resolve(folder_or_hub_name)
-        config = _read_config(source)
-        dtype = dtype or config.dtype or torch.float32
-        return _build_on_meta(config, dtype) if target.type == "meta" else _stream(source, config, target, dtype)
+        return _load(_resolve(folder_or_hub_name), target, dtype, quantize)
     except Exception as error:  # transformers, the hub's client and safetensors share no base class
         cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         raise Error(f"cannot load {name}: {cause}") from error
+
+
+def _load(source: str, device: torch.device, dtype: torch.dtype | None, quantize: str | None) -> Any:
+    settings = _read_settings(source)
+    if settings.get("quip_params") is not None:
+        if quantize:
+            raise Error(f"it is already quantized with QuIP#, so it cannot be quantized to {quantize}")
+        return _load_quip(source, settings, device, dtype)
+    config, stored = _parse(source, settings), settings.get("quantization_config")
+    dtype = dtype or config.dtype or torch.float32
+    if quantize or stored is not None:
+        return _load_nf4(source, config, stored, device, dtype)
+    return _build_on_meta(config, dtype) if device.type == "meta" else _stream(source, config, device, dtype)
+
+
+def _load_quip(source: str, settings: dict[str, Any], device: torch.device, dtype: torch.dtype | None) -> Any:
+    from quipc._quant import quip_load, quip_params
+
+    scheme, config = quip_params.parse(settings["quip_params"]), _parse(source, settings)
+    if device.type != "meta":
+        _check_has_weights(source)
+    return quip_load.load(source, config, settings, scheme, device, dtype)
+
+
+def _load_nf4(source: str, config: Any, stored: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """`stored` is the `quantization_config` of a checkpoint that is already quantized."""
+    from quipc._quant import nf4_format, nf4_quantizer
+
+    if stored is not None:
+        nf4_format.check_settings(stored)
+    if device.type != "meta":
+        return _stream(source, config, device, dtype, **nf4_quantizer.loading_options(config, stored))
+    model = _build_on_meta(config, dtype)
+    nf4_quantizer.quantize_on_meta(model, stored)
+    return model
 
 
 def _choose_device(device: str | torch.device | None) -> torch.device:
@@ -72,17 +107,20 @@ def _has(source: str, *files: str) -> bool:
     return any(cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in files)
 
 
-def _read_config(source: str) -> Any:
-    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+def _read_settings(source: str) -> dict[str, Any]:
+    from transformers import PreTrainedConfig
 
     if _has(source, "adapter_config.json"):
         raise Error("it holds a PEFT adapter: load the base model, and pass that to PeftModel.from_pretrained")
     if not _has(source, "config.json"):
         raise Error("it has no config.json")
     settings, _ = PreTrainedConfig.get_config_dict(source)
-    for key in _QUANTIZATION_KEYS:
-        if settings.get(key):
-            raise Error(f"its config.json has {key}, and quantized models are not supported by this version of quipc")
+    return {key: value for key, value in settings.items() if key != "_commit_hash"}
+
+
+def _parse(source: str, settings: dict[str, Any]) -> Any:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
     if "auto_map" in settings and settings.get("model_type") not in CONFIG_MAPPING:
         raise Error(
             "it needs remote code, which quipc never runs. If you trust that code, load the model with "
@@ -118,13 +156,17 @@ def _reading_one_tensor_at_a_time() -> Iterator[None]:
         yield
 
 
-def _stream(source: str, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    from transformers import AutoModelForCausalLM
-
+def _check_has_weights(source: str) -> None:
     if not _has(source, *_SAFETENSORS):
         if _has(source, *_PICKLES):
             raise Error("its weights are only in a pickle, which quipc never opens. Convert them to safetensors")
         raise Error(f"it has no {' or '.join(_SAFETENSORS)}")
+
+
+def _stream(source: str, config: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    _check_has_weights(source)
     with _reading_one_tensor_at_a_time():
         model, report = AutoModelForCausalLM.from_pretrained(
             source,
@@ -135,15 +177,8 @@ def _stream(source: str, config: Any, device: torch.device, dtype: torch.dtype) 
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
+            **options,
         )
-    problems = [
-        *(f"{name} is missing" for name in sorted(report["missing_keys"])),
-        *(
-            f"{name} has the shape {list(stored)}, but config.json implies {list(expected)}"
-            for name, stored, expected in sorted(report["mismatched_keys"])
-        ),
-    ]
-    if problems:
-        more = [f"and {len(problems) - _NAMES_SHOWN} more"] if len(problems) > _NAMES_SHOWN else []
-        raise Error("; ".join(problems[:_NAMES_SHOWN] + more))
+    missing = [f"{name} is missing" for name in sorted(report["missing_keys"])]
+    refuse_any(missing + [wrong_shape(*mismatch) for mismatch in sorted(report["mismatched_keys"])])
     return model

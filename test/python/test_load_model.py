@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import json
 import os
 import re
 import threading
@@ -10,11 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import eager
 import quipc
 import tiny_models as tiny
+from checkpoints import edit_config, edit_weights
 
 NORM = "model.norm.weight"
 
@@ -45,17 +44,6 @@ def test_a_model_is_planned_from_its_configuration_and_then_trained(device, tmp_
     trainer.verify(batch)
 
 
-def edit_config(folder, **settings):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
-
-
-def edit_weights(folder, **tensors):
-    path = folder / "model.safetensors"
-    edited = {name: tensor.clone() for name, tensor in (load_file(path) | tensors).items() if tensor is not None}
-    save_file(edited, path, {"format": "pt"})
-
-
 def add_remote_code(folder):
     (folder / "custom.py").write_text("raise SystemExit('remote code ran')")
     edit_config(folder, model_type="custom", auto_map={"AutoConfig": "custom.C", "AutoModelForCausalLM": "custom.M"})
@@ -83,8 +71,7 @@ def lose_a_shard(folder):
         (lambda folder: edit_weights(folder, **{"model.embed_tokens.weight": None}), "embed_tokens.weight is missing"),
         (lambda folder: edit_config(folder, tie_word_embeddings=False), "lm_head.weight is missing"),
         (lambda folder: edit_config(folder, num_hidden_layers=3), "layers.2.* is missing; and 4 more"),
-        (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), "quantized models are not"),
-        (lambda folder: edit_config(folder, quip_params={"codebook": "E8P12"}), "quantized models are not"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), 'the quant_method "gptq"'),
         (lambda folder: edit_config(folder, model_type="vit"), "a vit model is not a causal language model"),
         (add_remote_code, "it needs remote code"),
     ],
@@ -99,7 +86,11 @@ def test_a_bad_checkpoint_is_named(tmp_path, damage, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"device": "cuda:99"}, "there is no device cuda:99"), ({"dtype": torch.int8}, "dtype must be one of")],
+    [
+        ({"device": "cuda:99"}, "there is no device cuda:99"),
+        ({"dtype": torch.int8}, "dtype must be one of"),
+        ({"quantize": "int8"}, "quantize must be"),
+    ],
 )
 def test_a_bad_option_is_named(tmp_path, options, message):
     with pytest.raises(quipc.Error, match=message):

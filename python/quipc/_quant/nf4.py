@@ -24,6 +24,8 @@ LEVELS = (
     1.0,
 )
 BLOCK_SIZE = 64
+# Bounds the memory that quantizing takes.
+_QUANTIZED_AT_ONCE = 1 << 22
 
 
 def levels(device: torch.device) -> torch.Tensor:
@@ -56,3 +58,16 @@ def decode(
         scales = _scale_blocks(nested_levels[scales.long()], nested_scales, int(nested_size)).add_(offset)
     values = _pairs(packed.device).index_select(0, packed.flatten().int())
     return _scale_blocks(values, scales, int(numbers[0]))[: rows * columns].view(rows, columns).to(dtype)
+
+
+def quantize(weight: torch.Tensor) -> list[torch.Tensor]:
+    """The parts that hold each weight as its nearest level, in blocks of `BLOCK_SIZE`."""
+    table = levels(weight.device)
+    midpoints, packed, scales = (table[:-1] + table[1:]) / 2, [], []
+    for piece in weight.detach().flatten().split(_QUANTIZED_AT_ONCE):
+        blocks = _in_blocks(piece.float(), BLOCK_SIZE)
+        scales.append(blocks.abs().amax(dim=1))
+        ratios = blocks * scales[-1].clamp(min=torch.finfo(torch.float32).tiny).reciprocal()[:, None]
+        codes = torch.bucketize(ratios, midpoints, out_int32=True).byte().view(-1, 2)
+        packed.append((codes[:, :1] << 4 | codes[:, 1:])[: (len(piece) + 1) // 2])
+    return [torch.cat(packed), torch.cat(scales)]

@@ -1,7 +1,5 @@
 """QuIP#'s linear layer: frozen codes between two Hadamard transforms and two trainable vectors."""
 
-import dataclasses
-
 import torch
 from torch import nn
 
@@ -9,25 +7,10 @@ from quipc._errors import Error
 from quipc._quant import e8p
 from quipc._quant.hadamard import factor_order
 from quipc._quant.ops import EncodedMatrix, hadamard, product_dtype
+from quipc._quant.quip_params import Scheme
 
 # Decoded weights are near 1, some fifty times the true ones, so in fp16 the product needs this much room.
 _FP16_HEADROOM = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class Scheme:
-    """How all the layers of a model are quantized."""
-
-    codebook: e8p.Codebook
-    # Replaces the codebook's own, if positive.
-    residual_scale: float = -1
-    # Whether inputs are divided by a stored vector first.
-    rescaled: bool = False
-
-    def numbers(self) -> list[float]:
-        if self.codebook.residual_scale is None:
-            return []
-        return [float(self.residual_scale if self.residual_scale > 0 else self.codebook.residual_scale)]
 
 
 class QuipLinear(nn.Module):

@@ -1,7 +1,9 @@
 """transformers' Llama and Mistral, with QuIP#'s fused and quantized projections in place of their own."""
 
 import copy
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +14,9 @@ from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotar
 from transformers.models.mistral.modeling_mistral import MistralAttention
 
 from quipc._errors import Error
-from quipc._quant import e8p
-from quipc._quant.quip_linear import QuipLinear, Scheme
+from quipc._quant import e8p, quip_save
+from quipc._quant.quip_linear import QuipLinear
+from quipc._quant.quip_params import Scheme
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -79,29 +82,57 @@ class NarrowEmbedding(nn.Embedding):
         return super().forward(input).to(self.row_type.dtype)
 
 
-class QuipLlamaForCausalLM(LlamaForCausalLM):  # type: ignore[misc]
+class _SavedAsQuip(nn.Module):
+    origin: quip_save.Origin
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | None = None,
+        max_shard_size: int | str = "50GB",
+        state_dict: dict[str, torch.Tensor] | None = None,
+        safe_serialization: bool = True,
+    ) -> None:
+        """Writes a QuIP# checkpoint. Without a `dtype`, each tensor gets the type that it was loaded from."""
+        try:
+            if not safe_serialization:
+                raise Error("only safetensors can be written")
+            quip_save.save(self, Path(save_directory), state_dict or self.state_dict(), dtype, max_shard_size)
+        except Exception as error:  # safetensors and the hub's client share no base class
+            raise Error(f"cannot save to {save_directory}: {error}") from error
+
+
+class QuipLlamaForCausalLM(_SavedAsQuip, LlamaForCausalLM):  # type: ignore[misc]
     pass
 
 
-class QuipMistralForCausalLM(MistralForCausalLM):  # type: ignore[misc]
+class QuipMistralForCausalLM(_SavedAsQuip, MistralForCausalLM):  # type: ignore[misc]
     pass
 
 
-FAMILIES = {"llama": QuipLlamaForCausalLM, "mistral": QuipMistralForCausalLM}
+_FAMILIES = {"llama": QuipLlamaForCausalLM, "mistral": QuipMistralForCausalLM}
 
 
-def skeleton(config: Any, scheme: Scheme, dtype: torch.dtype | None = None) -> Any:
-    """The model on the meta device. Without a `dtype` it is in fp32, but for the embedding."""
+def skeleton(
+    config: Any, scheme: Scheme, dtype: torch.dtype | None = None, embedding_dtype: torch.dtype | None = None
+) -> Any:
+    """The model on the meta device; by default in fp32, with an fp16 embedding."""
+    if config.model_type not in _FAMILIES:
+        raise Error(f"QuIP# is supported for {' and '.join(_FAMILIES)} models, not for {config.model_type}")
     config = copy.deepcopy(config)
     config.tie_word_embeddings = False  # the head trains, and the embedding does not
+    config.quip_params = getattr(config, "quip_params", None) or scheme.to_params()
     with torch.device("meta"):
-        model = FAMILIES[config.model_type](config)
+        model = _FAMILIES[config.model_type](config)
         model.model.embed_tokens = NarrowEmbedding(model.model.embed_tokens)
         for layer in model.model.layers:
             layer.self_attn, layer.mlp = FusedAttention(layer.self_attn, scheme), FusedMLP(layer.mlp, scheme)
-    model.to(dtype or torch.float32)
+        model.to(dtype or torch.float32)
+        model.model.rotary_emb.float()
     table = model.model.embed_tokens.weight
-    table.data = table.data.to(dtype or config.dtype or torch.float16)
+    table.data = table.data.to(embedding_dtype or torch.float16)
+    model.origin = quip_save.Origin()
     return model.eval()
 
 

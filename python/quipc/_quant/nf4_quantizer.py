@@ -1,0 +1,176 @@
+"""Gives transformers NF4 layers without bitsandbytes, through its interface for quantization methods."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from quipc._errors import Error
+from quipc._quant import nf4, nf4_format
+from quipc._quant.nf4_linear import ENCODED_CLASSES, PARTS, NF4Layer, encode
+from quipc._quant.ops import EncodedMatrix
+from quipc._quant.problems import refuse_any, wrong_shape
+
+_METHOD = "quipc_nf4"
+
+
+@register_quantization_config(_METHOD)
+class NF4Config(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, stored: dict[str, Any] | None = None, **_: Any) -> None:
+        """`stored` is the `quantization_config` of a checkpoint that is already quantized."""
+        self.quant_method, self.stored = _METHOD, stored or {}
+
+
+def _matrix_shape(layer: Any) -> tuple[int, int]:
+    return (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
+
+
+def _set_aside(model: nn.Module, name: str, value: object) -> dict[str, torch.Tensor]:
+    """A layer stays dense until the model is loaded, with its codes beside a weight that takes no room."""
+    layer = model.get_submodule(name.removesuffix(".weight"))
+    vars(layer)["_codes"] = value
+    return {name: torch.empty(0)}
+
+
+class _Quantize(ConversionOps):  # type: ignore[misc]
+    def convert(self, tensors: dict[str, Any], model: nn.Module, **_: Any) -> dict[str, torch.Tensor]:
+        ((name, weight),) = tensors.items()
+        weight = weight[0] if isinstance(weight, list) else weight
+        layer = model.get_submodule(name.removesuffix(".weight"))
+        if weight.shape != model.get_parameter(name).shape:
+            return {name: weight}  # to be reported with the other tensors
+        parts = nf4.quantize(weight.T if isinstance(layer, Conv1D) else weight)
+        return _set_aside(model, name, EncodedMatrix(parts, "nf4", *_matrix_shape(layer), [nf4.BLOCK_SIZE]))
+
+
+class _Gather(ConversionOps):  # type: ignore[misc]
+    def convert(self, tensors: dict[str, Any], model: nn.Module, full_layer_name: str, **_: Any) -> dict[str, Any]:
+        tensors = {name: values[0] for name, values in tensors.items()}
+        if list(tensors) == ["weight"] and tensors["weight"].is_floating_point():
+            return tensors
+        return {"weight": _set_aside(model, full_layer_name, tensors)[full_layer_name]}
+
+
+@register_quantizer(_METHOD)
+class NF4Quantizer(HfQuantizer):  # type: ignore[misc]
+    is_trainable = True
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        stored = self.quantization_config.stored
+        skipped = self.get_modules_to_not_convert(
+            model, stored.get("llm_int8_skip_modules"), model._keep_in_fp32_modules
+        )
+        self.expected = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
+        self.targets = {
+            f"{path}.weight"
+            for path, layer in model.named_modules()
+            if type(layer) in ENCODED_CLASSES and should_convert_module(path, skipped)
+        }
+        if not self.targets:
+            raise Error("it has no linear layer to quantize")
+        # transformers would convert codes that are stored as floats to the model's type.
+        if (storage := getattr(torch, stored.get("bnb_4bit_quant_storage", "uint8"))).is_floating_point:
+            for weight in map(model.get_parameter, self.targets):
+                weight.data = weight.data.to(storage)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.targets
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        return 0.5 if param_name in self.targets else param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize()
+
+    def get_weight_conversions(self) -> list[WeightConverter]:
+        return [WeightConverter(list(nf4_format.NAMES), "weight", [_Gather()])] if self.pre_quantized else []
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        for path, layer in model.named_modules():
+            if (codes := vars(layer).pop("_codes", None)) is None:
+                continue
+            if type(layer) not in ENCODED_CLASSES:
+                raise Error(f"{path} is quantized, but it is a {type(layer).__name__} and not a linear layer")
+            matrix = nf4_format.read(path, codes, *_matrix_shape(layer)) if self.pre_quantized else codes
+            if not self.pre_quantized and not matrix.parts[1].is_meta and not matrix.parts[1].isfinite().all():
+                raise Error(f"{path}.weight is not finite")
+            encode(layer, matrix, self.expected.pop(f"{path}.weight")[1])
+        self._check_dense_tensors(model)
+        del self.expected, self.targets
+        conversions = getattr(model, "_weight_conversions", None) or []
+        model._weight_conversions = [
+            c for c in conversions if not isinstance(getattr(c, "operations", [0])[0], _Gather)
+        ]
+        model.is_loaded_in_4bit = True
+        self._describe(model)
+
+    def _check_dense_tensors(self, model: Any) -> None:
+        """transformers checks neither shapes nor types once there is a quantizer."""
+        tensors, problems = model.state_dict(keep_vars=True), []
+        for name, (shape, dtype) in self.expected.items():
+            if tensors[name].shape != shape:
+                problems.append(wrong_shape(name, tensors[name].shape, shape))
+            elif tensors[name].dtype != dtype and should_convert_module(name, model._keep_in_fp32_modules):
+                tensors[name].data = tensors[name].data.to(dtype)
+        refuse_any(problems)
+
+    def _describe(self, model: Any) -> None:
+        """Brings the configuration in line with the layers, of which merging makes some dense."""
+        if not (encoded := [layer for layer in model.modules() if isinstance(layer, NF4Layer)]):
+            self.remove_quantization_config(model)
+            return
+        dense = [path for path, layer in model.named_modules() if type(layer) in ENCODED_CLASSES]
+        nested = len(encoded[0].encoding.numbers) > 1
+        model.config.quantization_config = nf4_format.settings(encoded[0].weight_type.dtype, nested, dense)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        self._describe(model)
+        state = model.state_dict()
+        for path, layer in model.named_modules():
+            if isinstance(layer, NF4Layer):
+                for name in (*PARTS, "weight_type"):
+                    state.pop(f"{path}.{name}", None)
+                stored = nf4_format.write(layer.matrix(), layer.weight_type.dtype)
+                state |= {f"{path}.{name}": tensor for name, tensor in stored.items()}
+        return state, {}
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """Without a `dtype`, the model keeps the types that it has."""
+        for layer in model.modules():
+            if isinstance(layer, NF4Layer):
+                (layer.to(dtype) if dtype else layer).dequantize()
+        self.remove_quantization_config(model)
+        for parameter in model.parameters() if dtype else ():
+            parameter.data = parameter.data.to(dtype)
+        return model
+
+    def remove_quantization_config(self, model: Any) -> None:
+        super().remove_quantization_config(model)
+        model.is_loaded_in_4bit = False
+
+
+def loading_options(config: Any, stored: dict[str, Any] | None) -> dict[str, Any]:
+    """Makes `from_pretrained` quantize the weights, or read them if it is given their `stored` settings."""
+    if stored is None:
+        return {"quantization_config": NF4Config()}
+    config.quantization_config = NF4Config(stored).to_dict()
+    return {}
+
+
+def quantize_on_meta(model: Any, stored: dict[str, Any] | None) -> None:
+    """Gives a model without weights the layers that loading would."""
+    model.hf_quantizer = quantizer = NF4Quantizer(NF4Config(stored), pre_quantized=False)
+    quantizer.preprocess_model(model)
+    numbers = nf4_format.default_numbers(nested=bool(stored and stored.get("bnb_4bit_use_double_quant")))
+    for name in quantizer.targets:
+        layer = model.get_submodule(name.removesuffix(".weight"))
+        _set_aside(model, name, nf4_format.blank(*_matrix_shape(layer), numbers))
+    quantizer.postprocess_model(model)
