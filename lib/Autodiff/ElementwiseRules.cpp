@@ -134,6 +134,18 @@ void differentiate(PowOp op, const Backward &backward) {
   });
 }
 
+/// As in PyTorch, the gradient at the origin is zero.
+template <>
+void differentiate(Atan2Op op, const Backward &backward) {
+  TensorBuilder &b = backward.b;
+  Value y = op.getLhs(), x = op.getRhs();
+  Value radius2 = b.add(b.mul(y, y), b.mul(x, x));
+  Value scale = b.select(b.compare(Comparison::Eq, radius2, 0.0), 0.0,
+                         b.div(backward.gradient, radius2));
+  backward.set(0, [&] { return b.mul(scale, x); });
+  backward.set(1, [&] { return b.mul(scale, b.unary<NegOp>(y)); });
+}
+
 static void differentiateExtreme(Operation *op, Comparison loses,
                                  const Backward &backward) {
   TensorBuilder &b = backward.b;
@@ -171,7 +183,8 @@ void differentiate(SelectOp op, const Backward &backward) {
 void attachElementwiseRules(MLIRContext &context) {
   attachRules<NegOp, AbsOp, FloorOp, ExpOp, Expm1Op, LogOp, Log1pOp, SqrtOp,
               RsqrtOp, SinOp, CosOp, TanhOp, SigmoidOp, ErfOp, ConvertOp, AddOp,
-              SubOp, MulOp, DivOp, PowOp, MaxOp, MinOp, SelectOp>(context);
+              SubOp, MulOp, DivOp, PowOp, Atan2Op, MaxOp, MinOp, SelectOp>(
+      context);
 }
 
 } // namespace quipc

@@ -1,6 +1,7 @@
 //===- StructuredRules.cpp - Derivatives of ops that mix elements ---------===//
 
 #include "Rules.h"
+#include "mlir/IR/IRMapping.h"
 #include "quipc/Passes.h"
 #include "quipc/Transforms/Composites.h"
 
@@ -55,6 +56,14 @@ void differentiate(ConcatOp op, const Backward &backward) {
     });
     start += size;
   }
+}
+
+template <>
+void differentiate(TransferOp op, const Backward &backward) {
+  backward.set(0, [&] {
+    return backward.b.create<TransferOp>(op.getType(), backward.gradient,
+                                         op.getTo(), op.getFrom());
+  });
 }
 
 template <>
@@ -122,9 +131,43 @@ void differentiate(MatmulOp op, const Backward &backward) {
     backward.set(2, [&] { return backward.gradient; });
 }
 
+/// The three tensors make one form that is linear in each, so the gradient of
+/// an operand is the convolution of its kind, with the result's gradient in
+/// place of the result.
+template <>
+void differentiate(ConvolutionOp op, const Backward &backward) {
+  using enum ConvolutionKind;
+  constexpr std::array kKinds = {Input, Filter, Output};
+  std::array<Value, 3> tensors = op.getTensors();
+  auto computed = llvm::find(kKinds, op.getKind()) - kKinds.begin();
+  tensors[computed] = backward.gradient;
+  for (unsigned operand : {1, 0}) {
+    unsigned tensor = operand < computed ? operand : operand + 1;
+    backward.set(operand, [&] {
+      return backward.b.create<ConvolutionOp>(
+          tensors[tensor].getType(), kKinds[tensor],
+          tensors[tensor == 0 ? 1 : 0], tensors[tensor == 2 ? 1 : 2],
+          op.getStride(), op.getPadding(), op.getDilation(), op.getGroups());
+    });
+  }
+}
+
 //===----------------------------------------------------------------------===//
 // Composites
 //===----------------------------------------------------------------------===//
+
+template <>
+void differentiate(CustomGradientOp op, const Backward &backward) {
+  Block &body = *op.getBody();
+  IRMapping mapping;
+  mapping.map(body.getArgument(0), backward.gradient);
+  mapping.map(body.getArguments().drop_front(), op.getSaved());
+  for (Operation &step : body.without_terminator())
+    backward.b.builder.clone(step, mapping);
+  for (OpOperand &yielded : body.getTerminator()->getOpOperands())
+    backward.set(1 + yielded.getOperandNumber(),
+                 [&] { return mapping.lookup(yielded.get()); });
+}
 
 template <>
 void differentiate(SoftmaxOp op, const Backward &backward) {
@@ -183,8 +226,8 @@ void registerVjpRules(DialectRegistry &registry) {
     attachElementwiseRules(*context);
     attachRules<ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp,
                 GatherOp, ScatterAddOp, ReduceOp, CumsumOp, MatmulOp, SoftmaxOp,
-                LogSoftmaxOp, NormalizeOp, CrossEntropyOp, FusedAttentionOp>(
-        *context);
+                LogSoftmaxOp, NormalizeOp, CrossEntropyOp, FusedAttentionOp,
+                TransferOp, ConvolutionOp, CustomGradientOp>(*context);
   });
 }
 

@@ -2,10 +2,11 @@
 
 #include "Archive.h"
 
+#include "Zip.h"
 #include "quipc/Support/Manifest.h"
-#include "llvm/Support/FileSystem.h"
+#include "llvm/ADT/StringExtras.h"
 
-#include <minizip/unzip.h>
+#include <set>
 
 using llvm::Error;
 using llvm::Expected;
@@ -20,8 +21,6 @@ namespace quipc::importer {
 constexpr int64_t kManifestVersion = 1;
 constexpr StringLiteral kManifestPath = "extra/quipc.json";
 constexpr StringLiteral kModelPath = "models/model.json";
-constexpr StringLiteral kWeightsConfigPath =
-    "data/weights/model_weights_config.json";
 
 static bool reject(Path path, StringLiteral reason) {
   path.report(reason);
@@ -35,10 +34,53 @@ static bool fromJSON(const Json &json, TensorEntry &tensor, Path path) {
          (!tensor.name.empty() || reject(path, "expected a name"));
 }
 
+static bool checkMicroBatches(int64_t count, Path path) {
+  return (count >= 1 && count <= kMaxMicroBatches) ||
+         reject(path.field("micro_batches"),
+                "expected a positive number, up to the limit of 65,536");
+}
+
 static bool fromJSON(const Json &json, GraphEntry &graph, Path path) {
+  std::optional<int64_t> microBatches;
   ObjectMapper fields(json, path);
-  return fields && fields.map("path", graph.path) &&
-         fields.map("tensors", graph.tensors);
+  if (!fields || !fields.map("path", graph.path) ||
+      !fields.map("tensors", graph.tensors) ||
+      !fields.map("micro_batches", microBatches))
+    return false;
+  graph.microBatches = microBatches.value_or(0);
+  return !microBatches || checkMicroBatches(*microBatches, path);
+}
+
+static bool isGraphName(StringRef name) {
+  auto [kind, variant] = name.split(kVariantSeparator);
+  auto isWordCharacter = [](char c) { return llvm::isAlnum(c) || c == '_'; };
+  return (kind == kTrainFunction || kind == kEvalFunction) &&
+         (kind == name ||
+          (!variant.empty() && llvm::all_of(variant, isWordCharacter)));
+}
+
+static bool adoptGraphs(std::map<std::string, GraphEntry> &graphs,
+                        Archive &archive, Path path) {
+  if (!graphs.contains(kTrainFunction.str()) ||
+      !llvm::all_of(llvm::make_first_range(graphs), isGraphName))
+    return reject(
+        path, "expected train, and optionally eval, train:NAME and eval:NAME");
+  if (graphs.size() > kMaxGraphs)
+    return reject(path, "more graphs than the limit of 512");
+  for (auto &[name, graph] : graphs) {
+    graph.name = name;
+    graph.variant = StringRef(name).split(kVariantSeparator).second;
+    if (graph.microBatches == 0)
+      graph.microBatches = archive.microBatches;
+    if (graph.variant.empty() && graph.microBatches != archive.microBatches)
+      return reject(path, "only a variant may have other micro_batches");
+    archive.graphs.push_back(std::move(graph));
+  }
+  llvm::sort(archive.graphs, [](const GraphEntry &lhs, const GraphEntry &rhs) {
+    // "train" sorts after "eval".
+    return std::tie(lhs.variant, rhs.name) < std::tie(rhs.variant, lhs.name);
+  });
+  return true;
 }
 
 static bool fromJSON(const Json &json, OptimizerGroup &group, Path path) {
@@ -73,8 +115,14 @@ static bool fromJSON(const Json &json, OptimizerEntry &optimizer, Path path) {
          reject(path.field("kind"), "expected sgd, adam or adamw");
 }
 
+static bool areDistinctNames(const std::vector<std::string> &names) {
+  std::set<std::string> distinct(names.begin(), names.end());
+  return distinct.size() == names.size() && !distinct.contains("");
+}
+
 static bool fromJSON(const Json &json, Archive &archive, Path path) {
   int64_t version = 0;
+  std::map<std::string, GraphEntry> graphs;
   ObjectMapper fields(json, path);
   if (!fields || !fields.map("version", version))
     return false;
@@ -85,122 +133,64 @@ static bool fromJSON(const Json &json, Archive &archive, Path path) {
       !fields.map("micro_batches", archive.microBatches) ||
       !fields.map("inputs", archive.inputs) ||
       !fields.mapOptional("module_prefix", archive.modulePrefix) ||
-      !fields.map("graphs", archive.graphs) ||
+      !fields.mapOptional("metrics", archive.metrics) ||
+      !fields.map("graphs", graphs) ||
       !fields.map("optimizer", archive.optimizer))
     return false;
-  if (archive.precision != "fp32" && archive.precision != "bf16")
-    return reject(path.field("precision"), "expected fp32 or bf16");
-  if (archive.microBatches < 1)
-    return reject(path.field("micro_batches"), "expected a positive number");
-  size_t known = 1 + archive.graphs.count(kEvalFunction.str());
-  if (!archive.graphs.count(kTrainFunction.str()) ||
-      archive.graphs.size() != known)
-    return reject(path.field("graphs"), "expected train, and optionally eval");
-  return true;
+  if (!llvm::is_contained({"fp32", "bf16", "fp16"}, archive.precision))
+    return reject(path.field("precision"), "expected fp32, bf16 or fp16");
+  if (!areDistinctNames(archive.inputs))
+    return reject(path.field("inputs"), "expected distinct names");
+  if (!areDistinctNames(archive.metrics))
+    return reject(path.field("metrics"), "expected distinct names");
+  return checkMicroBatches(archive.microBatches, path) &&
+         adoptGraphs(graphs, archive, path.field("graphs"));
 }
 
-namespace {
-
-/// Where a plain archive keeps a parameter or buffer.
-struct Payload {
-  std::string file;
-  std::optional<TensorRecord> record;
-};
-
-bool fromJSON(const Json &json, Payload &payload, Path path) {
+static bool fromJSON(const Json &json, Payload &payload, Path path) {
   ObjectMapper fields(json, path);
   return fields && fields.map("path_name", payload.file) &&
+         fields.mapOptional("use_pickle", payload.isPickled) &&
          fields.map("tensor_meta", payload.record);
 }
 
-struct WeightsConfig {
-  std::map<std::string, Payload> payloads;
+namespace {
+struct PayloadConfig {
+  Payloads payloads;
 };
 
-bool fromJSON(const Json &json, WeightsConfig &config, Path path) {
+bool fromJSON(const Json &json, PayloadConfig &config, Path path) {
   ObjectMapper fields(json, path);
   return fields && fields.map("config", config.payloads);
 }
-
-/// A zip file that keeps everything in one root folder.
-class ZipFolder {
-public:
-  static Expected<ZipFolder> open(StringRef path) {
-    if (std::error_code error =
-            llvm::sys::fs::access(path, llvm::sys::fs::AccessMode::Exist))
-      return llvm::errorCodeToError(error);
-    ZipFolder folder;
-    folder.zip.reset(unzOpen64(path.str().c_str()));
-    char first[4096] = {};
-    if (!folder.zip || unzGetCurrentFileInfo64(folder.zip.get(), nullptr, first,
-                                               sizeof(first) - 1, nullptr, 0,
-                                               nullptr, 0) != UNZ_OK)
-      return llvm::createStringError(
-          "not a zip file, as quipc.export and torch.export.save write");
-    folder.root = StringRef(first).split('/').first.str() + "/";
-    return folder;
-  }
-
-  /// Also makes `name` the zip's current file.
-  bool contains(StringRef name) {
-    return unzLocateFile(zip.get(), (root + name.str()).c_str(),
-                         /*iCaseSensitivity=*/1) == UNZ_OK;
-  }
-
-  template <typename T>
-  Error parse(StringRef name, T &result) {
-    Expected<std::string> text = read(name);
-    if (!text)
-      return text.takeError();
-    Expected<Json> json = llvm::json::parse(*text);
-    if (!json)
-      return llvm::createStringError(
-          name + " is not JSON: " + llvm::toString(json.takeError()));
-    Path::Root errors(name);
-    return fromJSON(*json, result, errors) ? Error::success()
-                                           : errors.getError();
-  }
-
-private:
-  Expected<std::string> read(StringRef name) {
-    if (!contains(name))
-      return llvm::createStringError("the archive has no " + name);
-    std::string text;
-    int status = unzOpenCurrentFile(zip.get());
-    if (status == UNZ_OK) {
-      char block[1 << 16];
-      while ((status = unzReadCurrentFile(zip.get(), block, sizeof(block))) > 0)
-        text.append(block, status);
-    }
-    // Closing compares the checksum.
-    if (status != UNZ_OK || unzCloseCurrentFile(zip.get()) != UNZ_OK)
-      return llvm::createStringError(name + " is damaged");
-    return text;
-  }
-
-  std::unique_ptr<void, decltype(&unzClose)> zip{nullptr, unzClose};
-  std::string root;
-};
-
 } // namespace
 
-/// One past the last element that `layout` reaches.
-static int64_t endOf(const StridedLayout &layout) {
-  int64_t end = layout.offset + 1;
-  for (auto [size, stride] : llvm::zip(layout.shape, layout.strides))
-    end += (size - 1) * stride;
-  return end;
+Expected<Payloads> readPayloads(ZipFolder &folder) {
+  Payloads all;
+  for (StringRef kind : {"weights", "constants"}) {
+    std::string prefix = ("data/" + kind + "/").str();
+    std::string path = (prefix + "model_" + kind + "_config.json").str();
+    if (kind == "constants" && !folder.contains(path))
+      continue;
+    PayloadConfig config;
+    if (Error error = folder.parse(path, config))
+      return std::move(error);
+    for (Payload &payload : llvm::make_second_range(config.payloads))
+      payload.file.insert(0, prefix);
+    all.merge(config.payloads);
+  }
+  return all;
 }
 
 /// Gives tensors that are the same view of one file the same name.
-static Error tieTensors(const WeightsConfig &config, GraphEntry &graph) {
+static Error tieTensors(const Payloads &payloads, GraphEntry &graph) {
   using Named = std::pair<std::string, const TensorRecord *>;
   std::map<std::string, std::vector<Named>> files;
-  for (const InputSpec &spec : graph.program.inputs) {
-    auto found = config.payloads.find(spec.name);
-    if (found == config.payloads.end() || !graph.tensors.count(spec.name))
+  for (const InputSpec &spec : graph.program->inputs) {
+    auto found = payloads.find(spec.name);
+    if (found == payloads.end() || !graph.tensors.count(spec.name))
       continue;
-    const auto &[file, record] = found->second;
+    const auto &[file, isPickled, record] = found->second;
     // Tensors without memory all share one file, tied or not.
     if (!record || record->device == "meta" || record->isEmpty())
       continue;
@@ -223,11 +213,14 @@ static Error tieTensors(const WeightsConfig &config, GraphEntry &graph) {
 
 static Error readPlain(ZipFolder &folder, Archive &archive) {
   archive.isPlain = true;
-  GraphEntry &graph = archive.graphs[kTrainFunction.str()];
-  if (Error error = folder.parse(kModelPath, graph.program))
+  GraphEntry &graph = archive.graphs.emplace_back();
+  graph.name = kTrainFunction;
+  graph.microBatches = 1;
+  graph.program = std::make_shared<ExportedProgram>();
+  if (Error error = folder.parse(kModelPath, *graph.program))
     return error;
-  const auto &records = graph.program.graph.tensors;
-  for (const InputSpec &spec : graph.program.inputs) {
+  const auto &records = graph.program->graph.tensors;
+  for (const InputSpec &spec : graph.program->inputs) {
     if (spec.kind == InputSpec::Kind::UserTensor) {
       archive.inputs.push_back(spec.name);
     } else if (spec.kind != InputSpec::Kind::Literal) {
@@ -238,10 +231,8 @@ static Error readPlain(ZipFolder &folder, Archive &archive) {
                                       record->second.requiresGrad};
     }
   }
-  WeightsConfig config;
-  if (Error error = folder.parse(kWeightsConfigPath, config))
-    return error;
-  return tieTensors(config, graph);
+  Expected<Payloads> payloads = readPayloads(folder);
+  return payloads ? tieTensors(*payloads, graph) : payloads.takeError();
 }
 
 Expected<Archive> readArchive(StringRef path) {
@@ -256,9 +247,16 @@ Expected<Archive> readArchive(StringRef path) {
   }
   if (Error error = folder->parse(kManifestPath, archive))
     return std::move(error);
-  for (auto &[name, graph] : archive.graphs)
-    if (Error error = folder->parse(graph.path, graph.program))
-      return std::move(error);
+  llvm::StringMap<std::shared_ptr<ExportedProgram>> programs;
+  for (GraphEntry &graph : archive.graphs) {
+    std::shared_ptr<ExportedProgram> &program = programs[graph.path];
+    if (!program) {
+      program = std::make_shared<ExportedProgram>();
+      if (Error error = folder->parse(graph.path, *program))
+        return std::move(error);
+    }
+    graph.program = program;
+  }
   return archive;
 }
 

@@ -13,11 +13,19 @@ struct TensorEntry {
   bool trainable = false;
 };
 
+class ZipFolder;
+
 struct GraphEntry {
+  /// "train", "eval", or either with ":VARIANT".
+  std::string name;
+  std::string variant;
   std::string path;
+  /// 0 until the archive's own number takes its place.
+  int64_t microBatches = 0;
   /// By the tensor's name in the graph's signature.
   std::map<std::string, TensorEntry> tensors;
-  ExportedProgram program;
+  /// Shared by the graphs of one path.
+  std::shared_ptr<ExportedProgram> program;
 };
 
 struct OptimizerGroup {
@@ -40,9 +48,23 @@ struct Archive {
   int64_t microBatches = 1;
   std::vector<std::string> inputs;
   std::string modulePrefix;
-  std::map<std::string, GraphEntry> graphs;
+  /// The names of the outputs after the loss.
+  std::vector<std::string> metrics;
+  /// The plain training graph comes first, and the variants last.
+  std::vector<GraphEntry> graphs;
   std::optional<OptimizerEntry> optimizer;
 };
+
+/// Where an archive keeps a tensor's values.
+struct Payload {
+  std::string file;
+  bool isPickled = false;
+  std::optional<TensorRecord> record;
+};
+
+/// By the tensor's name in the training graph's signature.
+using Payloads = std::map<std::string, Payload>;
+llvm::Expected<Payloads> readPayloads(ZipFolder &folder);
 
 /// Reads only JSON files: neither weights nor pickles.
 llvm::Expected<Archive> readArchive(llvm::StringRef path);

@@ -21,6 +21,8 @@ quipc_compiler_library(QuipcImport
   Ops/Rearrangements.cpp
   Ops/Reductions.cpp
   Ops/Views.cpp
+  StoredTensors.cpp
+  Zip.cpp
   LINK QuipDialect QuipcSupport MLIRFuncDialect ${MINIZIP_LIBRARY} ${MINIZIP_ZLIB_LIBRARY})
 target_include_directories(QuipcImport PRIVATE .)
 target_include_directories(QuipcImport SYSTEM PRIVATE ${MINIZIP_INCLUDE_DIR})

@@ -126,6 +126,8 @@ static bool accepts(Kind kind, const Argument &argument) {
   case Kind::Ints:
   case Kind::Dims:
     return given == Given::Ints || given == Given::Int;
+  case Kind::Floats:
+    return given == Given::Floats || given == Given::Ints;
   case Kind::Bool:
     return given == Given::Bool;
   case Kind::String:
@@ -411,6 +413,20 @@ LogicalResult Call::expectResults(size_t count) {
                Twine(records.size()));
 }
 
+LogicalResult Call::expectCountable(Dims shape) {
+  if (countElements(shape).value_or(0) > 0)
+    return success();
+  return error("it needs a tensor of shape " + describe(shape) +
+               ", which is empty or too large");
+}
+
+LogicalResult Call::expectFewSteps(int64_t count) {
+  if (count <= kMaxUnrolledSteps)
+    return success();
+  return error("it takes " + Twine(count) + " steps, above the limit of " +
+               Twine(kMaxUnrolledSteps));
+}
+
 LogicalResult Call::give(Value value) {
   if (!context.gradEnabled)
     value = memory.stopGradient(b, value);
@@ -424,6 +440,15 @@ LogicalResult Call::giveView(Tensor *view) {
   if (!view->isEmpty())
     read(view);
   return giveArgument(view);
+}
+
+LogicalResult Call::giveCopyForView(Tensor *base, Value value) {
+  if (failed(give(value)))
+    return failure();
+  for (Tensor *tensor : {base, results.back()})
+    tensor->storage->whyFixed = "it changes memory that as_strided() or "
+                                "unfold() shares; clone() that first";
+  return success();
 }
 
 LogicalResult Call::giveArgument(Tensor *tensor) {

@@ -39,6 +39,8 @@ struct Context {
   Type autocastType;
   /// How many ops draw random numbers so far.
   int64_t streams = 0;
+  /// The convolutions and poolings, whose results are channels-last.
+  llvm::DenseSet<Value> channelsLast;
 };
 
 /// Checks a node's arguments against an op's signature, applies autocast and
@@ -66,6 +68,9 @@ public:
   double number(StringRef name) const { return argument(name).number; }
   bool flag(StringRef name) const { return integer(name) != 0; }
   Dims integers(StringRef name) const { return argument(name).integers; }
+  ArrayRef<double> numbers(StringRef name) const {
+    return argument(name).numbers;
+  }
   StringRef text(StringRef name) const { return argument(name).text; }
   Type dtype(StringRef name, Type ifNone = {}) const;
   ArrayRef<Tensor *> tensors(StringRef name) const;
@@ -97,6 +102,10 @@ public:
   LogicalResult expectShape(Dims shape);
   /// Likewise for a number of results.
   LogicalResult expectResults(size_t count);
+  /// Likewise for a shape between the arguments and the results.
+  LogicalResult expectCountable(Dims shape);
+  /// Likewise before a loop that builds ops `count` times.
+  LogicalResult expectFewSteps(int64_t count);
   /// Appends a result that has memory of its own.
   LogicalResult give(Value value);
   /// Likewise, in the operands' common type.
@@ -105,6 +114,9 @@ public:
   }
   /// Appends a result that is a view of an argument.
   LogicalResult giveView(Tensor *view);
+  /// Appends a copy in place of a view of `base`. Neither may change
+  /// afterwards.
+  LogicalResult giveCopyForView(Tensor *base, Value value);
   /// Appends an argument itself, which keeps its gradient even under no_grad.
   LogicalResult giveArgument(Tensor *tensor);
   LogicalResult write(Tensor *tensor, Value value);

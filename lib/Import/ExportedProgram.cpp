@@ -18,7 +18,6 @@ namespace quipc::importer {
 
 constexpr int64_t kSchemaMajor = 8;
 constexpr int64_t kStridedLayout = 7;
-constexpr int64_t kMaxRank = 64;
 
 std::optional<int64_t> countElements(llvm::ArrayRef<int64_t> shape) {
   int64_t count = 1;
@@ -27,6 +26,25 @@ std::optional<int64_t> countElements(llvm::ArrayRef<int64_t> shape) {
         count > kMaxElements)
       return std::nullopt;
   return count;
+}
+
+int64_t endOf(const StridedLayout &layout) {
+  int64_t end = layout.offset + 1;
+  for (auto [size, stride] : llvm::zip(layout.shape, layout.strides))
+    end += (size - 1) * stride;
+  return end;
+}
+
+/// So that no product of the sizes and strides can overflow, even where another
+/// size is 0.
+static bool isWithinLimits(const StridedLayout &layout) {
+  int64_t count = 1;
+  for (auto [size, stride] : llvm::zip(layout.shape, layout.strides)) {
+    count = countElements({count, size == 0 ? 1 : size}).value_or(-1);
+    if (count < 0 || !countElements({std::max<int64_t>(size, 1), stride}))
+      return false;
+  }
+  return countElements(layout.offset).has_value();
 }
 
 static bool reject(Path path, llvm::StringLiteral reason) {
@@ -116,8 +134,9 @@ bool fromJSON(const Json &json, TensorRecord &record, Path path) {
     record.layout.strides.push_back(stride.known.value_or(1));
   }
   record.layout.offset = offset.known.value_or(0);
-  return countElements(record.layout.shape) ||
-         reject(path, "sizes are negative or too large");
+  return isWithinLimits(record.layout) ||
+         reject(path,
+                "sizes are negative or too large: the limit is 2^48 elements");
 }
 
 static bool parseFloat(const Json &json, double &number, Path path) {
@@ -125,6 +144,16 @@ static bool parseFloat(const Json &json, double &number, Path path) {
   if (std::optional<StringRef> text = json.getAsString())
     return llvm::to_float(*text, number) || reject(path, "expected number");
   return llvm::json::fromJSON(json, number, path);
+}
+
+static bool parseFloats(const Json &json, std::vector<double> &numbers,
+                        Path path) {
+  const llvm::json::Array *array = json.getAsArray();
+  if (!array)
+    return reject(path, "expected array");
+  return llvm::all_of(*array, [&](const Json &item) {
+    return parseFloat(item, numbers.emplace_back(), path);
+  });
 }
 
 static bool fromJSON(const Json &json, Graph &graph, Path path);
@@ -145,6 +174,7 @@ static bool fromJSON(const Json &json, Argument &argument, Path parent) {
           .Case("as_int", Kind::Int)
           .Case("as_float", Kind::Float)
           .Case("as_ints", Kind::Ints)
+          .Case("as_floats", Kind::Floats)
           .Case("as_string", Kind::String)
           .Case("as_scalar_type", Kind::ScalarType)
           .Case("as_layout", Kind::Layout)
@@ -192,7 +222,10 @@ static bool fromJSON(const Json &json, Argument &argument, Path parent) {
   case Kind::Float:
     return parseFloat(value, argument.number, path);
   case Kind::Ints:
-    return llvm::json::fromJSON(value, argument.integers, path);
+    return llvm::json::fromJSON(value, argument.integers, path) &&
+           parseFloats(value, argument.numbers, path);
+  case Kind::Floats:
+    return parseFloats(value, argument.numbers, path);
   case Kind::String:
     return llvm::json::fromJSON(value, argument.text, path);
   case Kind::Graph: {
@@ -233,7 +266,12 @@ static bool fromJSON(const Json &json, Node &node, Path path) {
 
 static bool fromJSON(const Json &json, Graph &graph, Path path) {
   ObjectMapper fields(json, path);
-  return fields && fields.map("inputs", graph.inputs) &&
+  if (!fields)
+    return false;
+  const llvm::json::Array *nodes = json.getAsObject()->getArray("nodes");
+  if (nodes && std::cmp_greater(nodes->size(), kMaxNodes))
+    return reject(path, "more calls than the limit of 200,000");
+  return fields.map("inputs", graph.inputs) &&
          fields.map("outputs", graph.outputs) &&
          fields.map("nodes", graph.nodes) &&
          fields.map("tensor_values", graph.tensors);

@@ -3,6 +3,7 @@
 #ifndef QUIPC_LIB_IMPORT_EXPORTEDPROGRAM_H
 #define QUIPC_LIB_IMPORT_EXPORTEDPROGRAM_H
 
+#include "Limits.h"
 #include "quipc/Support/StridedLayout.h"
 #include "llvm/Support/JSON.h"
 
@@ -13,11 +14,11 @@
 
 namespace quipc::importer {
 
-/// Far above any real tensor, and far enough below 2^63 to add sizes safely.
-inline constexpr int64_t kMaxElements = int64_t(1) << 48;
-
 /// The product of `shape`, unless a size is negative or the product too large.
 std::optional<int64_t> countElements(llvm::ArrayRef<int64_t> shape);
+
+/// One past the last element that a record's layout reaches.
+int64_t endOf(const StridedLayout &layout);
 
 /// What the export recorded about a tensor.
 struct TensorRecord {
@@ -46,6 +47,7 @@ struct Argument {
     Int,
     Float,
     Ints,
+    Floats,
     String,
     ScalarType,
     Layout,
@@ -67,6 +69,8 @@ struct Argument {
   /// Of tensors. None in a list has an empty name.
   std::vector<std::string> names;
   std::vector<int64_t> integers;
+  /// Also set for Ints.
+  std::vector<double> numbers;
   std::shared_ptr<Graph> graph;
 };
 

@@ -124,9 +124,14 @@ static StringRef explainHostLogic(const Graph &graph, const Node &node) {
 }
 
 void GraphImporter::importNodes(const Graph &graph, Scope &scope) {
-  for (const Node &node : graph.nodes)
+  for (const Node &node : graph.nodes) {
+    if (context.memory.countOps() > kMaxOps)
+      return problems.add(builder.getUnknownLoc(),
+                          "the graph needs more ops than the limit of " +
+                              Twine(kMaxOps));
     if (failed(importNode(graph, node, scope)))
       substituteResults(graph, node, scope);
+  }
 }
 
 /// Lets the nodes after a failed one be checked too.

@@ -7,6 +7,7 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "quipc/Support/Manifest.h"
 #include "llvm/ADT/StringSet.h"
+#include "llvm/Support/FormatVariadic.h"
 
 using namespace quipc;
 using namespace quipc::importer;
@@ -34,9 +35,13 @@ private:
   std::vector<Placeholder> declareStates(const GraphEntry &graph);
   StateOp declare(StateOp &state, Role role, StringRef label,
                   const TensorRecord &record);
+  StateOp declareInput(const GraphEntry &graph, size_t position,
+                       const TensorRecord &record);
   void importFunction(mlir::func::FuncOp function, const Graph &graph,
                       ArrayRef<Placeholder> placeholders);
-  void writeLoss(const Graph &graph, const Scope &scope, Memory &memory);
+  void writeResults(const Graph &graph, const Scope &scope, Memory &memory);
+  void writeResult(StateOp state, const Argument &output, const Scope &scope,
+                   Memory &memory);
   mlir::Attribute importOptimizer(const OptimizerEntry &optimizer);
   void refuse(const Twine &reason) { problems.add(unknown, reason); }
 
@@ -49,14 +54,19 @@ private:
   Problems problems;
   /// By canonical name. Null for a tensor with no elements.
   llvm::StringMap<StateOp> tensors;
-  SmallVector<StateOp> inputs;
-  StateOp loss;
+  /// By variant.
+  llvm::StringMap<SmallVector<StateOp>> inputs;
+  /// The loss, and then the metrics.
+  SmallVector<StateOp> results;
 };
 
 } // namespace
 
+/// In the order of Precision.
+static constexpr StringRef kPrecisionNames[] = {"fp32", "bf16", "fp16"};
+
 static StringRef nameOf(Precision precision) {
-  return precision == Precision::Bf16 ? "bf16" : "fp32";
+  return kPrecisionNames[llvm::to_underlying(precision)];
 }
 
 /// Creates `state`, or checks that it agrees with this further use.
@@ -78,19 +88,38 @@ StateOp ModuleImporter::declare(StateOp &state, Role role, StringRef label,
 
   auto type = mlir::RankedTensorType::get(record.layout.shape, element);
   if (!state)
-    state = createState(symbols, unknown, role, label, type,
-                        role == Role::Input ? archive.microBatches : 1);
+    state = createState(symbols, unknown, role, label, type);
   if (state.getType() != type || state.getRole() != role)
     return reject("names tensors that differ in type or in being trainable");
+  return state;
+}
+
+/// The training and the evaluation graph of a variant share their inputs.
+StateOp ModuleImporter::declareInput(const GraphEntry &graph, size_t position,
+                                     const TensorRecord &record) {
+  SmallVector<StateOp> &states = inputs[graph.variant];
+  states.resize(archive.inputs.size());
+  bool isNew = !states[position];
+  StateOp state =
+      declare(states[position], Role::Input, archive.inputs[position], record);
+  if (!state)
+    return {};
+  if (isNew && graph.microBatches != 1)
+    state.setCopies(graph.microBatches);
+  if (isNew && !graph.variant.empty())
+    state.setVariant(graph.variant);
+  if (state.getCopies() != graph.microBatches)
+    refuse("the graphs of the variant '" + graph.variant +
+           "' differ in micro_batches");
   return state;
 }
 
 std::vector<ModuleImporter::Placeholder>
 ModuleImporter::declareStates(const GraphEntry &graph) {
   std::vector<Placeholder> placeholders;
-  const auto &records = graph.program.graph.tensors;
+  const auto &records = graph.program->graph.tensors;
   size_t inputCount = 0;
-  for (const InputSpec &spec : graph.program.inputs) {
+  for (const InputSpec &spec : graph.program->inputs) {
     if (spec.kind == InputSpec::Kind::Literal)
       continue;
     auto found = records.find(spec.placeholder);
@@ -102,9 +131,8 @@ ModuleImporter::declareStates(const GraphEntry &graph) {
     if (!record) {
       refuse("the graph records no type for '" + spec.name + "'");
     } else if (isInput) {
-      if (position < inputs.size())
-        state = declare(inputs[position], Role::Input, archive.inputs[position],
-                        *record);
+      if (position < archive.inputs.size())
+        state = declareInput(graph, position, *record);
     } else if (auto entry = graph.tensors.find(spec.name);
                entry != graph.tensors.end()) {
       const auto &[name, trainable] = entry->second;
@@ -115,32 +143,52 @@ ModuleImporter::declareStates(const GraphEntry &graph) {
     }
     placeholders.push_back({&spec, record, state});
   }
-  if (inputCount != inputs.size())
-    refuse("the manifest names " + Twine(inputs.size()) +
+  if (inputCount != archive.inputs.size())
+    refuse("the manifest names " + Twine(archive.inputs.size()) +
            " inputs, but a graph has " + Twine(inputCount));
   return placeholders;
 }
 
-void ModuleImporter::writeLoss(const Graph &graph, const Scope &scope,
-                               Memory &memory) {
-  StringRef expectation = "the loss must be a tensor of one float, but ";
-  if (graph.outputs.size() != 1)
-    return refuse(expectation + "the graph has " + Twine(graph.outputs.size()) +
-                  " outputs");
-  const Argument &output = graph.outputs.front();
+static std::string describeExpected(StateOp result) {
+  if (result.getRole() == Role::Loss)
+    return "the loss must be a tensor of one float, but ";
+  return ("the metric '" + result.getDisplayName() +
+          "' must be a tensor of one number, but ")
+      .str();
+}
+
+void ModuleImporter::writeResult(StateOp state, const Argument &output,
+                                 const Scope &scope, Memory &memory) {
   if (output.kind != Argument::Kind::Tensor ||
       !scope.contains(output.names.front()))
-    return refuse(expectation + "the graph's output is no tensor");
+    return refuse(describeExpected(state) + "the graph's output is no tensor");
   Tensor *tensor = scope.lookup(output.names.front());
   if (!tensor)
     return;
-  if (!isFloatType(tensor->element) || countElements(tensor->shape) != 1)
-    return refuse(expectation + "it is " + describe(tensor->element) +
-                  describe(tensor->shape));
+  bool isLoss = state.getRole() == Role::Loss;
+  if ((isLoss && !isFloatType(tensor->element)) ||
+      countElements(tensor->shape) != 1)
+    return refuse(describeExpected(state) + "it is " +
+                  describe(tensor->element) + describe(tensor->shape));
   TensorBuilder b(builder, unknown);
   Value value = memory.read(b, tensor);
   b.location = value.getLoc();
-  b.write(loss, b.convert(b.reshape(value, {}), builder.getF64Type()));
+  b.write(state, b.convert(b.reshape(value, {}), builder.getF64Type()));
+}
+
+void ModuleImporter::writeResults(const Graph &graph, const Scope &scope,
+                                  Memory &memory) {
+  if (graph.outputs.size() != results.size()) {
+    std::string expected =
+        archive.metrics.empty()
+            ? describeExpected(results.front())
+            : llvm::formatv("the manifest names the loss and {0} metrics, but ",
+                            archive.metrics.size());
+    return refuse(expected + "the graph has " + Twine(graph.outputs.size()) +
+                  " outputs");
+  }
+  for (auto [state, output] : llvm::reverse(llvm::zip(results, graph.outputs)))
+    writeResult(state, output, scope, memory);
 }
 
 void ModuleImporter::importFunction(mlir::func::FuncOp function,
@@ -151,6 +199,8 @@ void ModuleImporter::importFunction(mlir::func::FuncOp function,
   Context context(block);
   if (precision == Precision::Bf16)
     context.autocastType = builder.getBF16Type();
+  else if (precision == Precision::Fp16)
+    context.autocastType = builder.getF16Type();
 
   Scope scope;
   llvm::DenseMap<mlir::Operation *, Tensor *> tied;
@@ -180,7 +230,7 @@ void ModuleImporter::importFunction(mlir::func::FuncOp function,
       .importNodes(graph, scope);
   TensorBuilder b(builder, unknown);
   context.memory.writeBuffers(b);
-  writeLoss(graph, scope, context.memory);
+  writeResults(graph, scope, context.memory);
   mlir::func::ReturnOp::create(builder, unknown);
 }
 
@@ -220,29 +270,31 @@ LogicalResult ModuleImporter::run() {
 
   // The functions take their symbols first: a tensor may be called "train".
   SmallVector<mlir::func::FuncOp> functions;
-  for (StringRef name : {kTrainFunction, kEvalFunction}) {
-    if (!archive.graphs.count(name.str()))
-      continue;
-    auto function = mlir::func::FuncOp::create(unknown, name,
+  for (const GraphEntry &graph : archive.graphs) {
+    auto function = mlir::func::FuncOp::create(unknown, graph.name,
                                                builder.getFunctionType({}, {}));
     function->setAttr(kPerMicroBatchAttr, builder.getUnitAttr());
+    if (!graph.variant.empty())
+      function->setAttr(kMicroBatchesAttr,
+                        builder.getI64IntegerAttr(graph.microBatches));
     symbols.insert(function);
     functions.push_back(function);
   }
 
-  inputs.resize(archive.inputs.size());
   std::vector<std::vector<Placeholder>> placeholders;
-  for (mlir::func::FuncOp function : functions)
-    placeholders.push_back(
-        declareStates(archive.graphs.at(function.getName().str())));
-  loss = createState(symbols, unknown, Role::Loss, "loss",
-                     mlir::RankedTensorType::get({}, builder.getF64Type()));
+  placeholders.reserve(archive.graphs.size());
+  for (const GraphEntry &graph : archive.graphs)
+    placeholders.push_back(declareStates(graph));
+  auto scalar = mlir::RankedTensorType::get({}, builder.getF64Type());
+  results.push_back(createState(symbols, unknown, Role::Loss, "loss", scalar));
+  for (const std::string &name : archive.metrics)
+    results.push_back(
+        createState(symbols, unknown, Role::Metric, name, scalar));
 
-  for (auto [function, inputsOfGraph] : llvm::zip(functions, placeholders)) {
+  for (auto [function, graph, inputsOfGraph] :
+       llvm::zip(functions, archive.graphs, placeholders)) {
     function->moveBefore(module.getBody(), module.getBody()->end());
-    importFunction(function,
-                   archive.graphs.at(function.getName().str()).program.graph,
-                   inputsOfGraph);
+    importFunction(function, graph.program->graph, inputsOfGraph);
   }
   if (archive.optimizer)
     module->setAttr(kOptimizerAttr, importOptimizer(*archive.optimizer));
@@ -271,8 +323,8 @@ quipc::importArchive(mlir::MLIRContext &context, StringRef path,
            "reentrant checkpointing into no_grad, all without a trace, so "
            "gradients may differ from PyTorch's; quipc.export checks for these";
   } else {
-    precision =
-        archive->precision == "bf16" ? Precision::Bf16 : Precision::Fp32;
+    precision = static_cast<Precision>(
+        llvm::find(kPrecisionNames, archive->precision) - kPrecisionNames);
     if (options.precision && options.precision != precision) {
       mlir::emitError(unknown)
           << path << " was exported for " << nameOf(precision)
@@ -285,4 +337,8 @@ quipc::importArchive(mlir::MLIRContext &context, StringRef path,
   if (failed(ModuleImporter(*archive, *module, precision).run()))
     return {};
   return module;
+}
+
+void quipc::printImportedOps(llvm::raw_ostream &out) {
+  OpTable::get().print(out);
 }

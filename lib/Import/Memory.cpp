@@ -22,9 +22,15 @@ Tensor *Memory::allocateEmpty(Dims shape, Type element) {
   return &tensor;
 }
 
+Storage *Memory::addStorage() {
+  Storage &storage = storages.emplace_back();
+  storage.serial = storages.size() - 1;
+  return &storage;
+}
+
 Tensor *Memory::allocate(Value value) {
   Tensor *tensor = allocateEmpty(shapeOf(value), elementOf(value));
-  tensor->storage = &storages.emplace_back();
+  tensor->storage = addStorage();
   tensor->storage->value = value;
   return tensor;
 }
@@ -32,7 +38,7 @@ Tensor *Memory::allocate(Value value) {
 Tensor *Memory::bind(StateOp state, bool isParameter) {
   auto type = llvm::cast<mlir::ShapedType>(state.getType());
   Tensor *tensor = allocateEmpty(type.getShape(), type.getElementType());
-  tensor->storage = &storages.emplace_back();
+  tensor->storage = addStorage();
   tensor->storage->state = state;
   tensor->storage->isParameter = isParameter;
   return tensor;
@@ -84,34 +90,39 @@ Value Memory::read(TensorBuilder &b, Tensor *tensor) {
     if (storage.state.getRole() == Role::Parameter)
       withGradient.insert(storage.value);
   }
-  if (!tensor->base)
-    return storage.value;
-  if (tensor->cachedVersion == storage.version)
-    return tensor->cached;
+  if (storage.serial < firstOfBackward)
+    storage.whyFixed = "it changes a tensor that the backward of an "
+                       "autograd.Function reads; clone() that first";
 
-  Value value = read(b, tensor->base);
-  Dims parameters = tensor->parameters;
-  switch (tensor->view) {
-  case View::Reshape:
-    value = b.reshape(value, tensor->shape);
-    break;
-  case View::Transpose:
-    value = b.transpose(value, parameters);
-    break;
-  case View::Slice:
-    value = b.slice(value, parameters[0], parameters[1],
-                    tensor->shape[parameters[0]], parameters[2]);
-    break;
-  case View::Broadcast:
-    value = b.broadcast(value, tensor->shape);
-    break;
-  case View::Detach:
-    value = stopGradient(b, value);
-    break;
+  SmallVector<Tensor *> stale;
+  for (; tensor->base && tensor->cachedVersion != storage.version;
+       tensor = tensor->base)
+    stale.push_back(tensor);
+  Value value = tensor->base ? tensor->cached : storage.value;
+  for (Tensor *view : llvm::reverse(stale)) {
+    view->cached = value = applyView(b, *view, value);
+    view->cachedVersion = storage.version;
   }
-  tensor->cached = value;
-  tensor->cachedVersion = storage.version;
   return value;
+}
+
+/// The view's value, given that of its base.
+Value Memory::applyView(TensorBuilder &b, const Tensor &view, Value value) {
+  Dims parameters = view.parameters;
+  switch (view.view) {
+  case View::Reshape:
+    return b.reshape(value, view.shape);
+  case View::Transpose:
+    return b.transpose(value, parameters);
+  case View::Slice:
+    return b.slice(value, parameters[0], parameters[1],
+                   view.shape[parameters[0]], parameters[2]);
+  case View::Broadcast:
+    return b.broadcast(value, view.shape);
+  case View::Detach:
+    return stopGradient(b, value);
+  }
+  llvm_unreachable("unknown kind of view");
 }
 
 /// `whole`, with `part` in place of the slice that it was.
@@ -162,6 +173,12 @@ llvm::Error Memory::write(TensorBuilder &b, Tensor *tensor, Value value,
         "it changes the parameter '" + storage.state.getDisplayName() +
         "'; change parameters between steps, or register a buffer");
 
+  if (storage.serial < firstOfBackward)
+    return llvm::createStringError("the backward of an autograd.Function may "
+                                   "change only tensors that it makes itself");
+  if (!storage.whyFixed.empty())
+    return llvm::createStringError(storage.whyFixed);
+
   bool isDetached = false;
   Tensor *root = tensor;
   for (; root->base; root = root->base) {
@@ -200,11 +217,12 @@ void Memory::writeBuffers(TensorBuilder &b) {
   }
 }
 
-bool Memory::carriesGradient(Value value) {
+void Memory::scan() {
   auto next =
       lastScanned ? std::next(lastScanned->getIterator()) : block.begin();
   for (mlir::Operation &op : llvm::make_range(next, block.end())) {
     lastScanned = &op;
+    ++opCount;
     if (op.getNumResults() == 1 && isFloat(op.getResult(0)) &&
         !llvm::isa<StopGradientOp>(op) &&
         llvm::any_of(op.getOperands(), [&](Value operand) {
@@ -212,6 +230,10 @@ bool Memory::carriesGradient(Value value) {
         }))
       withGradient.insert(op.getResult(0));
   }
+}
+
+bool Memory::carriesGradient(Value value) {
+  scan();
   return withGradient.contains(value);
 }
 

@@ -29,6 +29,10 @@ struct Storage {
   int64_t version = 0;
   StateOp state;
   bool isParameter = false;
+  /// Counts storages in the order of their making.
+  size_t serial = 0;
+  /// The refusal that a write gets, or empty.
+  StringRef whyFixed;
 };
 
 /// A whole storage, or a view of another tensor.
@@ -84,7 +88,22 @@ public:
   bool carriesGradient(Value value);
   Value stopGradient(TensorBuilder &b, Value value);
 
+  /// A backward that the user wrote is imported where its forward is, but runs
+  /// later. So it must not change older tensors, and those that it reads must
+  /// not change.
+  void beginBackward() { firstOfBackward = storages.size(); }
+  void endBackward() { firstOfBackward = 0; }
+
+  /// How many ops the function has so far.
+  int64_t countOps() {
+    scan();
+    return opCount;
+  }
+
 private:
+  void scan();
+  Storage *addStorage();
+  Value applyView(TensorBuilder &b, const Tensor &view, Value value);
   Tensor *addView(Tensor *base, Tensor::View view, Dims shape,
                   Dims parameters = {});
   Value undoView(TensorBuilder &b, const Tensor &view, Value value);
@@ -95,6 +114,8 @@ private:
   /// Complete up to and including `lastScanned`.
   llvm::DenseSet<Value> withGradient;
   mlir::Operation *lastScanned = nullptr;
+  int64_t opCount = 0;
+  size_t firstOfBackward = 0;
 };
 
 Shape invertPermutation(Dims permutation);

@@ -47,6 +47,7 @@ static Parameter parseParameter(StringRef text) {
                                  .Case("Number", Kind::Number)
                                  .Case("Int", Kind::Int)
                                  .Case("Ints", Kind::Ints)
+                                 .Case("Floats", Kind::Floats)
                                  .Case("Dim", Kind::Dim)
                                  .Case("Dims", Kind::Dims)
                                  .Case("Bool", Kind::Bool)
@@ -63,7 +64,7 @@ static Parameter parseParameter(StringRef text) {
 
 void OpTable::add(StringRef names, const llvm::Twine &signature, Rule rule,
                   Autocast autocast) {
-  OpDefinition definition{{}, rule, autocast};
+  OpDefinition definition{{}, rule, autocast, family};
   StringRef saved = llvm::StringSaver(signatures).save(signature);
   for (StringRef parameter : llvm::split(saved, ", "))
     definition.parameters.push_back(parseParameter(parameter));
@@ -72,13 +73,21 @@ void OpTable::add(StringRef names, const llvm::Twine &signature, Rule rule,
       llvm::reportFatalInternalError("two rules for aten." + name);
 }
 
+static constexpr std::pair<StringRef, void (*)(OpTable &)> kFamilies[] = {
+    {"Activations", addActivations}, {"Arithmetic", addArithmetic},
+    {"Factories", addFactories},     {"Indexing", addIndexing},
+    {"Layers", addLayers},           {"Losses", addLosses},
+    {"Products", addProducts},       {"Rearrangements", addRearrangements},
+    {"Reductions", addReductions},   {"Views", addViews},
+};
+
 const OpTable &OpTable::get() {
   static const OpTable table = [] {
     OpTable all;
-    for (auto addFamily :
-         {addActivations, addArithmetic, addFactories, addIndexing, addLayers,
-          addLosses, addProducts, addRearrangements, addReductions, addViews})
+    for (auto [name, addFamily] : kFamilies) {
+      all.family = name;
       addFamily(all);
+    }
     return all;
   }();
   return table;
@@ -93,6 +102,9 @@ const OpDefinition *OpTable::findOverload(StringRef name,
 }
 
 OpTable::Match OpTable::find(StringRef target) const {
+  if (target.consume_front("quipc."))
+    return {findOverload(("quipc::" + target.split('.').first).str(), {}),
+            false};
   if (!target.consume_front("aten."))
     return {};
   auto [name, overload] = target.split('.');
@@ -103,6 +115,15 @@ OpTable::Match OpTable::find(StringRef target) const {
   if (name.consume_back("_"))
     return {findOverload(name, overload), true};
   return {};
+}
+
+void OpTable::print(llvm::raw_ostream &out) const {
+  std::vector<std::pair<StringRef, StringRef>> lines;
+  for (const auto &[name, definition] : definitions)
+    lines.emplace_back(definition.family, name);
+  llvm::sort(lines);
+  for (auto [group, name] : lines)
+    out << group << '\t' << name << '\n';
 }
 
 } // namespace quipc::importer

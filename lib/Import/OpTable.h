@@ -38,6 +38,7 @@ struct Parameter {
     Number,
     Int,
     Ints,
+    Floats,
     /// A dimension of the first parameter. Rules see it counted from 0.
     Dim,
     /// Distinct dimensions.
@@ -63,6 +64,7 @@ struct OpDefinition {
   std::vector<Parameter> parameters;
   Rule rule;
   Autocast autocast;
+  llvm::StringRef family;
 };
 
 class OpTable {
@@ -82,26 +84,41 @@ public:
            Autocast autocast = Autocast::None);
 
   /// Finds "aten.add.Tensor", and "aten.add_.Tensor" as its in-place variant.
+  /// quipc's own ops are added as "quipc::decode".
   Match find(llvm::StringRef target) const;
+
+  void print(llvm::raw_ostream &out) const;
 
 private:
   const OpDefinition *findOverload(llvm::StringRef name,
                                    llvm::StringRef overload) const;
 
+  /// Of the ops that are being added.
+  llvm::StringRef family;
   llvm::BumpPtrAllocator signatures;
   llvm::StringMap<OpDefinition> definitions;
 };
 
 void addActivations(OpTable &table);
 void addArithmetic(OpTable &table);
+void addConvolutions(OpTable &table);
+void addCustomGradients(OpTable &table);
 void addFactories(OpTable &table);
 void addIndexing(OpTable &table);
 void addLayers(OpTable &table);
 void addLosses(OpTable &table);
+void addNormalization(OpTable &table);
+void addPooling(OpTable &table);
 void addProducts(OpTable &table);
+void addQuantized(OpTable &table);
+void addRandom(OpTable &table);
 void addRearrangements(OpTable &table);
 void addReductions(OpTable &table);
+void addResampling(OpTable &table);
+void addScans(OpTable &table);
+void addSpecial(OpTable &table);
 void addViews(OpTable &table);
+void addWindows(OpTable &table);
 
 } // namespace quipc::importer
 

@@ -5,7 +5,7 @@
 # RUN: not %import %t/not_json.pt2 2>&1 | FileCheck %s -DWHY="models/model.json is not JSON"
 # RUN: not %import %t/damaged.pt2 2>&1 | FileCheck %s -DWHY="extra/quipc.json is damaged"
 # RUN: not %import %t/version.pt2 2>&1 | FileCheck %s -DWHY="another release of quipc wrote this"
-# RUN: not %import %t/precision.pt2 2>&1 | FileCheck %s -DWHY="expected fp32 or bf16"
+# RUN: not %import %t/precision.pt2 2>&1 | FileCheck %s -DWHY="expected fp32, bf16 or fp16"
 # RUN: not %import %t/micro_batches.pt2 2>&1 | FileCheck %s -DWHY="expected a positive number"
 # RUN: not %import %t/graphs.pt2 2>&1 | FileCheck %s -DWHY="expected train, and optionally eval"
 # RUN: not %import %t/optimizer.pt2 2>&1 | FileCheck %s -DWHY="expected sgd, adam or adamw"
@@ -18,6 +18,13 @@
 # RUN: not %import %t/number.pt2 2>&1 | FileCheck %s -DWHY="expected number"
 # RUN: not %import %t/huge.pt2 2>&1 | FileCheck %s -DWHY="sizes are negative or too large"
 # RUN: not %import %t/strides.pt2 2>&1 | FileCheck %s -DWHY="as many strides"
+# RUN: not %import %t/variant.pt2 2>&1 | FileCheck %s -DWHY="train:NAME and eval:NAME"
+# RUN: not %import %t/metrics.pt2 2>&1 | FileCheck %s -DWHY="expected distinct names"
+# RUN: not %import %t/nested.pt2 2>&1 | FileCheck %s -DWHY="nests deeper than the limit of 256 levels"
+# RUN: not %import %t/rank.pt2 2>&1 | FileCheck %s -DWHY="at most 64 sizes"
+# RUN: not %import %t/calls.pt2 2>&1 | FileCheck %s -DWHY="more calls than the limit of 200,000"
+# RUN: not %import %t/many_micro_batches.pt2 2>&1 | FileCheck %s -DWHY="up to the limit of 65,536"
+# RUN: not %import %t/far_strides.pt2 2>&1 | FileCheck %s -DWHY="the limit is 2^48 elements"
 # CHECK: error: cannot read {{.*}}[[WHY]]
 
 # RUN: not %import %t/good.pt2 --precision=bf16 2>&1 | FileCheck %s --check-prefix=PRECISION
@@ -35,7 +42,11 @@ damaged.write_bytes(damaged.read_bytes().replace(b'"fp32"', b'"bf16"'))
 write("version", Graph().archive(version=2))
 write("precision", Graph().archive(precision="fp8"))
 write("micro_batches", Graph().archive(micro_batches=0))
+write("many_micro_batches", Graph().archive(micro_batches=2**40))
 write("graphs", Graph().archive(graphs={}))
+write("variant", Graph().archive(graphs={name: {"path": MODEL, "tensors": {}} for name in ("train", "train:a b")}))
+write("metrics", Graph().archive(metrics=["accuracy", "accuracy"]))
+write("nested", {MODEL: '["]]]", "\\"", ' + "[" * 10**6})
 write("optimizer", Graph().archive(optimizer={"kind": "lion", "groups": []}))
 write("option", Graph().archive(optimizer={"kind": "sgd", "groups": [{"parameters": [], "rho": 1}]}))
 
@@ -84,3 +95,20 @@ def huge(g):
 @case
 def strides(g):
     return g.archive(g.placeholder("2x2xf32", strides=[1]))
+
+
+@case
+def far_strides(g):
+    return g.archive(g.placeholder("4xf32", strides=[2**62]))
+
+
+@case
+def rank(g):
+    return g.archive(g.input("1x" * 65 + "f32"))
+
+
+@case
+def calls(g):
+    files = g.archive()
+    g.nodes += [{}] * 200_000
+    return files

@@ -137,3 +137,34 @@ def vector_loss(g):
 def integer_loss(g):
     g.outputs = [g.input("i64")]
     return g.archive()
+
+
+# RUN: %import %t/variants.pt2 | FileCheck %s --check-prefix=VARIANTS
+# VARIANTS: quip.precision = "fp16"
+# VARIANTS-NEXT: quip.state @x input {copies = 4 : si64} : tensor<2x2xf32>
+# VARIANTS-NEXT: quip.state @[[SHORT:.+]] input {copies = 3 : si64, label = "x", variant = "short"}
+# VARIANTS-NEXT: quip.state @loss loss
+# VARIANTS-NEXT: quip.state @[[HITS:.+]] metric {label = "hits"} : tensor<f64>
+# VARIANTS-NEXT: func.func @train() attributes {quip.per_micro_batch}
+# VARIANTS: quip.matmul {{.*}} -> tensor<2x2xf16>
+# VARIANTS: quip.write @[[HITS]]
+# VARIANTS: quip.write @loss
+# VARIANTS: func.func @"train:short"() attributes {quip.micro_batches = 3 : i64, quip.per_micro_batch}
+# VARIANTS: quip.read @[[SHORT]]
+# VARIANTS: func.func @"eval:short"() attributes {quip.micro_batches = 3 : i64, quip.per_micro_batch}
+# VARIANTS: quip.read @[[SHORT]]
+@case
+def variants(g):
+    x = g.input("2x2xf32")
+    g.outputs = [g.op("sum", "f32", g.op("mm", "2x2xf32", x, mat2=x)), g.op("count_nonzero", "i64", x)]
+    plain = {"path": "models/model.json", "tensors": {}}
+    graphs = {"train": plain, "train:short": plain | {"micro_batches": 3}, "eval:short": plain | {"micro_batches": 3}}
+    return g.archive(precision="fp16", micro_batches=4, inputs=["x"], metrics=["hits"], graphs=graphs)
+
+
+# RUN: not %import %t/vector_metric.pt2 2>&1 | FileCheck %s --check-prefix=METRIC
+# METRIC: the metric 'hits' must be a tensor of one number, but it is i64[2]
+@case
+def vector_metric(g):
+    g.outputs = [g.input("f32"), g.input("2xi64")]
+    return g.archive(metrics=["hits"])

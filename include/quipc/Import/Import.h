@@ -10,7 +10,7 @@
 
 namespace quipc {
 
-enum class Precision : uint8_t { Fp32, Bf16 };
+enum class Precision : uint8_t { Fp32, Bf16, Fp16 };
 
 struct ImportOptions {
   /// Overrides the default; an archive exported for another precision is
@@ -24,6 +24,10 @@ struct ImportOptions {
 mlir::OwningOpRef<mlir::ModuleOp> importArchive(mlir::MLIRContext &context,
                                                 llvm::StringRef path,
                                                 const ImportOptions &options);
+
+/// Prints a line for each op that has a rule: its family, a tab, and its name
+/// as "add" for all overloads or as "max.dim" for one.
+void printImportedOps(llvm::raw_ostream &out);
 
 } // namespace quipc
 

@@ -189,6 +189,8 @@ static LogicalResult importDiff(Call &call) {
   Value x = b.concat(pieces, dim);
   if (order < 0 || order >= shapeOf(x)[dim])
     return call.error("n is out of range");
+  if (failed(call.expectFewSteps(order)))
+    return failure();
   for (; order > 0; --order) {
     int64_t size = shapeOf(x)[dim] - 1;
     Value later = b.slice(x, dim, 1, size), earlier = b.slice(x, dim, 0, size);

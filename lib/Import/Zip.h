@@ -1,0 +1,48 @@
+//===- Zip.h - Reads the files of a .pt2 archive ----------------*- C++ -*-===//
+
+#ifndef QUIPC_LIB_IMPORT_ZIP_H
+#define QUIPC_LIB_IMPORT_ZIP_H
+
+#include "llvm/ADT/StringMap.h"
+#include "llvm/Support/JSON.h"
+
+#include <minizip/unzip.h>
+
+namespace quipc::importer {
+
+/// A zip file that keeps everything in one root folder.
+class ZipFolder {
+public:
+  static llvm::Expected<ZipFolder> open(llvm::StringRef path);
+
+  bool contains(llvm::StringRef name) const { return files.contains(name); }
+  /// Refuses a file of more than `limit` bytes.
+  llvm::Expected<std::string> read(llvm::StringRef name, uint64_t limit);
+
+  template <typename T>
+  llvm::Error parse(llvm::StringRef name, T &result) {
+    llvm::Expected<llvm::json::Value> json = readJson(name);
+    if (!json)
+      return json.takeError();
+    llvm::json::Path::Root errors(name);
+    return fromJSON(*json, result, errors) ? llvm::Error::success()
+                                           : errors.getError();
+  }
+
+private:
+  struct File {
+    unz64_file_pos position;
+    uint64_t bytes;
+  };
+
+  llvm::Expected<llvm::json::Value> readJson(llvm::StringRef name);
+
+  std::unique_ptr<void, decltype(&unzClose)> zip{nullptr, unzClose};
+  /// By path in the root folder.
+  llvm::StringMap<File> files;
+  uint64_t jsonBytesRead = 0;
+};
+
+} // namespace quipc::importer
+
+#endif // QUIPC_LIB_IMPORT_ZIP_H
