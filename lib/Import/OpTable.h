@@ -110,7 +110,7 @@ void addLosses(OpTable &table);
 void addNormalization(OpTable &table);
 void addPooling(OpTable &table);
 void addProducts(OpTable &table);
-void addQuantized(OpTable &table);
+void addQuantization(OpTable &table);
 void addRandom(OpTable &table);
 void addRearrangements(OpTable &table);
 void addReductions(OpTable &table);

@@ -98,4 +98,74 @@ Value take(TensorBuilder &b, Value input, int64_t dim, Value indices) {
                    replaceDims(shapeOf(input), dim, 1, shapeOf(indices)));
 }
 
+/// Bools are ordered as 0 and 1.
+static Value ordered(TensorBuilder &b, Value x) {
+  return isBoolType(elementOf(x)) ? b.convert(x, b.builder.getI32Type()) : x;
+}
+
+Value extreme(TensorBuilder &b, ReduceKind kind, Value x, Dims dims) {
+  return b.convert(b.reduce(kind, ordered(b, x), dims), elementOf(x));
+}
+
+Value findExtreme(TensorBuilder &b, ReduceKind kind, Value x, int64_t dim) {
+  Value hits = b.compare(Comparison::Eq, x, extreme(b, kind, x, dim));
+  if (isFloat(x))
+    hits = b.either(hits, isNan(b, x));
+  auto size = static_cast<double>(shapeOf(x)[dim]);
+  return b.reduce(ReduceKind::Min,
+                  b.select(hits, b.iota(shapeOf(x), dim), size), dim);
+}
+
+Value repeatAlong(TensorBuilder &b, Value x, int64_t dim, int64_t at,
+                  int64_t count) {
+  if (count == 1)
+    return x;
+  Dims shape = shapeOf(x);
+  Value copies = b.broadcast(b.reshape(x, replaceDims(shape, at, 0, {1})),
+                             replaceDims(shape, at, 0, count));
+  return b.reshape(copies, replaceDims(shape, dim, 1, shape[dim] * count));
+}
+
+Value padWith(TensorBuilder &b, Value x, Value filler, int64_t dim,
+              int64_t before, int64_t after) {
+  Dims shape = shapeOf(x);
+  auto fill = [&](int64_t size) {
+    return b.broadcast(filler, replaceDims(shape, dim, 1, size));
+  };
+  int64_t start = std::max<int64_t>(-before, 0);
+  int64_t kept = shape[dim] - start + std::min<int64_t>(after, 0);
+  if (kept <= 0)
+    return fill(before + shape[dim] + after);
+  SmallVector<Value> pieces;
+  if (before > 0)
+    pieces.push_back(fill(before));
+  pieces.push_back(b.slice(x, dim, start, kept));
+  if (after > 0)
+    pieces.push_back(fill(after));
+  return b.concat(pieces, dim);
+}
+
+Value productAlong(TensorBuilder &b, Value x, int64_t dim) {
+  for (int64_t size = shapeOf(x)[dim]; size > 1; size = shapeOf(x)[dim]) {
+    int64_t half = (size + 1) / 2;
+    x = b.mul(b.slice(x, dim, 0, half),
+              b.pad(b.slice(x, dim, half, size - half), dim, 0, size % 2, 1));
+  }
+  return x;
+}
+
+Value withGradient(TensorBuilder &b, Value value, mlir::ValueRange inputs,
+                   mlir::ValueRange saved, GradientBuilder build) {
+  auto op = CustomGradientOp::create(b.builder, b.location, value.getType(),
+                                     value, inputs, saved);
+  mlir::OpBuilder::InsertionGuard guard(b.builder);
+  mlir::Block *body = b.builder.createBlock(&op.getBodyRegion());
+  Value gradient = body->addArgument(value.getType(), b.location);
+  for (Value kept : saved)
+    body->addArgument(kept.getType(), b.location);
+  YieldOp::create(b.builder, b.location,
+                  build(gradient, body->getArguments().drop_front()));
+  return op;
+}
+
 } // namespace quipc::importer

@@ -18,6 +18,7 @@ inline Shape dimRange(int64_t first, int64_t end) {
 inline int64_t product(Dims shape) {
   return mlir::ShapedType::getNumElements(shape);
 }
+inline double asNumber(int64_t integer) { return static_cast<double>(integer); }
 /// `shape` with `count` dimensions from `first` on replaced by `sizes`.
 Shape replaceDims(Dims shape, int64_t first, int64_t count, Dims sizes);
 /// A shape of ones, but for `size` at `dim`.
@@ -48,6 +49,31 @@ Value checkIndices(TensorBuilder &b, Value indices, int64_t lower,
                    int64_t upper, std::optional<int64_t> ignored = {});
 /// Picks whole slices: the dimensions of `indices` replace `dim`.
 Value take(TensorBuilder &b, Value input, int64_t dim, Value indices);
+
+/// A max or min of any type. Keeps `dims` with size 1.
+Value extreme(TensorBuilder &b, ReduceKind kind, Value x, Dims dims);
+/// The position of the first extreme, or of the first NaN.
+Value findExtreme(TensorBuilder &b, ReduceKind kind, Value x, int64_t dim);
+/// Multiplies halves until one is left, so zeros get their exact gradient.
+Value productAlong(TensorBuilder &b, Value x, int64_t dim);
+inline Value clampTo(TensorBuilder &b, Value x, TensorBuilder::Operand lower,
+                     TensorBuilder::Operand upper) {
+  return b.binary<MinOp>(b.binary<MaxOp>(x, lower), upper);
+}
+
+/// Repeats `x` along a new dimension at `at`, and merges that into `dim`.
+Value repeatAlong(TensorBuilder &b, Value x, int64_t dim, int64_t at,
+                  int64_t count);
+/// Negative amounts crop.
+Value padWith(TensorBuilder &b, Value x, Value filler, int64_t dim,
+              int64_t before, int64_t after);
+
+using GradientBuilder = llvm::function_ref<SmallVector<Value>(
+    Value gradient, mlir::ValueRange saved)>;
+/// `value`, with the gradients for `inputs` that `build` makes. That may use
+/// only its arguments.
+Value withGradient(TensorBuilder &b, Value value, mlir::ValueRange inputs,
+                   mlir::ValueRange saved, GradientBuilder build);
 
 /// The rule for an op that is one unary op of the dialect.
 template <typename OpT>

@@ -49,17 +49,6 @@ static LogicalResult importStack(Call &call) {
   return call.give(call.b.concat(pieces, dim));
 }
 
-/// Repeats `x` along a new dimension at `at`, and merges that into `dim`.
-static Value repeatAlong(TensorBuilder &b, Value x, int64_t dim, int64_t at,
-                         int64_t count) {
-  if (count == 1)
-    return x;
-  Dims shape = shapeOf(x);
-  Value copies = b.broadcast(b.reshape(x, replaceDims(shape, at, 0, {1})),
-                             replaceDims(shape, at, 0, count));
-  return b.reshape(copies, replaceDims(shape, dim, 1, shape[dim] * count));
-}
-
 static LogicalResult giveTiled(Call &call, Dims given) {
   Shape shape = call.tensor("self")->shape, counts(given);
   size_t rank = std::max(shape.size(), counts.size());
@@ -108,26 +97,6 @@ static FailureOr<Value> paddedPositions(Call &call, int64_t size,
   }
   return call.error("it cannot pad a size of " + Twine(size) + " by " +
                     describe({before, after}) + " in mode '" + mode + "'");
-}
-
-/// Negative amounts crop.
-static Value padWith(TensorBuilder &b, Value x, Value filler, int64_t dim,
-                     int64_t before, int64_t after) {
-  Dims shape = shapeOf(x);
-  auto fill = [&](int64_t size) {
-    return b.broadcast(filler, replaceDims(shape, dim, 1, size));
-  };
-  int64_t start = std::max<int64_t>(-before, 0);
-  int64_t kept = shape[dim] - start + std::min<int64_t>(after, 0);
-  if (kept <= 0)
-    return fill(before + shape[dim] + after);
-  SmallVector<Value> pieces;
-  if (before > 0)
-    pieces.push_back(fill(before));
-  pieces.push_back(b.slice(x, dim, start, kept));
-  if (after > 0)
-    pieces.push_back(fill(after));
-  return b.concat(pieces, dim);
 }
 
 static LogicalResult importPad(Call &call) {

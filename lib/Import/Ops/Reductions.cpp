@@ -41,15 +41,6 @@ static LogicalResult importSum(Call &call) {
   return giveReduced(call, call.b.convert(reduced, sumType(call)), dims);
 }
 
-/// Bools are ordered as 0 and 1.
-static Value ordered(TensorBuilder &b, Value x) {
-  return isBoolType(elementOf(x)) ? b.convert(x, b.builder.getI32Type()) : x;
-}
-
-static Value extreme(TensorBuilder &b, ReduceKind kind, Value x, Dims dims) {
-  return b.convert(b.reduce(kind, ordered(b, x), dims), elementOf(x));
-}
-
 template <ReduceKind Kind>
 static LogicalResult importExtreme(Call &call) {
   Shape dims = reducedDims(call);
@@ -68,17 +59,6 @@ static LogicalResult importTruth(Call &call) {
   if (elementOf(x).isUnsignedInteger())
     truth = b.convert(truth, elementOf(x));
   return giveReduced(call, truth, dims);
-}
-
-/// The position of the first extreme, or of the first NaN.
-static Value findExtreme(TensorBuilder &b, ReduceKind kind, Value x,
-                         int64_t dim) {
-  Value hits = b.compare(Comparison::Eq, x, extreme(b, kind, x, dim));
-  if (isFloat(x))
-    hits = b.either(hits, isNan(b, x));
-  auto size = static_cast<double>(shapeOf(x)[dim]);
-  return b.reduce(ReduceKind::Min,
-                  b.select(hits, b.iota(shapeOf(x), dim), size), dim);
 }
 
 template <ReduceKind Kind>
