@@ -1,4 +1,4 @@
-add_executable(quipc quipc/quipc.cpp quipc/Compile.cpp quipc/Diagnostics.cpp quipc/Inspect.cpp)
+add_executable(quipc quipc/quipc.cpp quipc/Compile.cpp quipc/Diagnostics.cpp quipc/Inspect.cpp quipc/Ops.cpp)
 target_link_libraries(quipc PRIVATE QuipcImport QuipcInspect QuipcPipeline)
 
 add_executable(quipc-opt quipc-opt/quipc-opt.cpp)

@@ -41,6 +41,7 @@ struct Command {
 
 std::unique_ptr<Command> createCompileCommand();
 std::unique_ptr<Command> createInspectCommand();
+std::unique_ptr<Command> createOpsCommand();
 
 /// "-" is standard output. An existing file is replaced only by a whole new
 /// one.

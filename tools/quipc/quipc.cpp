@@ -9,7 +9,8 @@ namespace cl = llvm::cl;
 int main(int argc, char **argv) {
   llvm::InitLLVM llvm(argc, argv);
   // Each command is in the file of its name.
-  std::array commands = {createCompileCommand(), createInspectCommand()};
+  std::array commands = {createCompileCommand(), createInspectCommand(),
+                         createOpsCommand()};
   cl::HideUnrelatedOptions(Command::getCategory());
   for (const auto &command : commands)
     cl::HideUnrelatedOptions(Command::getCategory(), command->self);
