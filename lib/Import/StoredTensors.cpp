@@ -77,6 +77,21 @@ static Error readTensor(ZipFolder &folder, StringRef name,
   return receive({name, element->name, record.layout.shape, bytes});
 }
 
+Expected<bool> quipc::holdsStoredTensors(StringRef path) {
+  Expected<ZipFolder> folder = ZipFolder::open(path);
+  if (!folder)
+    return folder.takeError();
+  if (!folder->contains("data/weights/model_weights_config.json"))
+    return false;
+  Expected<Payloads> payloads = readPayloads(*folder);
+  if (!payloads)
+    return payloads.takeError();
+  return llvm::none_of(
+      llvm::make_second_range(*payloads), [](const Payload &payload) {
+        return payload.record && payload.record->device == "meta";
+      });
+}
+
 Error quipc::readStoredTensors(StringRef path, StoredTensorReceiver receive) {
   Expected<Archive> archive = readArchive(path);
   if (!archive)

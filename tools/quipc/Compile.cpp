@@ -57,9 +57,10 @@ struct CompileCommand : Command {
   Option<Precision> precision{
       this, "precision",
       "For an archive that does not say; bf16 for a GPU, else fp32",
-      cl::values(
-          clEnumValN(Precision::Fp32, "fp32", "The model's own types"),
-          clEnumValN(Precision::Bf16, "bf16", "As under CUDA autocast"))};
+      cl::values(clEnumValN(Precision::Fp32, "fp32", "The model's own types"),
+                 clEnumValN(Precision::Bf16, "bf16", "As under CUDA autocast"),
+                 clEnumValN(Precision::Fp16, "fp16",
+                            "Likewise, with a dynamic loss scale"))};
   Option<Optimizer> optimizer{
       this, "optimizer", "For an archive that names none",
       cl::init(Optimizer::AdamW),

@@ -23,6 +23,10 @@ struct StoredTensor {
 using StoredTensorReceiver =
     llvm::function_ref<llvm::Error(const StoredTensor &)>;
 
+/// False for an archive of graphs alone, or one from the meta device. Reads no
+/// graph.
+llvm::Expected<bool> holdsStoredTensors(llvm::StringRef path);
+
 /// Hands over each parameter, buffer and constant that has elements, one at a
 /// time and tied ones once. Fails for one without values; opens no pickle.
 llvm::Error readStoredTensors(llvm::StringRef path,
