@@ -180,6 +180,7 @@ def sharded(damage):
         (with_params(resid_scale_override="3"), "resid_scale_override in quip_params must be a number"),
         (with_params(rescale_WH=True), "scaleWH is missing"),
         (with_config(model_type="qwen2"), "not for qwen2"),
+        (with_config(rope_theta=float("nan")), "rope_theta must be a positive number"),
         (with_config(attention_bias=True), "no bias"),
         (with_config(intermediate_size=96), "a multiple of 64 inputs"),
         (with_config(intermediate_size=704), "no Hadamard transform of size 1408"),

@@ -54,8 +54,8 @@ def decode(
 ) -> torch.Tensor:
     packed, scales, *nested = parts
     if nested:
-        (nested_scales, nested_levels), (_, nested_size, offset) = nested, numbers
-        scales = _scale_blocks(nested_levels[scales.long()], nested_scales, int(nested_size)).add_(offset)
+        nested_scales, nested_levels, offset = nested
+        scales = _scale_blocks(nested_levels[scales.long()], nested_scales, int(numbers[1])).add_(offset)
     values = _pairs(packed.device).index_select(0, packed.flatten().int())
     return _scale_blocks(values, scales, int(numbers[0]))[: rows * columns].view(rows, columns).to(dtype)
 

@@ -58,16 +58,17 @@ def blank(rows: int, columns: int, numbers: list[float]) -> EncodedMatrix:
     with torch.device("meta"):
         parts = [torch.empty((rows * columns + 1) // 2, 1, dtype=torch.uint8), torch.empty(blocks, dtype=torch.float32)]
         if len(numbers) > 1:
-            nested = [torch.empty(size, dtype=torch.float32) for size in (math.ceil(blocks / numbers[1]), 256)]
+            nested = [torch.empty(size, dtype=torch.float32) for size in (math.ceil(blocks / numbers[1]), 256, 1)]
             parts[1:] = [parts[1].byte(), *nested]
     return EncodedMatrix(parts, "nf4", rows, columns, numbers)
 
 
 def default_numbers(nested: bool) -> list[float]:
-    return [nf4.BLOCK_SIZE, _NESTED_BLOCK_SIZE, 0.0] if nested else [nf4.BLOCK_SIZE]
+    return [nf4.BLOCK_SIZE, _NESTED_BLOCK_SIZE] if nested else [nf4.BLOCK_SIZE]
 
 
-def _read_numbers(name: str, stored: torch.Tensor, shape: list[int]) -> list[float]:
+def _read_state(name: str, stored: torch.Tensor, shape: list[int]) -> list[float]:
+    """The block size, and with double quantization the nested block size and the offset."""
     try:
         state = json.loads(bytes(stored.tolist()))
         keys = ("blocksize", "nested_blocksize", "nested_offset") if "nested_offset" in state else ("blocksize",)
@@ -89,7 +90,8 @@ def read(path: str, tensors: dict[str, torch.Tensor], rows: int, columns: int) -
             raise Error(f"{path}.{name} is missing")
         return tensors[name]
 
-    matrix = blank(rows, columns, _read_numbers(f"{path}.{_STATE}", take(_STATE), [rows, columns]))
+    numbers = _read_state(f"{path}.{_STATE}", take(_STATE), [rows, columns])
+    matrix = blank(rows, columns, numbers[:2])
     if take(_LEVELS).tolist() != list(nf4.LEVELS):
         raise Error(f"{path}.{_LEVELS} does not hold NF4's levels")
     for index, (name, expected) in enumerate(zip(_PARTS, matrix.parts, strict=False)):
@@ -103,6 +105,8 @@ def read(path: str, tensors: dict[str, torch.Tensor], rows: int, columns: int) -
         if part.is_floating_point() and not part.isfinite().all():
             raise Error(f"{path}.{name} is not finite")
         matrix.parts[index] = part.view(expected.shape)
+    if offset := numbers[2:]:
+        matrix.parts[-1] = matrix.parts[-2].new_tensor(offset)
     return matrix
 
 
@@ -111,7 +115,11 @@ def write(matrix: EncodedMatrix, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     shape = [matrix.rows, matrix.columns]
     state = {"quant_type": "nf4", "blocksize": int(block_size), "dtype": _spell(dtype), "shape": shape}
     if nested:
-        state |= {"nested_blocksize": int(nested[0]), "nested_dtype": "float32", "nested_offset": nested[1]}
+        state |= {
+            "nested_blocksize": int(nested[0]),
+            "nested_dtype": "float32",
+            "nested_offset": matrix.parts[-1].item(),
+        }
     return dict(zip(_PARTS, matrix.parts, strict=False)) | {
         _LEVELS: nf4.levels(torch.device("cpu")),
         _STATE: torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8, device="cpu"),

@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from quipc._quant.ops import EncodedMatrix
 from quipc._tensors import map_tensors
 
-# The buffers, in the codec's order. Only double quantization has the last two.
-PARTS = ("packed", "absmax", "nested_absmax", "nested_quant_map")
+# The buffers, in the codec's order. Only double quantization has the last three.
+PARTS = ("packed", "absmax", "nested_absmax", "nested_quant_map", "nested_offset")
 _METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "is_floating_point"}
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 

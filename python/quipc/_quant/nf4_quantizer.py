@@ -122,7 +122,7 @@ class NF4Quantizer(HfQuantizer):  # type: ignore[misc]
     def _describe(self, model: Any) -> None:
         """Brings the configuration in line with the layers, of which merging makes some dense."""
         if not (encoded := [layer for layer in model.modules() if isinstance(layer, NF4Layer)]):
-            self.remove_quantization_config(model)
+            vars(model.config).pop("quantization_config", None)
             return
         dense = [path for path, layer in model.named_modules() if type(layer) in ENCODED_CLASSES]
         nested = len(encoded[0].encoding.numbers) > 1

@@ -1,6 +1,7 @@
 """transformers' Llama and Mistral, with QuIP#'s fused and quantized projections in place of their own."""
 
 import copy
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -120,6 +121,8 @@ def skeleton(
     """The model on the meta device; by default in fp32, with an fp16 embedding."""
     if config.model_type not in _FAMILIES:
         raise Error(f"QuIP# is supported for {' and '.join(_FAMILIES)} models, not for {config.model_type}")
+    if not isinstance(theta := config.rope_parameters["rope_theta"], int | float) or not 0 < theta < math.inf:
+        raise Error(f"rope_theta must be a positive number, not {theta!r}")
     config = copy.deepcopy(config)
     config.tie_word_embeddings = False  # the head trains, and the embedding does not
     config.quip_params = getattr(config, "quip_params", None) or scheme.to_params()
