@@ -119,7 +119,8 @@ def resident_growth():
         thread.join()
 
 
-def test_the_host_never_holds_the_checkpoint(device, tmp_path):
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_the_host_never_holds_the_checkpoint(device, tmp_path, quantize):
     on_gpu = device == "cuda"
     width = 2048 if on_gpu else 512
 
@@ -130,8 +131,8 @@ def test_the_host_never_holds_the_checkpoint(device, tmp_path):
         return sum(parameter.nbytes for parameter in model.parameters())
 
     def load(name):
-        model = quipc.load_model(tmp_path / name, device=device, dtype=torch.bfloat16)
-        if on_gpu:
+        model = quipc.load_model(tmp_path / name, device=device, dtype=torch.bfloat16, quantize=quantize)
+        if on_gpu and not quantize:
             eager.compile_step(model, tiny.lm_loss, tiny.tokens(), device, precision="bf16")
         return model
 
@@ -140,5 +141,5 @@ def test_the_host_never_holds_the_checkpoint(device, tmp_path):
     stored = save("large", 16)
     with resident_growth() as growth:
         model = load("large")
-    held = 0 if on_gpu else sum(parameter.nbytes for parameter in model.parameters())
+    held = 0 if on_gpu else sum(tensor.nbytes for tensor in model.state_dict().values())
     assert held / 2 <= max(growth) < held + stored / 6

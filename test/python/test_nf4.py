@@ -22,7 +22,7 @@ STATE = f"{UP}.weight.quant_state.bitsandbytes__nf4"
 
 
 @pytest.fixture
-def bnb(monkeypatch):
+def bnb():
     with torch.compiler.set_stance("force_eager"):  # it compiles some of its CPU kernels otherwise
         yield pytest.importorskip("bitsandbytes").functional
 
@@ -59,8 +59,8 @@ def decoded_weights(model):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("shape", "block_size"), [((256, 320), 64), ((33, 47), 64), ((40, 96), 128)])
-def test_the_codec_equals_bitsandbytes(device, bnb, monkeypatch, dtype, shape, block_size):
-    monkeypatch.setattr(nf4, "_QUANTIZED_AT_ONCE", 1024)
+def test_the_codec_equals_bitsandbytes(device, bnb, dtype, shape, block_size):
+
     weight = torch.randn(shape).index_fill(0, torch.arange(4), 0).to(dtype)
     packed, state = bnb.quantize_4bit(weight, quant_type="nf4")
     eager.assert_identical(dict(enumerate(nf4.quantize(weight.to(device)))), {0: packed, 1: state.absmax})
@@ -127,6 +127,14 @@ def test_peft_adapts_saves_and_merges(device, tmp_path, build, safe_merge):
     assert "quantization_config" not in read_config(tmp_path / "merged")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(device)
     eager.assert_close(merged(**batch).logits, expected)
+
+
+def test_an_adapter_means_the_same_on_bitsandbytes_layers(device, bnb, tmp_path):
+    model, tokens = tiny.lora(load_nf4(tmp_path, device, tiny.llama(intermediate_size=128))), tiny.tokens()["input_ids"]
+    model.save_pretrained(tmp_path / "adapter")
+    theirs = peft.PeftModel.from_pretrained(load_with_bitsandbytes(tmp_path), tmp_path / "adapter", torch_device="cpu")
+    # In training mode it multiplies in fp32 on any CPU.
+    eager.assert_close(model(tokens.to(device)).logits, theirs.train()(tokens).logits)
 
 
 def test_layers_without_an_adapter_stay_quantized(device, tmp_path):

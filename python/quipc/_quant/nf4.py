@@ -1,6 +1,7 @@
 """The NF4 codec, laid out as bitsandbytes stores it: a weight is one of 16 levels times the scale of its block."""
 
 import functools
+import math
 
 import torch
 
@@ -25,7 +26,7 @@ LEVELS = (
 )
 BLOCK_SIZE = 64
 # Bounds the memory that quantizing takes.
-_QUANTIZED_AT_ONCE = 1 << 22
+_QUANTIZED_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}
 
 
 def levels(device: torch.device) -> torch.Tensor:
@@ -63,11 +64,15 @@ def decode(
 def quantize(weight: torch.Tensor) -> list[torch.Tensor]:
     """The parts that hold each weight as its nearest level, in blocks of `BLOCK_SIZE`."""
     table = levels(weight.device)
-    midpoints, packed, scales = (table[:-1] + table[1:]) / 2, [], []
-    for piece in weight.detach().flatten().split(_QUANTIZED_AT_ONCE):
+    midpoints, values = (table[:-1] + table[1:]) / 2, weight.detach().flatten()
+    packed = values.new_empty((len(values) + 1) // 2, 1, dtype=torch.uint8)
+    scales = values.new_empty(math.ceil(len(values) / BLOCK_SIZE), dtype=torch.float32)
+    step = _QUANTIZED_AT_ONCE[weight.device.type]
+    pieces = zip(values.split(step), packed.split(step // 2), scales.split(step // BLOCK_SIZE), strict=True)
+    for piece, its_bytes, its_scales in pieces:
         blocks = _in_blocks(piece.float(), BLOCK_SIZE)
-        scales.append(blocks.abs().amax(dim=1))
-        ratios = blocks * scales[-1].clamp(min=torch.finfo(torch.float32).tiny).reciprocal()[:, None]
-        codes = torch.bucketize(ratios, midpoints, out_int32=True).byte().view(-1, 2)
-        packed.append((codes[:, :1] << 4 | codes[:, 1:])[: (len(piece) + 1) // 2])
-    return [torch.cat(packed), torch.cat(scales)]
+        its_scales.copy_(blocks.abs().amax(dim=1))
+        ratios = blocks * its_scales.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()[:, None]
+        codes = torch.bucketize(ratios, midpoints, out_int32=True).view(-1, 2)[: len(its_bytes)]
+        its_bytes.copy_(codes[:, :1] << 4 | codes[:, 1:])
+    return [packed, scales]

@@ -102,14 +102,14 @@ class NF4Layer(nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """The scales move with the layer, but stay fp32 whatever type it is given."""
         before: dict[str, Any] = dict(self._buffers)
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name, part in before.items():
             if (after := getattr(self, name)).dtype != part.dtype:
                 self._buffers[name] = part.to(after.device)
         return self
 
 
-class NF4Linear(NF4Layer, nn.Linear):  # type: ignore[misc]
+class NF4Linear(NF4Layer, nn.Linear):  # type: ignore[override]
     dense_class = nn.Linear
 
 

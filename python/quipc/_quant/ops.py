@@ -57,7 +57,7 @@ def _decode_result(
 def product_dtype(x: torch.Tensor) -> torch.dtype:
     """The type in which a `Linear` would multiply x, and return it."""
     kind = x.device.type
-    if x.dtype != torch.float64 and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return x.dtype
 

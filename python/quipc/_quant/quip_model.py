@@ -83,8 +83,14 @@ class NarrowEmbedding(nn.Embedding):
         return super().forward(input).to(self.row_type.dtype)
 
 
-class _SavedAsQuip(nn.Module):
+class _QuipModel(nn.Module):
     origin: quip_save.Origin
+    lm_head: nn.Linear
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the activations; transformers would give the embedding's."""
+        return self.lm_head.weight.dtype
 
     def save_pretrained(
         self,
@@ -104,11 +110,11 @@ class _SavedAsQuip(nn.Module):
             raise Error(f"cannot save to {save_directory}: {error}") from error
 
 
-class QuipLlamaForCausalLM(_SavedAsQuip, LlamaForCausalLM):  # type: ignore[misc]
+class QuipLlamaForCausalLM(_QuipModel, LlamaForCausalLM):  # type: ignore[misc]
     pass
 
 
-class QuipMistralForCausalLM(_SavedAsQuip, MistralForCausalLM):  # type: ignore[misc]
+class QuipMistralForCausalLM(_QuipModel, MistralForCausalLM):  # type: ignore[misc]
     pass
 
 
@@ -127,7 +133,7 @@ def skeleton(
     config.tie_word_embeddings = False  # the head trains, and the embedding does not
     config.quip_params = getattr(config, "quip_params", None) or scheme.to_params()
     with torch.device("meta"):
-        model = _FAMILIES[config.model_type](config)
+        model: Any = _FAMILIES[config.model_type](config)
         model.model.embed_tokens = NarrowEmbedding(model.model.embed_tokens)
         for layer in model.model.layers:
             layer.self_attn, layer.mlp = FusedAttention(layer.self_attn, scheme), FusedMLP(layer.mlp, scheme)
