@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
+include(cmake/Defaults.cmake)
 project(quipc VERSION 0.1.0 LANGUAGES C CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -10,13 +11,13 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_INSTALL_RPATH $ORIGIN/../lib)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -ffunction-sections -fdata-sections)
 add_link_options(LINKER:--gc-sections)
 
 option(QUIPC_BUILD_COMPILER "Build the compiler, which needs MLIR 22" ON)
 option(QUIPC_BUILD_RUNTIME "Build the runtime and its back ends" ON)
-set(QUIPC_SITE_PACKAGES "" CACHE PATH
-    "The Python site-packages folder that holds NVIDIA's and OpenBLAS's wheels")
 
 include_directories(include)
 include_directories(SYSTEM ${PROJECT_BINARY_DIR}/include)
@@ -31,4 +32,8 @@ if(QUIPC_BUILD_COMPILER)
   add_subdirectory(lib)
   add_subdirectory(tools)
   configure_file(test/lit.site.cfg.py.in test/lit.site.cfg.py @ONLY)
+endif()
+
+if(SKBUILD)
+  install(SCRIPT cmake/FinishWheel.cmake)
 endif()
