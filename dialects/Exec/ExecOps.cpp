@@ -1,6 +1,6 @@
 //===- ExecOps.cpp - The qexec dialect ------------------------------------===//
 
-#include "dialects/Exec/ExecOps.h"
+#include "dialects/Exec/QuantOps.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -18,12 +18,16 @@ using namespace quipc::qexec;
 #define GET_OP_CLASSES
 #include "dialects/Exec/ExecOps.cpp.inc"
 
+#define GET_OP_CLASSES
+#include "dialects/Exec/QuantOps.cpp.inc"
+
 void ExecDialect::initialize() {
   addTypes<BufferType, TokenType>();
   addOperations<
 #define GET_OP_LIST
 #include "dialects/Exec/ExecOps.cpp.inc"
       >();
+  addOperations<DecodeOp, HadamardOp>();
 }
 
 SmallVector<Access> qexec::getAccesses(Operation *command) {

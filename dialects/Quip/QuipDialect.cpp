@@ -1,6 +1,6 @@
 //===- QuipDialect.cpp - Registration and syntax of the quip dialect ------===//
 
-#include "dialects/Quip/QuipOps.h"
+#include "dialects/Quip/QuantOps.h"
 
 using namespace mlir;
 using namespace quipc::quip;
@@ -43,6 +43,7 @@ void QuipDialect::initialize() {
 #define GET_OP_LIST
 #include "dialects/Quip/QuipOps.cpp.inc"
       >();
+  addOperations<DecodeOp, HadamardOp>();
 }
 
 void StateOp::build(OpBuilder &builder, OperationState &state, StringRef name,

@@ -4,6 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "HadamardPlan.h"
 #include "KernelPrinter.h"
 
 using namespace mlir;
@@ -18,26 +19,14 @@ class CpuEmitter : KernelPrinter {
 public:
   explicit CpuEmitter(KernelOp kernel)
       : KernelPrinter(kernel),
-        tileColumns(rowReductions.empty() ? std::min(columns, kTileColumns)
-                                          : columns),
+        tileColumns(rowReductions.empty() && transforms.empty()
+                        ? std::min(columns, kTileColumns)
+                        : columns),
         tiles(llvm::divideCeilSigned(columns, tileColumns)) {}
 
   FailureOr<KernelSource> emit() {
-    nest(formatv("extern \"C\" void {0}(void *const *operands, long first, "
-                 "long last)",
-                 kernel.getName()),
-         [&] {
-           printIndexTypes();
-           for (auto [number, memref] : llvm::enumerate(kernel.getMemrefs()))
-             line("{0} = static_cast<{1} *>(operands[{2}]);",
-                  getDeclaration(memref), getMemoryType(memref), number);
-           nest("for (Index block = first; block < Index(last); ++block)",
-                [&] { printBlock(); });
-         });
-    if (hasFailed)
-      return failure();
-    return KernelSource{text, rows / chunk * tiles,
-                        std::min<int64_t>(chunk * tileColumns, INT32_MAX)};
+    return printCpuKernel(rows / chunk * tiles, chunk * tileColumns,
+                          [&] { printBlock(); });
   }
 
 private:
@@ -57,6 +46,12 @@ private:
          tileColumns);
     line("const Index end = Min::of<Index>(begin + {0}, {1});", tileColumns,
          columns);
+    for (HadamardOp op : transforms) {
+      line("static const u32 {0}Signs[] = {1};", getName(op),
+           HadamardPlan(op).printSigns());
+      line("{0} {1}Row[{2}];", getRegisterType(op.getType()), getName(op),
+           2 * columns);
+    }
     for (ReduceOp op : columnReductions) {
       line("{0} {1}Totals[{2}];", getTotalType(op), getName(op), tileColumns);
       forEachColumn([&] {
@@ -100,11 +95,18 @@ private:
         line("{0}{1} = {2}::of<{3}>({0}{1}, {4});", getName(op),
              op.getLevel() == Level::Row ? "Total" : "Totals[column - begin]",
              getCombiner(op), getTotalType(op), getName(op.getInput()));
+      for (HadamardOp op : sweep.transforms)
+        line("{0}Row[{1} + column] = {2};", getName(op), columns,
+             getName(op.getInput()));
       printStores(sweep.stores, formatv("row * {0} + column", columns).str());
       for (AccumulateOp op : sweep.accumulations)
         line("{0}[{1}] += {2};", getName(op.getMemref()),
              printPosition(getPosition(op)), getName(op.getValue()));
     });
+    for (HadamardOp op : sweep.transforms)
+      line("transformRow<{0}, {1}, {2}>({3}Row, {3}Signs, {4:e17});", columns,
+           HadamardPlan(op).pieces, getRegisterType(op.getType()), getName(op),
+           1 / std::sqrt(columns));
     for (ReduceOp op : sweep.reductions)
       if (op.getLevel() == Level::Row)
         defineAs(op, getName(op) + "Total");

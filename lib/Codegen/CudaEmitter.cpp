@@ -1,8 +1,9 @@
 //===- CudaEmitter.cpp - Kernels as CUDA ----------------------------------===//
 
 #include "CudaTiling.h"
+#include "HadamardPlan.h"
 #include "KernelPrinter.h"
-#include "llvm/ADT/StringExtras.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -25,22 +26,12 @@ public:
   }
 
   FailureOr<KernelSource> emit() {
-    int64_t threads = tiling.width * tiling.height;
-    SmallVector<std::string> parameters, sizes;
-    for (Value memref : kernel.getMemrefs()) {
-      parameters.push_back(getDeclaration(memref));
-      sizes.push_back(
-          formatv("{0}[{1}]", getMemoryType(memref),
-                  cast<MemRefType>(memref.getType()).getNumElements()));
-    }
-    line("// <<<{0}, {1}>>>({2})", tiling.blocks, threads,
-         llvm::join(sizes, ", "));
-    nest(formatv("extern \"C\" __global__ void __launch_bounds__({0}) {1}({2})",
-                 threads, kernel.getName(), llvm::join(parameters, ", ")),
-         [&] { printBody(); });
-    if (hasFailed)
-      return failure();
-    return KernelSource{text, tiling.blocks, threads};
+    int64_t sharedBytes = 0;
+    for (HadamardOp op : transforms)
+      sharedBytes += getPlan(op).getSharedBytes();
+    return printCudaKernel(
+        {"", tiling.blocks, tiling.width * tiling.height, sharedBytes},
+        tiling.blocksAtOnce, [&] { printBody(); });
   }
 
 private:
@@ -63,7 +54,9 @@ private:
             !columnReductions.empty(),
             !accumulations.empty(),
             llvm::any_of(accumulations,
-                         [](AccumulateOp op) { return op.getOrdered(); })};
+                         [](AccumulateOp op) { return op.getOrdered(); }),
+            !transforms.empty(),
+            llvm::any_of(transforms, HadamardPlan::usesTensorCores)};
   }
 
   //===--------------------------------------------------------------------===//
@@ -98,6 +91,8 @@ private:
     });
     if (auto reduce = dyn_cast<ReduceOp>(op)) {
       varies = reduce.getLevel() == Level::Column;
+    } else if (isa<HadamardOp>(op)) {
+      varies = true;
     } else if (auto below = dyn_cast<BelowOp>(op)) {
       Stride stride = getStride(below);
       varies =
@@ -122,7 +117,7 @@ private:
   //===--------------------------------------------------------------------===//
 
   void printBody() {
-    printIndexTypes();
+    declareTransforms();
     int64_t scratch =
         !columnReductions.empty() && tiling.height > 1
             ? tiling.lanes * tiling.height * tiling.width
@@ -171,7 +166,10 @@ private:
   /// Runs `body` for each of this thread's vectors, with `column` at its start.
   void forEachVector(StringRef condition, function_ref<void()> body) {
     line("#pragma unroll{0}",
-         tiling.keepsRow || !columnReductions.empty() ? "" : " 4");
+         tiling.keepsRow || !columnReductions.empty() ||
+                 (!transforms.empty() && tiling.steps <= 16)
+             ? ""
+             : " 4");
     nest(formatv("for (int step = 0; step < {0}; ++step)", tiling.steps), [&] {
       line("const Index first = tile * {0} + (step * {1} + x) * {2}, column = "
            "first;",
@@ -200,6 +198,9 @@ private:
         line("{0} {1}Total = {2};", getRegisterType(op.getType()), getName(op),
              getIdentity(op));
       forEachVector("hasRow", [&] { printSweep(sweep); });
+      for (HadamardOp op : sweep.transforms)
+        line("{0}Row.run({0}Signs, {1:e17});", getName(op),
+             1 / std::sqrt(columns));
       for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
         defineAs(op, formatv("reduceRow<{0}, {1}>({2}Total, scratch)",
                              getCombiner(op), tiling.width, getName(op))
@@ -226,12 +227,16 @@ private:
     for (const Sweep &sweep : sweeps)
       needs.append(sweep.needs);
     for (Value load : findVectorLoads(needs)) {
-      if (sweepsNeeded.lookup(load) != 0)
+      // What all rows share is in the cache, and a transform needs the
+      // registers.
+      if (sweepsNeeded.lookup(load) != 0 ||
+          (!transforms.empty() &&
+           !llvm::is_contained(load.getDefiningOp<LoadOp>().getIndices(),
+                               kernel.getRow())))
         continue;
       kept.push_back(load);
-      line("{0} {1}Kept[{2}];",
-           getVectorType(load.getDefiningOp<LoadOp>().getMemref()),
-           getName(load), tiling.steps);
+      line("{0} {1}Kept[{2}];", getVectorType(load.getType()), getName(load),
+           tiling.steps);
     }
     forEachVector("hasRow", [&] {
       define(kept, [&](Value value) { return !variesByLane.contains(value); });
@@ -242,7 +247,11 @@ private:
   }
 
   void printSweep(const Sweep &sweep) {
-    printVectorOps(sweep.needs, sweep.stores, "row", [&] {
+    SmallVector<Output> outputs = getOutputs(sweep.stores, "row");
+    for (HadamardOp op : sweep.transforms)
+      outputs.push_back({op.getInput(), getPlan(op).element,
+                         getName(op) + "Row.input(first)"});
+    printVectorOps(sweep.needs, outputs, [&] {
       defineAll(sweep.needs);
       for (ReduceOp op : sweep.reductions)
         line("{0}{1} = {2}::of({0}{1}, {3});", getName(op),
@@ -272,11 +281,12 @@ private:
              getCombiner(op), tiling.width, tiling.height, getName(op));
     });
     forEachVector("y == 0", [&] {
-      printVectorOps(getValues(columnStores), columnStores, "band", [&] {
-        for (ReduceOp op : columnReductions)
-          defineAs(op, getName(op) + "Totals[step][lane]");
-        defineAll(getValues(columnStores));
-      });
+      printVectorOps(getValues(columnStores), getOutputs(columnStores, "band"),
+                     [&] {
+                       for (ReduceOp op : columnReductions)
+                         defineAs(op, getName(op) + "Totals[step][lane]");
+                       defineAll(getValues(columnStores));
+                     });
     });
   }
 
@@ -284,8 +294,8 @@ private:
   // Vectors
   //===--------------------------------------------------------------------===//
 
-  std::string getVectorType(Value memref) const {
-    return formatv("Vector<{0}, {1}>", getMemoryType(memref), tiling.lanes);
+  std::string getVectorType(Type element) const {
+    return formatv("Vector<{0}, {1}>", getMemoryType(element), tiling.lanes);
   }
 
   SmallVector<Value> findVectorLoads(ArrayRef<Value> roots) const {
@@ -309,36 +319,97 @@ private:
       line("{0}", load);
   }
 
+  /// A value for each lane, and where the vector of them goes.
+  struct Output {
+    Value value;
+    Type element;
+    std::string address;
+  };
+
+  SmallVector<Output> getOutputs(ArrayRef<StoreOp> stores,
+                                 StringRef major) const {
+    return llvm::map_to_vector(stores, [&](StoreOp op) {
+      return Output{op.getValue(), op.getValue().getType(),
+                    formatv("{0} + ({1} * {2} + first)",
+                            getName(op.getMemref()), major, columns)};
+    });
+  }
+
+  /// A vector's store rounds two lanes with one instruction.
+  static Value getUnrounded(const Output &output) {
+    auto rounding = output.value.getDefiningOp<arith::TruncFOp>();
+    return rounding && rounding.getType() == output.element ? rounding.getIn()
+                                                            : output.value;
+  }
+
   /// Loads the vectors that `needs` reads, runs `printLane`, and stores
   /// vectors.
-  void printVectorOps(ArrayRef<Value> needs, ArrayRef<StoreOp> stores,
-                      StringRef major, function_ref<void()> printLane) {
+  void printVectorOps(ArrayRef<Value> needs, ArrayRef<Output> outputs,
+                      function_ref<void()> printLane) {
     define(needs, [&](Value value) { return !variesByLane.contains(value); });
     for (Value load : findVectorLoads(needs)) {
-      line("{0} {1}Vector;",
-           getVectorType(load.getDefiningOp<LoadOp>().getMemref()),
-           getName(load));
+      line("{0} {1}Vector;", getVectorType(load.getType()), getName(load));
       printVectorLoad(load, getName(load) + "Vector");
     }
-    for (StoreOp store : stores)
-      line("{0} {1}Vector;", getVectorType(store.getMemref()),
-           getName(store.getMemref()));
+    for (Operation *needed : findNeeded(needs)) {
+      auto op = dyn_cast<HadamardOp>(needed);
+      if (!op)
+        continue;
+      line("{0} {1}Vector;", getVectorType(getPlan(op).element), getName(op));
+      line("load({0}Vector, {0}Row.output(first));", getName(op));
+    }
+    for (auto [number, output] : llvm::enumerate(outputs))
+      line("{0} output{1}[{2}];", getRegisterType(output.element), number,
+           tiling.lanes);
     forEachLane([&] {
       printLane();
-      for (StoreOp store : stores)
-        line("pack({0}Vector.lanes[lane], {1});", getName(store.getMemref()),
-             getName(store.getValue()));
+      for (auto [number, output] : llvm::enumerate(outputs))
+        line("output{0}[lane] = {1};", number, getName(getUnrounded(output)));
     });
-    for (StoreOp store : stores)
-      line("store({0} + ({1} * {2} + first), {0}Vector);",
-           getName(store.getMemref()), major, columns);
+    for (auto [number, output] : llvm::enumerate(outputs))
+      line("store({0}, output{1});", output.address, number);
   }
 
   std::string printLoad(LoadOp op) override {
     if (!vectorLoads.contains(op))
       return KernelPrinter::printLoad(op);
-    return formatv("unpack({0}{1}.lanes[lane])", getName(op),
+    return formatv("{0}{1}[lane]", getName(op),
                    keptLoads.contains(op) ? "Kept[step]" : "Vector");
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Hadamard transforms
+  //===--------------------------------------------------------------------===//
+
+  HadamardPlan getPlan(HadamardOp op) const {
+    return {op, tiling.width, columnReductions.empty() ? 48 : 24};
+  }
+
+  void declareTransforms() {
+    int64_t offset = 0;
+    for (HadamardOp op : transforms) {
+      HadamardPlan plan = getPlan(op);
+      line("static const u32 {0}Signs[] = {1};", getName(op),
+           plan.printSigns());
+      line("const {0} {1}Row(sharedMemory + {2});",
+           plan.tall ? formatv("TiledHadamard<{0}, {1}, {2}, {3}, {4}, {5}>",
+                               getMemoryType(plan.element), columns, plan.piece,
+                               tiling.width, plan.tall, plan.wide)
+                           .str()
+                     : formatv("PlainHadamard<{0}, {1}, {2}, {3}>",
+                               getMemoryType(plan.element), columns,
+                               plan.pieces, tiling.width)
+                           .str(),
+           getName(op), offset);
+      offset += plan.getSharedBytes();
+    }
+  }
+
+  std::string printTransformed(HadamardOp op) override {
+    std::string element = getName(op) + "Vector[lane]";
+    return getPlan(op).element == op.getType()
+               ? element
+               : printRounding(element, op.getType());
   }
 
   CudaTiling tiling;

@@ -1,8 +1,68 @@
 // Vectors and reductions for a block of Height x Width threads.
 
+// A kernel may be launched while those before it still run.
+QUIP_FUNCTION void awaitProducers() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+QUIP_FUNCTION u32 roundPair(bf16, float low, float high) {
+#ifdef __CUDA_ARCH__
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+  return bits;
+#else
+  return bitsOfFloat(roundToBf16(low)) >> 16 | bitsOfFloat(roundToBf16(high));
+#endif
+}
+
+QUIP_FUNCTION u32 roundPair(f16, float low, float high) {
+#ifdef __CUDA_ARCH__
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+  return bits;
+#else
+  f16 halves[2];
+  pack(halves[0], low);
+  pack(halves[1], high);
+  return halves[0].bits | u32(halves[1].bits) << 16;
+#endif
+}
+
+template <typename T> constexpr bool kIsHalf = false;
+template <> constexpr bool kIsHalf<bf16> = true;
+template <> constexpr bool kIsHalf<f16> = true;
+
+QUIP_FUNCTION float unpack(bf16, u32 pair, bool high) { return floatOfBits(high ? pair & 0xffff0000 : pair << 16); }
+QUIP_FUNCTION float unpack(f16, u32 pair, bool high) { return unpack(f16{(unsigned short)(high ? pair >> 16 : pair)}); }
+
 // Adjacent elements, which move 16 bytes at a time.
-template <typename T, int Lanes> struct alignas(sizeof(T) * Lanes < 16 ? sizeof(T) * Lanes : 16) Vector {
+template <typename T, int Lanes, bool InPairs = kIsHalf<T> && (Lanes > 1)>
+struct alignas(sizeof(T) * Lanes < 16 ? sizeof(T) * Lanes : 16) Vector {
   T lanes[Lanes];
+
+  QUIP_FUNCTION auto operator[](int lane) const { return unpack(lanes[lane]); }
+  template <typename U> QUIP_FUNCTION void round(const U (&values)[Lanes]) {
+    if constexpr (kIsHalf<T>) {
+      lanes[0].bits = roundPair(T(), values[0], 0);
+    } else {
+#pragma unroll
+      for (int lane = 0; lane < Lanes; ++lane)
+        lanes[lane] = values[lane];
+    }
+  }
+};
+
+template <typename T, int Lanes> struct alignas(2 * Lanes) Vector<T, Lanes, true> {
+  u32 pairs[Lanes / 2];
+
+  QUIP_FUNCTION float operator[](int lane) const { return unpack(T(), pairs[lane / 2], lane % 2); }
+  QUIP_FUNCTION void round(const float (&values)[Lanes]) {
+#pragma unroll
+    for (int pair = 0; pair < Lanes / 2; ++pair)
+      pairs[pair] = roundPair(T(), values[2 * pair], values[2 * pair + 1]);
+  }
 };
 
 template <typename T, int Lanes> QUIP_FUNCTION void load(Vector<T, Lanes> &vector, const T *address) {
@@ -11,6 +71,12 @@ template <typename T, int Lanes> QUIP_FUNCTION void load(Vector<T, Lanes> &vecto
 
 template <typename T, int Lanes> QUIP_FUNCTION void store(T *address, const Vector<T, Lanes> &vector) {
   *reinterpret_cast<Vector<T, Lanes> *>(address) = vector;
+}
+
+template <typename T, typename U, int Lanes> QUIP_FUNCTION void store(T *address, const U (&values)[Lanes]) {
+  Vector<T, Lanes> vector;
+  vector.round(values);
+  store(address, vector);
 }
 
 // Gives every thread of a row the row's result. Width is a power of two up to 32,

@@ -20,11 +20,21 @@ static int64_t roundUpToPowerOfTwo(int64_t number) {
 CudaTiling::CudaTiling(const KernelShape &shape) {
   if (!shape.accumulates)
     lanes = std::min(kMostLanes, kVectorBytes / shape.elementBytes);
+  if (shape.usesTensorCores)
+    lanes = kMostLanes;
   while (shape.columns % lanes != 0)
     lanes /= 2;
   int64_t vectors = shape.columns / lanes;
 
-  if (shape.reducesRows) {
+  if (shape.transformsRows) {
+    bool isLong = vectors > (shape.reducesColumns ? 2 : 12) * kThreads;
+    steps = divideCeilSigned(vectors, (isLong ? 2 : 1) * kThreads);
+    width = static_cast<int64_t>(
+        llvm::alignTo(divideCeilSigned(vectors, steps), kWarp));
+    keepsRow = steps * lanes <= kMostKept / 2;
+    // One block loads while another transforms.
+    blocksAtOnce = isLong && !shape.reducesColumns ? 1 : 2;
+  } else if (shape.reducesRows) {
     int64_t mostSteps =
         (shape.reducesColumns ? kMostKept / 2 : kMostKept) / lanes;
     steps = std::min(divideCeilSigned(vectors, kThreads), mostSteps);

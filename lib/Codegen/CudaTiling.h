@@ -14,6 +14,8 @@ struct KernelShape {
   /// columns.
   int64_t elementBytes;
   bool reducesRows, reducesColumns, accumulates, accumulatesInOrder;
+  /// Whether it has Hadamard transforms, and whether some use tensor cores.
+  bool transformsRows, usesTensorCores;
 };
 
 /// A block has `height` x `width` threads, and covers `blockRows` rows of one
@@ -28,6 +30,8 @@ struct CudaTiling {
   /// Ordered accumulation gives each target to one of this many blocks.
   int64_t owners = 1;
   int64_t blocks = 1;
+  /// Registers must be left for this many blocks on a multiprocessor.
+  int64_t blocksAtOnce = 1;
   /// Whether a row is short enough to stay in registers between sweeps.
   bool keepsRow = true;
 };

@@ -1,7 +1,6 @@
 //===- KernelPrinter.cpp - A kernel's scalar code as C++ ------------------===//
 
 #include "KernelPrinter.h"
-#include "lib/Codegen/Preludes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
@@ -10,16 +9,6 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::qexec;
 using llvm::formatv;
-
-std::string quipc::getPrelude(Target target) {
-  return target == Target::Cuda ? std::string(kPrelude) + "\n" + kCudaPrelude
-                                : kPrelude;
-}
-
-FailureOr<KernelSource> quipc::emitKernel(KernelOp kernel, Target target) {
-  return target == Target::Cuda ? emitCudaKernel(kernel)
-                                : emitCpuKernel(kernel);
-}
 
 KernelPrinter::KernelPrinter(KernelOp kernel)
     : kernel(kernel), rows(kernel.getRows()), columns(kernel.getColumns()),
@@ -51,6 +40,12 @@ KernelPrinter::KernelPrinter(KernelOp kernel)
       sweeps[needed++].needs.push_back(reduce.getInput());
       rowReductions.push_back(reduce);
       varies = false;
+    } else if (auto transform = dyn_cast<HadamardOp>(op)) {
+      sweeps.resize(std::max(sweeps.size(), needed + 1));
+      sweeps[needed].transforms.push_back(transform);
+      sweeps[needed++].needs.push_back(transform.getInput());
+      transforms.push_back(transform);
+      varies = true;
     } else if (store || reduce || isa<AccumulateOp>(op)) {
       lastNumber = std::max(lastNumber, needed);
       llvm::append_range(last.needs, op.getOperands());
@@ -82,6 +77,61 @@ KernelPrinter::KernelPrinter(KernelOp kernel)
   sweeps.back().needs.append(last.needs);
 }
 
+FailureOr<KernelSource>
+KernelPrinter::printFunction(const Twine &header, KernelSource launch,
+                             function_ref<void()> body) {
+  SmallVector<std::string> sizes;
+  for (Value memref : kernel.getMemrefs())
+    sizes.push_back(
+        formatv("{0}[{1}]", getMemoryType(getElement(memref)),
+                cast<MemRefType>(memref.getType()).getNumElements()));
+  line("// <<<{0}, {1}, {2}>>>({3})", launch.blocks, launch.threads,
+       launch.sharedBytes, llvm::join(sizes, ", "));
+  nest("extern \"C\" " + header, [&] {
+    int bits = kernel.getWideIndices() ? 64 : 32;
+    line("typedef u{0} Index;", bits);
+    line("typedef i{0} SignedIndex;", bits);
+    body();
+  });
+  if (hasFailed)
+    return failure();
+  launch.text = std::move(text);
+  return launch;
+}
+
+FailureOr<KernelSource>
+KernelPrinter::printCudaKernel(KernelSource launch, int64_t blocksAtOnce,
+                               function_ref<void()> body) {
+  SmallVector<std::string> parameters;
+  for (Value memref : kernel.getMemrefs())
+    parameters.push_back(getDeclaration(memref));
+  std::string bounds = std::to_string(launch.threads);
+  if (blocksAtOnce > 1)
+    bounds += formatv(", {0}", blocksAtOnce);
+  return printFunction(
+      formatv("__global__ void __launch_bounds__({0}) {1}({2})", bounds,
+              kernel.getName(), llvm::join(parameters, ", ")),
+      std::move(launch), [&] {
+        line("awaitProducers();");
+        body();
+      });
+}
+
+FailureOr<KernelSource>
+KernelPrinter::printCpuKernel(int64_t blocks, int64_t elements,
+                              function_ref<void()> body) {
+  return printFunction(
+      formatv("void {0}(void *const *operands, long first, long last)",
+              kernel.getName()),
+      {"", blocks, std::min<int64_t>(elements, INT32_MAX)}, [&] {
+        for (auto [number, memref] : llvm::enumerate(kernel.getMemrefs()))
+          line("{0} = static_cast<{1} *>(operands[{2}]);",
+               getDeclaration(memref), getMemoryType(getElement(memref)),
+               number);
+        nest("for (Index block = first; block < Index(last); ++block)", body);
+      });
+}
+
 void KernelPrinter::nest(const Twine &header, function_ref<void()> body) {
   line("{0} {{", header.str());
   DenseSet<Value> outside = defined;
@@ -101,7 +151,8 @@ KernelPrinter::findNeeded(ArrayRef<Value> roots) const {
         !needed.contains(op.getResult(0)) || defined.contains(op.getResult(0)))
       continue;
     ops.push_back(&op);
-    needed.insert_range(op.getOperands());
+    if (!isa<HadamardOp>(op))
+      needed.insert_range(op.getOperands());
   }
   std::reverse(ops.begin(), ops.end());
   return ops;
@@ -145,10 +196,16 @@ void KernelPrinter::printStores(ArrayRef<StoreOp> stores, StringRef position) {
 // Types and names
 //===----------------------------------------------------------------------===//
 
-void KernelPrinter::printIndexTypes() {
-  int bits = kernel.getWideIndices() ? 64 : 32;
-  line("typedef u{0} Index;", bits);
-  line("typedef i{0} SignedIndex;", bits);
+Type KernelPrinter::getElement(Value memref) {
+  return cast<MemRefType>(memref.getType()).getElementType();
+}
+
+std::string KernelPrinter::printRounding(StringRef expression, Type type) {
+  return formatv("{0}({1})",
+                 type.isBF16()  ? "roundToBf16"
+                 : type.isF16() ? "roundToF16"
+                                : getRegisterType(type),
+                 expression);
 }
 
 std::string KernelPrinter::getName(Value value) const {
@@ -165,17 +222,16 @@ StringRef KernelPrinter::getRegisterType(Type type) {
   return kByLogOfWidth[llvm::Log2_32(type.getIntOrFloatBitWidth())];
 }
 
-StringRef KernelPrinter::getMemoryType(Value memref) {
-  Type element = cast<MemRefType>(memref.getType()).getElementType();
+StringRef KernelPrinter::getMemoryType(Type element) {
   return element.isBF16()  ? "bf16"
          : element.isF16() ? "f16"
                            : getRegisterType(element);
 }
 
-std::string KernelPrinter::getDeclaration(Value memref) {
+std::string KernelPrinter::getDeclaration(Value memref) const {
   bool isInput = llvm::all_of(memref.getUsers(), llvm::IsaPred<LoadOp>);
-  return formatv("{0}{1} *{2}", isInput ? "const " : "", getMemoryType(memref),
-                 getName(memref));
+  return formatv("{0}{1} *{2}", isInput ? "const " : "",
+                 getMemoryType(getElement(memref)), getName(memref));
 }
 
 StringRef KernelPrinter::getCombiner(ReduceOp op) {
@@ -253,6 +309,10 @@ std::string KernelPrinter::printPosition(const IndexExpr &position) const {
   return llvm::join(terms, " + ");
 }
 
+std::string KernelPrinter::printTransformed(HadamardOp op) {
+  return printRounding(getName(op) + "Row[column]", op.getType());
+}
+
 std::string KernelPrinter::printLoad(LoadOp op) {
   std::string element = formatv("unpack({0}[{1}])", getName(op.getMemref()),
                                 printPosition(getPosition(op)));
@@ -263,7 +323,6 @@ std::string KernelPrinter::printLoad(LoadOp op) {
 
 /// A format in which {0}, {1} and {2} are the operands, or empty.
 static std::string getFormat(Operation *op) {
-  Type type = op->getResult(0).getType();
   StringRef name = op->getName().stripDialect();
   if (op->getName().getDialectNamespace() == "math")
     return "math::" + name.str() +
@@ -300,15 +359,17 @@ static std::string getFormat(Operation *op) {
       .Case("select", "{0} ? {1} : {2}")
       .Cases({"extf", "extsi", "trunci", "sitofp", "fptosi"}, "{0}")
       .Case("extui", "(unsigned char){0}")
-      .Case("truncf", type.isBF16()  ? "roundToBf16({0})"
-                      : type.isF16() ? "roundToF16({0})"
-                                     : "{0}")
+
       .Default("");
 }
 
 std::string KernelPrinter::printExpression(Operation *op) {
   if (auto load = dyn_cast<LoadOp>(op))
     return printLoad(load);
+  if (auto transform = dyn_cast<HadamardOp>(op))
+    return printTransformed(transform);
+  if (auto rounding = dyn_cast<arith::TruncFOp>(op))
+    return printRounding(getName(rounding.getIn()), rounding.getType());
   if (auto position = dyn_cast<PositionOp>(op))
     return formatv("SignedIndex({0})", printPosition(getPosition(position)));
   if (auto below = dyn_cast<BelowOp>(op))

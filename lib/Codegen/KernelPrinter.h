@@ -3,6 +3,7 @@
 #ifndef QUIPC_LIB_CODEGEN_KERNELPRINTER_H
 #define QUIPC_LIB_CODEGEN_KERNELPRINTER_H
 
+#include "dialects/Exec/QuantOps.h"
 #include "quipc/Analysis/IndexExpr.h"
 #include "quipc/Codegen/Emitters.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -18,15 +19,24 @@ protected:
   explicit KernelPrinter(qexec::KernelOp kernel);
   virtual ~KernelPrinter() = default;
 
-  /// One walk along a row. A reduction that needs another's result waits for
-  /// the next sweep. Stores are all in the last, after every load of their
-  /// position.
+  /// One walk along a row. What needs the result of a reduction or a transform
+  /// waits for the next sweep. Stores are all in the last, after every load of
+  /// their position.
   struct Sweep {
     llvm::SmallVector<qexec::ReduceOp> reductions;
+    llvm::SmallVector<qexec::HadamardOp> transforms;
     llvm::SmallVector<qexec::StoreOp> stores;
     llvm::SmallVector<qexec::AccumulateOp> accumulations;
     llvm::SmallVector<Value> needs;
   };
+
+  /// Prints a function around `body`. Registers are left for `blocksAtOnce`.
+  mlir::FailureOr<KernelSource>
+  printCudaKernel(KernelSource launch, int64_t blocksAtOnce,
+                  llvm::function_ref<void()> body);
+  /// Likewise, with a loop over `block`.
+  mlir::FailureOr<KernelSource> printCpuKernel(int64_t blocks, int64_t elements,
+                                               llvm::function_ref<void()> body);
 
   template <typename... Args>
   void line(const char *format, Args &&...args) {
@@ -48,8 +58,8 @@ protected:
     define(roots, [&](Value value) { return !usesColumn.contains(value); });
   }
   void defineAs(Value value, llvm::StringRef expression);
-  /// The ops that `roots` need, in order, as far back as defined values and
-  /// reductions.
+  /// The ops that `roots` need, in order, as far back as defined values,
+  /// reductions and transforms.
   llvm::SmallVector<mlir::Operation *>
   findNeeded(llvm::ArrayRef<Value> roots) const;
   /// Loads what a row's own results may overwrite, before any thread can store
@@ -61,11 +71,14 @@ protected:
   getValues(llvm::ArrayRef<qexec::StoreOp> stores);
 
   virtual std::string printLoad(qexec::LoadOp op);
-  void printIndexTypes();
+  virtual std::string printTransformed(qexec::HadamardOp op);
+
   std::string getName(Value value) const;
-  std::string getDeclaration(Value memref);
+  virtual std::string getDeclaration(Value memref) const;
+  static mlir::Type getElement(Value memref);
   static llvm::StringRef getRegisterType(mlir::Type type);
-  static llvm::StringRef getMemoryType(Value memref);
+  static llvm::StringRef getMemoryType(mlir::Type element);
+  static std::string printRounding(llvm::StringRef expression, mlir::Type type);
   static llvm::StringRef getCombiner(qexec::ReduceOp op);
   static std::string getIdentity(qexec::ReduceOp op);
 
@@ -79,8 +92,9 @@ protected:
 
   qexec::KernelOp kernel;
   int64_t rows, columns, chunk;
-  llvm::SmallVector<Sweep> sweeps;
+  std::vector<Sweep> sweeps;
   llvm::SmallVector<qexec::ReduceOp> rowReductions, columnReductions;
+  llvm::SmallVector<qexec::HadamardOp> transforms;
   llvm::SmallVector<qexec::StoreOp> rowStores, columnStores;
   llvm::SmallVector<qexec::AccumulateOp> accumulations;
   llvm::DenseSet<Value> usesColumn;
@@ -95,6 +109,9 @@ private:
   IndexExpr getPosition(mlir::AffineMap map, mlir::ValueRange indices,
                         std::optional<IndexExpr> column) const;
   std::string printExpression(mlir::Operation *op);
+  mlir::FailureOr<KernelSource> printFunction(const llvm::Twine &header,
+                                              KernelSource launch,
+                                              llvm::function_ref<void()> body);
 
   llvm::DenseMap<Value, std::string> names;
   llvm::DenseSet<Value> defined;
@@ -103,6 +120,8 @@ private:
 
 mlir::FailureOr<KernelSource> emitCpuKernel(qexec::KernelOp kernel);
 mlir::FailureOr<KernelSource> emitCudaKernel(qexec::KernelOp kernel);
+mlir::FailureOr<KernelSource> emitDecodeKernel(qexec::DecodeOp op,
+                                               Target target);
 
 } // namespace quipc
 

@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Roots.h"
+#include "dialects/Quip/QuantOps.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 
@@ -45,6 +46,20 @@ static Value findSmallestForm(Value value, const DenseSet<Value> &roots) {
   return value;
 }
 
+/// Has each reader of `matrix`, a decode or a view of one, decode it anew just
+/// before, so that no decoded weight waits in memory.
+static void decodeAtEachUse(Value matrix, DecodeOp decode) {
+  for (OpOperand &use : llvm::make_early_inc_range(matrix.getUses())) {
+    if (isView(use.getOwner())) {
+      decodeAtEachUse(use.getOwner()->getResult(0), decode);
+      continue;
+    }
+    IRMapping parts;
+    parts.map(decode.getParts(), decode.getParts());
+    use.set(Inserter(use.getOwner()).cloneComputation(matrix, parts));
+  }
+}
+
 namespace {
 /// What it takes to compute a value from roots.
 struct Recipe {
@@ -75,11 +90,16 @@ public:
 
 private:
   void addRequiredRoots(Operation *op) {
-    if (isAlwaysRoot(op))
+    if (isAlwaysRoot(op) || isa<DecodeOp, HadamardOp>(op))
       roots.insert_range(op->getResults());
     if (isLibraryCall(op)) {
       for (OpOperand &operand : op->getOpOperands())
         placeLibraryOperand(operand);
+    } else if (isa<DecodeOp>(op)) {
+      for (OpOperand &part : op->getOpOperands()) {
+        Value source = stripReshapes(part.get());
+        part.set(source.getDefiningOp<ReadOp>() ? source : copy(source, op));
+      }
     } else if (auto scatter = dyn_cast<ScatterAddOp>(op)) {
       // It adds in place, so nothing else may need its input.
       Value input = scatter.getInput();
@@ -216,6 +236,8 @@ private:
 
 struct ChooseRootsPass : quipc::impl::ChooseRootsPassBase<ChooseRootsPass> {
   void runOnOperation() override {
+    for (DecodeOp op : llvm::to_vector(getOperation().getOps<DecodeOp>()))
+      decodeAtEachUse(op, op);
     eraseDeadOps(getOperation());
     DenseSet<Value> roots = RootChooser().run(getOperation());
     for (Operation &op : getOperation().front())

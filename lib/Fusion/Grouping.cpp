@@ -9,6 +9,7 @@
 
 #include "Grouping.h"
 #include "Roots.h"
+#include "RowTransforms.h"
 #include "quipc/Analysis/Indexing.h"
 
 #include <deque>
@@ -25,6 +26,11 @@ static constexpr size_t kMostMembers = 32, kMostInputs = 48;
 /// registers, and has a block per band.
 static constexpr int64_t kMostColumnsBothWays = 8192, kFewestBandsBothWays = 16,
                          kShortChunk = 4;
+/// A kernel that transforms rows must leave room for a second block beside it,
+/// which loads while the first computes.
+static constexpr int64_t kMostTransforms = 3,
+                         kMostBytesOfSeveralRows = 48 << 10,
+                         kMostTotalsBesideRows = 12288;
 
 namespace {
 struct Cluster;
@@ -86,9 +92,24 @@ public:
       tryJoining(*getNode(input)->cluster, *node.cluster);
   }
 
+  /// Comes last, so that a transform takes in all of a neighbour's work or
+  /// none.
+  void joinTransforms() {
+    for (Node &node : nodes)
+      if (isa<HadamardOp>(node.op))
+        node.cluster->canJoin = true;
+    needsTransform = true;
+    for (Node &node : nodes)
+      for (const Node::Read &read : node.reads)
+        tryJoining(*getNode(read.root)->cluster, *node.cluster);
+    joinSiblings();
+  }
+
   /// Comes second: a value that stays inside its reader's kernel saves more
   /// than a shared read does.
   void joinSiblings() {
+    for (Cluster &cluster : clusters)
+      cluster.readers.clear();
     for (Node &node : nodes) {
       if (node.cluster->nodes.back() != &node)
         continue;
@@ -131,6 +152,13 @@ private:
         node.reads.push_back({stripViews(operand), 0});
       return;
     }
+    if (auto decode = dyn_cast<DecodeOp>(op)) {
+      for (Value part : decode.getParts())
+        node.reads.push_back({part, 0});
+      cluster.domain = {
+          shapeOf(decode)[0], shapeOf(decode)[1], 1, {Level::Element}};
+      return;
+    }
     if (auto scatter = dyn_cast<ScatterAddOp>(op)) {
       ArrayRef<int64_t> shape = shapeOf(scatter.getUpdates());
       for (Value operand : op->getOperands())
@@ -159,7 +187,7 @@ private:
                        visited);
     }
     cluster.domain = findDomain(cluster.nodes);
-    cluster.canJoin = true;
+    cluster.canJoin = !isa<HadamardOp>(op);
   }
 
   void findReads(Node &node, Value value, const Index &index,
@@ -209,6 +237,36 @@ private:
     return inputs;
   }
 
+  /// Gives `domain` the rows of the members' transforms, if they allow it.
+  static bool fitTransforms(ArrayRef<Node *> members, KernelDomain &domain) {
+    bool hasRows = llvm::any_of(
+        members, [](const Node *node) { return node->reduction.has_value(); });
+    int64_t transforms = 0, bytes = 0, totals = 0;
+    for (const Node *node : members) {
+      if (node->reduction && !node->reduction->reducesRows)
+        totals += domain.columns;
+      auto transform = dyn_cast<HadamardOp>(node->op);
+      if (!transform)
+        continue;
+      int64_t length = shapeOf(transform).back();
+      if (std::exchange(hasRows, true) && length != domain.columns)
+        return false;
+      domain.rows = domain.rows * domain.columns / length;
+      domain.columns = length;
+      ++transforms;
+      bytes += getRowBytes(transform);
+    }
+    return transforms == 0 ||
+           (transforms <= kMostTransforms && totals <= kMostTotalsBesideRows &&
+            (transforms == 1 || bytes <= kMostBytesOfSeveralRows) &&
+            (totals == 0 || hasEnoughBands(domain)));
+  }
+
+  static bool hasEnoughBands(const KernelDomain &domain) {
+    return domain.rows / domain.chunk >= kFewestBandsBothWays ||
+           domain.chunk <= kShortChunk;
+  }
+
   /// The domain of one kernel for all of `members`, if there is one.
   std::optional<KernelDomain> findDomain(ArrayRef<Node *> members) const {
     const ReductionDomain *byRow = nullptr, *byColumn = nullptr;
@@ -224,10 +282,9 @@ private:
       (own.reducesRows ? byRow : byColumn) = &own;
       domain = {own.rows, own.columns, byColumn ? byColumn->chunk : 1, {}};
     }
-    int64_t bands = domain.rows / domain.chunk;
-    if (byRow && byColumn &&
-        (domain.columns > kMostColumnsBothWays ||
-         (bands < kFewestBandsBothWays && domain.chunk > kShortChunk)))
+    if ((byRow && byColumn &&
+         (domain.columns > kMostColumnsBothWays || !hasEnoughBands(domain))) ||
+        !fitTransforms(members, domain))
       return std::nullopt;
 
     for (const Node *node : members) {
@@ -241,8 +298,8 @@ private:
       if (byRow)
         consider(Level::Row, domain.rows);
       if (byColumn)
-        consider(Level::Column, bands * domain.columns);
-      if (!level)
+        consider(Level::Column, domain.rows / domain.chunk * domain.columns);
+      if (!level || (isa<HadamardOp>(node->op) && level != Level::Element))
         return std::nullopt;
       domain.levels.push_back(!node->reduction               ? *level
                               : node->reduction->reducesRows ? Level::Row
@@ -300,7 +357,11 @@ private:
     members.append(late.nodes);
     llvm::sort(members,
                [](Node *lhs, Node *rhs) { return lhs->number < rhs->number; });
-    if (members.size() > kMostMembers ||
+    auto transforms = [](const Node *node) {
+      return isa<HadamardOp>(node->op);
+    };
+    if ((needsTransform && llvm::none_of(members, transforms)) ||
+        members.size() > kMostMembers ||
         getInputs(members).size() > kMostInputs)
       return;
     std::optional<KernelDomain> domain = findDomain(members);
@@ -341,6 +402,8 @@ private:
   /// Null where a cluster has joined another.
   std::vector<Cluster *> order;
   unsigned dataVariables = 0;
+  /// Whether only kernels with a transform may still grow.
+  bool needsTransform = false;
   Attribute phase;
 };
 } // namespace
@@ -351,5 +414,6 @@ std::vector<Group> quipc::groupRoots(func::FuncOp function) {
     if (isRoot(&op))
       grouper.add(&op);
   grouper.joinSiblings();
+  grouper.joinTransforms();
   return grouper.takeGroups();
 }

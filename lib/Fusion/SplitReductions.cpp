@@ -2,13 +2,18 @@
 //
 // A kernel's blocks cannot wait for each other, and atomics would make sums
 // differ by run. So a reduction with few results first reduces many pieces,
-// then those.
+// then those. A Hadamard transform of a row that a block cannot hold is split
+// too.
 //
 //===----------------------------------------------------------------------===//
 
+#include "RowTransforms.h"
+#include "dialects/Quip/HadamardMatrix.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 #include "quipc/Transforms/StepEditor.h"
+
+#include <numbers>
 
 namespace quipc {
 #define GEN_PASS_DEF_SPLITREDUCTIONSPASS
@@ -71,11 +76,36 @@ static void split(ReduceOp op) {
   op.erase();
 }
 
+/// Takes one of Sylvester's steps first, which leaves two transforms of half
+/// the length.
+static void split(HadamardOp op) {
+  if (getRowBytes(op) <= kMostRowBytes)
+    return;
+  int64_t length = shapeOf(op).back(), rows = sizeOf(op) / length,
+          order = *getFactorOrder(length), rest = length / order / 2;
+  Inserter b(op);
+  Value pairs = b.widen(b.reshape(op.getInput(), {rows, order, 2, rest}));
+  Value low = b.slice(pairs, 2, 0, 1), high = b.slice(pairs, 2, 1, 1);
+  Value sums = b.add(low, high), differences = b.sub(low, high);
+  Value halves = b.swapDims(b.concat({sums, differences}, 2), 1, 2);
+  Value input = b.convert(
+      b.mul(b.reshape(halves, {2 * rows, length / 2}), 1 / std::numbers::sqrt2),
+      elementOf(op));
+  Value result =
+      b.create<HadamardOp>(input.getType(), input, op.getTransposed());
+  op.replaceAllUsesWith(b.reshape(
+      b.swapDims(b.reshape(result, shapeOf(halves)), 1, 2), shapeOf(op)));
+  op.erase();
+  split(result.getDefiningOp<HadamardOp>());
+}
+
 namespace {
 struct SplitReductionsPass
     : quipc::impl::SplitReductionsPassBase<SplitReductionsPass> {
   void runOnOperation() override {
     for (ReduceOp op : llvm::to_vector(getOperation().getOps<ReduceOp>()))
+      split(op);
+    for (HadamardOp op : llvm::to_vector(getOperation().getOps<HadamardOp>()))
       split(op);
   }
 };

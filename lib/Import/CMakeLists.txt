@@ -18,6 +18,7 @@ quipc_compiler_library(QuipcImport
   Ops/Layers.cpp
   Ops/Losses.cpp
   Ops/Products.cpp
+  Ops/Quantization.cpp
   Ops/Rearrangements.cpp
   Ops/Reductions.cpp
   Ops/Views.cpp

@@ -74,11 +74,17 @@ void OpTable::add(StringRef names, const llvm::Twine &signature, Rule rule,
 }
 
 static constexpr std::pair<StringRef, void (*)(OpTable &)> kFamilies[] = {
-    {"Activations", addActivations}, {"Arithmetic", addArithmetic},
-    {"Factories", addFactories},     {"Indexing", addIndexing},
-    {"Layers", addLayers},           {"Losses", addLosses},
-    {"Products", addProducts},       {"Rearrangements", addRearrangements},
-    {"Reductions", addReductions},   {"Views", addViews},
+    {"Activations", addActivations},
+    {"Arithmetic", addArithmetic},
+    {"Factories", addFactories},
+    {"Indexing", addIndexing},
+    {"Layers", addLayers},
+    {"Losses", addLosses},
+    {"Products", addProducts},
+    {"Rearrangements", addRearrangements},
+    {"Reductions", addReductions},
+    {"Views", addViews},
+    {"Quantization", addQuantization},
 };
 
 const OpTable &OpTable::get() {

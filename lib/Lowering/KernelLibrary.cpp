@@ -2,6 +2,8 @@
 
 #include "KernelLibrary.h"
 #include "ScalarOps.h"
+#include "dialects/Exec/QuantOps.h"
+#include "dialects/Quip/QuantOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "quipc/Analysis/Indexing.h"
 
@@ -12,15 +14,14 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
-static ScatterAddOp getScatter(FusionOp fusion) {
-  return fusion.getBody()
-      ->getTerminator()
-      ->getOperand(0)
-      .getDefiningOp<ScatterAddOp>();
+/// For ops that have a kernel to themselves.
+template <typename OpT>
+static OpT getSoleOp(FusionOp fusion) {
+  return fusion.getBody()->getTerminator()->getOperand(0).getDefiningOp<OpT>();
 }
 
 std::optional<unsigned> quipc::getScatterTarget(FusionOp fusion) {
-  ScatterAddOp scatter = getScatter(fusion);
+  ScatterAddOp scatter = getSoleOp<ScatterAddOp>(fusion);
   auto target =
       scatter ? dyn_cast<BlockArgument>(scatter.getInput()) : BlockArgument();
   return target ? std::optional(target.getArgNumber()) : std::nullopt;
@@ -30,9 +31,12 @@ static std::string nameKernel(FusionOp fusion, size_t number) {
   bool byRow = false, byColumn = false;
   for (ReduceOp reduce : fusion.getBody()->getOps<ReduceOp>())
     (ReductionDomain(reduce).reducesRows ? byRow : byColumn) = true;
-  StringRef kind = getScatter(fusion) ? "scatter"
-                   : byRow            ? (byColumn ? "row_column" : "row")
-                                      : (byColumn ? "column" : "pointwise");
+  StringRef kind = getSoleOp<ScatterAddOp>(fusion) ? "scatter"
+                   : getSoleOp<DecodeOp>(fusion)   ? "decode"
+                   : !fusion.getBody()->getOps<HadamardOp>().empty()
+                       ? "hadamard"
+                   : byRow ? (byColumn ? "row_column" : "row")
+                           : (byColumn ? "column" : "pointwise");
   return llvm::formatv("{0}{1}_{2}x{3}", kind, number, fusion.getRows(),
                        fusion.getColumns());
 }
@@ -45,6 +49,11 @@ static bool needsWideIndices(FusionOp fusion) {
   return llvm::any_of(*fusion.getBody(), [&](Operation &op) {
     return llvm::any_of(op.getOperands(), isLarge);
   });
+}
+
+static MemRefType getMemrefType(Value tensor) {
+  return MemRefType::get({sizeOf(tensor)},
+                         ScalarBuilder::getScalarType(elementOf(tensor)));
 }
 
 namespace {
@@ -66,18 +75,17 @@ public:
                        fusion.getRows() / fusion.getChunk());
     for (Value tensor :
          llvm::concat<Value>(fusion.getInputs(), fusion.getResults()))
-      body.addArgument(
-          MemRefType::get({sizeOf(tensor)},
-                          ScalarBuilder::getScalarType(elementOf(tensor))),
-          b.getLoc());
+      body.addArgument(getMemrefType(tensor), b.getLoc());
     positionsRead.resize(fusion.getNumOperands());
   }
 
   std::optional<Kernel> build(bool deterministic) {
     ValueRange outputs =
         kernel.op.getMemrefs().drop_front(fusion.getNumOperands());
-    if (ScatterAddOp scatter = getScatter(fusion))
+    if (ScatterAddOp scatter = getSoleOp<ScatterAddOp>(fusion))
       buildScatter(scatter, outputs[0], deterministic);
+    else if (auto decode = getSoleOp<DecodeOp>(fusion))
+      buildDecode(decode);
     else
       buildStores(outputs);
     if (hasFailed) {
@@ -85,7 +93,7 @@ public:
       return std::nullopt;
     }
 
-    for (unsigned operand : llvm::seq(fusion.getNumOperands())) {
+    for (unsigned operand : llvm::seq(positionsRead.size())) {
       unsigned argument = qexec::KernelOp::kNumPositions + kernel.inputs.size();
       if (positionsRead[operand].empty())
         kernel.op.getBody()->eraseArgument(argument);
@@ -157,6 +165,20 @@ private:
                                 deterministic);
   }
 
+  void buildDecode(DecodeOp op) {
+    // One tensor may serve as several parts, and each needs an argument.
+    Block &body = *kernel.op.getBody();
+    body.eraseArguments(qexec::KernelOp::kNumPositions,
+                        fusion.getNumOperands());
+    for (Value part : op.getParts()) {
+      body.insertArgument(body.getNumArguments() - 1, getMemrefType(part),
+                          b.getLoc());
+      kernel.inputs.push_back(cast<BlockArgument>(part).getArgNumber());
+    }
+    positionsRead.clear();
+    qexec::DecodeOp::create(b, op.getCodec(), op.getNumbers());
+  }
+
   IndexExpr getDataIndex(Value data, int64_t size) {
     return addVariable(qexec::ClampOp::create(b, b.getIndexType(), data, size),
                        size);
@@ -165,10 +187,10 @@ private:
   /// The element of `tensor` at `index`, which is in range wherever `guard`
   /// holds.
   Value get(Value tensor, const Index &index, Value guard) {
-    // A reduction is only ever read at this row or column, and has no use for a
-    // guard.
-    bool isUnique =
-        isa_and_nonnull<ReduceOp, ConstantOp>(tensor.getDefiningOp());
+    // A reduction or a transform is only ever read at this row or column, and
+    // has no use for a guard.
+    bool isUnique = isa_and_nonnull<ReduceOp, HadamardOp, ConstantOp>(
+        tensor.getDefiningOp());
     IndexExpr position = isUnique ? 0 : linearize(index, shapeOf(tensor));
     for (Value under : {Value(), guard})
       if (Value known = elements[{tensor, under}][position])
@@ -206,6 +228,13 @@ private:
     if (auto reduce = dyn_cast<ReduceOp>(op);
         reduce && reduce.getKind() != ReduceKind::Mean)
       return computeReduction(reduce);
+    if (auto transform = dyn_cast<HadamardOp>(op)) {
+      Value input =
+          get(transform.getInput(),
+              delinearize(getPosition(Level::Element), shapeOf(tensor)), {});
+      return qexec::HadamardOp::create(b, input.getType(), input,
+                                       transform.getTransposed());
+    }
     if (auto concat = dyn_cast<ConcatOp>(op))
       return computeConcat(concat, 0, index, guard);
     if (auto random = dyn_cast<RandomBitsOp>(op)) {

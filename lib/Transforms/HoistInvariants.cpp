@@ -1,5 +1,7 @@
 //===- HoistInvariants.cpp - Work that never changes runs at load time ----===//
 
+#include "KeepDecoded.h"
+#include "dialects/Quip/QuantOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "quipc/Passes.h"
@@ -22,18 +24,20 @@ static SetVector<Value> findWorthHoisting(func::FuncOp function,
   DenseMap<Value, bool> isCostly; // Has the invariant values.
   SetVector<Value> chosen;
   for (Operation &op : function.front()) {
-    bool isInvariant = op.getNumResults() > 0 &&
+    // Decoded weights are kept only as far as the budget says.
+    bool isInvariant = op.getNumResults() > 0 && !isa<DecodeOp>(op) &&
                        llvm::all_of(op.getOperands(), [&](Value operand) {
                          return isCostly.contains(operand);
                        });
     if (auto read = dyn_cast<ReadOp>(op))
       isInvariant = editor.getState(read).getRole() == Role::Frozen;
     if (isInvariant) {
-      bool costly =
-          isLibraryCall(&op) ||
-          isa<ReduceOp, ScatterAddOp, SinOp, CosOp, ExpOp, LogOp, PowOp>(op) ||
-          llvm::any_of(op.getOperands(),
-                       [&](Value operand) { return isCostly.lookup(operand); });
+      bool costly = isLibraryCall(&op) ||
+                    isa<ReduceOp, ScatterAddOp, HadamardOp, SinOp, CosOp, ExpOp,
+                        LogOp, PowOp>(op) ||
+                    llvm::any_of(op.getOperands(), [&](Value operand) {
+                      return isCostly.lookup(operand);
+                    });
       for (Value result : op.getResults())
         isCostly[result] = costly;
       continue;
@@ -67,6 +71,10 @@ struct HoistInvariantsPass
   void runOnOperation() override {
     StepEditor editor(getOperation());
     SmallVector<func::FuncOp> functions = editor.getLossFunctions();
+    getOperation()->setAttr("quip.decoded_bytes",
+                            Builder(&getContext())
+                                .getI64IntegerAttr(keepDecodedWeights(
+                                    editor, functions, decodedBytes)));
     func::FuncOp refresh =
         editor.appendFunction(kRefreshProgram, "compute_invariants");
     Inserter builder = Inserter::atEnd(refresh);

@@ -13,7 +13,7 @@ enum class Target : uint8_t { Cpu, Cuda };
 struct KernelSource {
   std::string text;
   /// As the artifact's Kernel describes.
-  int64_t blocks, threads;
+  int64_t blocks, threads, sharedBytes = 0;
 };
 
 /// What must stand before the kernels.

@@ -17,7 +17,8 @@ constexpr size_t kBytes[] = {2, 2, 4, 8, 1, 1, 2, 4, 8};
 /// largest magnitude: one step for 16-bit floats, and 32 for the others.
 constexpr double kTolerances[] = {0x1p-7, 0x1p-10, 0x1p-18, 0x1p-47};
 
-enum class Use { Read, Write, Accumulate };
+/// Those that are only read come first. Codes have random bits.
+enum class Use { Read, Decode, Write, Accumulate };
 
 struct Operand {
   Element element;
@@ -33,7 +34,7 @@ struct Operand {
 struct Case {
   const char *description;
   shim::Kernel cuda;
-  unsigned blocks, threads;
+  unsigned blocks, threads, sharedBytes;
   void (*cpu)(void *const *operands, long first, long last);
   long cpuBlocks;
   /// The narrowest type in which the two add in different orders. Unless that
@@ -67,7 +68,9 @@ inline double getFloat(Element element, void *data, size_t position) {
 inline void fill(const Operand &operand, void *data, bool flag) {
   for (size_t position = 0; position < operand.size; ++position) {
     double number = 0.25 + 0.7 * drand48();
-    long integer = lrand48() % 48 + (operand.size == 1 ? 1 : -3);
+    long integer = operand.use == Use::Decode
+                       ? mrand48() * (1L << 32) | unsigned(mrand48())
+                       : lrand48() % 48 + (operand.size == 1 ? 1 : -3);
     if (operand.element == Element::Bf16)
       at<unsigned short>(data, position) =
           __builtin_bit_cast(unsigned, float(number)) >> 16;
@@ -138,10 +141,11 @@ inline void runOnce(const Case &test, bool backwards) {
   }
 
   test.cpu(onCpu, 0, test.cpuBlocks);
-  shim::launch(test.cuda, test.blocks, test.threads, onGpu, backwards);
+  shim::launch(test.cuda, test.blocks, test.threads, test.sharedBytes, onGpu,
+               backwards);
 
   for (size_t number = 0; number < count; ++number)
-    if (operands[number].use != Use::Read)
+    if (operands[number].use >= Use::Write)
       compare(test, number, onGpu[number], onCpu[number]);
   for (size_t number = 0; number < count; ++number) {
     free(onCpu[number]);

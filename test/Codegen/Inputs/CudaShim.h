@@ -15,33 +15,41 @@
 #include <ucontext.h>
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 inline struct {
   unsigned x;
 } threadIdx, blockIdx;
+inline char *sharedMemory;
 
 namespace shim {
 
 constexpr unsigned kWarp = 32, kMostThreads = 1024, kStackBytes = 64 << 10;
+/// On sm_86 and sm_89, less a little for static arrays.
+constexpr size_t kMostSharedBytes = 98 << 10;
 
 using Kernel = void (*)(void *const *operands);
 
 enum class State { AtShuffle, AtBarrier, Done };
+
+/// What a thread shows the others of its warp.
+struct Offer {
+  alignas(8) char bytes[32];
+};
 
 struct Fiber {
   ucontext_t context;
   const void *stack;
   size_t stackBytes;
   State state;
-  /// The barrier or shuffle at which it waits.
+  /// The barrier or exchange at which it waits.
   const void *site;
-  unsigned distance;
-  unsigned long long offered, received;
+  Offer offered;
 };
 
 inline Fiber scheduler, fibers[kMostThreads];
+inline Offer lastOffers[kWarp];
 inline Kernel kernel;
 inline void *const *operands;
 
@@ -70,6 +78,19 @@ inline void wait(State state, const void *site) {
   self.state = state;
   self.site = site;
   switchFibers(self, scheduler);
+}
+
+/// Waits for the whole warp. `getOffer` then gives each lane's `value`.
+template <typename T>
+void offer(const T &value, const void *site) {
+  static_assert(sizeof(T) <= sizeof(Offer));
+  memcpy(&fibers[threadIdx.x].offered, &value, sizeof(T));
+  wait(State::AtShuffle, site);
+}
+
+template <typename T>
+const T &getOffer(unsigned lane) {
+  return *reinterpret_cast<const T *>(lastOffers[lane].bytes);
 }
 
 inline void runFiber() {
@@ -113,7 +134,7 @@ inline void runWarp(unsigned first, unsigned count, bool backwards) {
     for (unsigned lane = 0; lane < kWarp; ++lane) {
       require(warp[lane].site == warp[0].site,
               "not all threads of a warp reach a shuffle");
-      warp[lane].received = warp[lane ^ warp[lane].distance].offered;
+      lastOffers[lane] = warp[lane].offered;
     }
   }
 }
@@ -134,15 +155,19 @@ inline void runBlock(unsigned threads, bool backwards) {
 
 /// Runs blocks, warps and threads from first to last, or `backwards`.
 inline void launch(Kernel function, unsigned blocks, unsigned threads,
-                   void *const *arguments, bool backwards) {
-  require(blocks > 0 && threads > 0 && threads <= kMostThreads,
+                   size_t sharedBytes, void *const *arguments, bool backwards) {
+  require(blocks > 0 && threads > 0 && threads <= kMostThreads &&
+              sharedBytes <= kMostSharedBytes,
           "no device can launch this grid");
   kernel = function;
   operands = arguments;
+  sharedMemory = static_cast<char *>(malloc(sharedBytes));
   for (unsigned number = 0; number < blocks; ++number) {
     blockIdx.x = inOrder(number, blocks, backwards);
+    memset(sharedMemory, 0xff, sharedBytes);
     runBlock(threads, backwards);
   }
+  free(sharedMemory);
 }
 
 /// Stands in for reinterpret_cast. The sanitizers miss a misaligned copy of a
@@ -166,12 +191,51 @@ __attribute__((noinline)) T __shfl_xor_sync(unsigned mask, T value,
                                             unsigned distance) {
   shim::require(mask == ~0U && distance < shim::kWarp,
                 "a shuffle must be among the threads of one whole warp");
-  shim::Fiber &self = shim::fibers[threadIdx.x];
-  self.distance = distance;
-  memcpy(&self.offered, &value, sizeof(T));
-  shim::wait(shim::State::AtShuffle, __builtin_return_address(0));
-  memcpy(&value, &self.received, sizeof(T));
-  return value;
+  shim::offer(value, __builtin_return_address(0));
+  return shim::getOffer<T>(threadIdx.x % shim::kWarp ^ distance);
+}
+
+/// mma.m16n8k16.
+template <bool IsF16>
+__attribute__((noinline, no_sanitize("address", "undefined"))) void
+multiplyTiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
+              unsigned b1) {
+  struct Registers {
+    unsigned short a[4][2], b[2][2];
+  };
+  shim::offer<unsigned[6]>({a[0], a[1], a[2], a[3], b0, b1},
+                           __builtin_return_address(0));
+  auto widen = [](unsigned short bits) -> float {
+    return IsF16 ? __builtin_bit_cast(_Float16, bits)
+                 : __builtin_bit_cast(float, unsigned(bits) << 16);
+  };
+  unsigned lane = threadIdx.x % shim::kWarp;
+  for (unsigned part = 0; part < 4; ++part) {
+    unsigned row = lane / 4 + part / 2 * 8, column = lane % 4 * 2 + part % 2;
+
+    for (unsigned k = 0; k < 16; ++k) {
+      auto *left =
+          (const Registers *)&shim::lastOffers[row % 8 * 4 + k % 8 / 2];
+      auto *right =
+          (const Registers *)&shim::lastOffers[column * 4 + k % 8 / 2];
+      sums[part] += widen(left->a[row / 8 + k / 8 * 2][k % 2]) *
+                    widen(right->b[k / 8][k % 2]);
+    }
+  }
+}
+
+/// ldmatrix.x4.trans.
+__attribute__((noinline)) inline void loadTransposed(unsigned (&pairs)[4],
+                                                     const void *row) {
+  using Row = unsigned short[8];
+  shim::require(reinterpret_cast<size_t>(row) % sizeof(Row) == 0,
+                "misaligned address");
+  shim::offer(*static_cast<const Row *>(row), __builtin_return_address(0));
+  unsigned column = threadIdx.x % shim::kWarp / 4, first = threadIdx.x % 4 * 2;
+  for (unsigned matrix = 0; matrix < 4; ++matrix)
+    pairs[matrix] =
+        shim::getOffer<Row>(matrix * 8 + first)[column] |
+        unsigned(shim::getOffer<Row>(matrix * 8 + first + 1)[column]) << 16;
 }
 
 template <typename T>

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 ELEMENTS = {"float": "F32", "double": "F64"}
+LAUNCH = r"// <<<(\d+), (\d+), (\d+)>>>\((.*)\)"
 FEATURES = {
     "ragged-rows": r"hasRow = pass",
     "ragged-columns": r"&& first <",
@@ -24,6 +25,8 @@ FEATURES = {
     "atomic": r"atomicAdd",
     "ordered": r"\[target\] \+=",
     "random": r">> v",
+    "tensor-cores": r"TiledHadamard",
+    "column-sums": r"Signs(?s:.*)Totals",
 }
 COMPILER_FLAGS = [
     "-std=c++17",
@@ -36,9 +39,9 @@ COMPILER_FLAGS = [
 ]
 
 
-def split_kernels(text, start):
+def split_kernels(text):
     """The prelude, and each kernel's text by name."""
-    prelude, *kernels = re.split(f"^(?={start})", text, flags=re.MULTILINE)
+    prelude, *kernels = re.split("^(?=// <<<)", text, flags=re.MULTILINE)
     return prelude, {re.search(r"(\w+_\d+x\d+)\(", kernel)[1]: kernel.replace('extern "C" ', "") for kernel in kernels}
 
 
@@ -71,24 +74,29 @@ def describe(name, cuda, threads, overwrites):
 
 def find_sum_type(cuda):
     """The narrowest type that a kernel adds in an order of its own."""
+    if transformed := re.findall(r"Hadamard<(\w+)", cuda):
+        # Rows without tensor cores are held in f32, whatever they are rounded to.
+        transformed += re.findall(r"roundTo(\w+)\(v\d+Vector", cuda)
+        return min(
+            (ELEMENTS.get(name, name.capitalize()) for name in transformed), key=["Bf16", "F16", "F32", "F64"].index
+        )
     terms = re.findall(r"(?:Sum::of|atomicAdd)\(.*, (v\d+)\);", cuda)
     return next((kind for name, kind in ELEMENTS.items() for term in terms if f"{name} {term} =" in cuda), "I64")
 
 
 def write_case(name, cuda, cpu, overwrites):
-    blocks, threads, signature = re.match(r"// <<<(\d+), (\d+)>>>\((.*)\)", cuda).groups()
+    blocks, threads, shared_bytes, signature = re.match(LAUNCH, cuda).groups()
     operands, arguments = [], []
     for number, (element, size) in enumerate(re.findall(r"(\w+)\[(\d+)\]", signature)):
         use = "Accumulate" if re.search(rf"p{number}\[.*\] \+=", cpu) else "Write"
         use = "Read" if f"const {element} *p{number} =" in cpu else use
+        use = "Decode" if f"const {element} *__restrict__ p{number} =" in cpu else use
         kind = ELEMENTS.get(element, element.capitalize())
         operands.append(f"{{Element::{kind}, {size}, Use::{use}, {overwrites.get(number, -1)}}}")
         arguments.append(f"({element if element in ('bool', *ELEMENTS) else 'cuda::' + element} *)p[{number}]")
-    rows = int(re.search(r"_(\d+)x\d+$", name)[1])
-    tiles, chunk = (int(re.search(pattern, cpu)[1]) for pattern in (r"band = block / (\d+)", r"row = band \* (\d+)"))
     return f"""run({{"{describe(name, cuda, int(threads), overwrites)}",
-      [](void *const *p) {{ cuda::{name}({", ".join(arguments)}); }}, {blocks}, {threads},
-      cpu::{name}, {rows // chunk * tiles}, Element::{find_sum_type(cuda)}, {{{", ".join(operands)}}}}});"""
+      [](void *const *p) {{ cuda::{name}({", ".join(arguments)}); }}, {blocks}, {threads}, {shared_bytes},
+      cpu::{name}, {re.match(LAUNCH, cpu)[1]}, Element::{find_sum_type(cuda)}, {{{", ".join(operands)}}}}});"""
 
 
 def main():
@@ -104,8 +112,8 @@ def main():
     cuda_text = emit("cuda").replace("reinterpret_cast", "shim::alignedCast")
     if options.plant:
         cuda_text = cuda_text.replace(*options.plant)
-    cuda_prelude, cuda = split_kernels(cuda_text, "// <<<")
-    cpu_prelude, cpu = split_kernels(emit("cpp"), 'extern "C"')
+    cuda_prelude, cuda = split_kernels(cuda_text)
+    cpu_prelude, cpu = split_kernels(emit("cpp"))
     overwrites = find_overwrites(emit("mlir"))
     names = [name for name in cuda if re.search(options.only, name)]
     if not names:
