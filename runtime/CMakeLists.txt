@@ -17,6 +17,7 @@ function(quipc_link_wheel target folder)
   endforeach()
 endfunction()
 
+add_subdirectory(links)
 add_subdirectory(core)
 add_subdirectory(cpu)
 add_subdirectory(cuda)

@@ -29,6 +29,30 @@ size_t tensorBytes(const TensorT &tensor) {
   return bytes;
 }
 
+int64_t elementCount(const ViewT &view) {
+  int64_t count = 1;
+  for (int64_t extent : view.shape)
+    count *= extent;
+  return count;
+}
+
+TensorIdentity identityOf(const TensorT &tensor) {
+  return {tensor.role, tensor.name, tensor.variant};
+}
+
+std::pair<std::string_view, std::string_view>
+splitProgramName(std::string_view name) {
+  size_t colon = name.find(':');
+  if (colon == std::string_view::npos)
+    return {name, {}};
+  return {name.substr(0, colon), name.substr(colon + 1)};
+}
+
+bool isLink(Operation operation) {
+  return operation == Operation::Send || operation == Operation::Receive ||
+         operation == Operation::AllReduce || operation == Operation::Agree;
+}
+
 bool isDense(const ViewT &view) {
   int64_t stride = 1;
   for (size_t axis = view.shape.size(); axis-- > 0;) {

@@ -1,33 +1,13 @@
 #include "quipc/Format/Verifier.h"
 
-#include "quipc/Format/Layout.h"
-#include "quipc/Format/Message.h"
+#include "Checker.h"
 
-#include <algorithm>
-#include <cmath>
-#include <limits>
+#include <map>
 #include <set>
-#include <stdexcept>
 #include <utility>
 
 namespace quipc::fb {
 namespace {
-
-using Shape = std::vector<int64_t>;
-
-constexpr int64_t largestInt32 = std::numeric_limits<int32_t>::max();
-
-struct Defect : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-bool is16BitFloat(DType dtype) {
-  return dtype == DType::F16 || dtype == DType::BF16;
-}
-
-bool fits(uint64_t offset, uint64_t bytes, uint64_t limit) {
-  return offset <= limit && bytes <= limit - offset;
-}
 
 /// The kind of segment in which the runtime expects a role, if it matters.
 std::optional<SegmentKind> requiredSegment(Role role) {
@@ -39,6 +19,7 @@ std::optional<SegmentKind> requiredSegment(Role role) {
   case Role::MaxSecondMoment:
   case Role::StepCount:
   case Role::RandomState:
+  case Role::LossScale:
     return SegmentKind::State;
   case Role::Input:
     return SegmentKind::Inputs;
@@ -46,6 +27,7 @@ std::optional<SegmentKind> requiredSegment(Role role) {
   case Role::GradNorm:
   case Role::Skipped:
   case Role::IndexFault:
+  case Role::Metric:
     return SegmentKind::Status;
   default:
     return std::nullopt;
@@ -57,6 +39,7 @@ std::optional<DType> scalarType(Role role) {
   switch (role) {
   case Role::Loss:
   case Role::GradNorm:
+  case Role::Metric:
     return DType::F64;
   case Role::Skipped:
     return DType::Bool;
@@ -67,9 +50,9 @@ std::optional<DType> scalarType(Role role) {
   }
 }
 
-class ArtifactVerifier {
+class ArtifactVerifier : Checker {
 public:
-  explicit ArtifactVerifier(const ArtifactT &artifact) : artifact(artifact) {}
+  using Checker::Checker;
 
   void verify() {
     require(artifact.version == FormatVersion::Current,
@@ -77,71 +60,38 @@ public:
             ", and this runtime reads version ",
             static_cast<uint32_t>(FormatVersion::Current));
     require(artifact.target <= Target::MAX, "unknown target");
+    require(artifact.devices >= 1 && artifact.devices <= mostDevices, "it has ",
+            artifact.devices, " devices, and may have 1 to ", mostDevices);
+    require(artifact.ranks >= 1 && artifact.ranks <= largestInt32,
+            "it cannot have ", artifact.ranks, " ranks");
     verifySegments();
     verifyTensors();
     verifyIndexChecks();
     verifyKernels();
+    verifyChannels();
     verifyPrograms();
   }
 
 private:
-  template <typename... Parts>
-  [[noreturn]] void fail(const Parts &...parts) const {
-    throw Defect(concat(subject, ": ", parts...));
-  }
-
-  template <typename... Parts>
-  void require(bool condition, const Parts &...parts) const {
-    if (!condition)
-      fail(parts...);
-  }
-
-  int64_t multiply(int64_t lhs, int64_t rhs) const {
-    int64_t product = 0;
-    require(!__builtin_mul_overflow(lhs, rhs, &product), "a size overflows");
-    return product;
-  }
-
-  int64_t add(int64_t lhs, int64_t rhs) const {
-    int64_t sum = 0;
-    require(!__builtin_add_overflow(lhs, rhs, &sum), "a size overflows");
-    return sum;
-  }
-
-  /// Makes sure that no product of the shape's extents overflows.
-  void verifyShape(const Shape &shape, DType dtype) const {
-    require(dtype <= DType::MAX, "unknown element type");
-    auto bytes = static_cast<int64_t>(elementBytes(dtype));
-    for (int64_t extent : shape) {
-      require(extent >= 0, "the shape ", listText(shape), " is negative");
-      bytes = multiply(bytes, std::max<int64_t>(extent, 1));
-    }
-  }
-
-  void verifyRegion(const Region &region) const {
-    require(region.segment() < usableBytes.size(), "segment ", region.segment(),
-            " does not exist");
-    require(
-        fits(region.offset(), region.bytes(), usableBytes[region.segment()]),
-        region.bytes(), " bytes at offset ", region.offset(),
-        " lie outside segment ", region.segment(), ", which has ",
-        usableBytes[region.segment()]);
+  void verifyDevice(uint32_t device) const {
+    require(device < artifact.devices, "device ", device, " does not exist");
   }
 
   void verifySegments() {
-    std::set<SegmentKind> seen;
+    std::set<std::pair<SegmentKind, uint32_t>> seen;
     for (const auto &segment : artifact.segments) {
       subject = concat("segment ", usableBytes.size());
       require(segment->kind <= SegmentKind::MAX, "unknown kind");
+      verifyDevice(segment->device);
       require(std::in_range<int64_t>(segment->bytes), "a size overflows");
       require(segment->kind == SegmentKind::Module ||
                   segment->kind == SegmentKind::Derived ||
-                  seen.insert(segment->kind).second,
+                  seen.emplace(segment->kind, segment->device).second,
               "there is already a segment of kind ",
               EnumNameSegmentKind(segment->kind));
       usableBytes.push_back(segment->bytes);
       if (segment->kind == SegmentKind::Arena)
-        arenaBytes = segment->bytes;
+        arenaSizes[segment->device] = segment->bytes;
     }
   }
 
@@ -162,10 +112,38 @@ private:
       require(tensor.dtype == DType::F64 && tensor.shape.size() == 2 &&
                   tensor.shape[1] == hyperparametersPerGroup,
               "must be F64 [groups, ", hyperparametersPerGroup, "]");
+    if (tensor.role == Role::LossScale)
+      require(tensor.dtype == DType::F64 && tensor.shape == Shape{2},
+              "must be F64 [2]");
+    require(tensor.variant.empty() || tensor.role == Role::Input,
+            "only an Input has a variant");
+  }
+
+  /// The runtime finds these by their role alone.
+  static bool isNameless(Role role) {
+    return role == Role::Hyperparameters || role == Role::Loss ||
+           role == Role::GradNorm || role == Role::Skipped;
+  }
+
+  void verifyReplica(const TensorT &tensor) {
+    TensorIdentity identity = identityOf(tensor);
+    if (isNameless(tensor.role))
+      std::get<1>(identity) = {};
+    // An index may be checked on several devices, but the others are reported
+    // by one.
+    bool isReported =
+        scalarType(tensor.role) && tensor.role != Role::IndexFault;
+    uint32_t device =
+        isReported ? 0 : artifact.segments[tensor.segment]->device;
+    require(placed.emplace(identity, device).second, "appears twice");
+    const TensorT &first =
+        *firstReplicas.emplace(identity, &tensor).first->second;
+    require(first.dtype == tensor.dtype && first.shape == tensor.shape,
+            "differs in type or shape from its replica");
   }
 
   void verifyTensors() {
-    std::set<std::pair<Role, std::string>> identities;
+
     std::vector<size_t> occupants(artifact.segments.size());
     size_t hyperparameterBytes = 0;
     for (const auto &tensor : artifact.tensors) {
@@ -173,14 +151,8 @@ private:
       require(tensor->role <= Role::MAX, "unknown role");
       subject = concat(EnumNameRole(tensor->role), " ", subject);
       verifyTensor(*tensor);
+      verifyReplica(*tensor);
 
-      bool onePerArtifact =
-          tensor->role == Role::Hyperparameters ||
-          (scalarType(tensor->role) && tensor->role != Role::IndexFault);
-      require(
-          identities.emplace(tensor->role, onePerArtifact ? "" : tensor->name)
-              .second,
-          "appears twice");
       if (tensor->role == Role::Hyperparameters)
         hyperparameterBytes = tensorBytes(*tensor);
       if (artifact.segments[tensor->segment]->kind == SegmentKind::Module) {
@@ -230,31 +202,80 @@ private:
                    kernel->threads <= 1024),
               "CUDA cannot launch ", kernel->blocks, " blocks of ",
               kernel->threads, " threads");
+      constexpr uint32_t mostSharedBytes = 99 << 10;
+      require(kernel->shared_bytes <= mostSharedBytes, "not every card has ",
+              kernel->shared_bytes, " bytes of shared memory");
+    }
+  }
+
+  void verifyChannels() {
+    for (size_t index = 0; index < artifact.channels.size(); ++index) {
+      const ChannelT &channel = *artifact.channels[index];
+      subject = concat("channel ", index);
+      verifyDevice(channel.sender);
+      verifyDevice(channel.receiver);
+      require(channel.sender != channel.receiver,
+              "has one device at both ends");
+      require(channel.slots >= 1, "has no slot");
+      require(std::in_range<int64_t>(channel.bytes), "a size overflows");
+      multiply(add(static_cast<int64_t>(channel.bytes), segmentAlignment),
+               channel.slots);
     }
   }
 
   void verifyPrograms() {
-    std::set<std::string> names;
+    std::map<std::string_view, std::map<size_t, const ProgramT *>> partsByName;
     for (const auto &program : artifact.programs) {
       subject = concat("program '", program->name, "'");
-      require(names.insert(program->name).second, "appears twice");
-      for (size_t index = 0; index < program->commands.size(); ++index) {
-        const CommandT &command = *program->commands[index];
-        subject = concat("command ", index, " of '", program->name, "'");
-        if (!command.label.empty())
-          subject += concat(" (", command.label, ")");
-        for (uint32_t earlier : command.after)
-          require(earlier < index, "waits for command ", earlier,
-                  ", which is not an earlier one");
-        verifyOperation(command.operation);
-      }
-      subject = concat("a temporary of '", program->name, "'");
+      verifyDevice(program->device);
+      require(partsByName[program->name]
+                  .emplace(program->device, program.get())
+                  .second,
+              "appears twice");
+      subject = concat("'", program->name, "'");
+      if (artifact.devices > 1)
+        subject += concat(" on device ", program->device);
+      verifyCommands(*this, *program);
+      subject = "a temporary of " + subject;
       for (const auto &temporary : program->temporaries)
-        verifyTemporary(*temporary, program->commands.size());
+        verifyTemporary(*temporary, program->commands.size(),
+                        arenaSizes[program->device]);
+    }
+    for (const auto &[name, parts] : partsByName) {
+      subject = concat("program '", name, "'");
+      require(parts.size() == artifact.devices, "must exist on every device");
+      verifyLinksMatch(name, parts);
     }
   }
 
-  void verifyTemporary(const TemporaryT &temporary, size_t commands) const {
+  void verifyLinksMatch(std::string_view name,
+                        const std::map<size_t, const ProgramT *> &parts) const {
+    std::map<size_t, std::vector<uint64_t>> sent, received;
+    std::vector<uint64_t> votes(parts.size());
+    for (auto [device, part] : parts) {
+      for (const auto &command : part->commands) {
+        const OperationUnion &operation = command->operation;
+        if (const SendT *send = operation.AsSend())
+          sent[send->channel].push_back(send->data->bytes());
+        else if (const ReceiveT *receive = operation.AsReceive())
+          received[receive->channel].push_back(receive->data->bytes());
+        else if (const AgreeT *agree = operation.AsAgree())
+          votes[device] = agree->votes->bytes();
+        require(name != "refresh" || !operation.AsAllReduce(),
+                "cannot wait for other ranks");
+      }
+    }
+    require(sent == received,
+            "its channels' sends and receives differ in number or size");
+    require(std::ranges::count(votes, votes[0]) == std::ssize(votes),
+            "its devices must all agree on the same number of votes, or none");
+    require(votes[0] != 0 || splitProgramName(name).first != "step" ||
+                (artifact.devices == 1 && artifact.ranks == 1),
+            "needs an Agree, or an aborted step would be applied");
+  }
+
+  void verifyTemporary(const TemporaryT &temporary, size_t commands,
+                       uint64_t arenaBytes) const {
     require(temporary.first <= temporary.last && temporary.last < commands,
             "cannot live from command ", temporary.first, " to command ",
             temporary.last, " of ", commands);
@@ -264,163 +285,9 @@ private:
     verifyShape(temporary.shape, temporary.dtype);
   }
 
-  void verifyOperation(const OperationUnion &operation) const {
-    if (const LaunchT *launch = operation.AsLaunch())
-      verifyLaunch(*launch);
-    else if (const MatmulT *matmul = operation.AsMatmul())
-      verifyMatmul(*matmul);
-    else if (const AttentionT *attention = operation.AsAttention())
-      verifyAttention(*attention);
-    else
-      fail("unknown operation");
-  }
-
-  void verifyLaunch(const LaunchT &launch) const {
-    require(launch.kernel < artifact.kernels.size(), "kernel ", launch.kernel,
-            " does not exist");
-    for (const Region &operand : launch.operands)
-      verifyRegion(operand);
-  }
-
-  const ViewT &verifyView(const char *name, const std::unique_ptr<ViewT> &view,
-                          size_t rank) const {
-    require(view && view->region, name, " is missing");
-    require(view->shape.size() == rank && view->strides.size() == rank, name,
-            " must have ", rank, " extents and strides");
-    verifyShape(view->shape, view->dtype);
-    verifyRegion(*view->region);
-
-    int64_t span = 1;
-    for (size_t axis = 0; axis < rank; ++axis) {
-      require(view->shape[axis] >= 1 && view->shape[axis] <= largestInt32, name,
-              " has the shape ", listText(view->shape),
-              ", which is empty or too large for a library call");
-      require(view->strides[axis] >= 0, name, " has a negative stride");
-      span = add(span, multiply(view->shape[axis] - 1, view->strides[axis]));
-    }
-    size_t element = elementBytes(view->dtype);
-    require(view->region->offset() % element == 0, name, " is misaligned");
-    require(std::cmp_less_equal(span, view->region->bytes() / element), name,
-            " reaches beyond its region");
-    return *view;
-  }
-
-  const ViewT &verifyView(const char *name, const std::unique_ptr<ViewT> &view,
-                          DType dtype, const Shape &shape) const {
-    verifyView(name, view, shape.size());
-    require(view->dtype == dtype && view->shape == shape, name, " is ",
-            EnumNameDType(view->dtype), " ", listText(view->shape),
-            " and must be ", EnumNameDType(dtype), " ", listText(shape));
-    return *view;
-  }
-
-  void verifyDenseView(const char *name, const std::unique_ptr<ViewT> &view,
-                       DType dtype, const Shape &shape) const {
-    require(isDense(verifyView(name, view, dtype, shape)), name,
-            " must be dense");
-  }
-
-  void verifyWorkspace(const std::unique_ptr<Region> &workspace) const {
-    require(workspace != nullptr, "workspace is missing");
-    verifyRegion(*workspace);
-    require(workspace->bytes() == 0 ||
-                workspace->offset() % segmentAlignment == 0,
-            "workspace must be aligned to ", segmentAlignment, " bytes");
-  }
-
-  void verifyMatrix(const char *name, const ViewT &view) const {
-    int64_t leading = matrixLayout(view).leadingDimension;
-    require(leading > 0 && leading <= largestInt32, name, " has the strides ",
-            listText(view.strides), ", which a BLAS cannot address");
-  }
-
-  void verifyMatmul(const MatmulT &matmul) const {
-    const ViewT &lhs = verifyView("lhs", matmul.lhs, 3);
-    const ViewT &result = verifyView("result", matmul.result, 3);
-    require(is16BitFloat(lhs.dtype) || lhs.dtype == DType::F32 ||
-                lhs.dtype == DType::F64,
-            "lhs must be floating-point");
-    int64_t batch = lhs.shape[0], columns = result.shape[2];
-    DType resultType = is16BitFloat(lhs.dtype) && result.dtype == DType::F32
-                           ? DType::F32
-                           : lhs.dtype;
-    verifyDenseView("result", matmul.result, resultType,
-                    {batch, lhs.shape[1], columns});
-    verifyMatrix("lhs", lhs);
-    verifyMatrix("rhs", verifyView("rhs", matmul.rhs, lhs.dtype,
-                                   {batch, lhs.shape[2], columns}));
-    if (matmul.addend) {
-      const ViewT &addend =
-          verifyView("addend", matmul.addend, resultType, result.shape);
-      auto hasStride = [&](size_t axis, int64_t stride) {
-        return addend.shape[axis] == 1 || addend.strides[axis] == stride;
-      };
-      require(isDense(addend) ||
-                  (hasStride(0, 0) && hasStride(1, 0) && hasStride(2, 1)),
-              "addend must be dense or one row");
-    }
-    verifyWorkspace(matmul.workspace);
-  }
-
-  void verifyHeads(const char *name, const std::unique_ptr<ViewT> &view,
-                   DType dtype, const Shape &shape) const {
-    verifyView(name, view, dtype, shape);
-    require(shape[3] == 1 || view->strides[3] == 1, name,
-            " must have a last stride of 1");
-  }
-
-  void verifyAttention(const AttentionT &attention) const {
-    const ViewT &query = verifyView("query", attention.query, 4);
-    const ViewT &key = verifyView("key", attention.key, 4);
-    const ViewT &value = verifyView("value", attention.value, 4);
-    DType dtype = query.dtype;
-    require(is16BitFloat(dtype) ||
-                (dtype == DType::F32 && artifact.target == Target::Cpu),
-            "this target has no attention in ", EnumNameDType(dtype));
-    int64_t batch = query.shape[0], queries = query.shape[1];
-    int64_t heads = query.shape[2], keys = key.shape[1];
-    int64_t keyHeads = key.shape[2];
-    require(heads % keyHeads == 0, keyHeads, " key heads do not divide ", heads,
-            " query heads");
-
-    Shape outputShape{batch, queries, heads, value.shape[3]};
-    verifyHeads("query", attention.query, dtype, query.shape);
-    verifyHeads("key", attention.key, dtype,
-                {batch, keys, keyHeads, query.shape[3]});
-    verifyHeads("value", attention.value, dtype,
-                {batch, keys, keyHeads, value.shape[3]});
-    verifyDenseView("output", attention.output, dtype, outputShape);
-    verifyDenseView("stats", attention.stats, DType::F32,
-                    {batch, heads, queries});
-    if (attention.bias) {
-      const Shape &shape = verifyView("bias", attention.bias, 4).shape;
-      verifyDenseView("bias", attention.bias, dtype,
-                      {shape[0] == 1 ? 1 : batch, shape[1] == 1 ? 1 : heads,
-                       queries, keys});
-    }
-
-    require(std::isfinite(attention.scale), "scale must be finite");
-    require(attention.dropout >= 0 && attention.dropout < 1,
-            "dropout must be in [0, 1)");
-    if (attention.dropout != 0 || attention.seed)
-      verifyView("seed", attention.seed, DType::I64,
-                 Shape(attention.seed ? attention.seed->shape.size() : 0, 1));
-
-    if (attention.grad_output || attention.grad_query || attention.grad_key ||
-        attention.grad_value) {
-      verifyHeads("grad_output", attention.grad_output, dtype, outputShape);
-      verifyDenseView("grad_query", attention.grad_query, dtype, query.shape);
-      verifyDenseView("grad_key", attention.grad_key, dtype, key.shape);
-      verifyDenseView("grad_value", attention.grad_value, dtype, value.shape);
-    }
-    verifyWorkspace(attention.workspace);
-  }
-
-  const ArtifactT &artifact;
-  std::vector<uint64_t> usableBytes;
-  uint64_t arenaBytes = 0;
-  /// What is being verified, for messages.
-  std::string subject = "artifact";
+  std::map<size_t, uint64_t> arenaSizes;
+  std::set<std::pair<TensorIdentity, uint32_t>> placed;
+  std::map<TensorIdentity, const TensorT *> firstReplicas;
 };
 
 } // namespace

@@ -44,11 +44,18 @@ class _TensorInfo(ctypes.Structure):
         ("shape", POINTER(c_int64)),
         ("rank", c_size_t),
         ("bytes", c_size_t),
+        ("variant", c_char_p),
+        ("device", c_size_t),
+        ("first", c_size_t),
     )
 
 
+class _Options(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("devices", POINTER(c_int)), ("device_count", c_size_t), ("lent", c_void_p))
+
+
 class _Input(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("bytes", c_size_t), ("on_device", c_int))
+    _fields_ = (("data", c_void_p), ("bytes", c_size_t), ("on_device", c_int), ("stream", c_void_p))
 
 
 class _Metrics(ctypes.Structure):
@@ -66,7 +73,7 @@ def _library() -> ctypes.CDLL:
         "artifact_plan": (c_char_p, pointer),
         "artifact_tensor_count": (size, pointer),
         "artifact_tensor_info": (status, pointer, size, pointer),
-        "trainer_create": (status, pointer, c_int, pointer, pointer),
+        "trainer_create": (status, pointer, pointer, pointer),
         "trainer_reload": (status, pointer, pointer, pointer),
         "trainer_destroy": (None, pointer),
         "trainer_tensor_dlpack": (status, pointer, size, pointer),
@@ -174,7 +181,8 @@ class Runtime(_Handle):
         self._library = _library()
         self._handle = c_void_p()
         addresses = _addresses(artifact, lent)
-        _check(self._library.quipc_trainer_create(artifact.handle, ordinal, addresses, byref(self._handle)))
+        options = _Options(ctypes.sizeof(_Options), (c_int * 1)(ordinal), 1, ctypes.addressof(addresses))
+        _check(self._library.quipc_trainer_create(artifact.handle, byref(options), byref(self._handle)))
         self.artifact = artifact
         self._lent = list(lent.values())
         weakref.finalize(self, _destroy_trainer, self._handle, self._lent)
@@ -194,11 +202,15 @@ class Runtime(_Handle):
         _check(self._library.quipc_trainer_set_hyperparameter(self._handle, group, which, value))
 
     def refresh(self, stream: int) -> None:
-        _check(self._library.quipc_trainer_refresh(self._handle, stream))
+        _check(self._library.quipc_trainer_refresh(self._handle, (c_void_p * 1)(stream)))
 
     def run(self, program: bytes, inputs: Sequence[tuple[int, int, bool]], stream: int) -> StepResult:
         """Each input is an address, a size in bytes, and whether it is on the GPU."""
         result = c_void_p()
-        array = (_Input * len(inputs))(*inputs)  # type: ignore[misc]  # tuples convert, and faster
-        _check(self._library.quipc_trainer_run(self._handle, program, array, len(inputs), stream, byref(result)))
+        array = (_Input * len(inputs))(*((*each, stream) for each in inputs))  # type: ignore[misc]  # tuples convert, and faster
+        _check(
+            self._library.quipc_trainer_run(
+                self._handle, program, array, len(inputs), (c_void_p * 1)(stream), byref(result)
+            )
+        )
         return StepResult(result)

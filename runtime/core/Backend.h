@@ -3,26 +3,22 @@
 #ifndef QUIPC_RUNTIME_CORE_BACKEND_H
 #define QUIPC_RUNTIME_CORE_BACKEND_H
 
-#include "quipc/Format/Artifact_generated.h"
-#include "quipc/Runtime/quipc.h"
+#include "core/Catalog.h"
+#include "core/Options.h"
 
 #include <cstddef>
-#include <memory>
 #include <span>
-#include <string_view>
-#include <vector>
 
 namespace quipc::runtime {
 
-constexpr std::string_view refreshProgram = "refresh";
-constexpr std::string_view stepProgram = "step";
-
-/// One segment's allocation on the device.
+/// One segment's allocation on its device.
 using Memory = std::shared_ptr<std::byte>;
 
 /// A verified artifact, with memory for each of its segments.
 struct Image {
-  std::shared_ptr<const fb::ArtifactT> artifact;
+  std::shared_ptr<const Catalog> catalog;
+  /// The catalog's.
+  const fb::ArtifactT *artifact = nullptr;
   std::vector<Memory> segments;
 
   std::byte *address(const fb::Region &region) const {
@@ -35,40 +31,61 @@ struct Image {
     return segments[tensor.segment].get() + tensor.offset;
   }
 
-  /// The only segment of that kind; empty if there is none.
-  std::span<std::byte> segment(fb::SegmentKind kind) const {
-    for (size_t index = 0; index < segments.size(); ++index)
-      if (artifact->segments[index]->kind == kind)
-        return {segments[index].get(), artifact->segments[index]->bytes};
+  const fb::SegmentT &segmentOf(const fb::TensorT &tensor) const {
+    return *artifact->segments[tensor.segment];
+  }
+
+  /// The device's only segment of that kind; empty if there is none.
+  std::span<std::byte> segment(fb::SegmentKind kind, size_t device) const {
+    for (size_t index = 0; index < segments.size(); ++index) {
+      const fb::SegmentT &segment = *artifact->segments[index];
+      if (segment.kind == kind && segment.device == device)
+        return {segments[index].get(), segment.bytes};
+    }
     return {};
   }
 };
 
-/// A copy to the device.
+constexpr int onHost = -1;
+
+/// A copy to a device.
 struct Transfer {
   std::byte *destination;
   const void *source;
   size_t bytes;
-  bool fromDevice = false;
+  /// Where the source lies, and for a GPU, the stream that orders it.
+  int ordinal = onHost;
+  void *stream = nullptr;
+};
+
+/// What one device is given for a run.
+struct Delivery {
+  /// Into the Inputs segment.
+  std::vector<Transfer> inputs;
+  /// From the host: at most the hyperparameters and the Status segment.
+  std::vector<Transfer> settings;
+  void *stream = nullptr;
 };
 
 struct Request {
-  size_t program;
-  /// Into the Inputs segment.
-  std::span<const Transfer> inputs;
-  /// From the host: at most the hyperparameters and the Status segment.
-  std::span<const Transfer> settings;
-  void *stream;
+  const Program &program;
+  std::span<const Delivery> deliveries;
 };
+
+/// Each device's Status segment as a run left it.
+using Statuses = std::vector<std::vector<std::byte>>;
+/// The seconds that each command of each device took.
+using Durations = std::vector<std::vector<double>>;
 
 /// The end of one run. Usable from any thread, and after its executable.
 class Completion {
 public:
   virtual ~Completion() = default;
 
-  virtual bool isReady() = 0;
-  /// Returns the Status segment as that run left it.
-  virtual std::span<const std::byte> wait() = 0;
+  /// Whether the outcome is known by then.
+  virtual bool waitUntil(Deadline deadline) = 0;
+  /// Waits, and throws if the run failed.
+  virtual const Statuses &getStatuses() = 0;
 };
 
 /// An image's programs. Its destructor waits for the runs that it queued.
@@ -76,28 +93,46 @@ class Executable {
 public:
   virtual ~Executable() = default;
 
+  /// Whether, by then, a run can be queued without waiting for earlier ones.
+  virtual bool waitForRoom(const Request &request, Deadline deadline) = 0;
   virtual std::shared_ptr<Completion> run(const Request &request) = 0;
+  /// Runs the program several times, and returns when that is done.
+  virtual std::vector<Durations> time(const Request &request, size_t runs) = 0;
+  /// Whether all runs have ended by then.
+  virtual bool waitUntilIdle(Deadline deadline) = 0;
 };
 
-/// One trainer's use of a device. It outlives its executables.
+class Supervisor;
+
+/// One trainer's use of its devices. It outlives its executables.
 class Backend {
 public:
   virtual ~Backend() = default;
 
   /// Zeroed and aligned memory, which may outlive the back end.
-  virtual Memory allocate(size_t bytes) = 0;
-  /// False if the pointer is known not to be this device's memory.
-  virtual bool canAddress(const void *pointer) = 0;
-  /// Leaves the image's memory untouched.
+  virtual Memory allocate(size_t device, size_t bytes) = 0;
+  /// The ordinal of the device whose memory this is, or else `onHost`.
+  virtual int findOrdinal(const void *pointer) = 0;
+  /// Copies between the host and that device, and waits for the copy.
+  virtual void copy(size_t device, void *destination, const void *source,
+                    size_t bytes) = 0;
+  /// Waits for what the caller has queued on its stream.
+  virtual void synchronize(size_t device, void *stream) = 0;
+  /// Changes nothing that outlasts a run in the image's memory.
   virtual std::unique_ptr<Executable> load(const Image &image) = 0;
+  virtual Supervisor &getSupervisor() = 0;
 };
 
-/// Loads the target's library, which stays loaded.
-std::unique_ptr<Backend> openBackend(fb::Target target, int device);
+/// These load the target's library, which stays loaded.
+std::unique_ptr<Backend> openBackend(const Options &options);
+NcclId createNcclId();
 
 } // namespace quipc::runtime
 
 /// The entry point of a back end's library. The caller owns the result.
-extern "C" QUIPC_API quipc::runtime::Backend *quipcCreateBackend(int device);
+extern "C" QUIPC_API quipc::runtime::Backend *
+quipcCreateBackend(const quipc::runtime::Options &options);
+/// The CUDA back end's second entry point.
+extern "C" QUIPC_API void quipcCreateNcclId(quipc::runtime::NcclId &id);
 
 #endif // QUIPC_RUNTIME_CORE_BACKEND_H

@@ -24,6 +24,12 @@ void requireArgument(bool condition, const Parts &...parts) {
     throw Error(QUIPC_INVALID_ARGUMENT, parts...);
 }
 
+/// Hands control back to a caller that polls.
+inline void requireReady(bool isReady) {
+  if (!isReady)
+    throw Error(QUIPC_PENDING, "the devices are still busy");
+}
+
 } // namespace quipc::runtime
 
 #endif // QUIPC_RUNTIME_CORE_ERROR_H

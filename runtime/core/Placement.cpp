@@ -1,18 +1,30 @@
 #include "core/Placement.h"
 
 #include "core/Error.h"
+#include "quipc/Format/Layout.h"
 
 #include <map>
+#include <set>
 
 namespace quipc::runtime {
 namespace {
 
 constexpr size_t lentAlignment = 16;
 
-using Identity = std::pair<fb::Role, std::string_view>;
+constexpr size_t copiedAtOnce = size_t{16} << 20;
+
+using Identity = std::tuple<fb::Role, std::string_view, size_t>;
+
+Identity identityOf(const Image &image, const fb::TensorT &tensor) {
+  return {tensor.role, tensor.name, image.segmentOf(tensor).device};
+}
 
 fb::SegmentKind segmentKind(const Image &image, const fb::TensorT &tensor) {
-  return image.artifact->segments[tensor.segment]->kind;
+  return image.segmentOf(tensor).kind;
+}
+
+bool outlastsReload(fb::SegmentKind kind) {
+  return kind == fb::SegmentKind::State || kind == fb::SegmentKind::Module;
 }
 
 bool haveSameType(const fb::TensorT &lhs, const fb::TensorT &rhs) {
@@ -23,12 +35,12 @@ void requireStateWithin(const Image &image, const Image &other) {
   std::map<Identity, const fb::TensorT *> others;
   for (const auto &tensor : other.artifact->tensors)
     if (segmentKind(other, *tensor) == fb::SegmentKind::State)
-      others[{tensor->role, tensor->name}] = tensor.get();
+      others[identityOf(other, *tensor)] = tensor.get();
 
   for (const auto &tensor : image.artifact->tensors) {
     if (segmentKind(image, *tensor) != fb::SegmentKind::State)
       continue;
-    const fb::TensorT *match = others[{tensor->role, tensor->name}];
+    const fb::TensorT *match = others[identityOf(image, *tensor)];
     requireArgument(match && haveSameType(*match, *tensor) &&
                         match->offset == tensor->offset,
                     "cannot reload: the artifacts' state differs at ",
@@ -43,7 +55,8 @@ void keepState(Image &image, const Image &previous) {
     const fb::SegmentT &wanted = *image.artifact->segments[index];
     for (size_t old = 0; old < previous.segments.size(); ++old) {
       const fb::SegmentT &held = *previous.artifact->segments[old];
-      if (held.kind != wanted.kind || held.kind != fb::SegmentKind::State)
+      if (held.kind != wanted.kind || held.device != wanted.device ||
+          held.kind != fb::SegmentKind::State)
         continue;
       requireArgument(held.bytes == wanted.bytes,
                       "cannot reload: the artifacts' state differs in size");
@@ -52,23 +65,57 @@ void keepState(Image &image, const Image &previous) {
   }
 }
 
-void keepModuleTensors(Image &image, const Image &previous) {
-  std::map<std::string_view, const fb::TensorT *> held;
+/// Visits each module tensor with each of its replicas in the previous image.
+template <typename Visit>
+void forEachPredecessor(const Image &image, const Image &previous,
+                        const Visit &visit) {
+  std::multimap<std::string_view, const fb::TensorT *> held;
   for (const auto &tensor : previous.artifact->tensors)
     if (segmentKind(previous, *tensor) == fb::SegmentKind::Module)
-      held[tensor->name] = tensor.get();
+      held.emplace(tensor->name, tensor.get());
+  for (const auto &tensor : image.artifact->tensors)
+    if (segmentKind(image, *tensor) == fb::SegmentKind::Module)
+      for (auto [match, end] = held.equal_range(tensor->name); match != end;
+           ++match)
+        visit(*tensor, *match->second);
+}
 
-  for (const auto &tensor : image.artifact->tensors) {
-    const fb::TensorT *match = held[tensor->name];
-    if (!match || segmentKind(image, *tensor) != fb::SegmentKind::Module)
-      continue;
-    requireArgument(haveSameType(*match, *tensor), "cannot reload: '",
-                    tensor->name, "' has changed its type or shape");
-    image.segments[tensor->segment] = previous.segments[match->segment];
+void keepModuleTensors(Image &image, const Image &previous) {
+  forEachPredecessor(
+      image, previous, [&](const fb::TensorT &tensor, const fb::TensorT &old) {
+        requireArgument(haveSameType(old, tensor), "cannot reload: '",
+                        tensor.name, "' has changed its type or shape");
+        if (image.segmentOf(tensor).device == previous.segmentOf(old).device)
+          image.segments[tensor.segment] = previous.segments[old.segment];
+      });
+}
+
+/// Goes through the host, which needs no working link.
+void copyTensor(const Image &from, const fb::TensorT &source, const Image &to,
+                const fb::TensorT &destination, Backend &backend) {
+  if (from.address(source) == to.address(destination))
+    return;
+  size_t bytes = fb::tensorBytes(source);
+  std::vector<std::byte> buffer(std::min(bytes, copiedAtOnce));
+  for (size_t offset = 0; offset < bytes; offset += buffer.size()) {
+    size_t part = std::min(buffer.size(), bytes - offset);
+    backend.copy(from.segmentOf(source).device, buffer.data(),
+                 from.address(source) + offset, part);
+    backend.copy(to.segmentOf(destination).device,
+                 to.address(destination) + offset, buffer.data(), part);
   }
 }
 
-void borrow(Image &image, void *const *lent, Backend &backend) {
+/// Whether the caller may have written it.
+bool isGiven(const Image &image, const fb::TensorT &tensor) {
+  return outlastsReload(segmentKind(image, tensor)) &&
+         tensor.role != fb::Role::Gradient &&
+         tensor.role != fb::Role::WorkingCopy &&
+         tensor.role != fb::Role::Internal;
+}
+
+void borrow(Image &image, void *const *lent, const Options &options,
+            Backend &backend) {
   for (size_t index = 0; index < image.artifact->tensors.size(); ++index) {
     const fb::TensorT &tensor = *image.artifact->tensors[index];
     if (!lent[index])
@@ -83,8 +130,10 @@ void borrow(Image &image, void *const *lent, Backend &backend) {
                         0,
                     "the memory lent for '", tensor.name,
                     "' is not aligned to ", lentAlignment, " bytes");
-    requireArgument(backend.canAddress(lent[index]), "the memory lent for '",
-                    tensor.name, "' is not on the trainer's device");
+    requireArgument(backend.findOrdinal(lent[index]) ==
+                        options.ordinals[image.segmentOf(tensor).device],
+                    "the memory lent for '", tensor.name,
+                    "' is not on that tensor's device");
     image.segments[tensor.segment] =
         Memory(static_cast<std::byte *>(lent[index]), [](std::byte *) {});
   }
@@ -92,33 +141,70 @@ void borrow(Image &image, void *const *lent, Backend &backend) {
 
 } // namespace
 
-Image placeSegments(std::shared_ptr<const fb::ArtifactT> artifact,
+Image placeSegments(const std::shared_ptr<const Catalog> &catalog,
                     void *const *lent, const Image *previous,
-                    Backend &backend) {
-  Image image{std::move(artifact), {}};
+                    const Options &options, Backend &backend) {
+  Image image{catalog, catalog->artifact.get(), {}};
   image.segments.resize(image.artifact->segments.size());
   if (previous) {
     keepState(image, *previous);
     keepModuleTensors(image, *previous);
   }
   if (lent)
-    borrow(image, lent, backend);
+    borrow(image, lent, options, backend);
   return image;
 }
 
 void releaseScratch(Image &image) {
-  for (size_t index = 0; index < image.segments.size(); ++index) {
-    fb::SegmentKind kind = image.artifact->segments[index]->kind;
-    if (kind != fb::SegmentKind::State && kind != fb::SegmentKind::Module)
+  for (size_t index = 0; index < image.segments.size(); ++index)
+    if (!outlastsReload(image.artifact->segments[index]->kind))
       image.segments[index].reset();
-  }
 }
 
-void allocateMissing(Image &image, Backend &backend) {
-  for (size_t index = 0; index < image.segments.size(); ++index)
-    if (!image.segments[index])
-      image.segments[index] =
-          backend.allocate(image.artifact->segments[index]->bytes);
+void allocateMissing(Image &image, const Image *previous, Backend &backend) {
+  std::set<size_t> blank;
+  for (size_t index = 0; index < image.segments.size(); ++index) {
+    if (image.segments[index])
+      continue;
+    const fb::SegmentT &segment = *image.artifact->segments[index];
+    image.segments[index] = backend.allocate(segment.device, segment.bytes);
+    blank.insert(index);
+  }
+  if (previous)
+    forEachPredecessor(image, *previous,
+                       [&](const fb::TensorT &tensor, const fb::TensorT &old) {
+                         if (blank.erase(tensor.segment))
+                           copyTensor(*previous, old, image, tensor, backend);
+                       });
+}
+
+void fillReplicas(const Image &image, Backend &backend) {
+  const auto &tensors = image.artifact->tensors;
+  for (size_t index = 0; index < tensors.size(); ++index)
+    if (isGiven(image, *tensors[index]))
+      copyTensor(image, *tensors[image.catalog->firstReplica[index]], image,
+                 *tensors[index], backend);
+}
+
+Snapshot::Snapshot(const Image &image, Backend &backend) {
+  auto save = [&](size_t device, std::byte *address, size_t bytes) {
+    parts.push_back({device, address, std::vector<std::byte>(bytes)});
+    backend.copy(device, parts.back().contents.data(), address, bytes);
+  };
+  for (size_t device = 0; device < image.artifact->devices; ++device) {
+    std::span state = image.segment(fb::SegmentKind::State, device);
+    save(device, state.data(), state.size());
+  }
+  for (const auto &tensor : image.artifact->tensors)
+    if (tensor->role == fb::Role::Buffer)
+      save(image.segmentOf(*tensor).device, image.address(*tensor),
+           fb::tensorBytes(*tensor));
+}
+
+void Snapshot::restore(Backend &backend) const {
+  for (const Part &part : parts)
+    backend.copy(part.device, part.address, part.contents.data(),
+                 part.contents.size());
 }
 
 } // namespace quipc::runtime

@@ -11,13 +11,6 @@ namespace {
 
 constexpr int64_t noFault = std::numeric_limits<int64_t>::max();
 
-template <typename Scalar>
-Scalar read(std::span<const std::byte> status, const fb::TensorT &tensor) {
-  Scalar value{};
-  std::memcpy(&value, &status[tensor.offset], sizeof value);
-  return value;
-}
-
 /// Prints as `input_ids[1, 7]`.
 std::string elementName(const fb::TensorT &input, int64_t position) {
   std::vector<int64_t> index(input.shape.size());
@@ -31,10 +24,20 @@ std::string elementName(const fb::TensorT &input, int64_t position) {
 
 } // namespace
 
+template <typename Scalar>
+Scalar Result::read(const fb::TensorT &tensor) const {
+  size_t device = artifact->segments[tensor.segment]->device;
+  Scalar value{};
+  std::memcpy(&value, &completion->getStatuses()[device][tensor.offset],
+              sizeof value);
+  return value;
+}
+
 std::optional<std::string> Result::findFault() const {
-  std::span<const std::byte> status = completion->wait();
+  // A failed run's segments mean nothing.
+  completion->getStatuses();
   for (const auto &check : artifact->index_checks) {
-    auto position = read<int64_t>(status, *artifact->tensors[check->tensor]);
+    auto position = read<int64_t>(*artifact->tensors[check->tensor]);
     if (position == noFault)
       continue;
     std::string element =
@@ -53,30 +56,49 @@ std::optional<std::string> Result::takeUnreportedFault() {
   return fault && !reported.exchange(true) ? fault : std::nullopt;
 }
 
-quipc_metrics Result::wait() {
+void Result::requireSuccess() {
+  requireReady(completion->waitUntil(deadlineIn(poll)));
   if (std::optional<std::string> fault = findFault()) {
     reported = true;
     throw Error(QUIPC_INDEX_OUT_OF_RANGE, *fault);
   }
-  std::span<const std::byte> status = completion->wait();
+}
+
+quipc_metrics Result::getMetrics() {
+  requireSuccess();
   quipc_metrics metrics{};
   for (const auto &tensor : artifact->tensors) {
     if (tensor->role == fb::Role::Loss)
-      metrics.loss = read<double>(status, *tensor);
+      metrics.loss = read<double>(*tensor);
     else if (isStep && tensor->role == fb::Role::GradNorm)
-      metrics.grad_norm = read<double>(status, *tensor);
+      metrics.grad_norm = read<double>(*tensor);
     else if (isStep && tensor->role == fb::Role::Skipped)
-      metrics.skipped = read<uint8_t>(status, *tensor) != 0;
+      metrics.skipped = read<uint8_t>(*tensor) != 0;
   }
   return metrics;
 }
 
-std::vector<std::byte> faultlessStatus(const Image &image) {
-  std::vector<std::byte> status(image.segment(fb::SegmentKind::Status).size());
+double Result::getMetric(std::string_view name) {
+  for (const auto &tensor : artifact->tensors) {
+    if (tensor->role == fb::Role::Metric && tensor->name == name) {
+      requireSuccess();
+      return read<double>(*tensor);
+    }
+  }
+  throw Error(QUIPC_INVALID_ARGUMENT, "the artifact has no metric '", name,
+              "'");
+}
+
+Statuses faultlessStatuses(const Image &image) {
+  Statuses statuses;
+  for (size_t device = 0; device < image.artifact->devices; ++device)
+    statuses.emplace_back(
+        image.segment(fb::SegmentKind::Status, device).size());
   for (const auto &tensor : image.artifact->tensors)
     if (tensor->role == fb::Role::IndexFault)
-      std::memcpy(&status[tensor->offset], &noFault, sizeof noFault);
-  return status;
+      std::memcpy(&statuses[image.segmentOf(*tensor).device][tensor->offset],
+                  &noFault, sizeof noFault);
+  return statuses;
 }
 
 } // namespace quipc::runtime

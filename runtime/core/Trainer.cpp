@@ -2,156 +2,304 @@
 
 #include "core/Error.h"
 #include "core/Placement.h"
+#include "links/Supervisor.h"
 #include "quipc/Format/Layout.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace quipc::runtime {
+namespace {
 
-Trainer::Trainer(std::shared_ptr<const fb::ArtifactT> artifact, int device,
-                 void *const *lent)
-    : device(device), backend(openBackend(artifact->target, device)),
-      hyperparameters(artifact->hyperparameters) {
-  install(placeSegments(std::move(artifact), lent, nullptr, *backend));
+constexpr size_t timedRuns = 3;
+
+Transfer fromHost(std::byte *destination, std::span<const std::byte> source) {
+  return {destination, source.data(), source.size()};
 }
 
-void Trainer::reload(std::shared_ptr<const fb::ArtifactT> artifact,
+} // namespace
+
+Trainer::Trainer(const std::shared_ptr<const Catalog> &catalog,
+                 const quipc_options &given)
+    : options(checkOptions(given, *catalog->artifact)),
+      backend(openBackend(options)),
+      hyperparameters(catalog->artifact->hyperparameters),
+      deliveries(options.deviceCount()) {
+  install(placeSegments(catalog, given.lent, nullptr, options, *backend),
+          nullptr);
+}
+
+void Trainer::reload(const std::shared_ptr<const Catalog> &catalog,
                      void *const *lent) {
-  requireArgument(artifact->target == image.artifact->target,
+  const fb::ArtifactT &artifact = *catalog->artifact;
+  requireArgument(artifact.target == options.target,
                   "cannot reload: the artifact is for another target");
   requireArgument(
-      artifact->hyperparameters.size() == hyperparameters.size(),
+      artifact.devices == options.deviceCount() &&
+          artifact.ranks == options.ranks,
+      "cannot reload: the artifact is for another number of devices or ranks");
+  requireArgument(
+      artifact.hyperparameters.size() == hyperparameters.size(),
       "cannot reload: the artifact has another number of parameter groups");
-  Image next = placeSegments(std::move(artifact), lent, &image, *backend);
+  Image next = placeSegments(catalog, lent, &image, options, *backend);
   // A device that the plan fills has no room for two arenas.
   needsRefresh = true;
   executable.reset();
   releaseScratch(image);
-  install(std::move(next));
+  install(std::move(next), &image);
 }
 
-void Trainer::install(Image next) {
-  allocateMissing(next, *backend);
-  std::vector<const fb::TensorT *> nextInputs;
-  std::byte *nextHyperparameters = nullptr;
-  for (const auto &tensor : next.artifact->tensors) {
-    if (tensor->role == fb::Role::Input)
-      nextInputs.push_back(tensor.get());
-    else if (tensor->role == fb::Role::Hyperparameters)
-      nextHyperparameters = next.address(*tensor);
-  }
+void Trainer::install(Image next, const Image *previous) {
+  allocateMissing(next, previous, *backend);
+  std::vector<const fb::TensorT *> nextHyperparameters;
+  for (const auto &tensor : next.artifact->tensors)
+    if (tensor->role == fb::Role::Hyperparameters && !hyperparameters.empty())
+      nextHyperparameters.push_back(tensor.get());
 
   // The last thing that can fail.
   executable = backend->load(next);
   image = std::move(next);
-  inputTensors = std::move(nextInputs);
-  deviceHyperparameters = nextHyperparameters;
+  hyperparameterTensors = std::move(nextHyperparameters);
   hyperparametersChanged = true;
   needsRefresh = true;
 }
 
-void Trainer::setHyperparameter(size_t group, size_t column, double value) {
+size_t Trainer::hyperparameterIndex(size_t group, size_t column) const {
   size_t groups = hyperparameters.size() / fb::hyperparametersPerGroup;
   requireArgument(group < groups, "parameter group ", group,
                   " does not exist: the trainer has ", groups);
   requireArgument(column < fb::hyperparametersPerGroup,
                   "unknown hyperparameter ", column);
+  return group * fb::hyperparametersPerGroup + column;
+}
+
+void Trainer::setHyperparameter(size_t group, size_t column, double value) {
+  double &held = hyperparameters[hyperparameterIndex(group, column)];
   requireArgument(!std::isnan(value), "hyperparameter ", column, " of group ",
                   group, " cannot be NaN");
-  double &held = hyperparameters[group * fb::hyperparametersPerGroup + column];
   hyperparametersChanged |= held != value;
   held = value;
 }
 
-std::optional<size_t> Trainer::findProgram(std::string_view name) const {
-  const auto &programs = image.artifact->programs;
-  for (size_t index = 0; index < programs.size(); ++index)
-    if (programs[index]->name == name)
-      return index;
-  return std::nullopt;
+double Trainer::getHyperparameter(size_t group, size_t column) const {
+  return hyperparameters[hyperparameterIndex(group, column)];
 }
 
-void Trainer::refresh(void *stream) {
+const fb::TensorT &Trainer::placedTensor(size_t index) const {
+  const fb::TensorT &tensor = image.catalog->tensorAt(index);
+  requireArgument(image.segments[tensor.segment] != nullptr, "'", tensor.name,
+                  "' has no memory until quipc_trainer_refresh succeeds");
+  return tensor;
+}
+
+const fb::TensorT &Trainer::beginAccess(size_t index, size_t offset,
+                                        std::span<const std::byte> data) {
+  const fb::TensorT &tensor = placedTensor(index);
+  requireArgument(tensor.role != fb::Role::Hyperparameters,
+                  "hyperparameters are read and set one by one");
+  size_t bytes = fb::tensorBytes(tensor);
+  requireArgument(offset <= bytes && data.size() <= bytes - offset, data.size(),
+                  " bytes at offset ", offset, " lie outside '", tensor.name,
+                  "', which has ", bytes);
+  requireArgument(data.data() || data.empty(), "'data' is null");
+  drain();
+  return tensor;
+}
+
+void Trainer::read(size_t index, size_t offset, std::span<std::byte> data) {
+  const fb::TensorT &tensor = beginAccess(index, offset, data);
+  backend->copy(image.segmentOf(tensor).device, data.data(),
+                image.address(tensor) + offset, data.size());
+}
+
+void Trainer::write(size_t index, size_t offset,
+                    std::span<const std::byte> data) {
+  beginAccess(index, offset, data);
   needsRefresh = true;
+  for (size_t replica : image.catalog->replicasOf(index)) {
+    const fb::TensorT &tensor = placedTensor(replica);
+    backend->copy(image.segmentOf(tensor).device,
+                  image.address(tensor) + offset, data.data(), data.size());
+  }
+}
+
+void Trainer::drain() {
+  if (executable)
+    executable->waitUntilIdle(never);
+}
+
+void Trainer::wait() {
+  requireReady(!executable ||
+               executable->waitUntilIdle(deadlineIn(options.poll)));
+}
+
+void Trainer::abort() {
+  backend->getSupervisor().abort("the trainer was aborted");
+}
+
+void Trainer::synchronize(void *const *streams) {
+  drain();
+  for (size_t device = 0; device < options.deviceCount(); ++device)
+    backend->synchronize(device, streams ? streams[device] : nullptr);
+}
+
+void Trainer::recoverFromAbort() {
+  Supervisor &supervisor = backend->getSupervisor();
+  if (!supervisor.isAborted())
+    return;
+  if (options.ranks > 1)
+    throw Error(QUIPC_ABORTED, supervisor.getReason(),
+                ". The ranks cannot go on together");
+  // Its channels are left in any state.
+  executable.reset();
+  unchecked.clear();
+  supervisor.resume();
+}
+
+void Trainer::refresh(void *const *streams) {
+  needsRefresh = true;
+  recoverFromAbort();
   if (!executable)
-    install(image);
-  if (std::optional<size_t> program = findProgram(refreshProgram)) {
-    std::vector<std::byte> status = faultlessStatus(image);
-    Transfer reset{image.segment(fb::SegmentKind::Status).data(), status.data(),
-                   status.size()};
+    install(image, nullptr);
+  if (options.deviceCount() > 1) {
+    synchronize(streams);
+    fillReplicas(image, *backend);
+  }
+  if (const Program *program = image.catalog->findProgram(refreshProgram)) {
+    Request request = makeRequest(*program, {}, streams);
+    Statuses statuses = faultlessStatuses(image);
+    for (size_t device = 0; device < statuses.size(); ++device)
+      if (!statuses[device].empty())
+        deliveries[device].settings.push_back(
+            fromHost(image.segment(fb::SegmentKind::Status, device).data(),
+                     statuses[device]));
     // No step may use what was derived from an index out of range.
-    submit(*program, {}, {reset}, stream)->wait();
+    submit(request, std::nullopt)->getMetrics();
   }
   needsRefresh = false;
 }
 
-void Trainer::bindInputs(std::span<const quipc_input> inputs) {
-  requireArgument(inputs.size() == inputTensors.size(), "expected ",
-                  inputTensors.size(), " inputs, got ", inputs.size());
-  inputTransfers.clear();
-  for (size_t index = 0; index < inputs.size(); ++index) {
-    const quipc_input &input = inputs[index];
-    const fb::TensorT &tensor = *inputTensors[index];
-    requireArgument(input.bytes == fb::tensorBytes(tensor), "input '",
-                    tensor.name, "' must have ", fb::tensorBytes(tensor),
-                    " bytes, got ", input.bytes);
-    if (input.bytes == 0)
-      continue;
-    requireArgument(input.data, "input '", tensor.name, "' is null");
-    requireArgument(!input.on_device || backend->canAddress(input.data),
-                    "input '", tensor.name, "' is not on the trainer's device");
-    inputTransfers.push_back(
-        {image.address(tensor), input.data, input.bytes, input.on_device != 0});
+void Trainer::deliver(size_t index, const quipc_input &input) {
+  const fb::TensorT &tensor = *image.artifact->tensors[index];
+  requireArgument(input.bytes == fb::tensorBytes(tensor), "input '",
+                  tensor.name, "' must have ", fb::tensorBytes(tensor),
+                  " bytes, got ", input.bytes);
+  if (input.bytes == 0)
+    return;
+  requireArgument(input.data, "input '", tensor.name, "' is null");
+  int ordinal = input.on_device ? backend->findOrdinal(input.data) : onHost;
+  requireArgument(!input.on_device || ordinal != onHost, "input '", tensor.name,
+                  "' is not on a GPU");
+  for (size_t other : image.catalog->replicasOf(index)) {
+    const fb::TensorT &replica = *image.artifact->tensors[other];
+    deliveries[image.segmentOf(replica).device].inputs.push_back(
+        {image.address(replica), input.data, input.bytes, ordinal,
+         input.stream});
   }
 }
 
-void Trainer::reportEarlierFault() {
-  while (!unchecked.empty() && unchecked.front()->isReady()) {
+Request Trainer::makeRequest(const Program &program,
+                             std::span<const quipc_input> inputs,
+                             void *const *streams) {
+  for (size_t device = 0; device < deliveries.size(); ++device) {
+    deliveries[device].inputs.clear();
+    deliveries[device].settings.clear();
+    deliveries[device].stream = streams ? streams[device] : nullptr;
+  }
+  for (size_t index = 0; index < inputs.size(); ++index)
+    deliver(program.inputs[index], inputs[index]);
+  if (hyperparametersChanged)
+    for (const fb::TensorT *tensor : hyperparameterTensors)
+      deliveries[image.segmentOf(*tensor).device].settings.push_back(fromHost(
+          image.address(*tensor), std::as_bytes(std::span(hyperparameters))));
+  return {program, deliveries};
+}
+
+void Trainer::reportEarlierFault(size_t spared, const char *fate) {
+  while (unchecked.size() > spared && unchecked.front()->isReady()) {
     std::shared_ptr<Result> earlier = std::move(unchecked.front());
     unchecked.pop_front();
     if (std::optional<std::string> fault = earlier->takeUnreportedFault())
       throw Error(QUIPC_INDEX_OUT_OF_RANGE, "in an earlier batch, ", *fault,
-                  ". The current batch was not run");
+                  ". The current batch was ", fate);
   }
+}
+
+const Program &Trainer::findRunnable(std::string_view name, size_t inputCount) {
+  requireArgument(name != refreshProgram,
+                  "'refresh' is run by quipc_trainer_refresh");
+  const Program *program = image.catalog->findProgram(name);
+  if (!program)
+    throw Error(QUIPC_INVALID_ARGUMENT, "the artifact has no program '", name,
+                "'");
+  if (Supervisor &supervisor = backend->getSupervisor(); supervisor.isAborted())
+    throw Error(QUIPC_ABORTED, supervisor.getReason(),
+                ". The current batch was not run");
+  requireArgument(!needsRefresh,
+                  "quipc_trainer_refresh must succeed before a run");
+  requireArgument(inputCount == program->inputs.size(), "expected ",
+                  program->inputs.size(), " inputs, got ", inputCount);
+  return *program;
 }
 
 std::shared_ptr<Result> Trainer::run(std::string_view name,
                                      std::span<const quipc_input> inputs,
-                                     void *stream) {
-  requireArgument(name != refreshProgram,
-                  "'refresh' is run by quipc_trainer_refresh");
-  std::optional<size_t> program = findProgram(name);
-  if (!program)
-    throw Error(QUIPC_INVALID_ARGUMENT, "the artifact has no program '", name,
-                "'");
-  requireArgument(!needsRefresh,
-                  "quipc_trainer_refresh must succeed before a run");
-  bindInputs(inputs);
-  reportEarlierFault();
+                                     void *const *streams) {
+  Request request =
+      makeRequest(findRunnable(name, inputs.size()), inputs, streams);
+  requireReady(executable->waitForRoom(request, deadlineIn(options.poll)));
+  // Ranks would pair different steps if one of them left out a run.
+  if (options.ranks == 1)
+    reportEarlierFault(0, "not run");
 
-  std::shared_ptr<Result> result = submit(*program, inputTransfers, {}, stream);
-  if (image.artifact->target != fb::Target::Cpu)
-    unchecked.push_back(result);
-  else if (std::optional<std::string> fault = result->takeUnreportedFault())
-    throw Error(QUIPC_INDEX_OUT_OF_RANGE, *fault);
+  std::shared_ptr<Result> result = submit(request, options.poll);
+  if (options.target == fb::Target::Cpu) {
+    if (std::optional<std::string> fault = result->takeUnreportedFault())
+      throw Error(QUIPC_INDEX_OUT_OF_RANGE, *fault);
+    return result;
+  }
+  unchecked.push_back(result);
+  if (options.ranks > 1)
+    reportEarlierFault(1, "queued all the same");
   return result;
 }
 
-std::shared_ptr<Result> Trainer::submit(size_t program,
-                                        std::span<const Transfer> inputs,
-                                        std::vector<Transfer> settings,
-                                        void *stream) {
-  if (hyperparametersChanged)
-    settings.push_back({deviceHyperparameters, hyperparameters.data(),
-                        hyperparameters.size() * sizeof(double)});
-  std::erase_if(settings,
-                [](const Transfer &setting) { return setting.bytes == 0; });
-  std::shared_ptr<Completion> completion =
-      executable->run({program, inputs, settings, stream});
+std::shared_ptr<Result> Trainer::submit(const Request &request,
+                                        std::optional<Seconds> poll) {
+  std::shared_ptr<Completion> completion = executable->run(request);
   hyperparametersChanged = false;
-  return std::make_shared<Result>(
-      image.artifact, image.artifact->programs[program]->name == stepProgram,
-      std::move(completion));
+  return std::make_shared<Result>(image.catalog->artifact,
+                                  request.program.isStep, std::move(completion),
+                                  poll);
+}
+
+Profile Trainer::measure(std::string_view name,
+                         std::span<const quipc_input> inputs,
+                         void *const *streams) {
+  const Program &program = findRunnable(name, inputs.size());
+  Request request = makeRequest(program, inputs, streams);
+  synchronize(streams);
+  Snapshot snapshot(image, *backend);
+  auto restore = [&] {
+    needsRefresh = true;
+    drain();
+    snapshot.restore(*backend);
+  };
+
+  std::vector<Durations> runs;
+  try {
+    // A batch with an index out of range would time a step that is skipped.
+    submit(request, std::nullopt)->getMetrics();
+    runs = executable->time(request, timedRuns);
+  } catch (...) {
+    restore();
+    if (!backend->getSupervisor().isAborted())
+      refresh(streams);
+    throw;
+  }
+  restore();
+  refresh(streams);
+  return describeRuns(*image.artifact, program, runs);
 }
 
 } // namespace quipc::runtime

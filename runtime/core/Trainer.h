@@ -2,6 +2,7 @@
 #define QUIPC_RUNTIME_CORE_TRAINER_H
 
 #include "core/Backend.h"
+#include "core/Profile.h"
 #include "core/Result.h"
 
 #include <deque>
@@ -11,29 +12,48 @@ namespace quipc::runtime {
 /// The target-independent half of a `quipc_trainer`; quipc.h has its contract.
 class Trainer {
 public:
-  Trainer(std::shared_ptr<const fb::ArtifactT> artifact, int device,
-          void *const *lent);
+  Trainer(const std::shared_ptr<const Catalog> &catalog,
+          const quipc_options &given);
 
-  void reload(std::shared_ptr<const fb::ArtifactT> artifact, void *const *lent);
+  void reload(const std::shared_ptr<const Catalog> &catalog, void *const *lent);
   void setHyperparameter(size_t group, size_t column, double value);
-  void refresh(void *stream);
-  std::shared_ptr<Result> run(std::string_view program,
+  double getHyperparameter(size_t group, size_t column) const;
+  void read(size_t tensor, size_t offset, std::span<std::byte> data);
+  void write(size_t tensor, size_t offset, std::span<const std::byte> data);
+
+  void refresh(void *const *streams);
+  std::shared_ptr<Result> run(std::string_view name,
                               std::span<const quipc_input> inputs,
-                              void *stream);
+                              void *const *streams);
+  Profile measure(std::string_view name, std::span<const quipc_input> inputs,
+                  void *const *streams);
+  void wait();
+  void abort();
 
   const Image &getImage() const { return image; }
-  int getDevice() const { return device; }
+  int getOrdinal(size_t device) const { return options.ordinals[device]; }
+  /// Throws unless the tensor exists and has memory.
+  const fb::TensorT &placedTensor(size_t index) const;
 
 private:
-  void install(Image next);
-  std::optional<size_t> findProgram(std::string_view name) const;
-  void bindInputs(std::span<const quipc_input> inputs);
-  void reportEarlierFault();
-  std::shared_ptr<Result> submit(size_t program,
-                                 std::span<const Transfer> inputs,
-                                 std::vector<Transfer> settings, void *stream);
+  void install(Image next, const Image *previous);
+  size_t hyperparameterIndex(size_t group, size_t column) const;
+  const fb::TensorT &beginAccess(size_t tensor, size_t offset,
+                                 std::span<const std::byte> data);
+  void drain();
+  void synchronize(void *const *streams);
+  void recoverFromAbort();
+  const Program &findRunnable(std::string_view name, size_t inputCount);
+  Request makeRequest(const Program &program,
+                      std::span<const quipc_input> inputs,
+                      void *const *streams);
+  void deliver(size_t tensor, const quipc_input &input);
+  /// Looks at the finished runs but the `spared` newest.
+  void reportEarlierFault(size_t spared, const char *fate);
+  std::shared_ptr<Result> submit(const Request &request,
+                                 std::optional<Seconds> poll);
 
-  int device;
+  Options options;
   std::unique_ptr<Backend> backend;
   Image image;
   /// Null from a failed reload until the next refresh.
@@ -41,11 +61,11 @@ private:
   bool needsRefresh = true;
 
   std::vector<double> hyperparameters;
-  std::byte *deviceHyperparameters = nullptr;
+  std::vector<const fb::TensorT *> hyperparameterTensors;
   bool hyperparametersChanged = true;
 
-  std::vector<const fb::TensorT *> inputTensors;
-  std::vector<Transfer> inputTransfers;
+  /// Kept, so that a run does not allocate them.
+  std::vector<Delivery> deliveries;
   /// Queued runs whose index faults have not been looked for, oldest first.
   std::deque<std::shared_ptr<Result>> unchecked;
 };

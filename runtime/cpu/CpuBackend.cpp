@@ -1,17 +1,24 @@
-// Runs a program's commands one after another, each on all the cores.
+// Runs each device's commands one after another, each on its share of the
+// cores.
 
 #include "core/Backend.h"
 #include "core/Error.h"
 #include "cpu/Attention.h"
+#include "cpu/Convolution.h"
 #include "cpu/Matmul.h"
 #include "cpu/Matrix.h"
 #include "cpu/Parallel.h"
 #include "cpu/SharedObject.h"
+#include "links/Crew.h"
+#include "links/Route.h"
+#include "links/Supervisor.h"
 
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <map>
+#include <numeric>
 #include <random>
 
 namespace quipc::runtime::cpu {
@@ -62,59 +69,186 @@ std::vector<size_t> shuffledOrder(const fb::ProgramT &program,
   return order;
 }
 
+Memory allocateZeros(size_t bytes) {
+  // calloc leaves the pages that are never used unmapped.
+  size_t room = bytes + fb::segmentAlignment;
+  void *start = std::calloc(room, 1);
+  if (!start)
+    throw Error(QUIPC_OUT_OF_MEMORY, "cannot allocate ", bytes,
+                " bytes on the host");
+  std::shared_ptr<void> allocation(start, std::free);
+  std::align(fb::segmentAlignment, bytes, start, room);
+  return {allocation, static_cast<std::byte *>(start)};
+}
+
+void copyBytes(void *destination, const void *source, size_t bytes) {
+  if (bytes != 0)
+    std::memmove(destination, source, bytes);
+}
+
 class CpuCompletion final : public Completion {
 public:
-  explicit CpuCompletion(std::span<const std::byte> status)
-      : status(status.begin(), status.end()) {}
+  explicit CpuCompletion(const Image &image) {
+    for (size_t device = 0; device < image.artifact->devices; ++device) {
+      std::span status = image.segment(fb::SegmentKind::Status, device);
+      statuses.emplace_back(status.begin(), status.end());
+    }
+  }
 
-  bool isReady() override { return true; }
-  std::span<const std::byte> wait() override { return status; }
+  bool waitUntil(Deadline) override { return true; }
+  const Statuses &getStatuses() override { return statuses; }
 
 private:
-  std::vector<std::byte> status;
+  Statuses statuses;
+};
+
+/// What all of a trainer's executables share.
+struct Context {
+  Options options;
+  protocol::Board board{};
+  Supervisor supervisor{board, options};
+  // A callback must not meet the signals that go to the caller's thread.
+  Crew crew{options.deviceCount(),
+            options.deviceCount() == 1 && options.ranks == 1};
 };
 
 class CpuExecutable final : public Executable {
 public:
-  explicit CpuExecutable(const Image &image)
-      : image(image), shuffler(shufflerFromEnvironment()) {
+  CpuExecutable(Context &context, const Image &image)
+      : context(context), image(image), shuffler(shufflerFromEnvironment()),
+        counters(image.artifact->channels.size()) {
     for (const auto &code : image.artifact->code_objects)
       sharedObjects.emplace_back(code->binary);
     for (const auto &kernel : image.artifact->kernels)
       functions.push_back(reinterpret_cast<KernelFunction>(
           sharedObjects[kernel->code_object].lookUp(kernel->symbol)));
+
+    wiring.board = &context.board;
+    wiring.counters = counters.data();
+    for (const auto &channel : image.artifact->channels)
+      wiring.slots.push_back(allocateZeros(channelBytes(*channel)));
+    for (size_t device = 0; device < image.artifact->devices; ++device)
+      wiring.rollCalls.push_back(allocateZeros(rollCallBytes));
   }
 
-  std::shared_ptr<Completion> run(const Request &request) override {
-    for (std::span transfers : {request.inputs, request.settings})
-      for (const Transfer &transfer : transfers)
-        std::memmove(transfer.destination, transfer.source, transfer.bytes);
+  bool waitForRoom(const Request &, Deadline) override { return true; }
+  bool waitUntilIdle(Deadline) override { return true; }
 
-    const fb::ProgramT &program = *image.artifact->programs[request.program];
-    if (shuffler) {
-      std::ranges::fill(image.segment(fb::SegmentKind::Arena), std::byte{0xFF});
-      for (size_t index : shuffledOrder(program, *shuffler))
-        execute(program.commands[index]->operation);
-    } else {
-      for (const auto &command : program.commands)
-        execute(command->operation);
-    }
-    return std::make_shared<CpuCompletion>(
-        image.segment(fb::SegmentKind::Status));
+  std::shared_ptr<Completion> run(const Request &request) override {
+    runAll(request, nullptr);
+    return std::make_shared<CpuCompletion>(image);
+  }
+
+  std::vector<Durations> time(const Request &request, size_t count) override {
+    std::vector<Durations> runs(count, Durations(request.deliveries.size()));
+    for (Durations &durations : runs)
+      runAll(request, &durations);
+    return runs;
   }
 
 private:
-  void execute(const fb::OperationUnion &operation) {
+  /// One device's share of a run.
+  struct Job {
+    const Route *route;
+    std::vector<size_t> order;
+    protocol::Word expected;
+  };
+
+  Job makeJob(const Program &program, size_t device) {
+    const fb::ProgramT &part = *program.parts[device];
+    const Route &route =
+        routes.try_emplace(&part, image, program, device, wiring).first->second;
+    std::vector<size_t> order(part.commands.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (shuffler) {
+      order = shuffledOrder(part, *shuffler);
+      std::ranges::fill(image.segment(fb::SegmentKind::Arena, device),
+                        std::byte{0xFF});
+    }
+    return {&route, std::move(order), 0};
+  }
+
+  void runAll(const Request &request, Durations *durations) {
+    Supervisor &supervisor = context.supervisor;
+    std::vector<Job> jobs;
+    for (const Delivery &delivery : request.deliveries) {
+      for (std::span transfers :
+           {std::span(delivery.inputs), std::span(delivery.settings)})
+        for (const Transfer &transfer : transfers)
+          copyBytes(transfer.destination, transfer.source, transfer.bytes);
+      jobs.push_back(makeJob(request.program, jobs.size()));
+    }
+
+    int threads = std::max<int>(1, threadCount() / jobs.size());
+    context.crew.run([&](size_t device) {
+      Job &job = jobs[device];
+      job.expected = supervisor.expect(device, job.route->linkCount);
+      if (jobs.size() > 1 || context.options.ranks > 1)
+        setThreadCount(threads);
+      try {
+        runPart(*request.program.parts[device], job,
+                durations ? &(*durations)[device] : nullptr);
+      } catch (const std::exception &error) {
+        throw supervisor.fail(device, error);
+      }
+    });
+    for (size_t device = 0; device < jobs.size(); ++device)
+      if (!supervisor.hasPassed(device, jobs[device].expected))
+        throw supervisor.describeHarm(request.program.isStep);
+  }
+
+  void runPart(const fb::ProgramT &part, const Job &job,
+               std::vector<double> *durations) {
+    if (durations)
+      durations->resize(part.commands.size());
+    make(job.route->rollCall, part.device);
+    for (size_t index : job.order) {
+      Deadline start = durations ? Clock::now() : Deadline();
+      execute(part.commands[index]->operation);
+      make(job.route->moves[index], part.device);
+      if (durations)
+        (*durations)[index] = Seconds(Clock::now() - start).count();
+    }
+  }
+
+  void execute(const fb::OperationUnion &operation) const {
     if (const fb::LaunchT *launch = operation.AsLaunch())
       runKernel(*launch);
     else if (const fb::MatmulT *matmul = operation.AsMatmul())
       runMatmul(image, *matmul);
-    else
-      runAttention(image, *operation.AsAttention());
+    else if (const fb::AttentionT *attention = operation.AsAttention())
+      runAttention(image, *attention);
+    else if (const fb::ConvolutionT *convolution = operation.AsConvolution())
+      runConvolution(image, *convolution);
   }
 
-  void runKernel(const fb::LaunchT &launch) {
-    operands.clear();
+  void make(const Moves &moves, size_t device) {
+    for (const Move &move : moves) {
+      if (const auto *signal = std::get_if<Signal>(&move))
+        protocol::perform(signal->action, signal->link);
+      else if (context.supervisor.isAborted())
+        continue;
+      else if (const auto *copy = std::get_if<Copy>(&move))
+        copyBytes(copy->destination, copy->source, copy->bytes);
+      else
+        reduce(std::get<Reduction>(move), device);
+    }
+  }
+
+  void reduce(const Reduction &reduction, size_t device) {
+    const Options &options = context.options;
+    if (options.allReduce(options.allReduceContext, device, reduction.data,
+                          reduction.count,
+                          static_cast<quipc_dtype>(reduction.dtype),
+                          static_cast<quipc_combiner>(reduction.combiner)) != 0)
+      context.supervisor.abort(
+          fb::concat("another rank has stalled or died: an all-reduce of ",
+                     context.supervisor.nameOf(device), " failed"));
+  }
+
+  void runKernel(const fb::LaunchT &launch) const {
+    std::vector<void *> operands;
+    operands.reserve(launch.operands.size());
     for (const fb::Region &operand : launch.operands)
       operands.push_back(image.address(operand));
     const fb::KernelT &kernel = *image.artifact->kernels[launch.kernel];
@@ -130,41 +264,44 @@ private:
     });
   }
 
+  Context &context;
   Image image;
   std::optional<std::mt19937_64> shuffler;
   std::vector<SharedObject> sharedObjects;
   std::vector<KernelFunction> functions;
-  std::vector<void *> operands;
+  std::vector<protocol::Counters> counters;
+  Wiring wiring;
+  std::map<const fb::ProgramT *, Route> routes;
 };
 
 class CpuBackend final : public Backend {
 public:
-  CpuBackend() { disableBlasThreads(); }
-
-  Memory allocate(size_t bytes) override {
-    // calloc leaves the pages that are never used unmapped.
-    size_t room = bytes + fb::segmentAlignment;
-    void *start = std::calloc(room, 1);
-    if (!start)
-      throw Error(QUIPC_OUT_OF_MEMORY, "cannot allocate ", bytes,
-                  " bytes on the host");
-    std::shared_ptr<void> allocation(start, std::free);
-    std::align(fb::segmentAlignment, bytes, start, room);
-    return {allocation, static_cast<std::byte *>(start)};
+  explicit CpuBackend(const Options &options) : context{options} {
+    disableBlasThreads();
   }
 
-  bool canAddress(const void *) override { return true; }
-
+  Memory allocate(size_t, size_t bytes) override {
+    return allocateZeros(bytes);
+  }
+  int findOrdinal(const void *) override { return 0; }
+  void copy(size_t, void *destination, const void *source,
+            size_t bytes) override {
+    copyBytes(destination, source, bytes);
+  }
+  void synchronize(size_t, void *) override {}
   std::unique_ptr<Executable> load(const Image &image) override {
-    return std::make_unique<CpuExecutable>(image);
+    return std::make_unique<CpuExecutable>(context, image);
   }
+  Supervisor &getSupervisor() override { return context.supervisor; }
+
+private:
+  Context context;
 };
 
 } // namespace
 } // namespace quipc::runtime::cpu
 
-quipc::runtime::Backend *quipcCreateBackend(int device) {
-  quipc::runtime::requireArgument(
-      device == 0, "the CPU target has only device 0, not ", device);
-  return new quipc::runtime::cpu::CpuBackend;
+quipc::runtime::Backend *
+quipcCreateBackend(const quipc::runtime::Options &options) {
+  return new quipc::runtime::cpu::CpuBackend(options);
 }

@@ -12,6 +12,8 @@ int threadCount() {
   return std::min(omp_get_max_threads(), mostThreads);
 }
 
+void setThreadCount(int count) { omp_set_num_threads(count); }
+
 void parallelFor(int64_t count, const std::function<void(int64_t)> &task) {
   if (count == 1)
     return task(0);

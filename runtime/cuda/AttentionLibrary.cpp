@@ -7,12 +7,6 @@ namespace {
 
 constexpr size_t operandAlignment = 16;
 
-void checkCudnn(cudnnStatus_t status, const char *action) {
-  if (status != CUDNN_STATUS_SUCCESS)
-    throw Error(QUIPC_DEVICE_ERROR, "cuDNN cannot ", action, ": ",
-                cudnnGetErrorString(status));
-}
-
 PortLayout denseLayout(std::vector<int64_t> shape) {
   std::vector<int64_t> strides(shape.size(), 1);
   for (size_t axis = shape.size() - 1; axis-- > 0;)
@@ -75,22 +69,32 @@ void *AttentionLibrary::constant(const std::vector<int32_t> &values) {
   if (!held) {
     size_t bytes = values.size() * sizeof(int32_t);
     Memory memory = allocateOnDevice(bytes);
-    check(cudaMemcpyAsync(memory.get(), values.data(), bytes,
-                          cudaMemcpyHostToDevice, setupStream),
-          "upload a constant");
-    check(cudaStreamSynchronize(setupStream), "upload a constant");
+    copyAndWait(memory.get(), values.data(), bytes, setupStream);
     held = std::move(memory);
   }
   return held.get();
 }
 
+std::shared_future<CudnnGraph>
+AttentionLibrary::planFor(const AttentionProblem &problem) {
+  std::shared_future<CudnnGraph> &plan = plans[problem];
+  if (!plan.valid())
+    plan = std::async(std::launch::async, [problem, device = device] {
+      check(cudaSetDevice(device), "use cuda:", device);
+      // A handle serves one thread at a time.
+      return CudnnGraph(Cudnn().start(), problem);
+    });
+  return plan;
+}
+
+void AttentionLibrary::waitForPlans() const {
+  for (const auto &[problem, plan] : plans)
+    plan.wait();
+}
+
 Enqueue AttentionLibrary::prepare(const Image &image,
                                   const fb::AttentionT &attention) {
-  if (!handle) {
-    cudnnHandle_t created = nullptr;
-    checkCudnn(cudnnCreate(&created), "start");
-    handle.reset(created);
-  }
+  cudnn.start();
 
   Call call{{{},
              attention.query->dtype == fb::DType::BF16,
@@ -133,13 +137,11 @@ Enqueue AttentionLibrary::prepare(const Image &image,
     call.bind(Port::KeyLengths, perBatch, lengths(keys));
   }
 
-  const CudnnGraph &plan =
-      plans.try_emplace(call.problem, handle.get(), call.problem).first->second;
   return
-      [this, &plan, addresses = std::move(call.addresses),
+      [this, plan = planFor(call.problem),
+       addresses = std::move(call.addresses),
        workspace = image.address(*attention.workspace)](cudaStream_t stream) {
-        checkCudnn(cudnnSetStream(handle.get(), stream), "use a stream");
-        plan.enqueue(addresses, workspace);
+        plan.get().enqueue(cudnn.on(stream), addresses, workspace);
       };
 }
 

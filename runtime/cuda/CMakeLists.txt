@@ -1,12 +1,23 @@
 add_library(quipc_cuda MODULE
-  AttentionLibrary.cpp CudaBackend.cpp CudnnGraph.cpp Graph.cpp InputRing.cpp
-  Kernels.cpp MatmulLibrary.cpp RunRing.cpp Support.cpp)
-target_link_libraries(quipc_cuda PRIVATE QuipcFormat)
+  AttentionLibrary.cpp Channels.cpp Communicators.cpp Context.cpp ConvolutionLibrary.cpp
+  CudaBackend.cpp CudnnGraph.cpp Graph.cpp InputRing.cpp Kernels.cpp Lane.cpp
+  MatmulLibrary.cpp PartBuilder.cpp Run.cpp ServiceKernels.cpp Support.cpp Tuning.cpp)
+target_link_libraries(quipc_cuda PRIVATE QuipcLinks ${CMAKE_DL_LIBS})
 
 # cuDNN opens NVRTC by name, and finds the wheel's copy only if that is loaded.
 target_link_options(quipc_cuda PRIVATE LINKER:--no-as-needed)
 quipc_link_wheel(quipc_cuda nvidia/cu13 libcudart.so.13 libcublasLt.so.13 libnvrtc.so.13)
 quipc_link_wheel(quipc_cuda nvidia/cudnn libcudnn.so.9)
+
+# NCCL is opened by name when there are several ranks.
+quipc_link_wheel(quipc_cuda nvidia/nccl)
+set_property(TARGET quipc_cuda APPEND PROPERTY BUILD_RPATH ${QUIPC_SITE_PACKAGES}/nvidia/nccl/lib)
+
+file(READ ../links/Protocol.h protocol)
+file(READ ServiceKernels.cu service_kernels)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../links/Protocol.h ServiceKernels.cu)
+configure_file(ServiceSource.h.in ServiceSource.h @ONLY)
+target_include_directories(quipc_cuda SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # cudnn_frontend is large, and runs only while graphs are built.
 target_include_directories(quipc_cuda SYSTEM PRIVATE ${QUIPC_SITE_PACKAGES}/include)

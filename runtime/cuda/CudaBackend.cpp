@@ -1,102 +1,239 @@
-// Runs each program as one CUDA graph.
+// Runs each program as one CUDA graph on each device.
 
-#include "cuda/AttentionLibrary.h"
-#include "cuda/Graph.h"
-#include "cuda/InputRing.h"
-#include "cuda/Kernels.h"
-#include "cuda/MatmulLibrary.h"
-#include "cuda/RunRing.h"
+#include "cuda/Channels.h"
+#include "cuda/Lane.h"
+#include "cuda/PartBuilder.h"
+
+#include <algorithm>
 
 namespace quipc::runtime::cuda {
 namespace {
 
-/// What all of a trainer's executables share.
-struct Context {
-  int device;
-  /// For set-up and capture. Idle between calls.
-  Stream stream = createStream();
-  MatmulLibrary matmuls{};
-  AttentionLibrary attentions{stream.get()};
+constexpr size_t runsInFlight = 32;
+/// After an abort, NCCL has only so much room for work that it no longer does.
+constexpr size_t collectiveRunsInFlight = 4;
+
+struct StageGraph {
+  OnDevice<GraphExec> graph;
+  protocol::Word linkCount;
 };
+
+using Graphs = std::vector<StageGraph>;
+
+/// A short kernel's time would be mostly that of the stamp behind it.
+std::vector<double>
+durationsBetween(const std::vector<protocol::Word> &stamps) {
+  std::vector<double> gaps;
+  for (size_t index = 1; index < stamps.size(); ++index)
+    gaps.push_back(1e-9 *
+                   static_cast<double>(stamps[index] - stamps[index - 1]));
+  double overhead = std::ranges::min(gaps);
+  gaps.erase(gaps.begin());
+  for (double &gap : gaps)
+    gap -= overhead;
+  return gaps;
+}
 
 class CudaExecutable final : public Executable {
 public:
   CudaExecutable(Context &context, const Image &image)
-      : context(context), image(image),
-        kernels(*image.artifact, context.device),
-        graphs(image.artifact->programs.size()),
-        inputs(image.segment(fb::SegmentKind::Inputs)), runs(image) {
-    for (size_t index = 0; index < graphs.size(); ++index) {
-      const std::string &name = image.artifact->programs[index]->name;
-      if (name == stepProgram || name == refreshProgram)
-        graphFor(index);
-    }
+      : context(context), image(image), channels(context, *image.artifact),
+        runs(context.options.ranks > 1 ? collectiveRunsInFlight
+                                       : runsInFlight) {
+    for (const auto &[ordinal, gpu] : context.gpus)
+      kernels[ordinal] =
+          makeOnDevice<Kernels>(ordinal, *image.artifact, ordinal);
+    for (int ordinal : context.options.ordinals)
+      lanes.push_back(makeOnDevice<Lane>(ordinal, image, lanes.size(), ordinal,
+                                         runs.size()));
+    for (const Program &program : image.catalog->programs)
+      if (program.isStep || program.name == refreshProgram)
+        graphsOf(program);
+  }
+
+  ~CudaExecutable() override { waitUntilIdle(never); }
+
+  bool waitForRoom(const Request &request, Deadline deadline) override {
+    if (!graphs.contains(&request.program))
+      return waitUntilIdle(deadline);
+    if (runs[current] && !runs[current]->waitUntilEnded(deadline))
+      return false;
+    for (size_t stage = 0; stage < lanes.size(); ++stage)
+      if (!lanes[stage]->waitForRoom(request.deliveries[stage], deadline))
+        return false;
+    return true;
+  }
+
+  bool waitUntilIdle(Deadline deadline) override {
+    for (size_t age = 0; age < runs.size(); ++age)
+      if (const auto &run = runs[(current + age) % runs.size()])
+        if (!run->waitUntilEnded(deadline))
+          return false;
+    return true;
   }
 
   std::shared_ptr<Completion> run(const Request &request) override {
-    DeviceScope scope(context.device);
-    cudaGraphExec_t graph = graphFor(request.program);
-    auto *stream = static_cast<cudaStream_t>(request.stream);
-    runs.begin(request.settings, stream);
-    inputs.enqueue(request.inputs, stream);
-    check(cudaGraphLaunch(graph, stream), "launch the graph");
-    return runs.end(stream);
+    return launch(request, graphsOf(request.program));
+  }
+
+  std::vector<Durations> time(const Request &request, size_t count) override {
+    std::vector<Memory> stamps(lanes.size());
+    auto stampsOf = [&](size_t stage) {
+      return std::vector<protocol::Word>(
+          request.program.parts[stage]->commands.size() + 2);
+    };
+    Graphs timed =
+        buildGraphs(request.program, [&](PartBuilder &builder, size_t stage) {
+          stamps[stage] =
+              allocateOnDevice(stampsOf(stage).size() * sizeof(protocol::Word));
+          return builder.buildTimed(
+              reinterpret_cast<protocol::Word *>(stamps[stage].get()));
+        });
+
+    std::vector<Durations> measured(count);
+    for (Durations &durations : measured) {
+      launch(request, timed)->getStatuses();
+      forEachStage([&](size_t stage) {
+        std::vector<protocol::Word> clocks = stampsOf(stage);
+        copyAndWait(clocks.data(), stamps[stage].get(),
+                    std::span(clocks).size_bytes(),
+                    context.gpuOf(stage).stream.get());
+        durations.push_back(durationsBetween(clocks));
+      });
+    }
+    return measured;
   }
 
 private:
-  cudaGraphExec_t graphFor(size_t program) {
-    if (!graphs[program])
-      graphs[program] =
-          buildGraph(*image.artifact->programs[program], context.stream.get(),
-                     [&](const fb::OperationUnion &operation) {
-                       return prepare(operation);
-                     });
-    return graphs[program].get();
+  template <typename Action>
+  void forEachStage(const Action &action) {
+    for (size_t stage = 0; stage < lanes.size(); ++stage) {
+      DeviceScope scope(context.options.ordinals[stage]);
+      action(stage);
+    }
   }
 
-  Enqueue prepare(const fb::OperationUnion &operation) {
-    if (const fb::LaunchT *launch = operation.AsLaunch())
-      return kernels.prepare(image, *launch);
-    if (const fb::MatmulT *matmul = operation.AsMatmul())
-      return context.matmuls.prepare(image, *matmul);
-    return context.attentions.prepare(image, *operation.AsAttention());
+  template <typename Build>
+  Graphs buildGraphs(const Program &program, const Build &build) {
+    waitUntilIdle(never);
+    Graphs built;
+    forEachStage([&](size_t stage) {
+      int ordinal = context.options.ordinals[stage];
+      PartBuilder builder(context, image, *kernels.at(ordinal),
+                          channels.getWiring(), program, stage);
+      built.push_back({makeOnDevice<GraphExec>(ordinal, build(builder, stage)),
+                       builder.getLinkCount()});
+    });
+    return built;
+  }
+
+  const Graphs &graphsOf(const Program &program) {
+    if (auto found = graphs.find(&program); found != graphs.end())
+      return found->second;
+    Graphs built = buildGraphs(
+        program, [](PartBuilder &builder, size_t) { return builder.build(); });
+    return graphs[&program] = std::move(built);
+  }
+
+  /// No stage starts before all have their inputs queued, and none queues a
+  /// wait for its end before all have started: stages may share a hardware
+  /// queue, in which such a wait would hold up the stage that it needs.
+  std::shared_ptr<Run> launch(const Request &request, const Graphs &launched) {
+    Supervisor &supervisor = context.supervisor;
+    if (runs[current])
+      runs[current]->waitUntilEnded(never);
+    std::vector<Run::Part> parts;
+    forEachStage([&](size_t stage) {
+      parts.push_back(lanes[stage]->begin(request.deliveries[stage], current));
+    });
+
+    std::vector<std::optional<Error>> failures(lanes.size());
+    auto attempt = [&](size_t stage, const auto &action) {
+      try {
+        action();
+      } catch (const Error &error) {
+        failures[stage] = supervisor.fail(stage, error);
+      }
+    };
+    {
+      DeviceScope scope(context.options.ordinals[0]);
+      context.crew.run([&](size_t stage) {
+        parts[stage].expected =
+            supervisor.expect(stage, launched[stage].linkCount);
+        attempt(stage, [&] {
+          check(cudaSetDevice(context.options.ordinals[stage]), "use its GPU");
+          lanes[stage]->launch(launched[stage].graph->get());
+        });
+      });
+    }
+    forEachStage([&](size_t stage) {
+      attempt(stage,
+              [&] { lanes[stage]->end(request.deliveries[stage], current); });
+    });
+
+    auto run = std::make_shared<Run>(supervisor, request.program.isStep,
+                                     std::move(parts));
+    runs[current] = run;
+    current = (current + 1) % runs.size();
+    for (const std::optional<Error> &failure : failures)
+      if (failure)
+        throw Error(*failure);
+    return run;
   }
 
   Context &context;
   Image image;
-  Kernels kernels;
-  std::vector<GraphExec> graphs;
-  InputRing inputs;
-  /// Last, so that queued runs finish before anything else is destroyed.
-  RunRing runs;
+  Channels channels;
+  std::map<int, OnDevice<Kernels>> kernels;
+  std::map<const Program *, Graphs> graphs;
+  /// A ring, whose places are the lanes' slots.
+  std::vector<std::shared_ptr<Run>> runs;
+  size_t current = 0;
+  std::vector<OnDevice<Lane>> lanes;
 };
 
 class CudaBackend final : public Backend {
 public:
-  explicit CudaBackend(int device) : context{device} {}
+  explicit CudaBackend(const Options &options) : context(options) {}
 
-  Memory allocate(size_t bytes) override {
-    DeviceScope scope(context.device);
+  Memory allocate(size_t device, size_t bytes) override {
+    const Gpu &gpu = context.gpuOf(device);
+    DeviceScope scope(gpu.ordinal);
     Memory memory = allocateOnDevice(bytes);
-    check(cudaMemsetAsync(memory.get(), 0, bytes, context.stream.get()),
+    check(cudaMemsetAsync(memory.get(), 0, bytes, gpu.stream.get()),
           "zero memory");
-    check(cudaStreamSynchronize(context.stream.get()), "zero memory");
+    check(cudaStreamSynchronize(gpu.stream.get()), "zero memory");
     return memory;
   }
 
-  bool canAddress(const void *pointer) override {
-    DeviceScope scope(context.device);
+  int findOrdinal(const void *pointer) override {
+    DeviceScope scope(context.options.ordinals[0]);
     cudaPointerAttributes attributes{};
     check(cudaPointerGetAttributes(&attributes, pointer), "examine a pointer");
     return attributes.type == cudaMemoryTypeManaged ||
-           (attributes.type == cudaMemoryTypeDevice &&
-            attributes.device == context.device);
+                   attributes.type == cudaMemoryTypeDevice
+               ? attributes.device
+               : onHost;
+  }
+
+  void copy(size_t device, void *destination, const void *source,
+            size_t bytes) override {
+    const Gpu &gpu = context.gpuOf(device);
+    DeviceScope scope(gpu.ordinal);
+    copyAndWait(destination, source, bytes, gpu.stream.get());
+  }
+
+  void synchronize(size_t device, void *stream) override {
+    DeviceScope scope(context.options.ordinals[device]);
+    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)),
+          "wait for the stream");
   }
 
   std::unique_ptr<Executable> load(const Image &image) override {
-    DeviceScope scope(context.device);
     return std::make_unique<CudaExecutable>(context, image);
   }
+
+  Supervisor &getSupervisor() override { return context.supervisor; }
 
 private:
   Context context;
@@ -105,13 +242,11 @@ private:
 } // namespace
 } // namespace quipc::runtime::cuda
 
-quipc::runtime::Backend *quipcCreateBackend(int device) {
-  using namespace quipc::runtime;
-  int count = 0;
-  cuda::check(cudaGetDeviceCount(&count), "find a CUDA device");
-  requireArgument(device >= 0 && device < count, "cuda:", device,
-                  " does not exist: the number of devices is ", count);
-  cuda::check(cudaInitDevice(device, 0, 0), "use cuda:", device);
-  cuda::DeviceScope scope(device);
-  return new cuda::CudaBackend(device);
+quipc::runtime::Backend *
+quipcCreateBackend(const quipc::runtime::Options &options) {
+  return new quipc::runtime::cuda::CudaBackend(options);
+}
+
+void quipcCreateNcclId(quipc::runtime::NcclId &id) {
+  id = quipc::runtime::cuda::makeNcclId();
 }

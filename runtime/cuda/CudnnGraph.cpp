@@ -113,7 +113,7 @@ private:
 } // namespace
 
 CudnnGraph::CudnnGraph(cudnnHandle_t handle, const AttentionProblem &problem)
-    : handle(handle), graph(std::make_shared<frontend::graph::Graph>()) {
+    : graph(std::make_shared<frontend::graph::Graph>()) {
   GraphBuilder(*graph, problem).build();
   const char *action = "run this attention";
   checkFrontend(graph->validate(), action);
@@ -153,7 +153,8 @@ void CudnnGraph::choosePlan(uint64_t workspaceBytes) {
   checkFrontend(failure, "run this attention");
 }
 
-void CudnnGraph::enqueue(std::unordered_map<int64_t, void *> addresses,
+void CudnnGraph::enqueue(cudnnHandle_t handle,
+                         std::unordered_map<int64_t, void *> addresses,
                          void *workspace) const {
   checkFrontend(
       graph->execute_plan_at_index(handle, addresses, workspace, plan),

@@ -52,19 +52,20 @@ struct AttentionProblem {
   auto operator<=>(const AttentionProblem &) const = default;
 };
 
-/// One attention pass, built for the current device.
+/// One attention pass, built for the current device. Any handle of that device
+/// can run it.
 class CudnnGraph {
 public:
   CudnnGraph(cudnnHandle_t handle, const AttentionProblem &problem);
 
   /// On the handle's stream. `addresses` is keyed by port.
-  void enqueue(std::unordered_map<int64_t, void *> addresses,
+  void enqueue(cudnnHandle_t handle,
+               std::unordered_map<int64_t, void *> addresses,
                void *workspace) const;
 
 private:
   void choosePlan(uint64_t workspaceBytes);
 
-  cudnnHandle_t handle;
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
   int64_t plan = 0;
 };

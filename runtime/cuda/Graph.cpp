@@ -56,49 +56,28 @@ private:
   cudaStream_t stream;
 };
 
-/// Names the command in what `visit` throws.
-template <typename Visit>
-void forEachCommand(const fb::ProgramT &program, const Visit &visit) {
-  for (size_t index = 0; index < program.commands.size(); ++index) {
-    const fb::CommandT &command = *program.commands[index];
-    try {
-      visit(index, command);
-    } catch (const Error &error) {
-      throw Error(error.status, "command ", index, " of '", program.name, "'",
-                  command.label.empty() ? "" : " (" + command.label + ")", ": ",
-                  error.what());
-    }
-  }
-}
-
 } // namespace
 
-GraphExec
-buildGraph(const fb::ProgramT &program, cudaStream_t stream,
-           const std::function<Enqueue(const fb::OperationUnion &)> &prepare) {
-  std::vector<Enqueue> prepared;
-  forEachCommand(program, [&](size_t, const fb::CommandT &command) {
-    prepared.push_back(prepare(command.operation));
-  });
-
+GraphExec buildGraph(const std::vector<Task> &tasks, const std::string &name,
+                     cudaStream_t stream) {
   Capture capture(stream);
   std::vector<Nodes> ends;
-  forEachCommand(program, [&](size_t index, const fb::CommandT &command) {
+  for (const Task &task : tasks) {
     Nodes after;
-    for (uint32_t earlier : command.after)
+    for (uint32_t earlier : task.after)
       for (cudaGraphNode_t node : ends[earlier])
         if (std::ranges::find(after, node) == after.end())
           after.push_back(node);
-    ends.push_back(capture.add(prepared[index], std::move(after)));
-  });
+    ends.push_back(capture.add(task.enqueue, std::move(after)));
+  }
   Graph graph = capture.finish();
 
   cudaGraphExec_t created = nullptr;
-  check(cudaGraphInstantiate(&created, graph.get(), 0), "instantiate '",
-        program.name, "'");
+  check(cudaGraphInstantiate(&created, graph.get(), 0), "instantiate '", name,
+        "'");
   GraphExec executable(created);
-  check(cudaGraphUpload(created, stream), "upload '", program.name, "'");
-  check(cudaStreamSynchronize(stream), "upload '", program.name, "'");
+  check(cudaGraphUpload(created, stream), "upload '", name, "'");
+  check(cudaStreamSynchronize(stream), "upload '", name, "'");
   return executable;
 }
 

@@ -7,12 +7,16 @@ namespace quipc::runtime::cuda {
 
 using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
-/// Captures a program on an idle stream, with its own edges and no others, then
-/// instantiates and uploads it. Every command is prepared before the capture
-/// begins, and none is run.
-GraphExec
-buildGraph(const fb::ProgramT &program, cudaStream_t stream,
-           const std::function<Enqueue(const fb::OperationUnion &)> &prepare);
+struct Task {
+  Enqueue enqueue;
+  /// Earlier tasks.
+  std::vector<uint32_t> after;
+};
+
+/// Captures the tasks on an idle stream, with their own edges and no others,
+/// then instantiates and uploads the graph. Nothing is run.
+GraphExec buildGraph(const std::vector<Task> &tasks, const std::string &name,
+                     cudaStream_t stream);
 
 } // namespace quipc::runtime::cuda
 

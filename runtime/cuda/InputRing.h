@@ -3,17 +3,23 @@
 
 #include "cuda/Support.h"
 
+#include <map>
+
 namespace quipc::runtime::cuda {
 
-/// Fills the Inputs segment. Host data goes by way of a pinned slot and a
-/// staging buffer, so that its upload overlaps the run that is in progress.
+/// Fills one device's Inputs segment. What is not on its GPU yet goes by way of
+/// pinned slots and a staging buffer, so that the upload overlaps the run that
+/// is in progress. A large batch takes several turns around the slots.
 class InputRing {
 public:
-  explicit InputRing(std::span<std::byte> segment);
+  InputRing(int ordinal, std::span<std::byte> segment);
   ~InputRing();
 
-  /// Waits only while every slot is still being uploaded.
-  void enqueue(std::span<const Transfer> inputs, cudaStream_t stream);
+  /// Whether `enqueue` would by then wait for copies at most, and not for a
+  /// run.
+  bool waitForRoom(const Delivery &delivery, Deadline deadline) const;
+  /// `stream` follows the delivery's stream, which in turn will follow it.
+  void enqueue(const Delivery &delivery, cudaStream_t stream);
 
 private:
   struct Slot {
@@ -21,12 +27,21 @@ private:
     Event uploaded;
   };
 
-  void enqueueFromHost(std::span<const Transfer> inputs, cudaStream_t stream);
+  bool isLocal(const Transfer &input) const { return input.ordinal == ordinal; }
+  void enqueueUploads(std::span<const Transfer> inputs, cudaStream_t stream);
+  void upload(std::span<const Transfer> inputs, size_t begin, size_t end);
+  void fetch(const Transfer &part);
+  void enqueueLocal(const Transfer &input, const Delivery &delivery,
+                    cudaStream_t stream);
 
-  std::byte *segment;
+  int ordinal;
+  std::span<std::byte> segment;
+  size_t slotBytes;
   Memory staging;
-  Event stagingRead;
-  Stream copyStream;
+  Event stagingRead = createEvent(), handover = createEvent();
+  /// For the other GPUs that inputs have come from.
+  std::map<int, OnDevice<Event>> fetched;
+  Stream copyStream = createStream();
   std::vector<Slot> slots;
   size_t next = 0;
 };

@@ -5,46 +5,46 @@ namespace {
 
 constexpr uint32_t ptxArch = 80;
 
-uint32_t archOf(int device) {
-  int major = 0, minor = 0;
-  check(
-      cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
-      "query cuda:", device);
-  check(
-      cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device),
-      "query cuda:", device);
-  return 10 * major + minor;
-}
-
-const void *chooseCode(const fb::CodeObjectT &code, uint32_t compiledArch,
-                       int device) {
-  uint32_t arch = archOf(device);
-  if (arch / 10 == compiledArch / 10 && arch >= compiledArch)
-    return code.binary.data();
-  if (arch >= ptxArch && !code.ptx.empty())
-    return code.ptx.c_str();
-  throw Error(QUIPC_DEVICE_ERROR, "the artifact was compiled for sm_",
-              compiledArch, " and cuda:", device, " is sm_", arch,
-              arch >= ptxArch ? ": compile it again for this card"
-                              : ": quipc needs sm_80 or newer");
-}
-
 } // namespace
 
+Library loadLibrary(const void *code) {
+  cudaLibrary_t library = nullptr;
+  check(cudaLibraryLoadData(&library, code, nullptr, nullptr, 0, nullptr,
+                            nullptr, 0),
+        "load the kernels");
+  return Library(library);
+}
+
+cudaKernel_t findKernel(const Library &library, const char *symbol) {
+  cudaKernel_t kernel = nullptr;
+  check(cudaLibraryGetKernel(&kernel, library.get(), symbol), "load kernel '",
+        symbol, "'");
+  return kernel;
+}
+
 Kernels::Kernels(const fb::ArtifactT &artifact, int device) {
+  uint32_t arch = 10 * attributeOf(device, cudaDevAttrComputeCapabilityMajor) +
+                  attributeOf(device, cudaDevAttrComputeCapabilityMinor);
+  usesCubins = arch / 10 == artifact.gpu_arch / 10 && arch >= artifact.gpu_arch;
   for (const auto &code : artifact.code_objects) {
-    cudaLibrary_t library = nullptr;
-    check(cudaLibraryLoadData(&library,
-                              chooseCode(*code, artifact.gpu_arch, device),
-                              nullptr, nullptr, 0, nullptr, nullptr, 0),
-          "load the kernels");
-    libraries.emplace_back(library);
+    if (!usesCubins && (arch < ptxArch || code->ptx.empty()))
+      throw Error(QUIPC_DEVICE_ERROR, "the artifact was compiled for sm_",
+                  artifact.gpu_arch, " and cuda:", device, " is sm_", arch,
+                  arch >= ptxArch ? ": compile it again for this card"
+                                  : ": quipc needs sm_80 or newer");
+    libraries.push_back(usesCubins ? loadLibrary(code->binary.data())
+                                   : loadLibrary(code->ptx.c_str()));
   }
-  for (const auto &kernel : artifact.kernels)
-    check(cudaLibraryGetKernel(&functions.emplace_back(),
-                               libraries[kernel->code_object].get(),
-                               kernel->symbol.c_str()),
-          "load kernel '", kernel->symbol, "'");
+  for (const auto &kernel : artifact.kernels) {
+    functions.push_back(
+        findKernel(libraries[kernel->code_object], kernel->symbol.c_str()));
+    // Static shared memory counts towards the default limit too.
+    if (kernel->shared_bytes != 0)
+      check(cudaKernelSetAttributeForDevice(
+                functions.back(), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                static_cast<int>(kernel->shared_bytes), device),
+            "reserve shared memory for '", kernel->symbol, "'");
+  }
 }
 
 Enqueue Kernels::prepare(const Image &image, const fb::LaunchT &launch) const {
@@ -58,8 +58,18 @@ Enqueue Kernels::prepare(const Image &image, const fb::LaunchT &launch) const {
       operands[index] = image.address(launch.operands[index]);
       parameters[index] = static_cast<void *>(&operands[index]);
     }
-    check(cudaLaunchKernel(functions[launch.kernel], dim3(kernel.blocks),
-                           dim3(kernel.threads), parameters.data(), 0, stream),
+
+    // A capture turns this into programmatic edges from the kernels before it.
+    cudaLaunchAttribute startEarly{};
+    startEarly.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    startEarly.val.programmaticStreamSerializationAllowed = 1;
+    bool mayStartEarly =
+        usesCubins && kernel.awaits_producers && !std::getenv("QUIPC_X_NO_PDL");
+    cudaLaunchConfig_t config{dim3(kernel.blocks), dim3(kernel.threads),
+                              kernel.shared_bytes, stream,
+                              &startEarly,         mayStartEarly ? 1U : 0U};
+    check(cudaLaunchKernelExC(&config, functions[launch.kernel],
+                              parameters.data()),
           "launch kernel '", kernel.symbol, "'");
   };
 }

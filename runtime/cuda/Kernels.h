@@ -5,6 +5,12 @@
 
 namespace quipc::runtime::cuda {
 
+using Library = Owned<cudaLibrary_t, cudaLibraryUnload>;
+
+/// From a cubin or PTX.
+Library loadLibrary(const void *code);
+cudaKernel_t findKernel(const Library &library, const char *symbol);
+
 /// An artifact's generated kernels, in the form that the device can run.
 class Kernels {
 public:
@@ -13,7 +19,8 @@ public:
   Enqueue prepare(const Image &image, const fb::LaunchT &launch) const;
 
 private:
-  std::vector<Owned<cudaLibrary_t, cudaLibraryUnload>> libraries;
+  bool usesCubins;
+  std::vector<Library> libraries;
   std::vector<cudaKernel_t> functions;
 };
 

@@ -3,6 +3,7 @@
 
 #include "cuda/MatmulLibrary.h"
 
+#include "cuda/Tuning.h"
 #include "quipc/Format/Layout.h"
 
 #include <algorithm>
@@ -12,6 +13,10 @@
 
 namespace quipc::runtime::cuda {
 namespace {
+
+constexpr int mostCandidates = 8;
+/// Below this many multiply-adds, a launch's own cost hides any difference.
+constexpr double leastTunedWork = 1 << 22;
 
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
@@ -65,6 +70,19 @@ struct Problem {
 
   auto operator<=>(const Problem &) const = default;
 };
+
+std::string describe(const Problem &problem) {
+  std::string text =
+      fb::concat(problem.batches, " ", static_cast<int>(problem.addend), " ",
+                 problem.workspaceBytes);
+  for (const Operand &operand : {problem.a, problem.b, problem.d})
+    text +=
+        fb::concat(" ", fb::EnumNameDType(operand.dtype),
+                   fb::listText({operand.rows, operand.columns,
+                                 operand.leadingDimension, operand.batchStride,
+                                 operand.transposed, operand.alignment}));
+  return text;
+}
 
 uint32_t alignmentOf(const Image &image, const fb::ViewT &view) {
   uintptr_t bits =
@@ -121,7 +139,9 @@ struct Addresses {
 
 class Plan {
 public:
-  Plan(cublasLtHandle_t handle, const Problem &problem, void *addend)
+  /// `sms` is the number of multiprocessors to aim for, or 0 for all.
+  Plan(cublasLtHandle_t handle, const Problem &problem, void *addend,
+       int32_t sms)
       : handle(handle), problem(problem),
         a(createLayout(problem.a, problem.batches)),
         b(createLayout(problem.b, problem.batches)),
@@ -140,7 +160,18 @@ public:
       setAttribute(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       setAttribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addend);
     }
-    chooseAlgorithm();
+    setAttribute(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, sms);
+    findCandidates();
+  }
+
+  /// Overwrites the result.
+  void tune(const std::string &key, const Addresses &addresses,
+            cudaStream_t setupStream) {
+    chosen = chooseFastest(key, candidates.size(), setupStream,
+                           [&](size_t candidate, cudaStream_t stream) {
+                             chosen = candidate;
+                             enqueue(addresses, stream);
+                           });
   }
 
   void enqueue(const Addresses &addresses, cudaStream_t stream) {
@@ -159,7 +190,7 @@ private:
     set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
   }
 
-  void chooseAlgorithm() {
+  void findCandidates() {
     cublasLtMatmulPreference_t created = nullptr;
     checkCublas(cublasLtMatmulPreferenceCreate(&created), "describe a product");
     Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>
@@ -178,16 +209,16 @@ private:
       prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
              CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 
-    cublasLtMatmulHeuristicResult_t best{};
+    candidates.resize(mostCandidates);
     int found = 0;
     cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
         handle, operation.get(), a.get(), b.get(), d.get(), d.get(),
-        preference.get(), 1, &best, &found);
+        preference.get(), mostCandidates, candidates.data(), &found);
     checkCublas(status == CUBLAS_STATUS_SUCCESS && found == 0
                     ? CUBLAS_STATUS_NOT_SUPPORTED
                     : status,
                 "find an algorithm for this product");
-    algorithm = best.algo;
+    candidates.resize(found);
   }
 
   template <typename Scale>
@@ -197,9 +228,9 @@ private:
     checkCublas(cublasLtMatmul(handle, operation.get(), &alpha, addresses.a,
                                a.get(), addresses.b, b.get(), &beta,
                                accumulates ? addresses.addend : addresses.d,
-                               d.get(), addresses.d, d.get(), &algorithm,
-                               addresses.workspace, problem.workspaceBytes,
-                               stream),
+                               d.get(), addresses.d, d.get(),
+                               &candidates[chosen].algo, addresses.workspace,
+                               problem.workspaceBytes, stream),
                 "run this product");
   }
 
@@ -207,35 +238,84 @@ private:
   Problem problem;
   Layout a, b, d;
   Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
-  cublasLtMatmulAlgo_t algorithm{};
+  /// In the order in which cuBLASLt ranks them.
+  std::vector<cublasLtMatmulHeuristicResult_t> candidates;
+  size_t chosen = 0;
 };
+
+/// Where a product may put its result while it is timed; null if there is no
+/// room.
+std::byte *findScratchResult(const Image &image, size_t device,
+                             const fb::MatmulT &matmul) {
+  const fb::Region &result = *matmul.result->region,
+                   &workspace = *matmul.workspace;
+  if (image.artifact->segments[result.segment()]->kind ==
+      fb::SegmentKind::Arena)
+    return image.address(result);
+  std::span arena = image.segment(fb::SegmentKind::Arena, device);
+  size_t start = workspace.bytes() == 0 || result.bytes() <= workspace.offset()
+                     ? 0
+                     : fb::alignUp(workspace.offset() + workspace.bytes());
+  return start + result.bytes() <= arena.size() ? &arena[start] : nullptr;
+}
+
+bool isWorthTuning(const fb::MatmulT &matmul) {
+  return static_cast<double>(fb::elementCount(*matmul.result)) *
+             static_cast<double>(matmul.lhs->shape[2]) >=
+         leastTunedWork;
+}
 
 } // namespace
 
 struct MatmulLibrary::State {
-  Owned<cublasLtHandle_t, cublasLtDestroy> handle;
-  std::map<Problem, Plan> plans;
+  int device, spareSms;
+  cudaStream_t setupStream;
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle{};
+  int sms = 0;
+  /// All but the problem on which the fastest algorithm depends.
+  std::string setting{};
+  std::map<Problem, Plan> plans{};
+
+  void start() {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device), "query cuda:", device);
+    int all = properties.multiProcessorCount;
+    sms = spareSms == 0 ? 0 : std::max(all - spareSms, all / 2);
+    setting = fb::concat("cuBLASLt ", cublasLtGetVersion(), " ",
+                         properties.name, " ", all, " ", sms, " ");
+    cublasLtHandle_t created = nullptr;
+    checkCublas(cublasLtCreate(&created), "start");
+    handle.reset(created);
+  }
 };
 
-MatmulLibrary::MatmulLibrary() : state(std::make_unique<State>()) {}
+MatmulLibrary::MatmulLibrary(int device, int spareSms, cudaStream_t setupStream)
+    : state(new State{device, spareSms, setupStream}) {}
 MatmulLibrary::~MatmulLibrary() = default;
 
-Enqueue MatmulLibrary::prepare(const Image &image, const fb::MatmulT &matmul) {
-  if (!state->handle) {
-    cublasLtHandle_t handle = nullptr;
-    checkCublas(cublasLtCreate(&handle), "start");
-    state->handle.reset(handle);
-  }
+Enqueue MatmulLibrary::prepare(const Image &image, size_t device,
+                               const fb::MatmulT &matmul) {
+  if (!state->handle)
+    state->start();
   Problem problem = describeProblem(image, matmul);
   Addresses addresses{image.address(*matmul.rhs), image.address(*matmul.lhs),
                       matmul.addend ? image.address(*matmul.addend) : nullptr,
                       image.address(*matmul.result),
                       problem.workspaceBytes ? image.address(*matmul.workspace)
                                              : nullptr};
-  Plan &plan =
-      state->plans
-          .try_emplace(problem, state->handle.get(), problem, addresses.addend)
-          .first->second;
+  auto [entry, isNew] = state->plans.try_emplace(
+      problem, state->handle.get(), problem, addresses.addend, state->sms);
+  Plan &plan = entry->second;
+  if (isNew && !problem.deterministic && isWorthTuning(matmul) &&
+      !std::getenv("QUIPC_X_NO_TUNE")) {
+    Addresses trial = addresses;
+    trial.d = findScratchResult(image, device, matmul);
+    // An update in place is timed as one.
+    if (addresses.addend == addresses.d)
+      trial.addend = trial.d;
+    if (trial.d)
+      plan.tune(state->setting + describe(problem), trial, state->setupStream);
+  }
   return [&plan, addresses](cudaStream_t stream) {
     plan.enqueue(addresses, stream);
   };

@@ -8,10 +8,13 @@ namespace quipc::runtime::cuda {
 /// Matrix products through cuBLASLt. Equal problems share a plan.
 class MatmulLibrary {
 public:
-  MatmulLibrary();
+  /// `setupStream` must outlive the library. Products leave `spareSms` of the
+  /// device's multiprocessors to other kernels.
+  MatmulLibrary(int device, int spareSms, cudaStream_t setupStream);
   ~MatmulLibrary();
 
-  Enqueue prepare(const Image &image, const fb::MatmulT &matmul);
+  /// May time algorithms, for which it writes to the arena of that device.
+  Enqueue prepare(const Image &image, size_t device, const fb::MatmulT &matmul);
 
 private:
   struct State;

@@ -1,6 +1,7 @@
 #include "cuda/Support.h"
 
 #include <algorithm>
+#include <thread>
 
 namespace quipc::runtime::cuda {
 
@@ -14,6 +15,13 @@ DeviceScope::~DeviceScope() {
     cudaSetDevice(previous);
 }
 
+int attributeOf(int device, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, device),
+        "query cuda:", device);
+  return value;
+}
+
 Stream createStream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
@@ -21,22 +29,38 @@ Stream createStream() {
   return Stream(stream);
 }
 
-Event createEvent() {
+Event createEvent(unsigned flags) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
-        "create an event");
+  check(cudaEventCreateWithFlags(&event, flags), "create an event");
   return Event(event);
 }
 
-cudaError_t waitFor(cudaEvent_t event) {
-  cudaError_t state = cudaEventQuery(event);
-  return state == cudaErrorNotReady ? cudaEventSynchronize(event) : state;
+bool pollUntil(Deadline deadline, const std::function<bool()> &condition) {
+  using namespace std::chrono_literals;
+  // Sleeping would add noticeably to a short wait alone.
+  Deadline drowsy = Clock::now() + 50ms;
+  while (!condition()) {
+    Deadline now = Clock::now();
+    if (now >= deadline)
+      return false;
+    if (now < drowsy)
+      std::this_thread::yield();
+    else
+      std::this_thread::sleep_for(100us);
+  }
+  return true;
+}
+
+bool waitFor(cudaEvent_t event, Deadline deadline) {
+  return pollUntil(deadline,
+                   [&] { return cudaEventQuery(event) != cudaErrorNotReady; });
 }
 
 PinnedMemory allocatePinned(size_t bytes) {
   void *data = nullptr;
-  check(cudaMallocHost(&data, std::max<size_t>(bytes, 1)), "allocate ", bytes,
-        " bytes of pinned host memory");
+  check(cudaHostAlloc(&data, std::max<size_t>(bytes, 1),
+                      cudaHostAllocPortable | cudaHostAllocMapped),
+        "allocate ", bytes, " bytes of pinned host memory");
   return PinnedMemory(static_cast<std::byte *>(data));
 }
 
@@ -50,6 +74,15 @@ Memory allocateOnDevice(size_t bytes) {
             DeviceScope scope(device);
             cudaFree(data);
           }};
+}
+
+void copyAndWait(void *destination, const void *source, size_t bytes,
+                 cudaStream_t stream) {
+  if (bytes == 0)
+    return;
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream),
+        "copy ", bytes, " bytes");
+  check(cudaStreamSynchronize(stream), "copy ", bytes, " bytes");
 }
 
 } // namespace quipc::runtime::cuda

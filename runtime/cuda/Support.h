@@ -52,14 +52,43 @@ private:
   int previous;
 };
 
+struct DeleteOnDevice {
+  int device = 0;
+
+  void operator()(auto *object) const {
+    DeviceScope scope(device);
+    delete object;
+  }
+};
+
+/// An object that is made and destroyed with its device current.
+template <typename Object>
+using OnDevice = std::unique_ptr<Object, DeleteOnDevice>;
+
+template <typename Object, typename... Arguments>
+OnDevice<Object> makeOnDevice(int device, Arguments &&...arguments) {
+  DeviceScope scope(device);
+  return {new Object(std::forward<Arguments>(arguments)...), {device}};
+}
+
+int attributeOf(int device, cudaDeviceAttr attribute);
+
 /// Independent of the legacy default stream.
 Stream createStream();
-Event createEvent();
-/// Makes no blocking call if the event has already happened.
-cudaError_t waitFor(cudaEvent_t event);
+Event createEvent(unsigned flags = cudaEventDisableTiming);
+
+/// Whether the condition holds by then. CUDA's own waits have no deadline.
+bool pollUntil(Deadline deadline, const std::function<bool()> &condition);
+/// Whether the event has happened, or its device has failed, by then.
+bool waitFor(cudaEvent_t event, Deadline deadline);
+
+/// Uninitialized host memory that every device can address.
 PinnedMemory allocatePinned(size_t bytes);
 /// Uninitialized memory on the current device.
 Memory allocateOnDevice(size_t bytes);
+/// Waits for the copy, and so for the stream.
+void copyAndWait(void *destination, const void *source, size_t bytes,
+                 cudaStream_t stream);
 
 } // namespace quipc::runtime::cuda
 

@@ -79,9 +79,17 @@ Artifact load(const fb::ArtifactT &artifact) {
   return {loaded, quipc_artifact_destroy};
 }
 
-Trainer createTrainer(const fb::ArtifactT &artifact, void *const *lent) {
+quipc_options lending(void *const *lent) {
+  quipc_options options{};
+  options.size = sizeof options;
+  options.lent = lent;
+  return options;
+}
+
+Trainer createTrainer(const fb::ArtifactT &artifact,
+                      const quipc_options &options) {
   quipc_trainer *created = nullptr;
-  succeed(quipc_trainer_create(load(artifact).get(), 0, lent, &created));
+  succeed(quipc_trainer_create(load(artifact).get(), &options, &created));
   Trainer trainer(created, quipc_trainer_destroy);
   succeed(quipc_trainer_refresh(created, nullptr));
   return trainer;
@@ -192,7 +200,7 @@ void LibraryCalls::runStep() {
   lent.reserve(buffers.size());
   for (std::vector<std::byte> &buffer : buffers)
     lent.push_back(buffer.data());
-  wait(run(createTrainer(artifact, lent.data())));
+  wait(run(createTrainer(artifact, lending(lent.data()))));
 }
 
 } // namespace quipc::test

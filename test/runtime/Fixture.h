@@ -51,11 +51,13 @@ void addLaunch(fb::ArtifactT &artifact, fb::ProgramT &program,
 
 std::vector<uint8_t> serialize(const fb::ArtifactT &artifact);
 
+quipc_options lending(void *const *lent);
+
 // These throw when a call fails.
 void succeed(quipc_status status);
 Artifact load(const fb::ArtifactT &artifact);
 Trainer createTrainer(const fb::ArtifactT &artifact,
-                      void *const *lent = nullptr);
+                      const quipc_options &options = lending(nullptr));
 Result run(const Trainer &trainer, const std::vector<quipc_input> &inputs = {},
            const char *program = "step");
 quipc_metrics wait(const Result &result);

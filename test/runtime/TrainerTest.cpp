@@ -28,8 +28,11 @@ protected:
 
   quipc_status tryCreate(void *const *lent = nullptr, int device = 0) {
     quipc_trainer *created = nullptr;
+    quipc_options options = lending(lent);
+    options.devices = &device;
+    options.device_count = 1;
     quipc_status status =
-        quipc_trainer_create(load(model).get(), device, lent, &created);
+        quipc_trainer_create(load(model).get(), &options, &created);
     quipc_trainer_destroy(created);
     return status;
   }
@@ -46,7 +49,7 @@ protected:
   fb::ArtifactT model = modelArtifact();
   Trainer trainer = createTrainer(model);
   std::array<int64_t, 6> ids{2};
-  quipc_input input{ids.data(), sizeof ids, 0};
+  quipc_input input{ids.data(), sizeof ids, 0, nullptr};
 };
 
 testing::AssertionResult refused(quipc_status status, const char *text) {
@@ -93,7 +96,8 @@ TEST_F(TrainerTest, ResultsOutliveLaterRunsAndTheTrainer) {
 }
 
 TEST_F(TrainerTest, RefusesBadRunsAndKeepsItsState) {
-  quipc_input tooShort{ids.data(), 40, 0}, null{nullptr, sizeof ids, 0};
+  quipc_input tooShort{ids.data(), 40, 0, nullptr},
+      null{nullptr, sizeof ids, 0, nullptr};
   EXPECT_TRUE(refused(tryRun("evaluate", &input, 1), "no program 'evaluate'"));
   EXPECT_TRUE(refused(tryRun("refresh", &input, 1), "quipc_trainer_refresh"));
   EXPECT_TRUE(refused(tryRun(nullptr, &input, 1), "'program' is null"));
@@ -127,7 +131,7 @@ TEST_F(TrainerTest, AFaultInRefreshStopsRuns) {
 TEST_F(TrainerTest, UsesLentMemory) {
   alignas(16) std::array<double, 2> memory{3};
   std::array<void *, 7> lent{nullptr, memory.data()};
-  trainer = createTrainer(model, lent.data());
+  trainer = createTrainer(model, lending(lent.data()));
   EXPECT_EQ(step(), 3);
   lent[Factor] = &memory[1];
   EXPECT_TRUE(refused(tryCreate(lent.data()), "'factor' is not aligned"));

@@ -7,14 +7,34 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
+#include <tuple>
 
 namespace quipc::fb {
 
 constexpr size_t segmentAlignment = 256;
 constexpr size_t hyperparametersPerGroup = 8;
+constexpr size_t mostDevices = 64;
+constexpr size_t mostVotes = 8;
+
+constexpr size_t alignUp(size_t bytes) {
+  return (bytes + segmentAlignment - 1) & ~(segmentAlignment - 1);
+}
 
 size_t elementBytes(DType dtype);
 size_t tensorBytes(const TensorT &tensor);
+int64_t elementCount(const ViewT &view);
+
+/// What replicas have in common: the role, the name and the variant.
+using TensorIdentity = std::tuple<Role, std::string_view, std::string_view>;
+TensorIdentity identityOf(const TensorT &tensor);
+
+/// Splits `step:short`. The variant may be empty.
+std::pair<std::string_view, std::string_view>
+splitProgramName(std::string_view name);
+
+/// Whether it waits for, or is waited for by, another device or rank.
+bool isLink(Operation operation);
 
 /// Whether the view is row-major without gaps.
 bool isDense(const ViewT &view);

@@ -1,0 +1,297 @@
+#include "Checker.h"
+
+#include <cmath>
+#include <utility>
+
+namespace quipc::fb {
+namespace {
+
+bool is16BitFloat(DType dtype) {
+  return dtype == DType::F16 || dtype == DType::BF16;
+}
+
+bool isFloat(DType dtype) {
+  return is16BitFloat(dtype) || dtype == DType::F32 || dtype == DType::F64;
+}
+
+class CommandVerifier : Checker {
+public:
+  CommandVerifier(const Checker &checker, const ProgramT &program)
+      : Checker(checker), program(program) {}
+
+  void verify() {
+    std::string owner = subject;
+    // For each command, the links that have ended when it has.
+    std::vector<size_t> linksBehind;
+    size_t links = 0;
+    bool hasAgreed = false;
+    for (const auto &command : program.commands) {
+      size_t index = linksBehind.size(), behind = 0;
+      subject = concat("command ", index, " of ", owner);
+      if (!command->label.empty())
+        subject += concat(" (", command->label, ")");
+      for (uint32_t earlier : command->after) {
+        require(earlier < index, "waits for command ", earlier,
+                ", which is not an earlier one");
+        behind = std::max(behind, linksBehind[earlier]);
+      }
+      verifyOperation(command->operation);
+      if (isLink(command->operation.type)) {
+        require(behind == links, "must wait for the link before it");
+        require(!hasAgreed, "no link may follow an Agree");
+        hasAgreed = command->operation.type == Operation::Agree;
+        behind = ++links;
+      }
+      linksBehind.push_back(behind);
+    }
+  }
+
+private:
+  void verifyOwnRegion(const Region &region) const {
+    verifyRegion(region);
+    require(artifact.segments[region.segment()]->device == program.device,
+            "segment ", region.segment(), " lies on another device");
+  }
+
+  void verifyOperation(const OperationUnion &operation) const {
+    if (const LaunchT *launch = operation.AsLaunch())
+      verifyLaunch(*launch);
+    else if (const MatmulT *matmul = operation.AsMatmul())
+      verifyMatmul(*matmul);
+    else if (const AttentionT *attention = operation.AsAttention())
+      verifyAttention(*attention);
+    else if (const ConvolutionT *convolution = operation.AsConvolution())
+      verifyConvolution(*convolution);
+    else if (const SendT *send = operation.AsSend())
+      verifyMessage(*send, &ChannelT::sender);
+    else if (const ReceiveT *receive = operation.AsReceive())
+      verifyMessage(*receive, &ChannelT::receiver);
+    else if (const AllReduceT *reduce = operation.AsAllReduce())
+      verifyAllReduce(*reduce);
+    else if (const AgreeT *agree = operation.AsAgree())
+      verifyAgree(*agree);
+    else
+      fail("unknown operation");
+  }
+
+  void verifyLaunch(const LaunchT &launch) const {
+    require(launch.kernel < artifact.kernels.size(), "kernel ", launch.kernel,
+            " does not exist");
+    for (const Region &operand : launch.operands)
+      verifyOwnRegion(operand);
+  }
+
+  const ViewT &verifyView(const char *name, const std::unique_ptr<ViewT> &view,
+                          size_t rank,
+                          int64_t largestExtent = largestInt32) const {
+    require(view && view->region, name, " is missing");
+    require(view->shape.size() == rank && view->strides.size() == rank, name,
+            " must have ", rank, " extents and strides");
+    verifyShape(view->shape, view->dtype);
+    verifyOwnRegion(*view->region);
+
+    int64_t span = 1;
+    for (size_t axis = 0; axis < rank; ++axis) {
+      require(view->shape[axis] >= 1 && view->shape[axis] <= largestExtent,
+              name, " has the shape ", listText(view->shape),
+              ", which is empty or too large for a library call");
+      require(view->strides[axis] >= 0, name, " has a negative stride");
+      span = add(span, multiply(view->shape[axis] - 1, view->strides[axis]));
+    }
+    size_t element = elementBytes(view->dtype);
+    require(view->region->offset() % element == 0, name, " is misaligned");
+    require(std::cmp_less_equal(span, view->region->bytes() / element), name,
+            " reaches beyond its region");
+    return *view;
+  }
+
+  const ViewT &verifyView(const char *name, const std::unique_ptr<ViewT> &view,
+                          DType dtype, const Shape &shape) const {
+    verifyView(name, view, shape.size());
+    require(view->dtype == dtype && view->shape == shape, name, " is ",
+            EnumNameDType(view->dtype), " ", listText(view->shape),
+            " and must be ", EnumNameDType(dtype), " ", listText(shape));
+    return *view;
+  }
+
+  void verifyDenseView(const char *name, const std::unique_ptr<ViewT> &view,
+                       DType dtype, const Shape &shape) const {
+    require(isDense(verifyView(name, view, dtype, shape)), name,
+            " must be dense");
+  }
+
+  void verifyWorkspace(const std::unique_ptr<Region> &workspace) const {
+    require(workspace != nullptr, "workspace is missing");
+    verifyOwnRegion(*workspace);
+    require(workspace->bytes() == 0 ||
+                workspace->offset() % segmentAlignment == 0,
+            "workspace must be aligned to ", segmentAlignment, " bytes");
+  }
+
+  void verifyMatrix(const char *name, const ViewT &view) const {
+    int64_t leading = matrixLayout(view).leadingDimension;
+    require(leading > 0 && leading <= largestInt32, name, " has the strides ",
+            listText(view.strides), ", which a BLAS cannot address");
+  }
+
+  void verifyMatmul(const MatmulT &matmul) const {
+    const ViewT &lhs = verifyView("lhs", matmul.lhs, 3);
+    const ViewT &result = verifyView("result", matmul.result, 3);
+    require(isFloat(lhs.dtype), "lhs must be floating-point");
+    int64_t batch = lhs.shape[0], columns = result.shape[2];
+    DType resultType = is16BitFloat(lhs.dtype) && result.dtype == DType::F32
+                           ? DType::F32
+                           : lhs.dtype;
+    verifyDenseView("result", matmul.result, resultType,
+                    {batch, lhs.shape[1], columns});
+    verifyMatrix("lhs", lhs);
+    verifyMatrix("rhs", verifyView("rhs", matmul.rhs, lhs.dtype,
+                                   {batch, lhs.shape[2], columns}));
+    if (matmul.addend) {
+      const ViewT &addend =
+          verifyView("addend", matmul.addend, resultType, result.shape);
+      auto hasStride = [&](size_t axis, int64_t stride) {
+        return addend.shape[axis] == 1 || addend.strides[axis] == stride;
+      };
+      require(isDense(addend) ||
+                  (hasStride(0, 0) && hasStride(1, 0) && hasStride(2, 1)),
+              "addend must be dense or one row");
+    }
+    verifyWorkspace(matmul.workspace);
+  }
+
+  void verifyHeads(const char *name, const std::unique_ptr<ViewT> &view,
+                   DType dtype, const Shape &shape) const {
+    verifyView(name, view, dtype, shape);
+    require(shape[3] == 1 || view->strides[3] == 1, name,
+            " must have a last stride of 1");
+  }
+
+  void verifyAttention(const AttentionT &attention) const {
+    const ViewT &query = verifyView("query", attention.query, 4);
+    const ViewT &key = verifyView("key", attention.key, 4);
+    const ViewT &value = verifyView("value", attention.value, 4);
+    DType dtype = query.dtype;
+    require(is16BitFloat(dtype) ||
+                (dtype == DType::F32 && artifact.target == Target::Cpu),
+            "this target has no attention in ", EnumNameDType(dtype));
+    int64_t batch = query.shape[0], queries = query.shape[1];
+    int64_t heads = query.shape[2], keys = key.shape[1];
+    int64_t keyHeads = key.shape[2];
+    require(heads % keyHeads == 0, keyHeads, " key heads do not divide ", heads,
+            " query heads");
+
+    Shape outputShape{batch, queries, heads, value.shape[3]};
+    verifyHeads("query", attention.query, dtype, query.shape);
+    verifyHeads("key", attention.key, dtype,
+                {batch, keys, keyHeads, query.shape[3]});
+    verifyHeads("value", attention.value, dtype,
+                {batch, keys, keyHeads, value.shape[3]});
+    verifyDenseView("output", attention.output, dtype, outputShape);
+    verifyDenseView("stats", attention.stats, DType::F32,
+                    {batch, heads, queries});
+    if (attention.bias) {
+      const Shape &shape = verifyView("bias", attention.bias, 4).shape;
+      verifyDenseView("bias", attention.bias, dtype,
+                      {shape[0] == 1 ? 1 : batch, shape[1] == 1 ? 1 : heads,
+                       queries, keys});
+    }
+
+    require(std::isfinite(attention.scale), "scale must be finite");
+    require(attention.dropout >= 0 && attention.dropout < 1,
+            "dropout must be in [0, 1)");
+    if (attention.dropout != 0 || attention.seed)
+      verifyView("seed", attention.seed, DType::I64,
+                 Shape(attention.seed ? attention.seed->shape.size() : 0, 1));
+
+    if (attention.grad_output || attention.grad_query || attention.grad_key ||
+        attention.grad_value) {
+      verifyHeads("grad_output", attention.grad_output, dtype, outputShape);
+      verifyDenseView("grad_query", attention.grad_query, dtype, query.shape);
+      verifyDenseView("grad_key", attention.grad_key, dtype, key.shape);
+      verifyDenseView("grad_value", attention.grad_value, dtype, value.shape);
+    }
+    verifyWorkspace(attention.workspace);
+  }
+
+  void verifyConvolution(const ConvolutionT &convolution) const {
+    require(convolution.computed <= Computed::MAX, "unknown kind of result");
+    const ViewT &input = verifyView("input", convolution.input, 4);
+    const Shape &filter = verifyView("filter", convolution.filter, 4).shape;
+    require(isFloat(input.dtype), "input must be floating-point");
+    int64_t groups = convolution.groups;
+    require(groups >= 1 && input.shape[3] % groups == 0 &&
+                filter[0] % groups == 0,
+            groups, " groups do not divide ", input.shape[3], " and ",
+            filter[0], " channels");
+    verifyPair("stride", convolution.stride, 1);
+    verifyPair("padding", convolution.padding, 0);
+    verifyPair("dilation", convolution.dilation, 1);
+
+    Shape output{input.shape[0], 0, 0, filter[0]};
+    for (size_t axis : {0, 1}) {
+      int64_t room = input.shape[axis + 1] + 2 * convolution.padding[axis] -
+                     (filter[axis + 1] - 1) * convolution.dilation[axis] - 1;
+      require(room >= 0, "the filter is larger than the padded input");
+      output[axis + 1] = room / convolution.stride[axis] + 1;
+    }
+    verifyDenseView("input", convolution.input, input.dtype, input.shape);
+    verifyDenseView("filter", convolution.filter, input.dtype,
+                    {filter[0], filter[1], filter[2], input.shape[3] / groups});
+    require(filter[1] * filter[2] * filter[3] <= largestInt32,
+            "the filter is too large for a library call");
+    verifyDenseView("output", convolution.output, input.dtype, output);
+    verifyWorkspace(convolution.workspace);
+  }
+
+  void verifyPair(const char *name, const Shape &values, int64_t least) const {
+    require(values.size() == 2 && std::min(values[0], values[1]) >= least &&
+                std::max(values[0], values[1]) <= largestInt32,
+            name, " cannot be ", listText(values));
+  }
+
+  template <typename Message>
+  void verifyMessage(const Message &message, uint32_t ChannelT::*end) const {
+    require(message.channel < artifact.channels.size(), "channel ",
+            message.channel, " does not exist");
+    const ChannelT &channel = *artifact.channels[message.channel];
+    require(channel.*end == program.device, "channel ", message.channel,
+            " leads from device ", channel.sender, " to device ",
+            channel.receiver);
+    require(message.data != nullptr, "data is missing");
+    verifyOwnRegion(*message.data);
+    require(message.data->bytes() <= channel.bytes, message.data->bytes(),
+            " bytes do not fit a slot of ", channel.bytes);
+  }
+
+  void verifyAllReduce(const AllReduceT &reduce) const {
+    require(artifact.ranks > 1, "an all-reduce needs several ranks");
+    require(reduce.combiner <= Combiner::MAX, "unknown combiner");
+    require(reduce.data != nullptr, "data is missing");
+    const ViewT &data =
+        verifyView("data", reduce.data, reduce.data->shape.size(), INT64_MAX);
+    require(isDense(data), "data must be dense");
+    require(data.dtype != DType::Bool && data.dtype != DType::I16,
+            "there is no all-reduce in ", EnumNameDType(data.dtype));
+  }
+
+  void verifyAgree(const AgreeT &agree) const {
+    require(agree.votes != nullptr, "votes is missing");
+    const Region &votes = *agree.votes;
+    verifyOwnRegion(votes);
+    require(votes.offset() % sizeof(double) == 0, "votes is misaligned");
+    require(votes.bytes() % sizeof(double) == 0 && votes.bytes() != 0 &&
+                votes.bytes() <= mostVotes * sizeof(double),
+            "votes must be 1 to ", mostVotes, " F64");
+  }
+
+  const ProgramT &program;
+};
+
+} // namespace
+
+void verifyCommands(const Checker &checker, const ProgramT &program) {
+  CommandVerifier(checker, program).verify();
+}
+
+} // namespace quipc::fb

@@ -1,0 +1,46 @@
+#ifndef QUIPC_RUNTIME_CORE_CATALOG_H
+#define QUIPC_RUNTIME_CORE_CATALOG_H
+
+#include "quipc/Format/Artifact_generated.h"
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace quipc::runtime {
+
+constexpr std::string_view refreshProgram = "refresh";
+constexpr std::string_view stepProgram = "step";
+
+/// What all the devices run together under one name.
+struct Program {
+  std::string name;
+  /// One for each device.
+  std::vector<const fb::ProgramT *> parts;
+  /// The first replica of each of its Input tensors.
+  std::vector<size_t> inputs;
+  bool isStep;
+};
+
+/// A verified artifact, with its programs and its replicas brought together.
+struct Catalog {
+  explicit Catalog(std::unique_ptr<const fb::ArtifactT> contents);
+
+  const Program *findProgram(std::string_view name) const;
+  /// Throws if there is none.
+  const fb::TensorT &tensorAt(size_t index) const;
+  const std::vector<size_t> &replicasOf(size_t tensor) const {
+    return replicas[firstReplica[tensor]];
+  }
+
+  std::shared_ptr<const fb::ArtifactT> artifact;
+  std::vector<Program> programs;
+  std::vector<size_t> firstReplica;
+
+private:
+  std::vector<std::vector<size_t>> replicas;
+};
+
+} // namespace quipc::runtime
+
+#endif // QUIPC_RUNTIME_CORE_CATALOG_H

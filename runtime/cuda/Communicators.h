@@ -1,0 +1,42 @@
+#ifndef QUIPC_RUNTIME_CUDA_COMMUNICATORS_H
+#define QUIPC_RUNTIME_CUDA_COMMUNICATORS_H
+
+#include "cuda/Support.h"
+#include "links/Route.h"
+
+#include <future>
+#include <mutex>
+
+// NOLINTNEXTLINE(readability-identifier-naming): NCCL's name.
+struct ncclComm;
+
+namespace quipc::runtime::cuda {
+
+NcclId makeNcclId();
+
+/// An NCCL communicator for each stage, which joins it to that stage of all the
+/// other ranks. NCCL itself waits for ever, so its blocking calls are made on
+/// threads of their own.
+class Communicators {
+public:
+  /// Does nothing for a single rank.
+  explicit Communicators(const Options &options);
+  /// Every graph that holds a collective must be gone.
+  ~Communicators();
+
+  void enqueue(size_t stage, const Reduction &reduction, cudaStream_t stream);
+
+  /// Turns NCCL's errors into an abort, and an abort into the end of its waits.
+  void patrol(Supervisor &supervisor);
+
+private:
+  const Options &options;
+  std::mutex mutex;
+  /// Empty once they are revoked.
+  std::vector<ncclComm *> handles;
+  std::vector<std::future<void>> closings;
+};
+
+} // namespace quipc::runtime::cuda
+
+#endif // QUIPC_RUNTIME_CUDA_COMMUNICATORS_H

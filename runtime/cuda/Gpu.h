@@ -1,0 +1,37 @@
+#ifndef QUIPC_RUNTIME_CUDA_GPU_H
+#define QUIPC_RUNTIME_CUDA_GPU_H
+
+#include "cuda/AttentionLibrary.h"
+#include "cuda/ConvolutionLibrary.h"
+#include "cuda/MatmulLibrary.h"
+#include "cuda/ServiceKernels.h"
+
+namespace quipc::runtime::cuda {
+
+/// What the stages on one card share. Used only while that card is current.
+struct Gpu {
+  Gpu(int ordinal, int spareSms)
+      : ordinal(ordinal), matmuls(ordinal, spareSms, stream.get()) {}
+
+  /// Not during a capture, the first time.
+  const ServiceKernels &getServices() {
+    if (!services)
+      services.emplace();
+    return *services;
+  }
+
+  int ordinal;
+  /// For set-up and capture. Idle between calls.
+  Stream stream = createStream();
+  MatmulLibrary matmuls;
+  Cudnn cudnn;
+  AttentionLibrary attentions{ordinal, cudnn, stream.get()};
+  ConvolutionLibrary convolutions{cudnn};
+
+private:
+  std::optional<ServiceKernels> services;
+};
+
+} // namespace quipc::runtime::cuda
+
+#endif // QUIPC_RUNTIME_CUDA_GPU_H

@@ -1,0 +1,29 @@
+#ifndef QUIPC_RUNTIME_CUDA_SERVICEKERNELS_H
+#define QUIPC_RUNTIME_CUDA_SERVICEKERNELS_H
+
+#include "cuda/Kernels.h"
+#include "links/Route.h"
+
+namespace quipc::runtime::cuda {
+
+/// The kernels of ServiceKernels.cu. Links consist of kernels alone: a copy or
+/// event node makes a hardware queue wait, which another stage may share.
+class ServiceKernels {
+public:
+  ServiceKernels();
+
+  void signal(Signal signal, cudaStream_t stream) const;
+  /// Either side may be a peer's memory or the host's.
+  void copy(void *destination, const void *source, size_t bytes,
+            cudaStream_t stream) const;
+  /// Reads the GPU's clock.
+  void stamp(protocol::Word *nanoseconds, cudaStream_t stream) const;
+
+private:
+  Library library;
+  cudaKernel_t signalKernel, copyKernel, stampKernel;
+};
+
+} // namespace quipc::runtime::cuda
+
+#endif // QUIPC_RUNTIME_CUDA_SERVICEKERNELS_H

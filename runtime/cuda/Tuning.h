@@ -1,0 +1,17 @@
+#ifndef QUIPC_RUNTIME_CUDA_TUNING_H
+#define QUIPC_RUNTIME_CUDA_TUNING_H
+
+#include "cuda/Support.h"
+
+namespace quipc::runtime::cuda {
+
+using EnqueueCandidate = std::function<void(size_t candidate, cudaStream_t)>;
+
+/// Times the candidates on an idle stream, unless the cache on disk knows the
+/// fastest one for this key. The first candidate must be clearly beaten.
+size_t chooseFastest(const std::string &key, size_t candidates,
+                     cudaStream_t stream, const EnqueueCandidate &enqueue);
+
+} // namespace quipc::runtime::cuda
+
+#endif // QUIPC_RUNTIME_CUDA_TUNING_H
