@@ -61,7 +61,7 @@ public:
     SmallVector<Operation *> forward = findActiveOps();
     Value loss = editor.getLossWrite(function).getValue();
     builder.location = loss.getLoc();
-    gradients[loss] = builder.constantLike(loss, 1);
+    gradients[loss] = buildSeed(loss);
 
     DenseMap<StateOp, Value> results;
     for (Operation *op : llvm::reverse(forward)) {
@@ -81,6 +81,15 @@ public:
   }
 
 private:
+  /// The loss scale, where there is one.
+  Value buildSeed(Value loss) {
+    SmallVector<StateOp> scales = editor.getStates(Role::LossScale);
+    if (scales.empty())
+      return builder.constantLike(loss, 1);
+    return builder.reshape(builder.slice(builder.read(scales.front()), 0, 0, 1),
+                           shapeOf(loss));
+  }
+
   /// Only values that vary with a trainable tensor get a gradient.
   SmallVector<Operation *> findActiveOps() {
     SmallVector<Operation *> ops;
@@ -159,7 +168,7 @@ struct DifferentiatePass
     // The training function comes first, and decides which parameters train.
     llvm::MapVector<StateOp, StateOp> gradientStates;
     for (func::FuncOp function : editor.getLossFunctions()) {
-      if (function.getName() == kEvalFunction)
+      if (dropVariant(function.getName()) == kEvalFunction)
         continue;
       FailureOr<DenseMap<StateOp, Value>> gradients =
           Differentiator(function, editor).run();
@@ -168,14 +177,16 @@ struct DifferentiatePass
       if (gradientStates.empty()) {
         if (failed(freezeUnused(parameters, *gradients)))
           return signalPassFailure();
-        for (StateOp parameter : parameters)
-          if (Value gradient = gradients->lookup(parameter))
-            gradientStates[parameter] = editor.addState(
-                Role::Gradient, parameter.getDisplayName(), typeOf(gradient));
+        for (StateOp parameter : editor.getStates(Role::Parameter))
+          gradientStates[parameter] = addGradient(parameter, editor);
       }
       Inserter builder = Inserter::atEnd(function);
       for (auto [parameter, state] : gradientStates) {
+        // One replica of a tied weight may be used without a gradient.
         Value gradient = gradients->lookup(parameter);
+        if (!gradient)
+          gradient = builder.constant(state.getType().getShape(),
+                                      state.getType().getElementType(), 0);
         builder.location = gradient.getLoc();
         builder.write(state, gradient, ReduceKind::Sum);
       }
@@ -183,19 +194,33 @@ struct DifferentiatePass
     }
   }
 
+  static StateOp addGradient(StateOp parameter, StepEditor &editor) {
+    RankedTensorType type = parameter.getType();
+    StateOp gradient =
+        editor.addState(Role::Gradient, parameter.getDisplayName(),
+                        isHalf(type.getElementType())
+                            ? type.clone(Float32Type::get(type.getContext()))
+                            : type);
+    gradient.setDeviceAttr(parameter.getDeviceAttr());
+    return gradient;
+  }
+
   LogicalResult freezeUnused(ArrayRef<StateOp> parameters,
                              const DenseMap<StateOp, Value> &gradients) {
     Location nowhere = UnknownLoc::get(&getContext());
-    SmallVector<StringRef> unused;
+    DenseSet<StringRef> reached;
+    for (StateOp parameter : llvm::make_first_range(gradients))
+      reached.insert(parameter.getDisplayName());
+    SetVector<StringRef> unused;
     for (StateOp parameter : parameters) {
-      if (gradients.contains(parameter))
+      if (reached.contains(parameter.getDisplayName()))
         continue;
-      unused.push_back(parameter.getDisplayName());
+      unused.insert(parameter.getDisplayName());
       parameter.setRole(Role::Frozen);
     }
     if (!unused.empty() && !allowUnused)
       return emitError(nowhere)
-             << "no gradient reaches " << unused
+             << "no gradient reaches " << unused.getArrayRef()
              << ": unused, detached or only used under no_grad. Freeze "
              << (unused.size() == 1 ? "it" : "them")
              << ", or pass allow_unused=True";

@@ -11,6 +11,7 @@
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SetVector.h"
+#include "llvm/Support/MathExtras.h"
 
 using namespace llvm;
 using namespace quipc;
@@ -75,7 +76,12 @@ public:
   std::vector<SmallVector<unsigned, 0>> repeats;
   double time = 0;
   int64_t peak = 0;
-  unsigned peakEvent = 0;
+  struct Crowding {
+    unsigned event;
+    int64_t bytes, copies;
+  };
+  /// What the peak is made of, the largest part first.
+  SmallVector<Crowding, 2> crowdings;
 
 private:
   void run(ArrayRef<unsigned> tasks, unsigned step) {
@@ -107,11 +113,42 @@ private:
     }
   }
 
-  int64_t getBytes(unsigned instance) const {
-    return problem.values[instances[instance].value].bytes;
+  /// The first pause after the instance is born, if it lives that long.
+  std::optional<unsigned> findPause(const Instance &instance) const {
+    const unsigned *pause =
+        upper_bound(problem.pauses, events[instance.born].step);
+    if (pause == problem.pauses.end() || *pause > events[instance.lastUse].step)
+      return std::nullopt;
+    return *pause;
+  }
+
+  /// 0 for what lives across a pause.
+  int64_t getBytes(unsigned number) const {
+    const Instance &instance = instances[number];
+    return findPause(instance) ? 0 : problem.values[instance.value].bytes;
   }
 
   void findPeak() {
+    crowdings.push_back(findCrowdedEvent());
+    for (unsigned pause : problem.pauses) {
+      int64_t bytes = 0;
+      for (const Instance &instance : instances)
+        if (findPause(instance) == pause)
+          bytes += problem.values[instance.value].bytes;
+      auto event = partition_point(
+          events, [&](const Event &event) { return event.step < pause; });
+      crowdings.push_back({static_cast<unsigned>(event - events.begin()),
+                           bytes * problem.inFlight, problem.inFlight});
+    }
+    llvm::sort(crowdings, [](Crowding lhs, Crowding rhs) {
+      return std::pair(lhs.bytes, lhs.event) > std::pair(rhs.bytes, rhs.event);
+    });
+    for (Crowding crowding : crowdings)
+      peak += crowding.bytes;
+  }
+
+  Crowding findCrowdedEvent() const {
+    Crowding most = {0, 0, 1};
     int64_t live = 0;
     for (auto [now, event] : enumerate(events)) {
       SmallSetVector<unsigned, 8> dying;
@@ -129,11 +166,12 @@ private:
         else
           live += getBytes(write);
       }
-      if (live > peak)
-        std::tie(peak, peakEvent) = std::pair(live, now);
+      if (live > most.bytes)
+        most = {static_cast<unsigned>(now), live, 1};
       for (unsigned read : dying)
         live -= getBytes(read);
     }
+    return most;
   }
 
   const Problem &problem;
@@ -153,16 +191,15 @@ struct Candidate {
 
 class PeakRelief {
 public:
-  PeakRelief(const Problem &problem, const Playback &playback)
-      : problem(problem), playback(playback),
-        step(playback.events[playback.peakEvent].step),
-        end(playback.peakEvent) {
+  PeakRelief(const Problem &problem, const Playback &playback, unsigned event)
+      : problem(problem), playback(playback), step(playback.events[event].step),
+        end(event) {
     DenseSet<unsigned> neededNow;
     for (; end < playback.events.size() && playback.events[end].step == step;
          ++end)
       neededNow.insert_range(playback.events[end].reads);
     for (auto [number, instance] : enumerate(playback.instances))
-      if (instance.born < playback.peakEvent && instance.lastUse >= end &&
+      if (instance.born < event && instance.lastUse >= end &&
           !neededNow.contains(number))
         consider(instance.value);
     llvm::sort(candidates, [](const Candidate &lhs, const Candidate &rhs) {
@@ -256,7 +293,11 @@ quipc::planRecomputation(const Problem &problem, int64_t limit) {
       idle = 0;
     }
     size_t before = forgettings.size();
-    PeakRelief(problem, playback).choose(playback.peak - limit, forgettings);
+    for (Playback::Crowding crowding : playback.crowdings)
+      if (forgettings.size() == before)
+        PeakRelief(problem, playback, crowding.event)
+            .choose(divideCeilSigned(playback.peak - limit, crowding.copies),
+                    forgettings);
     if (forgettings.size() == before)
       break;
   }

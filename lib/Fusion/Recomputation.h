@@ -30,6 +30,10 @@ struct RecomputationProblem {
   /// The tasks of a step run as one: a value that no other step reads takes no
   /// memory.
   std::vector<llvm::SmallVector<unsigned, 2>> steps;
+  /// Before these steps a pipeline turns to other micro-batches. What lives
+  /// across one is held `inFlight` times, beside all else.
+  llvm::SmallVector<unsigned> pauses;
+  int64_t inFlight = 1;
 };
 
 /// For each step, the tasks to run again just before it, so that at most

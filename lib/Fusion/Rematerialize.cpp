@@ -7,6 +7,7 @@
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Transforms/Costs.h"
 
 namespace quipc {
 #define GEN_PASS_DEF_REMATERIALIZEPASS
@@ -16,34 +17,6 @@ namespace quipc {
 using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
-
-/// Roughly, in nanoseconds on an H100. Only the order of the costs matters.
-static double estimateTime(Operation *op, ArrayRef<Value> inputs) {
-  constexpr double kBytesPerNs = 2500, kHalfFlopsPerNs = 600e3,
-                   kWideFlopsPerNs = 50e3, kAttentionFlopsPerNs = 300e3;
-  constexpr double kLaunch = 1000, kLibraryLaunch = 3000;
-  if (isa<ReadOp>(op))
-    return 0;
-  auto sizeAsNumber = [](Value value) {
-    return static_cast<double>(sizeOf(value));
-  };
-  double moving = 0;
-  for (Value value :
-       llvm::concat<const Value>(inputs, SmallVector<Value>(op->getResults())))
-    moving += static_cast<double>(bytesOf(value)) / kBytesPerNs;
-  if (!isLibraryCall(op))
-    return kLaunch + moving;
-
-  Value first = op->getOperand(0), second = op->getOperand(1);
-  double computing =
-      isa<MatmulOp>(op)
-          ? 2 * sizeAsNumber(first) *
-                static_cast<double>(shapeOf(second).back()) /
-                (isHalf(elementOf(first)) ? kHalfFlopsPerNs : kWideFlopsPerNs)
-          : 4 * sizeAsNumber(first) * static_cast<double>(shapeOf(second)[1]) /
-                kAttentionFlopsPerNs;
-  return kLibraryLaunch + std::max(moving, computing);
-}
 
 /// The roots that live in a state's memory.
 static DenseSet<Value> findStateValues(func::FuncOp function) {
@@ -59,13 +32,28 @@ static DenseSet<Value> findStateValues(func::FuncOp function) {
   return values;
 }
 
+static bool copiesBuffer(Operation *op, StepEditor &editor) {
+  StateOp state =
+      isa<CopyOp>(op) ? editor.getStateRead(op->getOperand(0)) : StateOp();
+  return state && state->hasAttr(kCopyOfAttr);
+}
+
 /// Gives the number of roots that it repeats.
-static int64_t rematerialize(func::FuncOp function, int64_t limit) {
+static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
+                             int64_t limit) {
   RecomputationProblem problem;
   SmallVector<Operation *> ops;
   DenseMap<Value, unsigned> numbers;
   DenseSet<Value> inState = findStateValues(function);
+  auto schedule = function->getAttrOfType<DenseI64ArrayAttr>(kScheduleAttr);
+  int64_t phase = schedule ? schedule[0] : 0;
+  problem.inFlight = getCount(function, kInFlightAttr, 1);
   for (const Group &group : groupRoots(function)) {
+    if (int64_t next = getCount(group.members.front(), kPhaseAttr, 0);
+        next > phase) {
+      phase = next;
+      problem.pauses.push_back(problem.steps.size());
+    }
     problem.steps.emplace_back();
     for (Operation *op : group.members) {
       unsigned number = ops.size();
@@ -81,8 +69,11 @@ static int64_t rematerialize(func::FuncOp function, int64_t limit) {
             {inState.contains(result) ? 0 : bytesOf(result), number});
       }
       bool accumulates = static_cast<bool>(getAccumulator(op->getResult(0)));
-      task.time = estimateTime(op, inputs);
-      task.canRepeat = !accumulates;
+      task.time = isa<ReadOp>(op) ? 0 : estimateTime(op, inputs);
+      task.canRepeat = !accumulates && !copiesBuffer(op, editor) &&
+                       llvm::none_of(op->getResults(), [&](Value result) {
+                         return inState.contains(result);
+                       });
       task.worksInPlace = accumulates || !isLibraryCall(op);
     }
   }
@@ -109,9 +100,9 @@ struct RematerializePass
   using Base::Base;
 
   void runOnOperation() override {
-    for (func::FuncOp function :
-         StepEditor(getOperation()).getLossFunctions()) {
-      int64_t repeated = rematerialize(function, liveBytes);
+    StepEditor editor(getOperation());
+    for (func::FuncOp function : editor.getLossFunctions()) {
+      int64_t repeated = rematerialize(function, editor, liveBytes);
       if (function.getName() == kTrainFunction)
         getOperation()->setAttr(
             kRecomputedOpsAttr,

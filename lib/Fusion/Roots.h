@@ -8,6 +8,7 @@
 #ifndef QUIPC_LIB_FUSION_ROOTS_H
 #define QUIPC_LIB_FUSION_ROOTS_H
 
+#include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -16,10 +17,6 @@ inline constexpr llvm::StringLiteral kRootAttr = "quip.root";
 /// On a root that repeats an earlier one. Those that run together have one
 /// number.
 inline constexpr llvm::StringLiteral kRecomputedAttr = "quip.recomputed";
-
-/// On a read that receives from another device. The roots that follow belong to
-/// that phase of the function, and no pass may move one to another.
-inline constexpr llvm::StringLiteral kPhaseAttr = "quip.phase";
 
 inline bool isAlwaysRoot(mlir::Operation *op) {
   return llvm::isa<quip::ReadOp, quip::ReduceOp, quip::ScatterAddOp>(op) ||

@@ -4,10 +4,15 @@
 // branch of the model, such as one chunk of the output head, is then computed,
 // used and freed before the next begins.
 //
+// On one of several devices this holds within each phase. A root runs in the
+// last phase that can still use it.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Roots.h"
 #include "quipc/Passes.h"
+
+#include <map>
 
 namespace quipc {
 #define GEN_PASS_DEF_SCHEDULEPASS
@@ -18,11 +23,23 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
+/// The next micro-batch overwrites a module buffer before this one's backward
+/// pass has run, so that needs a copy.
+static void copyWrittenBuffers(func::FuncOp function, StepEditor &editor) {
+  for (ReadOp read : function.getOps<ReadOp>()) {
+    if (!editor.getState(read)->hasAttr(kCopyOfAttr))
+      continue;
+    Inserter b(read->getNextNode());
+    Value copy = b.unary<CopyOp>(read);
+    copy.getDefiningOp()->setAttr(kRootAttr, b.builder.getUnitAttr());
+    read.getResult().replaceAllUsesExcept(copy, copy.getDefiningOp());
+  }
+}
+
 namespace {
 class Scheduler {
 public:
-  Scheduler(func::FuncOp function, WriteOp loss) : sequence(function) {
-    DenseMap<Operation *, size_t> numbers;
+  Scheduler(func::FuncOp function, StepEditor &editor) : sequence(function) {
     for (Operation &op : function.front()) {
       if (!isRoot(&op))
         continue;
@@ -34,27 +51,40 @@ public:
       for (Value input : findRootInputs(&op)) {
         node.producers.push_back(numbers.at(input.getDefiningOp()));
         nodes[node.producers.back()].consumers.push_back(number);
+        node.readyPhase =
+            std::max(node.readyPhase, nodes[node.producers.back()].readyPhase);
         growth -= bytesOf(input);
       }
+      if (op.hasAttr(kPhaseAttr))
+        node.phase = node.readyPhase = getCount(&op, kPhaseAttr, 0);
       node.grows = growth > static_cast<int64_t>(sizeof(double));
     }
 
-    for (Value input : findRootInputs(loss))
-      nodes[numbers.at(input.getDefiningOp())].feedsLoss = true;
+    for (WriteOp write : function.getOps<WriteOp>())
+      addWrite(write, editor);
     for (const Node &node : llvm::reverse(nodes)) {
       for (size_t producer : node.producers) {
         nodes[producer].feedsLoss |= node.feedsLoss;
         nodes[producer].feedsMore |= node.feedsMore || !node.feedsLoss;
+        nodes[producer].phase = std::min(nodes[producer].phase, node.phase);
       }
     }
   }
 
   void run() {
-    for (size_t number : llvm::seq(nodes.size()))
-      if (isa<ReadOp>(nodes[number].op) || !nodes[number].feedsLoss)
-        runWithProducers(number);
-    for (size_t number : llvm::seq(nodes.size()))
-      runNode(number);
+    std::map<int64_t, SmallVector<size_t>> phases;
+    for (auto [number, node] : llvm::enumerate(nodes))
+      phases[node.phase].push_back(number);
+    for (auto &[phase, own] : phases) {
+      for (size_t number : own)
+        if (nodes[number].op->hasAttr(kPhaseAttr))
+          append(number);
+      for (size_t number : own)
+        if (isa<ReadOp>(nodes[number].op) || !nodes[number].feedsLoss)
+          runWithProducers(number);
+      for (size_t number : own)
+        runNode(number);
+    }
     sequence.finish();
   }
 
@@ -64,7 +94,36 @@ private:
     SmallVector<size_t> producers, consumers;
     bool feedsLoss = false, feedsMore = false, grows = false, isWanted = false,
          hasRun = false;
+    /// The first phase that has its inputs, and the one that it runs in.
+    int64_t readyPhase = 0, phase = std::numeric_limits<int64_t>::max();
   };
+
+  void addWrite(WriteOp write, StepEditor &editor) {
+    StateOp state = editor.getState(write);
+    SmallVector<Node *> sources;
+    int64_t ready = 0;
+    for (Value input : findRootInputs(write)) {
+      sources.push_back(&nodes[numbers.at(input.getDefiningOp())]);
+      sources.back()->feedsLoss |=
+          state.getRole() == Role::Loss || state.getRole() == Role::Metric;
+      ready = std::max(ready, sources.back()->readyPhase);
+    }
+    // The copy of its old value has to be taken first.
+    for (Node &node : nodes)
+      if (state->hasAttr(kCopyOfAttr) && isa<CopyOp>(node.op) &&
+          editor.getStateRead(node.op->getOperand(0)) == state)
+        sources.push_back(&node);
+    for (Node *source : sources)
+      source->phase = std::min(source->phase, state.getPhase().value_or(ready));
+  }
+
+  /// False if it has run already.
+  bool append(size_t number) {
+    if (std::exchange(nodes[number].hasRun, true))
+      return false;
+    sequence.append(nodes[number].op);
+    return true;
+  }
 
   void runWithProducers(size_t last) {
     SmallVector<size_t> wanted = {last};
@@ -78,14 +137,14 @@ private:
   }
 
   void runNode(size_t number) {
-    if (std::exchange(nodes[number].hasRun, true))
+    if (!append(number))
       return;
-    sequence.append(nodes[number].op);
     // Nothing will ask for what only the loss needs, so it must not hold its
     // inputs.
     for (size_t consumer : nodes[number].consumers) {
       const Node &node = nodes[consumer];
       if (node.feedsLoss && !node.feedsMore && !node.grows &&
+          node.phase == nodes[number].phase &&
           llvm::all_of(node.producers,
                        [&](size_t producer) { return nodes[producer].hasRun; }))
         runNode(consumer);
@@ -93,14 +152,22 @@ private:
   }
 
   std::vector<Node> nodes;
+  DenseMap<Operation *, size_t> numbers;
   RootSequence sequence;
 };
 
 struct SchedulePass : quipc::impl::SchedulePassBase<SchedulePass> {
   void runOnOperation() override {
     StepEditor editor(getOperation());
-    for (func::FuncOp function : editor.getLossFunctions())
-      Scheduler(function, editor.getLossWrite(function)).run();
+    SmallVector<func::FuncOp> lossFunctions = editor.getLossFunctions();
+    for (func::FuncOp function : getOperation().getOps<func::FuncOp>()) {
+      if (getCount(function, kInFlightAttr, 1) > 1)
+        copyWrittenBuffers(function, editor);
+      auto links = function->getAttrOfType<ArrayAttr>(kLinksAttr);
+      if ((links && !links.empty()) ||
+          llvm::is_contained(lossFunctions, function))
+        Scheduler(function, editor).run();
+    }
   }
 };
 } // namespace

@@ -20,10 +20,6 @@ struct GeneralAttention {
   std::string location, reason;
 };
 
-struct Device {
-  PlanSummary summary;
-};
-
 bool fromJSON(const json::Value &value, TrainableTensor &tensor,
               json::Path path) {
   json::ObjectMapper fields(value, path);
@@ -37,15 +33,38 @@ bool fromJSON(const json::Value &value, GeneralAttention &attention,
          fields.map("reason", attention.reason);
 }
 
-bool fromJSON(const json::Value &value, Device &device, json::Path path) {
+} // namespace
+
+// json::ObjectMapper finds these by their arguments' namespace.
+namespace quipc {
+static bool fromJSON(const json::Value &value, StageSummary &stage,
+                     json::Path path) {
+  json::ObjectMapper fields(value, path);
+  return fields && fields.map("device", stage.device) &&
+         fields.map("modules", stage.modules) &&
+         fields.map("predicted_ms", stage.milliseconds) &&
+         fields.map("sent_bytes", stage.sentBytes);
+}
+
+static bool fromJSON(const json::Value &value, SpanSummary &span,
+                     json::Path path) {
+  json::ObjectMapper fields(value, path);
+  return fields && fields.map("device", span.device) &&
+         fields.map("kind", span.kind) &&
+         fields.map("micro_batch", span.microBatch) &&
+         fields.map("begin_ms", span.begin) && fields.map("end_ms", span.end);
+}
+
+static bool fromJSON(const json::Value &value, DeviceSummary &plan,
+                     json::Path path) {
   constexpr std::pair<StringLiteral, StringLiteral> kFixedParts[] = {
       {"frozen_bytes", "frozen tensors"},
       {"parameter_bytes", "parameters"},
       {"gradient_bytes", "gradients"},
       {"optimizer_bytes", "optimizer state"},
       {"derived_bytes", "derived tensors"},
-      {"input_bytes", "inputs"}};
-  PlanSummary &plan = device.summary;
+      {"input_bytes", "inputs"},
+      {"link_bytes", "links"}};
   json::ObjectMapper fields(value, path);
   for (auto [key, name] : kFixedParts) {
     plan.fixedParts.push_back({name, 0});
@@ -64,35 +83,39 @@ bool fromJSON(const json::Value &value, Device &device, json::Path path) {
                  fields.map("fused_attentions", plan.fusedAttentions) &&
                  fields.map("recomputed_ops", plan.recomputedOps) &&
                  fields.map("head_chunks", plan.headChunks) &&
+                 fields.map("decoded_bytes", plan.decodedBytes) &&
                  fields.map("general_attentions", attentions);
   for (const GeneralAttention &attention : attentions)
     plan.generalAttentions.push_back(attention.location + ": " +
                                      attention.reason);
   return isValid;
 }
-} // namespace
+} // namespace quipc
 
-static Expected<PlanSummary> summarize(const json::Value &value) {
+static Expected<PlanSummary> summarize(const json::Value &value,
+                                       size_t devices) {
   json::Path::Root root("plan");
   json::ObjectMapper fields(value, root);
-  std::vector<Device> devices;
-  if (!fields || !fields.map("devices", devices))
-    return root.getError();
-  if (devices.size() != 1)
-    return createStringError("it must describe one device");
-
-  PlanSummary &plan = devices.front().summary;
+  PlanSummary plan;
   std::vector<TrainableTensor> trainable;
+  if (!fields || !fields.map("devices", plan.devices))
+    return root.getError();
+  if (plan.devices.size() != devices)
+    return createStringError("it must describe each device");
   if (!fields.map("precision", plan.precision) ||
       !fields.map("micro_batches", plan.microBatches) ||
-      !fields.map("trainable", trainable))
+      !fields.map("trainable", trainable) ||
+      !fields.map("predicted_ms", plan.milliseconds) ||
+      !fields.map("bubble", plan.bubble) ||
+      !fields.map("stages", plan.stages) ||
+      !fields.map("timeline", plan.timeline))
     return root.getError();
   plan.trainableTensors = trainable.size();
   for (const TrainableTensor &tensor : trainable)
     plan.trainableElements +=
         std::accumulate(tensor.shape.begin(), tensor.shape.end(), uint64_t{1},
                         std::multiplies());
-  return std::move(plan);
+  return plan;
 }
 
 Expected<std::string> quipc::inspect(MemoryBufferRef file,
@@ -103,7 +126,8 @@ Expected<std::string> quipc::inspect(MemoryBufferRef file,
   if (!artifact)
     return createStringError(defect);
   Expected<json::Value> value = json::parse(artifact->plan);
-  Expected<PlanSummary> plan = value ? summarize(*value) : value.takeError();
+  Expected<PlanSummary> plan =
+      value ? summarize(*value, artifact->devices) : value.takeError();
   if (!plan)
     return createStringError("its plan is damaged: " +
                              toString(plan.takeError()));

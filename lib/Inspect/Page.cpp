@@ -39,23 +39,43 @@ static json::Object describeProgram(const fb::ProgramT &program) {
                       {"buffers", std::move(buffers)}};
 }
 
-void quipc::writePage(const Report &report, raw_ostream &out) {
+static json::Object describeDevice(const Report &report, size_t number) {
+  const DeviceSummary &device = report.plan.devices[number];
   json::Array parts, programs;
-  for (auto [name, bytes] : report.plan.fixedParts)
+  for (auto [name, bytes] : device.fixedParts)
     parts.push_back(json::Object{{"name", name}, {"bytes", bytes}});
   for (const auto &program : report.artifact.programs)
-    if (!program->commands.empty())
+    if (program->device == number && !program->commands.empty())
       programs.push_back(describeProgram(*program));
+  return json::Object{
+      {"fixedParts", std::move(parts)},   {"arena", device.arenaBytes},
+      {"peakLive", device.peakLiveBytes}, {"total", device.totalBytes},
+      {"budget", device.budget},          {"programs", std::move(programs)}};
+}
+
+void quipc::writePage(const Report &report, raw_ostream &out) {
+  json::Array devices, stages, timeline;
+  for (size_t number = 0; number < report.plan.devices.size(); ++number)
+    devices.push_back(describeDevice(report, number));
+  for (const StageSummary &stage : report.plan.stages)
+    stages.push_back(json::Object{{"device", stage.device},
+                                  {"modules", describeModules(stage.modules)},
+                                  {"time", stage.milliseconds},
+                                  {"sent", stage.sentBytes}});
+  for (const SpanSummary &span : report.plan.timeline)
+    timeline.push_back(json::Object{{"device", span.device},
+                                    {"kind", span.kind},
+                                    {"microBatch", span.microBatch},
+                                    {"begin", span.begin},
+                                    {"end", span.end}});
   std::string data;
   raw_string_ostream stream(data);
   stream << json::Object{{"file", json::fixUTF8(report.fileName)},
                          {"description", describeStep(report)},
-                         {"fixedParts", std::move(parts)},
-                         {"arena", report.plan.arenaBytes},
-                         {"peakLive", report.plan.peakLiveBytes},
-                         {"total", report.plan.totalBytes},
-                         {"budget", report.plan.budget},
-                         {"programs", std::move(programs)}};
+                         {"devices", std::move(devices)},
+                         {"stages", std::move(stages)},
+                         {"time", report.plan.milliseconds},
+                         {"timeline", std::move(timeline)}};
 
   // Without a '<', no name can end the element that holds the data.
   auto [before, after] = StringRef(kPage).split("{{data}}");

@@ -3,6 +3,7 @@
 const byId = id => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const ROWS_SHOWN = 12;
+let device = data.devices[0];
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -23,13 +24,16 @@ function formatBytes(bytes) {
 }
 
 function drawHeader() {
-  document.title = `${data.file}: memory plan`;
+  document.title = `${data.file}: plan`;
   byId("file").append(data.file);
   byId("description").append(...data.description.map(line => html("div", {}, line)));
-  const figures = {"Total": data.total, "Budget": data.budget, "Arena": data.arena, "Live at the peak": data.peakLive};
-  for (const [name, bytes] of Object.entries(figures))
-    if (bytes !== null) byId("figures").append(html("div", {}, html("dt", {}, name), html("dd", {}, formatBytes(bytes))));
-  for (const {name} of data.programs) byId("program").add(new Option(name, name, false, name === "step"));
+}
+
+function drawFigures() {
+  const figures = {"Total": device.total, "Budget": device.budget, "Arena": device.arena, "Live at the peak": device.peakLive};
+  byId("figures").replaceChildren(...Object.entries(figures).filter(([, bytes]) => bytes !== null)
+    .map(([name, bytes]) => html("div", {}, html("dt", {}, name), html("dd", {}, formatBytes(bytes)))));
+  byId("program").replaceChildren(...device.programs.map(({name}) => new Option(name, name, false, name === "step")));
 }
 
 /** Multiples of a round number that cut [0, most] into at most `parts`. */
@@ -42,11 +46,11 @@ function ticks(most, parts) {
 function drawChart({live, peak, labels, labelOfCommand}) {
   const chart = byId("chart"), {width, height} = chart.getBoundingClientRect();
   const left = 60, right = width - 8, top = 22, bottom = height - 38;
-  const fixed = data.total - data.arena, zoomed = byId("zoom").checked, base = zoomed ? 0 : fixed;
-  const budget = data.budget === null ? null : data.budget - fixed + base;
+  const fixed = device.total - device.arena, zoomed = byId("zoom").checked, base = zoomed ? 0 : fixed;
+  const budget = device.budget === null ? null : device.budget - fixed + base;
   // A budget far above the plan would flatten the picture.
-  const showsBudget = budget !== null && budget <= 2 * (base + data.arena);
-  const most = Math.max(base + data.arena, showsBudget ? budget : 0, 8);
+  const showsBudget = budget !== null && budget <= 2 * (base + device.arena);
+  const most = Math.max(base + device.arena, showsBudget ? budget : 0, 8);
   const x = command => left + (right - left) * command / live.length;
   const y = bytes => bottom - (bottom - top) * bytes / most;
   const level = (bytes, style) => svg("line", {class: style, x1: left, x2: right, y1: y(bytes), y2: y(bytes)});
@@ -63,7 +67,7 @@ function drawChart({live, peak, labels, labelOfCommand}) {
   shapes.push(svg("text", {x: (left + right) / 2, y: height - 4, "text-anchor": "middle"}, "commands, in program order"));
 
   let floor = 0;
-  for (const [number, {name, bytes}] of data.fixedParts.entries()) {
+  for (const [number, {name, bytes}] of device.fixedParts.entries()) {
     if (zoomed || !bytes) continue;
     const color = `var(--part${number})`;
     shapes.push(svg("rect", {x: left, y: y(floor + bytes), width: right - left, height: y(0) - y(bytes), fill: color}));
@@ -78,9 +82,9 @@ function drawChart({live, peak, labels, labelOfCommand}) {
     const column = live.slice(first, first + perColumn);
     outline += `V${y(base + Math.max(...column))}H${x(first + column.length)}`;
   }
-  shapes.push(svg("path", {d: `${outline}V${y(base)}Z`, fill: "var(--live)"}), level(base + data.arena, "arena"));
+  shapes.push(svg("path", {d: `${outline}V${y(base)}Z`, fill: "var(--live)"}), level(base + device.arena, "arena"));
   addToLegend({class: "swatch", style: "background: var(--live)"}, "temporaries", `up to ${formatBytes(live[peak])}`);
-  addToLegend({class: "swatch arena"}, "top of the arena", formatBytes(base + data.arena));
+  addToLegend({class: "swatch arena"}, "top of the arena", formatBytes(base + device.arena));
   if (showsBudget) {
     shapes.push(level(budget, "budget"));
     addToLegend({class: "swatch budget"}, zoomed ? "budget, less the fixed parts" : "budget", formatBytes(budget));
@@ -133,13 +137,58 @@ function drawTables({live, peak, buffers, modules}) {
   drawRows(byId("modules"), modules.map(({path, atPeak, most}) => row(breakable(path), most, atPeak)));
 }
 
-drawHeader();
-if (data.programs.length) {
-  const chosen = () => data.programs[byId("program").selectedIndex];
-  byId("zoom").onchange = window.onresize = () => drawChart(chosen());
-  byId("program").onchange = () => {
-    drawTables(chosen());
-    drawChart(chosen());
-  };
-  byId("program").onchange();
+const KINDS = {forward: "forward", backward: "backward", both: "forward and backward", other: "counts and update"};
+const formatTime = milliseconds => `${+milliseconds.toPrecision(3)} ms`;
+
+function drawStages() {
+  byId("pipeline").hidden = false;
+  const number = text => html("td", {class: "number"}, text);
+  byId("stages").append(...data.stages.map((stage, index) =>
+    html("tr", {}, html("td", {}, `Stage ${index}`, html("div", {class: "quiet"}, ...breakable(stage.modules))),
+      number(stage.device), number(formatTime(stage.time)), number(formatBytes(stage.sent)))));
+  byId("kinds").append(...Object.entries(KINDS).map(([kind, name]) => html("li", {}, html("span", {class: `swatch ${kind}`}), name)));
+  for (const index of data.devices.keys()) byId("device").add(new Option(index));
 }
+
+function drawTimeline() {
+  const chart = byId("timeline"), lane = 30, bottom = lane * data.devices.length;
+  chart.style.height = `${bottom + 22}px`;
+  const left = 70, right = chart.getBoundingClientRect().width - 24;
+  const x = time => left + (right - left) * time / data.time;
+  const shapes = data.devices.map((_, index) => svg("text", {x: 0, y: lane * index + 18}, `device ${index}`));
+  for (const tick of ticks(data.time, Math.max((right - left) / 90, 2)))
+    shapes.push(svg("line", {class: "grid", x1: x(tick), x2: x(tick), y1: 0, y2: bottom}),
+      svg("text", {x: x(tick), y: bottom + 16, "text-anchor": "middle"}, formatTime(tick)));
+  for (const span of data.timeline) {
+    const width = x(span.end) - x(span.begin), y = lane * span.device + 2;
+    const which = span.microBatch === null ? "" : ` of micro-batch ${span.microBatch}`;
+    shapes.push(svg("rect", {class: span.kind, x: x(span.begin), y, width: width > 3 ? width - 1 : width, height: lane - 6},
+      svg("title", {}, `${KINDS[span.kind]}${which}: ${formatTime(span.end - span.begin)}`)));
+    if (which && width > 9 * String(span.microBatch).length + 2)
+      shapes.push(svg("text", {class: "count", x: x(span.begin) + width / 2, y: y + 16, "text-anchor": "middle"}, span.microBatch));
+  }
+  chart.replaceChildren(...shapes);
+}
+
+function drawPictures() {
+  if (data.devices.length > 1) drawTimeline();
+  if (device.programs.length) drawChart(device.programs[byId("program").selectedIndex]);
+}
+
+function drawProgram() {
+  if (device.programs.length) drawTables(device.programs[byId("program").selectedIndex]);
+  drawPictures();
+}
+
+function drawDevice() {
+  device = data.devices[Math.max(byId("device").selectedIndex, 0)];
+  drawFigures();
+  drawProgram();
+}
+
+drawHeader();
+if (data.devices.length > 1) drawStages();
+byId("zoom").onchange = window.onresize = drawPictures;
+byId("program").onchange = drawProgram;
+byId("device").onchange = drawDevice;
+drawDevice();

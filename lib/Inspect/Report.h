@@ -36,23 +36,47 @@ std::string describeModule(llvm::StringRef path);
 
 Profile computeProfile(const fb::ProgramT &program);
 
-/// The fields of the artifact's plan.
-struct PlanSummary {
+struct DeviceSummary {
   struct Part {
     llvm::StringRef name;
     uint64_t bytes;
   };
 
-  std::string precision, target;
-  uint64_t microBatches = 0, trainableTensors = 0, trainableElements = 0;
+  std::string target;
   /// All memory but the arena.
   std::vector<Part> fixedParts;
   uint64_t arenaBytes = 0, peakLiveBytes = 0, totalBytes = 0;
   std::optional<uint64_t> budget;
   uint64_t kernels = 0, generatedKernels = 0, matmuls = 0, fusedAttentions = 0;
-  uint64_t recomputedOps = 0, headChunks = 1;
+  uint64_t recomputedOps = 0, headChunks = 1, decodedBytes = 0;
   /// Where, and why.
   std::vector<std::string> generalAttentions;
+};
+
+struct StageSummary {
+  uint64_t device = 0;
+  std::vector<std::string> modules;
+  double milliseconds = 0;
+  uint64_t sentBytes = 0;
+};
+
+/// A device's work without a wait.
+struct SpanSummary {
+  uint64_t device = 0;
+  std::string kind;
+  std::optional<uint64_t> microBatch;
+  double begin = 0, end = 0;
+};
+
+/// The fields of the artifact's plan.
+struct PlanSummary {
+  std::string precision;
+  uint64_t microBatches = 0, trainableTensors = 0, trainableElements = 0;
+  double milliseconds = 0, bubble = 0;
+  /// As many as the artifact has.
+  std::vector<DeviceSummary> devices;
+  std::vector<StageSummary> stages;
+  std::vector<SpanSummary> timeline;
 };
 
 struct Report {
@@ -63,6 +87,9 @@ struct Report {
 
 /// A few lines on what the step trains and how.
 std::vector<std::string> describeStep(const Report &report);
+
+/// "model.norm, model.layers.0 to 7".
+std::string describeModules(llvm::ArrayRef<std::string> paths);
 
 void writeTable(const Report &report, llvm::raw_ostream &out);
 void writePage(const Report &report, llvm::raw_ostream &out);

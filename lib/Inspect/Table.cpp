@@ -1,6 +1,8 @@
 //===- Table.cpp - The plan as text ---------------------------------------===//
 
 #include "Report.h"
+#include "quipc/Support/Bytes.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace llvm;
@@ -12,44 +14,75 @@ static std::string countOf(uint64_t count, StringRef one, StringRef many) {
   return formatv("{0:N} {1}", count, count == 1 ? one : many);
 }
 
-static std::string describeBytes(uint64_t bytes) {
-  constexpr std::array kUnits = {"B  ", "KiB", "MiB", "GiB",
-                                 "TiB", "PiB", "EiB"};
-  unsigned unit = Log2_64(bytes | 1) / 10;
-  if (unit == 0)
-    return formatv("{0} {1}", bytes, kUnits[0]);
-  return formatv(
-      "{0:F2} {1}",
-      std::ldexp(static_cast<double>(bytes), -10 * static_cast<int>(unit)),
-      kUnits[unit]);
+/// With the units in one column.
+static std::string alignBytes(uint64_t bytes) {
+  return formatv("{0,11}", describeBytes(bytes) + (bytes < 1024 ? "  " : ""));
+}
+
+std::string quipc::describeModules(ArrayRef<std::string> paths) {
+  SmallVector<std::string> runs;
+  while (!paths.empty()) {
+    auto splitNumber = [](StringRef path) {
+      StringRef stem = path.rtrim("0123456789");
+      uint64_t number = 0;
+      bool isNumbered = (stem.empty() || stem.ends_with('.')) &&
+                        to_integer(path.substr(stem.size()), number, 10);
+      return std::pair(isNumbered ? stem : path, number);
+    };
+    auto [stem, first] = splitNumber(paths.front());
+    size_t count = 1;
+    while (count < paths.size() &&
+           splitNumber(paths[count]) == std::pair(stem, first + count))
+      ++count;
+    runs.push_back(describeModule(paths.front()) +
+                   (count > 1 ? " to " + utostr(first + count - 1) : ""));
+    paths = paths.drop_front(count);
+  }
+  return join(runs, ", ");
 }
 
 std::vector<std::string> quipc::describeStep(const Report &report) {
   const PlanSummary &plan = report.plan;
-  std::string target = plan.target;
+  const DeviceSummary &first = plan.devices.front();
+  auto sum = [&](uint64_t DeviceSummary::*field) {
+    return sum_of(map_range(plan.devices, std::mem_fn(field)), uint64_t{0});
+  };
+  std::string target = first.target;
   if (report.artifact.target == fb::Target::Cuda)
     target += formatv(" (sm_{0})", report.artifact.gpu_arch);
+  if (plan.devices.size() > 1)
+    target += formatv(", {0} devices", plan.devices.size());
+  if (report.artifact.ranks > 1)
+    target += formatv(", {0} ranks", report.artifact.ranks);
   std::vector<std::string> lines = {
       formatv("{0}, {1}, {2}; trains {3} with {4}", target, plan.precision,
               countOf(plan.microBatches, "micro-batch", "micro-batches"),
               countOf(plan.trainableTensors, "tensor", "tensors"),
               countOf(plan.trainableElements, "element", "elements")),
       formatv("{0} a step: {1:N} generated, {2}, {3}",
-              countOf(plan.kernels, "kernel", "kernels"), plan.generatedKernels,
-              countOf(plan.matmuls, "matrix product", "matrix products"),
-              countOf(plan.fusedAttentions, "fused attention",
+              countOf(sum(&DeviceSummary::kernels), "kernel", "kernels"),
+              sum(&DeviceSummary::generatedKernels),
+              countOf(sum(&DeviceSummary::matmuls), "matrix product",
+                      "matrix products"),
+              countOf(sum(&DeviceSummary::fusedAttentions), "fused attention",
                       "fused attentions"))};
-  if (plan.recomputedOps > 0)
-    lines.push_back(countOf(plan.recomputedOps, "op is", "ops are") +
+  if (uint64_t count = sum(&DeviceSummary::recomputedOps))
+    lines.push_back(countOf(count, "op is", "ops are") +
                     " recomputed to save memory");
-  if (plan.headChunks > 1)
+  if (first.headChunks > 1)
     lines.push_back(
-        formatv("the output head runs in {0} chunks", plan.headChunks));
-  if (!plan.generalAttentions.empty())
-    lines.push_back(countOf(plan.generalAttentions.size(), "attention takes",
+        formatv("the output head runs in {0} chunks", first.headChunks));
+  if (uint64_t bytes = sum(&DeviceSummary::decodedBytes))
+    lines.push_back(describeBytes(bytes) + " of weights are kept decoded");
+  if (!first.generalAttentions.empty())
+    lines.push_back(countOf(first.generalAttentions.size(), "attention takes",
                             "attentions take") +
                     " the general path; the first is " +
-                    plan.generalAttentions.front());
+                    first.generalAttentions.front());
+  if (plan.stages.size() > 1)
+    lines.push_back(formatv("predicted with an H100 for each device: {0:F2} ms "
+                            "a step, {1:P1} of it waiting",
+                            plan.milliseconds, plan.bubble));
   return lines;
 }
 
@@ -62,32 +95,47 @@ static void writeLargest(const fb::ProgramT &step, raw_ostream &out) {
       profile.peak + 1, profile.live.size());
   for (const Profile::Buffers &buffers :
        ArrayRef(profile.buffersAtPeak).take_front(kLargestShown))
-    out << formatv("  {0,11}  {1}: {2} x {3}\n",
-                   describeBytes(buffers.bytes * buffers.count), buffers.path,
+    out << formatv("  {0}  {1}: {2} x {3}\n",
+                   alignBytes(buffers.bytes * buffers.count), buffers.path,
                    buffers.count, buffers.type);
+}
+
+static void writeStages(const PlanSummary &plan, raw_ostream &out) {
+  out << "\nStage  Device  Predicted time         Sent  Modules\n";
+  for (auto [number, stage] : enumerate(plan.stages))
+    out << formatv("{0,5}  {1,6}  {2,11:F2} ms  {3}  {4}\n", number,
+                   stage.device, stage.milliseconds,
+                   alignBytes(stage.sentBytes), describeModules(stage.modules));
+}
+
+static void writeMemory(const DeviceSummary &device, raw_ostream &out) {
+  auto writeRow = [&](StringRef name, uint64_t bytes) {
+    out << "  " << alignBytes(bytes) << "  " << name << "\n";
+  };
+  for (auto [name, bytes] : device.fixedParts)
+    if (bytes > 0 || name != "links")
+      writeRow(name, bytes);
+  writeRow("arena, with at most " + describeBytes(device.peakLiveBytes) +
+               " in use",
+           device.arenaBytes);
+  writeRow("total", device.totalBytes);
+  if (device.budget)
+    writeRow("budget", *device.budget);
 }
 
 void quipc::writeTable(const Report &report, raw_ostream &out) {
   out << report.fileName << "\n";
   for (const std::string &line : describeStep(report))
     out << "  " << line << "\n";
-
-  const PlanSummary &plan = report.plan;
-  auto writeRow = [&](StringRef name, uint64_t bytes) {
-    out << formatv("  {0,11}  {1}\n", describeBytes(bytes), name);
-  };
-  out << "\nMemory\n";
-  for (auto [name, bytes] : plan.fixedParts)
-    writeRow(name, bytes);
-  writeRow("arena, with at most " +
-               StringRef(describeBytes(plan.peakLiveBytes)).rtrim().str() +
-               " in use",
-           plan.arenaBytes);
-  writeRow("total", plan.totalBytes);
-  if (plan.budget)
-    writeRow("budget", *plan.budget);
-
-  for (const auto &program : report.artifact.programs)
-    if (program->name == "step")
-      writeLargest(*program, out);
+  bool isSplit = report.plan.devices.size() > 1;
+  if (isSplit)
+    writeStages(report.plan, out);
+  for (auto [number, device] : enumerate(report.plan.devices)) {
+    out << "\nMemory" << (isSplit ? " of device " + utostr(number) : "")
+        << "\n";
+    writeMemory(device, out);
+    for (const auto &program : report.artifact.programs)
+      if (program->name == "step" && program->device == number)
+        writeLargest(*program, out);
+  }
 }

@@ -6,6 +6,7 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
+#include "quipc/Support/Stages.h"
 
 namespace quipc {
 #define GEN_PASS_DEF_CONVERTQUIPTOEXECPASS
@@ -15,6 +16,9 @@ namespace quipc {
 using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
+
+/// An all-reduce of at most this size can start while backward makes the next.
+static constexpr int64_t kBucketBytes = 32 << 20;
 
 // The libraries choose their algorithms at load, among those that fit these.
 
@@ -64,12 +68,46 @@ public:
                  KernelLibrary &kernels, bool deterministic)
       : editor(editor), kernels(kernels), deterministic(deterministic),
         assignment(assignBuffers(function, editor, kernels)),
-        b(function.getLoc(), function.front().getTerminator()) {}
+        b(function.getLoc(), function.front().getTerminator()) {
+    if (auto names = function->getAttrOfType<ArrayAttr>(kLinksAttr))
+      links = names.getValue();
+    for (WriteOp write : function.getOps<WriteOp>())
+      written.insert(editor.getState(write));
+  }
+
+  /// Sends what the phases before `phase` have made, and receives what it
+  /// needs.
+  void beginPhase(int64_t phase) {
+    for (; !links.empty(); links.consume_front()) {
+      auto end = editor.symbols.lookup<StateOp>(
+          cast<FlatSymbolRefAttr>(links.front()).getAttr());
+      bool sends = written.contains(end);
+      if (*end.getPhase() > phase || (*end.getPhase() == phase && sends))
+        return;
+      Value data = createBytes(getBuffer(end), bytesOf(end.getType()));
+      Type token = b.getType<qexec::TokenType>();
+      if (sends)
+        qexec::SendOp::create(b, token, data, *end.getChannel(),
+                              *end.getPhase(), ValueRange());
+      else
+        qexec::ReceiveOp::create(b, token, data, *end.getChannel(),
+                                 *end.getPhase(), ValueRange());
+    }
+  }
 
   LogicalResult convert(Operation *op) {
     b.setLoc(op->getLoc());
-    if (auto read = dyn_cast<ReadOp>(op))
-      buffers[read] = getBuffer(editor.getState(read));
+    if (auto read = dyn_cast<ReadOp>(op)) {
+      StateOp state = editor.getState(read);
+      if (state.getPhase())
+        beginPhase(*state.getPhase());
+      buffers[read] = getBuffer(state);
+    }
+    if (isa<AllReduceOp, AgreeOp>(op)) {
+      TypeSwitch<Operation *>(op).Case<AllReduceOp, AgreeOp>(
+          [&](auto link) { convertLink(link, editor.getState(link)); });
+      return success();
+    }
     if (isa<ReadOp, WriteOp>(op) || isView(op))
       return success();
     if (!isa<FusionOp>(op) && !isLibraryCall(op))
@@ -136,9 +174,44 @@ private:
     return qexec::ViewOp::create(b, type, buffers.at(base));
   }
 
-  Value createWorkspace(int64_t bytes) {
+  Value createBytes(Value buffer, int64_t bytes) {
     return qexec::ViewOp::create(b, MemRefType::get({bytes}, b.getI8Type()),
-                                 createTemporary(bytes));
+                                 buffer);
+  }
+
+  Value createWorkspace(int64_t bytes) {
+    return createBytes(createTemporary(bytes), bytes);
+  }
+
+  /// The elements of `state` from `first` on, as a buffer of their own.
+  Value createPiece(StateOp state, int64_t first, int64_t count) {
+    Type element = state.getType().getElementType();
+    qexec::BufferOp buffer = createTemporary(count * elementBytes(element));
+    buffer.setSegment(state.getSegment());
+    buffer.setOffset(*state.getOffset() + first * elementBytes(element));
+    return qexec::ViewOp::create(
+        b, MemRefType::get({count}, ScalarBuilder::getScalarType(element)),
+        buffer);
+  }
+
+  void convertLink(AgreeOp, StateOp votes) {
+    qexec::AgreeOp::create(
+        b, b.getType<qexec::TokenType>(),
+        createPiece(votes, 0, votes.getType().getNumElements()), ValueRange());
+  }
+
+  void convertLink(AllReduceOp op, StateOp state) {
+    auto combiner = op.getKind() == ReduceKind::Sum   ? qexec::Combiner::Sum
+                    : op.getKind() == ReduceKind::Max ? qexec::Combiner::Max
+                                                      : qexec::Combiner::Min;
+    int64_t size = state.getType().getNumElements(),
+            bucket =
+                kBucketBytes / elementBytes(state.getType().getElementType());
+    for (int64_t first = 0; first < size; first += bucket)
+      qexec::AllReduceOp::create(
+          b, b.getType<qexec::TokenType>(),
+          createPiece(state, first, std::min(bucket, size - first)), combiner,
+          ValueRange());
   }
 
   LogicalResult convertFusion(FusionOp op) {
@@ -196,6 +269,9 @@ private:
   ImplicitLocOpBuilder b;
   DenseMap<Value, Value> buffers;
   DenseMap<StateOp, qexec::BufferOp> stateBuffers;
+  /// The ends of channels that have no command yet.
+  ArrayRef<Attribute> links;
+  DenseSet<StateOp> written;
 };
 
 struct ConvertQuipToExecPass
@@ -207,11 +283,23 @@ struct ConvertQuipToExecPass
       signalPassFailure();
   }
 
+  static void scheduleInOnePhase(func::FuncOp function) {
+    SmallVector<int64_t> order;
+    for (int64_t microBatch : llvm::seq(StepEditor::getMicroBatches(function)))
+      order.append({0, microBatch});
+    function->setAttr(kScheduleAttr,
+                      DenseI64ArrayAttr::get(function.getContext(), order));
+  }
+
   LogicalResult convert() {
     StepEditor editor(getOperation());
     for (StateOp state : getOperation().getOps<StateOp>())
-      if (!state.getOffset())
+      if (!state.getOffset() && !state.getChannel())
         return state.emitOpError("should have been laid out");
+
+    for (func::FuncOp function : editor.getLossFunctions())
+      if (!function->hasAttr(kScheduleAttr))
+        scheduleInOnePhase(function);
 
     KernelLibrary kernels(editor.symbols, deterministic);
     SmallVector<Operation *> converted;
@@ -227,6 +315,7 @@ struct ConvertQuipToExecPass
           return failure();
         converted.push_back(op);
       }
+      commands.beginPhase(std::numeric_limits<int64_t>::max());
     }
     for (Operation *op : llvm::reverse(converted))
       op->erase();

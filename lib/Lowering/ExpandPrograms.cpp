@@ -3,7 +3,10 @@
 #include "dialects/Exec/ExecOps.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
+
+#include <map>
 
 namespace quipc {
 #define GEN_PASS_DEF_EXPANDPROGRAMSPASS
@@ -13,19 +16,139 @@ namespace quipc {
 using namespace mlir;
 using namespace quipc;
 
-static void appendCall(OpBuilder &builder, func::FuncOp function,
-                       int64_t microBatch) {
-  IRMapping mapping;
+using Phases = std::map<int64_t, SmallVector<Operation *>>;
+
+/// A phase begins with its first link.
+static Phases findPhases(func::FuncOp function) {
+  auto schedule = function->getAttrOfType<DenseI64ArrayAttr>(kScheduleAttr);
+  int64_t phase = schedule ? schedule[0] : ProgramPart::kNoPhase;
+  Phases phases;
   for (Operation &op : function.front().without_terminator()) {
-    auto buffer = dyn_cast<qexec::BufferOp>(builder.clone(op, mapping));
-    if (!buffer || !buffer.getPerMicroBatch())
-      continue;
-    buffer.setOffset(*buffer.getOffset() + microBatch * buffer.getBytes());
-    buffer.setPerMicroBatch(false);
+    if (schedule)
+      TypeSwitch<Operation *>(&op).Case<qexec::SendOp, qexec::ReceiveOp>(
+          [&](auto link) { phase = link.getPhase(); });
+    phases[phase].push_back(&op);
   }
+  return phases;
+}
+
+/// Other micro-batches run between a micro-batch's phases, so a state that one
+/// phase writes is of no use to another.
+static LogicalResult checkPipelining(func::FuncOp function) {
+  if (getCount(function, kInFlightAttr, 1) == 1)
+    return success();
+  DenseMap<qexec::BufferOp, std::pair<int64_t, bool>> firstUses;
+  for (auto &[phase, ops] : findPhases(function)) {
+    for (Operation *op : llvm::make_filter_range(
+             ops, llvm::IsaPred<qexec::CommandOpInterface>)) {
+      for (qexec::Access access : qexec::getAccesses(op)) {
+        auto &[first, isWritten] =
+            firstUses.try_emplace(access.buffer, phase, false).first->second;
+        isWritten |= access.writes;
+        if (access.buffer.getSegment() && isWritten && first != phase)
+          return op->emitError(
+              "two stages share a buffer that the forward pass writes, so "
+              "micro-batches cannot "
+              "overlap. Pass a placement that keeps its uses together");
+      }
+    }
+  }
+  return success();
+}
+
+static bool overlap(qexec::BufferOp one, qexec::BufferOp other) {
+  return one.getSegment() == other.getSegment() &&
+         *one.getOffset() < *other.getOffset() + other.getBytes() &&
+         *other.getOffset() < *one.getOffset() + one.getBytes();
+}
+
+/// Moves an all-reduce up to where its data is complete, so that the chain of
+/// links takes the gradients in the order in which backward makes them.
+static void startEarly(qexec::AllReduceOp op) {
+  qexec::BufferOp data = qexec::getBufferOf(op.getData());
+  Operation *place = op;
+  for (Operation *earlier = op->getPrevNode(); earlier;
+       earlier = earlier->getPrevNode()) {
+    if (!isa<qexec::CommandOpInterface>(earlier))
+      continue;
+    if (isa<qexec::SendOp, qexec::ReceiveOp>(earlier) ||
+        llvm::any_of(qexec::getAccesses(earlier), [&](qexec::Access access) {
+          return overlap(data, access.buffer);
+        }))
+      break;
+    if (!isa<qexec::AllReduceOp>(earlier))
+      place = earlier;
+  }
+  for (Operation *moved :
+       {data.getOperation(), op.getData().getDefiningOp(), op.getOperation()})
+    if (place != op)
+      moved->moveBefore(place);
 }
 
 namespace {
+class ProgramBuilder {
+public:
+  explicit ProgramBuilder(quip::ProgramOp program)
+      : builder(program.getContext()) {
+    function = func::FuncOp::create(program.getLoc(), program.getName(),
+                                    builder.getFunctionType({}, {}));
+    builder.setInsertionPointToEnd(function.addEntryBlock());
+  }
+
+  void appendCalls(func::FuncOp callee) {
+    Phases phases = findPhases(callee);
+    std::vector<IRMapping> mappings(callee->hasAttr(kPerMicroBatchAttr)
+                                        ? StepEditor::getMicroBatches(callee)
+                                        : 1);
+    if (auto schedule =
+            callee->getAttrOfType<DenseI64ArrayAttr>(kScheduleAttr)) {
+      for (int64_t next = 0; next < schedule.size(); next += 2)
+        append(phases[schedule[next]], schedule[next], schedule[next + 1],
+               mappings[schedule[next + 1]]);
+      return;
+    }
+    for (auto [microBatch, mapping] : llvm::enumerate(mappings))
+      append(phases[ProgramPart::kNoPhase], ProgramPart::kNoPhase,
+             static_cast<int64_t>(microBatch), mapping);
+  }
+
+  void finish() {
+    func::ReturnOp::create(builder, function.getLoc());
+    llvm::for_each(llvm::to_vector(function.getOps<qexec::AllReduceOp>()),
+                   startEarly);
+    SmallVector<int64_t> fields;
+    for (auto [number, command] :
+         llvm::enumerate(function.getOps<qexec::CommandOpInterface>()))
+      if (auto part = parts.find(command); part != parts.end())
+        fields.append({static_cast<int64_t>(number), part->second.first,
+                       part->second.second});
+    function->setAttr(kPartsAttr, builder.getDenseI64ArrayAttr(fields));
+  }
+
+  func::FuncOp function;
+
+private:
+  void append(ArrayRef<Operation *> ops, int64_t phase, int64_t microBatch,
+              IRMapping &mapping) {
+    bool hasBegun = false;
+    for (Operation *op : ops) {
+      Operation *clone = builder.clone(*op, mapping);
+      if (isa<qexec::CommandOpInterface>(op) && !isa<qexec::AllReduceOp>(op) &&
+          !std::exchange(hasBegun, true))
+        parts[clone] = {phase, microBatch};
+      auto buffer = dyn_cast<qexec::BufferOp>(clone);
+      if (!buffer || !buffer.getPerMicroBatch())
+        continue;
+      buffer.setOffset(*buffer.getOffset() + microBatch * buffer.getBytes());
+      buffer.setPerMicroBatch(false);
+    }
+  }
+
+  OpBuilder builder;
+  /// The phase and the micro-batch of each command that begins a part.
+  DenseMap<Operation *, std::pair<int64_t, int64_t>> parts;
+};
+
 struct ExpandProgramsPass
     : quipc::impl::ExpandProgramsPassBase<ExpandProgramsPass> {
   void runOnOperation() override {
@@ -35,23 +158,23 @@ struct ExpandProgramsPass
                               expanded;
     for (quip::ProgramOp program :
          llvm::make_early_inc_range(getOperation().getOps<quip::ProgramOp>())) {
-      OpBuilder builder(&getContext());
-      expanded.push_back(func::FuncOp::create(program.getLoc(),
-                                              program.getName(),
-                                              builder.getFunctionType({}, {})));
-      builder.setInsertionPointToEnd(expanded.back().addEntryBlock());
-      for (auto name : program.getFunctions().getAsRange<FlatSymbolRefAttr>()) {
-        auto function = editor.symbols.lookup<func::FuncOp>(name.getAttr());
-        for (int64_t microBatch :
-             llvm::seq(function->hasAttr(kPerMicroBatchAttr)
-                           ? StepEditor::getMicroBatches(function)
-                           : 1))
-          appendCall(builder, function, microBatch);
-      }
-      func::ReturnOp::create(builder, program.getLoc());
+      ProgramBuilder builder(program);
+      expanded.push_back(builder.function);
+      for (auto name : program.getFunctions().getAsRange<FlatSymbolRefAttr>())
+        builder.appendCalls(
+            editor.symbols.lookup<func::FuncOp>(name.getAttr()));
+      builder.finish();
       program.erase();
     }
+    if (llvm::any_of(functions, [](func::FuncOp function) {
+          return failed(checkPipelining(function));
+        }))
+      signalPassFailure();
 
+    for (quip::StateOp state :
+         llvm::make_early_inc_range(getOperation().getOps<quip::StateOp>()))
+      if (state.getChannel())
+        editor.symbols.erase(state);
     for (func::FuncOp function : functions)
       editor.symbols.erase(function);
     for (func::FuncOp function : expanded) {

@@ -21,6 +21,7 @@ static Segment getSegment(Role role) {
   case Role::Input:
     return kInputsSegment;
   case Role::Loss:
+  case Role::Metric:
   case Role::GradNorm:
   case Role::Skipped:
   case Role::IndexFault:
@@ -52,6 +53,8 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
         editor.symbols.erase(state);
         continue;
       }
+      if (state.getChannel()) // A temporary holds its value.
+        continue;
       (state.getSlab() ? parts : wholes).push_back(state);
       if (state.getSlab())
         slabSegments[editor.symbols.lookup<StateOp>(*state.getSlab())] =
@@ -67,6 +70,8 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
       std::rotate(random, random + 1, wholes.end());
 
     SmallVector<int64_t> sizes(kFirstModuleSegment);
+    // A run has the inputs of one variant, so all variants start at 0.
+    llvm::StringMap<int64_t> inputSizes;
     for (StateOp state : wholes) {
       size_t segment =
           slabSegments.lookup_or(state, getSegment(state.getRole()));
@@ -74,12 +79,13 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
         segment = sizes.size();
         sizes.push_back(0);
       }
-      int64_t offset = llvm::alignTo(sizes[segment], segment == kStatusSegment
-                                                         ? sizeof(double)
-                                                         : kBufferAlignment);
+      int64_t &size = segment == kInputsSegment ? inputSizes[state.getVariant()]
+                                                : sizes[segment];
+      int64_t offset = llvm::alignTo(
+          size, segment == kStatusSegment ? sizeof(double) : kBufferAlignment);
       state.setSegment(segment);
       state.setOffset(offset);
-      sizes[segment] = offset + state.getCopies() * bytesOf(state.getType());
+      size = offset + state.getCopies() * bytesOf(state.getType());
     }
     for (StateOp part : parts) {
       auto slab = editor.symbols.lookup<StateOp>(*part.getSlab());

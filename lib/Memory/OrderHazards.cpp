@@ -68,6 +68,7 @@ struct OrderHazardsPass : quipc::impl::OrderHazardsPassBase<OrderHazardsPass> {
   void runOnOperation() override {
     History history;
     SmallVector<Value> tokens;
+    std::optional<unsigned> lastLink;
     // A command follows nearly all that came before it, so these stay small.
     std::vector<RangeSet<int32_t>> ancestors;
     for (qexec::CommandOpInterface command :
@@ -82,6 +83,12 @@ struct OrderHazardsPass : quipc::impl::OrderHazardsPassBase<OrderHazardsPass> {
         history.record(access, number, conflicts);
       }
       conflicts.erase(number);
+      // CUDA may run a graph's branches in any order, so waits form one chain.
+      if (qexec::isLink(command)) {
+        if (lastLink)
+          conflicts.insert(*lastLink);
+        lastLink = number;
+      }
 
       // Latest first, so that an edge which another implies is seen to be
       // implied.

@@ -4,6 +4,7 @@
 #include "quipc/Memory/Lifetimes.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
+#include "quipc/Support/Stages.h"
 
 #include <map>
 
@@ -16,62 +17,132 @@ using namespace mlir;
 using namespace quipc;
 
 namespace {
-/// A part of a program that no temporary outlives, such as a micro-batch.
+/// Temporaries that are packed together: a part of a program that none of them
+/// outlives, or all that one phase of a micro-batch keeps for a later one.
 struct Stretch {
+  void add(qexec::BufferOp buffer, Lifetime lifetime) {
+    if (buffers.empty())
+      whole = lifetime;
+    whole.last = std::max(whole.last, lifetime.last);
+    buffers.push_back(buffer);
+    Lifetime own = isKept ? Lifetime{0, 0}
+                          : Lifetime{lifetime.first - whole.first,
+                                     lifetime.last - whole.first};
+    blocks.push_back({own.first, own.last, getAlignedBytes(buffer)});
+  }
+
+  static int64_t getAlignedBytes(qexec::BufferOp buffer) {
+    return static_cast<int64_t>(
+        llvm::alignTo(buffer.getBytes(), kBufferAlignment));
+  }
+
+  bool isKept = false;
+  Lifetime whole = {0, -1};
   std::vector<qexec::BufferOp> buffers;
   /// Commands count from the stretch's first, so that equal stretches have
   /// equal blocks.
   std::vector<packing::Block> blocks;
 };
-} // namespace
 
-static std::vector<Stretch> findStretches(ModuleOp module) {
-  std::vector<Stretch> stretches;
-  for (func::FuncOp program : module.getOps<func::FuncOp>()) {
-    int64_t start = 0, end = -1;
-    for (auto [buffer, lifetime] : computeLifetimes(program)) {
+struct Program {
+  explicit Program(func::FuncOp function) {
+    SmallVector<ProgramPart> parts = getParts(function);
+    auto findPart = [&](int64_t command) {
+      return llvm::partition_point(parts, [&](ProgramPart part) {
+        return part.firstCommand <= command;
+      });
+    };
+    std::map<std::pair<ProgramPart *, ProgramPart *>, size_t> kept;
+    std::optional<size_t> present;
+    std::vector<packing::Block> all;
+    for (auto [buffer, lifetime] : computeLifetimes(function)) {
       if (buffer.getSegment())
         continue;
-      if (lifetime.first > end) {
-        stretches.emplace_back();
-        start = lifetime.first;
+      std::pair span(findPart(lifetime.first), findPart(lifetime.last));
+      bool isKept = span.first != span.second;
+      if (!isKept &&
+          (!present || lifetime.first > stretches[*present].whole.last))
+        present = stretches.size();
+      size_t number =
+          isKept ? kept.try_emplace(span, stretches.size()).first->second
+                 : *present;
+      if (number == stretches.size())
+        stretches.emplace_back().isKept = isKept;
+      stretches[number].add(buffer, lifetime);
+      all.push_back(
+          {lifetime.first, lifetime.last, Stretch::getAlignedBytes(buffer)});
+    }
+    isPipelined = !kept.empty();
+    peak = packing::findPeak(all);
+  }
+
+  /// In order of their first commands. They overlap only in a pipeline.
+  std::vector<Stretch> stretches;
+  bool isPipelined;
+  int64_t peak;
+};
+
+/// Packs equal stretches once.
+class Packer {
+public:
+  explicit Packer(int64_t goal) : goal(goal) {}
+
+  /// Gives each stretch's offset, and the height of them all.
+  packing::Placement pack(const Program &program) {
+    std::vector<packing::Block> wholes;
+    for (const Stretch &stretch : program.stretches) {
+      auto [entry, isNew] =
+          placements.try_emplace({program.isPipelined, stretch.blocks});
+      if (isNew)
+        entry->second = packing::pack(
+            stretch.blocks,
+            program.isPipelined ? packing::findPeak(stretch.blocks) : goal);
+      wholes.push_back(
+          {stretch.whole.first, stretch.whole.last, entry->second.height});
+    }
+    return packing::pack(wholes, packing::findPeak(wholes));
+  }
+
+  void spreadOut(int64_t height) {
+    for (auto &[key, placement] : placements)
+      packing::spreadOut(key.second, placement.offsets,
+                         key.first ? placement.height : height);
+  }
+
+  void place(Program &program, ArrayRef<int64_t> bases) const {
+    for (auto [stretch, base] : llvm::zip_equal(program.stretches, bases)) {
+      for (auto [buffer, offset] : llvm::zip_equal(
+               stretch.buffers,
+               placements.at({program.isPipelined, stretch.blocks}).offsets)) {
+        buffer.setSegment(kArenaSegment);
+        buffer.setOffset((program.isPipelined ? base : 0) + offset);
       }
-      end = std::max(end, lifetime.last);
-      stretches.back().buffers.push_back(buffer);
-      stretches.back().blocks.push_back(
-          {lifetime.first - start, lifetime.last - start,
-           static_cast<int64_t>(
-               llvm::alignTo(buffer.getBytes(), kBufferAlignment))});
     }
   }
-  return stretches;
-}
 
-namespace {
+private:
+  int64_t goal;
+  std::map<std::pair<bool, std::vector<packing::Block>>, packing::Placement>
+      placements;
+};
+
 struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
   void runOnOperation() override {
-    std::vector<Stretch> stretches = findStretches(getOperation());
-    std::map<std::vector<packing::Block>, packing::Placement> placements;
+    std::vector<Program> programs;
     int64_t peak = 0;
-    for (const Stretch &stretch : stretches)
-      if (placements.try_emplace(stretch.blocks).second)
-        peak = std::max(peak, packing::findPeak(stretch.blocks));
+    for (func::FuncOp function : getOperation().getOps<func::FuncOp>())
+      peak = std::max(peak, programs.emplace_back(function).peak);
 
+    Packer packer(peak);
+    std::vector<packing::Placement> layouts;
     int64_t height = peak;
-    for (auto &[blocks, placement] : placements) {
-      placement = packing::pack(blocks, peak);
-      height = std::max(height, placement.height);
-    }
-    for (auto &[blocks, placement] : placements)
-      packing::spreadOut(blocks, placement.offsets, height);
+    for (const Program &program : programs)
+      height =
+          std::max(height, layouts.emplace_back(packer.pack(program)).height);
+    packer.spreadOut(height);
+    for (auto [program, layout] : llvm::zip_equal(programs, layouts))
+      packer.place(program, layout.offsets);
 
-    for (Stretch &stretch : stretches) {
-      for (auto [buffer, offset] : llvm::zip_equal(
-               stretch.buffers, placements.at(stretch.blocks).offsets)) {
-        buffer.setSegment(kArenaSegment);
-        buffer.setOffset(offset);
-      }
-    }
     Builder builder(&getContext());
     getOperation()->setAttr(kPeakLiveBytesAttr,
                             builder.getI64IntegerAttr(peak));

@@ -181,6 +181,20 @@ struct VerifyRacesPass : quipc::impl::VerifyRacesPassBase<VerifyRacesPass> {
     markAllAnalysesPreserved();
   }
 
+  static LogicalResult verifyChain(ArrayRef<Operation *> commands,
+                                   Paths &paths) {
+    std::optional<int> last;
+    for (int number : llvm::seq<int>(commands.size())) {
+      if (!qexec::isLink(commands[number]))
+        continue;
+      if (last && !paths.leads(*last, number))
+        return commands[number]->emitOpError(
+            "does not wait for the link before it");
+      last = number;
+    }
+    return success();
+  }
+
   LogicalResult verify() {
     SmallVector<Operation *> commands;
     DenseMap<Value, int> numbers;
@@ -216,7 +230,10 @@ struct VerifyRacesPass : quipc::impl::VerifyRacesPassBase<VerifyRacesPass> {
                       rhs.touches.front().command);
     });
 
-    Sweep sweep(commands, Paths(std::move(after)));
+    Paths paths(std::move(after));
+    if (failed(verifyChain(commands, paths)))
+      return failure();
+    Sweep sweep(commands, std::move(paths));
     for (const Boundary &boundary : boundaries) {
       if (!boundary.begins)
         sweep.leave(boundary);

@@ -1,2 +1,3 @@
-quipc_compiler_library(QuipcPartition Partition.cpp SplitDevices.cpp VerifyLinks.cpp
+quipc_compiler_library(QuipcPartition
+  Balance.cpp ForwardPass.cpp Partition.cpp Schedule.cpp Simulation.cpp SplitDevices.cpp VerifyLinks.cpp
   LINK ExecDialect QuipcTransforms)

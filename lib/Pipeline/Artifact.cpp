@@ -1,25 +1,20 @@
 //===- Artifact.cpp - Writes a planned module as a .quip file -------------===//
 
-#include "dialects/Quip/QuipOps.h"
-#include "mlir/IR/Threading.h"
-#include "quipc/Codegen/Toolchain.h"
+#include "ArtifactParts.h"
+#include "Plan.h"
 #include "quipc/Format/Verifier.h"
 #include "quipc/Memory/Lifetimes.h"
 #include "quipc/Pipeline/Pipeline.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Location.h"
+#include "quipc/Support/Stages.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
 using namespace quipc;
 
-static_assert(static_cast<int>(quip::Role::Internal) ==
-              static_cast<int>(fb::Role::Internal));
-
-template <typename T>
-static T &append(std::vector<std::unique_ptr<T>> &list) {
-  return *list.emplace_back(std::make_unique<T>());
-}
+static_assert(static_cast<int>(quip::Role::Metric) ==
+              static_cast<int>(fb::Role::Metric));
 
 static fb::DType getDType(Type element) {
   using enum fb::DType;
@@ -38,33 +33,53 @@ static fb::DType getDType(Type element) {
 // Memory
 //===----------------------------------------------------------------------===//
 
-static void addTensors(ModuleOp module, fb::ArtifactT &artifact) {
-  using enum fb::SegmentKind;
-  for (fb::SegmentKind kind : {State, Derived, Inputs, Status, Arena})
-    append(artifact.segments).kind = kind;
-  artifact.segments[kArenaSegment]->bytes =
-      module->getAttrOfType<IntegerAttr>(kArenaBytesAttr).getInt();
+namespace {
+/// Numbers one device's segments among those of the artifact.
+struct Segments {
+  uint32_t operator[](int64_t own) const { return first + own; }
 
-  DenseMap<Attribute, int32_t> numbers;
+  uint32_t first;
+};
+} // namespace
+
+static Segments addSegments(ModuleOp module, uint32_t device,
+                            fb::ArtifactT &artifact) {
+  using enum fb::SegmentKind;
+  Segments segments = {static_cast<uint32_t>(artifact.segments.size())};
+  auto add = [&](fb::SegmentKind kind) {
+    append(artifact.segments).kind = kind;
+    artifact.segments.back()->device = device;
+  };
+  llvm::for_each(std::array{State, Derived, Inputs, Status, Arena}, add);
+  artifact.segments[segments[kArenaSegment]]->bytes =
+      getCount(module, kArenaBytesAttr, 0);
   for (quip::StateOp state : module.getOps<quip::StateOp>()) {
-    size_t segment = *state.getSegment();
+    uint32_t segment = segments[*state.getSegment()];
     if (segment == artifact.segments.size())
-      append(artifact.segments).kind = Module;
+      add(Module);
     uint64_t &bytes = artifact.segments[segment]->bytes;
     bytes = std::max<uint64_t>(bytes, *state.getOffset() +
                                           state.getCopies() *
                                               quip::bytesOf(state.getType()));
+  }
+  return segments;
+}
+
+static void addTensors(ModuleOp module, ArrayRef<Segments> segments,
+                       fb::ArtifactT &artifact) {
+  DenseMap<Attribute, int32_t> inputs;
+  for (auto [state, device] : listStates(module)) {
     if (state.getRole() == quip::Role::Internal)
       continue;
-
-    numbers[SymbolRefAttr::get(state)] =
-        static_cast<int32_t>(artifact.tensors.size());
+    if (state.getRole() == quip::Role::Input)
+      inputs.try_emplace(SymbolRefAttr::get(state), artifact.tensors.size());
     fb::TensorT &tensor = append(artifact.tensors);
     tensor.role = static_cast<fb::Role>(state.getRole());
     tensor.name = state.getDisplayName();
     tensor.dtype = getDType(state.getType().getElementType());
     tensor.shape = state.getType().getShape();
-    tensor.segment = segment;
+    tensor.variant = state.getVariant();
+    tensor.segment = segments[device][*state.getSegment()];
     tensor.offset = *state.getOffset();
     if (state.getCopies() > 1) {
       tensor.shape.resize(std::max<size_t>(tensor.shape.size(), 1), 1);
@@ -74,91 +89,138 @@ static void addTensors(ModuleOp module, fb::ArtifactT &artifact) {
     if (auto range = state->getAttrOfType<DenseI64ArrayAttr>(kIndexRangeAttr)) {
       fb::IndexCheckT &check = append(artifact.index_checks);
       check.tensor = artifact.tensors.size() - 1;
-      check.input = numbers.lookup_or(state->getAttr(kIndexInputAttr), -1);
+      check.input = inputs.lookup_or(state->getAttr(kIndexInputAttr), -1);
       check.lower = range[0];
       check.upper = range[1];
       check.location = describeLocation(state.getLoc());
     }
   }
   artifact.hyperparameters =
-      module->getAttrOfType<DenseF64ArrayAttr>(kHyperparametersAttr)
+      getDeviceModules(module)
+          .front()
+          ->getAttrOfType<DenseF64ArrayAttr>(kHyperparametersAttr)
           .asArrayRef();
-}
-
-static fb::Region getRegion(Value view) {
-  qexec::BufferOp buffer = qexec::getBufferOf(view);
-  auto type = cast<MemRefType>(view.getType());
-  int64_t skipped = type.getStridesAndOffset().second *
-                    quip::elementBytes(type.getElementType());
-  return fb::Region(*buffer.getSegment(), *buffer.getOffset() + skipped,
-                    buffer.getBytes() - skipped);
-}
-
-static std::unique_ptr<fb::ViewT> getView(Value value) {
-  if (!value)
-    return nullptr;
-  auto type = cast<MemRefType>(value.getType());
-  auto view = std::make_unique<fb::ViewT>();
-  view->region = std::make_unique<fb::Region>(getRegion(value));
-  view->dtype = getDType(type.getElementType());
-  view->shape = type.getShape();
-  view->strides = ArrayRef<int64_t>(type.getStridesAndOffset().first);
-  return view;
 }
 
 //===----------------------------------------------------------------------===//
 // Commands
 //===----------------------------------------------------------------------===//
 
-static fb::MatmulT describe(qexec::MatmulOp op) {
-  fb::MatmulT matmul;
-  matmul.lhs = getView(op.getLhs());
-  matmul.rhs = getView(op.getRhs());
-  matmul.addend = getView(op.getAddend());
-  matmul.result = getView(op.getOutput());
-  matmul.workspace = std::make_unique<fb::Region>(getRegion(op.getWorkspace()));
-  return matmul;
-}
+namespace {
+struct CommandWriter {
+  fb::Region getRegion(Value view) const {
+    qexec::BufferOp buffer = qexec::getBufferOf(view);
+    auto type = cast<MemRefType>(view.getType());
+    int64_t skipped = type.getStridesAndOffset().second *
+                      quip::elementBytes(type.getElementType());
+    return fb::Region(segments[*buffer.getSegment()],
+                      *buffer.getOffset() + skipped,
+                      buffer.getBytes() - skipped);
+  }
 
-static fb::AttentionT describe(qexec::AttentionOp op) {
-  fb::AttentionT attention;
-  std::array views = {
-      &attention.query,      &attention.key,      &attention.value,
-      &attention.output,     &attention.stats,    &attention.grad_output,
-      &attention.grad_query, &attention.grad_key, &attention.grad_value};
-  for (auto [view, value] :
-       llvm::zip(views, llvm::concat<Value>(op.getInputs(), op.getOutputs())))
-    *view = getView(value);
-  attention.bias = getView(op.getBias());
-  attention.seed = getView(op.getSeed());
-  attention.workspace =
-      std::make_unique<fb::Region>(getRegion(op.getWorkspace()));
-  attention.scale = static_cast<float>(op.getScale().convertToDouble());
-  attention.dropout = static_cast<float>(op.getDropout().convertToDouble());
-  attention.causal = op.getCausal();
-  return attention;
-}
+  std::unique_ptr<fb::Region> makeRegion(Value view) const {
+    return std::make_unique<fb::Region>(getRegion(view));
+  }
 
-static fb::ConvolutionT describe(qexec::ConvolutionOp op) {
-  fb::ConvolutionT convolution;
-  convolution.computed = static_cast<fb::Computed>(op.getComputed());
-  SmallVector<Value> tensors = op.getInputs();
-  tensors.insert(op.getComputed() == qexec::Computed::Output
-                     ? tensors.end()
-                     : tensors.begin() +
-                           (op.getComputed() == qexec::Computed::Filter),
-                 op.getOutput());
-  convolution.input = getView(tensors[0]);
-  convolution.filter = getView(tensors[1]);
-  convolution.output = getView(tensors[2]);
-  convolution.workspace =
-      std::make_unique<fb::Region>(getRegion(op.getWorkspace()));
-  convolution.stride = op.getStride();
-  convolution.padding = op.getPadding();
-  convolution.dilation = op.getDilation();
-  convolution.groups = op.getGroups();
-  return convolution;
-}
+  std::unique_ptr<fb::ViewT> getView(Value value) const {
+    if (!value)
+      return nullptr;
+    auto type = cast<MemRefType>(value.getType());
+    auto view = std::make_unique<fb::ViewT>();
+    view->region = makeRegion(value);
+    view->dtype = getDType(type.getElementType());
+    view->shape = type.getShape();
+    view->strides = ArrayRef<int64_t>(type.getStridesAndOffset().first);
+    return view;
+  }
+
+  fb::MatmulT describe(qexec::MatmulOp op) const {
+    fb::MatmulT matmul;
+    matmul.lhs = getView(op.getLhs());
+    matmul.rhs = getView(op.getRhs());
+    matmul.addend = getView(op.getAddend());
+    matmul.result = getView(op.getOutput());
+    matmul.workspace = makeRegion(op.getWorkspace());
+    return matmul;
+  }
+
+  fb::AttentionT describe(qexec::AttentionOp op) const {
+    fb::AttentionT attention;
+    std::array views = {
+        &attention.query,      &attention.key,      &attention.value,
+        &attention.output,     &attention.stats,    &attention.grad_output,
+        &attention.grad_query, &attention.grad_key, &attention.grad_value};
+    for (auto [view, value] :
+         llvm::zip(views, llvm::concat<Value>(op.getInputs(), op.getOutputs())))
+      *view = getView(value);
+    attention.bias = getView(op.getBias());
+    attention.seed = getView(op.getSeed());
+    attention.workspace = makeRegion(op.getWorkspace());
+    attention.scale = static_cast<float>(op.getScale().convertToDouble());
+    attention.dropout = static_cast<float>(op.getDropout().convertToDouble());
+    attention.causal = op.getCausal();
+    return attention;
+  }
+
+  fb::ConvolutionT describe(qexec::ConvolutionOp op) const {
+    fb::ConvolutionT convolution;
+    convolution.computed = static_cast<fb::Computed>(op.getComputed());
+    SmallVector<Value> tensors = op.getInputs();
+    tensors.insert(op.getComputed() == qexec::Computed::Output
+                       ? tensors.end()
+                       : tensors.begin() +
+                             (op.getComputed() == qexec::Computed::Filter),
+                   op.getOutput());
+    convolution.input = getView(tensors[0]);
+    convolution.filter = getView(tensors[1]);
+    convolution.output = getView(tensors[2]);
+    convolution.workspace = makeRegion(op.getWorkspace());
+    convolution.stride = op.getStride();
+    convolution.padding = op.getPadding();
+    convolution.dilation = op.getDilation();
+    convolution.groups = op.getGroups();
+    return convolution;
+  }
+
+  fb::LaunchT describe(qexec::LaunchOp op) const {
+    fb::LaunchT launch;
+    launch.kernel = kernels.at(op.getKernel());
+    for (Value view : llvm::concat<Value>(op.getInputs(), op.getOutputs()))
+      launch.operands.push_back(getRegion(view));
+    return launch;
+  }
+
+  template <typename Described, typename OpT>
+  Described describeEnd(OpT op) const {
+    Described end;
+    end.channel = op.getChannel();
+    end.data = makeRegion(op.getData());
+    return end;
+  }
+  fb::SendT describe(qexec::SendOp op) const {
+    return describeEnd<fb::SendT>(op);
+  }
+  fb::ReceiveT describe(qexec::ReceiveOp op) const {
+    return describeEnd<fb::ReceiveT>(op);
+  }
+
+  fb::AllReduceT describe(qexec::AllReduceOp op) const {
+    fb::AllReduceT reduction;
+    reduction.data = getView(op.getData());
+    reduction.combiner = static_cast<fb::Combiner>(op.getCombiner());
+    return reduction;
+  }
+
+  fb::AgreeT describe(qexec::AgreeOp op) const {
+    fb::AgreeT agreement;
+    agreement.votes = makeRegion(op.getData());
+    return agreement;
+  }
+
+  Segments segments;
+  const llvm::StringMap<uint32_t> &kernels;
+};
+} // namespace
 
 /// A kernel's operands are flat, but its rows and columns say more.
 static std::vector<int64_t> getShapeForPeople(qexec::ViewOp view,
@@ -234,7 +296,8 @@ static void addTemporaries(func::FuncOp function, SymbolTable &symbols,
   }
 }
 
-static void addPrograms(ModuleOp module, fb::ArtifactT &artifact) {
+static void addPrograms(ModuleOp module, uint32_t device, Segments segments,
+                        fb::ArtifactT &artifact) {
   llvm::StringMap<uint32_t> kernels;
   for (auto [number, kernel] : llvm::enumerate(artifact.kernels))
     kernels[kernel->symbol] = number;
@@ -243,6 +306,7 @@ static void addPrograms(ModuleOp module, fb::ArtifactT &artifact) {
   for (func::FuncOp function : module.getOps<func::FuncOp>()) {
     fb::ProgramT &program = append(artifact.programs);
     program.name = function.getName();
+    program.device = device;
     addTemporaries(function, symbols, program);
     DenseMap<Value, uint32_t> numbers;
     for (qexec::CommandOpInterface op :
@@ -253,93 +317,14 @@ static void addPrograms(ModuleOp module, fb::ArtifactT &artifact) {
       for (Value token : op.getAfter())
         command.after.push_back(numbers.at(token));
       TypeSwitch<Operation *>(op)
-          .Case<qexec::MatmulOp, qexec::ConvolutionOp, qexec::AttentionOp>(
-              [&](auto call) { command.operation.Set(describe(call)); })
-          .Case([&](qexec::LaunchOp launch) {
-            fb::LaunchT described;
-            described.kernel = kernels.at(launch.getKernel());
-            for (Value view :
-                 llvm::concat<Value>(launch.getInputs(), launch.getOutputs()))
-              described.operands.push_back(getRegion(view));
-            command.operation.Set(std::move(described));
+          .Case<qexec::LaunchOp, qexec::MatmulOp, qexec::ConvolutionOp,
+                qexec::AttentionOp, qexec::SendOp, qexec::ReceiveOp,
+                qexec::AllReduceOp, qexec::AgreeOp>([&](auto own) {
+            command.operation.Set(
+                CommandWriter{segments, kernels}.describe(own));
           });
     }
   }
-}
-
-//===----------------------------------------------------------------------===//
-// Code
-//===----------------------------------------------------------------------===//
-
-template <typename Bytes>
-static llvm::Error take(llvm::Expected<std::string> code, Bytes &bytes) {
-  if (code)
-    bytes.assign(code->begin(), code->end());
-  return code.takeError();
-}
-
-/// One code object per kernel, so that they compile side by side and are cached
-/// apart.
-static llvm::Error compileForGpu(ArrayRef<std::string> texts,
-                                 const CompileOptions &options,
-                                 fb::ArtifactT &artifact,
-                                 MLIRContext *context) {
-  llvm::Expected<Nvrtc> nvrtc = Nvrtc::load(options.nvrtcPath);
-  if (!nvrtc)
-    return nvrtc.takeError();
-  CodeCache cache;
-  for (const auto &kernel : artifact.kernels) {
-    kernel->code_object = artifact.code_objects.size();
-    append(artifact.code_objects);
-  }
-
-  std::vector<std::string> problems(texts.size());
-  LogicalResult result =
-      failableParallelForEachN(context, 0, texts.size(), [&](size_t number) {
-        std::string source = getPrelude(Target::Cuda) + texts[number];
-        fb::CodeObjectT &code = *artifact.code_objects[number];
-        llvm::Error error =
-            take(nvrtc->compile(source, "sm_" + std::to_string(options.gpuArch),
-                                cache),
-                 code.binary);
-        if (!error && options.includesPtx)
-          error = take(nvrtc->compile(source, "compute_80", cache), code.ptx);
-        problems[number] = llvm::toString(std::move(error));
-        return success(problems[number].empty());
-      });
-  // Threads fail for the same reason, so one of them speaks for all.
-  return succeeded(result)
-             ? llvm::Error::success()
-             : llvm::createStringError(*llvm::max_element(problems));
-}
-
-static LogicalResult addKernels(ModuleOp module, const CompileOptions &options,
-                                fb::ArtifactT &artifact) {
-  SmallVector<std::string> texts;
-  for (qexec::KernelOp op : module.getOps<qexec::KernelOp>()) {
-    FailureOr<KernelSource> source = emitKernel(op, options.target);
-    if (failed(source))
-      return failure();
-    if (source->blocks > std::numeric_limits<int32_t>::max())
-      return op.emitError(
-          "this kernel needs more blocks than a device can launch");
-    fb::KernelT &kernel = append(artifact.kernels);
-    kernel.symbol = op.getName();
-    kernel.blocks = source->blocks;
-    kernel.threads = source->threads;
-    texts.push_back(source->text);
-  }
-  llvm::Error error =
-      options.target == Target::Cuda
-          ? compileForGpu(texts, options, artifact, module.getContext())
-          : take(compileForHost(getPrelude(Target::Cpu) +
-                                    llvm::join(texts, "\n"),
-                                CodeCache()),
-                 append(artifact.code_objects).binary);
-  if (error)
-    return emitError(UnknownLoc::get(module.getContext()),
-                     llvm::toString(std::move(error)));
-  return success();
 }
 
 LogicalResult quipc::writeArtifact(ModuleOp module,
@@ -351,10 +336,23 @@ LogicalResult quipc::writeArtifact(ModuleOp module,
       options.target == Target::Cuda ? fb::Target::Cuda : fb::Target::Cpu;
   artifact.gpu_arch = options.target == Target::Cuda ? options.gpuArch : 0;
   artifact.deterministic = options.deterministic;
-  addTensors(module, artifact);
+  artifact.devices = options.devices;
+  artifact.ranks = options.ranks;
   if (failed(addKernels(module, options, artifact)))
     return failure();
-  addPrograms(module, artifact);
+  SmallVector<Segments> segments;
+  for (auto [number, device] : llvm::enumerate(getDeviceModules(module))) {
+    segments.push_back(addSegments(device, number, artifact));
+    addPrograms(device, number, segments.back(), artifact);
+  }
+  addTensors(module, segments, artifact);
+  for (Channel channel : getChannels(module)) {
+    fb::ChannelT &described = append(artifact.channels);
+    described.sender = channel.sender;
+    described.receiver = channel.receiver;
+    described.bytes = channel.bytes;
+    described.slots = channel.slots;
+  }
   artifact.plan = describePlan(module, options);
   if (std::optional<std::string> defect = fb::findDefect(artifact))
     return module.emitError("internal error: the artifact is not valid: ")

@@ -9,7 +9,9 @@
 #include "Phases.h"
 #include "Plan.h"
 #include "quipc/Support/Annotations.h"
+#include "quipc/Support/Bytes.h"
 #include "quipc/Support/Location.h"
+#include "quipc/Support/Stages.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -19,13 +21,8 @@ static constexpr std::array<int64_t, 3> kChunkFractions = {8, 32, 128};
 static constexpr int kTriesPerChunkSize = 4;
 /// As a last resort a chunk takes this fraction of the unconstrained arena.
 static constexpr int64_t kSmallestChunkFraction = 512;
-
-static std::string describeBytes(int64_t bytes) {
-  unsigned unit = bytes >= 1 << 30 ? 3 : bytes >= 1 << 20 ? 2 : 1;
-  return llvm::formatv("{0:F2} {1}iB",
-                       static_cast<double>(bytes) / (1 << 10 * unit),
-                       " KMG"[unit]);
-}
+/// Decoded weights take the arena's room in steps of this fraction of it.
+static constexpr int64_t kTradedFraction = 6;
 
 /// Leaves a little room for the programs that are added later, such as
 /// evaluation.
@@ -44,22 +41,26 @@ static StringRef findLargestTemporary(ModuleOp planned) {
   return largest ? getModulePath(largest.getLoc()) : "";
 }
 
-static LogicalResult refuse(ModuleOp planned, const CompileOptions &options) {
+static LogicalResult refuse(ModuleOp planned, size_t device,
+                            const CompileOptions &options) {
   MemoryUse use = measureMemory(planned, options.target);
   int64_t least = roundUpBudget(use.getTotal());
   InFlightDiagnostic error = emitError(UnknownLoc::get(planned.getContext()));
   error << "the step does not fit in "
-        << describeBytes(options.memoryBudgets[0])
-        << ": the least that would do is " << least << " bytes ("
+        << describeBytes(options.memoryBudgets[device]);
+  if (options.devices > 1)
+    error << " on device " << device;
+  error << ": the least that would do is " << least << " bytes ("
         << describeBytes(least)
         << "). With all the recomputation that helps, the room goes to";
-  std::array<std::pair<int64_t, StringRef>, 7> parts = {
+  std::array<std::pair<int64_t, StringRef>, 8> parts = {
       {{use.frozen, "frozen tensors"},
        {use.parameters, "trainable weights"},
        {use.gradients, "gradients"},
        {use.optimizer, "optimizer state"},
        {use.derived, "tensors derived from frozen ones"},
        {use.inputs, "inputs"},
+       {use.links, "values on their way to other devices"},
        {use.arena, "activations, which shrink with more micro-batches"}}};
   llvm::sort(parts, std::greater());
   for (auto [bytes, what] : parts)
@@ -71,73 +72,206 @@ static LogicalResult refuse(ModuleOp planned, const CompileOptions &options) {
 }
 
 namespace {
+struct Trial {
+  bool fits() const { return excess <= 0; }
+
+  MemoryLimits limits;
+  OwningOpRef<ModuleOp> packed;
+  MemoryUse use;
+  int64_t excess = 0;
+};
+
+/// Plans one device's differentiated module.
+class DeviceSearch {
+public:
+  DeviceSearch(ModuleOp differentiated, size_t device,
+               const CompileOptions &options)
+      : differentiated(differentiated), options(options),
+        budget(options.memoryBudgets.empty()
+                   ? std::numeric_limits<int64_t>::max()
+                   : options.memoryBudgets[device]) {}
+
+  FailureOr<Trial> plan(MemoryLimits limits) {
+    if (!optimized || limits.decodedBytes != optimizedFor) {
+      optimized = differentiated.clone();
+      optimizedFor = limits.decodedBytes;
+      if (failed(runPhases(*optimized, options, limits, Phase::Optimize,
+                           Phase::Optimize)))
+        return failure();
+    }
+    Trial trial = {limits, optimized->clone(), {}};
+    if (failed(runPhases(*trial.packed, options, limits, Phase::Fuse,
+                         Phase::Pack)))
+      return failure();
+    trial.use = measureMemory(*trial.packed, options.target);
+    trial.excess = trial.use.getTotal() - budget;
+    return trial;
+  }
+
+  /// Recomputes ever more, until the arena fits in `room` or stops shrinking.
+  FailureOr<Trial> squeeze(MemoryLimits limits, int64_t room) {
+    limits.liveBytes = room;
+    for (int64_t tries = 0, arenaBefore = 0;; ++tries) {
+      FailureOr<Trial> trial = plan(limits);
+      if (failed(trial) || trial->fits() || tries + 1 == kTriesPerChunkSize ||
+          (tries > 1 && trial->use.arena >= arenaBefore))
+        return trial;
+      arenaBefore = trial->use.arena;
+      // Holes and workspaces are not known to recomputation: aim lower by the
+      // miss.
+      limits.liveBytes = std::max<int64_t>(
+          *limits.liveBytes - (trial->excess << tries) - room / 200, 0);
+    }
+  }
+
+  /// Gives decoded weights the spare room, and then more of the arena's for as
+  /// long as they save more time than the recomputation costs.
+  FailureOr<Trial> keepDecoded(Trial best) {
+    int64_t spare = -best.excess, arena = best.use.arena;
+    for (int64_t traded = 0, keptBefore = -1; traded < arena;
+         traded += arena / kTradedFraction + 1) {
+      MemoryLimits limits = best.limits;
+      limits.decodedBytes = spare + traded;
+      FailureOr<Trial> trial =
+          limits.liveBytes ? squeeze(limits, arena - traded) : plan(limits);
+      if (succeeded(trial) && !trial->fits() && !limits.liveBytes)
+        trial = squeeze(limits, trial->use.arena - trial->excess);
+      if (failed(trial))
+        return failure();
+      int64_t kept = getCount(*trial->packed, kDecodedBytesAttr, 0);
+      bool gains = trial->fits() &&
+                   estimateWork(*trial->packed) < estimateWork(*best.packed);
+      if (gains)
+        best = std::move(*trial);
+      if (std::exchange(keptBefore, kept) == kept || (traded > 0 && !gains))
+        break;
+    }
+    return best;
+  }
+
+private:
+  ModuleOp differentiated;
+  const CompileOptions &options;
+  int64_t budget;
+  OwningOpRef<ModuleOp> optimized;
+  int64_t optimizedFor = 0;
+};
+
 class BudgetSearch {
 public:
   BudgetSearch(ModuleOp prepared, const CompileOptions &options)
       : prepared(prepared), options(options) {}
 
   FailureOr<FittedModule> run() {
-    if (!plan({}))
+    if (failed(planAll(
+            {}, [](DeviceSearch &search, size_t) { return search.plan({}); })))
       return failure();
-    if (getExcess() <= 0)
-      return FittedModule{{}, std::move(planned)};
+    if (fits())
+      return finish();
 
-    // These do not depend on the budget, so a budget of what they need is
-    // always met.
-    int64_t smallestChunk = use.arena / kSmallestChunkFraction;
-    MemoryLimits lastResort = {smallestChunk, 0};
-    int64_t room = use.arena - getExcess();
+    // The chunks serve the device with the least room.
+    SmallVector<std::optional<int64_t>> rooms;
+    int64_t leastRoom = std::numeric_limits<int64_t>::max(), largestArena = 0;
+    for (const Trial &trial : trials) {
+      rooms.push_back(trial.fits()
+                          ? std::nullopt
+                          : std::optional(trial.use.arena - trial.excess));
+      leastRoom = std::min(leastRoom, rooms.back().value_or(leastRoom));
+      largestArena = std::max(largestArena, trial.use.arena);
+    }
+    int64_t smallestChunk = largestArena / kSmallestChunkFraction;
     for (int64_t fraction :
          ArrayRef(kChunkFractions)
-             .take_front(room > 0 ? kChunkFractions.size() : 0)) {
-      MemoryLimits limits = {std::max(room / fraction, smallestChunk), room};
-      for (int tries = 0; tries < kTriesPerChunkSize; ++tries) {
-        int64_t arenaBefore = use.arena;
-        if (!plan(limits))
-          return failure();
-        if (getExcess() <= 0)
-          return FittedModule{limits, std::move(planned)};
-        if (tries > 1 && use.arena >= arenaBefore)
-          break;
-        // Holes and workspaces are not known to recomputation: aim lower by the
-        // miss.
-        limits.liveBytes = std::max<int64_t>(
-            *limits.liveBytes - (getExcess() << tries) - room / 200, 0);
-      }
+             .take_front(leastRoom > 0 ? kChunkFractions.size() : 0)) {
+      MemoryLimits limits = {std::max(leastRoom / fraction, smallestChunk), {}};
+      if (failed(planAll(limits, [&](DeviceSearch &search, size_t device) {
+            return rooms[device] ? search.squeeze(limits, *rooms[device])
+                                 : search.plan(limits);
+          })))
+        return failure();
+      if (fits())
+        return finish();
     }
-
-    if (!plan(lastResort))
-      return failure();
-    if (getExcess() > 0)
-      return refuse(*planned, options);
-    return FittedModule{lastResort, std::move(planned)};
+    return tryLastResort(smallestChunk, rooms);
   }
 
 private:
-  int64_t getExcess() const {
-    return use.getTotal() - options.memoryBudgets[0];
+  /// These limits do not depend on the budget, so a budget of what they need
+  /// is always met.
+  FailureOr<FittedModule>
+  tryLastResort(int64_t chunkBytes, ArrayRef<std::optional<int64_t>> rooms) {
+    if (failed(planAll({chunkBytes, {}}, [&](DeviceSearch &search,
+                                             size_t device) {
+          FailureOr<Trial> trial =
+              search.plan({chunkBytes, rooms[device] ? std::optional<int64_t>(0)
+                                                     : std::nullopt});
+          if (succeeded(trial) && !trial->fits() && !rooms[device])
+            return search.plan({chunkBytes, 0});
+          return trial;
+        })))
+      return failure();
+    if (fits())
+      return finish();
+    Trial *worst =
+        llvm::max_element(trials, [](const Trial &lhs, const Trial &rhs) {
+          return lhs.excess < rhs.excess;
+        });
+    return refuse(*worst->packed, worst - trials.begin(), options);
   }
 
-  bool plan(MemoryLimits limits) {
-    if (!optimized || limits.chunkBytes != optimizedFor) {
-      optimized = prepared.clone();
-      optimizedFor = limits.chunkBytes;
-      if (failed(runPhases(*optimized, options, limits, Phase::Differentiate,
-                           Phase::Optimize)))
-        return false;
+  bool fits() const { return llvm::all_of(trials, std::mem_fn(&Trial::fits)); }
+
+  LogicalResult
+  planAll(MemoryLimits limits,
+          function_ref<FailureOr<Trial>(DeviceSearch &, size_t)> planDevice) {
+    searches.clear();
+    differentiated = prepared.clone();
+    if (failed(runPhases(*differentiated, options, limits, Phase::Differentiate,
+                         Phase::Differentiate)))
+      return failure();
+    trials.clear();
+    for (auto [number, device] :
+         llvm::enumerate(getDeviceModules(*differentiated))) {
+      FailureOr<Trial> trial =
+          planDevice(searches.emplace_back(device, number, options), number);
+      if (failed(trial))
+        return failure();
+      trials.push_back(std::move(*trial));
     }
-    planned = optimized->clone();
-    if (failed(runPhases(*planned, options, limits, Phase::Fuse, Phase::Pack)))
-      return false;
-    use = measureMemory(*planned, options.target);
-    return true;
+    return success();
+  }
+
+  FailureOr<FittedModule> finish() {
+    FittedModule fitted;
+    for (auto [search, trial, device] :
+         llvm::zip_equal(searches, trials, getDeviceModules(*differentiated))) {
+      FailureOr<Trial> best = std::move(trial);
+      if (options.keepsDecoded && decodes(device))
+        best = search.keepDecoded(std::move(*best));
+      if (failed(best))
+        return failure();
+      fitted.limits.push_back(best->limits);
+      takeModule(device, *best->packed);
+    }
+    fitted.packed = std::move(differentiated);
+    return fitted;
+  }
+
+  static bool decodes(ModuleOp device) {
+    return device
+        .walk([](Operation *op) {
+          return op->getName().getStringRef() == "quip.decode"
+                     ? WalkResult::interrupt()
+                     : WalkResult::advance();
+        })
+        .wasInterrupted();
   }
 
   ModuleOp prepared;
   const CompileOptions &options;
-  OwningOpRef<ModuleOp> optimized, planned;
-  std::optional<int64_t> optimizedFor;
-  MemoryUse use;
+  OwningOpRef<ModuleOp> differentiated;
+  std::vector<DeviceSearch> searches;
+  SmallVector<Trial> trials;
 };
 } // namespace
 

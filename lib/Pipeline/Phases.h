@@ -13,6 +13,8 @@ struct MemoryLimits {
   std::optional<int64_t> chunkBytes;
   /// For the temporaries that are live at once.
   std::optional<int64_t> liveBytes;
+  /// For the decoded weights that are kept.
+  int64_t decodedBytes = 0;
 };
 
 /// Runs the phases from `first` to `last`.
@@ -20,13 +22,20 @@ mlir::LogicalResult runPhases(mlir::ModuleOp module,
                               const CompileOptions &options,
                               MemoryLimits limits, Phase first, Phase last);
 
+/// Gives `module` the contents and the attributes of `other`.
+inline void takeModule(mlir::ModuleOp module, mlir::ModuleOp other) {
+  module.getBodyRegion().takeBody(other.getBodyRegion());
+  module->setAttrs(other->getAttrs());
+}
+
 struct FittedModule {
-  MemoryLimits limits;
+  /// For each device. They all have the same chunks.
+  llvm::SmallVector<MemoryLimits> limits;
   mlir::OwningOpRef<mlir::ModuleOp> packed;
 };
 
-/// Finds the mildest limits with which a prepared module fits the budget, or
-/// says what would do.
+/// Finds the mildest limits with which a prepared module fits the budgets, if
+/// it has any, or says what would do.
 mlir::FailureOr<FittedModule> fitBudget(mlir::ModuleOp module,
                                         const CompileOptions &options);
 

@@ -2,6 +2,7 @@
 
 #include "quipc/Pipeline/Pipeline.h"
 #include "Phases.h"
+#include "SharedKernels.h"
 #include "dialects/Quip/QuipOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -9,6 +10,7 @@
 #include "mlir/Pass/PassManager.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Stages.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -30,8 +32,9 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createSelectAttentionPass({options.gpuArch}));
     passes.addPass(createLowerDropoutPass());
     addFunctionPass(createSimplifyPass());
-    if (options.devices > 1 || options.ranks > 1)
-      passes.addPass(createPartitionPass());
+    passes.addPass(createScaleLossPass());
+    passes.addPass(createPartitionPass(
+        {options.devices, options.placement, options.memoryBudgets}));
     return;
 
   case Phase::Differentiate:
@@ -40,7 +43,10 @@ static void addPasses(PassManager &passes, Phase phase,
       addFunctionPass(createSimplifyPass());
     }
     passes.addPass(createDifferentiatePass({options.allowUnused}));
+    passes.addPass(createSplitDevicesPass());
     return;
+
+    // From here on, the passes run on each device's module.
 
   case Phase::Optimize:
     passes.addPass(
@@ -49,7 +55,7 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createLowerAccumulationPass());
     addFunctionPass(createDecomposePass());
     addFunctionPass(createSimplifyPass());
-    passes.addPass(createHoistInvariantsPass());
+    passes.addPass(createHoistInvariantsPass({limits.decodedBytes}));
     addFunctionPass(createSplitReductionsPass());
     addFunctionPass(createChooseRootsPass());
     passes.addPass(createSchedulePass());
@@ -86,25 +92,53 @@ LogicalResult quipc::runPhases(ModuleOp module, const CompileOptions &options,
   return success(succeeded(passes.run(module)) && succeeded(verify(module)));
 }
 
+static LogicalResult verifyLinks(ModuleOp module) {
+  PassManager passes(module.getContext());
+  passes.enableVerifier(false);
+  passes.addPass(createVerifyLinksPass());
+  return passes.run(module);
+}
+
 LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
                                  Phase last) {
+  auto precision = module->getAttrOfType<StringAttr>(kPrecisionAttr);
+  if (!options.skipNonfinite && precision && precision == "fp16")
+    return emitError(UnknownLoc::get(module.getContext()),
+                     "fp16 finds its loss scale by skipping steps that "
+                     "overflow, so it needs skip_nonfinite");
+  if (options.ranks > 1)
+    module->setAttr(kRanksAttr,
+                    Builder(module).getI64IntegerAttr(options.ranks));
   if (failed(runPhases(module, options, {}, Phase::Import,
                        std::min(last, Phase::Prepare))))
     return failure();
   if (last <= Phase::Prepare)
     return success();
-  if (options.memoryBudgets.empty())
-    return runPhases(module, options, {}, Phase::Differentiate, last);
 
-  FailureOr<FittedModule> fitted = fitBudget(module, options);
+  FailureOr<FittedModule> fitted =
+      FittedModule{SmallVector<MemoryLimits>(options.devices), {}};
+  if (last >= Phase::Pack || !options.memoryBudgets.empty())
+    fitted = fitBudget(module, options);
   if (failed(fitted))
     return failure();
+  // The search has done all the work that does not stop early.
+  Phase next = Phase::Order;
+  if (last < Phase::Pack) {
+    next = Phase::Optimize;
+    if (failed(runPhases(module, options, fitted->limits.front(),
+                         Phase::Differentiate, Phase::Differentiate)))
+      return failure();
+  } else {
+    takeModule(module, *fitted->packed);
+  }
+  for (auto [device, limits] :
+       llvm::zip_equal(getDeviceModules(module), fitted->limits))
+    if (next <= last && failed(runPhases(device, options, limits, next, last)))
+      return failure();
   if (last < Phase::Order)
-    return runPhases(module, options, fitted->limits, Phase::Differentiate,
-                     last);
-  module.getBodyRegion().takeBody(fitted->packed->getBodyRegion());
-  module->setAttrs(fitted->packed.get()->getAttrs());
-  return runPhases(module, options, fitted->limits, Phase::Order, last);
+    return success();
+  shareKernels(module);
+  return verifyLinks(module);
 }
 
 void quipc::registerDialects(DialectRegistry &registry) {

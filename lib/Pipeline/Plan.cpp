@@ -1,18 +1,16 @@
 //===- Plan.cpp - What a step trains and needs ----------------------------===//
 
 #include "Plan.h"
+#include "Timing.h"
 #include "dialects/Quip/QuipOps.h"
+#include "quipc/Partition/Simulation.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Stages.h"
 
 using namespace mlir;
 using namespace quipc;
 namespace json = llvm::json;
-
-static int64_t getCount(ModuleOp module, StringRef name, int64_t otherwise) {
-  auto count = module->getAttrOfType<IntegerAttr>(name);
-  return count ? count.getValue().getSExtValue() : otherwise;
-}
 
 MemoryUse quipc::measureMemory(ModuleOp module, Target target) {
   MemoryUse use;
@@ -35,11 +33,46 @@ MemoryUse quipc::measureMemory(ModuleOp module, Target target) {
   use.derived = segments[kDerivedSegment] + segments[kStatusSegment];
   // A GPU receives the next batch beside the present one.
   use.inputs = segments[kInputsSegment] * (target == Target::Cuda ? 2 : 1);
+  use.links = getCount(module, kLinkBytesAttr, 0);
   use.arena = getCount(module, kArenaBytesAttr, 0);
   return use;
 }
 
-static json::Object describeDevice(ModuleOp module,
+double quipc::estimateWork(ModuleOp device) {
+  return llvm::sum_of(
+      llvm::map_range(device.lookupSymbol<func::FuncOp>(kStepProgram)
+                          .getOps<qexec::CommandOpInterface>(),
+                      estimateCommandTime));
+}
+
+std::vector<DeviceState> quipc::listStates(ModuleOp module) {
+  std::vector<DeviceState> states;
+  for (auto [number, device] : llvm::enumerate(getDeviceModules(module)))
+    for (quip::StateOp state : device.getOps<quip::StateOp>())
+      states.push_back({state, number});
+  // The states that are added after the split keep their order.
+  auto getKey = [](DeviceState entry) {
+    return std::pair(
+        getCount(entry.state, kNumberAttr, std::numeric_limits<int64_t>::max()),
+        entry.device);
+  };
+  llvm::sort(states, [&](DeviceState lhs, DeviceState rhs) {
+    return getKey(lhs) != getKey(rhs) ? getKey(lhs) < getKey(rhs)
+                                      : lhs.state->isBeforeInBlock(rhs.state);
+  });
+  return states;
+}
+
+static json::Array listModules(ModuleOp module, size_t stage) {
+  json::Array paths;
+  for (StringRef path : cast<ArrayAttr>(module->getAttrOfType<ArrayAttr>(
+                                            kStageModulesAttr)[stage])
+                            .getAsValueRange<StringAttr>())
+    paths.push_back(path);
+  return paths;
+}
+
+static json::Object describeDevice(ModuleOp module, size_t number,
                                    const CompileOptions &options) {
   json::Array general;
   if (auto attentions =
@@ -55,7 +88,7 @@ static json::Object describeDevice(ModuleOp module,
       {"target", options.target == Target::Cuda ? "cuda" : "cpu"},
       {"memory_budget", options.memoryBudgets.empty()
                             ? std::nullopt
-                            : std::optional(options.memoryBudgets[0])},
+                            : std::optional(options.memoryBudgets[number])},
       {"total_bytes", use.getTotal()},
       {"parameter_bytes", use.parameters},
       {"gradient_bytes", use.gradients},
@@ -63,6 +96,8 @@ static json::Object describeDevice(ModuleOp module,
       {"frozen_bytes", use.frozen},
       {"derived_bytes", use.derived},
       {"input_bytes", use.inputs},
+      {"link_bytes", use.links},
+      {"decoded_bytes", getCount(module, kDecodedBytesAttr, 0)},
       {"arena_bytes", use.arena},
       {"peak_live_bytes", getCount(module, kPeakLiveBytesAttr, 0)},
       {"recomputed_ops", getCount(module, kRecomputedOpsAttr, 0)},
@@ -76,20 +111,66 @@ static json::Object describeDevice(ModuleOp module,
       {"general_attentions", std::move(general)}};
 }
 
-std::string quipc::describePlan(ModuleOp module,
-                                const CompileOptions &options) {
+static double toMilliseconds(double time) {
+  return std::round(time / 10) / 1e5;
+}
+
+static json::Array describeTimeline(const StepTiming &timing) {
+  json::Array spans;
+  for (const StepTiming::Span &span : timing.spans)
+    spans.push_back(json::Object{{"device", span.device},
+                                 {"kind", span.kind},
+                                 {"micro_batch", span.microBatch},
+                                 {"begin_ms", toMilliseconds(span.begin)},
+                                 {"end_ms", toMilliseconds(span.end)}});
+  return spans;
+}
+
+static json::Array listTrainable(ModuleOp module) {
   json::Array trainable;
-  for (quip::StateOp state : module.getOps<quip::StateOp>())
-    if (state.getRole() == quip::Role::Parameter)
+  for (auto [state, device] : listStates(module))
+    if (state.getRole() == quip::Role::Parameter &&
+        !state->hasAttr(kReplicaOfAttr))
       trainable.push_back(json::Object{
           {"name", state.getDisplayName()},
           {"shape", json::Array(state.getType().getShape())},
           {"dtype", llvm::formatv("{0}", state.getType().getElementType())}});
+  return trainable;
+}
+
+std::string quipc::describePlan(ModuleOp module,
+                                const CompileOptions &options) {
+  StepTiming timing = predictStep(module);
+  auto addWork = [](json::Object object, StepTiming::Work work) {
+    object["predicted_ms"] = toMilliseconds(work.time);
+    object["sent_bytes"] = work.sentBytes;
+    return object;
+  };
+  json::Array devices, stages;
+  for (auto [number, device] : llvm::enumerate(getDeviceModules(module))) {
+    json::Object described = addWork(describeDevice(device, number, options),
+                                     timing.devices[number]);
+    described["modules"] = json::Array();
+    devices.push_back(std::move(described));
+  }
+  for (auto [number, device] : llvm::enumerate(getStageDevices(module))) {
+    json::Array modules = listModules(module, number);
+    json::Array &all = *devices[device].getAsObject()->getArray("modules");
+    all.insert(all.end(), modules.begin(), modules.end());
+    stages.push_back(addWork(
+        json::Object{{"device", device}, {"modules", std::move(modules)}},
+        timing.stages[number]));
+  }
   json::Value plan = json::Object{
       {"precision", module->getAttrOfType<StringAttr>(kPrecisionAttr).str()},
       {"micro_batches", getCount(module, kMicroBatchesAttr, 1)},
+      {"ranks", options.ranks},
       {"dropout", module->hasAttr(kDropoutAttr)},
-      {"trainable", std::move(trainable)},
-      {"devices", json::Array{describeDevice(module, options)}}};
+      {"trainable", listTrainable(module)},
+      {"predicted_ms", toMilliseconds(timing.time)},
+      {"bubble", timing.getBubble()},
+      {"stages", std::move(stages)},
+      {"timeline", describeTimeline(timing)},
+      {"devices", std::move(devices)}};
   return llvm::formatv("{0}", plan);
 }

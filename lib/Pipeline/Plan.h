@@ -3,23 +3,36 @@
 #ifndef QUIPC_LIB_PIPELINE_PLAN_H
 #define QUIPC_LIB_PIPELINE_PLAN_H
 
+#include "dialects/Quip/QuipOps.h"
 #include "quipc/Pipeline/Pipeline.h"
 
 namespace quipc {
+
+/// On a device's module: the bytes of decoded weights that it keeps.
+inline constexpr llvm::StringLiteral kDecodedBytesAttr = "quip.decoded_bytes";
 
 /// Bytes on the device.
 struct MemoryUse {
   int64_t getTotal() const {
     return parameters + gradients + optimizer + frozen + derived + inputs +
-           arena;
+           links + arena;
   }
 
   int64_t parameters = 0, gradients = 0, optimizer = 0, frozen = 0, derived = 0,
-          inputs = 0, arena = 0;
+          inputs = 0, links = 0, arena = 0;
 };
 
-/// For a module whose buffers are packed.
-MemoryUse measureMemory(mlir::ModuleOp module, Target target);
+// These take a device's module whose buffers are packed.
+MemoryUse measureMemory(mlir::ModuleOp device, Target target);
+/// The step's work, without any waiting.
+double estimateWork(mlir::ModuleOp device);
+
+/// The states of all devices: replicas side by side, in the order of the model.
+struct DeviceState {
+  quip::StateOp state;
+  size_t device;
+};
+std::vector<DeviceState> listStates(mlir::ModuleOp module);
 
 } // namespace quipc
 

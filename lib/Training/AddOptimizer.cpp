@@ -7,10 +7,13 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Decision.h"
+#include "LossScale.h"
 #include "UpdateRules.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -35,6 +38,8 @@ struct Family {
 struct FamilyKey {
   int64_t group;
   Type element, workingElement;
+  /// Whether another device has these too, and counts them in the norm.
+  bool areReplicas;
 };
 
 class OptimizerBuilder {
@@ -53,31 +58,33 @@ public:
     useWorkingCopies();
     buildRefresh();
 
-    Inserter b = Inserter::atEnd(editor.appendFunction(kStepProgram, "update"));
-    Value table = b.read(declareHyperparameters(clipGradNorm));
-    Value norm = buildGradientNorm(b),
-          applies = buildDecision(b, norm, skipNonfinite), clipping;
+    SmallVector<StateOp> gradients, counted;
+    for (auto &[key, family] : families) {
+      gradients.push_back(family.slabs[Role::Gradient]);
+      if (!std::make_from_tuple<FamilyKey>(key).areReplicas)
+        counted.push_back(gradients.back());
+    }
+    unscaleReportedGradients(editor, gradients);
+
+    Decision decision = decideStep(editor, counted, skipNonfinite);
+    Inserter b = Inserter::atEnd(decision.update);
+    Value table = b.read(declareHyperparameters(clipGradNorm)),
+          factor = decision.unscaling;
     if (clipGradNorm > 0) {
       Value limit = getHyperparameter(b, table, 0, Hyperparameter::MaxGradNorm);
-      clipping = b.binary<MinOp>(b.div(limit, b.add(norm, 1e-6)), 1.0);
+      Value clipping =
+          b.binary<MinOp>(b.div(limit, b.add(decision.norm, 1e-6)), 1.0);
+      factor = factor ? b.mul(factor, clipping) : clipping;
     }
     for (auto &[key, family] : families)
       if (int64_t group = std::get<0>(key); group != kNoGroup)
-        buildFamilyUpdate(b, family, group, table, applies, clipping);
-    commitBuffers(b, applies);
-
-    b.write(editor.getSingleState(Role::GradNorm, {}, types.getF64Type()),
-            norm);
-    b.write(editor.getSingleState(Role::Skipped, {}, types.getI1Type()),
-            b.logicalNot(applies));
-    StateOp random =
-        editor.getSingleState(Role::RandomState, {2}, types.getI64Type());
-    Value seedAndSteps = b.read(random);
-    b.write(random, b.add(seedAndSteps, b.iota({2})));
+        buildFamilyUpdate(b, family, group, table, decision.applies, factor);
+    commitBuffers(b, decision.applies);
   }
 
 private:
-  using Families = llvm::MapVector<std::tuple<int64_t, Type, Type>, Family>;
+  using Families =
+      llvm::MapVector<std::tuple<int64_t, Type, Type, unsigned>, Family>;
 
   Families &findFamilies() {
     llvm::StringMap<int64_t> groupOf;
@@ -96,10 +103,15 @@ private:
           workingElements.try_emplace(state, elementOf(convert));
 
     for (StateOp parameter : editor.getStates(Role::Parameter)) {
-      int64_t group =
-          groupOf.try_emplace(parameter.getSymName(), kNoGroup).first->second;
+      auto original =
+          parameter->getAttrOfType<FlatSymbolRefAttr>(kReplicaOfAttr);
+      int64_t group = groupOf
+                          .try_emplace(original ? original.getValue()
+                                                : parameter.getSymName(),
+                                       kNoGroup)
+                          .first->second;
       families[{group, parameter.getType().getElementType(),
-                workingElements.lookup(parameter)}]
+                workingElements.lookup(parameter), original != nullptr}]
           .parameters.push_back(parameter);
     }
     return families;
@@ -199,36 +211,8 @@ private:
         types.getF64Type());
   }
 
-  Value buildGradientNorm(Inserter &b) {
-    Value squares = b.constant({}, types.getF64Type(), 0);
-    for (auto &[key, family] : families) {
-      Value gradient = b.read(family.slabs[Role::Gradient]);
-      squares = b.add(squares, b.convert(b.reduceAll(ReduceKind::Sum,
-                                                     b.mul(gradient, gradient)),
-                                         types.getF64Type()));
-    }
-    return b.unary<SqrtOp>(squares);
-  }
-
-  /// Whether the step is applied. A batch with no valid label has a NaN loss,
-  /// but gradients of zero, so the loss counts too.
-  Value buildDecision(Inserter &b, Value norm, bool skipNonfinite) {
-    Value applies = b.integer({}, types.getI1Type(), 1);
-    for (StateOp fault : editor.getStates(Role::IndexFault)) {
-      Value none = b.identity(ReduceKind::Min, {}, types.getI64Type());
-      applies = b.both(applies, b.compare(Comparison::Eq, b.read(fault), none));
-    }
-    if (!skipNonfinite)
-      return applies;
-    Value loss =
-        b.read(editor.getSingleState(Role::Loss, {}, types.getF64Type()));
-    return b.both(applies,
-                  b.compare(Comparison::Lt, b.add(b.unary<AbsOp>(loss), norm),
-                            std::numeric_limits<double>::infinity()));
-  }
-
   void buildFamilyUpdate(Inserter &b, Family &family, int64_t group,
-                         Value table, Value applies, Value clipping) {
+                         Value table, Value applies, Value factor) {
     UpdateRule rule(kind, groups[group]);
     StateOp master = family.slabs[Role::Master],
             stepCounts = family.slabs[Role::StepCount];
@@ -243,8 +227,8 @@ private:
                                types.getF64Type());
 
     Value gradient = b.read(family.slabs[Role::Gradient]);
-    if (clipping)
-      gradient = b.mul(gradient, b.convert(clipping, elementOf(gradient)));
+    if (factor)
+      gradient = b.mul(gradient, b.convert(factor, elementOf(gradient)));
     UpdateState after =
         buildUpdate(b, rule, before, gradient, [&](Hyperparameter which) {
           return getHyperparameter(b, table, group, which);

@@ -51,7 +51,8 @@ std::optional<int64_t> BatchAnalysis::followRows(OpOperand &operand) const {
   Operation *op = operand.getOwner();
   Value input = operand.get();
   int64_t sweeps = get(input).sweeps;
-  if (isa<ReshapeOp, DropoutOp>(op) || op->hasTrait<OpTrait::Elementwise>())
+  if (isa<ReshapeOp, DropoutOp, CustomGradientOp>(op) ||
+      op->hasTrait<OpTrait::Elementwise>())
     return sweeps;
   std::optional<int64_t> found = findRowDim(input);
   if (!found)
@@ -59,21 +60,21 @@ std::optional<int64_t> BatchAnalysis::followRows(OpOperand &operand) const {
 
   int64_t dim = *found, last = rankOf(input) - 1;
   unsigned number = operand.getOperandNumber();
-  bool mixes =
-      TypeSwitch<Operation *, bool>(op)
-          .Case<SliceOp, ConcatOp, ScatterAddOp>(
-              [&](auto along) { return along.getDim() == dim; })
-          .Case([&](GatherOp gather) {
-            return number == 0 && gather.getDim() == dim;
-          })
-          .Case<SoftmaxOp, LogSoftmaxOp, NormalizeOp, CumsumOp>(
-              [&](auto) { return dim == last; })
-          .Case([&](MatmulOp) {
-            return (number == 0 && dim == last) ||
-                   (number == 1 && dim == last - 1);
-          })
-          .Case<AttentionOp, CrossEntropyOp>([&](auto) { return dim != 0; })
-          .Default(false);
+  bool mixes = TypeSwitch<Operation *, bool>(op)
+                   .Case<SliceOp, ConcatOp, ScatterAddOp>(
+                       [&](auto along) { return along.getDim() == dim; })
+                   .Case([&](GatherOp gather) {
+                     return number == 0 && gather.getDim() == dim;
+                   })
+                   .Case<SoftmaxOp, LogSoftmaxOp, NormalizeOp, CumsumOp>(
+                       [&](auto) { return dim == last; })
+                   .Case([&](MatmulOp) {
+                     return (number == 0 && dim == last) ||
+                            (number == 1 && dim == last - 1);
+                   })
+                   .Case<AttentionOp, CrossEntropyOp, ConvolutionOp>(
+                       [&](auto) { return dim != 0; })
+                   .Default(false);
   if (mixes)
     return std::nullopt;
   int64_t within = sweeps / countBefore(input, dim);
@@ -95,7 +96,8 @@ BatchDependence BatchAnalysis::analyze(Operation *op, StepEditor &editor) {
     return result;
   }
 
-  result.isFromInputs = !isa<MatmulOp, AttentionOp, DropoutOp>(op);
+  result.isFromInputs =
+      !isa<MatmulOp, ConvolutionOp, AttentionOp, DropoutOp>(op);
   for (BatchDependence operand : llvm::map_range(
            op->getOperands(), [&](Value value) { return get(value); })) {
     result.kind = std::max(result.kind, operand.kind);

@@ -1,4 +1,4 @@
 quipc_compiler_library(QuipcTraining
-  AddOptimizer.cpp BatchAnalysis.cpp DeclarePrograms.cpp LowerAccumulation.cpp LowerDropout.cpp
-  LowerIndexChecks.cpp ScaleLoss.cpp UpdateRules.cpp WeighMicroBatches.cpp
+  AddOptimizer.cpp BatchAnalysis.cpp Decision.cpp DeclarePrograms.cpp LossScale.cpp LowerAccumulation.cpp LowerDropout.cpp
+  LowerIndexChecks.cpp UpdateRules.cpp WeighMicroBatches.cpp
   LINK QuipcTransforms)

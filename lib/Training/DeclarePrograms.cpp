@@ -3,6 +3,7 @@
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -14,13 +15,20 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
+/// `kind`, with the variant of `function`.
+static std::string renameKind(func::FuncOp function, StringRef kind) {
+  return (kind +
+          function.getName().drop_front(dropVariant(function.getName()).size()))
+      .str();
+}
+
 /// The ops stay, with a probability too small to drop anything. The copy is
 /// then fused and planned as the original is, and fits the same budget.
 static func::FuncOp cloneWithoutDropout(func::FuncOp train,
                                         StepEditor &editor) {
   APFloat never(std::numeric_limits<double>::min());
   func::FuncOp clone = train.clone();
-  clone.setName((train.getName() + "_without_dropout").str());
+  clone.setName(renameKind(train, "train_without_dropout"));
   editor.symbols.insert(clone);
   for (DropoutOp op : clone.getOps<DropoutOp>())
     op.setProbability(never);
@@ -30,32 +38,40 @@ static func::FuncOp cloneWithoutDropout(func::FuncOp train,
   return clone;
 }
 
-/// Lets `function` work on copies of the buffers that it writes. Only a step
-/// that is applied copies them back, so nothing else changes the module.
-static void stageBufferWrites(func::FuncOp function, StepEditor &editor) {
+/// Lets `functions`, the variants of one kind, work on copies of the buffers
+/// that they write. Only a step that is applied copies them back, so nothing
+/// else changes the module.
+static void stageBufferWrites(StringRef kind, ArrayRef<func::FuncOp> functions,
+                              StepEditor &editor) {
   llvm::MapVector<StateOp, StateOp> copies;
-  for (WriteOp write : function.getOps<WriteOp>()) {
-    StateOp buffer = editor.getState(write);
-    if (buffer.getRole() != Role::Buffer)
-      continue;
-    StateOp copy = editor.addState(Role::Internal,
-                                   buffer.getDisplayName().str() + " in " +
-                                       function.getName().str(),
-                                   buffer.getType());
-    if (function.getName() == kTrainFunction)
-      copy->setAttr(kCommitsToAttr, SymbolRefAttr::get(buffer));
-    write.setState(copy.getSymName());
-    copies[buffer] = copy;
+  for (func::FuncOp function : functions) {
+    for (WriteOp write : function.getOps<WriteOp>()) {
+      StateOp buffer = editor.getState(write);
+      if (buffer.getRole() != Role::Buffer)
+        continue;
+      StateOp &copy = copies[buffer];
+      if (!copy) {
+        copy = editor.addState(Role::Internal,
+                               (buffer.getDisplayName() + " in " + kind).str(),
+                               buffer.getType());
+        copy->setAttr(kCopyOfAttr, SymbolRefAttr::get(buffer));
+        if (kind == kTrainFunction)
+          copy->setAttr(kCommitsToAttr, SymbolRefAttr::get(buffer));
+      }
+      write.setState(copy.getSymName());
+    }
   }
   if (copies.empty())
     return;
-  for (ReadOp read : function.getOps<ReadOp>())
-    if (StateOp copy = copies.lookup(editor.getState(read)))
-      read.setState(copy.getSymName());
-  Inserter b =
-      Inserter::atEnd(editor.prependFunction(function, "copy_buffers"));
-  for (auto [buffer, copy] : copies)
-    b.write(copy, b.read(buffer));
+  for (func::FuncOp function : functions) {
+    for (ReadOp read : function.getOps<ReadOp>())
+      if (StateOp copy = copies.lookup(editor.getState(read)))
+        read.setState(copy.getSymName());
+    Inserter b =
+        Inserter::atEnd(editor.prependFunction(function, "copy_buffers"));
+    for (auto [buffer, copy] : copies)
+      b.write(copy, b.read(buffer));
+  }
 }
 
 namespace {
@@ -73,25 +89,31 @@ struct DeclareProgramsPass
     }
 
     auto builder = OpBuilder::atBlockEnd(getOperation().getBody());
-    auto declare = [&](StringRef name, func::FuncOp function) {
-      SmallVector<Attribute> functions;
-      if (function)
-        functions.push_back(SymbolRefAttr::get(function));
-      ProgramOp::create(builder, builder.getUnknownLoc(), name,
-                        builder.getArrayAttr(functions));
+    auto declare = [&](StringRef kind, func::FuncOp function) {
+      ProgramOp::create(builder, builder.getUnknownLoc(),
+                        renameKind(function, kind),
+                        builder.getArrayAttr(SymbolRefAttr::get(function)));
     };
-    declare(kRefreshProgram, {});
-    declare(kStepProgram, train);
-    declare(kGradientsProgram, train);
-    if (auto eval = editor.symbols.lookup<func::FuncOp>(kEvalFunction))
-      declare(kEvaluateProgram, eval);
-    if (verification)
-      declare(kVerificationProgram, cloneWithoutDropout(train, editor));
+    ProgramOp::create(builder, builder.getUnknownLoc(), kRefreshProgram,
+                      builder.getArrayAttr({}));
+    for (func::FuncOp function : editor.getLossFunctions()) {
+      if (dropVariant(function.getName()) == kEvalFunction) {
+        declare(kEvaluateProgram, function);
+        continue;
+      }
+      declare(kStepProgram, function);
+      declare(kGradientsProgram, function);
+      if (verification)
+        declare(kVerificationProgram, cloneWithoutDropout(function, editor));
+    }
 
+    llvm::MapVector<StringRef, SmallVector<func::FuncOp>> kinds;
     for (func::FuncOp function : editor.getLossFunctions()) {
       eraseDeadOps(function);
-      stageBufferWrites(function, editor);
+      kinds[dropVariant(function.getName())].push_back(function);
     }
+    for (auto &[kind, functions] : kinds)
+      stageBufferWrites(kind, functions, editor);
   }
 };
 } // namespace

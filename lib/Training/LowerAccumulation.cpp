@@ -1,4 +1,4 @@
-//===- LowerAccumulation.cpp - Totals over micro-batches ------------------===//
+//===- LowerAccumulation.cpp - Totals over micro-batches and ranks --------===//
 
 #include "quipc/Passes.h"
 #include "quipc/Transforms/StepEditor.h"
@@ -12,33 +12,43 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
+static void addToTotal(WriteOp write, ReduceKind kind, StateOp state) {
+  // Beside the value, so that it does not live until the function ends.
+  Value value = write.getValue();
+  Inserter b(value.getDefiningOp()->getNextNode());
+  b.location = value.getLoc();
+  Value total = b.read(state);
+  write.getValueMutable().assign(kind == ReduceKind::Sum ? b.add(total, value)
+                                 : kind == ReduceKind::Max
+                                     ? b.binary<MaxOp>(total, value)
+                                     : b.binary<MinOp>(total, value));
+}
+
 static void lowerAccumulation(func::FuncOp function, StepEditor &editor) {
-  llvm::MapVector<StateOp, ReduceKind> resets;
+  bool repeats = StepEditor::getMicroBatches(function) > 1;
+  llvm::MapVector<StateOp, ReduceKind> totals;
   for (WriteOp write : function.getOps<WriteOp>()) {
     std::optional<ReduceKind> kind = write.getCombine();
-    write.removeCombineAttr();
-    if (!kind || StepEditor::getMicroBatches(function) == 1)
+    if (!kind)
       continue;
-
-    // Beside the value, so that it does not live until the function ends.
+    write.removeCombineAttr();
     StateOp state = editor.getState(write);
-    Value value = write.getValue();
-    Inserter b(value.getDefiningOp()->getNextNode());
-    b.location = value.getLoc();
-    Value total = b.read(state);
-    write.getValueMutable().assign(kind == ReduceKind::Sum ? b.add(total, value)
-                                   : kind == ReduceKind::Max
-                                       ? b.binary<MaxOp>(total, value)
-                                       : b.binary<MinOp>(total, value));
-    resets[state.getSlab() ? editor.symbols.lookup<StateOp>(*state.getSlab())
+    totals[state.getSlab() ? editor.symbols.lookup<StateOp>(*state.getSlab())
                            : state] = *kind;
+    if (repeats)
+      addToTotal(write, *kind, state);
   }
-  if (resets.empty())
-    return;
-  Inserter b = Inserter::atEnd(editor.prependFunction(function, "reset"));
-  for (auto [state, kind] : resets)
-    b.write(state, b.identity(kind, state.getType().getShape(),
-                              state.getType().getElementType()));
+  if (repeats && !totals.empty()) {
+    Inserter b = Inserter::atEnd(editor.prependFunction(function, "reset"));
+    for (auto [state, kind] : totals)
+      b.write(state, b.identity(kind, state.getType().getShape(),
+                                state.getType().getElementType()));
+  }
+  if (editor.getRanks() > 1 && !totals.empty()) {
+    Inserter b = Inserter::atEnd(editor.followFunction(function, "all_reduce"));
+    for (auto [state, kind] : totals)
+      AllReduceOp::create(b.builder, b.location, kind, state.getSymName());
+  }
 }
 
 namespace {

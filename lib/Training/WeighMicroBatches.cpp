@@ -23,14 +23,18 @@ using namespace quipc;
 using namespace quipc::quip;
 using Kind = BatchDependence::Kind;
 
+/// Another rank's micro-batches count as this one's do.
+static int64_t countShares(func::FuncOp function, StepEditor &editor) {
+  return StepEditor::getMicroBatches(function) * editor.getRanks();
+}
+
 namespace {
 class LossWeigher {
 public:
   LossWeigher(func::FuncOp function, WriteOp write, StepEditor &editor)
       : function(function), write(write), editor(editor),
         batch(write.getValue(), editor),
-        microBatches(
-            static_cast<double>(StepEditor::getMicroBatches(function))) {
+        microBatches(static_cast<double>(countShares(function, editor))) {
     for (Operation *op : batch.ops) {
       Value value = op->getResult(0);
       if (!batch.get(value).usesCount)
@@ -201,15 +205,16 @@ struct WeighMicroBatchesPass
   void runOnOperation() override {
     StepEditor editor(getOperation());
     for (func::FuncOp function : editor.getLossFunctions()) {
-      if (StepEditor::getMicroBatches(function) == 1)
+      if (countShares(function, editor) == 1)
         continue;
-      WriteOp write = editor.getLossWrite(function);
-      write.setCombine(ReduceKind::Sum);
-      LossWeigher weigher(function, write, editor);
-      if (sum)
-        weigher.excuseEmptyMicroBatches();
-      else
-        weigher.matchWholeBatch();
+      for (WriteOp write : editor.getReportWrites(function)) {
+        write.setCombine(ReduceKind::Sum);
+        LossWeigher weigher(function, write, editor);
+        if (sum)
+          weigher.excuseEmptyMicroBatches();
+        else
+          weigher.matchWholeBatch();
+      }
       eraseDeadOps(function);
     }
   }

@@ -2,6 +2,7 @@
 
 #include "quipc/Transforms/StepEditor.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Stages.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -32,10 +33,7 @@ int64_t StepEditor::getMicroBatches(Operation *op) {
   return 1;
 }
 
-int64_t StepEditor::getRanks() {
-  auto count = module->getAttrOfType<IntegerAttr>(kRanksAttr);
-  return count ? count.getValue().getSExtValue() : 1;
-}
+int64_t StepEditor::getRanks() { return getCount(module, kRanksAttr, 1); }
 
 StateOp StepEditor::getStateRead(Value value) {
   auto read = value.getDefiningOp<ReadOp>();
@@ -79,7 +77,9 @@ SmallVector<WriteOp> StepEditor::getReportWrites(func::FuncOp function) {
 SmallVector<func::FuncOp> StepEditor::getLossFunctions() {
   return llvm::filter_to_vector(
       module.getOps<func::FuncOp>(), [&](func::FuncOp function) {
-        return function->hasAttr(kPerMicroBatchAttr) && getLossWrite(function);
+        return function->hasAttr(kScheduleAttr) ||
+               (function->hasAttr(kPerMicroBatchAttr) &&
+                getLossWrite(function));
       });
 }
 

@@ -15,10 +15,10 @@ module attributes {quip.micro_batches = 3} {
     return
   }
 
-  // CHECK: func.func @refresh() {
+  // CHECK: func.func @refresh()
   quip.program "refresh" []
 
-  // CHECK: func.func @step() {
+  // CHECK: func.func @step()
   // CHECK-NEXT: qexec.buffer 12 in 2 at 256{{$}}
   // CHECK-NEXT: qexec.buffer 4 in 0 at 0
   // CHECK-NEXT: qexec.buffer 12 in 2 at 268{{$}}

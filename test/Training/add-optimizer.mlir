@@ -64,14 +64,18 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
 
   // The norm covers every gradient. Each write is gated, but for the status and the random counter.
   // CHECK-LABEL: func.func @update() {
-  // CHECK: quip.read @hyperparameters
   // CHECK: quip.read @gradient_slab0
   // CHECK: quip.read @gradient_slab1
   // CHECK: quip.read @gradient_slab2
-  // CHECK: %[[NORM:.*]] = quip.sqrt
-  // CHECK: quip.read @fault
   // CHECK: quip.read @loss
+  // CHECK: quip.read @fault
+  // CHECK: %[[NORM:.*]] = quip.sqrt
   // CHECK: %[[APPLIES:.*]] = quip.and
+  // CHECK: quip.write @grad_norm, %[[NORM]]
+  // CHECK: %[[SKIPPED:.*]] = quip.xor %[[APPLIES]]
+  // CHECK: quip.write @skipped, %[[SKIPPED]]
+  // CHECK: quip.write @random_state
+  // CHECK: quip.read @hyperparameters
   // CHECK: %[[OLD_WEIGHTS:.*]] = quip.read @parameter_slab0
   // CHECK: %[[OLD_FIRST:.*]] = quip.read @first_moment_slab0
   // CHECK: %[[OLD_SECOND:.*]] = quip.read @second_moment_slab0
@@ -95,17 +99,13 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
   // CHECK: %[[STAGED:.*]] = quip.read @staged
   // CHECK: %[[MEAN:.*]] = quip.select %{{.*}}, %[[STAGED]],
   // CHECK: quip.write @mean, %[[MEAN]]
-  // CHECK: quip.write @grad_norm, %[[NORM]]
-  // CHECK: %[[SKIPPED:.*]] = quip.xor %[[APPLIES]]
-  // CHECK: quip.write @skipped, %[[SKIPPED]]
-  // CHECK: quip.write @random_state
 
   // The limit is read at run time, and the norm is reported before clipping.
   // CLIP-LABEL: func.func @update
   // CLIP: %[[NORM:.*]] = quip.sqrt
+  // CLIP: quip.write @grad_norm, %[[NORM]]
   // CLIP: quip.slice %{{.*}} dim 1 from 7
   // CLIP: quip.min
-  // CLIP: quip.write @grad_norm, %[[NORM]]
 
   // A bad index still stops the update.
   // NO-SKIP-LABEL: func.func @update

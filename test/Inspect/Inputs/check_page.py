@@ -24,7 +24,7 @@ text = Path(sys.argv[1]).read_text()
 assert "://" not in text
 page = Page()
 page.feed(text)
-data = page.data
+data = page.data["devices"][0]
 assert sum(part["bytes"] for part in data["fixedParts"]) + data["arena"] == data["total"]
 for program in data["programs"]:
     most = max(program["live"])

@@ -1,0 +1,39 @@
+//===- Schedule.h - One forward, one backward -------------------*- C++ -*-===//
+//
+// Phase p of micro-batch m runs at tick m + delay(p), and within a tick the
+// phases run in order. Delays never fall from one phase to the next, so this is
+// one order in which everything could run. Each device keeps to it.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUIPC_LIB_PARTITION_SCHEDULE_H
+#define QUIPC_LIB_PARTITION_SCHEDULE_H
+
+#include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/SmallVector.h"
+
+namespace quipc {
+
+class PipelineSchedule {
+public:
+  PipelineSchedule(llvm::ArrayRef<int64_t> stageDevices, int64_t microBatches,
+                   bool hasBackward);
+
+  /// As `quip.schedule` lists it.
+  llvm::SmallVector<int64_t> getOrder(int64_t device) const;
+  int64_t getInFlight(int64_t device) const;
+  /// With this many, a channel between two phases keeps no sender waiting.
+  int64_t getSlots(int64_t from, int64_t to) const;
+
+private:
+  struct Phase {
+    int64_t device, delay;
+  };
+
+  llvm::SmallVector<Phase> phases;
+  int64_t microBatches;
+};
+
+} // namespace quipc
+
+#endif // QUIPC_LIB_PARTITION_SCHEDULE_H

@@ -1,0 +1,114 @@
+//===- Decision.cpp - Whether a step is applied ---------------------------===//
+
+#include "Decision.h"
+#include "LossScale.h"
+#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Stages.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+namespace {
+/// What a device knows of the step, as f64 scalars that add up over devices.
+struct Votes {
+  Value squares, lossSize, faults;
+};
+} // namespace
+
+static Votes castVotes(StepEditor &editor, Inserter &b,
+                       ArrayRef<StateOp> gradients, bool skipNonfinite) {
+  Type f64 = b.builder.getF64Type();
+  Value zero = b.constant({}, f64, 0);
+  Votes votes = {zero, zero, zero};
+  for (StateOp state : gradients) {
+    Value gradient = b.read(state);
+    votes.squares =
+        b.add(votes.squares,
+              b.convert(b.reduceAll(ReduceKind::Sum, b.mul(gradient, gradient)),
+                        f64));
+  }
+  for (StateOp loss : editor.getStates(Role::Loss))
+    if (skipNonfinite)
+      votes.lossSize = b.unary<AbsOp>(b.read(loss));
+  for (StateOp fault : editor.getStates(Role::IndexFault)) {
+    Value none = b.identity(ReduceKind::Min, {}, b.builder.getI64Type());
+    votes.faults =
+        b.add(votes.faults,
+              b.convert(b.compare(Comparison::Ne, b.read(fault), none), f64));
+  }
+  return votes;
+}
+
+/// Gives the state that then holds the sums.
+static StateOp agreeOnVotes(StepEditor &editor, ArrayRef<StateOp> gradients,
+                            bool skipNonfinite) {
+  Inserter b = Inserter::atEnd(editor.appendFunction(kStepProgram, "vote"));
+  auto [squares, lossSize, faults] =
+      castVotes(editor, b, gradients, skipNonfinite);
+  Value all = b.concat({b.reshape(squares, {1}), b.reshape(lossSize, {1}),
+                        b.reshape(faults, {1})},
+                       0);
+  StateOp state = editor.addState(Role::Internal, "votes", typeOf(all));
+  b.write(state, all);
+  AgreeOp::create(
+      Inserter::atEnd(editor.appendFunction(kStepProgram, "agree")).builder,
+      b.location, state.getSymName());
+  return state;
+}
+
+static Votes readVotes(Inserter &b, StateOp state) {
+  Value all = b.read(state);
+  auto get = [&](int64_t vote) {
+    return b.reshape(b.slice(all, 0, vote, 1), {});
+  };
+  return {get(0), get(1), get(2)};
+}
+
+Decision quipc::decideStep(StepEditor &editor, ArrayRef<StateOp> gradients,
+                           bool skipNonfinite) {
+  bool isAlone =
+      editor.getRanks() == 1 && getStageDevices(editor.module).size() == 1;
+  StateOp agreed =
+      isAlone ? StateOp() : agreeOnVotes(editor, gradients, skipNonfinite);
+  Decision decision = {
+      editor.appendFunction(kStepProgram, "update"), {}, {}, {}};
+  Inserter b = Inserter::atEnd(decision.update);
+  Votes votes = isAlone ? castVotes(editor, b, gradients, skipNonfinite)
+                        : readVotes(b, agreed);
+
+  decision.unscaling = buildUnscaling(editor, b);
+  decision.norm = b.unary<SqrtOp>(votes.squares);
+  if (decision.unscaling)
+    decision.norm = b.mul(decision.norm, decision.unscaling);
+  auto isFinite = [&](Value size) {
+    return b.compare(Comparison::Lt, size,
+                     std::numeric_limits<double>::infinity());
+  };
+  // An aborted run has NaN votes. A batch with no valid label has a NaN loss,
+  // but gradients of zero, so the loss counts too.
+  Value isSound = matchNumber(votes.faults)
+                      ? b.integer({}, b.builder.getI1Type(), 1)
+                      : b.compare(Comparison::Eq, votes.faults, 0.0);
+  decision.applies =
+      skipNonfinite
+          ? b.both(isSound, isFinite(b.add(votes.lossSize, decision.norm)))
+          : isSound;
+  if (decision.unscaling)
+    adaptLossScale(editor, b,
+                   b.both(isSound, b.logicalNot(isFinite(decision.norm))),
+                   decision.applies);
+
+  if (!editor.getStates(Role::Loss).empty()) {
+    b.write(editor.getSingleState(Role::GradNorm, {}, b.builder.getF64Type()),
+            decision.norm);
+    b.write(editor.getSingleState(Role::Skipped, {}, b.builder.getI1Type()),
+            b.logicalNot(decision.applies));
+  }
+  StateOp random =
+      editor.getSingleState(Role::RandomState, {2}, b.builder.getI64Type());
+  Value advance = isAlone ? b.iota({2})
+                          : b.select(isFinite(votes.faults), b.iota({2}), 0.0);
+  b.write(random, b.add(b.read(random), advance));
+  return decision;
+}

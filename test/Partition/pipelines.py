@@ -1,0 +1,83 @@
+# RUN: rm -rf %t && %python %s %t
+# DEFINE: %{plan} = %python %S/Inputs/summarize.py %t
+
+# One forward, one backward: a stage begins as many micro-batches as there are stages from it on.
+# RUN: %{plan} six --devices=3 | FileCheck %s
+# CHECK: device 0 [layers.0 layers.1]: F0 F1 F2 B0 F3 B1 F4 B2 F5 B3 B4 B5
+# CHECK: device 1 [layers.2 layers.3]: F0 F1 B0 F2 B1 F3 B2 F4 B3 F5 B4 B5
+# CHECK: device 2 [layers.4 layers.5]: X0 X1 X2 X3 X4 X5
+
+# A device that also has the last stage does not wait for each micro-batch to come round.
+# RUN: %{plan} six --devices=3 --placement=layers.5=0 | FileCheck %s --check-prefix=BACK
+# BACK: device 0 [layers.0 {{.*}}layers.5]: F0 F1 X0 F2 X1
+
+# Memory does not grow with the micro-batches.
+# RUN: %{plan} six --devices=3 | grep memory > %t/six
+# RUN: %{plan} many --devices=3 | grep memory | diff - %t/six
+
+# A device with little memory gets less of the model.
+# RUN: %{plan} six --devices=2 --memory-budget=60000000,1000000000 | FileCheck %s --check-prefix=SMALL
+# SMALL: device 0 [layers.0 layers.1]
+# RUN: not quipc compile %t/six.pt2 --devices=2 --memory-budget=1000000000,100 --emit=plan 2>&1 \
+# RUN:   | FileCheck %s --check-prefix=REFUSED
+# REFUSED: error: the step does not fit in 100 B on device 1
+
+# A tied weight's gradients are exchanged, and all vote before any update.
+# RUN: quipc compile %t/tied.pt2 --devices=2 --emit=mlir | FileCheck %s --check-prefix=TIED
+# TIED-LABEL: module @device0
+# TIED: func.func @step
+# TIED: qexec.send 2 phase 0
+# TIED: qexec.receive 3 phase 1
+# TIED: qexec.agree
+# TIED-LABEL: module @device1
+# TIED: quip.replica_of = @w0
+
+# With ranks, a bucket of gradients leaves while backward goes on.
+# RUN: quipc compile %t/wide.pt2 --ranks=2 --emit=mlir | FileCheck %s --check-prefix=RANKS
+# RANKS: func.func @step
+# RANKS: qexec.all_reduce sum({{.*}} : memref<8388608xf32>)
+# RANKS: qexec.matmul
+# RANKS: qexec.all_reduce sum({{.*}} : memref<8388608xf32>)
+# RANKS: qexec.agree
+
+# RUN: quipc compile %t/six.pt2 --devices=3 --target=cpu -o %t/six.quip
+# RUN: quipc inspect %t/six.quip | FileCheck %s --check-prefix=TABLE
+# TABLE: cpu, 3 devices
+# TABLE: predicted with an H100 for each device: {{.*}} of it waiting
+# TABLE: 1 1 {{.*}} ms 48.00 MiB layers.2 to 3
+# TABLE: Memory of device 2
+# RUN: quipc compile %t/six.pt2 --devices=3 --emit=dot | grep -c dashed | FileCheck %s --check-prefix=EDGES
+# EDGES: 24
+
+from archive import case
+
+
+def build(g, layers, width=1024, tied=False, **manifest):
+    hidden = f"1024x{width}xf32"
+    weights = [g.parameter(f"w{layer}", f"{width}x{width}xf32") for layer in range(layers - tied)]
+    h = g.input(hidden)
+    for layer, weight in enumerate(weights + weights[:tied]):
+        g.at(f"model.layers.{layer}", ("model.py", 1))
+        h = g.op("tanh", hidden, g.op("linear", hidden, input=h, weight=weight))
+    g.outputs = [g.op("mean", "f32", h)]
+    return g.archive(precision="fp32", **manifest)
+
+
+@case
+def six(g):
+    return build(g, 6, micro_batches=6)
+
+
+@case
+def many(g):
+    return build(g, 6, micro_batches=40)
+
+
+@case
+def tied(g):
+    return build(g, 4, tied=True)
+
+
+@case
+def wide(g):
+    return build(g, 3, width=4096)
