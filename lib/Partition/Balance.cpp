@@ -12,7 +12,7 @@ using Unit = ForwardPass::Unit;
 static constexpr int64_t kBytesPerTrainedElement = 18;
 /// Recomputation can get down to about this share of the activations, and then
 /// adds this share to the time.
-static constexpr double kLeastKept = 0.15, kMostRecomputing = 0.35;
+static constexpr double kLeastKept = 0.05, kMostRecomputing = 0.35;
 /// Each further share of its budget that a stage needs multiplies its time by
 /// this, so that memory decides wherever it is short.
 static constexpr double kOverBudget = 1000;
@@ -98,6 +98,13 @@ public:
   }
 
 private:
+  /// Two slots for what crosses the cut before `unit`.
+  double getSlotBytes(size_t unit) const {
+    return unit < units.size()
+               ? 2 * units[unit].crossingTime * roofline::kLinkBytesPerNs
+               : 0;
+  }
+
   double estimateCut(size_t unit) const {
     if (unit == 0 || unit == units.size())
       return 0;
@@ -114,8 +121,8 @@ private:
     auto budget = static_cast<double>(machine.budgets[device]);
     double saved = static_cast<double>(inFlight) *
                    (totals[end].savedBytes - totals[begin].savedBytes),
-           excess = totals[end].fixedBytes - totals[begin].fixedBytes + saved -
-                    budget;
+           excess = totals[end].fixedBytes - totals[begin].fixedBytes +
+                    getSlotBytes(begin) + getSlotBytes(end) + saved - budget;
     if (excess <= 0)
       return time;
     double forgotten = std::min(excess, (1 - kLeastKept) * saved);

@@ -249,34 +249,42 @@ private:
 };
 } // namespace
 
-/// For each stage, the outermost modules whose weights it alone uses.
+/// "a.b" gives "a" and "a.b".
+static SmallVector<StringRef> getEnclosingModules(StringRef path) {
+  SmallVector<StringRef> modules;
+  for (size_t end = 0; end < path.size();)
+    modules.push_back(
+        path.take_front(end = std::min(path.find('.', end + 1), path.size())));
+  return modules;
+}
+
+/// For each stage, the outermost modules whose weights it alone uses, and the
+/// innermost ones that it shares.
 static ArrayAttr listModules(ArrayRef<ForwardPass::Unit> units,
                              ArrayRef<Stage> stages, Builder builder) {
-  auto forEachModule = [&](auto visit) {
-    size_t stage = 0;
-    for (auto [number, unit] : llvm::enumerate(units)) {
-      stage +=
-          stage + 1 < stages.size() && stages[stage + 1].firstUnit == number;
-      for (size_t end = 0; end < unit.path.size();) {
-        end = std::min(unit.path.find('.', end + 1), unit.path.size());
-        if (visit(unit.path.take_front(end), stage,
-                  end == unit.path.size() && !unit.weights.empty()))
-          break;
+  auto getStage = [&](size_t unit) {
+    return llvm::partition_point(
+               stages, [&](Stage stage) { return stage.firstUnit <= unit; }) -
+           stages.begin() - 1;
+  };
+  llvm::StringMap<llvm::SmallDenseSet<int64_t>> users;
+  DenseSet<StringRef> containers;
+  for (auto [number, unit] : llvm::enumerate(units)) {
+    for (StringRef module : getEnclosingModules(unit.path)) {
+      users[module].insert(getStage(number));
+      if (module != unit.path)
+        containers.insert(module);
+    }
+  }
+  std::vector<SetVector<StringRef>> modules(stages.size());
+  for (auto [number, unit] : llvm::enumerate(units)) {
+    for (StringRef module : getEnclosingModules(unit.path)) {
+      if (users[module].size() == 1 || !containers.contains(module)) {
+        modules[getStage(number)].insert(module);
+        break;
       }
     }
-  };
-  llvm::StringMap<llvm::SmallDenseSet<size_t>> users;
-  forEachModule([&](StringRef path, size_t stage, bool) {
-    users[path].insert(stage);
-    return false;
-  });
-  std::vector<SetVector<StringRef>> modules(stages.size());
-  forEachModule([&](StringRef path, size_t stage, bool ownsWeights) {
-    bool isListed = ownsWeights || users[path].size() == 1;
-    if (isListed)
-      modules[stage].insert(path);
-    return isListed;
-  });
+  }
   return builder.getArrayAttr(llvm::map_to_vector(
       modules, [&](const SetVector<StringRef> &paths) -> Attribute {
         return builder.getStrArrayAttr(paths.getArrayRef());

@@ -8,6 +8,7 @@
 
 #include "Phases.h"
 #include "Plan.h"
+#include "dialects/Quip/QuantOps.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Bytes.h"
 #include "quipc/Support/Location.h"
@@ -124,6 +125,13 @@ public:
     }
   }
 
+  /// Recomputes all that helps, if `trial` does not fit.
+  FailureOr<Trial> insist(FailureOr<Trial> trial) {
+    if (failed(trial) || trial->fits() || trial->limits.liveBytes == 0)
+      return trial;
+    return plan({trial->limits.chunkBytes, 0});
+  }
+
   /// Gives decoded weights the spare room, and then more of the arena's for as
   /// long as they save more time than the recomputation costs.
   FailureOr<Trial> keepDecoded(Trial best) {
@@ -169,46 +177,44 @@ public:
     if (fits())
       return finish();
 
-    // The chunks serve the device with the least room.
+    // The last stage has the output head, so the chunks serve its device.
+    size_t last = getStageDevices(prepared).back();
     SmallVector<std::optional<int64_t>> rooms;
-    int64_t leastRoom = std::numeric_limits<int64_t>::max(), largestArena = 0;
-    for (const Trial &trial : trials) {
+    for (const Trial &trial : trials)
       rooms.push_back(trial.fits()
                           ? std::nullopt
                           : std::optional(trial.use.arena - trial.excess));
-      leastRoom = std::min(leastRoom, rooms.back().value_or(leastRoom));
-      largestArena = std::max(largestArena, trial.use.arena);
-    }
-    int64_t smallestChunk = largestArena / kSmallestChunkFraction;
-    for (int64_t fraction :
-         ArrayRef(kChunkFractions)
-             .take_front(leastRoom > 0 ? kChunkFractions.size() : 0)) {
-      MemoryLimits limits = {std::max(leastRoom / fraction, smallestChunk), {}};
+    int64_t smallestChunk = trials[last].use.arena / kSmallestChunkFraction;
+    for (int64_t fraction : kChunkFractions) {
+      if (llvm::any_of(rooms, [](std::optional<int64_t> room) {
+            return room && *room <= 0;
+          }))
+        break;
+      MemoryLimits limits;
+      if (rooms[last])
+        limits.chunkBytes = std::max(*rooms[last] / fraction, smallestChunk);
       if (failed(planAll(limits, [&](DeviceSearch &search, size_t device) {
-            return rooms[device] ? search.squeeze(limits, *rooms[device])
-                                 : search.plan(limits);
+            FailureOr<Trial> trial =
+                rooms[device] ? search.squeeze(limits, *rooms[device])
+                              : search.plan(limits);
+            return device == last ? std::move(trial)
+                                  : search.insist(std::move(trial));
           })))
         return failure();
       if (fits())
         return finish();
+      if (trials[last].fits())
+        break;
     }
-    return tryLastResort(smallestChunk, rooms);
-  }
 
-private:
-  /// These limits do not depend on the budget, so a budget of what they need
-  /// is always met.
-  FailureOr<FittedModule>
-  tryLastResort(int64_t chunkBytes, ArrayRef<std::optional<int64_t>> rooms) {
-    if (failed(planAll({chunkBytes, {}}, [&](DeviceSearch &search,
-                                             size_t device) {
-          FailureOr<Trial> trial =
-              search.plan({chunkBytes, rooms[device] ? std::optional<int64_t>(0)
-                                                     : std::nullopt});
-          if (succeeded(trial) && !trial->fits() && !rooms[device])
-            return search.plan({chunkBytes, 0});
-          return trial;
-        })))
+    // These limits do not depend on the budget, so a budget of what they need
+    // is met.
+    if (failed(planAll(
+            {smallestChunk, {}}, [&](DeviceSearch &search, size_t device) {
+              return search.insist(search.plan(
+                  {smallestChunk,
+                   rooms[device] ? std::optional<int64_t>(0) : std::nullopt}));
+            })))
       return failure();
     if (fits())
       return finish();
@@ -219,6 +225,7 @@ private:
     return refuse(*worst->packed, worst - trials.begin(), options);
   }
 
+private:
   bool fits() const { return llvm::all_of(trials, std::mem_fn(&Trial::fits)); }
 
   LogicalResult
@@ -258,12 +265,7 @@ private:
   }
 
   static bool decodes(ModuleOp device) {
-    return device
-        .walk([](Operation *op) {
-          return op->getName().getStringRef() == "quip.decode"
-                     ? WalkResult::interrupt()
-                     : WalkResult::advance();
-        })
+    return device.walk([](quip::DecodeOp) { return WalkResult::interrupt(); })
         .wasInterrupted();
   }
 

@@ -18,7 +18,7 @@
 // BACK-NOT: replica_of
 // EARLY: quip.stage_modules = {{\[}}["embed"], ["layers", "head"]]
 // ONE: quip.stage_modules = {{\[}}["embed", "layers", "head"]]
-!t = tensor<512x512xf32>
+!t = tensor<8192x8192xf32>
 quip.state @x input : !t
 // CHECK: quip.state @tied parameter {device = 0
 // CHECK: quip.state @first parameter {device = 0

@@ -16,7 +16,7 @@
 # RUN: %{plan} many --devices=3 | grep memory | diff - %t/six
 
 # A device with little memory gets less of the model.
-# RUN: %{plan} six --devices=2 --memory-budget=60000000,1000000000 | FileCheck %s --check-prefix=SMALL
+# RUN: %{plan} wide --devices=2 --memory-budget=800000000,2000000000 | FileCheck %s --check-prefix=SMALL
 # SMALL: device 0 [layers.0 layers.1]
 # RUN: not quipc compile %t/six.pt2 --devices=2 --memory-budget=1000000000,100 --emit=plan 2>&1 \
 # RUN:   | FileCheck %s --check-prefix=REFUSED
@@ -80,4 +80,4 @@ def tied(g):
 
 @case
 def wide(g):
-    return build(g, 3, width=4096)
+    return build(g, 6, width=4096)
