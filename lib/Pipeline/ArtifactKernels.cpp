@@ -65,6 +65,9 @@ LogicalResult quipc::addKernels(ModuleOp module, const CompileOptions &options,
     kernel.symbol = op.getName();
     kernel.blocks = source->blocks;
     kernel.threads = source->threads;
+    kernel.shared_bytes = source->sharedBytes;
+    kernel.awaits_producers =
+        options.target == Target::Cuda && options.gpuArch >= 90;
     texts.push_back(source->text);
   }
   llvm::Error error =
