@@ -26,8 +26,9 @@
 # RUN: quipc compile %t/tied.pt2 --devices=2 --emit=mlir | FileCheck %s --check-prefix=TIED
 # TIED-LABEL: module @device0
 # TIED: func.func @step
-# TIED: qexec.send 2 phase 0
-# TIED: qexec.receive 3 phase 1
+# TIED: qexec.receive 1 phase 2
+# TIED: qexec.send 0 phase 0
+# TIED: qexec.receive 2 phase 1
 # TIED: qexec.agree
 # TIED-LABEL: module @device1
 # TIED: quip.replica_of = @w0
