@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from quipc._errors import CompileError, CompileWarning, Error, InputError, MemoryBudgetError, VerificationError
 from quipc._plan import DevicePlan, Plan
-from quipc._report import Comparison, VerificationReport
+from quipc._report import Comparison, KernelTime, Profile, VerificationReport
 from quipc._runtime import StepResult
 
 if TYPE_CHECKING:
@@ -18,8 +18,10 @@ __all__ = [
     "DevicePlan",
     "Error",
     "InputError",
+    "KernelTime",
     "MemoryBudgetError",
     "Plan",
+    "Profile",
     "StepResult",
     "Trainer",
     "VerificationError",

@@ -1,7 +1,7 @@
 """The package's entry points."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +9,40 @@ import torch
 from torch import nn
 
 from quipc import _options
-from quipc._archive import write_archive
+from quipc._archive import Entry, serialize_graph, write_archive
 from quipc._batch import BatchLayout
-from quipc._budget import Budget, parse_budget
+from quipc._budget import Budget, parse_budgets
+from quipc._compiler import Settings, add_graphs
 from quipc._errors import CompileError
 from quipc._load import load_model
 from quipc._optimizer import OptimizerLink
 from quipc._planning import PlanOnlyTrainer
 from quipc._python_state import training_modes
+from quipc._ranks import Ranks, count_ranks
 from quipc._tensors import ModelTensors
-from quipc._trace import Objective, trace
+from quipc._trace import LossFunction, Objective, trace
 from quipc._trainer import Trainer
 
 __all__ = ["Trainer", "compile", "export", "load_model"]
 
-LossFunction = Callable[[Any, Any], torch.Tensor]
-
 
 def _objective(
-    tensors: ModelTensors, loss_fn: LossFunction, example: Any, precision: str, micro_batches: int
+    tensors: ModelTensors,
+    loss_fn: LossFunction,
+    example: Any,
+    precision: str,
+    micro_batches: int,
+    buckets: Sequence[int] | None,
+    accumulate: str = "mean",
 ) -> Objective:
     if not callable(loss_fn):
         raise CompileError(f"loss_fn must be a function of the model and a batch, not {type(loss_fn).__name__}")
-    layout = BatchLayout(example, _options.check_integer("micro_batches", micro_batches, 1, 2**31 - 1))
+    layout = BatchLayout(
+        example,
+        _options.check_integer("micro_batches", micro_batches, 1, 2**31 - 1),
+        _options.check_buckets(buckets),
+        summed=_options.check_choice("accumulate", accumulate, ("mean", "sum")) == "sum",
+    )
     return Objective(tensors, loss_fn, layout, precision)
 
 
@@ -56,29 +67,35 @@ def compile(
 ) -> Trainer:
     """Compiles `loss_fn(model, batch)`, its backward pass and the optimizer's update into one step.
 
-    The model moves to the device, and its trainable parameters become views of the trainer's memory.
+    Each tensor of the model moves to its stage's device, and the trainable ones become views of the trainer's memory.
     Their values do not change, and a failure leaves the model and the optimizer untouched.
+    Under torchrun all ranks call this, take the first rank's values, and then train on their joined batches.
     A model on the meta device gives a trainer that has only its `plan`.
     docs/python.md describes each option.
     """
-    _options.refuse_unsupported(placement=placement, buckets=buckets)
-    tensors = ModelTensors(model)
-    device = _options.choose_device(devices, may_be_absent=bool(tensors.first_on_meta))
-    budget = parse_budget(memory_budget)
-    precision = _options.choose_precision(precision, device)
-    seed = _options.check_integer("seed", seed, -(2**63), 2**64 - 1)
-    flags = [
-        *_options.target_flags(device),
-        f"--precision={precision}",
-        f"--accumulate={_options.check_choice('accumulate', accumulate, ('mean', 'sum'))}",
-        *_options.clipping_flags(clip_grad_norm),
-        *_options.switch_flags(deterministic=deterministic, skip_nonfinite=skip_nonfinite, allow_unused=allow_unused),
-    ]
-    objective = _objective(tensors, loss_fn, example_batch, precision, micro_batches)
-    link = OptimizerLink(optimizer, tensors)
-    if tensors.first_on_meta:
-        return PlanOnlyTrainer(objective, link, device, flags, budget)
-    return Trainer(objective, link, device, flags, budget, seed, summed=accumulate == "sum")
+    tensors, rank_count = ModelTensors(model), count_ranks()
+    ranks = Ranks(1 if tensors.first_on_meta else rank_count)
+    with ranks.sharing_errors():
+        stages = _options.choose_devices(devices, may_be_absent=bool(tensors.first_on_meta))
+        precision = _options.choose_precision(precision, stages[0])
+        objective = _objective(tensors, loss_fn, example_batch, precision, micro_batches, buckets, accumulate)
+        flags = [
+            *_options.target_flags(stages),
+            *_options.placement_flags(placement, model, len(stages)),
+            f"--ranks={rank_count}",
+            f"--precision={precision}",
+            f"--accumulate={accumulate}",
+            *_options.clipping_flags(clip_grad_norm),
+            *_options.switch_flags(
+                deterministic=deterministic, skip_nonfinite=skip_nonfinite, allow_unused=allow_unused
+            ),
+        ]
+        seed = _options.check_integer("seed", seed, -(2**63), 2**64 - 1)
+        settings = Settings(stages, flags, parse_budgets(memory_budget, len(stages)), seed)
+        link = OptimizerLink(optimizer, tensors)
+        if tensors.first_on_meta:
+            return PlanOnlyTrainer(objective, link, settings)
+        return Trainer(objective, link, settings, ranks)
 
 
 def export(
@@ -90,9 +107,18 @@ def export(
     precision: str | None = None,
     micro_batches: int = 1,
     buckets: Sequence[int] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> None:
-    """Writes the loss's training and evaluation graphs, with the weights if it has any, for `quipc compile`."""
-    _options.refuse_unsupported(buckets=buckets)
+    """Writes the loss's training and evaluation graphs, with the weights if it has any, for `quipc compile`.
+
+    Of `optimizer` it keeps the kind, the groups and their settings, but not the state.
+    """
+    tensors, modes = ModelTensors(model), training_modes(model)
     precision = _options.choose_precision(precision, _options.choose_device(None))
-    objective = _objective(ModelTensors(model), loss_fn, example_batch, precision, micro_batches)
-    write_archive(Path(path), objective, trace(objective, training_modes(model)), trace(objective, None))
+    objective = _objective(tensors, loss_fn, example_batch, precision, micro_batches, buckets)
+    description = None if optimizer is None else OptimizerLink(optimizer, tensors).description
+    largest, *smaller = objective.layout.declared_variants()
+    train = trace(objective, modes, largest.extent)
+    entries = {"train": Entry(serialize_graph(train, objective, largest.extent), largest.micro_batches)}
+    entries = add_graphs(add_graphs(entries, objective, modes, smaller), objective, None, [largest, *smaller])
+    write_archive(Path(path), objective, train, entries, description)

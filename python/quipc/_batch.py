@@ -3,18 +3,42 @@
 import copy
 import dataclasses
 import enum
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, NoReturn
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from quipc._errors import InputError
+from quipc._runtime import DTYPES
 
 _CONSTANT_TYPES = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
-_DTYPES = (
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+_DTYPES = {getattr(torch, name) for name in DTYPES}
+_SHAPE_ADVICE = (
+    "A batch may have fewer rows than the example, and with buckets=[...] another length on dimension 1, "
+    "if all its tensors agree on them; nothing else may differ."
 )
+
+
+class Extent(NamedTuple):
+    """The sizes that may vary: a batch's dimension 0, and with buckets its dimension 1. They are 0 where absent."""
+
+    rows: int
+    length: int
+
+
+class Variant(NamedTuple):
+    """How batches of one extent run."""
+
+    # Empty for the largest.
+    name: str
+    # What the graph is exported for, and how often it runs.
+    extent: Extent
+    micro_batches: int
+
+    def of(self, program: str) -> str:
+        return f"{program}:{self.name}" if self.name else program
 
 
 def check_representable(tensor: torch.Tensor, *, needs_values: bool = True) -> str | None:
@@ -57,14 +81,29 @@ class _Node:
 class _Tensor(_Node):
     shape: torch.Size
     dtype: torch.dtype
+    # Of dimension 0, for each row of the batch. It is 0 for a tensor that is the same for any number of rows.
+    entries_per_row: int = 0
+    has_length: bool = False
+
+    @property
+    def has_rows(self) -> bool:
+        return self.entries_per_row > 0
+
+    def shape_at(self, extent: Extent) -> tuple[int, ...]:
+        shape = list(self.shape)
+        if self.has_rows:
+            shape[0] = extent.rows * self.entries_per_row
+        if self.has_length:
+            shape[1] = extent.length
+        return tuple(shape)
 
     def flatten(self, value: Any, tensors: list[torch.Tensor]) -> None:
         if not isinstance(value, torch.Tensor) or value.dtype != self.dtype:
             self.reject(value, "Convert it to the example's type.")
         if problem := check_representable(value):
             raise InputError(f"{self.path} {problem}")
-        if value.shape != self.shape:
-            self.reject(value, "A step is compiled for one shape: pad the batch, or drop a short last batch.")
+        if value.dim() != len(self.shape):
+            self.reject(value, _SHAPE_ADVICE)
         tensors.append(value)
 
     def build(self, tensors: Iterator[torch.Tensor]) -> Any:
@@ -121,13 +160,43 @@ class _Mapping(_Node):
 class BatchLayout:
     """The structure, shapes and types of the example batch. It keeps none of its data."""
 
-    def __init__(self, example: object, micro_batches: int) -> None:
-        self.micro_batches = micro_batches
+    def __init__(self, example: object, micro_batches: int, buckets: Sequence[int], *, summed: bool) -> None:
+        """`buckets` ascend. `summed` says that the micro-batches' losses are added."""
+        self.micro_batches, self.buckets, self.summed = micro_batches, buckets, summed
         self._tensors: list[_Tensor] = []
         self._root = self._parse(example, "batch")
         self.names = [tensor.path for tensor in self._tensors]
         if micro_batches > 1:
             self._check_divisible()
+        self.largest = Extent(self._find_rows(), self._find_length())
+        self.micro_batch_rows = self.largest.rows // micro_batches
+        self.positions = {name: position for position, name in enumerate(self.names)}
+        self.has_length = [tensor.has_length for tensor in self._tensors]
+        self._largest_shapes = [tensor.shape_at(self.largest) for tensor in self._tensors]
+
+    def _find_rows(self) -> int:
+        sizes = [tensor.shape[0] for tensor in self._tensors if tensor.shape] or [0]
+        if self.micro_batches > 1:  # every tensor is split, flattened labels too
+            rows = math.gcd(*sizes)
+            for tensor in self._tensors:
+                tensor.entries_per_row = tensor.shape[0] // max(rows, 1)
+            return rows
+        rows = statistics.mode(sizes)  # the others, such as class weights, stay as they are
+        for tensor in self._tensors:
+            tensor.entries_per_row = int(tensor.shape[:1] == (rows,))
+        return rows
+
+    def _find_length(self) -> int:
+        if not self.buckets:
+            return 0
+        sequences = [tensor for tensor in self._tensors if tensor.has_rows and len(tensor.shape) > 1]
+        if not sequences:
+            raise InputError("buckets are lengths of dimension 1, which no tensor of the example batch has")
+        length = statistics.mode(tensor.shape[1] for tensor in sequences)
+        for tensor in sequences:
+            tensor.has_length = tensor.shape[1] == length
+        self.bucket_for(length)
+        return self.buckets[-1]
 
     def _parse(self, value: object, path: str) -> _Node:
         expected = _describe(value)
@@ -157,21 +226,78 @@ class BatchLayout:
                     f"into {self.micro_batches} equal micro-batches"
                 )
 
-    def flatten(self, batch: object) -> list[torch.Tensor]:
+    def flatten(self, batch: object) -> tuple[list[torch.Tensor], Extent]:
         tensors: list[torch.Tensor] = []
         self._root.flatten(batch, tensors)
-        return tensors
+        if [tensor.shape for tensor in tensors] == self._largest_shapes:
+            return tensors, self.largest
+        pairs = list(zip(self._tensors, tensors, strict=True))
+        rows = self._count_rows(tensors)
+        length = max((tensor.shape[1] for node, tensor in pairs if node.has_length), default=0)
+        extent = Extent(rows if 0 < rows <= self.largest.rows else self.largest.rows, length)
+        for node, tensor in pairs:
+            if tensor.shape != node.shape_at(extent):
+                node.reject(tensor, _SHAPE_ADVICE)
+        self.bucket_for(length)
+        return tensors, extent
+
+    def _count_rows(self, tensors: Sequence[torch.Tensor]) -> int:
+        pairs = zip(self._tensors, tensors, strict=True)
+        return max((tensor.shape[0] // node.entries_per_row for node, tensor in pairs if node.has_rows), default=0)
+
+    def bucket_for(self, length: int) -> int:
+        for bucket in self.buckets:
+            if 0 < length <= bucket:
+                return bucket
+        if self.buckets:
+            name = next(tensor.path for tensor in self._tensors if tensor.has_length)
+            raise InputError(f"{name} has the length {length}, which fits none of the buckets {list(self.buckets)}")
+        return 0
+
+    def variant(self, extent: Extent) -> Variant:
+        """For a length that is a bucket."""
+        rows, size = extent.rows, self.micro_batch_rows
+        if extent == self.largest:
+            return Variant("", Extent(size, extent.length), self.micro_batches)
+        if self.summed and rows % size:
+            # Other parts would add up to another loss, so one graph holds them all, the short one too.
+            size = rows
+        else:
+            size = next(divisor for divisor in range(size, 0, -1) if rows % divisor == 0)
+        sizes = zip(Extent._fields, extent, self.largest, strict=True)
+        name = "_".join(f"{field}{value}" for field, value, largest in sizes if value != largest)
+        return Variant(name, Extent(size, extent.length), rows // size)
+
+    def declared_variants(self) -> list[Variant]:
+        """One for each bucket, from the largest down."""
+        return [self.variant(Extent(self.largest.rows, length)) for length in reversed(self.buckets or [0])]
+
+    def split(self, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        """Into micro-batches, of which the last may be short."""
+        if self._count_rows(tensors) <= self.micro_batch_rows:
+            return [list(tensors)]
+        pairs = zip(self._tensors, tensors, strict=True)
+        parts = [tensor.split(self.micro_batch_rows * node.entries_per_row) for node, tensor in pairs]
+        return list(map(list, zip(*parts, strict=True)))
+
+    def join(self, by_input: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+        """One batch from each input's tensors on all ranks."""
+        joined = []
+        for node, (first, *others) in zip(self._tensors, by_input, strict=True):
+            if not node.has_rows and not all(torch.equal(first, other) for other in others):
+                raise InputError(f"the ranks' batches cannot be joined: {node.path} differs, and has no rows to join")
+            joined.append(torch.cat([first, *others]) if node.has_rows and others else first)
+        return joined
 
     def build(self, tensors: Iterable[torch.Tensor]) -> Any:
         return self._root.build(iter(tensors))
 
-    def blank_micro_batch(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+    def blanks(self, extent: Extent, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Distinct tensors to trace with: export would merge two inputs that are one tensor."""
-        blanks = []
-        for tensor in self._tensors:
-            shape = [tensor.shape[0] // self.micro_batches, *tensor.shape[1:]] if tensor.shape else []
-            blanks.append(torch.zeros(shape, dtype=tensor.dtype, device=device))
-        return tuple(blanks)
+        return tuple(torch.empty(node.shape_at(extent), dtype=node.dtype, device=device) for node in self._tensors)
+
+    def describe(self) -> dict[str, str]:
+        return {tensor.path: tensor.expected for tensor in self._tensors}
 
 
 def _child_path(parent: str, key: object) -> str:

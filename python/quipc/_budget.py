@@ -2,14 +2,18 @@
 
 import numbers
 import re
+import socket
+from collections import Counter
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from quipc._errors import CompileError
 from quipc._memory import can_lend
+from quipc._plan import Plan
+from quipc._ranks import Ranks
 from quipc._tensors import ModelTensors
 
 # What a GPU needs beyond the plan: 2% of it for rounded allocations, and a fixed part for code and graphs.
@@ -26,12 +30,16 @@ _SIZE = re.compile(rf"\s*(\d+(?:\.\d+)?)\s*({'|'.join(_UNITS)})\s*", re.ASCII | 
 Budget = int | float | str | None
 
 
-def parse_budget(budget: object) -> int | None:
-    """The bytes for the one device, or None for the default."""
-    if isinstance(budget, list | tuple):
-        if len(budget) != 1:
-            raise CompileError(f"memory_budget lists {len(budget)} budgets for 1 device")
-        (budget,) = budget
+def parse_budgets(budget: object, devices: int) -> list[int | None]:
+    """The bytes for each device, or None for its default."""
+    if not isinstance(budget, list | tuple):
+        return [_parse_budget(budget)] * devices
+    if len(budget) != devices:
+        raise CompileError(f"memory_budget lists {len(budget)} budgets for {devices} device{'s' * (devices > 1)}")
+    return list(map(_parse_budget, budget))
+
+
+def _parse_budget(budget: object) -> int | None:
     if budget is None:
         return None
     size = 0
@@ -67,23 +75,58 @@ def _released_bytes(tensors: list[torch.Tensor], device: torch.device) -> int:
     )
 
 
-class Room(NamedTuple):
-    """The largest plan that a device can take."""
-
-    now: int
-    # Once the model's own copy of the trainable weights is gone. This is the default budget.
-    after_moving: int
+def _identify(card: torch.device) -> str:
+    """Each process may have another number for it."""
+    return f"{socket.gethostname()} {torch.cuda.get_device_properties(card).uuid if card.type == 'cuda' else 'cpu'}"
 
 
-def measure_room(tensors: ModelTensors, read: set[str], device: torch.device) -> Room:
-    """`read` names the tensors that the plan counts."""
-    room, leaving = _free_bytes(device) - DRIVER_OVERHEAD, []
-    for name, tensor in tensors.by_name.items():
-        if name not in read:
-            room -= tensor.nbytes if tensor.device != device else 0
-        elif name not in tensors.trainable:
-            room += tensor.nbytes if can_lend(tensor, device) else 0
-        elif tensor.device == device:
-            leaving.append(tensor)
-    released = _released_bytes(leaving, device)
-    return Room(*(max(1, int(size / (1 + PLAN_MARGIN))) for size in (room, room + released)))
+class Room:
+    """What the cards have free, before anything moves. All the devices on a card, of any rank, get equal shares."""
+
+    def __init__(self, tensors: ModelTensors, read: set[str], devices: list[torch.device], ranks: Ranks) -> None:
+        """`read` names the tensors that the plan counts."""
+        self._tensors, self._read, self._devices, self._ranks = tensors, read, devices, ranks
+        self._sharers = Counter(devices)
+        everywhere = Counter(chain.from_iterable(ranks.gather("compile", list(map(_identify, devices)))))
+        unread = [tensor for name, tensor in tensors.by_name.items() if name not in read]
+        arriving = sum(tensor.nbytes for tensor in unread if tensor.device not in self._sharers)
+        self._free = {
+            card: (_free_bytes(card) // everywhere[_identify(card)] - DRIVER_OVERHEAD) * count - arriving
+            for card, count in self._sharers.items()
+        }
+
+    def _leaves(self, name: str, card: torch.device, destination: torch.device) -> bool:
+        """Whether the tensor's present memory on the card is given up."""
+        tensor = self._tensors.by_name[name]
+        is_copied = name in self._tensors.trainable or not can_lend(tensor, destination)
+        return tensor.device == card and is_copied and name not in self._tensors.captured
+
+    def _lent_bytes(self, card: torch.device, names: set[str]) -> int:
+        frozen = [self._tensors.by_name[name] for name in names - self._tensors.trainable]
+        return sum(tensor.nbytes for tensor in frozen if can_lend(tensor, card))
+
+    def default_budgets(self) -> list[int]:
+        """The largest plans that the devices can take once the model's own copy of the weights is gone, on all ranks."""
+        # A tensor that is not the model's stays on its card, even if another one reads it.
+        counted = self._read - self._tensors.captured if len(self._sharers) > 1 else self._read
+        shares = {}
+        for card, count in self._sharers.items():
+            leaving = [self._tensors.by_name[name] for name in self._read if self._leaves(name, card, card)]
+            room = self._free[card] + self._lent_bytes(card, counted) + _released_bytes(leaving, card)
+            shares[card] = max(1, int(room / count / (1 + PLAN_MARGIN)))
+        budgets = self._ranks.gather("compile", [shares[device] for device in self._devices])
+        return list(map(min, zip(*budgets, strict=True)))
+
+    def in_the_way(self, plan: Plan, destinations: dict[str, torch.device]) -> list[torch.Tensor]:
+        """The tensors that must leave their GPUs before the plan can be allocated.
+
+        On the host, pages that were allocated but not yet written take no room.
+        """
+        names = []
+        for card in (card for card in self._sharers if card.type == "cuda"):
+            parts = zip(self._devices, plan.devices, strict=True)
+            planned = sum(part.total_bytes for device, part in parts if device == card)
+            staying = {name for name, destination in destinations.items() if destination == card}
+            if planned * (1 + PLAN_MARGIN) > self._free[card] + self._lent_bytes(card, staying):
+                names += [name for name, destination in destinations.items() if self._leaves(name, card, destination)]
+        return [self._tensors.by_name[name] for name in names]

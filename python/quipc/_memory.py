@@ -9,8 +9,10 @@ from collections.abc import Iterator
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from quipc import _progress
 from quipc._errors import Error
-from quipc._runtime import Artifact, Role, Runtime
+from quipc._runtime import Artifact, Peers, Role, Runtime
+from quipc._spread import run_across_devices
 from quipc._tensors import ModelTensors
 
 _LENT_ALIGNMENT = 16
@@ -39,55 +41,72 @@ def _park(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def parked_on_disk(tensors: ModelTensors, device: torch.device) -> Iterator[None]:
-    """Clears a GPU of the trainable weights, for `adopt` to bring them back. An error does so too."""
-    parked = [tensors.by_name[name] for name in tensors.trainable]
-    parked = [tensor for tensor in parked if tensor.device == device and tensor.numel()]
+def parked_on_disk(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Clears the GPUs of these weights, for `adopt` to bring them back. An error does so too."""
+    parked = [(tensor, tensor.device) for tensor in tensors if tensor.numel()]
     try:
-        try:
-            for tensor in parked:
+        for tensor, device in parked:
+            try:
                 tensor.data = _park(tensor)
-        except OSError as error:
-            raise Error(
-                f"{device} has no room for two copies of the trainable weights, and they cannot wait in "
-                f"{tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to another folder"
-            ) from error
+            except OSError as error:
+                raise Error(
+                    f"{device} has no room for two copies of the weights, and they cannot wait in "
+                    f"{tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to another folder"
+                ) from error
         torch.cuda.empty_cache()
         yield
     except BaseException:
-        for tensor in parked:
+        for tensor, device in parked:
             tensor.data = tensor.data.to(device)
         raise
+
+
+def destinations(artifact: Artifact, devices: list[torch.device]) -> dict[str, torch.device]:
+    """Where each of the model's tensors goes: to its first replica."""
+    return {
+        name: devices[artifact.devices[index]]
+        for role in (Role.PARAMETER, Role.FROZEN, Role.BUFFER)
+        for name, index in artifact.tensors(role).items()
+    }
 
 
 class ModelMemory:
     """Creating it allocates, but leaves the model as it is until `adopt`."""
 
-    def __init__(self, artifact: Artifact, tensors: ModelTensors, device: torch.device) -> None:
+    def __init__(self, artifact: Artifact, tensors: ModelTensors, devices: list[torch.device], peers: Peers) -> None:
         self._tensors = tensors
-        self._device = device
+        self._devices = devices
         # Where the runtime reads each tensor.
-        self._homes: dict[str, torch.Tensor] = {}
-        self.runtime = Runtime(artifact, device.index or 0, self._lend(artifact))
+        self.homes: dict[str, torch.Tensor] = {}
+        # Where other cards read a frozen one.
+        self._copies: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self._bound: dict[str, torch.Tensor] = {}
+        self.runtime = Runtime(artifact, [device.index or 0 for device in devices], self._lend(artifact), peers)
         for name, index in artifact.tensors(Role.PARAMETER).items():
-            self._homes[name] = view(self.runtime, index)
+            self.homes[name] = view(self.runtime, index)
 
     def _lend(self, artifact: Artifact) -> dict[int, torch.Tensor]:
-        lent = {}
-        for name, index in (artifact.tensors(Role.FROZEN) | artifact.tensors(Role.BUFFER)).items():
-            if name not in self._homes:
-                tensor = self._tensors.by_name[name].detach()
-                if not can_lend(tensor, self._device):
-                    tensor = self._allocate(name, tensor)
-                self._homes[name] = tensor
-            lent[index] = self._homes[name]
-        return lent
+        lent = {index: name for name, index in artifact.tensors(Role.BUFFER).items()}
+        for name, first in artifact.tensors(Role.FROZEN).items():
+            lent |= dict.fromkeys(artifact.replicas(first), name)
+        return {index: self._memory_for(name, self._devices[artifact.devices[index]]) for index, name in lent.items()}
 
-    def _allocate(self, name: str, like: torch.Tensor) -> torch.Tensor:
+    def _memory_for(self, name: str, device: torch.device) -> torch.Tensor:
+        tensor = self._tensors.by_name[name].detach()
+        if name not in self.homes:
+            self.homes[name] = tensor if can_lend(tensor, device) else self._allocate(name, tensor, device)
+        if self.homes[name].device == device:
+            return self.homes[name]
+        if (name, device) not in self._copies:
+            self._copies[name, device] = self._allocate(name, tensor, device)
+        return self._copies[name, device]
+
+    @staticmethod
+    def _allocate(name: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:
         try:
-            return torch.empty(like.shape, dtype=like.dtype, device=self._device)
+            return torch.empty(like.shape, dtype=like.dtype, device=device)
         except torch.OutOfMemoryError as error:
-            raise Error(f"{self._device} has no room for {name}: {error}") from error
+            raise Error(f"{device} has no room for {name}: {error}") from error
 
     def reload(self, artifact: Artifact) -> None:
         self.runtime.reload(artifact, self._lend(artifact))
@@ -95,10 +114,24 @@ class ModelMemory:
     def adopt(self) -> None:
         """Copies in each tensor that is not where the runtime reads it, and points it there."""
         tensors, buffers = self._tensors, self.runtime.artifact.tensors(Role.BUFFER)
-        storages = {home.untyped_storage().data_ptr() for home in self._homes.values()}
-        displaced: dict[str, torch.Tensor] = {}
-        for name, home in self._homes.items():
-            tensor = tensors.by_name[name]
+        displaced = self._find_displaced()
+        # The first time, this is most of what loading takes.
+        for name in displaced if self._bound else _progress.counted("load", list(displaced)):
+            self.homes[name].data.copy_(displaced[name])
+            if name not in tensors.captured or name in buffers:
+                self._point(tensors.by_name[name], self.homes[name])
+        for (name, _), copy in self._copies.items():
+            copy.copy_(self.homes[name])
+        self._move_unread()
+        if tensors.is_spread:
+            run_across_devices(tensors.model)
+        self._remember()
+
+    def _find_displaced(self) -> dict[str, torch.Tensor]:
+        storages = {home.untyped_storage().data_ptr() for home in self.homes.values()}
+        displaced = {}
+        for name, home in self.homes.items():
+            tensor = self._tensors.by_name[name]
             if (tensor.shape, tensor.dtype) != (home.shape, home.dtype):
                 raise Error(
                     f"{name} was compiled as {home.dtype} of shape {list(home.shape)}, but is now "
@@ -107,15 +140,16 @@ class ModelMemory:
             if tensor.data_ptr() != home.data_ptr() or not tensor.is_contiguous():
                 # Two tensors may have swapped places.
                 displaced[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
-        for name, source in displaced.items():
-            self._homes[name].data.copy_(source)
-            if name not in tensors.captured or name in buffers:
-                self._point(tensors.by_name[name], self._homes[name])
-        # What the step never reads moves too, so that the model still runs eagerly.
-        for name in tensors.by_name.keys() - self._homes.keys() - tensors.captured:
-            if tensors.by_name[name].device != self._device:
-                self._point(tensors.by_name[name], tensors.by_name[name].to(self._device))
-        self._remember()
+        return displaced
+
+    def _move_unread(self) -> None:
+        """What the step never reads joins its neighbour, so that the model still runs eagerly."""
+        device = self._devices[0]
+        for name, _, _ in self._tensors.slots:
+            tensor = self._tensors.by_name[name]
+            if tensor.device not in self._devices:
+                self._point(tensor, tensor.to(device))
+            device = tensor.device
 
     @staticmethod
     def _point(tensor: torch.Tensor, home: torch.Tensor) -> None:
@@ -128,22 +162,29 @@ class ModelMemory:
         self._entries = self._tensors.watch()
         self._parameters = [by_name[name] for name in self._tensors.parameters]
         self._flags = list(map(_requires_grad, self._parameters))
-        self._bound = [by_name[name] for name in self._homes]
-        self._addresses = list(map(_address, self._bound))
-        self._versioned = [tensor for tensor in self._bound if not tensor.is_inference()]
-        self._version_sum = sum(map(_version, self._versioned))
+        self._bound = {name: by_name[name] for name in self.homes}
+        self._addresses = list(map(_address, self._bound.values()))
+        self._versioned = {name: tensor for name, tensor in self._bound.items() if not tensor.is_inference()}
+        self._versions = list(map(_version, self._versioned.values()))
         self._written = [by_name[name] for role in (Role.PARAMETER, Role.BUFFER) for name in artifact.tensors(role)]
 
     def changed(self) -> bool:
         """Whether anything but this trainer has touched the model. Runs before every step."""
         return (
-            sum(map(_version, self._versioned)) != self._version_sum
-            or list(map(_address, self._bound)) != self._addresses
+            list(map(_version, self._versioned.values())) != self._versions
+            or list(map(_address, self._bound.values())) != self._addresses
             or list(map(_requires_grad, self._parameters)) != self._flags
             or self._entries.changed()
         )
 
+    def edited(self) -> set[str]:
+        """The tensors that were written or replaced since `adopt`."""
+        by_name = self._tensors.by_name
+        moved = (name for name, old in zip(self._bound, self._addresses, strict=True) if _address(by_name[name]) != old)
+        versions = zip(self._versioned.items(), self._versions, strict=True)
+        return {*moved, *(name for (name, tensor), old in versions if _version(tensor) != old)}
+
     def note_step(self) -> None:
         """Tells autograd, and other trainers that read these tensors, that they were written."""
         torch._C._increment_version(self._written)
-        self._version_sum = sum(map(_version, self._versioned))
+        self._versions = list(map(_version, self._versioned.values()))

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import math
 import operator
+from numbers import Real
 from typing import Any
 
 import torch
@@ -43,6 +44,23 @@ def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
     beta1, beta2 = get("betas", (0, 0))
     values = group["lr"], group["weight_decay"], beta1, beta2, get("eps", 0), get("momentum", 0), get("dampening", 0)
     return tuple(map(float, values))
+
+
+def _plain(value: object) -> Any:
+    """A switch, a number or a list of numbers, and otherwise None."""
+    if isinstance(value, tuple | list):
+        items = list(map(_plain, value))
+        return None if None in items else items
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.numel() == 1 else None
+    return value if isinstance(value, int) else float(value) if isinstance(value, Real) else None
+
+
+def _like(old: object, value: Any) -> Any:
+    """Schedulers write into a rate that is a tensor, so it must stay that tensor."""
+    if isinstance(old, torch.Tensor):
+        return old.fill_(value)
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _check_numbers(index: int, numbers: tuple[float, ...]) -> None:
@@ -96,6 +114,8 @@ class OptimizerLink:
         # The runtime's tensors: by parameter name, and then by key in optimizer.state.
         self._state: dict[str, dict[str, torch.Tensor]] = {}
         self._step_counts: dict[str, torch.Tensor] = {}
+        # An edit in place would reach only the first replica.
+        self._replicated: list[torch.Tensor] = []
         self._unpublished: list[str] = []
         self._check_state()
 
@@ -143,9 +163,40 @@ class OptimizerLink:
             for name, index in runtime.artifact.tensors(role).items():
                 tensor = self._step_counts[name] if role == Role.STEP_COUNT else view(runtime, index)
                 self._state.setdefault(name, {})[key] = tensor
+                if len(runtime.artifact.replicas(index)) > 1:
+                    self._replicated.append(tensor)
 
     def state_changed(self) -> bool:
-        return self._optimizer.state is not self._watched_state or self._watch.changed()
+        return (
+            self._optimizer.state is not self._watched_state
+            or self._watch.changed()
+            or self._count_writes() != self._writes
+        )
+
+    def _count_writes(self) -> int:
+        return sum([tensor._version for tensor in self._replicated])
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        """All of the optimizer's state in the runtime."""
+        moments = [tensor for views in self._state.values() for key, tensor in views.items() if key != "step"]
+        return [*self._step_counts.values(), *moments]
+
+    def step_counts(self) -> list[float]:
+        """One for each compiled group that counts its steps."""
+        firsts = (names[0] for group in self._groups for names in group.parts.values())
+        return [self._step_counts[name].item() for name in firsts if name in self._step_counts]
+
+    def has_state(self) -> bool:
+        return len(self._unpublished) < len(self._state)
+
+    def publish_state(self) -> None:
+        """The reverse of `adopt_state`, for when the runtime's tensors have been overwritten."""
+        for name in self._state:
+            if name not in self._step_counts or self._step_counts[name].item():
+                self._publish(name)
+            else:
+                self._optimizer.state.pop(self._tensors.by_name[name], None)
+        self.adopt_state()
 
     def adopt_state(self) -> None:
         """Copies `optimizer.state` into the runtime, and leaves views of that memory in its place."""
@@ -184,6 +235,7 @@ class OptimizerLink:
     def _watch_state(self) -> None:
         self._watched_state = state = self._optimizer.state
         self._watch = EntryWatch([state, *state.values()])
+        self._writes = self._count_writes()
 
     def send_hyperparameters(self) -> None:
         """Also refuses changes to what was compiled in."""
@@ -214,6 +266,38 @@ class OptimizerLink:
                 for part in group.parts:
                     self._runtime.set_hyperparameter(part, which, new)
         group.numbers = numbers
+
+    def hyperparameters(self) -> list[tuple[float, ...]]:
+        """Each group's, as they were last sent."""
+        return [group.numbers for group in self._groups]
+
+    def save_groups(self) -> list[dict[str, Any]]:
+        """The switches and numbers of `param_groups` as JSON, a scheduler's own such as `initial_lr` included."""
+        return [
+            {key: plain for key, value in group.items() if key != "params" and (plain := _plain(value)) is not None}
+            for group in self._optimizer.param_groups
+        ]
+
+    def check_groups(self, saved: list[dict[str, Any]]) -> None:
+        if len(saved) != len(self._groups):
+            raise Error(f"its optimizer has {len(saved)} parameter groups, and this one {len(self._groups)}")
+        for index, (theirs, ours) in enumerate(zip(saved, self._optimizer.param_groups, strict=True)):
+            for switch in _SWITCHES:
+                if bool(theirs.get(switch)) != bool(ours.get(switch)):
+                    raise Error(f"{switch} of parameter group {index} is {theirs.get(switch)} in it, but not here")
+
+    def load_groups(self, saved: list[dict[str, Any]] | None) -> None:
+        """Once the runtime has loaded a checkpoint. One that Python did not save has only the runtime's numbers."""
+        for index, (group, settings) in enumerate(zip(self._groups, self._optimizer.param_groups, strict=True)):
+            values = {key: value for key, value in (saved[index] if saved else {}).items() if type(value) is not bool}
+            if group.parts:
+                part = next(iter(group.parts))
+                held = {name: self._runtime.hyperparameter(part, which) for which, name in enumerate(HYPERPARAMETERS)}
+                group.numbers = tuple(held.values())
+                held_by_key = {**held, "betas": (held["beta1"], held["beta2"])}
+                values |= {key: value for key, value in held_by_key.items() if key in settings}
+            for key, value in values.items():
+                settings[key] = _like(settings.get(key), value)
 
     def note_step(self) -> None:
         # Schedulers warn unless they see this.

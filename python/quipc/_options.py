@@ -2,36 +2,48 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch import nn
 
 from quipc._errors import CompileError
 
 Device = str | torch.device
 
 
-def refuse_unsupported(**options: object) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise CompileError(f"{name} is not supported by this version of quipc")
-
-
 def is_present(device: torch.device) -> bool:
     return device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
 
 
-def choose_device(devices: Sequence[Device] | None, *, may_be_absent: bool = False) -> torch.device:
+def _default_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    # A launcher may have hidden the other ranks' GPUs.
+    return f"cuda:{int(os.environ.get('LOCAL_RANK') or 0) % torch.cuda.device_count()}"
+
+
+def choose_devices(devices: Sequence[Device] | None, *, may_be_absent: bool = False) -> list[torch.device]:
     if devices is None:
-        devices = ["cuda:0" if torch.cuda.is_available() else "cpu"]
+        devices = [_default_device()]
     if not isinstance(devices, list | tuple) or not devices:
         raise CompileError(f'devices must be a list such as ["cuda:0"], not {devices!r}')
-    if len(devices) > 1:
-        raise CompileError("several devices are not supported by this version of quipc")
+    chosen = [_parse_device(device, may_be_absent) for device in devices]
+    if len({device.type for device in chosen}) > 1:
+        raise CompileError(f"devices must be all GPUs or all the CPU, not {list(map(str, chosen))}")
+    return chosen
+
+
+def choose_device(devices: Sequence[Device] | None) -> torch.device:
+    return choose_devices(devices)[0]
+
+
+def _parse_device(name: Device, may_be_absent: bool) -> torch.device:
     try:
-        device = torch.device(devices[0])
+        device = torch.device(name)
     except (RuntimeError, TypeError) as error:
-        raise CompileError(f'{devices[0]!r} is not a device such as "cuda:0" or "cpu"') from error
+        raise CompileError(f'{name!r} is not a device such as "cuda:0" or "cpu"') from error
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
@@ -46,9 +58,16 @@ def choose_device(devices: Sequence[Device] | None, *, may_be_absent: bool = Fal
 def choose_precision(precision: str | None, device: torch.device) -> str:
     if precision is None:
         return "bf16" if device.type == "cuda" else "fp32"
-    if precision == "fp16":
-        raise CompileError('precision="fp16" is not supported by this version of quipc: use "bf16"')
-    return check_choice("precision", precision, ("bf16", "fp32"))
+    return check_choice("precision", precision, ("bf16", "fp16", "fp32"))
+
+
+def check_buckets(buckets: object) -> list[int]:
+    """Returns them in ascending order."""
+    if buckets is None:
+        return []
+    if not isinstance(buckets, list | tuple | range) or not buckets:
+        raise CompileError(f"buckets must be a list of lengths such as [128, 512], not {buckets!r}")
+    return sorted({check_integer("each bucket", bucket, 1, 2**31 - 1) for bucket in buckets})
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> str:
@@ -63,14 +82,31 @@ def check_integer(name: str, value: object, least: int, most: int) -> int:
     return int(value)
 
 
-def target_flags(device: torch.device) -> list[str]:
-    if device.type == "cpu":
-        return ["--target=cpu"]
-    if not is_present(device):
-        return ["--target=cuda"]
-    major, minor = torch.cuda.get_device_capability(device)
-    # The artifact never leaves this card, so it needs no PTX for others.
-    return ["--target=cuda", f"--gpu-arch={major}{minor}", "--ptx=false"]
+def target_flags(devices: list[torch.device]) -> list[str]:
+    flags = [f"--target={devices[0].type}", f"--devices={len(devices)}"]
+    present = [device for device in devices if device.type == "cuda" and is_present(device)]
+    if capabilities := set(map(torch.cuda.get_device_capability, present)):
+        major, minor = min(capabilities)
+        # The artifact never leaves these cards, so it needs PTX only if they differ.
+        flags += [f"--gpu-arch={major}{minor}", *switch_flags(ptx=len(capabilities) > 1)]
+    return flags
+
+
+def placement_flags(placement: object, model: nn.Module, devices: int) -> list[str]:
+    if placement is None:
+        return []
+    if not isinstance(placement, Mapping):
+        raise CompileError(f'placement must be a dict such as {{"model.layers.8": 1}}, not {placement!r}')
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
+    flags = []
+    for path, device in placement.items():
+        if path not in paths:
+            # PEFT and other wrappers put their own names in front.
+            longer = next((known for known in paths if known.endswith(f".{path}")), None)
+            hint = f". Did you mean {longer!r}?" if longer else ""
+            raise CompileError(f"placement names {path!r}, which is not a module of the model{hint}")
+        flags.append(f"--placement={path}={check_integer(f'the placement of {path}', device, 0, devices - 1)}")
+    return flags
 
 
 def clipping_flags(limit: object) -> list[str]:

@@ -2,35 +2,33 @@
 
 from typing import Any, NoReturn
 
-import torch
-
-from quipc._archive import serialize_graph, temporary_archive
-from quipc._budget import measure_room
-from quipc._errors import Error, warn
-from quipc._native_tools import run_compiler
+from quipc._budget import Room
+from quipc._compiler import Compiler, Settings, add_graphs, read_tensors
+from quipc._errors import CompileError, Error
 from quipc._optimizer import OptimizerLink
 from quipc._options import is_present
 from quipc._plan import parse_plan
 from quipc._python_state import training_modes
-from quipc._trace import Objective, trace
+from quipc._ranks import Ranks
+from quipc._trace import Objective
 from quipc._trainer import Trainer
 
 
 class PlanOnlyTrainer(Trainer):
-    """Has a plan, and refuses all that needs values."""
+    """Has a plan, and refuses all that needs values. It does not talk to other ranks."""
 
-    def __init__(
-        self, objective: Objective, optimizer: OptimizerLink, device: torch.device, flags: list[str], budget: int | None
-    ) -> None:
-        self._meta_tensor = objective.tensors.first_on_meta
-        traced = trace(objective, training_modes(objective.tensors.model))
-        if budget is None and is_present(device):
-            budget = measure_room(objective.tensors, traced.read_tensors(), device).after_moving
-        with temporary_archive(objective, {"train": serialize_graph(traced)}, optimizer.description) as archive:
-            plan, warnings = run_compiler(archive, [*flags, "--emit=plan"], budget)
-        for message in dict.fromkeys(warnings):
-            warn(message)
-        self._plan = parse_plan(plan.decode())
+    def __init__(self, objective: Objective, optimizer: OptimizerLink, settings: Settings) -> None:
+        tensors, alone = objective.tensors, Ranks()
+        self._meta_tensor = tensors.first_on_meta
+        compiler = Compiler(objective, optimizer.description, settings, alone)
+        entries = add_graphs({}, objective, training_modes(tensors.model), objective.layout.declared_variants())
+        if all(settings.budgets):
+            compiler.set_budgets([0] * len(settings.devices))
+        elif all(map(is_present, settings.devices)):
+            compiler.set_budgets(Room(tensors, read_tensors(entries), settings.devices, alone).default_budgets())
+        elif any(settings.budgets):
+            raise CompileError("a GPU that is absent has no default budget: give one for each device, or for none")
+        self._plan = parse_plan(compiler.compile(entries, "--emit=plan").decode())
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise Error(
@@ -38,4 +36,5 @@ class PlanOnlyTrainer(Trainer):
             "Load the model's weights, and compile again"
         )
 
-    step = gradients = evaluate = verify = refresh = _refuse
+    step = gradients = evaluate = verify = profile = refresh = _refuse
+    save_checkpoint = load_checkpoint = _save_checkpoint = _load_checkpoint = _scales = _refuse

@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from quipc._errors import Error
 from quipc._python_state import AttributeSnapshot, TrainingModes, in_modes, without_recomputation
+from quipc._spread import Courier, devices_handled
 from quipc._tensors import map_tensors
 from quipc._trace import Objective
 
@@ -31,6 +34,8 @@ _CASTS = {"bfloat16", "half", "float"}
 _PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "__matmul__"}
 # Few enough to add only about 2% to a product's rounding error.
 _NUDGED_FRACTION = 1 / 256
+# Saved activations leave half of a GPU's free memory for temporaries, but no more than this.
+_MOST_RESERVED_BYTES = 16 * 2**30
 
 
 @dataclasses.dataclass
@@ -38,15 +43,23 @@ class Outcome:
     loss: float
     # On the host. A tensor with no path to the loss has none.
     gradients: dict[str, torch.Tensor]
+    metrics: dict[str, float]
+
+
+def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(math.isfinite(tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))) for tensor in tensors)
 
 
 class _SavedTensors:
     """Decides how autograd keeps each tensor that it saves."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, weights: list[torch.Tensor]) -> None:
+        # These stay where they are in any case.
+        self._weights = {weight.untyped_storage().data_ptr() for weight in weights}
         self._sources: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
-        self._limit = _offload_limit(device) if device.type == "cuda" else None
+        self._offloaded: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, torch.Tensor]]
+        self._offloaded = weakref.WeakKeyDictionary()
+        self._limits = {device: _offload_limit(device) for device in _gpus(weights)}
 
     def widen(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A copy that is made again in the backward pass rather than kept."""
@@ -55,20 +68,28 @@ class _SavedTensors:
         return wide
 
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        source = self._sources.get(tensor.untyped_storage())
+        storage, dtype, device = tensor.untyped_storage(), tensor.dtype, tensor.device
+        geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        source = self._sources.get(storage)
         if source is not None and tensor._version == 0:
-            dtype, geometry = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
             return lambda: source.to(dtype).as_strided(*geometry)
-        tensor, device = tensor.detach(), tensor.device
-        if self._limit is not None and torch.cuda.memory_allocated(self._device) > self._limit:
-            tensor = tensor.cpu()
-        return lambda: tensor.to(device)
+        kept = tensor.detach()
+        is_full = device in self._limits and torch.cuda.memory_allocated(device) > self._limits[device]
+        if is_full and storage.data_ptr() not in self._weights:
+            # Several operations may save one value.
+            copies, key = self._offloaded.setdefault(storage, {}), (geometry, dtype, tensor._version)
+            kept = copies[key] = copies[key] if key in copies else kept.cpu()
+        return lambda: kept.to(device)
+
+
+def _gpus(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
+    return {tensor.device for tensor in tensors if tensor.is_cuda}
 
 
 def _offload_limit(device: torch.device) -> int:
-    """Saved activations may take half of the free memory; the rest is for temporaries."""
     torch.cuda.empty_cache()
-    return torch.cuda.memory_allocated(device) + torch.cuda.mem_get_info(device)[0] // 2
+    free = torch.cuda.mem_get_info(device)[0]
+    return torch.cuda.memory_allocated(device) + free - min(free // 2, _MOST_RESERVED_BYTES)
 
 
 class _ReferenceMode(TorchFunctionMode):
@@ -80,8 +101,10 @@ class _ReferenceMode(TorchFunctionMode):
         wide: torch.dtype | None,
         saved: _SavedTensors,
         nudges: torch.Generator | None,
+        courier: Courier | None,
     ) -> None:
         super().__init__()
+        self._courier = courier
         self._nudges = nudges
         self._stand_ins = stand_ins
         self._wide = wide
@@ -91,6 +114,8 @@ class _ReferenceMode(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         args, kwargs = map_tensors(lambda tensor: self._stand_ins.get(id(tensor), tensor), ([*args], kwargs or {}))
+        if self._courier:
+            args, kwargs = self._courier.gather(func, args, kwargs)
         if func in _DROPOUT_ARGUMENTS:
             position, keyword = _DROPOUT_ARGUMENTS[func]
             if position < len(args):
@@ -138,7 +163,7 @@ def _is_narrower(dtype: torch.dtype, wide: torch.dtype) -> bool:
 
 
 @contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     settings = [backend.fp32_precision for backend in backends]
     try:
@@ -150,71 +175,92 @@ def _without_tf32() -> Iterator[None]:
             backend.fp32_precision = setting
 
 
+def _convert(tensor: torch.Tensor, wide: torch.dtype | None, *, copy: bool, device: Any = None) -> torch.Tensor:
+    dtype = wide if wide is not None and _is_narrower(tensor.dtype, wide) else tensor.dtype
+    return tensor.detach().to(device or tensor.device, dtype, copy=copy, memory_format=torch.contiguous_format)
+
+
 @dataclasses.dataclass
 class Reference:
     objective: Objective
-    modes: TrainingModes
-    inputs: list[torch.Tensor]
-    # The buffers that the forward pass writes.
+    # None is eval mode.
+    modes: TrainingModes | None
+    # The inputs of each batch whose loss is added.
+    parts: list[list[torch.Tensor]]
+    # Where the trainer reads each tensor, and the buffers among them that the forward pass writes.
+    homes: dict[str, torch.Tensor]
     written: set[str]
-    summed: bool
+    # For runs in fp16.
+    loss_scale: float = 1.0
+    # What is kept of a gradient.
+    select: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
 
     def run(self, wide: torch.dtype | None, sample: int = 0) -> Outcome:
-        """In the type `wide`, or for None as the user's own loop would: under autocast for bf16.
+        """In the type `wide`, or for None as the user's own loop would: under autocast, and for fp16 with a scale.
 
         Each `sample` but 0 gives another draw of that loop's rounding errors.
         """
-        nudges = torch.Generator().manual_seed(sample) if sample else None
-        tensors = self.objective.tensors
-        device, attributes = tensors.device, AttributeSnapshot(tensors.model)
+        while True:
+            scale = self.loss_scale if wide is None else 1.0
+            outcome = self._run_once(wide, torch.Generator().manual_seed(sample) if sample else None, scale)
+            if scale <= 1 or not math.isfinite(outcome.loss) or are_finite(outcome.gradients.values()):
+                return outcome
+            self.loss_scale /= 2
+
+    def _run_once(self, wide: torch.dtype | None, nudges: torch.Generator | None, scale: float) -> Outcome:
+        model = self.objective.tensors.model
+        attributes = AttributeSnapshot(model)
         try:
             with (
                 torch.inference_mode(False),
                 torch.enable_grad(),
-                torch.random.fork_rng([device] if device.type == "cuda" else []),
-                in_modes(tensors.model, self.modes),
+                torch.random.fork_rng(list(_gpus(self.homes.values()))),
+                in_modes(model, self.modes),
                 without_recomputation(),
-                _without_tf32(),
+                devices_handled(),
+                without_tf32(),
             ):
-                return self._differentiate(wide, device, nudges)
+                return self._differentiate(wide, nudges, scale)
         except Exception as error:
             raise Error(f"eager PyTorch could not compute the reference: {type(error).__name__}: {error}") from error
         finally:
             attributes.restore()
             torch.cuda.empty_cache()
 
-    def _differentiate(self, wide: torch.dtype | None, device: torch.device, nudges: torch.Generator | None) -> Outcome:
-        tensors, layout = self.objective.tensors, self.objective.layout
-        outcome = Outcome(0.0, {})
+    def _stand_ins(self, wide: torch.dtype | None) -> dict[str, torch.Tensor]:
+        """For the tensors that a run would change, and those outside the model that may lie elsewhere."""
+        tensors = self.objective.tensors
+        stand_ins = {name: self.homes.get(name, tensors.by_name[name]) for name in tensors.captured}
+        stand_ins |= {name: _convert(self.homes[name], wide, copy=True) for name in self.written}
+        for name in tensors.trainable:
+            stand_ins[name] = nn.Parameter(_convert(tensors.by_name[name], wide, copy=False))
+        return stand_ins
 
-        def convert(tensor: torch.Tensor, copy: bool) -> torch.Tensor:
-            dtype = wide if wide is not None and _is_narrower(tensor.dtype, wide) else tensor.dtype
-            return tensor.detach().to(device, dtype, copy=copy)
+    def _differentiate(self, wide: torch.dtype | None, nudges: torch.Generator | None, scale: float) -> Outcome:
+        tensors, stand_ins, outcome = self.objective.tensors, self._stand_ins(wide), Outcome(0.0, {}, {})
 
         def collect(name: str, leaf: torch.Tensor) -> None:
             assert leaf.grad is not None
-            gradient, leaf.grad = leaf.grad.to_dense().cpu(), None
+            gradient, leaf.grad = self.select(leaf.grad.to_dense()).cpu(), None
+            if scale != 1:
+                gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
             outcome.gradients[name] = outcome.gradients[name] + gradient if name in outcome.gradients else gradient
 
-        stand_ins = {name: tensors.by_name[name].to(device) for name in tensors.captured}
-        stand_ins |= {name: convert(tensors.by_name[name], copy=True) for name in self.written}
         for name in tensors.trainable:
-            stand_ins[name] = leaf = convert(tensors.by_name[name], copy=False).requires_grad_()
-            leaf.register_post_accumulate_grad_hook(functools.partial(collect, name))
-
-        saved = _SavedTensors(device)
-        mode = _ReferenceMode(
-            {id(tensors.by_name[name]): tensor for name, tensor in stand_ins.items()}, wide, saved, nudges
-        )
-        parts = layout.micro_batches if self.summed else 1
-        for part in range(parts):
-            inputs = [tensor.chunk(parts)[part] if parts > 1 else tensor for tensor in self.inputs]
-            batch = layout.build([convert(tensor, copy=True).contiguous() for tensor in inputs])
+            stand_ins[name].register_post_accumulate_grad_hook(functools.partial(collect, name))
+        weights = [*self.homes.values(), *stand_ins.values()]
+        saved, courier = _SavedTensors(weights), Courier() if len({w.device for w in weights}) > 1 else None
+        replacements = {id(tensors.by_name[name]): tensor for name, tensor in stand_ins.items()}
+        mode = _ReferenceMode(replacements, wide, saved, nudges, courier)
+        for part in self.parts:
+            inputs = [_convert(tensor, wide, copy=True, device=tensors.device) for tensor in part]
             hooks = torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda load: load())
             with tensors.replaced_by(stand_ins), self.objective.autocast(), hooks, mode:
-                loss = self.objective.loss_fn(tensors.model, batch)
+                loss, metrics = self.objective.compute(tensors.model, inputs)
             if loss.requires_grad:
-                with torch.autocast(device.type, enabled=False):
-                    torch.autograd.backward(loss, inputs=[stand_ins[name] for name in tensors.trainable])
+                with torch.autocast(tensors.device.type, enabled=False):
+                    scaled = loss.float() * scale if scale != 1 else loss
+                    torch.autograd.backward(scaled, inputs=[stand_ins[name] for name in tensors.trainable])
             outcome.loss += loss.item()
+            outcome.metrics = {name: outcome.metrics.get(name, 0.0) + value.item() for name, value in metrics.items()}
         return outcome

@@ -1,6 +1,10 @@
-"""What `Trainer.verify` found."""
+"""What `Trainer.verify` and `Trainer.profile` found."""
 
 import dataclasses
+from collections.abc import Iterable
+
+_ROWS_SHOWN = 30
+_COLUMNS = "{:>10} {:>6} {:>6} {:>16} {:>8} {:>6}  {:<44} {}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,3 +42,64 @@ class VerificationReport:
             closest = max(comparisons, key=lambda comparison: comparison.error / comparison.tolerance)
             text = f"{subject} match eager PyTorch. The closest to its limit is {closest}."
         return text + (" Dropout was off on both sides." if self.dropout_disabled else "")
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelTime:
+    """One command of a step, timed alone."""
+
+    device: int
+    kind: str
+    name: str
+    module: str
+    milliseconds: float
+    gigabytes_per_second: float
+    teraflops: float
+    # Of the device's measured speed of copying or of multiplying, whichever it is closer to.
+    share_of_limit: float | None
+
+
+def _total_time(kernels: Iterable[KernelTime]) -> float:
+    return sum(kernel.milliseconds for kernel in kernels)
+
+
+def _format_row(module: str, kernels: list[KernelTime], whole: float) -> str:
+    time, first = _total_time(kernels), kernels[0]
+
+    def mean(field: str) -> float:
+        return float(sum((getattr(kernel, field) or 0) * kernel.milliseconds for kernel in kernels)) / time
+
+    speed = f"{mean('teraflops'):,.2f} TFLOP/s" if first.teraflops else f"{mean('gigabytes_per_second'):,.1f} GB/s"
+    limit = "" if first.share_of_limit is None else f"{mean('share_of_limit'):.0%}"
+    return _COLUMNS.format(
+        f"{time:.3f}",
+        f"{time / whole:.1%}",
+        len(kernels),
+        speed,
+        limit,
+        first.device,
+        f"{first.kind} {first.name}",
+        module,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """Each command of a step. Printing it gives the slowest, with like commands of all layers in one row."""
+
+    kernels: tuple[KernelTime, ...]
+
+    def __str__(self) -> str:
+        groups: dict[tuple[int, str, str, str], list[KernelTime]] = {}
+        for kernel in self.kernels:
+            module = ".".join("*" if part.isdigit() else part for part in kernel.module.split("."))
+            groups.setdefault((kernel.device, kernel.kind, kernel.name, module), []).append(kernel)
+        whole, rows = _total_time(self.kernels), sorted(groups.items(), key=lambda item: -_total_time(item[1]))
+        lines = [
+            f"{len(self.kernels)} kernels take {whole:.3f} ms one after another",
+            _COLUMNS.format("ms", "share", "calls", "speed", "of limit", "device", "kernel", "module"),
+            *(_format_row(module, kernels, whole) for (*_, module), kernels in rows[:_ROWS_SHOWN]),
+        ]
+        if others := [kernel for _, kernels in rows[_ROWS_SHOWN:] for kernel in kernels]:
+            lines.append(f"{_total_time(others):>10.3f} in {len(others)} other kernels")
+        return "\n".join(line.rstrip() for line in lines)

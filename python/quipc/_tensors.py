@@ -83,6 +83,11 @@ class ModelTensors:
             return torch.device("cpu")
         return next((tensor.device for tensor in self.by_name.values()), torch.device("cpu"))
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether the model lies on several devices."""
+        return len({self.by_name[name].device for name, _, _ in self.slots}) > 1
+
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._names.get(id(tensor))
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import gc
+import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from quipc._batch import BatchLayout
+from quipc._batch import BatchLayout, Extent
 from quipc._errors import CompileError, warn
 from quipc._guard import TraceGuard, locate, refuse_backward_hooks
 from quipc._python_state import (
@@ -23,10 +25,14 @@ from quipc._python_state import (
     in_modes,
     without_recomputation,
 )
+from quipc._spread import devices_handled
 from quipc._tensors import ModelTensors, address
 
 MODULE_PREFIX = "model."
-NARROW_DTYPES = (torch.bfloat16, torch.float16)
+NARROW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+Metrics = dict[str, torch.Tensor]
+LossFunction = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, Mapping[str, torch.Tensor]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +40,21 @@ class Objective:
     """The user's loss, with all that shapes its graphs."""
 
     tensors: ModelTensors
-    loss_fn: Callable[[Any, Any], torch.Tensor]
+    loss_fn: LossFunction
     layout: BatchLayout
     precision: str
 
     def autocast(self) -> torch.autocast:
+        dtype = NARROW_DTYPES.get(self.precision)
         return torch.autocast(
-            self.tensors.device.type, torch.bfloat16, enabled=self.precision == "bf16", cache_enabled=False
+            self.tensors.device.type, dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False
         )
+
+    def compute(self, model: nn.Module, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Metrics]:
+        result: Any = self.loss_fn(model, self.layout.build(inputs))
+        has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+        loss, metrics = result if has_metrics else (result, {})
+        return _as_scalar(loss), {name: _as_metric(name, value) for name, value in metrics.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +62,17 @@ class Trace:
     program: ExportedProgram
     # From the names in the graph's signature to those of ModelTensors.
     names: dict[str, str]
+    # The names of the outputs after the loss.
+    metrics: tuple[str, ...]
 
-    def has_narrow_values(self) -> bool:
-        return any(
-            getattr(node.meta.get("val"), "dtype", None) in NARROW_DTYPES
+    def narrow_dtypes(self) -> frozenset[torch.dtype]:
+        dtypes = {
+            getattr(node.meta.get("val"), "dtype", None)
             for module in self.program.graph_module.modules()
             if isinstance(module, torch.fx.GraphModule)
             for node in module.graph.nodes
-        )
+        }
+        return frozenset(dtype for dtype in NARROW_DTYPES.values() if dtype in dtypes)
 
     def read_tensors(self) -> set[str]:
         """The names of the model's tensors that the loss uses."""
@@ -66,18 +82,20 @@ class Trace:
 
 
 class _Loss(nn.Module):
-    def __init__(self, model: nn.Module, compute: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, model: nn.Module, compute: Callable[..., Any]) -> None:
         super().__init__()
         self.model = model
         self.compute = compute
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, *inputs: torch.Tensor) -> Any:
         return self.compute(self.model, inputs)
 
 
 def _as_scalar(loss: object) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor):
-        raise CompileError(f"loss_fn must return a scalar tensor, but it returned {type(loss).__name__}")
+        raise CompileError(
+            f"loss_fn must return a scalar tensor, or one and a dict of metrics, but it returned {type(loss).__name__}"
+        )
     if loss.numel() != 1 or not loss.is_floating_point():
         raise CompileError(
             f"loss_fn must return a floating-point scalar, but it returned a {loss.dtype} tensor "
@@ -86,17 +104,66 @@ def _as_scalar(loss: object) -> torch.Tensor:
     return loss.reshape(()) if loss.dim() else loss
 
 
-def _export(objective: Objective, unreadable: list[Attribute]) -> tuple[ExportedProgram, TraceGuard, list[Attribute]]:
+def _as_metric(name: object, value: object) -> torch.Tensor:
+    if not isinstance(name, str) or not name.isprintable() or not name:
+        raise CompileError(f"a metric's name must be printable text, not {name!r}")
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        found = f"has the shape {list(value.shape)}" if isinstance(value, torch.Tensor) else f"is {value!r}"
+        raise CompileError(f"the metric {name} must be a scalar tensor, but it {found}")
+    return value.detach().reshape(()).double()
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Exporting makes so many lasting objects that the collector would take a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@dataclasses.dataclass
+class _Outputs:
+    """Makes a graph's outputs: the loss, and then the metrics."""
+
+    objective: Objective
+    # None until the loss has named its metrics.
+    metrics: tuple[str, ...] | None
+    # Nobody reads an evaluation's metrics, so they may differ from training's.
+    is_evaluation: bool
+
+    def compute(self, model: nn.Module, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        first, *others = (self._of_micro_batch(model, part) for part in self.objective.layout.split(inputs))
+        for outputs in others:
+            first = [total.double() + output for total, output in zip(first, outputs, strict=True)]
+        return first
+
+    def _of_micro_batch(self, model: nn.Module, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        loss, metrics = self.objective.compute(model, inputs)
+        if self.metrics is None:
+            self.metrics = tuple(metrics)
+        if metrics.keys() != set(self.metrics) and not self.is_evaluation:
+            raise CompileError(f"loss_fn returned the metrics {list(metrics)}, but earlier {list(self.metrics)}")
+        return [loss, *(metrics[name] if name in metrics else loss.new_full((), math.nan) for name in self.metrics)]
+
+
+def _export(
+    outputs: _Outputs, extent: Extent, unreadable: list[Attribute]
+) -> tuple[ExportedProgram, TraceGuard, list[Attribute]]:
     """Also returns the module attributes that the loss assigns."""
+    objective = outputs.objective
     model = objective.tensors.model
     guard, attributes = TraceGuard(objective.tensors), AttributeSnapshot(model)
     assigned: list[Attribute] = []
 
-    def compute(traced_model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    def compute(traced_model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | tuple[torch.Tensor, ...]:
         generators = GeneratorSnapshot()
         try:
             with guard.watching(unreadable):
-                loss = _as_scalar(objective.loss_fn(traced_model, objective.layout.build(inputs)))
+                loss, *metrics = outputs.compute(traced_model, inputs)
             guard.check_no_custom_backward(loss)
         finally:
             assigned[:], edited = attributes.restore()
@@ -111,9 +178,9 @@ def _export(objective: Objective, unreadable: list[Attribute]) -> tuple[Exported
                 f"the loss draws from {drawn[0]}, so every compiled step would repeat one draw. "
                 "Draw outside loss_fn, and pass the result as a tensor of the batch"
             )
-        return loss
+        return (loss, *metrics) if metrics else loss
 
-    inputs = objective.layout.blank_micro_batch(objective.tensors.device)
+    inputs = objective.layout.blanks(extent, objective.tensors.device)
     try:
         with torch.inference_mode(False), torch.enable_grad(), objective.autocast(), without_recomputation():
             program = torch.export.export(_Loss(model, compute), inputs, strict=False)
@@ -127,12 +194,16 @@ def _export(objective: Objective, unreadable: list[Attribute]) -> tuple[Exported
         attributes.restore()  # export itself replaces container attributes with copies
     if guard.refusal:
         raise guard.refusal
+    program.example_inputs = None  # as large as a micro-batch, and of no use to anyone
     return program, guard, assigned
 
 
-def _off_meta(tensors: ModelTensors) -> contextlib.AbstractContextManager[None]:
-    """The meta device has no autocast, and models branch on it, so its tensors pose as the CPU's."""
-    if not tensors.first_on_meta:
+def _on_one_device(tensors: ModelTensors) -> contextlib.AbstractContextManager[None]:
+    """The tensors of a model on several devices pose as the first one's.
+
+    Those of the meta device pose as the CPU's, as it has no autocast and models branch on it.
+    """
+    if not tensors.first_on_meta and not tensors.is_spread:
         return contextlib.nullcontext()
     stand_ins = {}
     with torch.inference_mode(False), FakeTensorMode():
@@ -167,20 +238,25 @@ def _name_placeholders(program: ExportedProgram, guard: TraceGuard, tensors: Mod
     return names
 
 
-def trace(objective: Objective, modes: TrainingModes | None) -> Trace:
-    """Exports with the modules in the given modes, or for None in eval mode. Changes no state."""
-    tensors = objective.tensors
+def trace(
+    objective: Objective, modes: TrainingModes | None, extent: Extent, metrics: tuple[str, ...] | None = None
+) -> Trace:
+    """Exports with the modules in the given modes, or for None in eval mode. Changes no state.
+
+    `metrics` are those of the graphs that this one will be compiled with.
+    """
+    tensors, outputs = objective.tensors, _Outputs(objective, metrics, is_evaluation=modes is None)
     tensors.check_usable()
     if modes is not None:
         refuse_backward_hooks(tensors)
-    with in_modes(tensors.model, modes), _off_meta(tensors):
-        program, guard, assigned = _export(objective, [])
+    with in_modes(tensors.model, modes), _on_one_device(tensors), devices_handled():
+        program, guard, assigned = _export(outputs, extent, [])
         if assigned:
             # An attribute that is always written before it is read only carries a value within one call.
-            _export(objective, assigned)
+            _export(outputs, extent, assigned)
             paths = ", ".join(attribute.path for attribute in assigned)
             warn(f"the loss assigns module attributes that compiled steps will not update: {paths}")
     names = _name_placeholders(program, guard, tensors)
     tensors.check_usable()
     tensors.check_no_shared_memory()
-    return Trace(program, names)
+    return Trace(program, names, outputs.metrics or ())

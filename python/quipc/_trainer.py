@@ -1,76 +1,68 @@
-"""Drives a compiled step."""
+"""A compiled training step."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 
-from quipc._archive import Graph, serialize_graph, temporary_archive
-from quipc._budget import measure_room
-from quipc._errors import Error, VerificationError, warn
-from quipc._memory import ModelMemory, parked_on_disk, view
-from quipc._native_tools import run_compiler
+from quipc import _checkpoint
+from quipc._archive import Entries
+from quipc._batch import Extent, Variant
+from quipc._binding import Binding, editing_state
+from quipc._budget import Room
+from quipc._compiler import Compiler, Settings, add_graphs, read_tensors
+from quipc._errors import CompileError, Error, InputError, VerificationError
+from quipc._memory import destinations, parked_on_disk
 from quipc._optimizer import OptimizerLink
+from quipc._padding import Padding
 from quipc._plan import Plan, parse_plan
-from quipc._python_state import training_modes
-from quipc._reference import Reference
-from quipc._report import VerificationReport
-from quipc._runtime import Artifact, Role, StepResult
-from quipc._trace import Objective, trace
+from quipc._profile import build_profile
+from quipc._python_state import TrainingModes, training_modes
+from quipc._ranks import Ranks, digest
+from quipc._reference import Reference, are_finite
+from quipc._report import Profile, VerificationReport
+from quipc._runtime import Artifact, Input, Role, StepResult
+from quipc._trace import Objective
 from quipc._verify import compare
 
 _VERIFICATION_FLAG = "--verification-program"
 
 
-@contextlib.contextmanager
-def _editing_state() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+class _Call(NamedTuple):
+    """A batch that is ready to run."""
+
+    variant: Variant
+    # As the user gave them, and padded to the variant's length.
+    given: list[torch.Tensor]
+    padded: list[torch.Tensor]
 
 
 class Trainer:
-    """A compiled training step, bound to its model and optimizer. `quipc.compile` makes one."""
+    """A compiled training step, bound to its model and optimizer. `quipc.compile` makes one.
 
-    def __init__(
-        self,
-        objective: Objective,
-        optimizer: OptimizerLink,
-        device: torch.device,
-        flags: list[str],
-        budget: int | None,
-        seed: int,
-        *,
-        summed: bool,
-    ) -> None:
-        self._objective = objective
-        self._model = objective.tensors.model
-        self._optimizer = optimizer
-        self._device = device
-        self._is_cuda = device.type == "cuda"
-        self._flags = flags
-        self._summed = summed
-        self._warnings: set[str] = set()
-        self._modes = training_modes(self._model)
-        self._training = self._model.training
-        traced = trace(objective, self._modes)
-        self._has_narrow_values = traced.has_narrow_values()
-        self._graphs = {"train": serialize_graph(traced)}
-        read = traced.read_tensors()
-        del traced  # it holds the old storage of every parameter
-        room = measure_room(objective.tensors, read, device)
-        # Fixed here: later the trainer itself holds the memory.
-        self._budget = budget or room.after_moving
-        artifact = self._compile(self._graphs, flags)
-        # On the host, pages that were allocated but not yet written take no room.
-        is_tight = self._is_cuda and parse_plan(artifact.plan).devices[0].total_bytes > room.now
-        with _editing_state(), parked_on_disk(objective.tensors, device) if is_tight else contextlib.nullcontext():
-            self._memory = ModelMemory(artifact, objective.tensors, device)
-            self._runtime = self._memory.runtime
-            optimizer.attach(self._runtime)
-            for index in artifact.tensors(Role.RANDOM_STATE).values():
-                view(self._runtime, index)[0] = seed - 2**64 if seed >= 2**63 else seed
-        self._take_up(artifact)
+    With several ranks, all of them call each method but `refresh`, in the same order.
+    """
+
+    def __init__(self, objective: Objective, optimizer: OptimizerLink, settings: Settings, ranks: Ranks) -> None:
+        tensors, devices = objective.tensors, settings.devices
+        self._objective, self._layout, self._model = objective, objective.layout, tensors.model
+        self._optimizer, self._devices, self._ranks = optimizer, devices, ranks
+        self._modes, self._training = training_modes(self._model), self._model.training
+        self._compiler = Compiler(objective, optimizer.description, settings, ranks)
+        self._flags: tuple[str, ...] = ()
+        # The kinds of graph, "train" or "eval", whose loss is known to ignore padding.
+        self._ignores_padding: set[str] = set()
+        entries = add_graphs({}, objective, self._modes, self._layout.declared_variants())
+        room = Room(tensors, read_tensors(entries), devices, ranks)
+        self._compiler.set_budgets(room.default_budgets())
+        artifact = Artifact(self._compiler.compile(entries))
+        self._take_up(entries, artifact)
+        with editing_state(), parked_on_disk(room.in_the_way(self._plan, destinations(artifact, devices))):
+            self._binding = Binding(artifact, tensors, optimizer, devices, ranks)
+            self._binding.set_seed(ranks.gather("compile", settings.seed)[0])
+        self._runtime = self._binding.runtime
+        self.refresh()
+        self._agree("compile")
         torch.cuda.empty_cache()  # the weights' old memory
 
     @property
@@ -78,120 +70,222 @@ class Trainer:
         """What the step trains, and the memory and kernels that it takes."""
         return self._plan
 
+    @property
+    def loss_scale(self) -> float:
+        """What the next step multiplies its loss by: 1 unless the precision is fp16. Waits for the queued steps."""
+        scales = self._scales()
+        return float(scales[0]) if scales else 1.0
+
     def step(self, batch: Any) -> StepResult:
         """Queues forward, backward and update. The batch's memory may be reused at once."""
-        tensors = self._objective.layout.flatten(batch)
-        self._follow_training_mode()
-        self._optimizer.send_hyperparameters()
-        result = self._run(b"step", tensors)
-        self._memory.note_step()
-        self._optimizer.note_step()
+        with self._ranks.sharing_errors():
+            self._optimizer.send_hyperparameters()
+            call = self._prepare("step", batch)
+        try:
+            result = self._run("step", call)
+        except KeyboardInterrupt:
+            self._binding.note_step()  # it may have come just after the launch
+            raise
+        self._binding.note_step()
         return result
 
     def gradients(self, batch: Any) -> dict[str, torch.Tensor]:
-        """The unclipped gradient of each trainable parameter, by name. Changes no state."""
-        tensors = self._objective.layout.flatten(batch)
-        self._follow_training_mode()
-        _, gradients = self._differentiate(b"gradients", tensors)
+        """The unscaled and unclipped gradient of each trainable parameter, by name. Changes no state."""
+        with self._ranks.sharing_errors():
+            call = self._prepare("gradients", batch)
+        _, gradients, _ = self._differentiate("gradients", call)
         return {name: gradient.clone() for name, gradient in gradients.items()}
 
     def evaluate(self, batch: Any) -> float:
         """The loss in eval mode. Changes no state. The first call compiles."""
-        tensors = self._objective.layout.flatten(batch)
-        if "eval" not in self._graphs:
-            self.refresh()
-            graph = serialize_graph(trace(self._objective, None))
-            self._recompile({**self._graphs, "eval": graph}, self._flags)
-        return self._run(b"evaluate", tensors).loss
+        with self._ranks.sharing_errors():
+            call = self._prepare("evaluate", batch, kind="eval")
+        return self._run("evaluate", call).loss
 
     def verify(self, batch: Any) -> VerificationReport:
         """Compares the loss and every gradient with eager PyTorch's. Changes no state.
 
         Raises VerificationError, which names the first tensor that differs.
         """
-        tensors = self._objective.layout.flatten(batch)
-        self._follow_training_mode()
-        dropout = self._plan.dropout
-        if dropout and _VERIFICATION_FLAG not in self._flags:
-            self.refresh()
-            self._recompile(self._graphs, [*self._flags, _VERIFICATION_FLAG])
-        loss, gradients = self._differentiate(b"gradients_without_dropout" if dropout else b"gradients", tensors)
-        written = self._runtime.artifact.tensors(Role.BUFFER)
-        reference = Reference(self._objective, self._modes, tensors, written=set(written), summed=self._summed)
-        report = VerificationReport(*compare(loss, gradients, reference, self._has_narrow_values), dropout)
-        if not all(comparison.passed for comparison in (report.loss, *report.gradients.values())):
-            raise VerificationError(str(report))
+        with self._ranks.sharing_errors():
+            call = self._prepare("verify", batch)
+            dropout = self._plan.dropout
+            if dropout and _VERIFICATION_FLAG not in self._flags:
+                self._recompile(self._entries, _VERIFICATION_FLAG)
+            loss, gradients, scale = self._differentiate("gradients_without_dropout" if dropout else "gradients", call)
+            reference = self._reference(self._modes, self._reference_batches(call), scale)
+            narrow = self._entries["train"].graph.narrow_dtypes
+            report = VerificationReport(*compare(loss, gradients, reference, narrow), dropout)
+            if not all(comparison.passed for comparison in (report.loss, *report.gradients.values())):
+                raise VerificationError(str(report))
+            self._ranks.gather("verify")
         return report
 
+    def profile(self, batch: Any) -> Profile:
+        """Times each command of a step alone. Changes no state."""
+        with self._ranks.sharing_errors():
+            call = self._prepare("profile", batch)
+        inputs, _alive = self._inputs(call)
+        timings = self._runtime.profile(call.variant.of("step"), inputs, self._binding.streams())
+        return build_profile(timings, self._devices)
+
     def refresh(self) -> None:
-        """Reads the model and the optimizer's state again. Only edits through `.data` need this."""
-        self._objective.tensors.follow_replacements()
-        with _editing_state():
-            self._optimizer.adopt_state()
-            self._memory.adopt()
-        self._runtime.refresh(self._stream())
+        """Reads the model and the optimizer's state again. Only edits through `.data`, and an abort, need this."""
+        self._binding.note_unseen_edits()
+        self._binding.refresh()
 
-    def _stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._device.index) if self._is_cuda else 0
+    def save_checkpoint(self, folder: _checkpoint.Folder) -> None:
+        """Writes all that training has changed. However it ends, the folder holds its earlier checkpoint or this."""
+        self._save_checkpoint(folder, {})
 
-    def _run(self, program: bytes, tensors: list[torch.Tensor]) -> StepResult:
-        if self._memory.changed() or self._optimizer.state_changed():
-            self.refresh()
-        inputs = []
-        for position in self._input_positions:
-            tensor = tensors[position]
-            on_device = not tensor.is_cpu
-            if on_device and tensor.device != self._device:
-                tensor, on_device = tensor.to(self._device), self._is_cuda
-            tensors[position] = tensor = tensor.contiguous()  # the list keeps a copy alive
-            inputs.append((tensor.data_ptr(), tensor.nbytes, on_device))
-        return self._runtime.run(program, inputs, self._stream())
+    def load_checkpoint(self, folder: _checkpoint.Folder) -> None:
+        """Restores the weights, the optimizer's state and `param_groups`, the loss scale and the random counter."""
+        self._load_checkpoint(folder)
 
-    def _differentiate(self, program: bytes, tensors: list[torch.Tensor]) -> tuple[float, dict[str, torch.Tensor]]:
-        """The gradients are views, which the next run overwrites."""
-        loss = self._run(program, tensors).loss
-        indices = self._runtime.artifact.tensors(Role.GRADIENT)
-        names = self._objective.tensors.parameters
-        return loss, {name: view(self._runtime, indices[name]) for name in names if name in indices}
+    def _save_checkpoint(self, folder: _checkpoint.Folder, extra: dict[str, Any]) -> None:
+        with self._ranks.sharing_errors():
+            self._optimizer.send_hyperparameters()
+            self._agree("save_checkpoint")
+            self._follow_training_mode()
+            _checkpoint.save(folder, extra, self._binding, self._optimizer, self._ranks)
+
+    def _load_checkpoint(self, folder: _checkpoint.Folder) -> dict[str, Any]:
+        with self._ranks.sharing_errors():
+            self._agree("load_checkpoint")
+            self._follow_training_mode()
+            return _checkpoint.load(folder, self._binding, self._optimizer, self._ranks)
+
+    def _agree(self, activity: str, extent: Extent = Extent(0, 0)) -> list[Extent]:  # noqa: B008
+        """Takes up edits, and makes sure that all ranks do the same to the same weights. Returns their extents."""
+        self._binding.follow_edits()
+        if self._ranks.count == 1:
+            return [extent]
+        mine = (
+            extent,
+            digest(self._optimizer.hyperparameters()),
+            self._model.training or self._training,
+            *self._binding.unshared_edits(),
+        )
+        extents, hyperparameters, modes, names, optimizers = zip(*self._ranks.gather(activity, mine), strict=True)
+        if len(set(hyperparameters)) > 1:
+            raise Error("the ranks' param_groups hold different numbers: step the scheduler on every rank")
+        if len(set(modes)) > 1:
+            raise Error("only some ranks have called model.train()")
+        if any(names) or any(optimizers):
+            self._binding.take_first_ranks(set().union(*names), optimizer=any(optimizers))
+        return [Extent(*theirs) for theirs in extents]
+
+    def _prepare(self, activity: str, batch: Any, kind: str = "train") -> _Call:
+        tensors, extent = self._layout.flatten(batch)
+        extents = self._agree(activity, extent)
+        if kind == "train":
+            self._follow_training_mode()
+        rows, lengths = zip(*extents, strict=True)
+        if len(set(rows)) > 1:
+            raise InputError(f"the ranks' batches have {list(rows)} rows, but all must have the same number")
+        bucket = self._layout.bucket_for(max(lengths))
+        variant = self._layout.variant(Extent(extent.rows, bucket))
+        if variant.of(kind) not in self._entries:
+            self._add_variant(variant, kind, extent)
+        if min(lengths) == bucket:
+            return _Call(variant, tensors, tensors)
+        padding = Padding(self._layout, self._entries[variant.of(kind)].graph.fills)
+        call = _Call(variant, tensors, padding.pad(tensors, bucket))
+        if kind not in self._ignores_padding:
+            self._check_padding(padding, call, kind)
+        return call
+
+    def _check_padding(self, padding: Padding, call: _Call, kind: str) -> None:
+        # An index out of range is an error here, where in eager PyTorch it would end the use of the GPU.
+        self._run("gradients" if kind == "train" else "evaluate", call).loss  # noqa: B018
+        reference = self._reference(self._modes if kind == "train" else None, [], 1.0)
+        if any(self._ranks.gather("padding", padding.check(reference, call.given, call.variant.extent.length))):
+            self._ignores_padding.add(kind)
+
+    def _inputs(self, call: _Call) -> tuple[list[Input], list[torch.Tensor]]:
+        """Also returns the tensors that must stay alive until the runtime has taken them."""
+        names = self._runtime.artifact.tensors(Role.INPUT, call.variant.name)
+        tensors = [call.padded[self._layout.positions[name]] for name in names]
+        return self._binding.describe_inputs(tensors), tensors
+
+    def _run(self, program: str, call: _Call) -> StepResult:
+        inputs, _alive = self._inputs(call)
+        return self._runtime.run(call.variant.of(program), inputs, self._binding.streams())
+
+    def _scales(self) -> list[torch.Tensor]:
+        self._runtime.wait()
+        return [state[0] for state in self._binding.replicas(Role.LOSS_SCALE)]
+
+    def _set_loss_scale(self, value: float) -> None:
+        with editing_state():
+            for scale in self._scales():
+                scale.fill_(value)
+
+    def _differentiate(self, program: str, call: _Call) -> tuple[float, dict[str, torch.Tensor], float]:
+        """Returns the loss, gradients that the next run overwrites, and the largest scale at which they are finite."""
+        views = self._binding.views(Role.GRADIENT)
+        gradients = {name: views[name] for name in self._objective.tensors.parameters if name in views}
+        original = scale = self.loss_scale
+        try:
+            while True:
+                loss = self._run(program, call).loss
+                if scale <= 1 or not math.isfinite(loss) or are_finite(gradients.values()):
+                    return loss, gradients, scale
+                scale /= 2
+                self._set_loss_scale(scale)
+        finally:
+            if scale != original:
+                self._set_loss_scale(original)
+
+    def _reference(self, modes: TrainingModes | None, parts: list[list[torch.Tensor]], scale: float) -> Reference:
+        written = set(self._runtime.artifact.tensors(Role.BUFFER))
+        return Reference(self._objective, modes, parts, self._binding.homes, written, scale)
+
+    def _reference_batches(self, call: _Call) -> list[list[torch.Tensor]]:
+        """The batches whose losses add up to the step's."""
+        self._ranks.gather("verify")
+        by_input = [
+            self._ranks.gather_tensor(tensor) for tensor in (call.padded if self._ranks.count > 1 else call.given)
+        ]
+        if self._layout.summed:
+            return [part for batch in zip(*by_input, strict=True) for part in self._layout.split(batch)]
+        return [self._layout.join(by_input)]
 
     def _follow_training_mode(self) -> None:
         if self._model.training == self._training:
             return
         if self._model.training:
             # Pretrained models load in eval mode, and loops call train() only after compiling.
-            self.refresh()
-            modes = training_modes(self._model)
-            traced = trace(self._objective, modes)
-            self._recompile({**self._graphs, "train": serialize_graph(traced)}, self._flags)
+            modes, old = training_modes(self._model), self._entries
+            entries = add_graphs({}, self._objective, modes, self._layout.declared_variants())
+            if entries["train"].graph.metrics == old["train"].graph.metrics:
+                entries |= {name: entry for name, entry in old.items() if name.startswith("eval")}
+            self._recompile(entries)
             self._modes, self._training = modes, True
+            self._ignores_padding.discard("train")
         elif self._plan.dropout or self._runtime.artifact.tensors(Role.BUFFER):
-            self._warn_once("the model is in eval mode, but the step was compiled in train mode and stays in it")
+            self._compiler.warn_once(
+                "the model is in eval mode, but the step was compiled in train mode and stays in it"
+            )
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            warn(message)
-
-    def _compile(self, graphs: dict[str, Graph], flags: list[str]) -> Artifact:
-        with temporary_archive(self._objective, graphs, self._optimizer.description) as archive:
-            data, warnings = run_compiler(archive, flags, self._budget)
-        for message in warnings:
-            self._warn_once(message)
-        return Artifact(data)
-
-    def _recompile(self, graphs: dict[str, Graph], flags: list[str]) -> None:
-        artifact = self._compile(graphs, flags)
-        torch.cuda.empty_cache()
+    def _add_variant(self, variant: Variant, kind: str, extent: Extent) -> None:
         try:
-            with _editing_state():
-                self._memory.reload(artifact)
-        except Error:
-            self.refresh()  # back to the programs that it had
+            entries = add_graphs(self._entries, self._objective, self._modes if kind == "train" else None, [variant])
+        except CompileError as error:
+            if extent.rows < self._layout.largest.rows:
+                raise InputError(f"the step cannot be compiled for a batch of {extent.rows} rows: {error}") from error
             raise
-        self._graphs, self._flags = graphs, flags
-        self._take_up(artifact)
+        self._recompile(entries)
 
-    def _take_up(self, artifact: Artifact) -> None:
-        self._plan = parse_plan(artifact.plan)
-        self._input_positions = list(map(self._objective.layout.names.index, artifact.tensors(Role.INPUT)))
-        self.refresh()
+    def _recompile(self, entries: Entries, *more_flags: str) -> None:
+        artifact = Artifact(self._compiler.compile(entries, *self._flags, *more_flags))
+        try:
+            self._binding.reload(artifact)
+        finally:
+            if self._runtime.artifact is artifact:
+                self._flags += more_flags
+                self._take_up(entries, artifact)
+        self._ranks.gather("compile")
+
+    def _take_up(self, entries: Entries, artifact: Artifact) -> None:
+        self._entries, self._plan = entries, parse_plan(artifact.plan)

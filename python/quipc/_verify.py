@@ -3,20 +3,20 @@
 docs/python.md gives the reason for each rule.
 """
 
+import dataclasses
 import functools
 import math
 import statistics
 
 import torch
 
-from quipc._reference import Outcome, Reference
+from quipc._reference import Reference
 from quipc._report import Comparison
 
 _FP32_TOLERANCE = 1e-4
 _ERROR_FACTOR = 2
-# The largest relative error of rounding once to bf16, and to fp32.
-_BF16_ROUNDING = 2.0**-8
-_FP32_ROUNDING = 2.0**-24
+# The largest relative error of rounding once.
+_ROUNDINGS = {torch.bfloat16: (2.0**-8, "bf16"), torch.float16: (2.0**-11, "fp16"), torch.float32: (2.0**-24, "fp32")}
 # With fewer elements than this, PyTorch's error on a tensor can be small by luck.
 _SMALL_TENSOR = 64
 # Relative to the whole gradient: far above f64's noise and far below fp32's.
@@ -59,66 +59,92 @@ def _judge(
     return Comparison(name, error, *max(rules))
 
 
-def compare(
-    loss: float, gradients: dict[str, torch.Tensor], reference: Reference, is_narrow: bool
-) -> tuple[Comparison, dict[str, Comparison]]:
-    """`is_narrow` says that the step computes in 16 bits, so that PyTorch's error sets the tolerance."""
-    expected = reference.run(torch.float32 if is_narrow else None)
-    names = [name for name in reference.objective.tensors.parameters if name in gradients or name in expected.gradients]
-    sizes = {name: _distance(None, expected.gradients.get(name)) for name in names}
-    total = math.hypot(*sizes.values())
+class _Examiner:
+    """Holds the reference's runs, and has a method for each rule."""
 
-    def distances(actual: dict[str, torch.Tensor]) -> dict[str, float]:
-        return {name: _distance(actual.get(name), expected.gradients.get(name)) for name in names}
+    def __init__(self, gradients: dict[str, torch.Tensor], reference: Reference, narrow: frozenset[torch.dtype]):
+        self._gradients, self._reference = gradients, reference
+        self._is_narrow = bool(narrow)
+        self._rounding, self._rounded_type = max(_ROUNDINGS[dtype] for dtype in narrow or [torch.float32])
+        self._expected = reference.run(torch.float32 if narrow else None)
+        self._tensors = reference.objective.tensors
+        names = [name for name in self._tensors.parameters if name in gradients or name in self._expected.gradients]
+        self.sizes = {name: _distance(None, self._expected.gradients.get(name)) for name in names}
+        self._total = math.hypot(*self.sizes.values())
+        self._own_loss_error, self._own_errors = None, {}
+        if narrow:
+            own = reference.run(None)
+            self._own_loss_error = self._loss_error(own.loss)
+            self._own_errors = {name: self._error(own.gradients, name) for name in names}
 
-    def loss_error(actual: float) -> float:
-        return _ratio(abs(actual - expected.loss), abs(expected.loss))
+    def _loss_error(self, loss: float) -> float:
+        return _ratio(abs(loss - self._expected.loss), abs(self._expected.loss))
 
-    own_loss_error, own_errors, loss_floor, small_floor = None, {}, None, None
-    if is_narrow:
-        own: Outcome = reference.run(None)
-        own_loss_error = loss_error(own.loss)
-        own_errors = {name: _ratio(distance, sizes[name]) for name, distance in distances(own.gradients).items()}
-        del own
-        loss_floor = (_BF16_ROUNDING, "one bf16 rounding")
-        typical = statistics.median_low([error for error in own_errors.values() if math.isfinite(error)] or [0.0])
-        small_floor = (_ERROR_FACTOR * typical, "twice PyTorch's median 16-bit error, as the tensor is small")
+    def _error(self, gradients: dict[str, torch.Tensor], name: str) -> float:
+        return _ratio(_distance(gradients.get(name), self._expected.gradients.get(name)), self.sizes[name])
 
-    @functools.cache
-    def gradients_in_f64() -> dict[str, torch.Tensor]:
-        return reference.run(torch.float64).gradients
+    @functools.cached_property
+    def _gradients_in_f64(self) -> dict[str, torch.Tensor]:
+        return self._reference.run(torch.float64).gradients
 
-    comparisons = {}
-    for name, distance in distances(gradients).items():
-        is_small = reference.objective.tensors.by_name[name].numel() < _SMALL_TENSOR
-        comparison = _judge(
-            name, _ratio(distance, sizes[name]), own_errors.get(name), small_floor if is_small else None
+    @functools.cached_property
+    def _floor_of_small_tensors(self) -> tuple[float, str]:
+        typical = statistics.median_low([error for error in self._own_errors.values() if math.isfinite(error)] or [0.0])
+        return _ERROR_FACTOR * typical, "twice PyTorch's median 16-bit error, as the tensor is small"
+
+    def judge_loss(self, loss: float) -> Comparison:
+        floor = (self._rounding, f"one {self._rounded_type} rounding") if self._is_narrow else None
+        return _judge("the loss", self._loss_error(loss), self._own_loss_error, floor)
+
+    def judge_gradient(self, name: str) -> Comparison:
+        is_small = self._is_narrow and self._tensors.by_name[name].numel() < _SMALL_TENSOR
+        floor = self._floor_of_small_tensors if is_small else None
+        comparison = _judge(name, self._error(self._gradients, name), self._own_errors.get(name), floor)
+        if not self._is_narrow and _FP32_TOLERANCE < comparison.error <= _LARGEST_FP32_NOISE:
+            comparison = self._judge_against_f64(name)
+        if not comparison.passed and self._is_mathematically_zero(name):
+            comparison = self._judge_as_zero(name)
+        return comparison
+
+    def _judge_against_f64(self, name: str) -> Comparison:
+        exact = self._gradients_in_f64.get(name)
+        error, own_error = (
+            _ratio(_distance(side.get(name), exact), _distance(None, exact))
+            for side in (self._gradients, self._expected.gradients)
         )
-        if not is_narrow and _FP32_TOLERANCE < comparison.error <= _LARGEST_FP32_NOISE:
-            exact = gradients_in_f64().get(name)
-            error, own_error = (
-                _ratio(_distance(side.get(name), exact), _distance(None, exact))
-                for side in (gradients, expected.gradients)
-            )
-            judged = _judge(name, error, own_error, None, "fp32")
-            comparison = Comparison(name, error, judged.tolerance, f"{judged.rule}, against PyTorch in f64")
-        may_be_noise = not comparison.passed and sizes[name] <= _FP32_TOLERANCE * total
-        if may_be_noise and _distance(None, gradients_in_f64().get(name)) <= _ZERO_IN_F64 * total:
-            rounding = _BF16_ROUNDING if is_narrow else _FP32_ROUNDING
-            tolerance = max(rounding, _ERROR_FACTOR * _ratio(sizes[name], total))
-            rule = "mathematically zero, so measured against the whole gradient"
-            comparison = Comparison(name, _ratio(_distance(gradients.get(name), None), total), tolerance, rule)
-        comparisons[name] = comparison
+        judged = _judge(name, error, own_error, None, "fp32")
+        return dataclasses.replace(judged, rule=f"{judged.rule}, against PyTorch in f64")
 
-    for sample in range(1, _MOST_SAMPLES if is_narrow else 0):
-        misses = [comparison for comparison in comparisons.values() if not comparison.passed]
-        may_be_chance = all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses)
-        if not misses or (sample >= _FEWEST_SAMPLES and not may_be_chance):
-            break
-        drawn = reference.run(None, sample).gradients
-        for name in (miss.name for miss in misses):
-            tolerance = _ERROR_FACTOR * _ratio(_distance(drawn.get(name), expected.gradients.get(name)), sizes[name])
-            if comparisons[name].tolerance < tolerance < math.inf:
-                rule = f"twice PyTorch's own 16-bit error, the largest of {sample + 1} runs"
-                comparisons[name] = Comparison(name, comparisons[name].error, tolerance, rule)
-    return _judge("the loss", loss_error(loss), own_loss_error, loss_floor), comparisons
+    def _is_mathematically_zero(self, name: str) -> bool:
+        may_be_noise = self.sizes[name] <= _FP32_TOLERANCE * self._total
+        return may_be_noise and _distance(None, self._gradients_in_f64.get(name)) <= _ZERO_IN_F64 * self._total
+
+    def _judge_as_zero(self, name: str) -> Comparison:
+        error = _ratio(_distance(self._gradients.get(name), None), self._total)
+        tolerance = max(self._rounding, _ERROR_FACTOR * _ratio(self.sizes[name], self._total))
+        return Comparison(name, error, tolerance, "mathematically zero, so measured against the whole gradient")
+
+    def excuse_chance_misses(self, comparisons: dict[str, Comparison]) -> None:
+        """Repeats PyTorch's 16-bit run while a gradient misses, and counts its largest error on that gradient."""
+        for sample in range(1, _MOST_SAMPLES):
+            misses = [comparison for comparison in comparisons.values() if not comparison.passed]
+            may_be_chance = all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses)
+            if not misses or (sample >= _FEWEST_SAMPLES and not may_be_chance):
+                return
+            drawn = self._reference.run(None, sample).gradients
+            for miss in misses:
+                tolerance = _ERROR_FACTOR * self._error(drawn, miss.name)
+                if miss.tolerance < tolerance < math.inf:
+                    rule = f"twice PyTorch's own 16-bit error, the largest of {sample + 1} runs"
+                    comparisons[miss.name] = Comparison(miss.name, miss.error, tolerance, rule)
+
+
+def compare(
+    loss: float, gradients: dict[str, torch.Tensor], reference: Reference, narrow: frozenset[torch.dtype]
+) -> tuple[Comparison, dict[str, Comparison]]:
+    """`narrow` are the 16-bit types that the step computes in. With any, PyTorch's error sets the tolerance."""
+    examiner = _Examiner(gradients, reference, narrow)
+    comparisons = {name: examiner.judge_gradient(name) for name in examiner.sizes}
+    if narrow:
+        examiner.excuse_chance_misses(comparisons)
+    return examiner.judge_loss(loss), comparisons
