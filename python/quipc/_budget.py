@@ -106,7 +106,7 @@ class Room:
         return sum(tensor.nbytes for tensor in frozen if can_lend(tensor, card))
 
     def default_budgets(self) -> list[int]:
-        """The largest plans that the devices can take once the model's own copy of the weights is gone, on all ranks."""
+        """The largest plans that fit on all ranks once the model's own copy of the weights is gone."""
         # A tensor that is not the model's stays on its card, even if another one reads it.
         counted = self._read - self._tensors.captured if len(self._sharers) > 1 else self._read
         shares = {}

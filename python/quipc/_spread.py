@@ -31,7 +31,7 @@ def devices_handled() -> Iterator[None]:
 
 
 class Courier:
-    """Brings each operation's operands to the device of the latest parameter, so that activations follow the weights."""
+    """Brings an operation's operands to the latest parameter's device, so that activations follow the weights."""
 
     def __init__(self) -> None:
         self._latest: torch.device | None = None

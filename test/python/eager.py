@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 import quipc
 
 FP32_TOLERANCE = 1e-4
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def to_device(batch, device):
@@ -23,9 +24,16 @@ def adamw(model, lr=1e-2, **options):
     return torch.optim.AdamW(model.parameters(), lr=lr, eps=1e-5, **options)
 
 
-def compile_step(model, loss_fn, batch, device, optimizer=None, precision="fp32", **options):
-    optimizer = optimizer or sgd(model)
-    return quipc.compile(model, loss_fn, batch, optimizer, devices=[device], precision=precision, **options)
+def devices(device, stages):
+    """Several stages take turns on as many GPUs as there are."""
+    if device != "cuda" or stages == 1:
+        return [device] * stages
+    return [f"cuda:{stage % torch.cuda.device_count()}" for stage in range(stages)]
+
+
+def compile_step(model, loss_fn, batch, device, optimizer=None, precision="fp32", stages=1, **options):
+    optimizer, chosen = optimizer or sgd(model), devices(device, stages)
+    return quipc.compile(model, loss_fn, batch, optimizer, devices=chosen, precision=precision, **options)
 
 
 def twin(model, device):
@@ -34,7 +42,7 @@ def twin(model, device):
 
 def loss_of(model, loss_fn, batch, precision="fp32"):
     device = next(model.parameters()).device
-    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+    with torch.autocast(device.type, AUTOCAST_DTYPES.get(precision), enabled=precision in AUTOCAST_DTYPES):
         return loss_fn(model, to_device(batch, device))
 
 

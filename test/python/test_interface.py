@@ -17,20 +17,22 @@ import tiny_models as tiny
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"devices": ["cpu", "cpu"]}, "several devices are not supported"),
+        ({"devices": []}, "devices must be a list"),
         ({"devices": "cpu"}, "devices must be a list"),
         ({"devices": ["gpu"]}, "'gpu' is not a device"),
         ({"devices": ["cuda:99"]}, "there is no device cuda:99"),
         ({"devices": ["meta"]}, "the device meta is not supported"),
-        ({"precision": "fp16"}, "fp16.* is not supported"),
-        ({"precision": "float32"}, "precision must be 'bf16' or 'fp32'"),
+        ({"precision": "float32"}, "precision must be 'bf16' or 'fp16' or 'fp32'"),
         *(
             ({"memory_budget": budget}, "memory_budget must be a positive number of bytes, or a size such as")
             for budget in ("20", "20G", "lots", "-1GiB", "1,5GB", "99999999TiB", 0, 0.9, True, float("nan"), {})
         ),
         ({"memory_budget": ["1GiB", "1GiB"]}, "memory_budget lists 2 budgets for 1 device"),
-        ({"placement": {"0": 0}}, "placement is not supported"),
-        ({"buckets": [8]}, "buckets is not supported"),
+        ({"placement": ["0"]}, "placement must be a dict"),
+        ({"placement": {"layers.0": 0}}, "placement names 'layers.0', which is not a module"),
+        ({"placement": {"4": 1}}, "the placement of 4 must be an integer from 0 to 0"),
+        ({"buckets": 8}, "buckets must be a list of lengths"),
+        ({"buckets": [8, 0]}, "each bucket must be an integer from 1"),
         ({"micro_batches": 0}, "micro_batches must be an integer from 1"),
         ({"accumulate": "max"}, "accumulate must be 'mean' or 'sum'"),
         ({"clip_grad_norm": 0}, "clip_grad_norm must be a positive number"),

@@ -241,3 +241,22 @@ def test_a_tensor_with_no_path_to_the_loss_is_an_error_unless_allowed(device, ca
     before = eager.snapshot(model["lost"])
     trainer.step(batch)
     eager.assert_identical(eager.snapshot(model["lost"], optimizer), before)
+
+
+def test_a_frozen_language_model_teaches_from_outside_the_model(device):
+    teacher, student, batch = tiny.llama(num_hidden_layers=1).bfloat16().eval(), tiny.bigram(), tiny.tokens(4, 8)
+
+    def loss_fn(model, batch):
+        with torch.no_grad():
+            targets = teacher(input_ids=batch["input_ids"], use_cache=False).logits.float().mul(20).softmax(-1)
+        return nn.functional.cross_entropy(model(batch["input_ids"]).flatten(0, 1), targets.flatten(0, 1))
+
+    before = eager.snapshot(teacher)
+    trainer = eager.compile_step(student, loss_fn, batch, device, precision="bf16", micro_batches=2)
+    assert trainer.plan.trainable.keys() == dict(student.named_parameters()).keys()
+    trainer.verify(batch)
+    trainer.step(batch)
+    eager.assert_identical(eager.snapshot(teacher), before)
+    assert all(parameter.is_cpu for parameter in teacher.parameters())
+    teacher.load_state_dict(tiny.llama(num_hidden_layers=1).state_dict())
+    trainer.verify(batch)

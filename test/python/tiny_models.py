@@ -22,9 +22,9 @@ def llama(**config):
     return _causal_lm("llama", **{**sizes, **heads, "tie_word_embeddings": True, **config})
 
 
-def gpt2(dropout=0.0):
+def gpt2(dropout=0.0, layers=2):
     rates = {"resid_pdrop": dropout, "embd_pdrop": dropout, "attn_pdrop": dropout}
-    return _causal_lm("gpt2", n_embd=64, n_layer=2, n_head=2, n_positions=128, **rates)
+    return _causal_lm("gpt2", n_embd=64, n_layer=layers, n_head=2, n_positions=128, **rates)
 
 
 def lora(base, **config):
@@ -65,6 +65,24 @@ def mlp(dropout=0.0):
         *(nn.Linear(24, 64), nn.LayerNorm(64), nn.GELU(), nn.Dropout(dropout)),
         *(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)),
     )
+
+
+class SkippingMlp(nn.Module):
+    """Each layer also reads the first one's output, which so passes over the stages between them."""
+
+    def __init__(self, layers=8, dropout=0.0):
+        super().__init__()
+        self.stem = nn.Linear(24, 32)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Dropout(dropout)) for _ in range(layers)
+        )
+        self.head = nn.Linear(32, 64)
+
+    def forward(self, x):
+        x = first = self.stem(x)
+        for layer in self.layers:
+            x = layer(x) + first
+        return self.head(x)
 
 
 def samples(rows=16):
