@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from quipc._errors import CompileError, CompileWarning, Error, InputError, MemoryBudgetError, VerificationError
-from quipc._plan import DevicePlan, Plan
+from quipc._plan import DevicePlan, Plan, StagePlan
 from quipc._report import Comparison, KernelTime, Profile, VerificationReport
 from quipc._runtime import StepResult
 
@@ -22,6 +22,7 @@ __all__ = [
     "MemoryBudgetError",
     "Plan",
     "Profile",
+    "StagePlan",
     "StepResult",
     "Trainer",
     "VerificationError",

@@ -5,12 +5,38 @@ import json
 import math
 from typing import Any
 
+_MODULES_SHOWN = 4
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.2f} MiB"
+
+
+@dataclasses.dataclass(frozen=True)
+class StagePlan:
+    """A run of modules on one device, with its predicted time and what it sends in a step."""
+
+    device: int
+    modules: tuple[str, ...]
+    predicted_ms: float
+    sent_bytes: int
+
+    def __str__(self) -> str:
+        shown = self.modules if len(self.modules) <= _MODULES_SHOWN else (*self.modules[:2], "...", self.modules[-1])
+        return (
+            f"device {self.device}, {self.predicted_ms:,.3f} ms, sends {_mebibytes(self.sent_bytes)}: "
+            f"{', '.join(shown) or 'no module'}"
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class DevicePlan:
     """The memory and the work of one device."""
 
     target: str
+    modules: tuple[str, ...]
+    predicted_ms: float
+    sent_bytes: int
     memory_budget: int | None
     total_bytes: int
     parameter_bytes: int
@@ -18,7 +44,9 @@ class DevicePlan:
     optimizer_bytes: int
     frozen_bytes: int
     derived_bytes: int
+    decoded_bytes: int
     input_bytes: int
+    link_bytes: int
     arena_bytes: int
     peak_live_bytes: int
     recomputed_ops: int
@@ -36,7 +64,9 @@ class DevicePlan:
             "optimizer state": self.optimizer_bytes,
             "frozen tensors": self.frozen_bytes,
             "derived tensors": self.derived_bytes,
+            **({"  decoded weights": self.decoded_bytes} if self.decoded_bytes else {}),
             "inputs": self.input_bytes,
+            **({"links": self.link_bytes} if self.link_bytes else {}),
             "arena": self.arena_bytes,
             "total": self.total_bytes,
         }
@@ -45,7 +75,7 @@ class DevicePlan:
         lines = [
             f"{self.target}: {self.kernels} kernels a step ({self.generated_kernels} generated, "
             f"{self.matmuls} matrix products, {self.fused_attentions} fused attentions)",
-            *(f"  {name:<16}{size / 2**20:>12,.2f} MiB" for name, size in parts.items()),
+            *(f"  {name:<18}{_mebibytes(size):>16}" for name, size in parts.items()),
         ]
         if self.recomputed_ops:
             lines.append(f"  to fit, {self.recomputed_ops} operations are recomputed")
@@ -65,8 +95,13 @@ class Plan:
 
     precision: str
     micro_batches: int
+    ranks: int
     dropout: bool
     trainable: dict[str, tuple[int, ...]]
+    predicted_ms: float
+    # The share of that time in which a device waits, on average.
+    bubble: float
+    stages: tuple[StagePlan, ...]
     devices: tuple[DevicePlan, ...]
 
     def __str__(self) -> str:
@@ -75,21 +110,27 @@ class Plan:
             f"{len(self.trainable)} trainable tensors with {elements:,} elements, "
             f"precision={self.precision}, micro_batches={self.micro_batches}"
         )
-        return "\n".join([title, *map(str, self.devices)])
+        lines = [title + (f", on each of {self.ranks} ranks" if self.ranks > 1 else "")]
+        if len(self.devices) == 1:
+            return "\n".join([*lines, str(self.devices[0])])
+        lines.append(f"a step is predicted to take {self.predicted_ms:,.3f} ms, with a bubble of {self.bubble:.0%}")
+        lines += [f"  stage {index}: {stage}" for index, stage in enumerate(self.stages)]
+        return "\n".join(lines + [f"device {index}, {device}" for index, device in enumerate(self.devices)])
+
+
+def _fields(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
+    values = {field.name: stored[field.name] for field in dataclasses.fields(kind)}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
 def _parse_device(device: dict[str, Any]) -> DevicePlan:
-    values = {field.name: device[field.name] for field in dataclasses.fields(DevicePlan)}
-    values["general_attentions"] = tuple(f"{a['location']}: {a['reason']}" for a in device["general_attentions"])
-    return DevicePlan(**values)
+    general = [f"{attention['location']}: {attention['reason']}" for attention in device["general_attentions"]]
+    return DevicePlan(**_fields(DevicePlan, {**device, "general_attentions": general}))
 
 
 def parse_plan(text: str) -> Plan:
     plan = json.loads(text)
-    return Plan(
-        precision=plan["precision"],
-        micro_batches=plan["micro_batches"],
-        dropout=plan["dropout"],
-        trainable={tensor["name"]: tuple(tensor["shape"]) for tensor in plan["trainable"]},
-        devices=tuple(map(_parse_device, plan["devices"])),
-    )
+    plan["trainable"] = {tensor["name"]: tuple(tensor["shape"]) for tensor in plan["trainable"]}
+    plan["stages"] = [StagePlan(**_fields(StagePlan, stage)) for stage in plan["stages"]]
+    plan["devices"] = list(map(_parse_device, plan["devices"]))
+    return Plan(**_fields(Plan, plan))

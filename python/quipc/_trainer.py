@@ -82,12 +82,9 @@ class Trainer:
             self._optimizer.send_hyperparameters()
             call = self._prepare("step", batch)
         try:
-            result = self._run("step", call)
-        except KeyboardInterrupt:
-            self._binding.note_step()  # it may have come just after the launch
-            raise
-        self._binding.note_step()
-        return result
+            return self._run("step", call)
+        finally:  # Ctrl-C, or an earlier batch's error, may come after the launch
+            self._binding.note_step()
 
     def gradients(self, batch: Any) -> dict[str, torch.Tensor]:
         """The unscaled and unclipped gradient of each trainable parameter, by name. Changes no state."""
