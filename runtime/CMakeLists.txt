@@ -19,6 +19,7 @@ endfunction()
 
 add_subdirectory(links)
 add_subdirectory(core)
+add_subdirectory(storage)
 add_subdirectory(cpu)
 add_subdirectory(cuda)
 

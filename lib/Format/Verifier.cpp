@@ -301,33 +301,4 @@ std::optional<std::string> findDefect(const ArtifactT &artifact) {
   }
 }
 
-std::unique_ptr<ArtifactT> readArtifact(const void *data, size_t bytes,
-                                        std::string &defect) {
-  constexpr size_t headerBytes = 8;
-  if (bytes < headerBytes || bytes >= FLATBUFFERS_MAX_BUFFER_SIZE ||
-      !ArtifactBufferHasIdentifier(data)) {
-    defect = "this is not a .quip file";
-    return nullptr;
-  }
-
-  // FlatBuffers reads in place, and the caller's bytes may be misaligned.
-  const auto *begin = static_cast<const uint8_t *>(data);
-  std::vector<uint8_t> aligned(begin, begin + bytes);
-  // The default limit on tables is too low for a long program.
-  constexpr flatbuffers::uoffset_t maxDepth = 64;
-  flatbuffers::Verifier verifier(aligned.data(), bytes, maxDepth,
-                                 static_cast<flatbuffers::uoffset_t>(bytes));
-  if (!VerifyArtifactBuffer(verifier)) {
-    defect = "the .quip file is truncated or damaged";
-    return nullptr;
-  }
-
-  std::unique_ptr<ArtifactT> artifact = UnPackArtifact(aligned.data());
-  if (std::optional<std::string> found = findDefect(*artifact)) {
-    defect = *found;
-    return nullptr;
-  }
-  return artifact;
-}
-
 } // namespace quipc::fb

@@ -358,9 +358,6 @@ LogicalResult quipc::writeArtifact(ModuleOp module,
     return module.emitError("internal error: the artifact is not valid: ")
            << *defect;
 
-  flatbuffers::FlatBufferBuilder builder;
-  fb::FinishArtifactBuffer(builder, fb::Artifact::Pack(builder, &artifact));
-  out << llvm::toStringRef(
-      ArrayRef(builder.GetBufferPointer(), builder.GetSize()));
+  out << fb::packArtifact(artifact);
   return success();
 }

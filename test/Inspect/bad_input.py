@@ -1,4 +1,5 @@
 # RUN: rm -rf %t && %python %s %t
+import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,14 @@ def damaged(message, contents):
         refused(f"error: cannot inspect '{path}': {message}", path, "-o", output, *flags)
 
 
+def edited(old, new):
+    """With the checksum that a file ends in."""
+    checksum = ctypes.CDLL("libxxhash.so.0").XXH3_64bits
+    checksum.restype = ctypes.c_uint64
+    body = sound[:-8].replace(old, new)
+    return body + checksum(body, ctypes.c_size_t(len(body))).to_bytes(8, "little")
+
+
 refused("missing.quip': No such file", folder / "missing.quip")
 refused("Is a directory", folder)
 refused("choose one of --json and --html", artifact, "--json", "--html")
@@ -38,7 +47,8 @@ refused("-o names the artifact itself", artifact, "-o", artifact)
 damaged("this is not a .quip file", b"")
 damaged("this is not a .quip file", archive.read_bytes())
 damaged("the .quip file is truncated or damaged", sound[: len(sound) // 2])
-damaged("its plan is damaged", sound.replace(b'"devices":', b'"devices";'))
-damaged("its plan is damaged: missing value at plan.devices[0].arena_bytes", sound.replace(b"arena_b", b"arena-b"))
+damaged("the .quip file is truncated or damaged", sound.replace(b"arena_b", b"arena-b"))
+damaged("its plan is damaged", edited(b'"devices":', b'"devices";'))
+damaged("its plan is damaged: missing value at plan.devices[0].arena_bytes", edited(b"arena_b", b"arena-b"))
 assert output.read_text() == "kept"
 assert artifact.read_bytes() == sound

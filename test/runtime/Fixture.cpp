@@ -1,5 +1,7 @@
 #include "Fixture.h"
 
+#include "quipc/Format/Verifier.h"
+
 #include <bit>
 #include <fstream>
 #include <iterator>
@@ -61,10 +63,8 @@ void addLaunch(fb::ArtifactT &artifact, fb::ProgramT &program,
 }
 
 std::vector<uint8_t> serialize(const fb::ArtifactT &artifact) {
-  flatbuffers::FlatBufferBuilder builder;
-  fb::FinishArtifactBuffer(builder, fb::Artifact::Pack(builder, &artifact));
-  return {builder.GetBufferPointer(),
-          builder.GetBufferPointer() + builder.GetSize()};
+  std::string file = fb::packArtifact(artifact);
+  return {file.begin(), file.end()};
 }
 
 void succeed(quipc_status status) {

@@ -15,6 +15,9 @@ namespace quipc::fb {
 /// Returns the artifact's first defect, if it has one.
 std::optional<std::string> findDefect(const ArtifactT &artifact);
 
+/// The bytes of a `.quip` file.
+std::string packArtifact(const ArtifactT &artifact);
+
 /// Unpacks and verifies a `.quip` file, or returns null and sets `defect`.
 std::unique_ptr<ArtifactT> readArtifact(const void *data, size_t bytes,
                                         std::string &defect);

@@ -1,0 +1,20 @@
+// The file that makes a folder a checkpoint.
+
+#ifndef QUIPC_RUNTIME_STORAGE_MANIFEST_H
+#define QUIPC_RUNTIME_STORAGE_MANIFEST_H
+
+#include "storage/Frozen.h"
+
+namespace quipc::storage {
+
+struct Manifest {
+  Digest weights, optimizer, extra;
+  FrozenSamples frozen;
+};
+
+std::string printManifest(const Manifest &manifest);
+Manifest readManifest(const InputFile &file);
+
+} // namespace quipc::storage
+
+#endif // QUIPC_RUNTIME_STORAGE_MANIFEST_H
