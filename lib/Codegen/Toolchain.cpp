@@ -70,8 +70,8 @@ CodeCache::getOrBuild(StringRef key,
   return code;
 }
 
-static Expected<std::string> runHostCompiler(SmallVector<StringRef> command,
-                                             StringRef source) {
+static Expected<std::string> runHostCompiler(ArrayRef<std::string> words,
+                                             StringRef source, StringRef what) {
   SmallString<128> folder;
   if (std::error_code error = sys::fs::createUniqueDirectory("quipc", folder))
     return createStringError("cannot create a temporary folder: " +
@@ -84,38 +84,55 @@ static Expected<std::string> runHostCompiler(SmallVector<StringRef> command,
               log = (folder + "/log").str();
   if (Error error = writeFile(input, source))
     return error;
+  SmallVector<StringRef> command(words);
   command.append({input, "-o", output});
   std::string problem;
   if (sys::ExecuteAndWait(command.front(), command, std::nullopt,
                           {std::nullopt, StringRef(log), StringRef(log)}, 0, 0,
                           &problem) != 0)
-    return createStringError(command.front() +
-                             " failed on the generated kernels: " + problem +
+    return createStringError(command.front() + " failed on the generated " +
+                             what + ": " + problem +
                              expectedToOptional(readFile(log)).value_or(""));
   return readFile(output);
 }
 
-Expected<std::string> quipc::compileForHost(StringRef source,
-                                            const CodeCache &cache) {
+static Expected<SmallVector<std::string>> getHostCommand() {
   std::string name = sys::Process::GetEnv("CXX").value_or("c++");
   ErrorOr<std::string> compiler = sys::findProgramByName(name);
   if (!compiler)
-    return createStringError("the CPU target needs a C++ compiler, but '" +
-                             name + "' was not found. Install one, or set CXX");
+    return createStringError(
+        "the CPU target and --emit=lib need a C++ compiler, but '" + name +
+        "' was not found. Install one, or set CXX");
   // Without contraction a value is the same in every kernel that computes it.
-  SmallVector<StringRef> command = {*compiler,
-                                    "-std=c++17",
-                                    "-O2",
-                                    "-ffp-contract=off",
-                                    "-fno-math-errno",
-                                    "-fno-trapping-math",
-                                    "-fopenmp-simd",
-                                    "-fPIC",
-                                    "-shared",
-                                    "-s"};
-  return cache.getOrBuild(sys::getProcessTriple() + join(command, " ") +
-                              source.str(),
-                          [&] { return runHostCompiler(command, source); });
+  return SmallVector<std::string>{*compiler,
+                                  "-std=c++17",
+                                  "-O2",
+                                  "-ffp-contract=off",
+                                  "-fno-math-errno",
+                                  "-fno-trapping-math",
+                                  "-fopenmp-simd",
+                                  "-fPIC",
+                                  "-shared",
+                                  "-s"};
+}
+
+Expected<std::string> quipc::compileForHost(StringRef source,
+                                            const CodeCache &cache) {
+  Expected<SmallVector<std::string>> command = getHostCommand();
+  if (!command)
+    return command.takeError();
+  return cache.getOrBuild(
+      sys::getProcessTriple() + join(*command, " ") + source.str(),
+      [&] { return runHostCompiler(*command, source, "kernels"); });
+}
+
+Expected<std::string> quipc::linkForHost(StringRef source,
+                                         ArrayRef<std::string> flags) {
+  Expected<SmallVector<std::string>> command = getHostCommand();
+  if (!command)
+    return command.takeError();
+  append_range(*command, flags);
+  return runHostCompiler(*command, source, "library");
 }
 
 Expected<Nvrtc> Nvrtc::load(const std::string &path) {

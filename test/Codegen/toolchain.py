@@ -16,7 +16,7 @@
 # ARCH: error: NVRTC failed on a generated kernel: {{.*}}--gpu-architecture
 
 # RUN: env CXX=no-such-compiler not %{cpu} -o %t/none.quip 2>&1 | FileCheck %s --check-prefix=NO-CXX
-# NO-CXX: error: the CPU target needs a C++ compiler, but 'no-such-compiler' was not found. Install one, or set CXX
+# NO-CXX: error: the CPU target {{.*}} a C++ compiler, but 'no-such-compiler' was not found. Install one, or set CXX
 
 # RUN: env CXX=%t/broken-compiler not %{cpu} -o %t/none.quip 2>&1 | FileCheck %s --check-prefix=BAD-CXX
 # BAD-CXX: error: {{.*}}broken-compiler failed on the generated kernels: out of order

@@ -43,6 +43,9 @@ std::unique_ptr<Command> createCompileCommand();
 std::unique_ptr<Command> createInspectCommand();
 std::unique_ptr<Command> createOpsCommand();
 
+/// The folder that holds this program's bin/.
+std::string findInstallation();
+
 /// "-" is standard output. An existing file is replaced only by a whole new
 /// one.
 inline llvm::Error writeOutput(llvm::StringRef path, llvm::StringRef contents) {

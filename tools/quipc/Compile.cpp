@@ -2,9 +2,11 @@
 
 #include "Command.h"
 #include "Diagnostics.h"
+#include "TrainingFlags.h"
 #include "quipc/Import/Import.h"
+#include "quipc/Library/Library.h"
 #include "quipc/Pipeline/Pipeline.h"
-#include "quipc/Support/Manifest.h"
+#include "llvm/Support/FileSystem.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -13,8 +15,7 @@ namespace cl = llvm::cl;
 static constexpr int64_t kMostDevices = 64, kMostRanks = 1 << 20;
 
 namespace {
-enum class Output : uint8_t { Artifact, Mlir, Cuda, Cpp, Dot, Plan };
-enum class Optimizer : uint8_t { Sgd, Adam, AdamW };
+enum class Output : uint8_t { Artifact, Library, Mlir, Cuda, Cpp, Dot, Plan };
 enum class Accumulation : uint8_t { Mean, Sum };
 enum class MessageFormat : uint8_t { Text, Json };
 
@@ -28,6 +29,11 @@ struct CompileCommand : Command {
   LogicalResult checkFlags(Location nowhere);
   LogicalResult write(ModuleOp module, const CompileOptions &options,
                       raw_ostream &out);
+  llvm::Error saveLibrary(StringRef artifact, Location nowhere);
+  llvm::Error save(StringRef contents, Location nowhere);
+  std::string getLibraryName() {
+    return name.getNumOccurrences() > 0 ? name : deriveLibraryName(archive);
+  }
 
   Option<std::string> archive{this, "", "<model.pt2>", cl::Positional,
                               cl::Required};
@@ -39,12 +45,16 @@ struct CompileCommand : Command {
       cl::values(
           clEnumValN(Output::Artifact, "artifact",
                      "A .quip file (the default)"),
+          clEnumValN(Output::Library, "lib",
+                     "A folder with a C library, its header and its weights"),
           clEnumValN(Output::Mlir, "mlir", "The program as MLIR"),
           clEnumValN(Output::Cuda, "cuda", "The kernels as CUDA"),
           clEnumValN(Output::Cpp, "cpp", "The kernels as the CPU target's C++"),
           clEnumValN(Output::Plan, "plan",
                      "The plan as JSON, without compiling a kernel"),
           clEnumValN(Output::Dot, "dot", "The step's graph, for Graphviz"))};
+  Option<std::string> name{this, "name",
+                           "The library's name; by default the archive's"};
   Option<Target> target{
       this, "target", "What runs the step", cl::init(Target::Cuda),
       cl::values(
@@ -61,12 +71,7 @@ struct CompileCommand : Command {
                  clEnumValN(Precision::Bf16, "bf16", "As under CUDA autocast"),
                  clEnumValN(Precision::Fp16, "fp16",
                             "Likewise, with a dynamic loss scale"))};
-  Option<Optimizer> optimizer{
-      this, "optimizer", "For an archive that names none",
-      cl::init(Optimizer::AdamW),
-      cl::values(clEnumValN(Optimizer::Sgd, "sgd", "SGD"),
-                 clEnumValN(Optimizer::Adam, "adam", "Adam"),
-                 clEnumValN(Optimizer::AdamW, "adamw", "AdamW (the default)"))};
+  TrainingFlags training{this};
   Option<Accumulation> accumulation{
       this, "accumulate", "How micro-batches combine",
       cl::init(Accumulation::Mean),
@@ -131,6 +136,15 @@ struct CompileCommand : Command {
 LogicalResult CompileCommand::checkFlags(Location nowhere) {
   if (output == Output::Artifact && path.getNumOccurrences() == 0)
     return emitError(nowhere, "name the artifact with -o");
+  if (output == Output::Library && (path == "-" || path.empty()))
+    return emitError(nowhere, "name the library's folder with -o");
+  if (llvm::sys::fs::equivalent(archive, path))
+    return emitError(nowhere, "-o names the archive itself");
+  if (output != Output::Library && name.getNumOccurrences() > 0)
+    return emitError(nowhere, "--name needs --emit=lib");
+  if (output == Output::Library)
+    if (llvm::Error error = checkLibraryName(getLibraryName()))
+      return emitError(nowhere, llvm::toString(std::move(error)));
   if (last != Phase::Order && output != Output::Mlir)
     return emitError(nowhere, "--stop-after needs --emit=mlir");
   if (clipGradNorm.getNumOccurrences() > 0 && !(clipGradNorm > 0))
@@ -156,7 +170,7 @@ LogicalResult CompileCommand::checkFlags(Location nowhere) {
 LogicalResult CompileCommand::write(ModuleOp module,
                                     const CompileOptions &options,
                                     raw_ostream &out) {
-  if (output == Output::Artifact)
+  if (output == Output::Artifact || output == Output::Library)
     return writeArtifact(module, options, out);
   if (output == Output::Cuda || output == Output::Cpp)
     return writeKernelSource(
@@ -170,6 +184,29 @@ LogicalResult CompileCommand::write(ModuleOp module,
   return success();
 }
 
+llvm::Error CompileCommand::saveLibrary(StringRef artifact, Location nowhere) {
+  llvm::Expected<bool> hasWeights = writeLibrary(
+      artifact, {getLibraryName(), path, archive, findInstallation()});
+  if (hasWeights && !*hasWeights)
+    emitWarning(nowhere,
+                "the archive has no weights, so pass a file of them to ")
+        << getLibraryName() << "_create";
+  return hasWeights.takeError();
+}
+
+llvm::Error CompileCommand::save(StringRef contents, Location nowhere) {
+  if (output == Output::Library)
+    return saveLibrary(contents, nowhere);
+  bool isFile = path != "-" && (!llvm::sys::fs::exists(path) ||
+                                llvm::sys::fs::is_regular_file(path));
+  if (output == Output::Artifact && isFile)
+    if (llvm::Error error =
+            writeInitialWeights(contents, archive, path + ".safetensors")
+                .takeError())
+      return error;
+  return writeOutput(path, contents);
+}
+
 LogicalResult CompileCommand::compile(MLIRContext &context) {
   Location nowhere = UnknownLoc::get(&context);
   if (failed(checkFlags(nowhere)))
@@ -181,16 +218,8 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
   if (precision.getNumOccurrences() > 0)
     importOptions.precision = precision;
   OwningOpRef<ModuleOp> module = importArchive(context, archive, importOptions);
-  if (!module)
+  if (!module || failed(training.apply(*module)))
     return failure();
-  if (!(*module)->hasAttr(kOptimizerAttr))
-    setDefaultOptimizer(*module, optimizer == Optimizer::Sgd    ? "sgd"
-                                 : optimizer == Optimizer::Adam ? "adam"
-                                                                : "adamw");
-  else if (optimizer.getNumOccurrences() > 0)
-    return emitError(
-        nowhere,
-        "the archive names its optimizer, so --optimizer cannot apply");
 
   CompileOptions options = {
       .target = target,
@@ -216,8 +245,10 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       failed(write(*module, options, buffer)))
     return failure();
 
-  if (llvm::Error error = writeOutput(path, contents))
-    return emitError(nowhere, "cannot write ")
+  if (llvm::Error error = save(contents, nowhere))
+    return emitError(nowhere, output == Output::Library
+                                  ? "cannot make the library: "
+                                  : "cannot write ")
            << llvm::toString(std::move(error));
   return success();
 }

@@ -1,12 +1,43 @@
 //===- quipc.cpp - The compiler's command line ----------------------------===//
 
 #include "Command.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/Path.h"
+
+#include <cstring>
+#include <unistd.h>
 
 using namespace quipc;
 namespace cl = llvm::cl;
 
+std::string quipc::findInstallation() {
+  using llvm::sys::path::parent_path;
+  std::string program = llvm::sys::fs::getMainExecutable("quipc", nullptr);
+  return parent_path(parent_path(program)).str();
+}
+
+/// Training is a program of its own, which holds nothing of LLVM.
+static int runTraining(char **arguments) {
+  std::string program = findInstallation() + "/bin/quipc-train";
+  execv(program.c_str(), arguments);
+  llvm::errs() << "error: cannot run '" << program
+               << "': " << std::strerror(errno) << "\n";
+  return EXIT_FAILURE;
+}
+
 int main(int argc, char **argv) {
+  cl::SubCommand train("train", "Train a compiled step on a file of batches");
+  cl::SubCommand finetune("finetune",
+                          "Fine-tune a model; needs the Python package");
+  if (argc > 1 && argv[1] == train.getName())
+    return runTraining(argv + 1);
+  if (argc > 1 && argv[1] == finetune.getName()) {
+    llvm::errs() << "error: quipc finetune comes with the Python package: run "
+                    "the quipc command that pip installs\n";
+    return EXIT_FAILURE;
+  }
+
   llvm::InitLLVM llvm(argc, argv);
   // Each command is in the file of its name.
   std::array commands = {createCompileCommand(), createInspectCommand(),

@@ -29,6 +29,10 @@ private:
 llvm::Expected<std::string> compileForHost(llvm::StringRef source,
                                            const CodeCache &cache);
 
+/// The same with further flags, and without the cache.
+llvm::Expected<std::string> linkForHost(llvm::StringRef source,
+                                        llvm::ArrayRef<std::string> flags);
+
 /// NVIDIA's run-time compiler, which needs no GPU.
 class Nvrtc {
 public:

@@ -1,0 +1,21 @@
+# What `cmake --install` copies. The tools find the rest from their own place, so
+# the folders have fixed names, the same as in the build tree.
+
+if(QUIPC_BUILD_COMPILER)
+  install(TARGETS quipc RUNTIME DESTINATION bin)
+endif()
+
+if(QUIPC_BUILD_RUNTIME)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/quipc)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include/quipc/Runtime ${PROJECT_BINARY_DIR}/include/quipc/Runtime SYMBOLIC)
+  install(DIRECTORY include/quipc/Runtime DESTINATION include/quipc)
+
+  set_target_properties(quipc_runtime PROPERTIES EXPORT_NAME runtime)
+  install(TARGETS quipc_runtime EXPORT quipc LIBRARY DESTINATION lib INCLUDES DESTINATION include)
+  install(TARGETS quipc_cpu quipc_cuda quipc-train LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
+  install(EXPORT quipc NAMESPACE quipc:: FILE quipcConfig.cmake DESTINATION lib/cmake/quipc)
+
+  include(CMakePackageConfigHelpers)
+  write_basic_package_version_file(quipcConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+  install(FILES ${PROJECT_BINARY_DIR}/quipcConfigVersion.cmake DESTINATION lib/cmake/quipc)
+endif()
