@@ -62,6 +62,10 @@ def run_compiler(archive: Path, options: list[str], budget: int | None) -> tuple
 def main() -> None:
     """The `quipc` command."""
     arguments = sys.argv[1:]
+    if arguments[:1] == ["finetune"]:
+        from quipc._finetune.command import finetune
+
+        sys.exit(finetune(arguments[1:]))
     if arguments[:1] == ["compile"] and not any(a.lstrip("-").startswith("nvrtc") for a in arguments):
         arguments[1:1] = _nvrtc_option()
     try:

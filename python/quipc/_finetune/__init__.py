@@ -1,0 +1,1 @@
+"""The `quipc finetune` command. See docs/finetune.md."""

@@ -1,0 +1,23 @@
+"""Runs the command, and turns how it ended into a message and an exit status."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from quipc._errors import Error
+from quipc._finetune.settings import parse_settings
+
+
+def finetune(arguments: Sequence[str]) -> int:
+    settings = parse_settings(arguments)
+    try:
+        from quipc._finetune.job import run_job
+
+        ended_by = run_job(settings)
+    except (Error, OSError) as error:
+        print(f"quipc finetune: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("quipc finetune: interrupted", file=sys.stderr)
+        ended_by = signal.SIGINT
+    return 128 + ended_by if ended_by else 0

@@ -1,0 +1,47 @@
+"""The ranks that torchrun started, and the devices of this one."""
+
+import dataclasses
+import os
+
+import torch
+
+from quipc import _options
+from quipc._errors import Error
+from quipc._finetune.settings import Settings
+from quipc._ranks import Ranks, count_ranks
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    devices: list[torch.device]
+    precision: str
+    ranks: Ranks
+
+    @property
+    def is_leader(self) -> bool:
+        """Only one rank prints and writes."""
+        return self.ranks.rank == 0
+
+
+def _name_devices(option: str | None) -> list[str] | None:
+    if option is None:
+        return None
+    if not option.isdecimal():
+        return [f"cuda:{name}" if name.isdecimal() else name for name in map(str.strip, option.split(","))]
+    count = int(option)
+    if count < 1:
+        raise Error("--devices takes a count above 0, or a list such as cuda:0,cuda:1")
+    first = int(os.environ.get("LOCAL_RANK", 0)) * count
+    return [f"cuda:{first + index}" if torch.cuda.is_available() else "cpu" for index in range(count)]
+
+
+def find_hardware(settings: Settings) -> Hardware:
+    devices, ranks = (
+        _options.choose_devices(_name_devices(settings.devices), may_be_absent=settings.dry_run),
+        count_ranks(),
+    )
+    if settings.batch_size % ranks:
+        raise Error(f"--batch-size counts the rows of all ranks, and {settings.batch_size} is no multiple of {ranks}")
+    if devices[0].type == "cuda" and not settings.dry_run:
+        torch.cuda.set_device(devices[0])
+    return Hardware(devices, _options.choose_precision(settings.precision, devices[0]), Ranks(ranks))
