@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotary_pos_emb, eager_attention_forward
 from transformers.models.mistral.modeling_mistral import MistralAttention
 
+from quipc import _progress
 from quipc._errors import Error
 from quipc._quant import e8p, quip_save
 from quipc._quant.quip_linear import QuipLinear
@@ -147,7 +148,7 @@ def skeleton(
 
 def fill(model: Any, device: torch.device, value_of: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
     """Gives a skeleton its tensors, one at a time. `value_of` gets the name and the placeholder of each."""
-    for name, blank in model.state_dict(keep_vars=True).items():
+    for name, blank in _progress.counted("read", model.state_dict(keep_vars=True).items()):
         path, _, key = name.rpartition(".")
         value = value_of(name, blank).to(device, blank.dtype)
         is_parameter = isinstance(blank, nn.Parameter)
