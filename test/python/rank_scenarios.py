@@ -89,12 +89,9 @@ def refuses_calls_that_differ(trainer, optimizer, batch):
     with pytest.raises(quipc.Error, match="step the scheduler on every rank"):
         trainer.step(batch)
     optimizer.param_groups[0]["lr"] = rate
-    # An index out of range on one rank skips the step on both.
+    # An index out of range on one rank is an error on both.
     bad = {**batch, "input_ids": batch["input_ids"] + RANK * tiny.VOCABULARY}
-    if RANK:
-        with pytest.raises(quipc.InputError, match="input_ids"):
-            assert trainer.step(bad).skipped
-    else:
+    with pytest.raises(quipc.InputError, match="input_ids"):
         assert trainer.step(bad).skipped
 
 
