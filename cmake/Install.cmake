@@ -10,6 +10,14 @@ if(QUIPC_BUILD_RUNTIME)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include/quipc/Runtime ${PROJECT_BINARY_DIR}/include/quipc/Runtime SYMBOLIC)
   install(DIRECTORY include/quipc/Runtime DESTINATION include/quipc)
 
+  # CMake would leave out the folders of wheels that lie within the checkout, as .venv's do.
+  foreach(backend quipc_cpu quipc_cuda)
+    get_target_property(folders ${backend} LINK_LIBRARIES)
+    list(FILTER folders INCLUDE REGEX "^/")
+    list(TRANSFORM folders REPLACE "/[^/]*$" "")
+    set_property(TARGET ${backend} APPEND PROPERTY INSTALL_RPATH ${folders})
+  endforeach()
+
   set_target_properties(quipc_runtime PROPERTIES EXPORT_NAME runtime)
   install(TARGETS quipc_runtime EXPORT quipc LIBRARY DESTINATION lib INCLUDES DESTINATION include)
   install(TARGETS quipc_cpu quipc_cuda quipc-train LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
