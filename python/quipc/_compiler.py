@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from quipc._archive import Entries, Entry, Graph, serialize_graph, temporary_arc
 from quipc._batch import Variant
 from quipc._errors import warn
 from quipc._native_tools import run_compiler
+from quipc._plan import Plan
 from quipc._python_state import TrainingModes
 from quipc._ranks import Ranks, digest
 from quipc._trace import Objective, trace, without_garbage_collection
@@ -92,6 +94,14 @@ class Compiler:
         self._budget_flags = [f"--memory-budget={','.join(map(str, budgets))}"]
         if all(given):
             self._budget_flags.append("--keep-decoded")
+
+    def flags_that_keep(self, plan: Plan) -> list[str]:
+        """For another training graph, whose costs could move a cut and with it the state."""
+        uses = Counter(module for stage in plan.stages for module in stage.modules)
+        pins = [
+            f"--placement={path}={stage.device}" for stage in plan.stages for path in stage.modules if uses[path] == 1
+        ]
+        return [pin for pin in pins if pin not in self._settings.flags] if len(plan.devices) > 1 else []
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:

@@ -151,16 +151,19 @@ class Ranks:
                         f"{first.get(name, 'absent')} against {theirs.get(name, 'absent')}"
                     )
 
+    def share(self, error: Exception) -> None:
+        """Raises this rank's error in the others' next `gather` too, where they would wait for it."""
+        if self.count > 1 and not hasattr(error, _KNOWN_TO_ALL):
+            kind = "CompileError" if isinstance(error, CompileError) else type(error).__name__
+            with contextlib.suppress(Error):
+                self._exchange({"kind": kind, "error": str(_known_to_all(error))})
+
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """Raises this rank's error in the others' next `gather` too, where they would wait for it."""
         try:
             yield
         except Exception as error:
-            if self.count > 1 and not hasattr(error, _KNOWN_TO_ALL):
-                kind = "CompileError" if isinstance(error, CompileError) else type(error).__name__
-                with contextlib.suppress(Error):
-                    self._exchange({"kind": kind, "error": str(_known_to_all(error))})
+            self.share(error)
             raise
 
     def all_reducer(self, devices: int) -> Callable[[int, torch.Tensor, int], None]:

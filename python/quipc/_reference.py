@@ -249,7 +249,8 @@ class Reference:
         for name in tensors.trainable:
             stand_ins[name].register_post_accumulate_grad_hook(functools.partial(collect, name))
         weights = [*self.homes.values(), *stand_ins.values()]
-        saved, courier = _SavedTensors(weights), Courier() if len({w.device for w in weights}) > 1 else None
+        is_spread = tensors.is_spread or len({weight.device for weight in weights}) > 1
+        saved, courier = _SavedTensors(weights), Courier() if is_spread else None
         replacements = {id(tensors.by_name[name]): tensor for name, tensor in stand_ins.items()}
         mode = _ReferenceMode(replacements, wide, saved, nudges, courier)
         for part in self.parts:

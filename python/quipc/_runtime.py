@@ -318,6 +318,8 @@ class Runtime(_Handle):
         self._library = _library()
         self._handle = c_void_p()
         self._streams = c_void_p * len(ordinals)
+        # Those that were queued, which the other ranks must have queued too.
+        self.runs = 0
         callback = _as_callback(peers.all_reduce)
         options = _Options(
             size=ctypes.sizeof(_Options),
@@ -371,7 +373,13 @@ class Runtime(_Handle):
 
     def run(self, program: str, inputs: Sequence[Input], streams: Sequence[int]) -> StepResult:
         result = StepResult(self._metric_names)
-        _poll(self._library.quipc_trainer_run, *self._arguments(program, inputs, streams), byref(result._handle))
+        try:
+            _poll(self._library.quipc_trainer_run, *self._arguments(program, inputs, streams), byref(result._handle))
+        except InputError:  # with several ranks, an index fault is reported after queueing
+            self.runs += 1
+            raise
+        finally:
+            self.runs += bool(result._handle)
         return result
 
     def profile(self, program: str, inputs: Sequence[Input], streams: Sequence[int]) -> list[Timing]:

@@ -65,6 +65,26 @@ class _Gathering(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class StayingOn(TorchFunctionMode):
+    """For tracing such a model on one device: its own moves, and those of accelerate's hooks, lead there too."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name in ("cpu", "cuda"):
+            return args[0].to(self._device)
+        if name == "to" and len(args) > 1 and isinstance(args[1], int | str | torch.device):
+            args = (args[0], self._device, *args[2:])
+        if kwargs.get("device") is not None:
+            kwargs["device"] = self._device
+        return func(*args, **kwargs)
+
+
 def _forward_across_devices(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The results return to the device of the first input."""
     if _is_handled.get():

@@ -75,6 +75,7 @@ class ModelTensors:
                 raise CompileError(f"{name} is not initialized: call the model once before compiling it")
         # With such a tensor the model can be planned and exported, but not run.
         self.first_on_meta = next((name for name, tensor in self.by_name.items() if tensor.is_meta), None)
+        self._was_spread = not self.first_on_meta and self._count_devices() > 1
 
     @property
     def device(self) -> torch.device:
@@ -85,8 +86,11 @@ class ModelTensors:
 
     @property
     def is_spread(self) -> bool:
-        """Whether the model lies on several devices."""
-        return len({self.by_name[name].device for name, _, _ in self.slots}) > 1
+        """Whether the model lies on several devices, or once did: its code may still send values to them."""
+        return self._was_spread or self._count_devices() > 1
+
+    def _count_devices(self) -> int:
+        return len({self.by_name[name].device for name, _, _ in self.slots})
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._names.get(id(tensor))

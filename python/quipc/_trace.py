@@ -25,7 +25,7 @@ from quipc._python_state import (
     in_modes,
     without_recomputation,
 )
-from quipc._spread import devices_handled
+from quipc._spread import StayingOn, devices_handled
 from quipc._tensors import ModelTensors, address
 
 MODULE_PREFIX = "model."
@@ -158,11 +158,12 @@ def _export(
     model = objective.tensors.model
     guard, attributes = TraceGuard(objective.tensors), AttributeSnapshot(model)
     assigned: list[Attribute] = []
+    moves = StayingOn(objective.tensors.device) if objective.tensors.is_spread else contextlib.nullcontext()
 
     def compute(traced_model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | tuple[torch.Tensor, ...]:
         generators = GeneratorSnapshot()
         try:
-            with guard.watching(unreadable):
+            with moves, guard.watching(unreadable):
                 loss, *metrics = outputs.compute(traced_model, inputs)
             guard.check_no_custom_backward(loss)
         finally:

@@ -50,6 +50,7 @@ class Trainer:
         self._modes, self._training = training_modes(self._model), self._model.training
         self._compiler = Compiler(objective, optimizer.description, settings, ranks)
         self._flags: tuple[str, ...] = ()
+        self._largest, self._alone_and_largest = self._layout.variant(self._layout.largest), [self._layout.largest]
         # The kinds of graph, "train" or "eval", whose loss is known to ignore padding.
         self._ignores_padding: set[str] = set()
         entries = add_graphs({}, objective, self._modes, self._layout.declared_variants())
@@ -78,9 +79,12 @@ class Trainer:
 
     def step(self, batch: Any) -> StepResult:
         """Queues forward, backward and update. The batch's memory may be reused at once."""
-        with self._ranks.sharing_errors():
+        try:  # a small model's step takes less time than a few context managers
             self._optimizer.send_hyperparameters()
             call = self._prepare("step", batch)
+        except Exception as error:
+            self._ranks.share(error)
+            raise
         try:
             return self._run("step", call)
         finally:  # Ctrl-C, or an earlier batch's error, may come after the launch
@@ -159,11 +163,14 @@ class Trainer:
             return [extent]
         mine = (
             extent,
+            self._runtime.runs,
             digest(self._optimizer.hyperparameters()),
             self._model.training or self._training,
             *self._binding.unshared_edits(),
         )
-        extents, hyperparameters, modes, names, optimizers = zip(*self._ranks.gather(activity, mine), strict=True)
+        extents, runs, hyperparameters, modes, names, optimizers = zip(*self._ranks.gather(activity, mine), strict=True)
+        if len(set(runs)) > 1:
+            raise Error("an earlier call was interrupted on only some of the ranks: start again from a checkpoint")
         if len(set(hyperparameters)) > 1:
             raise Error("the ranks' param_groups hold different numbers: step the scheduler on every rank")
         if len(set(modes)) > 1:
@@ -177,6 +184,8 @@ class Trainer:
         extents = self._agree(activity, extent)
         if kind == "train":
             self._follow_training_mode()
+            if extents == self._alone_and_largest:
+                return _Call(self._largest, tensors, tensors)
         rows, lengths = zip(*extents, strict=True)
         if len(set(rows)) > 1:
             raise InputError(f"the ranks' batches have {list(rows)} rows, but all must have the same number")
@@ -257,7 +266,7 @@ class Trainer:
             entries = add_graphs({}, self._objective, modes, self._layout.declared_variants())
             if entries["train"].graph.metrics == old["train"].graph.metrics:
                 entries |= {name: entry for name, entry in old.items() if name.startswith("eval")}
-            self._recompile(entries)
+            self._recompile(entries, *self._compiler.flags_that_keep(self._plan))
             self._modes, self._training = modes, True
             self._ignores_padding.discard("train")
         elif self._plan.dropout or self._runtime.artifact.tensors(Role.BUFFER):

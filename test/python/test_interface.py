@@ -96,3 +96,14 @@ def test_a_failed_export_keeps_the_earlier_file(tmp_path):
             quipc.export(tiny.mlp(), tiny.class_loss, tiny.samples(), path)
     assert archive.read_text() == "earlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["folder", "model.pt2"]
+
+
+def test_the_rate_seed_data_and_weights_are_in_no_kernel(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUIPC_CACHE_DIR", str(tmp_path))
+    cached = []
+    for seed in (1, 2):
+        model, batch = nn.Sequential(nn.Linear(24, 64), nn.Dropout()), tiny.samples()
+        optimizer = eager.adamw(model, lr=0.1 * seed, weight_decay=0.2 * seed, betas=(0.3 * seed, 0.4 * seed))
+        eager.compile_step(model, tiny.class_loss, batch, device, optimizer, seed=seed, clip_grad_norm=seed).step(batch)
+        cached.append(set(tmp_path.rglob("*")))
+    assert cached[0] == cached[1] != set()

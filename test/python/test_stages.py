@@ -116,6 +116,27 @@ def test_placement_can_return_to_the_first_device_and_buffers_follow(device):
     eager.assert_close(eager.loss_of(model.eval(), tiny.class_loss, batch), trainer.evaluate(batch))
 
 
+def test_the_cuts_stay_when_train_mode_makes_one_stage_costlier(device):
+    class Costly(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            for _ in range(12 if self.training else 0):
+                x = (x @ x.T @ x).tanh() / 64
+            return x
+
+    model = nn.Sequential(Costly(24, 64), *(nn.Linear(64, 64) for _ in range(5)))
+    batch, twin = tiny.samples(512), eager.twin(model, device)
+    trainer = eager.compile_step(model.eval(), tiny.class_loss, batch, device, stages=2)
+    modules = [stage.modules for stage in trainer.plan.stages]
+    assert modules != [
+        s.modules for s in eager.compile_step(twin.to("meta"), tiny.class_loss, batch, device, stages=2).plan.stages
+    ]
+    model.train()
+    expected = eager.loss_of(model, tiny.class_loss, batch)
+    eager.assert_close(trainer.step(batch).loss, expected)
+    assert [stage.modules for stage in trainer.plan.stages] == modules
+
+
 def test_tied_weights_stay_identical_count_once_and_are_saved_tied(device, tmp_path):
     def build():
         model = nn.Sequential(
@@ -201,7 +222,8 @@ def test_a_model_on_several_gpus_runs_eagerly():
 def test_a_model_that_lies_on_several_devices_compiles_and_exports(tmp_path):
     model, batch = tiny.SkippingMlp(2), tiny.samples()
     expected = eager.gradients(model, tiny.class_loss, batch)
-    model.layers[1].cuda()
+    model.layers[1].cuda().register_forward_pre_hook(lambda module, inputs: inputs[0].to("cuda:0"))
+    model.head.register_forward_pre_hook(lambda module, inputs: inputs[0].cpu())
     run_across_devices(model)
     loss, gradients = eager.gradients(model, tiny.class_loss, batch)
     eager.assert_close({"loss": loss, **gradients}, {"loss": expected[0], **expected[1]})
