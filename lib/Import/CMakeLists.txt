@@ -5,6 +5,7 @@ find_library(MINIZIP_ZLIB_LIBRARY NAMES libz.a z REQUIRED)
 quipc_compiler_library(QuipcImport
   Archive.cpp
   Call.cpp
+  ChannelsLast.cpp
   ExportedProgram.cpp
   GraphImporter.cpp
   Import.cpp
@@ -12,16 +13,25 @@ quipc_compiler_library(QuipcImport
   OpTable.cpp
   Ops/Activations.cpp
   Ops/Arithmetic.cpp
+  Ops/Convolutions.cpp
+  Ops/CustomGradients.cpp
   Ops/Factories.cpp
   Ops/Formulas.cpp
   Ops/Indexing.cpp
   Ops/Layers.cpp
   Ops/Losses.cpp
+  Ops/Normalization.cpp
+  Ops/Pooling.cpp
   Ops/Products.cpp
   Ops/Quantization.cpp
+  Ops/Random.cpp
   Ops/Rearrangements.cpp
   Ops/Reductions.cpp
+  Ops/Resampling.cpp
+  Ops/Scans.cpp
+  Ops/Special.cpp
   Ops/Views.cpp
+  Ops/Windows.cpp
   StoredTensors.cpp
   Zip.cpp
   LINK QuipDialect QuipcSupport MLIRFuncDialect ${MINIZIP_LIBRARY} ${MINIZIP_ZLIB_LIBRARY})

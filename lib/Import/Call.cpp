@@ -326,6 +326,8 @@ LogicalResult Call::checkResults() {
   if (failed(expectResults(results.size())))
     return failure();
   for (auto [result, record] : llvm::zip(results, records)) {
+    if (!result)
+      continue;
     // Autocast on the exporting device may have picked another float type.
     Type element =
         convertScalarType(b.builder.getContext(), record->scalarType);

@@ -123,6 +123,18 @@ static StringRef explainHostLogic(const Graph &graph, const Node &node) {
   return {};
 }
 
+static std::string explainUnsupported(const Node &node) {
+  auto [space, rest] = StringRef(node.target).split('.');
+  if (space != "aten" && space != "prims" && space != "higher_order")
+    return "the op is not supported, as a custom op is opaque; write it with "
+           "tensor operations, or as an autograd.Function";
+  // The record is "name_1;class.name".
+  StringRef called = StringRef(node.torchFunction).rsplit('.').second;
+  if (called.empty() || called == "default" || rest.contains(called))
+    return "the op is not supported";
+  return ("the op is not supported, and " + called + "() needs it").str();
+}
+
 void GraphImporter::importNodes(const Graph &graph, Scope &scope) {
   for (const Node &node : graph.nodes) {
     if (context.memory.countOps() > kMaxOps)
@@ -180,7 +192,10 @@ LogicalResult GraphImporter::importNode(const Graph &graph, const Node &node,
     return refuse(node, hostLogic);
   }
   if (!op.definition)
-    return refuse(node, "the op is not supported");
+    return refuse(node, explainUnsupported(node));
+  if (hasFailedInput)
+    return refuse(node,
+                  "it uses a result that only PyTorch's own backward should");
   return importCall(graph, node, op, scope);
 }
 

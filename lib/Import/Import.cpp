@@ -3,6 +3,7 @@
 #include "quipc/Import/Import.h"
 
 #include "Archive.h"
+#include "ChannelsLast.h"
 #include "GraphImporter.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "quipc/Support/Manifest.h"
@@ -163,6 +164,8 @@ void ModuleImporter::writeResult(StateOp state, const Argument &output,
       !scope.contains(output.names.front()))
     return refuse(describeExpected(state) + "the graph's output is no tensor");
   Tensor *tensor = scope.lookup(output.names.front());
+  if (!tensor && problems.empty())
+    return refuse(describeExpected(state) + "the graph's output has no value");
   if (!tensor)
     return;
   bool isLoss = state.getRole() == Role::Loss;
@@ -232,6 +235,8 @@ void ModuleImporter::importFunction(mlir::func::FuncOp function,
   context.memory.writeBuffers(b);
   writeResults(graph, scope, context.memory);
   mlir::func::ReturnOp::create(builder, unknown);
+  if (problems.empty())
+    keepChannelsLast(block, context.channelsLast);
 }
 
 mlir::Attribute

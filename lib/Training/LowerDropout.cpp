@@ -3,6 +3,7 @@
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Noise.h"
 #include "quipc/Transforms/StepEditor.h"
 
 #include <cmath>
@@ -16,7 +17,22 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
+static Value buildNoise(DropoutOp op, StepEditor &editor) {
+  Inserter b(op);
+  Value bits = StepEditor::buildRandomBits(b, editor.buildRandomKey(b),
+                                           op.getStream(), shapeOf(op));
+  // As many bits as convert exactly.
+  int digits = elementOf(op).isF64() ? 53 : 24;
+  double half = std::ldexp(1, digits - 1);
+  Value steps = b.sub(
+      b.convert(b.binary<AndOp>(bits, 2 * half - 1), elementOf(op)), half);
+  return b.add(op.getInput(),
+               b.mul(steps, op.getProbability().convertToDouble() / half));
+}
+
 static Value buildDropout(DropoutOp op, StepEditor &editor) {
+  if (op->hasAttr(kAddsNoiseAttr))
+    return buildNoise(op, editor);
   Inserter b(op);
   double probability = op.getProbability().convertToDouble();
   if (probability == 1)

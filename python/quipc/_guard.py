@@ -14,14 +14,15 @@ from unittest import mock
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules import module as module_globals
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
 from quipc._errors import CompileError, package_of
+from quipc._expansions import expanding
+from quipc._functions import trace_function
 from quipc._python_state import Attribute
 from quipc._tensors import ModelTensors, map_tensors
 
@@ -85,33 +86,6 @@ def locate(model: nn.Module, frames: list[tuple[FrameType, int]], message: str) 
     return message
 
 
-def _is_in_custom_function() -> bool:
-    """`Function.apply` is native, so it cannot be wrapped; but it turns forward-mode AD off while it runs."""
-    return not torch._C._is_fwd_grad_enabled()
-
-
-def _find_running_function() -> tuple[type, list[tuple[FrameType, int]]] | None:
-    """The autograd.Function whose forward is running, and the frames that called it."""
-    functions: list[Any] = [torch.autograd.Function]
-    for function in functions:
-        functions += function.__subclasses__()
-    owners = {getattr(inspect.unwrap(function.forward), "__code__", None): function for function in reversed(functions)}
-    frames = list(traceback.walk_stack(sys._getframe()))
-    for depth, (frame, _) in enumerate(frames):
-        if frame.f_code in owners:
-            return owners[frame.f_code], frames[depth + 1 :]
-    return None
-
-
-def _describe_custom_function(function: type) -> str:
-    if function is CheckpointFunction:
-        return "reentrant checkpointing would lose its gradients. Pass use_reentrant=False"
-    return (
-        f"the backward of the autograd.Function {function.__name__} would be ignored. Write it with "
-        "tensor operations; a straight-through estimator is x + (f(x) - x).detach()"
-    )
-
-
 class TraceGuard(TorchFunctionMode):
     """Sees every PyTorch call of the loss function. Use it through `watching`."""
 
@@ -121,8 +95,7 @@ class TraceGuard(TorchFunctionMode):
         self._device = tensors.device
         self._thread = threading.get_ident()
         self._inside_operation = False
-        # The grad mode outside any autograd.Function, which turns it off unseen.
-        self._records_gradients = True
+        self._last_uniform: torch.Tensor | None = None
         self._stand_ins: dict[int, torch.Tensor] = {}
         # Kept because the model's own code may catch the exception and carry on differently.
         self.refusal: CompileError | None = None
@@ -147,6 +120,8 @@ class TraceGuard(TorchFunctionMode):
                 stack.enter_context(self._forbidding(name))
             for attribute in unreadable:
                 stack.enter_context(self._hiding(attribute))
+            stack.enter_context(self._tracing_functions())
+            stack.enter_context(expanding())
             stack.enter_context(self)
             yield
 
@@ -163,19 +138,24 @@ class TraceGuard(TorchFunctionMode):
 
         return mock.patch.object(torch, name, guarded)
 
+    def _tracing_functions(self) -> contextlib.AbstractContextManager[object]:
+        """Users bind `Function.apply` early, but it looks up the native method behind it in every call."""
+
+        def apply(function: Any, *args: Any) -> Any:
+            if self._is_tracing():
+                return trace_function(function, map_tensors(self._resolve, args), self.refuse)
+            return super(_SingleLevelFunction, function).apply(*args)
+
+        return mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply))
+
     def check_no_custom_backward(self, tensor: torch.Tensor) -> None:
-        """Catches the result of an autograd.Function whose forward called nothing, such as an identity."""
+        """Catches the result of a custom op, whose backward runs out of the trace's sight."""
         with torch._C.DisableTorchFunction():
             node = tensor.grad_fn
         # The compiler knows the derivatives of quipc's own custom ops.
         if isinstance(node, BackwardCFunction) and not node.name().startswith("GeneratedBackwardFor_quipc_"):
-            self.refuse(_describe_custom_function(node._forward_cls))
-
-    def _check_custom_functions(self, tensor: torch.Tensor) -> None:
-        self.check_no_custom_backward(tensor)
-        needs_gradient = _is_in_custom_function() and self._records_gradients and tensor.requires_grad
-        if running := needs_gradient and _find_running_function():
-            self.refuse(_describe_custom_function(running[0]), running[1])
+            name = node._forward_cls.__name__.removeprefix("GeneratedBackwardFor_")
+            self.refuse(f"the custom op {name} is opaque. Write it with tensor operations, or as an autograd.Function")
 
     def _on_buffer_assigned(self, module: nn.Module, name: str, value: torch.Tensor | None) -> None:
         if self._is_tracing() and value is not module._buffers.get(name):
@@ -209,12 +189,8 @@ class TraceGuard(TorchFunctionMode):
         if field == "data" and name == "__get__":
             func = torch.Tensor.detach  # export does not record .data
         self._check_call(name, field, args, kwargs)
-        map_tensors(self._check_custom_functions, (args, kwargs))
-        if name == "_set_grad_enabled":
-            if _is_in_custom_function():  # the trace would not see the mode restored
-                with torch._C.DisableTorchFunction():
-                    return func(*args, **kwargs)
-            self._records_gradients = args[0]
+        if self._compares_uniform_with_zero(name, args):
+            func, args = torch.tensor, (False,)
         self._inside_operation = True
         try:
             result = func(*map_tensors(self._resolve, args), **map_tensors(self._resolve, kwargs))
@@ -226,8 +202,17 @@ class TraceGuard(TorchFunctionMode):
             sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
             if any(isinstance(size, _SYMBOLIC) for size in sizes):
                 self._refuse_data_dependence(name)
+        map_tensors(self.check_no_custom_backward, result)
+        if name == "rand":
+            self._last_uniform = result
         self._record_source_line()
         return result
+
+    def _compares_uniform_with_zero(self, name: str, args: Any) -> bool:
+        """Models skip a layer `if torch.rand([]) < rate`, which is no branch where the rate is 0."""
+        if name not in ("lt", "__lt__") or len(args) != 2 or args[0] is not self._last_uniform:
+            return False
+        return args[0].dim() == 0 and isinstance(args[1], int | float) and args[1] <= 0
 
     def _check_call(self, name: str, field: str | None, args: Any, kwargs: dict[str, Any]) -> None:
         if torch.is_inference_mode_enabled():

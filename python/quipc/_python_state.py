@@ -13,7 +13,8 @@ from unittest import mock
 import torch.utils.checkpoint
 from torch import nn
 
-_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
+# Recurrent layers list their parameters again whenever those are swapped, as they are for a trace.
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"} | {"_flat_weights", "_flat_weight_refs"}
 _MISSING = object()
 
 TrainingModes = list[tuple[nn.Module, bool]]
@@ -30,6 +31,8 @@ def _same(old: object, new: object) -> bool:
 
 
 def _contents(container: Any) -> list[object]:
+    if isinstance(container, set):  # whose copy may have another order
+        return sorted(container, key=id)
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -104,10 +107,21 @@ def in_modes(model: nn.Module, modes: TrainingModes | None) -> Iterator[None]:
         _apply_modes(before)
 
 
-def without_recomputation() -> contextlib.AbstractContextManager[object]:
-    """Makes non-reentrant checkpointing a plain call, which has the same gradients."""
+@contextlib.contextmanager
+def without_recomputation() -> Iterator[None]:
+    """Makes checkpointing a plain call, which has the same gradients."""
 
     def run_once(*args: object, **kwargs: object) -> Iterator[None]:
         yield
 
-    return mock.patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", run_once)
+    def run_reentrant(function: Any, _preserves_random_state: bool, *args: object) -> Any:
+        if any(isinstance(value, torch.Tensor) and value.requires_grad for value in args):
+            return function(*args)
+        with torch.no_grad():
+            return function(*args)
+
+    with (
+        mock.patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", run_once),
+        mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", run_reentrant),
+    ):
+        yield

@@ -138,7 +138,7 @@ call("matmul", x, other=x)
 call("linear", input=x, weight=x, bias=vector)
 # CHECK: error: {{.*}} the weight must be a matrix or a vector
 call("linear", input=x, weight=g.input("2x2x3xf32"))
-# CHECK: error: {{.*}} 'ii->i' does not fit its operands, or repeats a letter in one
+# CHECK: error: {{.*}} 'ii->i' does not fit its operands
 call("einsum", equation="ii->i", tensors=[x])
 
 # CHECK: error: {{.*}} the shape [2, 3] does not end in [2]

@@ -5,11 +5,11 @@ LIBRARY = "/venv/site-packages/torch/nn/modules/conv.py"
 
 
 # RUN: not %import %t/unsupported.pt2 2>&1 | FileCheck %s --check-prefix=OPS --implicit-check-not=error:
-# OPS: error: cannot import aten.conv1d.default: the op is not supported (in 80 modules)
+# OPS: error: cannot import aten.lgamma.default: the op is not supported (in 80 modules)
 # OPS-NEXT: in layers.0 at {{.*}}conv.py:7, called from {{.*}}net.py:12
-# OPS: error: cannot import aten.sort.default: the op is not supported
+# OPS: error: cannot import aten.digamma.default: the op is not supported
 # OPS-NEXT: in head at {{.*}}net.py:20
-# OPS: error: cannot import aten.sort.default: the op is not supported
+# OPS: error: cannot import aten.digamma.default: the op is not supported
 # OPS-NEXT: {{^ *}}at {{.*}}net.py:21
 # OPS: error: cannot import aten.relu.out: argument 'out' is not supported
 @case
@@ -17,11 +17,11 @@ def unsupported(g):
     x = g.input("2xf32")
     for layer in range(80):
         g.at(f"model.layers.{layer}", ("/app/net.py", 12), (LIBRARY, 7))
-        x = g.op("relu", "2xf32", g.op("conv1d", "2xf32", input=x))
+        x = g.op("relu", "2xf32", g.op("lgamma", "2xf32", x))
     g.at("model.head", ("/app/net.py", 20))
-    x = g.op("sort", "2xf32", x)
+    x = g.op("digamma", "2xf32", x)
     g.at("model", ("/app/net.py", 21))
-    x = g.op("sort", "2xf32", x)
+    x = g.op("digamma", "2xf32", x)
     return g.archive(g.op("relu.out", "2xf32", x, out=x))
 
 

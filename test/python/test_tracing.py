@@ -15,36 +15,6 @@ import quipc
 import tiny_models as tiny
 
 
-class Round(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.round()
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x
-
-    @staticmethod
-    def backward(context, gradient):
-        return -gradient
-
-
-class Quietly(Round):
-    @staticmethod
-    def forward(context, x):
-        with torch.no_grad():
-            return x.round()
-
-
-straight_through = Round.apply
-
-
 class Block(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -111,16 +81,12 @@ REFUSED = {
     "item of a closure": (lambda block, x: x / OUTSIDE.item(), HOST_READ),
     "swallowed error": (swallow_errors, HOST_READ),
     "branch": (lambda block, x: x if x.sum() > 0 else -x, "a branch .* torch.where"),
+    "layer drop": (lambda block, x: -x if torch.rand([]) < 0.1 else x, "a branch .* torch.where"),
     "boolean index": (lambda block, x: x[x > 0], "shape .* depends on a tensor's values.* torch.where"),
     "nonzero": (lambda block, x: x.nonzero().float(), "shape .* depends on a tensor's values"),
     "slice by a tensor": (lambda block, x: x[: x.argmax()], "tensor's value"),
-    "custom function": (lambda block, x: Round.apply(x), r"autograd.Function Round .*detach\(\)"),
-    "aliased custom function": (lambda block, x: straight_through(x), "autograd.Function Round"),
-    "identity function": (lambda block, x: Reverse.apply(x) * 2, "autograd.Function Reverse"),
-    "function with no_grad": (lambda block, x: Quietly.apply(x), "autograd.Function Quietly"),
     "tensor hook": (lambda block, x: (x.register_hook(halve), x)[1], "gradient hook halve"),
     "grad_fn hook": (lambda block, x: (x.grad_fn.register_prehook(halve), x)[1], "grad_fn"),
-    "reentrant": (lambda block, x: checkpoint(block.linear, x, use_reentrant=True), "use_reentrant=False"),
     "nested gradient": (lambda block, x: torch.autograd.grad(x.sum(), x)[0], r"grad\(\) is not supported"),
     "freezing": (lambda block, x: block.linear.requires_grad_(False)(x), "requires_grad"),
     "assigning data": (lambda block, x: setattr(x, "data", x.round()) or x, r"assigning to \.data"),
@@ -216,18 +182,12 @@ def test_the_loss_must_be_a_scalar(loss_fn, message):
         compile_model(nn.Linear(4, 4), loss_fn)
 
 
-def test_a_custom_function_is_refused_as_the_last_op_too():
-    with pytest.raises(quipc.CompileError, match=r"autograd\.Function Reverse"):
-        compile_model(nn.Linear(4, 4), lambda model, x: Reverse.apply(mean_square(model, x)))
-
-
 KEPT = {
-    "function with no_grad on a constant": lambda block, x: Quietly.apply(x.detach() * 9) * block.linear(x),
     "non-reentrant checkpointing": lambda block, x: checkpoint(
         lambda y: block.linear(y).tanh(), x, use_reentrant=False
     ),
     "straight-through by detach": lambda block, x: x + (x.round() - x).detach(),
-    "custom function without a gradient": lambda block, x: x * Round.apply(3 * x.detach()),
+    "layer drop at a rate of 0": lambda block, x: -x if torch.rand([]) < 0.0 else x,
     "data attribute": lambda block, x: x * x.data,
     "item of a literal": lambda block, x: x * torch.tensor(3.0).item(),
     "masked assignment": lambda block, x: x.masked_fill(x < 0, 0.5),
@@ -240,6 +200,20 @@ def test_the_users_gradient_survives_export(device, name):
     _, expected = eager.gradients(model, mean_square, batch)
     trainer = compile_model(model, device=device)
     eager.assert_close(trainer.gradients(batch), expected)
+    trainer.verify(batch)
+
+
+def test_reentrant_checkpointing_gives_pytorchs_gradients(device):
+    def recomputed(block, x):
+        # Where no input needs a gradient, the parameters inside get none either.
+        return sum(checkpoint(lambda y: block.linear(y).tanh(), y, use_reentrant=True) for y in (x, x.detach()))
+
+    model, batch = wrap(recomputed), torch.randn(3, 4)
+    twin = eager.twin(model, device)
+    with pytest.warns(UserWarning, match="None of the inputs have requires_grad"):
+        eager.loss_of(twin, mean_square, batch).backward()
+    trainer = compile_model(model, device=device)
+    eager.assert_close(trainer.gradients(batch), {name: tensor.grad for name, tensor in twin.named_parameters()})
     trainer.verify(batch)
 
 

@@ -112,6 +112,8 @@ void addFactories(OpTable &table) {
   StringRef options = "ScalarType? dtype, Layout? layout, Hint device, Hint "
                       "pin_memory, Hint memory_format";
   table.add("zeros empty", "Ints size, " + options, importFilled<Fill::Zero>);
+  table.add("empty_strided", "Ints size, Hint stride, " + options,
+            importFilled<Fill::Zero>);
   table.add("ones", "Ints size, " + options, importFilled<Fill::One>);
   table.add("full", "Ints size, Number fill_value, " + options,
             importFilled<Fill::Argument>);

@@ -258,8 +258,11 @@ static LogicalResult importTakeAlongDim(Call &call) {
                             dim));
 }
 
+using Scatter = llvm::function_ref<Value(
+    TensorBuilder &b, Value input, Value indices, Value updates, int64_t dim)>;
+
 static LogicalResult giveScattered(Call &call, StringRef source,
-                                   bool accumulate) {
+                                   Scatter scatter) {
   TensorBuilder &b = call.b;
   Tensor *self = call.tensor("self");
   Dims shape = call.tensor("index")->shape;
@@ -273,9 +276,12 @@ static LogicalResult giveScattered(Call &call, StringRef source,
   FailureOr<Value> touched = cropTo(call, call.read(self), shape, dim);
   if (failed(touched))
     return failure();
-  Value result = (accumulate ? scatterAdd : scatterReplace)(
-      b, *touched, checkedAlong(call, "index", self->shape[dim]), *updates,
-      dim);
+  if (failed(
+          call.expectCountable(replaceDims(shape, dim, 0, self->shape[dim]))))
+    return failure();
+  Value result =
+      scatter(b, *touched, checkedAlong(call, "index", self->shape[dim]),
+              *updates, dim);
 
   // The index may cover only the leading part of the other dimensions.
   Tensor *whole = call.memory.allocate(call.read(self)), *part = whole;
@@ -284,6 +290,76 @@ static LogicalResult giveScattered(Call &call, StringRef source,
       part = call.memory.slice(part, other, 0, shape[other]);
   llvm::cantFail(call.memory.write(b, part, result, /*gradEnabled=*/true));
   return call.give(call.read(whole));
+}
+
+/// `reduction` is one of scatter_reduce's. A position that no update names
+/// keeps its value.
+static Value scatterReduce(TensorBuilder &b, Value input, Value indices,
+                           Value updates, int64_t dim, StringRef reduction,
+                           bool includesInput) {
+  Value hits = scatterAdd(b, b.constantLike(input, 0), indices,
+                          b.constantLike(updates, 1), dim);
+  Value counts = includesInput ? b.constant({}, b.builder.getI1Type(), 1)
+                               : b.compare(Comparison::Eq, hits, 0.0);
+  if (reduction == "sum" || reduction == "mean") {
+    Value sum =
+        scatterAdd(b, b.select(counts, input, 0.0), indices, updates, dim);
+    return reduction == "sum"
+               ? sum
+               : b.div(sum, b.add(hits, b.convert(counts, elementOf(hits))));
+  }
+
+  ReduceKind kind = reduction == "amax" ? ReduceKind::Max : ReduceKind::Min;
+  Value neutral = reduction == "prod" ? b.constant({}, elementOf(input), 1)
+                                      : b.identity(kind, {}, elementOf(input));
+  auto spread = [&](Value x, int64_t at) {
+    return b.reshape(x, replaceDims(shapeOf(x), at, 0, {1}));
+  };
+  Shape pairs = replaceDims(shapeOf(updates), dim, 0, shapeOf(input)[dim]);
+  Value named = b.select(
+      b.compare(Comparison::Eq, b.iota(pairs, dim), spread(indices, dim)),
+      spread(updates, dim), neutral);
+  Value all = b.concat(
+      {spread(b.select(counts, input, neutral), dim + 1), named}, dim + 1);
+  return b.reshape(reduction == "prod" ? productAlong(b, all, dim + 1)
+                                       : b.reduce(kind, all, dim + 1),
+                   shapeOf(input));
+}
+
+static LogicalResult importScatterReduce(Call &call) {
+  StringRef reduction = call.text("reduce");
+  Type element = call.tensor("self")->element;
+  if (!llvm::is_contained({"sum", "mean", "prod", "amax", "amin"}, reduction))
+    return call.error("reduce must be sum, mean, prod, amax or amin");
+  if (isBoolType(element) || (reduction == "mean" && !isFloatType(element)))
+    return call.error("it needs floats");
+  return giveScattered(
+      call, "src",
+      [&](TensorBuilder &b, Value input, Value indices, Value updates,
+          int64_t dim) {
+        Type wide =
+            isFloatType(element) ? widenType(element) : b.builder.getI64Type();
+        return b.convert(scatterReduce(b, b.convert(input, wide), indices,
+                                       b.convert(updates, wide), dim, reduction,
+                                       call.flag("include_self")),
+                         element);
+      });
+}
+
+/// The n-th position that the mask picks gets the source's n-th element.
+static LogicalResult importMaskedScatter(Call &call) {
+  TensorBuilder &b = call.b;
+  int64_t size = product(call.commonShape);
+  Value mask =
+      b.reshape(b.broadcast(call.value("mask"), call.commonShape), size);
+  Value source = call.as("source", call.commonType);
+  Value positions =
+      b.select(mask, b.sub(b.unary<CumsumOp>(toIndex(b, mask)), 1.0), 0.0);
+  Value picked = take(b, b.reshape(source, sizeOf(source)), 0,
+                      checkIndices(b, positions, 0, sizeOf(source)));
+  return call.give(b.select(call.value("mask"),
+                            b.reshape(picked, call.commonShape),
+                            call.operand("self")));
 }
 
 //===----------------------------------------------------------------------===//
@@ -308,6 +384,59 @@ static LogicalResult importEmbedding(Call &call) {
   return call.give(b.select(isPadding, b.unary<StopGradientOp>(rows), rows));
 }
 
+/// The bag of each of `count` indices, from where the bags start.
+static Value findBags(TensorBuilder &b, Value offsets, int64_t count) {
+  Value starts = scatterAdd(b, b.constant(count + 1, elementOf(offsets), 0),
+                            offsets, b.constantLike(offsets, 1), 0);
+  return b.sub(b.unary<CumsumOp>(b.slice(starts, 0, 0, count)), 1.0);
+}
+
+static LogicalResult importEmbeddingBag(Call &call) {
+  TensorBuilder &b = call.b;
+  constexpr StringRef kReductions[] = {"sum", "mean", "amax"};
+  Tensor *weight = call.tensor("weight"), *offsets = call.tensor("offsets");
+  int64_t count = product(call.tensor("indices")->shape),
+          mode = call.integer("mode");
+  if (call.flag("scale_grad_by_freq") || call.flag("sparse"))
+    return call.error("scale_grad_by_freq and sparse are not supported");
+  if (weight->rank() != 2 || offsets->rank() != 1 || mode < 0 || mode > 2 ||
+      (call.has("per_sample_weights") &&
+       product(call.tensor("per_sample_weights")->shape) != count))
+    return call.error("it needs a matrix, a vector of offsets, a known mode, "
+                      "and no weights or one for each index");
+  int64_t bags = offsets->shape[0] - call.integer("include_last_offset"),
+          width = weight->shape[1];
+  if (failed(call.expectResults(4)) ||
+      failed(call.expectShape({bags, width})) ||
+      failed(call.expectCountable({bags + 1, count, width})))
+    return failure();
+
+  Value indices =
+      b.reshape(checkedAlong(call, "indices", weight->shape[0]), count);
+  Value rows = b.widen(take(b, call.read(weight), 0, indices));
+  if (call.has("per_sample_weights"))
+    rows = b.mul(rows, b.reshape(call.as("per_sample_weights", elementOf(rows)),
+                                 {count, 1}));
+  // Padding goes to a further bag, as does what follows a last offset.
+  Value places = findBags(b, checkedAlong(call, "offsets", count + 1), count);
+  if (int64_t padding = call.integer("padding_idx"); call.has("padding_idx"))
+    places = b.select(
+        b.compare(Comparison::Eq, indices,
+                  asNumber(padding < 0 ? padding + weight->shape[0] : padding)),
+        asNumber(bags), places);
+  Value result =
+      scatterReduce(b, b.constant({bags + 1, width}, elementOf(rows), 0),
+                    b.reshape(places, {count, 1}), rows, 0, kReductions[mode],
+                    /*includesInput=*/false);
+  if (failed(
+          call.give(b.convert(b.slice(result, 0, 0, bags), weight->element))))
+    return failure();
+  // The other results serve PyTorch's own backward.
+  return success(llvm::all_of(llvm::seq(3), [&](int) {
+    return succeeded(call.giveArgument(nullptr));
+  }));
+}
+
 static LogicalResult importOneHot(Call &call) {
   TensorBuilder &b = call.b;
   Tensor *self = call.tensor("self");
@@ -326,6 +455,14 @@ void addIndexing(OpTable &table) {
             "Tensor weight, IndexTensor indices, Int padding_idx=-1, Bool "
             "scale_grad_by_freq=False, Bool sparse=False",
             importEmbedding);
+  table.add(
+      "embedding_bag",
+      "FloatTensor weight, IndexTensor indices, IndexTensor offsets, Bool "
+      "scale_grad_by_freq=False, Int mode=0, Bool sparse=False, FloatTensor? "
+      "per_sample_weights, Bool include_last_offset=False, Int? padding_idx",
+      importEmbeddingBag);
+  table.add("masked_scatter", "Operand self, Mask mask, Tensor source",
+            importMaskedScatter);
   table.add("one_hot", "IndexTensor self, Int num_classes=-1", importOneHot);
   table.add("index", "Tensor self, OptionalTensors indices", importIndex);
   table.add("index_put",
@@ -346,18 +483,19 @@ void addIndexing(OpTable &table) {
     return givePutSlices(call, call.as("source", call.tensor("self")->element),
                          /*accumulate=*/false);
   });
+  table.add("scatter_reduce",
+            indexed + ", Tensor src, String reduce, Bool include_self=True",
+            importScatterReduce);
   table.add("gather", indexed + ", Bool sparse_grad=False", importGather);
   table.add("scatter.src", indexed + ", Tensor src", [](Call &call) {
-    return giveScattered(call, "src", /*accumulate=*/false);
+    return giveScattered(call, "src", scatterReplace);
   });
   table.add("scatter.value", indexed + ", Number value", [](Call &call) {
-    return giveScattered(call, "value", /*accumulate=*/false);
+    return giveScattered(call, "value", scatterReplace);
   });
   table.add(
       "scatter_add", indexed + ", Tensor src",
-      [](Call &call) {
-        return giveScattered(call, "src", /*accumulate=*/true);
-      },
+      [](Call &call) { return giveScattered(call, "src", scatterAdd); },
       Autocast::Widest);
 }
 

@@ -144,10 +144,27 @@ static std::optional<Shape> parseSubscripts(StringRef text, int64_t rank) {
   Shape labels(head.begin(), head.end());
   llvm::append_range(labels, dimRange(-unnamed, 0));
   llvm::append_range(labels, tail);
-  for (int64_t label : labels)
-    if (llvm::count(labels, label) > 1)
-      return std::nullopt;
   return labels;
+}
+
+/// Takes the diagonal of each two dimensions that share a label, and leaves its
+/// label once. Fails if they differ in size.
+static LogicalResult takeDiagonals(TensorBuilder &b, Value &x, Shape &labels) {
+  for (int64_t dim : llvm::reverse(llvm::seq(rankOf(x)))) {
+    int64_t first = llvm::find(labels, labels[dim]) - labels.begin(),
+            size = shapeOf(x)[dim];
+    if (first == dim)
+      continue;
+    if (shapeOf(x)[first] != size)
+      return failure();
+    Shape order = replaceDims(replaceDims(dimRange(0, rankOf(x)), dim, 1, {}),
+                              first, 0, dim);
+    x = b.transpose(x, order);
+    x = b.slice(b.reshape(x, replaceDims(shapeOf(x), first, 2, size * size)),
+                first, 0, size, size + 1);
+    labels.erase(labels.begin() + dim);
+  }
+  return success();
 }
 
 /// Without "->", the result has "..." and the letters that appear once.
@@ -225,9 +242,7 @@ static LogicalResult importEinsum(Call &call) {
   std::string equation = call.text("equation").str();
   llvm::erase(equation, ' ');
   auto refuse = [&] {
-    return call.error(
-        "'" + equation +
-        "' does not fit its operands, or repeats a letter in one");
+    return call.error("'" + equation + "' does not fit its operands");
   };
   auto [inputText, outputText] = StringRef(equation).split("->");
   SmallVector<Shape> inputs;
@@ -243,7 +258,10 @@ static LogicalResult importEinsum(Call &call) {
   std::optional<Shape> output = StringRef(equation).contains("->")
                                     ? parseSubscripts(outputText, rank)
                                     : implicitOutput(inputs);
-  if (inputs.size() != tensors.size() || !output)
+  if (inputs.size() != tensors.size() || !output ||
+      llvm::any_of(*output, [&](int64_t label) {
+        return llvm::count(*output, label) > 1;
+      }))
     return refuse();
 
   Shape order = *output;
@@ -254,7 +272,10 @@ static LogicalResult importEinsum(Call &call) {
   SmallVector<Value> factors;
   std::optional<Shape> sizes = Shape();
   for (auto [tensor, labels] : llvm::zip(tensors, inputs)) {
-    factors.push_back(align(b, call.read(tensor), labels, order));
+    Value factor = call.read(tensor);
+    if (failed(takeDiagonals(b, factor, labels)))
+      return refuse();
+    factors.push_back(align(b, factor, labels, order));
     if (!isFloat(factors.back()))
       return call.error("it needs floats");
     if (failed(expectSameType(call, factors.front(), factors.back())))

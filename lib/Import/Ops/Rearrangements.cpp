@@ -77,10 +77,11 @@ static LogicalResult importRepeatInterleave(Call &call) {
 }
 
 /// The position that each element of a padded dimension copies.
-static FailureOr<Value> paddedPositions(Call &call, int64_t size,
-                                        int64_t before, int64_t after) {
+static FailureOr<Value> paddedPositions(Call &call, StringRef mode,
+                                        int64_t size, int64_t before,
+                                        int64_t after) {
   TensorBuilder &b = call.b;
-  StringRef mode = call.text("mode");
+
   auto last = static_cast<double>(size - 1);
   Value position =
       b.sub(b.iota(before + size + after), static_cast<double>(before));
@@ -99,9 +100,9 @@ static FailureOr<Value> paddedPositions(Call &call, int64_t size,
                     describe({before, after}) + " in mode '" + mode + "'");
 }
 
-static LogicalResult importPad(Call &call) {
+static LogicalResult givePadded(Call &call, Dims amounts, StringRef mode) {
   Value x = call.value("self");
-  Dims amounts = call.integers("pad");
+
   auto count = static_cast<int64_t>(amounts.size() / 2);
   if (amounts.size() % 2 != 0 || count > rankOf(x))
     return call.error("it needs two amounts for each padded dimension");
@@ -114,13 +115,13 @@ static LogicalResult importPad(Call &call) {
   for (int64_t i : llvm::seq(count)) {
     int64_t dim = rankOf(x) - 1 - i;
     int64_t before = amounts[2 * i], after = amounts[2 * i + 1];
-    if (call.text("mode") == "constant") {
+    if (mode == "constant") {
       x = padWith(call.b, x, call.as("value", elementOf(x)), dim, before,
                   after);
       continue;
     }
     FailureOr<Value> positions =
-        paddedPositions(call, shapeOf(x)[dim], before, after);
+        paddedPositions(call, mode, shapeOf(x)[dim], before, after);
     if (failed(positions))
       return failure();
     x = take(call.b, x, dim, *positions);
@@ -185,7 +186,17 @@ void addRearrangements(OpTable &table) {
             importRepeatInterleave);
   table.add("pad constant_pad_nd",
             "Tensor self, Ints pad, String mode=constant, Number value=0",
-            importPad);
+            [](Call &call) {
+              return givePadded(call, call.integers("pad"), call.text("mode"));
+            });
+  table.add("reflection_pad1d reflection_pad2d reflection_pad3d",
+            "Tensor self, Ints padding", [](Call &call) {
+              return givePadded(call, call.integers("padding"), "reflect");
+            });
+  table.add("replication_pad1d replication_pad2d replication_pad3d",
+            "Tensor self, Ints padding", [](Call &call) {
+              return givePadded(call, call.integers("padding"), "replicate");
+            });
   table.add("flip", "Tensor self, Dims dims", importFlip);
   table.add("roll", "Tensor self, Ints shifts, Dims? dims", importRoll);
   table.add("tril", "Tensor self, Int diagonal=0",

@@ -138,13 +138,25 @@ static LogicalResult importLinalgNorm(Call &call) {
 
 /// Applies an op of the dialect that works along the last dimension.
 template <typename OpT>
-static LogicalResult importAlongDim(Call &call) {
+static LogicalResult giveAlongDim(Call &call, Type element) {
   TensorBuilder &b = call.b;
   if (!std::is_same_v<OpT, CumsumOp> && !isFloatType(sumType(call)))
     return call.error("it needs floats");
   int64_t dim = call.integer("dim"), last = call.tensor("self")->rank() - 1;
   Value rows = b.unary<OpT>(b.swapDims(summands(call), dim, last));
-  return call.give(b.convert(b.swapDims(rows, dim, last), sumType(call)));
+  return call.give(b.convert(b.swapDims(rows, dim, last), element));
+}
+
+template <typename OpT>
+static LogicalResult importAlongDim(Call &call) {
+  return giveAlongDim<OpT>(call, sumType(call));
+}
+
+template <typename OpT>
+static LogicalResult importWidening(Call &call) {
+  return giveAlongDim<OpT>(call, call.flag("half_to_float")
+                                     ? widenType(sumType(call))
+                                     : sumType(call));
 }
 
 static LogicalResult importDiff(Call &call) {
@@ -229,6 +241,10 @@ void addReductions(OpTable &table) {
   StringRef along = "Tensor self, Dim dim, ScalarType? dtype";
   table.add("softmax", along, importAlongDim<SoftmaxOp>, Autocast::Fp32);
   table.add("log_softmax", along, importAlongDim<LogSoftmaxOp>, Autocast::Fp32);
+  StringRef widening =
+      "FloatTensor self, Dim dim, Bool half_to_float, ScalarType? dtype";
+  table.add("_softmax", widening, importWidening<SoftmaxOp>);
+  table.add("_log_softmax", widening, importWidening<LogSoftmaxOp>);
   table.add("cumsum", along, importAlongDim<CumsumOp>, Autocast::Fp32);
   table.add("diff",
             "Tensor self, Int n=1, Dim dim=-1, Tensor? prepend, Tensor? append",

@@ -125,7 +125,7 @@ static void addReshapes(OpTable &table) {
     return giveExpanded(call, call.tensor("self"), call.tensor("other")->shape);
   });
   table.add("broadcast_tensors", "Tensors tensors", importBroadcastTensors);
-  table.add("alias", "Tensor self", [](Call &call) {
+  table.add("alias lift_fresh", "Tensor self", [](Call &call) {
     return giveReshaped(call, call.tensor("self")->shape, MayCopy::No);
   });
   table.add("detach", "Tensor self", [](Call &call) {
@@ -222,14 +222,20 @@ static int64_t clampBound(int64_t bound, int64_t size) {
   return std::clamp<int64_t>(bound < 0 ? bound + size : bound, 0, size);
 }
 
-static LogicalResult importSlice(Call &call) {
+/// The slice that the arguments name, of a tensor like `self`.
+static FailureOr<Tensor *> findSlice(Call &call, Tensor *tensor) {
   int64_t size = sizeAlongDim(call), step = call.integer("step");
   if (step < 1)
     return call.error("step must be positive");
   int64_t start = clampBound(call.integer("start"), size);
   int64_t end = call.has("end") ? clampBound(call.integer("end"), size) : size;
-  return giveSlice(call, start, end > start ? (end - start - 1) / step + 1 : 0,
-                   step);
+  return call.memory.slice(tensor, call.integer("dim"), start,
+                           end > start ? (end - start - 1) / step + 1 : 0,
+                           step);
+}
+
+static LogicalResult giveView(Call &call, FailureOr<Tensor *> view) {
+  return failed(view) ? failure() : call.giveView(*view);
 }
 
 static LogicalResult importNarrow(Call &call) {
@@ -241,22 +247,25 @@ static LogicalResult importNarrow(Call &call) {
   return giveSlice(call, start, length);
 }
 
-static LogicalResult giveSelected(Call &call, int64_t index) {
-  Tensor *self = call.tensor("self");
+static FailureOr<Tensor *> findSelected(Call &call, Tensor *self,
+                                        int64_t index) {
   int64_t dim = call.integer("dim"), size = self->shape[dim];
   if (index < -size || index >= size)
     return call.error("index " + Twine(index) + " is out of range for size " +
                       Twine(size));
   Tensor *slice = call.memory.slice(self, dim, (index + size) % size, 1);
-  return call.giveView(
-      call.memory.reshape(slice, replaceDims(self->shape, dim, 1, {})));
+  return call.memory.reshape(slice, replaceDims(self->shape, dim, 1, {}));
+}
+
+static FailureOr<Tensor *> findIndexed(Call &call, Tensor *tensor) {
+  return findSelected(call, tensor, call.integer("index"));
 }
 
 static LogicalResult importUnbind(Call &call) {
   if (failed(call.expectResults(sizeAlongDim(call))))
     return failure();
   for (int64_t index : llvm::seq(sizeAlongDim(call)))
-    if (failed(giveSelected(call, index)))
+    if (failed(giveView(call, findSelected(call, call.tensor("self"), index))))
       return failure();
   return success();
 }
@@ -287,9 +296,8 @@ static LogicalResult giveEqualPieces(Call &call, int64_t size) {
   return givePieces(call, sizes);
 }
 
-static LogicalResult importDiagonal(Call &call) {
+static FailureOr<Tensor *> findDiagonal(Call &call, Tensor *view) {
   Memory &memory = call.memory;
-  Tensor *view = call.tensor("self");
   int64_t rank = view->rank(), offset = call.integer("offset");
   int64_t rowDim = call.integer("dim1"), columnDim = call.integer("dim2");
   int64_t rows = view->shape[rowDim], columns = view->shape[columnDim];
@@ -301,24 +309,49 @@ static LogicalResult importDiagonal(Call &call) {
                         replaceDims(view->shape, rank - 2, 2, rows * columns));
   int64_t row = std::max<int64_t>(-offset, 0);
   int64_t column = std::max<int64_t>(offset, 0);
-  return call.giveView(memory.slice(view, rank - 2, row * columns + column,
-                                    std::min(rows - row, columns - column),
-                                    columns + 1));
+  return memory.slice(view, rank - 2, row * columns + column,
+                      std::min(rows - row, columns - column), columns + 1);
+}
+
+using PartFinder = FailureOr<Tensor *> (*)(Call &, Tensor *);
+
+/// Gives a copy of `self` with `src` in place of one part.
+template <PartFinder Find>
+static LogicalResult importWithPart(Call &call) {
+  Tensor *copy = call.memory.allocate(call.value("self"));
+  FailureOr<Tensor *> part = Find(call, copy);
+  if (failed(part))
+    return failure();
+  if ((*part)->shape != call.tensor("src")->shape)
+    return call.error("values of shape " + describe(call.tensor("src")->shape) +
+                      " do not fit " + describe((*part)->shape));
+  llvm::cantFail(call.memory.write(call.b, *part, call.as("src", copy->element),
+                                   /*gradEnabled=*/true));
+  return call.give(call.read(copy));
+}
+
+template <PartFinder Find>
+static void addPart(OpTable &table, StringRef name, StringRef arguments) {
+  table.add(name, "Tensor self, " + arguments, [](Call &call) {
+    return giveView(call, Find(call, call.tensor("self")));
+  });
+  table.add((name + "_scatter").str(), "Tensor self, Tensor src, " + arguments,
+            importWithPart<Find>);
 }
 
 static void addSlices(OpTable &table) {
-  table.add("slice",
-            "Tensor self, Dim dim=0, Int start=0, Int? end, Int step=1",
-            importSlice);
+  addPart<findSlice>(table, "slice",
+                     "Dim dim=0, Int start=0, Int? end, Int step=1");
+  addPart<findIndexed>(table, "select", "Dim dim, Int index");
+  addPart<findDiagonal>(table, "diagonal",
+                        "Int offset=0, Dim dim1=0, Dim dim2=1");
   table.add("narrow", "Tensor self, Dim dim, Int start, Int length",
             importNarrow);
-  table.add("select", "Tensor self, Dim dim, Int index", [](Call &call) {
-    return giveSelected(call, call.integer("index"));
-  });
   table.add("unbind", "Tensor self, Dim dim=0", importUnbind);
-  table.add("split", "Tensor self, Int split_size, Dim dim=0", [](Call &call) {
-    return giveEqualPieces(call, call.integer("split_size"));
-  });
+  table.add("split unsafe_split", "Tensor self, Int split_size, Dim dim=0",
+            [](Call &call) {
+              return giveEqualPieces(call, call.integer("split_size"));
+            });
   table.add(
       "split.sizes", "Tensor self, Ints split_size, Dim dim=0",
       [](Call &call) { return givePieces(call, call.integers("split_size")); });
@@ -326,14 +359,14 @@ static void addSlices(OpTable &table) {
             [](Call &call) {
               return givePieces(call, call.integers("split_sizes"));
             });
-  table.add("chunk", "Tensor self, Int chunks, Dim dim=0", [](Call &call) {
-    int64_t chunks = call.integer("chunks");
-    return giveEqualPieces(
-        call,
-        chunks > 0 ? llvm::divideCeilSigned(sizeAlongDim(call), chunks) : 0);
-  });
-  table.add("diagonal", "Tensor self, Int offset=0, Dim dim1=0, Dim dim2=1",
-            importDiagonal);
+  table.add("chunk unsafe_chunk", "Tensor self, Int chunks, Dim dim=0",
+            [](Call &call) {
+              int64_t chunks = call.integer("chunks");
+              return giveEqualPieces(
+                  call, chunks > 0
+                            ? llvm::divideCeilSigned(sizeAlongDim(call), chunks)
+                            : 0);
+            });
 }
 
 void addViews(OpTable &table) {

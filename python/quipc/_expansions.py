@@ -1,0 +1,83 @@
+"""Lets PyTorch spell out, while the loss is traced, the ops that the importer has no rule for."""
+
+import contextlib
+import functools
+import subprocess
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.fx.experimental import proxy_tensor
+
+from quipc._errors import Error
+from quipc._native_tools import native_file
+from quipc._tensors import map_tensors
+
+# A composite op is defined by other ops, gradient included. These have a gradient of their own, so each is here only
+# because PyTorch's decomposition of it gives that gradient too, which test/python/opinfo.py checks.
+DECOMPOSED = frozenset(
+    """
+    addbmm addr affine_grid_generator aminmax block_diag channel_shuffle deg2rad diag_embed dist expand_copy fmax fmin
+    frac hardshrink heaviside hypot index_fill isin isneginf isposinf linalg_cross logaddexp2 logit multi_margin_loss
+    nansum narrow_copy permute_copy pixel_shuffle pixel_unshuffle rad2deg renorm rot90 sinc soft_margin_loss softshrink
+    special_entr special_xlog1py squeeze_copy t_copy take trace transpose_copy unsqueeze_copy vdot view_copy
+    _weight_norm_interface
+    """.split()  # noqa: SIM905
+)
+# CUDA autocast runs these in fp32 as a whole.
+_FP32_UNDER_AUTOCAST = frozenset(
+    """
+    cosine_embedding_loss dist frobenius_norm hinge_embedding_loss margin_ranking_loss multi_margin_loss
+    poisson_nll_loss renorm soft_margin_loss triplet_margin_loss
+    """.split()  # noqa: SIM905
+)
+
+
+@functools.cache
+def imported_ops() -> dict[str, str]:
+    """The family of each op that has a rule. A name without an overload stands for all."""
+    process = subprocess.run([native_file("bin/quipc"), "ops"], capture_output=True, text=True, check=False)
+    if process.returncode:
+        raise Error(f"`quipc ops` ended with status {process.returncode}: {process.stderr.strip()}")
+    return {name: family for family, name in (line.split("\t") for line in process.stdout.splitlines())}
+
+
+def is_imported(op: OpOverload) -> bool:
+    name, _, overload = op.__name__.partition(".")
+    out_of_place = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    return any(key in imported_ops() for base in (name, out_of_place) for key in (base, f"{base}.{overload}"))
+
+
+@functools.cache
+def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
+    gives_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
+    if op.namespace != "aten" or not gives_tensors or is_imported(op):
+        return None
+    if op._can_decompose():
+        return op.decompose
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return decomposition_table.get(op) if name in DECOMPOSED else None
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.float() if is_eligible and torch.is_autocast_enabled(tensor.device.type) else tensor
+
+
+def expanding() -> contextlib.AbstractContextManager[object]:
+    """`run_decompositions` would do this after the trace, but it erases no_grad regions."""
+    original = proxy_tensor.maybe_handle_decomp
+
+    def expand(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        expansion = find_expansion(op) if isinstance(op, OpOverload) else None
+        if expansion is None:
+            return original(mode, op, args, kwargs)
+        with mode:
+            if op.overloadpacket.__name__ in _FP32_UNDER_AUTOCAST:
+                args = map_tensors(_widen, args)
+            return expansion(*args, **kwargs)
+
+    return mock.patch.object(proxy_tensor, "maybe_handle_decomp", expand)

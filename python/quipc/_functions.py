@@ -1,0 +1,106 @@
+"""Traces the backward of an `autograd.Function`, of which `torch.export` keeps only the forward."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd.function import FunctionCtx, _is_setup_context_defined
+
+from quipc._tensors import map_tensors
+
+Refuse = Callable[[str], NoReturn]
+
+
+# These two only mark a backward in the graph: see lib/Import/Ops/CustomGradients.cpp.
+_LIBRARY = torch.library.Library("quipc", "FRAGMENT")
+_LIBRARY.define("begin_backward(Tensor[] outputs) -> Tensor[]")
+_LIBRARY.define(
+    "end_backward(Tensor[] outputs, Tensor[] gradients, Tensor[] inputs, Tensor[] input_gradients) -> Tensor[]"
+)
+_LIBRARY.impl(
+    "begin_backward", lambda outputs: [torch.zeros_like(tensor) for tensor in outputs], "CompositeExplicitAutograd"
+)
+_LIBRARY.impl("end_backward", lambda outputs, *_: [tensor.clone() for tensor in outputs], "CompositeExplicitAutograd")
+
+
+def _needs_gradient(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+class _Context(FunctionCtx):
+    """What forward and backward get as `ctx`."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors = self.to_save = self.dirty_tensors = self.non_differentiable = ()
+
+
+def _as_tuple(values: Any) -> tuple[Any, ...]:
+    return tuple(values) if isinstance(values, tuple) else (values,)
+
+
+def _run_forward(function: Any, context: _Context, args: Sequence[Any]) -> Any:
+    if not _is_setup_context_defined(function.setup_context):
+        return function.forward(context, *args)
+    result = function.forward(*args)
+    function.setup_context(context, tuple(args), result)
+    return result
+
+
+def _run_backward(function: Any, context: _Context, gradients: list[Any], device: torch.device) -> tuple[Any, ...]:
+    # A backward may overwrite what was saved for it, which other code may still use in the graph.
+    context.saved_tensors = map_tensors(lambda saved: saved if saved.requires_grad else saved.clone(), context.to_save)
+    backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    with torch.autocast(device.type, enabled=False):
+        return _as_tuple(backward(context, *map_tensors(torch.clone, gradients)))
+
+
+def _pair_gradients(
+    name: str, args: Sequence[Any], gradients: tuple[Any, ...], refuse: Refuse
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each input that needs a gradient and got one, with that gradient."""
+    if len(gradients) < len(args) or any(extra is not None for extra in gradients[len(args) :]):
+        refuse(f"{name}.backward returns {len(gradients)} gradients for {len(args)} inputs")
+    return [
+        (value, gradient.sum_to_size(value.shape))
+        for value, gradient in zip(args, gradients, strict=False)
+        if _needs_gradient(value) and gradient is not None
+    ]
+
+
+def trace_function(function: Any, args: Sequence[Any], refuse: Refuse) -> Any:
+    """Stands in for `function.apply(*args)`."""
+    context = _Context(tuple(map(_needs_gradient, args)))
+    is_recorded = torch.is_grad_enabled() and any(context.needs_input_grad)
+    with torch.no_grad():
+        result = _run_forward(function, context, args)
+    if not is_recorded:
+        return result
+    if context.dirty_tensors:
+        refuse(f"the autograd.Function {function.__name__} changes its input in place. Return a new tensor")
+
+    outputs = [value.detach() if isinstance(value, torch.Tensor) else value for value in _as_tuple(result)]
+    places = [
+        place
+        for place, value in enumerate(_as_tuple(result))
+        if isinstance(value, torch.Tensor)
+        and value.is_floating_point()
+        and not any(value is marked for marked in context.non_differentiable)
+    ]
+    if places:
+        varying = [outputs[place] for place in places]
+        gradients = [torch.zeros_like(value) if isinstance(value, torch.Tensor) else None for value in outputs]
+        unknowns = torch.ops.quipc.begin_backward(varying)
+        for place, unknown in zip(places, unknowns, strict=True):
+            gradients[place] = unknown
+        with torch.no_grad():
+            results = _run_backward(function, context, gradients, varying[0].device)
+            pairs = _pair_gradients(function.__name__, args, results, refuse)
+        # The op takes no empty list, and no gradient passes a detached input.
+        if not pairs:
+            first = next(filter(_needs_gradient, args))
+            pairs = [(first.detach(), torch.zeros_like(first))]
+        linked = torch.ops.quipc.end_backward(varying, unknowns, *map(list, zip(*pairs, strict=True)))
+        for place, value in zip(places, linked, strict=True):
+            outputs[place] = value
+    return tuple(outputs) if isinstance(result, tuple) else outputs[0]

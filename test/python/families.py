@@ -1,0 +1,135 @@
+"""Unmodified models of many families, at a small size: each entry builds a model, its loss and a batch."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tiny_models as tiny
+
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+DECODER = {**SIZES, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 64}
+TOKENS = {"vocab_size": tiny.VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1}
+SEQ2SEQ = {"d_model": 32, "decoder_start_token_id": 0, **TOKENS} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 48}.items()
+}
+
+
+def stock(head, model_type, **config):
+    import transformers  # slow, and most tests do without it
+
+    config = transformers.AutoConfig.for_model(model_type, **config)
+    return getattr(transformers, f"AutoModel{head}").from_config(config).train()
+
+
+def padded():
+    return tiny.tokens(3, 24, "right")
+
+
+def images(size=32, classes=2):
+    return {"pixel_values": torch.randn(4, 3, size, size), "labels": torch.randint(classes, (4,))}
+
+
+def decoder(model_type, **config):
+    return lambda: (stock("ForCausalLM", model_type, **TOKENS | config), tiny.uncached_lm_loss, padded())
+
+
+def encoder(model_type, **config):
+    return lambda: (stock("ForMaskedLM", model_type, **TOKENS | config), tiny.lm_loss, padded())
+
+
+def translator(model_type, **config):
+    def build():
+        batch = padded() | {"labels": tiny.tokens(3, 10, "right")["labels"]}
+        return stock("ForSeq2SeqLM", model_type, **config), tiny.uncached_lm_loss, batch
+
+    return build
+
+
+def classifier(model_type, **config):
+    return lambda: (stock("ForImageClassification", model_type, **config), tiny.lm_loss, images())
+
+
+def whisper():
+    model = stock("ForSpeechSeq2Seq", "whisper", **SEQ2SEQ, num_mel_bins=8, max_source_positions=12)
+    batch = {"input_features": torch.randn(3, 8, 24), "labels": tiny.tokens(3, 10)["labels"]}
+    return model, tiny.uncached_lm_loss, batch
+
+
+def clip():
+    vision = {**SIZES, "image_size": 32, "patch_size": 8}
+    model = stock("", "clip", text_config=SIZES | TOKENS, vision_config=vision, projection_dim=16)
+    batch = {"input_ids": tiny.tokens(4, 12)["input_ids"], "pixel_values": images()["pixel_values"]}
+    return model, lambda model, batch: model(**batch, return_loss=True).loss, batch
+
+
+def transformer():
+    def loss_fn(model, batch):
+        source, target, hidden = batch
+        mask = nn.Transformer.generate_square_subsequent_mask(target.shape[1], target.device)
+        output = model(source, target, tgt_mask=mask, tgt_is_causal=True, src_key_padding_mask=hidden)
+        return F.mse_loss(output, target)
+
+    batch = torch.randn(3, 7, 32), torch.randn(3, 5, 32), torch.arange(7) >= torch.tensor([[7], [4], [2]])
+    return nn.Transformer(32, 2, 1, 1, 48, batch_first=True), loss_fn, batch
+
+
+def recurrent(kind, **options):
+    def loss_fn(model, batch):
+        return model(batch)[0].square().mean()
+
+    return lambda: (kind(6, 8, batch_first=True, **options), loss_fn, torch.randn(3, 4, 6))
+
+
+def unet():
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU(), nn.AvgPool2d(2)),
+        *(nn.Conv2d(8, 8, 3, padding="same", groups=4), nn.InstanceNorm2d(8), nn.Upsample(scale_factor=2)),
+        *(nn.ConvTranspose2d(8, 16, 4, 2, 1), nn.PixelShuffle(2), nn.Upsample(size=8, mode="bilinear")),
+    )
+    batch = torch.randn(2, 3, 8, 8), torch.randint(4, (2, 8, 8))
+    return model, tiny.class_loss, batch
+
+
+NAMED = {
+    "llama": decoder("llama", **DECODER),
+    "mistral": decoder("mistral", **DECODER, sliding_window=8),
+    "qwen2": decoder("qwen2", **DECODER),
+    "qwen3": decoder("qwen3", **DECODER),
+    "gemma": decoder("gemma", **DECODER),
+    "gpt2": decoder("gpt2", n_embd=32, n_layer=1, n_head=2, n_positions=64),
+    "bert": encoder("bert", **SIZES),
+    "t5": translator("t5", **TOKENS, d_model=32, d_kv=16, d_ff=48, num_layers=1, num_heads=2, decoder_start_token_id=0),
+    "vit": classifier("vit", **SIZES, image_size=32, patch_size=8),
+    "resnet": classifier("resnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic"),
+}
+OTHERS = {
+    "phi": decoder("phi", **SIZES),
+    "phi3": decoder("phi3", **SIZES),
+    "gemma2": decoder("gemma2", **DECODER, sliding_window=8),
+    "gemma3": decoder("gemma3_text", **DECODER, sliding_window=8),
+    "olmo2": decoder("olmo2", **SIZES),
+    "mixtral": decoder("mixtral", **DECODER, num_local_experts=4, experts_implementation="batched_mm"),
+    "opt": decoder("opt", **SIZES, ffn_dim=48, word_embed_proj_dim=32),
+    "gpt-neox": decoder("gpt_neox", **SIZES),
+    "gpt-j": decoder("gptj", n_embd=32, n_layer=1, n_head=2, rotary_dim=8),
+    "falcon": decoder("falcon", hidden_size=32, num_hidden_layers=1, num_attention_heads=2),
+    "bloom": decoder("bloom", hidden_size=32, n_layer=1, n_head=2),
+    "mpt": decoder("mpt", d_model=32, n_layers=1, n_heads=2),
+    "mamba": decoder("mamba", hidden_size=16, num_hidden_layers=1, state_size=4),
+    "roberta": encoder("roberta", **SIZES),
+    "distilbert": encoder("distilbert", dim=32, hidden_dim=48, n_layers=1, n_heads=2),
+    "deberta": encoder("deberta-v2", **SIZES, relative_attention=True, position_buckets=8, pos_att_type=["p2c", "c2p"]),
+    "modernbert": encoder("modernbert", **SIZES | {"num_hidden_layers": 2}, local_attention=8),
+    "bart": translator("bart", **SEQ2SEQ),
+    "whisper": whisper,
+    "clip": clip,
+    "swin": classifier("swin", image_size=32, embed_dim=16, depths=[2, 1], num_heads=[2, 2], window_size=4),
+    "convnext": classifier("convnext", num_stages=2, hidden_sizes=[8, 16], depths=[1, 1], drop_path_rate=0.2),
+    "mobilenet": classifier("mobilenet_v2", depth_multiplier=0.1, image_size=32),
+    "transformer": transformer,
+    "lstm": recurrent(nn.LSTM, num_layers=2, dropout=0.1),
+    "gru": recurrent(nn.GRU, bidirectional=True),
+    "unet": unet,
+}
