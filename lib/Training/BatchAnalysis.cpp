@@ -1,6 +1,7 @@
 //===- BatchAnalysis.cpp - How values depend on a batch's rows ------------===//
 
 #include "BatchAnalysis.h"
+#include "dialects/Quip/QuantOps.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -60,21 +61,22 @@ std::optional<int64_t> BatchAnalysis::followRows(OpOperand &operand) const {
 
   int64_t dim = *found, last = rankOf(input) - 1;
   unsigned number = operand.getOperandNumber();
-  bool mixes = TypeSwitch<Operation *, bool>(op)
-                   .Case<SliceOp, ConcatOp, ScatterAddOp>(
-                       [&](auto along) { return along.getDim() == dim; })
-                   .Case([&](GatherOp gather) {
-                     return number == 0 && gather.getDim() == dim;
-                   })
-                   .Case<SoftmaxOp, LogSoftmaxOp, NormalizeOp, CumsumOp>(
-                       [&](auto) { return dim == last; })
-                   .Case([&](MatmulOp) {
-                     return (number == 0 && dim == last) ||
-                            (number == 1 && dim == last - 1);
-                   })
-                   .Case<AttentionOp, CrossEntropyOp, ConvolutionOp>(
-                       [&](auto) { return dim != 0; })
-                   .Default(false);
+  bool mixes =
+      TypeSwitch<Operation *, bool>(op)
+          .Case<SliceOp, ConcatOp, ScatterAddOp>(
+              [&](auto along) { return along.getDim() == dim; })
+          .Case([&](GatherOp gather) {
+            return number == 0 && gather.getDim() == dim;
+          })
+          .Case<SoftmaxOp, LogSoftmaxOp, NormalizeOp, CumsumOp, HadamardOp>(
+              [&](auto) { return dim == last; })
+          .Case([&](MatmulOp) {
+            return (number == 0 && dim == last) ||
+                   (number == 1 && dim == last - 1);
+          })
+          .Case<AttentionOp, CrossEntropyOp, ConvolutionOp>(
+              [&](auto) { return dim != 0; })
+          .Default(false);
   if (mixes)
     return std::nullopt;
   int64_t within = sweeps / countBefore(input, dim);

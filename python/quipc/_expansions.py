@@ -20,10 +20,9 @@ from quipc._tensors import map_tensors
 # because PyTorch's decomposition of it gives that gradient too, which test/python/opinfo.py checks.
 DECOMPOSED = frozenset(
     """
-    addbmm addr affine_grid_generator aminmax block_diag channel_shuffle deg2rad diag_embed dist expand_copy fmax fmin
-    frac hardshrink heaviside hypot index_fill isin isneginf isposinf linalg_cross logaddexp2 logit multi_margin_loss
-    nansum narrow_copy permute_copy pixel_shuffle pixel_unshuffle rad2deg renorm rot90 sinc soft_margin_loss softshrink
-    special_entr special_xlog1py squeeze_copy t_copy take trace transpose_copy unsqueeze_copy vdot view_copy
+    addr affine_grid_generator aminmax block_diag channel_shuffle deg2rad diag_embed dist frac hardshrink heaviside
+    index_fill isin isneginf isposinf linalg_cross logaddexp2 logit multi_margin_loss nansum pixel_shuffle
+    pixel_unshuffle rad2deg renorm rot90 sinc soft_margin_loss softshrink special_entr special_xlog1py take trace vdot
     _weight_norm_interface
     """.split()  # noqa: SIM905
 )
@@ -59,6 +58,9 @@ def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
     if op._can_decompose():
         return op.decompose
     name = op.overloadpacket.__name__.removesuffix("_")
+    if torch.Tag.view_copy in op.tags:
+        view = getattr(getattr(torch.ops.aten, name.removesuffix("_copy"), None), op._overloadname, None)
+        return view and (lambda *args, **kwargs: map_tensors(torch.clone, view(*args, **kwargs)))
     return decomposition_table.get(op) if name in DECOMPOSED else None
 
 

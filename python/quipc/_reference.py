@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from quipc._draws import FixedDraws
 from quipc._errors import Error
 from quipc._python_state import AttributeSnapshot, TrainingModes, in_modes, without_recomputation
 from quipc._spread import Courier, devices_handled
@@ -26,6 +27,7 @@ _DROPOUT_ARGUMENTS: dict[Any, tuple[int, str]] = {
         for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
     },
     **{getattr(torch, name): (1, "p") for name in ("dropout", "dropout_", "native_dropout", "feature_dropout")},
+    **{getattr(torch, name): (5, "dropout") for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
     functional.scaled_dot_product_attention: (4, "dropout_p"),
     functional.multi_head_attention_forward: (10, "dropout_p"),
 }
@@ -256,7 +258,7 @@ class Reference:
         for part in self.parts:
             inputs = [_convert(tensor, wide, copy=True, device=tensors.device) for tensor in part]
             hooks = torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda load: load())
-            with tensors.replaced_by(stand_ins), self.objective.autocast(), hooks, mode:
+            with tensors.replaced_by(stand_ins), self.objective.autocast(), hooks, FixedDraws(), mode:
                 loss, metrics = self.objective.compute(tensors.model, inputs)
             if loss.requires_grad:
                 with torch.autocast(tensors.device.type, enabled=False):

@@ -7,6 +7,7 @@ import argparse
 import collections
 import copy
 import multiprocessing
+import operator
 import random
 import re
 import sys
@@ -40,7 +41,7 @@ def all_ops(device):
     from torch.testing._internal import common_methods_invocations as database
 
     # Its seeding would be refused, and is needed only by samples that are left out.
-    mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs)).start()
+    mock.patch.object(database, "wrapper_set_seed", operator.call).start()
     return {
         op.full_name: op for op in database.op_db if op.supports_dtype(torch.float32, device) and "empty" not in op.name
     }
@@ -48,6 +49,11 @@ def all_ops(device):
 
 def _call(op, args, kwargs):
     return op(*args, **kwargs)
+
+
+def _draw_probe(result):
+    """Exact in the result's type, since quipc may skip the rounding of a gradient that is widened again."""
+    return torch.randn_like(result, dtype=result.dtype if result.is_floating_point() else torch.float32).float()
 
 
 class Sample(nn.Module):
@@ -68,9 +74,7 @@ class Sample(nn.Module):
         # A file name of its own tells which sample a refusal is about.
         self.label = f"<{op.full_name} {number}>"
         self.call = types.FunctionType(_call.__code__.replace(co_filename=self.label), globals())
-        self.probes = nn.ParameterList(
-            torch.randn_like(result, dtype=torch.float32) for result in self.twin().results()
-        )
+        self.probes = nn.ParameterList(map(_draw_probe, self.twin().results()))
 
     def twin(self):
         return copy.deepcopy(self, {id(self.op): self.op})
@@ -163,8 +167,8 @@ def _blame(samples, error):
     """The reason for each sample that a refusal names."""
     if not isinstance(error, quipc.CompileError) or re.search(r"ended with status|'q\w+\.\w+' op", str(error)):
         return {}
-    lines = str(error).splitlines()
-    return {sample: line for sample in samples for line in lines if sample.label in line}
+    problems = [" ".join(problem.split()) for problem in re.split(r"\n(?=\S)", str(error))]
+    return {sample: text for sample in samples for text in problems if sample.label in text or len(samples) == 1}
 
 
 def check(samples, device):

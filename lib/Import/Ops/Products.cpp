@@ -118,6 +118,34 @@ static LogicalResult importAddProduct(Call &call) {
   return call.give(b.convert(result, elementOf(lhs)));
 }
 
+static LogicalResult importBilinear(Call &call) {
+  TensorBuilder &b = call.b;
+  Value first = call.value("input1"), second = call.value("input2"),
+        weight = call.value("weight");
+  Dims sizes = shapeOf(weight);
+  if (sizes.size() != 3 || rankOf(first) == 0 ||
+      shapeOf(second) !=
+          Dims(replaceDims(shapeOf(first), rankOf(first) - 1, 1, sizes[2])) ||
+      (call.has("bias") && call.tensor("bias")->shape != Shape{sizes[0]}))
+    return call.error("a weight of " + describe(sizes) +
+                      " does not fit its inputs or its bias");
+  FailureOr<Value> forms = multiply(
+      call, first,
+      b.reshape(b.swapDims(weight, 0, 1), {sizes[1], sizes[0] * sizes[2]}));
+  if (failed(forms))
+    return failure();
+  int64_t last = rankOf(first) - 1;
+  Value matrices = b.widen(
+      b.reshape(*forms, replaceDims(shapeOf(second), last, 0, sizes[0])));
+  Value rows = b.reshape(b.convert(second, elementOf(matrices)),
+                         replaceDims(shapeOf(second), last, 0, {1}));
+  Value result = b.reshape(b.reduceRows(ReduceKind::Sum, b.mul(matrices, rows)),
+                           shapeOf(matrices).drop_back());
+  if (call.has("bias"))
+    result = b.add(result, call.as("bias", elementOf(result)));
+  return call.give(b.convert(result, elementOf(first)));
+}
+
 static LogicalResult importOuter(Call &call) {
   TensorBuilder &b = call.b;
   Type element =
@@ -323,6 +351,10 @@ void addProducts(OpTable &table) {
   table.add("baddbmm",
             "FloatTensor self, FloatTensor batch1, FloatTensor batch2" + scales,
             importAddProduct, kLower);
+  table.add("bilinear",
+            "FloatTensor input1, FloatTensor input2, FloatTensor weight, "
+            "FloatTensor? bias",
+            importBilinear, Autocast::Widest);
   table.add("outer", "Tensor self, Tensor vec2", importOuter);
   table.add("einsum", "String equation, Tensors tensors, Hint path",
             importEinsum, kLower);

@@ -168,6 +168,21 @@ static LogicalResult giveOrdered(Call &call, int64_t count, bool descends) {
                  failed(call.give(*positions)));
 }
 
+static LogicalResult importKthValue(Call &call) {
+  TensorBuilder &b = call.b;
+  int64_t dim = call.integer("dim"), k = call.integer("k");
+  FailureOr<Value> positions = findOrder(call, k, /*descends=*/false);
+  if (failed(positions))
+    return failure();
+  Value position = b.slice(*positions, dim, k - 1, 1);
+  Shape shape = call.flag("keepdim")
+                    ? Shape(shapeOf(position))
+                    : replaceDims(shapeOf(position), dim, 1, {});
+  return failure(failed(call.give(b.reshape(
+                     b.gather(call.value("self"), position, dim), shape))) ||
+                 failed(call.give(b.reshape(position, shape))));
+}
+
 /// Counts the boundaries before each value.
 static LogicalResult giveBuckets(Call &call, StringRef sorted, bool isRight) {
   TensorBuilder &b = call.b;
@@ -221,6 +236,8 @@ void addScans(OpTable &table) {
             [](Call &call) {
               return giveOrdered(call, call.integer("k"), call.flag("largest"));
             });
+  table.add("kthvalue", "Tensor self, Int k, Dim dim=-1, Bool keepdim=False",
+            importKthValue);
   StringRef buckets = "Tensor self, Bool out_int32=False, Bool right=False, ";
   table.add("bucketize", buckets + "Tensor boundaries", [](Call &call) {
     return giveBuckets(call, "boundaries", call.flag("right"));

@@ -150,6 +150,11 @@ void addSpecial(OpTable &table) {
             call.wideOperand("self"), call.wideOperand("other")));
       },
       Autocast::Widest);
+  table.add("hypot", unary + ", FloatOperand other", importHypotenuse);
+  table.add("fmax", "Operand self, Operand other",
+            importExtremeOfNumbers<Comparison::Ge>);
+  table.add("fmin", "Operand self, Operand other",
+            importExtremeOfNumbers<Comparison::Le>);
   table.add(
       "cdist _cdist_forward",
       "FloatTensor x1, FloatTensor x2, Number p=2, Hint compute_mode",
