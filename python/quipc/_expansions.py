@@ -58,7 +58,7 @@ def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
     if op._can_decompose():
         return op.decompose
     name = op.overloadpacket.__name__.removesuffix("_")
-    if torch.Tag.view_copy in op.tags:
+    if torch.Tag.view_copy in op.tags and name.endswith("_copy"):
         view = getattr(getattr(torch.ops.aten, name.removesuffix("_copy"), None), op._overloadname, None)
         return view and (lambda *args, **kwargs: map_tensors(torch.clone, view(*args, **kwargs)))
     return decomposition_table.get(op) if name in DECOMPOSED else None
