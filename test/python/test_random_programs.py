@@ -1,6 +1,6 @@
-"""Seeded random programs exercise fusion, indexing and recomputation in ways that no model does.
+"""Seeded random programs exercise fusion, indexing, stages and recomputation in ways that no model does.
 
-QUIPC_RANDOM_PROGRAMS sets how many run.
+QUIPC_RANDOM_PROGRAMS sets how many run, or their seeds as FIRST:END.
 """
 
 import math
@@ -10,11 +10,13 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import quipc
 
 SIZES = (1, 2, 3, 4, 5, 8, 12, 16, 33, 64)
 MOST_ELEMENTS = 40_000
+SEEDS = range(*map(int, os.environ.get("QUIPC_RANDOM_PROGRAMS", "6").split(":")))
 
 
 def factorize(size, rng):
@@ -31,6 +33,12 @@ def fit(other, like, rng):
     shape = [size if rng.random() < 0.8 else 1 for size in like.shape]
     count = math.prod(shape)
     return other.flatten().repeat(-(-count // other.numel()))[:count].reshape(shape)
+
+
+def scale_in_place(x, dim, start):
+    x = x.clone()
+    x.narrow(dim, start, x.shape[dim] - start).mul_(0.5)
+    return x
 
 
 def apply_random_op(x, other, rng):
@@ -55,46 +63,90 @@ def apply_random_op(x, other, rng):
         lambda: x.softmax(dim) * x,
         lambda: x * (x.square().mean(-1, keepdim=True) + 1).rsqrt(),
         lambda: x.cumsum(dim) / size,
+        lambda: x.flip(dims),
+        lambda: x.roll(start, dim),
+        lambda: F.pad(x, (rng.randrange(3), rng.randrange(3)), value=0.5),
+        lambda: F.layer_norm(x, x.shape[dim:], eps=0.5),
+        lambda: torch.cat(x.split(start + 1, dim)[::-1][:3], dim),
+        lambda: scale_in_place(x, dim, start),
         lambda: x @ fit(other, torch.empty(x.shape[-1], 8), rng).expand(x.shape[-1], 8) / x.shape[-1],
     ]
     return rng.choice(ops)()
 
 
-class RandomProgram(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        self.seed, rng = seed, random.Random(seed)
-        shapes = [rng.choices(SIZES, k=rng.randint(1, 3)) for _ in range(4)]
-        self.weights = nn.ParameterList(torch.randn(shape, dtype=torch.float64) for shape in shapes)
+class Block(nn.Module):
+    """Reads any value so far, so values skip stages, and may share a weight with an earlier block."""
 
-    def forward(self, batch):
+    def __init__(self, rng, earlier, ops):
+        super().__init__()
+        self.seed, self.ops = rng.random(), ops
+        self.weight = nn.Parameter(torch.randn(rng.choices(SIZES, k=rng.randint(1, 3)), dtype=torch.float64))
+        self.weight.requires_grad_(not earlier or rng.random() < 0.8)
+        self.shared = rng.choice(earlier).weight if earlier and rng.random() < 0.5 else None
+
+    def forward(self, stream, values, loss):
         rng = random.Random(self.seed)
-        values = [*self.weights, batch]
-        for _ in range(30):
+        weights = [weight for weight in (self.weight, self.shared) if weight is not None]
+        # A stage can start where a weight meets the batch.
+        stream = stream * (1 + fit(self.weight, stream, rng).tanh() / 2)
+        values = [*values, *weights, stream]
+        for _ in range(self.ops):
             result = apply_random_op(rng.choice(values[-5:]), rng.choice(values), rng)
             if result.numel() <= MOST_ELEMENTS and result.dim() <= 5:
                 values.append(result)
-        return sum(value.sin().mean() for value in [*self.weights, *values[5::4], *values[-3:]])
+        loss = loss + sum(value.sin().mean() for value in [*weights, *values[-3::2]])
+        return stream + fit(values[-1], stream, rng).sin(), values, loss
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("QUIPC_RANDOM_PROGRAMS", "4"))))
+class RandomProgram(nn.Module):
+    def __init__(self, rng):
+        super().__init__()
+        self.blocks = nn.ModuleList()
+        for _ in range(4):
+            self.blocks.append(Block(rng, list(self.blocks), rng.randint(3, 10)))
+
+    def forward(self, batch):
+        stream, values, loss = batch, [batch], 0
+        for block in self.blocks:
+            stream, values, loss = block(stream, values, loss)
+        return loss + stream.cos().mean()
+
+
+def choose_options(rng, seed, device):
+    """Six seeds in a row meet each number of stages, with and without a budget."""
+    stages = (1, 2, rng.randint(3, 4))[seed % 3]
+    starts = [0, *sorted(rng.sample(range(1, 4), stages - 1))]
+    placement = {f"blocks.{block}": stage for stage, block in enumerate(starts)}
+    return {
+        "devices": [device] * stages,
+        "placement": placement if stages > 1 and rng.random() < 0.5 else None,
+        "micro_batches": rng.choice((1, 1, 2, 3)),
+    }
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_matches_pytorch(device, seed):
     torch.manual_seed(seed)
-    model, batch = RandomProgram(seed).to(device), torch.randn(12, 16, dtype=torch.float64, device=device)
-    loss = model(batch)
-    expected = torch.autograd.grad(loss, list(model.parameters()))
+    rng = random.Random(seed)
+    model, options = RandomProgram(rng).to(device), choose_options(rng, seed, device)
+    batch = torch.randn(options["micro_batches"] * rng.choice(SIZES), 16, dtype=torch.float64, device=device)
+    trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    loss = sum(map(model, batch.chunk(options["micro_batches"])))
+    expected = dict(zip(trainable, torch.autograd.grad(loss, list(trainable.values())), strict=True))
+    updated = {name: weight.detach() - 0.5 * expected[name] for name, weight in trainable.items()}
 
     def compile_step(budget):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-        return quipc.compile(
-            model, nn.Module.__call__, batch, optimizer, precision="fp32", devices=[device], memory_budget=budget
-        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        settings = {"precision": "fp32", "accumulate": "sum", "memory_budget": budget}
+        return quipc.compile(model, nn.Module.__call__, batch, optimizer, **settings, **options)
 
     budget = None
     if seed % 2:
         with pytest.raises(quipc.MemoryBudgetError) as refusal:
             compile_step(1)
-        budget = refusal.value.least_bytes
+        budget = int(refusal.value.least_bytes * rng.choice((1, 1, 1.02, 1.1)))
     trainer = compile_step(budget)
-    torch.testing.assert_close(list(trainer.gradients(batch).values()), list(expected), rtol=1e-9, atol=1e-11)
+    assert all(plan.total_bytes <= (budget or math.inf) for plan in trainer.plan.devices)
+    torch.testing.assert_close(trainer.gradients(batch), expected, rtol=1e-9, atol=1e-11)
     assert trainer.step(batch).loss == pytest.approx(loss.item(), rel=1e-10)
+    torch.testing.assert_close(trainable, updated, rtol=1e-9, atol=1e-11)
