@@ -2,6 +2,7 @@
 add_compile_options(-O2)
 add_link_options(LINKER:--no-undefined)
 include_directories(.)
+find_package(Threads REQUIRED)
 
 # Wheels ship their libraries under the soname alone. Linking by that name lets the
 # loader use the copies that PyTorch has already loaded.

@@ -11,7 +11,9 @@ quipc_link_wheel(quipc_cuda nvidia/cudnn libcudnn.so.9)
 
 # NCCL is opened by name when there are several ranks.
 quipc_link_wheel(quipc_cuda nvidia/nccl)
-set_property(TARGET quipc_cuda APPEND PROPERTY BUILD_RPATH ${QUIPC_SITE_PACKAGES}/nvidia/nccl/lib)
+foreach(path BUILD_RPATH INSTALL_RPATH)
+  set_property(TARGET quipc_cuda APPEND PROPERTY ${path} ${QUIPC_SITE_PACKAGES}/nvidia/nccl/lib)
+endforeach()
 
 file(READ ../links/Protocol.h protocol)
 file(READ ServiceKernels.cu service_kernels)

@@ -1,13 +1,33 @@
 add_library(quipc-test-kernels MODULE Kernels.cpp)
 set_target_properties(quipc-test-kernels PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_compile_definitions(QUIPC_TEST_KERNELS="$<TARGET_FILE:quipc-test-kernels>")
+
+# These run in both programs: on real devices, and on the recording layer.
+add_library(quipc-stage-tests OBJECT Fixture.cpp Pipeline.cpp RanksTest.cpp StagesTest.cpp)
+target_link_libraries(quipc-stage-tests PUBLIC quipc_runtime QuipcFormat GTest::gtest)
+quipc_link_wheel(quipc-stage-tests nvidia/cu13 libcudart.so.13 libnvrtc.so.13)
+add_dependencies(quipc-stage-tests quipc-test-kernels quipc_cpu quipc_cuda)
 
 add_executable(quipc-runtime-tests
-  AttentionTest.cpp Fixture.cpp MatmulTest.cpp TrainerTest.cpp VerifierTest.cpp)
-target_compile_definitions(quipc-runtime-tests PRIVATE
-  QUIPC_TEST_KERNELS="$<TARGET_FILE:quipc-test-kernels>")
-# These take longer to optimize than to run.
-set_source_files_properties(TrainerTest.cpp VerifierTest.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  AttentionTest.cpp ConvolutionTest.cpp MatmulTest.cpp TrainerTest.cpp VerifierTest.cpp)
 target_include_directories(quipc-runtime-tests SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
-target_link_libraries(quipc-runtime-tests PRIVATE quipc_runtime QuipcFormat GTest::gtest_main)
-add_dependencies(quipc-runtime-tests quipc-test-kernels quipc_cpu quipc_cuda)
+target_link_libraries(quipc-runtime-tests PRIVATE quipc-stage-tests GTest::gtest_main)
+
+# It is linked before NVIDIA's libraries, and so takes the place of their functions. It bears NCCL's
+# name, since the back end opens that library by name.
+add_library(quipc-recording-cuda SHARED recording/Libraries.cpp recording/Runtime.cpp)
+set_target_properties(quipc-recording-cuda PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+  CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/recording)
+target_link_libraries(quipc-recording-cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+foreach(wheel cu13 cudnn nccl)
+  quipc_link_wheel(quipc-recording-cuda nvidia/${wheel})
+endforeach()
+
+add_executable(quipc-recording-tests recording/RecordingTest.cpp)
+target_link_libraries(quipc-recording-tests PRIVATE quipc-recording-cuda quipc-stage-tests)
+quipc_link_wheel(quipc-recording-tests nvidia/cu13)
+
+# These take longer to optimize than to run.
+set_source_files_properties(Pipeline.cpp RanksTest.cpp StagesTest.cpp TrainerTest.cpp VerifierTest.cpp
+  recording/Libraries.cpp recording/RecordingTest.cpp recording/Runtime.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -103,6 +103,19 @@ Result run(const Trainer &trainer, const std::vector<quipc_input> &inputs,
   return {result, quipc_result_destroy};
 }
 
+quipc_status tryStep(const Trainer &trainer,
+                     const std::vector<quipc_input> &inputs,
+                     const char *program) {
+  quipc_result *result = nullptr;
+  quipc_metrics metrics{};
+  quipc_status status = quipc_trainer_run(trainer.get(), program, inputs.data(),
+                                          inputs.size(), nullptr, &result);
+  if (status == QUIPC_OK)
+    status = quipc_result_wait(result, &metrics);
+  quipc_result_destroy(result);
+  return status;
+}
+
 quipc_metrics wait(const Result &result) {
   quipc_metrics metrics{};
   succeed(quipc_result_wait(result.get(), &metrics));
@@ -157,6 +170,21 @@ std::unique_ptr<fb::ViewT> Array::view() const {
   view->shape = shape;
   view->strides = strides;
   return view;
+}
+
+fb::ConvolutionT plainConvolution(std::unique_ptr<fb::ViewT> input,
+                                  std::unique_ptr<fb::ViewT> filter,
+                                  std::unique_ptr<fb::ViewT> output) {
+  fb::ConvolutionT convolution;
+  convolution.workspace =
+      std::make_unique<fb::Region>(input->region->segment(), 0, 0);
+  convolution.input = std::move(input);
+  convolution.filter = std::move(filter);
+  convolution.output = std::move(output);
+  convolution.stride = convolution.dilation = {1, 1};
+  convolution.padding = {0, 0};
+  convolution.groups = 1;
+  return convolution;
 }
 
 // NOLINTNEXTLINE(bugprone-random-generator-seed): a failure must repeat.

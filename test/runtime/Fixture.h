@@ -62,6 +62,11 @@ Result run(const Trainer &trainer, const std::vector<quipc_input> &inputs = {},
            const char *program = "step");
 quipc_metrics wait(const Result &result);
 
+/// Runs and waits, and returns the first failure.
+quipc_status tryStep(const Trainer &trainer,
+                     const std::vector<quipc_input> &inputs,
+                     const char *program = "step");
+
 template <typename Element>
 Element *tensorData(const Trainer &trainer, size_t tensor) {
   void *data = nullptr;
@@ -81,6 +86,11 @@ struct Array {
   void set(const Shape &index, double value) const;
   std::unique_ptr<fb::ViewT> view() const;
 };
+
+/// Of one group, with strides and dilations of 1, and no padding or workspace.
+fb::ConvolutionT plainConvolution(std::unique_ptr<fb::ViewT> input,
+                                  std::unique_ptr<fb::ViewT> filter,
+                                  std::unique_ptr<fb::ViewT> output);
 
 /// An artifact of library calls, with the arrays that they work on.
 class LibraryCalls {

@@ -1,6 +1,8 @@
 // Stand-ins for generated CPU kernels.
 
+#include <cmath>
 #include <cstdint>
+#include <thread>
 
 #define KERNEL extern "C" __attribute__((visibility("default"))) void
 
@@ -45,4 +47,23 @@ KERNEL storeSeven(void *const *operands, int64_t, int64_t) {
 
 KERNEL copyWord(void *const *operands, int64_t, int64_t) {
   *operand<int64_t>(operands, 1) = *operand<int64_t>(operands, 0);
+}
+
+// Pipeline.cpp has the next three for a GPU as well.
+
+KERNEL add(void *const *operands, int64_t, int64_t) {
+  *operand<double>(operands, 2) =
+      *operand<double>(operands, 0) + *operand<double>(operands, 1);
+}
+
+/// Operands: the votes, a weight.
+KERNEL learn(void *const *operands, int64_t, int64_t) {
+  double sum = *operand<double>(operands, 0);
+  if (!std::isnan(sum))
+    *operand<double>(operands, 1) = std::fmod(sum, 1000);
+}
+
+KERNEL linger(void *const *operands, int64_t, int64_t) {
+  std::this_thread::sleep_for(
+      std::chrono::duration<double>(*operand<double>(operands, 0)));
 }

@@ -1,4 +1,5 @@
 #include "Model.h"
+#include "Pipeline.h"
 
 #include <algorithm>
 #include <array>
@@ -149,6 +150,68 @@ TEST_F(TrainerTest, SaysWhyItCannotBeCreated) {
   model.segments[Arena]->bytes = uint64_t{1} << 60;
   EXPECT_TRUE(
       failed(tryCreate(), QUIPC_OUT_OF_MEMORY, "1152921504606846976 bytes"));
+}
+
+TEST_F(TrainerTest, ChecksItsOptions) {
+  auto create = [&](const quipc_options &options) {
+    quipc_trainer *created = nullptr;
+    quipc_status status =
+        quipc_trainer_create(load(model).get(), &options, &created);
+    quipc_trainer_destroy(created);
+    return status;
+  };
+  struct {
+    quipc_options known = lending(nullptr);
+    int64_t later = 0;
+  } newer;
+  quipc_options &options = newer.known;
+  options.size = sizeof newer;
+  EXPECT_EQ(create(options), QUIPC_OK);
+  newer.later = 1;
+  EXPECT_TRUE(refused(create(options), "needs a newer runtime"));
+  options.size = 0;
+  EXPECT_TRUE(refused(create(options), "quipc_options.size"));
+  options.timeout_seconds = NAN;
+  options.size = offsetof(quipc_options, timeout_seconds);
+  EXPECT_EQ(create(options), QUIPC_OK);
+  options.size = sizeof options;
+  EXPECT_TRUE(refused(create(options), "timeout_seconds must be a positive"));
+  options = lending(nullptr);
+  options.rank = 1;
+  EXPECT_TRUE(refused(create(options), "rank 1 does not exist"));
+  Pipeline pipeline(fb::Target::Cpu, 2, 2);
+  model = std::move(pipeline.artifact);
+  EXPECT_TRUE(refused(create(options), "needs the option all_reduce"));
+  pipeline.options.device_count = 1;
+  EXPECT_TRUE(refused(create(pipeline.options), "for 2 devices, and 1 were"));
+}
+
+TEST_F(TrainerTest, FillsReplicasFromTheFirstAndKeepsThemOverAReload) {
+  Pipeline pipeline(fb::Target::Cpu, 3);
+  fb::ArtifactT &artifact = pipeline.artifact;
+  auto addFrozen = [&](uint32_t stage) {
+    uint32_t segment = addSegment(artifact, fb::SegmentKind::Module, 8);
+    artifact.segments[segment]->device = stage;
+    addTensor(artifact, fb::Role::Frozen, "table", fb::DType::F64, {}, segment);
+    return artifact.tensors.size() - 1;
+  };
+  size_t first = addFrozen(2);
+  trainer = createTrainer(artifact);
+  *tensorData<double>(trainer, 0) = 5;
+  *tensorData<double>(trainer, first) = 6;
+  // The new replica becomes the first.
+  size_t second = addFrozen(0);
+  std::swap(artifact.tensors[first], artifact.tensors[second]);
+  succeed(quipc_trainer_reload(trainer.get(), load(artifact).get(), nullptr));
+  succeed(quipc_trainer_refresh(trainer.get(), nullptr));
+  EXPECT_EQ(pipeline.weights(trainer), std::vector(3, 5.0));
+  EXPECT_EQ(*tensorData<double>(trainer, first), 6);
+  EXPECT_EQ(*tensorData<double>(trainer, second), 6);
+  quipc_tensor_info info{};
+  succeed(quipc_artifact_tensor_info(quipc_trainer_artifact(trainer.get()),
+                                     second, &info));
+  EXPECT_EQ(info.device, 2U);
+  EXPECT_EQ(info.first, first);
 }
 
 TEST_F(TrainerTest, LoadsTheCudaBackEnd) {

@@ -1,4 +1,5 @@
 #include "Model.h"
+#include "Pipeline.h"
 
 namespace quipc::test {
 namespace {
@@ -60,8 +61,36 @@ struct Subject {
   fb::TemporaryT *temporary;
 };
 
-void expectRefused(const char *text, void (*damage)(Subject &)) {
-  Subject subject;
+/// Two ranks of two stages.
+struct Stages : Pipeline {
+  Stages() : Pipeline(fb::Target::Cpu, 2, 2) {
+    auto view = Subject::view;
+    addCommand(part("evaluate", 0),
+               plainConvolution(view({1, 3, 3, 2}, {18, 6, 2, 1}),
+                                view({2, 2, 2, 1}, {4, 2, 1, 1}),
+                                view({1, 2, 2, 2}, {8, 4, 2, 1})));
+    convolution =
+        part("evaluate", 0).commands.back()->operation.AsConvolution();
+    convolution->groups = 2;
+  }
+
+  fb::CommandT &find(uint32_t stage, fb::Operation kind) const {
+    return **std::ranges::find(
+        part("step", stage).commands, kind,
+        [](const auto &command) { return command->operation.type; });
+  }
+
+  fb::ChannelT *channel = artifact.channels[0].get();
+  fb::SendT *send = find(0, fb::Operation::Send).operation.AsSend();
+  fb::AllReduceT *reduce =
+      find(1, fb::Operation::AllReduce).operation.AsAllReduce();
+  fb::AgreeT *agree = find(0, fb::Operation::Agree).operation.AsAgree();
+  fb::ConvolutionT *convolution;
+};
+
+template <typename Kind>
+void expectRefused(const char *text, void (*damage)(Kind &)) {
+  Kind subject;
   ASSERT_EQ(tryLoad(serialize(subject.artifact)), QUIPC_OK)
       << quipc_last_error();
   damage(subject);
@@ -71,7 +100,9 @@ void expectRefused(const char *text, void (*damage)(Subject &)) {
 }
 
 #define EXPECT_REFUSED(text, ...)                                              \
-  expectRefused(text, [](Subject &it) { __VA_ARGS__; })
+  expectRefused<Subject>(text, [](Subject &it) { __VA_ARGS__; })
+#define EXPECT_STAGES_REFUSED(text, ...)                                       \
+  expectRefused<Stages>(text, [](Stages &it) { __VA_ARGS__; })
 
 TEST(Verifier, RefusesOtherFiles) {
   EXPECT_TRUE(failed(tryLoad({}), QUIPC_INVALID_ARTIFACT, "not a .quip file"));
@@ -192,6 +223,76 @@ TEST(Verifier, ChecksAttention) {
   EXPECT_REFUSED("seed is missing", it.attention->dropout = 0.5F);
   EXPECT_REFUSED("grad_query is missing", it.attention->grad_output = it.view(
                                               {1, 2, 4, 2}, {16, 8, 2, 1}));
+}
+
+TEST(Verifier, ChecksDevicesAndReplicas) {
+  EXPECT_STAGES_REFUSED("0 devices", it.artifact.devices = 0);
+  EXPECT_STAGES_REFUSED("65 devices", it.artifact.devices = 65);
+  EXPECT_STAGES_REFUSED("0 ranks", it.artifact.ranks = 0);
+  EXPECT_STAGES_REFUSED("device 2 does not",
+                        it.artifact.segments[0]->device = 2);
+  EXPECT_STAGES_REFUSED("device 2 does not",
+                        it.artifact.programs[0]->device = 2);
+  EXPECT_STAGES_REFUSED("on every device", addProgram(it.artifact, "refresh"));
+  EXPECT_STAGES_REFUSED("from its replica",
+                        it.artifact.tensors[1]->shape = {2});
+  EXPECT_STAGES_REFUSED("twice", it.artifact.tensors[1]->segment = State);
+  EXPECT_STAGES_REFUSED("twice",
+                        it.artifact.tensors.back()->role = fb::Role::Loss);
+  EXPECT_STAGES_REFUSED("only an Input", it.artifact.tensors[0]->variant = "x");
+  EXPECT_STAGES_REFUSED("F64 [2]",
+                        it.artifact.tensors[0]->role = fb::Role::LossScale);
+  EXPECT_STAGES_REFUSED("on another device",
+                        it.send->data = Subject::region(9, 0, 8));
+  EXPECT_STAGES_REFUSED("shared memory",
+                        it.artifact.kernels[0]->shared_bytes = 1 << 20);
+}
+
+TEST(Verifier, ChecksLinks) {
+  EXPECT_STAGES_REFUSED("both ends", it.channel->receiver = 0);
+  EXPECT_STAGES_REFUSED("no slot", it.channel->slots = 0);
+  EXPECT_STAGES_REFUSED("overflows", it.channel->bytes = 1L << 62);
+  EXPECT_STAGES_REFUSED("do not fit", it.channel->bytes = 4);
+  EXPECT_STAGES_REFUSED("leads from device 1",
+                        std::swap(it.channel->sender, it.channel->receiver));
+  EXPECT_STAGES_REFUSED("channel 1 does not", it.send->channel = 1);
+  EXPECT_STAGES_REFUSED("differ in number or size",
+                        it.send->data = Subject::region(Arena, 0, 4));
+  EXPECT_STAGES_REFUSED("the link before it",
+                        it.find(0, fb::Operation::Agree).after.clear());
+  EXPECT_STAGES_REFUSED("follow an Agree",
+                        addCommand(it.part("step", 0), *it.send));
+  EXPECT_STAGES_REFUSED("1 to 8 F64",
+                        it.agree->votes = Subject::region(Arena, 0, 72));
+  EXPECT_STAGES_REFUSED("same number of votes",
+                        it.agree->votes = Subject::region(Arena, 0, 16));
+  EXPECT_STAGES_REFUSED("needs an Agree",
+                        it.part("evaluate", 0).name = "step:x",
+                        it.part("evaluate", 1).name = "step:x");
+  EXPECT_STAGES_REFUSED("cannot wait for other ranks",
+                        it.part("evaluate", 0).name = "refresh",
+                        it.part("evaluate", 1).name = "refresh");
+  EXPECT_STAGES_REFUSED("needs several ranks", it.artifact.ranks = 1);
+  EXPECT_STAGES_REFUSED("no all-reduce in I16",
+                        it.reduce->data->dtype = DType::I16);
+  EXPECT_STAGES_REFUSED("unknown combiner",
+                        it.reduce->combiner = fb::Combiner{9});
+}
+
+TEST(Verifier, ChecksConvolutions) {
+  EXPECT_STAGES_REFUSED("unknown kind",
+                        it.convolution->computed = fb::Computed{9});
+  EXPECT_STAGES_REFUSED("0 groups", it.convolution->groups = 0);
+  EXPECT_STAGES_REFUSED("filter is F32 [2, 2, 2, 1]",
+                        it.convolution->groups = 1);
+  EXPECT_STAGES_REFUSED("stride cannot be [0, 1]",
+                        it.convolution->stride[0] = 0);
+  EXPECT_STAGES_REFUSED("padding cannot be [0]", it.convolution->padding = {0});
+  EXPECT_STAGES_REFUSED("larger than", it.convolution->dilation[1] = 3);
+  EXPECT_STAGES_REFUSED("must be F32 [1, 4, 2, 2]",
+                        it.convolution->padding[0] = 1);
+  EXPECT_STAGES_REFUSED("input must be dense",
+                        it.convolution->input->strides[1] = 7);
 }
 
 } // namespace

@@ -1,0 +1,161 @@
+// Stands in for cuBLASLt, cuDNN's convolutions and NCCL. Only NCCL computes.
+
+#include "../Meeting.h"
+#include "Objects.h"
+
+#include <cstring>
+#include <cublasLt.h>
+#include <cudnn.h>
+#include <map>
+#include <nccl.h>
+#include <thread>
+
+using namespace quipc::recording;
+
+namespace {
+
+cublasStatus_t cublas(bool succeeded) {
+  return succeeded ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INTERNAL_ERROR;
+}
+
+cudnnStatus_t cudnn(bool succeeded) {
+  return succeeded ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_INTERNAL_ERROR;
+}
+
+ncclResult_t nccl(bool succeeded) {
+  return succeeded ? ncclSuccess : ncclInternalError;
+}
+
+bool destroyed(const void *handle, Caller caller = Caller::current()) {
+  destroy(handle, caller);
+  return true;
+}
+
+struct CudnnHandle : Object {
+  cudaStream_t stream = nullptr;
+};
+
+struct Communicator : Object {
+  quipc::test::Meeting *meeting = nullptr;
+};
+
+} // namespace
+
+// NOLINTBEGIN(readability-identifier-naming): NVIDIA's names.
+extern "C" {
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
+  return cublas(create(handle));
+}
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+  return cublas(destroyed(handle));
+}
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
+    cublasLtHandle_t handle, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
+    cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+    cublasLtMatmulPreference_t, int, cublasLtMatmulHeuristicResult_t *results,
+    int *count) {
+  use(handle);
+  *count = 2;
+  results[0].algo.data[0] = 0;
+  results[1].algo.data[0] = 1;
+  return cublas(!failsNow());
+}
+/// Algorithm 0 is slow. Both leave a mark in the result.
+cublasStatus_t cublasLtMatmul(
+    cublasLtHandle_t handle, cublasLtMatmulDesc_t, const void *, const void *a,
+    cublasLtMatrixLayout_t, const void *b, cublasLtMatrixLayout_t, const void *,
+    const void *c, cublasLtMatrixLayout_t, void *d, cublasLtMatrixLayout_t,
+    const cublasLtMatmulAlgo_t *chosen, void *, size_t, cudaStream_t stream) {
+  use(handle);
+  for (const void *operand : {a, b, c, static_cast<const void *>(d)})
+    useMemory(operand);
+  long algorithm = tally().algorithm = chosen->data[0];
+  return cublas(enqueue(stream, [=] {
+    *static_cast<float *>(d) = 1;
+    if (algorithm == 0)
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }));
+}
+
+cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) {
+  return cudnn(create<CudnnHandle>(handle));
+}
+cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) {
+  return cudnn(destroyed(handle));
+}
+cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
+  use<CudnnHandle>(handle).stream = stream;
+  return cudnn(!failsNow());
+}
+cudnnStatus_t cudnnGetConvolutionForwardAlgorithm_v7(
+    cudnnHandle_t handle, cudnnTensorDescriptor_t, cudnnFilterDescriptor_t,
+    cudnnConvolutionDescriptor_t, cudnnTensorDescriptor_t, int, int *count,
+    cudnnConvolutionFwdAlgoPerf_t *results) {
+  use(handle);
+  *count = 1;
+  results[0] = {};
+  return cudnn(!failsNow());
+}
+cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(
+    cudnnHandle_t handle, cudnnTensorDescriptor_t, cudnnFilterDescriptor_t,
+    cudnnConvolutionDescriptor_t, cudnnTensorDescriptor_t,
+    cudnnConvolutionFwdAlgo_t, size_t *bytes) {
+  use(handle);
+  *bytes = 0;
+  return cudnn(!failsNow());
+}
+cudnnStatus_t cudnnConvolutionForward(
+    cudnnHandle_t handle, const void *, cudnnTensorDescriptor_t,
+    const void *input, cudnnFilterDescriptor_t, const void *filter,
+    cudnnConvolutionDescriptor_t, cudnnConvolutionFwdAlgo_t, void *, size_t,
+    const void *, cudnnTensorDescriptor_t, void *output) {
+  for (const void *operand : {input, filter, static_cast<const void *>(output)})
+    useMemory(operand);
+  return cudnn(enqueue(use<CudnnHandle>(handle).stream, [] {}));
+}
+
+const char *ncclGetErrorString(ncclResult_t) { return "a planted fault"; }
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+  static std::atomic<int> made;
+  *id = {};
+  std::strcpy(id->internal, std::to_string(++made).c_str());
+  return nccl(!failsNow());
+}
+ncclResult_t ncclCommInitRank(ncclComm_t *handle, int, ncclUniqueId id, int) {
+  static std::mutex mutex;
+  static std::map<std::string, quipc::test::Meeting> meetings;
+  if (!create<Communicator>(handle))
+    return ncclInternalError;
+  std::scoped_lock lock(mutex);
+  use<Communicator>(*handle).meeting = &meetings[id.internal];
+  return ncclSuccess;
+}
+ncclResult_t ncclAllReduce(const void *, void *data, size_t count,
+                           ncclDataType_t type, ncclRedOp_t operation,
+                           ncclComm_t handle, cudaStream_t stream) {
+  useMemory(data);
+  if (type != ncclFloat64)
+    misuse("an all-reduce of another type than f64");
+  auto *meeting = use<Communicator>(handle).meeting;
+  return nccl(enqueue(stream, [=] {
+    meeting->reduce({static_cast<double *>(data), count}, operation == ncclSum,
+                    std::chrono::hours(1));
+  }));
+}
+ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t *state) {
+  return *state = ncclSuccess;
+}
+ncclResult_t ncclCommRevoke(ncclComm_t handle, int) {
+  use<Communicator>(handle).meeting->end();
+  return ncclSuccess;
+}
+ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  return nccl(destroyed(handle));
+}
+ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+  return nccl(destroyed(handle));
+}
+
+} // extern "C"
+// NOLINTEND(readability-identifier-naming)

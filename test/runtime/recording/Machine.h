@@ -1,0 +1,46 @@
+// A machine with several GPUs, for tests that have none. Its library defines
+// the functions of CUDA, cuBLASLt, cuDNN and NCCL that the CUDA back end calls,
+// and the loader binds the real back end to them. Streams are threads, and
+// kernels run on the host. It is stricter than CUDA about the current device.
+
+#ifndef QUIPC_TEST_RUNTIME_RECORDING_MACHINE_H
+#define QUIPC_TEST_RUNTIME_RECORDING_MACHINE_H
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+namespace quipc::recording {
+
+constexpr int gpuCount = 4;
+
+/// Set by a test while nothing runs.
+struct Faults {
+  bool hasNoPeerAccess = false;
+  /// What a copy kernel reads from there comes back as zeros.
+  bool peersReadZeros = false, hostReadsZeros = false;
+  /// The kernels on this GPU fault.
+  int brokenGpu = -1;
+  /// The call that fails, counted as `Tally::calls` is.
+  long failingCall = 0;
+};
+
+struct Tally {
+  /// Of the calls that can fail.
+  std::atomic<long> calls;
+  std::atomic<long> instantiations, graphLaunches, allocations, peerReads;
+  std::atomic<long> liveObjects, pinnedBytes;
+  /// The algorithm of the product that was queued last.
+  std::atomic<long> algorithm;
+};
+
+Faults &faults();
+Tally &tally();
+/// The misuses since the last call.
+std::vector<std::string> takeMisuses();
+/// Also turns off peer access.
+void reset();
+
+} // namespace quipc::recording
+
+#endif // QUIPC_TEST_RUNTIME_RECORDING_MACHINE_H

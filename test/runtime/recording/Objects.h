@@ -1,0 +1,65 @@
+// What the recording layer's files share.
+
+#ifndef QUIPC_TEST_RUNTIME_RECORDING_OBJECTS_H
+#define QUIPC_TEST_RUNTIME_RECORDING_OBJECTS_H
+
+#include "Machine.h"
+
+#include <cuda_runtime_api.h>
+#include <functional>
+#include <source_location>
+
+namespace quipc::recording {
+
+using Caller = std::source_location;
+using Work = std::function<void()>;
+
+int currentGpu();
+void misuse(const std::string &what, Caller caller = Caller::current());
+/// Counts a call, and says whether it is the one to fail.
+bool failsNow();
+
+/// Whatever has a handle. It belongs to the GPU that was current.
+struct Object {
+  Object() { ++tally().liveObjects; }
+  virtual ~Object() { --tally().liveObjects; }
+  Object(const Object &) = delete;
+  Object &operator=(const Object &) = delete;
+
+  int gpu = currentGpu();
+};
+
+/// Stores a new object's handle, unless this call is to fail.
+template <typename Kind = Object, typename Handle>
+bool create(Handle *handle) {
+  if (failsNow())
+    return false;
+  *handle = reinterpret_cast<Handle>(static_cast<Object *>(new Kind));
+  return true;
+}
+
+template <typename Kind = Object>
+Kind &peek(const void *handle) {
+  return static_cast<Kind &>(
+      *static_cast<Object *>(const_cast<void *>(handle)));
+}
+
+template <typename Kind = Object>
+Kind &use(const void *handle, Caller caller = Caller::current()) {
+  if (peek(handle).gpu != currentGpu())
+    misuse("a handle of GPU " + std::to_string(peek(handle).gpu), caller);
+  return peek<Kind>(handle);
+}
+
+inline void destroy(const void *handle, Caller caller = Caller::current()) {
+  delete &use(handle, caller);
+}
+
+/// The pointer must lie in the current GPU's memory.
+void useMemory(const void *pointer, Caller caller = Caller::current());
+/// Queues or captures the work, unless this call is to fail.
+bool enqueue(cudaStream_t stream, Work work, Caller caller = Caller::current());
+
+} // namespace quipc::recording
+
+#endif // QUIPC_TEST_RUNTIME_RECORDING_OBJECTS_H

@@ -1,0 +1,492 @@
+// Stands in for CUDA's runtime.
+
+#include "Objects.h"
+#include "links/Protocol.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <dlfcn.h>
+#include <future>
+#include <list>
+#include <map>
+#include <set>
+#include <thread>
+#include <utility>
+
+namespace quipc::recording {
+namespace {
+
+namespace protocol = runtime::protocol;
+using Clock = std::chrono::steady_clock;
+using Done = std::shared_future<Clock::time_point>;
+
+constexpr int host = -1, unknown = -2;
+
+thread_local int current = 0;
+thread_local bool isCapturing = false;
+
+struct Allocation {
+  size_t bytes;
+  int gpu;
+};
+
+struct Graph : Object {
+  std::vector<Work> nodes;
+};
+
+struct Event : Object {
+  Done done;
+};
+
+struct Kernel {
+  Object *library;
+  std::string name;
+};
+
+struct Library : Object {
+  std::list<Kernel> kernels;
+};
+
+class Queue {
+public:
+  ~Queue() { push(nullptr); }
+
+  Done push(Work work) {
+    std::scoped_lock lock(mutex);
+    works.emplace_back(std::move(work), std::promise<Clock::time_point>());
+    changed.notify_one();
+    return works.back().second.get_future();
+  }
+
+  void drain() {
+    push([] {}).wait();
+  }
+
+private:
+  void serve() {
+    for (std::unique_lock lock(mutex);; lock.lock()) {
+      changed.wait(lock, [&] { return !works.empty(); });
+      auto [work, done] = std::move(works.front());
+      works.pop_front();
+      lock.unlock();
+      if (!work)
+        return;
+      work();
+      done.set_value(Clock::now());
+    }
+  }
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::list<std::pair<Work, std::promise<Clock::time_point>>> works;
+
+  std::jthread worker{[this] { serve(); }};
+};
+
+struct Stream : Object {
+  Queue queue;
+  std::unique_ptr<Graph> capture;
+};
+
+std::mutex mutex;
+std::vector<std::string> misuses;
+std::map<const char *, Allocation> allocations;
+std::set<std::pair<int, int>> peers;
+std::array<Queue, gpuCount> defaultQueues;
+
+int ownerOf(const void *pointer, size_t bytes = 0) {
+  std::scoped_lock lock(mutex);
+  const auto *address = static_cast<const char *>(pointer);
+  auto after = allocations.upper_bound(address);
+  if (after == allocations.begin())
+    return unknown;
+  auto [start, allocation] = *std::prev(after);
+  return address + std::max<size_t>(bytes, 1) <= start + allocation.bytes
+             ? allocation.gpu
+             : unknown;
+}
+
+bool canRead(int reader, int owner) {
+  std::scoped_lock lock(mutex);
+  return owner == reader || owner == host || peers.contains({reader, owner});
+}
+
+cudaError_t outcome(bool succeeded) {
+  return succeeded ? cudaSuccess : cudaErrorUnknown;
+}
+
+Queue &queueOf(cudaStream_t stream, Caller caller = Caller::current()) {
+  return stream ? use<Stream>(stream, caller).queue : defaultQueues[current];
+}
+
+cudaError_t allocate(void **pointer, size_t bytes, int gpu) {
+  if (failsNow())
+    return cudaErrorMemoryAllocation;
+  if (isCapturing)
+    misuse("an allocation during a capture");
+  constexpr size_t alignment = 256;
+  *pointer = std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
+  std::memset(*pointer, 0xAB, bytes);
+  std::scoped_lock lock(mutex);
+  allocations[static_cast<char *>(*pointer)] = {bytes, gpu};
+  ++tally().allocations;
+  ++tally().liveObjects;
+  tally().pinnedBytes += gpu == host ? bytes : 0;
+  return cudaSuccess;
+}
+
+cudaError_t release(void *pointer, int gpu) {
+  if (ownerOf(pointer) != gpu)
+    misuse("freeing memory from elsewhere");
+  std::scoped_lock lock(mutex);
+  size_t bytes =
+      allocations.extract(static_cast<char *>(pointer)).mapped().bytes;
+  --tally().liveObjects;
+  tally().pinnedBytes -= gpu == host ? bytes : 0;
+  std::free(pointer);
+  return cudaSuccess;
+}
+
+template <typename Value>
+Value argument(void **arguments, size_t index) {
+  return *static_cast<Value *>(arguments[index]);
+}
+
+Work copyKernel(void **arguments) {
+  auto *destination = argument<void *>(arguments, 0);
+  auto *source = argument<void *>(arguments, 1);
+  auto bytes = argument<size_t>(arguments, 2);
+  int from = ownerOf(source, bytes), to = ownerOf(destination, bytes);
+  if (!canRead(current, from) || (to != current && to != host))
+    misuse("a copy kernel on memory that it cannot address");
+  bool isPeer = from != current && from != host;
+  return [=] {
+    tally().peerReads += isPeer;
+    if (isPeer ? faults().peersReadZeros
+               : from == host && faults().hostReadsZeros)
+      std::memset(destination, 0, bytes);
+    else
+      std::memcpy(destination, source, bytes);
+  };
+}
+
+Work signalKernel(void **arguments) {
+  auto action = argument<protocol::Action>(arguments, 0);
+  auto link = argument<protocol::Link>(arguments, 1);
+  if (ownerOf(link.board) != host ||
+      (link.counters && ownerOf(link.counters) != host))
+    misuse("counters outside pinned memory");
+  if (link.values)
+    useMemory(link.values);
+  return [=] { protocol::perform(action, link); };
+}
+
+Work stampKernel(void **arguments) {
+  auto *stamp = argument<protocol::Word *>(arguments, 0);
+  useMemory(stamp);
+  return [=] { *stamp = Clock::now().time_since_epoch().count(); };
+}
+
+/// Runs the CPU's kernel of the same name.
+Work testKernel(const std::string &name, void **arguments) {
+  static void *library = dlopen(QUIPC_TEST_KERNELS, RTLD_NOW);
+  static const std::map<std::string, size_t> operandCounts{
+      {"linger", 1}, {"learn", 2}, {"add", 3}};
+  std::vector<void *> operands(operandCounts.at(name));
+  for (size_t index = 0; index < operands.size(); ++index)
+    useMemory(operands[index] = argument<void *>(arguments, index));
+  auto *function = reinterpret_cast<void (*)(void *const *, int64_t, int64_t)>(
+      dlsym(library, name.c_str()));
+  return [=] { function(operands.data(), 0, 1); };
+}
+
+} // namespace
+
+Faults &faults() {
+  static Faults held;
+  return held;
+}
+
+Tally &tally() {
+  static Tally held;
+  return held;
+}
+
+std::vector<std::string> takeMisuses() {
+  std::scoped_lock lock(mutex);
+  return std::exchange(misuses, {});
+}
+
+void reset() {
+  std::scoped_lock lock(mutex);
+  faults() = {};
+  peers.clear();
+  Tally &counts = tally();
+  counts.calls = counts.instantiations = counts.graphLaunches = 0;
+  counts.allocations = counts.peerReads = 0;
+}
+
+int currentGpu() { return current; }
+
+void misuse(const std::string &what, Caller caller) {
+  std::scoped_lock lock(mutex);
+  misuses.push_back(what + " under GPU " + std::to_string(current) + " in " +
+                    caller.function_name());
+}
+
+bool failsNow() { return ++tally().calls == faults().failingCall; }
+
+void useMemory(const void *pointer, Caller caller) {
+  if (int owner = ownerOf(pointer); owner != current)
+    misuse("memory of GPU " + std::to_string(owner), caller);
+}
+
+bool enqueue(cudaStream_t stream, Work work, Caller caller) {
+  Queue &queue = queueOf(stream, caller);
+  if (failsNow())
+    return false;
+  if (stream && peek<Stream>(stream).capture)
+    peek<Stream>(stream).capture->nodes.push_back(std::move(work));
+  else
+    queue.push(std::move(work));
+  return true;
+}
+
+} // namespace quipc::recording
+
+using namespace quipc::recording;
+
+// NOLINTBEGIN(readability-identifier-naming): NVIDIA's names.
+extern "C" {
+
+const char *cudaGetErrorString(cudaError_t) { return "a planted fault"; }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaGetDeviceCount(int *count) {
+  *count = gpuCount;
+  return outcome(!failsNow());
+}
+cudaError_t cudaInitDevice(int, unsigned, unsigned) {
+  return outcome(!failsNow());
+}
+cudaError_t cudaGetDevice(int *gpu) {
+  *gpu = current;
+  return cudaSuccess;
+}
+cudaError_t cudaSetDevice(int gpu) {
+  current = gpu;
+  return cudaSuccess;
+}
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? 9 : 0;
+  return outcome(!failsNow());
+}
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+  properties->multiProcessorCount = 132;
+  return outcome(!failsNow());
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int *isPossible, int, int) {
+  *isPossible = !faults().hasNoPeerAccess;
+  return outcome(!failsNow());
+}
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned) {
+  if (failsNow() || faults().hasNoPeerAccess || peer == current)
+    return cudaErrorInvalidDevice;
+  std::scoped_lock lock(mutex);
+  return peers.emplace(current, peer).second
+             ? cudaSuccess
+             : cudaErrorPeerAccessAlreadyEnabled;
+}
+cudaError_t cudaDeviceDisablePeerAccess(int peer) {
+  std::scoped_lock lock(mutex);
+  return outcome(peers.erase({current, peer}));
+}
+
+cudaError_t cudaMalloc(void **pointer, size_t bytes) {
+  return allocate(pointer, bytes, current);
+}
+cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
+  if (!(flags & cudaHostAllocPortable))
+    misuse("pinned memory for one GPU alone");
+  return allocate(pointer, bytes, host);
+}
+cudaError_t cudaFree(void *pointer) { return release(pointer, current); }
+cudaError_t cudaFreeHost(void *pointer) { return release(pointer, host); }
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes,
+                                     const void *pointer) {
+  attributes->device = ownerOf(pointer);
+  attributes->type =
+      attributes->device >= 0 ? cudaMemoryTypeDevice : cudaMemoryTypeHost;
+  return outcome(!failsNow());
+}
+cudaError_t cudaMemsetAsync(void *pointer, int value, size_t bytes,
+                            cudaStream_t stream) {
+  useMemory(pointer);
+  return outcome(enqueue(stream, [=] { std::memset(pointer, value, bytes); }));
+}
+cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t bytes,
+                            cudaMemcpyKind, cudaStream_t stream) {
+  int from = ownerOf(source, bytes), to = ownerOf(destination, bytes);
+  if (std::max(from, to) != current ||
+      (std::min(from, to) > host && from != to))
+    misuse("a copy that is not this GPU's own");
+  if (!enqueue(stream, [=] { std::memcpy(destination, source, bytes); }))
+    return cudaErrorUnknown;
+  // CUDA is done with pageable memory when it returns.
+  if (from == unknown || to == unknown)
+    queueOf(stream).drain();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
+  return outcome(create<Stream>(stream));
+}
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  destroy(stream);
+  return cudaSuccess;
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  queueOf(stream).drain();
+  return outcome(!failsNow());
+}
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
+                                unsigned) {
+  return outcome(enqueue(stream, [done = peek<Event>(event).done] {
+    if (done.valid())
+      done.wait();
+  }));
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
+  return outcome(create<Event>(event));
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  destroy(event);
+  return cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (failsNow())
+    return cudaErrorUnknown;
+  use<Event>(event).done = queueOf(stream).push([] {});
+  return cudaSuccess;
+}
+cudaError_t cudaEventQuery(cudaEvent_t handle) {
+  const Event &event = peek<Event>(handle);
+  if (event.gpu == faults().brokenGpu)
+    return cudaErrorIllegalAddress;
+  return !event.done.valid() || event.done.wait_for(Clock::duration()) ==
+                                    std::future_status::ready
+             ? cudaSuccess
+             : cudaErrorNotReady;
+}
+cudaError_t cudaEventElapsedTime(float *time, cudaEvent_t start,
+                                 cudaEvent_t end) {
+  *time = std::chrono::duration<float, std::milli>(use<Event>(end).done.get() -
+                                                   use<Event>(start).done.get())
+              .count();
+  return outcome(!failsNow());
+}
+
+cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *,
+                                cudaJitOption *, void **, unsigned,
+                                cudaLibraryOption *, void **, unsigned) {
+  return outcome(create<Library>(library));
+}
+cudaError_t cudaLibraryUnload(cudaLibrary_t library) {
+  destroy(library);
+  return cudaSuccess;
+}
+cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t handle,
+                                 const char *name) {
+  auto &library = use<Library>(handle);
+  library.kernels.push_back({&library, name});
+  *kernel = reinterpret_cast<cudaKernel_t>(&library.kernels.back());
+  return outcome(!failsNow());
+}
+cudaError_t cudaKernelSetAttributeForDevice(cudaKernel_t kernel,
+                                            cudaFuncAttribute, int, int gpu) {
+  if (reinterpret_cast<Kernel *>(kernel)->library->gpu != gpu)
+    misuse("another GPU's kernel");
+  return outcome(!failsNow());
+}
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config,
+                                const void *function, void **arguments) {
+  const auto &[library, name] = *static_cast<const Kernel *>(function);
+  use(library);
+  return outcome(enqueue(
+      config->stream, name == "quipc_copy"     ? copyKernel(arguments)
+                      : name == "quipc_signal" ? signalKernel(arguments)
+                      : name == "quipc_stamp"  ? stampKernel(arguments)
+                                               : testKernel(name, arguments)));
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream,
+                                   cudaStreamCaptureMode mode) {
+  if (mode != cudaStreamCaptureModeThreadLocal)
+    misuse("a capture that disturbs other threads");
+  if (failsNow())
+    return cudaErrorUnknown;
+  use<Stream>(stream).capture = std::make_unique<Graph>();
+  isCapturing = true;
+  return cudaSuccess;
+}
+// A graph runs its nodes one after another, as CUDA is free to.
+cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t stream,
+                                                cudaGraphNode_t *,
+                                                const cudaGraphEdgeData *,
+                                                size_t, unsigned) {
+  use(stream);
+  return outcome(!failsNow());
+}
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
+                                     cudaStreamCaptureStatus *,
+                                     unsigned long long *, cudaGraph_t *,
+                                     const cudaGraphNode_t **,
+                                     const cudaGraphEdgeData **,
+                                     size_t *count) {
+  use(stream);
+  *count = 0;
+  return outcome(!failsNow());
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  std::unique_ptr<Object> captured = std::move(use<Stream>(stream).capture);
+  isCapturing = false;
+  if (failsNow())
+    return cudaErrorUnknown;
+  *graph = reinterpret_cast<cudaGraph_t>(captured.release());
+  return cudaSuccess;
+}
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  destroy(graph);
+  return cudaSuccess;
+}
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
+                                 unsigned long long) {
+  if (!create<Graph>(executable))
+    return cudaErrorUnknown;
+  use<Graph>(*executable).nodes = use<Graph>(graph).nodes;
+  ++tally().instantiations;
+  return cudaSuccess;
+}
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  destroy(executable);
+  return cudaSuccess;
+}
+cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
+  use(executable);
+  return outcome(enqueue(stream, [] {}));
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  ++tally().graphLaunches;
+  bool isBroken = current == faults().brokenGpu;
+  return outcome(enqueue(stream, [=, nodes = use<Graph>(executable).nodes] {
+    if (!isBroken)
+      for (const Work &node : nodes)
+        node();
+  }));
+}
+
+} // extern "C"
+// NOLINTEND(readability-identifier-naming)
