@@ -7,7 +7,6 @@ add_compile_definitions(QUIPC_TEST_KERNELS="$<TARGET_FILE:quipc-test-kernels>")
 add_library(quipc-stage-tests OBJECT Fixture.cpp Pipeline.cpp RanksTest.cpp StagesTest.cpp)
 target_link_libraries(quipc-stage-tests PUBLIC quipc_runtime QuipcFormat GTest::gtest)
 quipc_link_wheel(quipc-stage-tests nvidia/cu13 libcudart.so.13 libnvrtc.so.13)
-add_dependencies(quipc-stage-tests quipc-test-kernels quipc_cpu quipc_cuda)
 
 add_executable(quipc-runtime-tests
   AttentionTest.cpp ConvolutionTest.cpp MatmulTest.cpp TrainerTest.cpp VerifierTest.cpp)
@@ -27,6 +26,10 @@ endforeach()
 add_executable(quipc-recording-tests recording/RecordingTest.cpp)
 target_link_libraries(quipc-recording-tests PRIVATE quipc-recording-cuda quipc-stage-tests)
 quipc_link_wheel(quipc-recording-tests nvidia/cu13)
+
+foreach(program quipc-runtime-tests quipc-recording-tests)
+  add_dependencies(${program} quipc-test-kernels quipc_cpu quipc_cuda)
+endforeach()
 
 # These take longer to optimize than to run.
 set_source_files_properties(Pipeline.cpp RanksTest.cpp StagesTest.cpp TrainerTest.cpp VerifierTest.cpp

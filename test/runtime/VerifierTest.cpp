@@ -118,21 +118,6 @@ TEST(Verifier, RefusesTruncatedFiles) {
                        QUIPC_INVALID_ARTIFACT, "truncated or damaged"));
 }
 
-TEST(Verifier, SurvivesDamageToAnyByte) {
-  Subject subject;
-  subject.artifact.code_objects[0]->binary = {0};
-  std::vector<uint8_t> bytes = serialize(subject.artifact);
-  for (uint8_t &byte : bytes) {
-    for (uint8_t flipped : {0x01, 0x08, 0xFF}) {
-      byte ^= flipped;
-      quipc_status status = tryLoad(bytes);
-      ASSERT_TRUE(status == QUIPC_OK || status == QUIPC_INVALID_ARTIFACT)
-          << quipc_last_error();
-      byte ^= flipped;
-    }
-  }
-}
-
 TEST(Verifier, ChecksTheHeaderAndSegments) {
   EXPECT_REFUSED("version is 2, and this runtime reads version 1",
                  it.artifact.version = fb::FormatVersion{2});

@@ -94,7 +94,7 @@ cudnnStatus_t cudnnGetConvolutionForwardAlgorithm_v7(
     cudnnConvolutionFwdAlgoPerf_t *results) {
   use(handle);
   *count = 1;
-  results[0] = {};
+  results[0] = {}; results[0].determinism = CUDNN_DETERMINISTIC;
   return cudnn(!failsNow());
 }
 cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(

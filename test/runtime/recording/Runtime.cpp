@@ -84,7 +84,19 @@ private:
   std::jthread worker{[this] { serve(); }};
 };
 
+std::mutex streamsMutex;
+std::set<struct Stream *> streams;
+
 struct Stream : Object {
+  Stream() {
+    std::scoped_lock lock(streamsMutex);
+    streams.insert(this);
+  }
+  ~Stream() override {
+    std::scoped_lock lock(streamsMutex);
+    streams.erase(this);
+  }
+
   Queue queue;
   std::unique_ptr<Graph> capture;
 };
@@ -136,7 +148,11 @@ cudaError_t allocate(void **pointer, size_t bytes, int gpu) {
   return cudaSuccess;
 }
 
+/// As in CUDA, this waits for all the work that could use the memory.
 cudaError_t release(void *pointer, int gpu) {
+  for (std::scoped_lock lock(streamsMutex); Stream *stream : streams)
+    if (gpu == host || stream->gpu == gpu)
+      stream->queue.drain();
   if (ownerOf(pointer) != gpu)
     misuse("freeing memory from elsewhere");
   std::scoped_lock lock(mutex);
