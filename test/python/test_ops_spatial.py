@@ -48,7 +48,13 @@ def test_pooling_and_what_follows_it_channels_last(device):
         ),
         "joined": lambda image: torch.cat([pooled(image), image[:, :1, :4, :3]], 1)[:, 1:].flatten(2).softmax(1),
     }
-    pytorch_only = {"ties": lambda image: (pooled(image.relu() - 1), pooled(image * 0 - torch.inf).clamp(min=-1))}
+    pytorch_only = {
+        "ties": lambda image: (
+            pooled(image.relu()),
+            pooled(image.relu() - 1),
+            pooled(image * 0 - torch.inf).clamp(min=-1),
+        )
+    }
     check_cases(device, smooth, pytorch_only)
 
 

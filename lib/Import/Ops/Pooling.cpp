@@ -358,6 +358,18 @@ static Value buildSmallMaxima(Call &call, Value x, ArrayRef<Tiling> tilings) {
       });
 }
 
+/// Null unless `x` is the result of a ReLU.
+static Value findReluInput(Value x) {
+  auto select = x.getDefiningOp<SelectOp>();
+  auto compare =
+      select ? select.getCondition().getDefiningOp<CompareOp>() : CompareOp();
+  bool matches = compare && compare.getComparison() == Comparison::Le &&
+                 compare.getLhs() == select.getOnFalse() &&
+                 matchNumber(compare.getRhs()) == 0.0 &&
+                 matchNumber(select.getOnTrue()) == 0.0;
+  return matches ? compare.getLhs() : Value();
+}
+
 template <int64_t Pooled, bool GivesPositions>
 static LogicalResult importMaxPool(Call &call) {
   TensorBuilder &b = call.b;
@@ -378,8 +390,14 @@ static LogicalResult importMaxPool(Call &call) {
                                               return findTaps(b, window);
                                             }),
                         GivesPositions);
-  return call.give(fromChannelsLast(
-      call, buildSmallMaxima(call, toChannelsLast(b, x), tilings)));
+  // A ReLU gives the same values and gradients after the pooling, where its
+  // mask is much smaller.
+  Value rectified = findReluInput(x);
+  x = buildSmallMaxima(call, toChannelsLast(b, rectified ? rectified : x),
+                       tilings);
+  if (rectified)
+    x = b.select(b.compare(Comparison::Le, x, 0.0), 0.0, x);
+  return call.give(fromChannelsLast(call, x));
 }
 
 template <int64_t Pooled>
