@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from quipc import _errors
 from quipc._errors import CompileError, Error
@@ -29,13 +31,9 @@ _SHARED_ERRORS = ("CompileError", "InputError", "VerificationError")
 _connections = itertools.count()
 
 
-def _has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
 def count_ranks() -> int:
     """Those of the default process group, or else those that torchrun started."""
-    return dist.get_world_size() if _has_process_group() else int(os.environ.get("WORLD_SIZE") or 1)
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def _timeout() -> datetime.timedelta:
@@ -45,8 +43,8 @@ def _timeout() -> datetime.timedelta:
 @functools.cache
 def _launchers_store() -> tuple[Any, int]:
     """Leaves the default process group for the user to make."""
-    store, rank, _ = next(dist.rendezvous("env://", timeout=_timeout()))
-    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
+    store, rank, _ = next(rendezvous("env://", timeout=_timeout()))
+    return PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
 
 
 def digest(value: object) -> str:
@@ -65,15 +63,16 @@ class Ranks:
         self.count, self.rank = count, 0
         if count > 1:
             with self._reaching_others():
-                has_group = _has_process_group()
                 store, self.rank = (
-                    (dist.distributed_c10d._get_default_store(), dist.get_rank()) if has_group else _launchers_store()
+                    (dist.distributed_c10d._get_default_store(), dist.get_rank())
+                    if dist.is_initialized()
+                    else _launchers_store()
                 )
-                self._store = dist.PrefixStore(f"quipc/{next(_connections)}", store)
+                self._store = PrefixStore(f"quipc/{next(_connections)}", store)
                 self._group = self._connect("host")
 
     def _connect(self, name: str) -> Any:
-        return dist.ProcessGroupGloo(dist.PrefixStore(name, self._store), self.rank, self.count, _timeout())
+        return dist.ProcessGroupGloo(PrefixStore(name, self._store), self.rank, self.count, _timeout())
 
     @contextlib.contextmanager
     def _reaching_others(self) -> Iterator[None]:

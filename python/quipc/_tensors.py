@@ -47,6 +47,11 @@ class ModelTensors:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise CompileError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+            raise CompileError(
+                "quipc combines the ranks' gradients itself: leave out DistributedDataParallel, and pass the module "
+                "that it wraps"
+            )
         self.model = model
         self.by_name: dict[str, torch.Tensor] = dict(model.named_parameters())
         self.parameters = list(self.by_name)

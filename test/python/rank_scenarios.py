@@ -48,9 +48,12 @@ def assert_same_on_all_ranks(tensors):
 
 
 def matches_one_process(device, folder, stages=1):
-    """The ranks start from different weights, and only rank 0's optimizer is the twin's."""
+    """The ranks start from different weights, and only rank 0's optimizer has state."""
     model, twin, batch = build(RANK), eager.twin(build(0), device), joined_batch(0)
     optimizer, twin_optimizer = eager.adamw(model), eager.adamw(twin)
+    eager.step(twin, tiny.bigram_loss, batch, twin_optimizer)
+    if RANK == 0:
+        eager.step(model, tiny.bigram_loss, batch, optimizer)
     options = {"stages": stages, "micro_batches": stages, "buckets": [6, 12], "placement": {"2": stages - 1}}
     trainer = eager.compile_step(model, loss_fn, own_part(batch), device, optimizer, **options)
     assert trainer.plan.ranks == 2
@@ -129,6 +132,7 @@ def dropout_and_checkpoints(device, folder):
 def different_programs(device, folder):
     batch = own_part(joined_batch(0))
     for model, function, options, message in [
+        (torch.nn.parallel.DistributedDataParallel(build(0)), loss_fn, {}, "pass the module that it wraps"),
         (build(0), loss_fn, {"clip_grad_norm": 1.0 + RANK}, "differ in their options"),
         (build(0).requires_grad_(True) if RANK else build(0), loss_fn, {}, "differ in 1.0.weight: frozen"),
         (build(0), lambda model, batch: tiny.bigram_loss(model, batch) * (2 + RANK), {}, "the train graph"),

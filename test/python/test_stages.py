@@ -2,9 +2,6 @@
 
 import copy
 import json
-import subprocess
-import sys
-import zipfile
 
 import pytest
 import safetensors.torch
@@ -15,8 +12,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import eager
 import quipc
 import tiny_models as tiny
+from quipc._api import _objective
+from quipc._archive import temporary_archive
+from quipc._compiler import add_graphs
+from quipc._native_tools import run_compiler
+from quipc._python_state import training_modes
 from quipc._runtime import Role
 from quipc._spread import run_across_devices
+from quipc._tensors import ModelTensors
 
 
 def ragged_samples(rows=16):
@@ -236,31 +239,20 @@ def test_a_model_that_lies_on_several_devices_compiles_and_exports(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def plan_llama_7b(tmp_path_factory):
+def plan_llama_7b():
     """Exports once, as a micro-batch's graph is the same for any number of them."""
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "max_position_embeddings": 4096}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 32}
     with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiny, "VOCABULARY", 32000)
         model, batch = tiny.llama(**sizes, **heads, tie_word_embeddings=False), tiny.tokens(1, 4096)
-    folder = tmp_path_factory.mktemp("llama")
-    quipc.export(model, tiny.uncached_lm_loss, batch, folder / "exported.pt2", precision="bf16")
-    with zipfile.ZipFile(folder / "exported.pt2") as archive:
-        graph, manifest = archive.read("model/models/model.json"), json.loads(archive.read("model/extra/quipc.json"))
-    del manifest["graphs"]["eval"]
+    objective = _objective(ModelTensors(model), tiny.uncached_lm_loss, batch, "bf16", 1, None)
+    entries = add_graphs({}, objective, training_modes(model), objective.layout.declared_variants())
 
     def plan(stages, micro_batches):
-        with zipfile.ZipFile(folder / "model.pt2", "w") as archive:
-            archive.writestr("model/models/model.json", graph)
-            archive.writestr("model/extra/quipc.json", json.dumps({**manifest, "micro_batches": micro_batches}))
-        command = [
-            sys.executable,
-            "-c",
-            "from quipc._native_tools import main; main()",
-            "compile",
-            folder / "model.pt2",
-        ]
-        return json.loads(subprocess.check_output([*command, f"--devices={stages}", "--emit=plan"]))
+        objective.layout.micro_batches = micro_batches
+        with temporary_archive(objective, entries, {}) as archive:
+            return json.loads(run_compiler(archive, [f"--devices={stages}", "--emit=plan"], None)[0])
 
     return plan
 
