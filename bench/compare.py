@@ -4,26 +4,29 @@ quipc's gradients are verified before it is timed, through the public `step`. It
 peak plus all else that the driver handed out since compiling began, library code included. Its time to
 the first step starts from an empty kernel cache unless QUIPC_CACHE_DIR is set. The peer's figures are
 those of its fastest mode.
+
+A workload may have sizes of its own, as in gpt2-124m:batch=8,width=1024, and also `devices` and
+`micro_batches`. All that are named compile side by side and are then timed in turn, so their weights
+must fit the card together: name a large one by itself.
 """
 
 import argparse
+import functools
 import json
-import multiprocessing
 import subprocess
 import sys
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
+from catalog import UNVERIFIABLE, WORKLOADS, Case
 from measure import measure
+from peers import measure_peer
 from table import Row, print_table
-from workloads import PEERS, WORKLOADS
+from turns import Job, take_turns
 
 ROOT = Path(__file__).resolve().parents[1]
-# The peer's figure for the memory of each of its modes. A captured step replays the compiled one's buffers.
-PEER_MEMORY = {"eager": "eager_gib", "compile": "compile_gib", "compile+graph": "compile_gib"}
+SIZES = ("batch", "length", "width")
 COLUMNS = {
     "workload": "workload",
     "quipc_ms": "quipc ms",
@@ -46,6 +49,8 @@ COLUMNS = {
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("bench/run", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)}; default: all")
+    for size in SIZES:
+        parser.add_argument(f"--{size}", type=int, metavar="N", help=f"another {size} for every workload")
     parser.add_argument("--json", type=argparse.FileType("a"), metavar="FILE", help="append a line per workload")
     default_peers = ROOT.parent / "shared/peers/pytorch_peers.py"
     parser.add_argument("--peers", type=Path, default=default_peers, metavar="PATH", help="the peers' script")
@@ -54,10 +59,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--profile", action="store_true", help="print the plan and the slowest kernels")
     parser.add_argument("--commit", help="the commit to report, for a tree without .git")
     arguments = parser.parse_args()
-    arguments.workloads = list(dict.fromkeys(arguments.workloads or WORKLOADS))
-    for name in arguments.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"unknown workload {name!r}: choose from {', '.join(WORKLOADS)}")
+    sizes = {size: getattr(arguments, size) for size in SIZES if getattr(arguments, size)}
+    try:
+        cases = [Case.parse(text, sizes) for text in dict.fromkeys(arguments.workloads or WORKLOADS)]
+    except ValueError as error:
+        parser.error(str(error))
+    small = [case for case in cases if not case.workload.startswith("quip")]
+    arguments.rounds = [cases] if arguments.workloads else [small, *([case] for case in cases if case not in small)]
     if not arguments.no_peers and not arguments.peers.is_file():
         parser.error(f"{arguments.peers} does not exist: pass --peers PATH or --no-peers")
     if not torch.cuda.is_available():
@@ -70,52 +78,36 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def run_quipc(name: str, arguments: argparse.Namespace) -> Row:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(measure, name, not arguments.no_verify, arguments.profile).result()
-        except Exception as error:
-            print(f"{name} failed: {error.__cause__ or error}", file=sys.stderr, flush=True)
-            return {"error": f"{type(error).__name__}: {error}"}
-
-
-def summarize_peer(peer: Row) -> Row:
-    if "error" in peer:
-        return {"peer_error": peer["error"]}
-    mode = min(PEER_MEMORY, key=lambda mode: peer[f"{mode}_ms"])
-    return {
-        "peer_ms": peer[f"{mode}_ms"],
-        "peer_mode": mode,
-        "peer_gib": peer[PEER_MEMORY[mode]],
-        "peer_kernels": peer["kernels"],
-        "peer_first_step_s": peer["compile_s"],
-        "eager_ms": peer["eager_ms"],
+def run_round(cases: list[Case], arguments: argparse.Namespace) -> list[Row]:
+    peers = [] if arguments.no_peers else list(dict.fromkeys(case.peer for case in cases if case.peer))
+    jobs: list[tuple[str, Job]] = []
+    for case in cases:
+        verify = not arguments.no_verify and case.workload not in UNVERIFIABLE
+        jobs.append((str(case), functools.partial(measure, case, verify, arguments.profile)))
+    jobs += [(f"the peer {peer}", functools.partial(measure_peer, arguments.peers, peer)) for peer in peers]
+    results = take_turns(jobs)
+    peer_results = {
+        peer: {"peer_error": result["error"]} if "error" in result else result
+        for peer, result in zip(peers, results[len(cases) :], strict=True)
     }
 
-
-def run_peers(script: Path, names: list[str]) -> dict[str, Row]:
-    """In one call, as the script then compiles them side by side and times them in turn."""
-    with tempfile.NamedTemporaryFile("r", suffix=".jsonl") as results:
-        status = subprocess.call([sys.executable, "-B", str(script), *names, "--json", results.name])
-        peers = {peer["workload"]: summarize_peer(peer) for peer in map(json.loads, results)}
-    return {name: peers.get(name, {"peer_error": f"{script} ended with status {status}"}) for name in names}
-
-
-def main() -> int:
-    arguments = parse_arguments()
+    rows: list[Row] = []
     unmeasured = dict.fromkeys(("device", "quipc_ms", "peer_ms", "quipc_gib", "peer_gib"))
-    rows: list[Row] = [
-        {"workload": name, "commit": arguments.commit, **unmeasured, **run_quipc(name, arguments)}
-        for name in arguments.workloads
-    ]
-    peer_names = {name: PEERS.get(name, name) for name in arguments.workloads}
-    peers = {} if arguments.no_peers else run_peers(arguments.peers, list(dict.fromkeys(peer_names.values())))
-    for row in rows:
-        row.update(peers.get(peer_names[row["workload"]], {}))
+    for case, result in zip(cases, results, strict=False):
+        row: Row = {"workload": str(case), "commit": arguments.commit, **unmeasured, **result}
+        if case.peer in peer_results:
+            row |= peer_results[case.peer]
         if row["quipc_ms"] and row["peer_ms"]:
             row["speedup"] = round(row["peer_ms"] / row["quipc_ms"], 2)
         if arguments.json:
             print(json.dumps(row), file=arguments.json, flush=True)
+        rows.append(row)
+    return rows
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    rows = [row for cases in arguments.rounds for row in run_round(cases, arguments)]
     print(*{row["device"] for row in rows if row["device"]})
     print_table(COLUMNS, rows)
     failed = [row["workload"] for row in rows if "error" in row or "peer_error" in row]

@@ -42,7 +42,8 @@ def export(name: str, archive: Path) -> float:
     import workloads
 
     with torch.device("meta"):
-        model, loss_fn, batch, _ = workloads.lora_1b(LAYERS[name]) if name in LAYERS else workloads.lora_70b()
+        described = workloads.describe_lora_1b(layers=LAYERS[name]) if name in LAYERS else workloads.describe_lora_70b()
+        model, loss_fn, batch, _ = workloads.build(described)
     start = time.perf_counter()
     quipc.export(model, loss_fn, batch, archive, precision="bf16")
     return round(time.perf_counter() - start, 1)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import quipc
-from workloads import WORKLOADS
+from catalog import WORKLOADS, Case
+from quipc import _progress
 
 GIB = 2**30
 ROUNDS, ROUND_SECONDS = 7, 0.2
@@ -40,20 +41,29 @@ def profile_kernels(step: Callable[[], object]) -> list[tuple[float, int, str]]:
     return sorted(((event.device_time_total / 1e3, event.count, event.key) for event in events), reverse=True)
 
 
-def measure(name: str, verify: bool, profile: bool) -> dict[str, Any]:
+def measure(case: Case, verify: bool, profile: bool, wait_for_turn: Callable[[], None]) -> dict[str, Any]:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model, loss_fn, batch, budget = WORKLOADS[name]()
+        model, loss_fn, batch, budget = WORKLOADS[case.workload](**dict(case.sizes))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
-    torch.cuda.synchronize()
-    outside_before = bytes_outside_pytorch()
+    torch.cuda.empty_cache()
+    outside_before, waited = 0, 0.0
 
-    with tempfile.TemporaryDirectory() as empty_cache:
+    def wait_once_compiled(stage: str, done: int, total: int) -> None:
+        nonlocal outside_before, waited
+        if stage == "compile" and done == total and not waited:
+            compiled = time.perf_counter()
+            wait_for_turn()
+            outside_before, waited = bytes_outside_pytorch(), time.perf_counter() - compiled
+
+    devices = [f"cuda:{stage % torch.cuda.device_count()}" for stage in range(case.devices)]
+    options: dict[str, Any] = {"devices": devices, "micro_batches": case.micro_batches, "memory_budget": budget}
+    with tempfile.TemporaryDirectory() as empty_cache, _progress.observed(wait_once_compiled):
         cold = os.environ.setdefault("QUIPC_CACHE_DIR", empty_cache) == empty_cache
         start = time.perf_counter()
-        trainer = quipc.compile(model, loss_fn, batch, optimizer, precision="bf16", memory_budget=budget)
+        trainer = quipc.compile(model, loss_fn, batch, optimizer, precision="bf16", **options)
         first_loss = trainer.step(batch).loss
-        first_step_seconds = time.perf_counter() - start
+        first_step_seconds = time.perf_counter() - start - waited
 
     def step() -> quipc.StepResult:
         return trainer.step(batch)
@@ -63,7 +73,7 @@ def measure(name: str, verify: bool, profile: bool) -> dict[str, Any]:
     seconds_per_step(step, 2)
     peak = torch.cuda.max_memory_allocated() + bytes_outside_pytorch() - outside_before
     if verify:
-        print(f"{name}: {trainer.verify(batch)}", flush=True)
+        print(f"{case}: {trainer.verify(batch)}", flush=True)
 
     steps = max(1, round(ROUND_SECONDS / seconds_per_step(step, 2)))
     seconds = statistics.median(seconds_per_step(step, steps) for _ in range(ROUNDS))
@@ -73,19 +83,24 @@ def measure(name: str, verify: bool, profile: bool) -> dict[str, Any]:
 
     kernels = profile_kernels(step)
     if profile:
-        print(f"{name}: {trainer.plan}\n{'ms':>9} {'launches':>8}  kernel, of {sum(k[0] for k in kernels):.3f} ms")
+        print(f"{case}: {trainer.plan}\n{'ms':>9} {'launches':>8}  kernel, of {sum(k[0] for k in kernels):.3f} ms")
         for milliseconds, launches, kernel in kernels[:30]:
             print(f"{milliseconds:9.3f} {launches:8}  {kernel[:100]}", flush=True)
-    (plan,) = trainer.plan.devices
+
+    def total(field: str) -> int:
+        return sum(getattr(plan, field) for plan in trainer.plan.devices)
+
     return {
         "device": torch.cuda.get_device_name(),
         "verified": verify,
         "quipc_ms": round(seconds * 1e3, 3),
         "quipc_gib": round(peak / GIB, 3),
-        "planned_gib": round(plan.total_bytes / GIB, 3),
-        "arena_over_live": round(plan.arena_bytes / plan.peak_live_bytes, 4),
-        "recomputed_ops": plan.recomputed_ops,
-        "head_chunks": plan.head_chunks,
+        "planned_gib": round(total("total_bytes") / GIB, 3),
+        "arena_over_live": round(total("arena_bytes") / total("peak_live_bytes"), 4),
+        "recomputed_ops": total("recomputed_ops"),
+        "head_chunks": trainer.plan.devices[-1].head_chunks,
+        "decoded_gib": round(total("decoded_bytes") / GIB, 3),
+        "predicted_ms": trainer.plan.predicted_ms,
         "quipc_kernels": sum(launches for _, launches, _ in kernels),
         "quipc_first_step_s": round(first_step_seconds, 1),
         "cold_cache": cold,

@@ -25,7 +25,7 @@ def quip(
     *,
     layers: int = 32,
     width: int = 4096,
-    intermediate: int = 11008,
+    intermediate: int | None = None,
     key_value_heads: int | None = None,
     vocabulary: int = 32000,
     batch: int = 1,
@@ -40,7 +40,7 @@ def quip(
         vocab_size=vocabulary,
         num_hidden_layers=layers,
         hidden_size=width,
-        intermediate_size=intermediate,
+        intermediate_size=intermediate or width * 43 // 16,
         num_attention_heads=width // HEAD_SIZE,
         num_key_value_heads=key_value_heads,
         max_position_embeddings=length,
@@ -58,5 +58,3 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "quip-7b-8gib": functools.partial(quip, gib=8),
     "quip-70b": functools.partial(quip, gib=40, **LLAMA_70B),
 }
-# The workloads whose peer has another name.
-PEERS = {"quip-7b-8gib": "quip-7b"}

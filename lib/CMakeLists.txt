@@ -4,6 +4,6 @@ target_link_libraries(QuipcPassBase INTERFACE MLIRFuncDialect MLIRPass QuipcSupp
 add_dependencies(QuipcPassBase QuipcPassesGenerated)
 
 # Format is added by the top level, because the runtime needs it without MLIR.
-foreach(folder Support Analysis Import Transforms Autodiff Training Partition Fusion Lowering Memory Codegen Pipeline Inspect Library)
+foreach(folder Support Analysis Import Transforms Autodiff Training Partition Products Fusion Lowering Memory Codegen Pipeline Inspect Library)
   add_subdirectory(${folder})
 endforeach()

@@ -111,6 +111,18 @@ def HoistInvariantsPass : ModulePass<"quip-hoist-invariants"> {
 }
 
 //===----------------------------------------------------------------------===//
+// lib/Products
+//===----------------------------------------------------------------------===//
+
+def MergeProductsPass : ModulePass<"quip-merge-products"> {
+  let summary = "Joins small trainable layers that share an input, and their weights";
+}
+
+def ChainProductsPass : FunctionPass<"quip-chain-products"> {
+  let summary = "Lets each product of a sum add to the one before";
+}
+
+//===----------------------------------------------------------------------===//
 // lib/Fusion
 //===----------------------------------------------------------------------===//
 

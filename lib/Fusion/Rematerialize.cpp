@@ -70,7 +70,9 @@ static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
       }
       bool accumulates = static_cast<bool>(getAccumulator(op->getResult(0)));
       task.time = isa<ReadOp>(op) ? 0 : estimateTime(op, inputs);
-      task.canRepeat = !accumulates && !copiesBuffer(op, editor) &&
+      // A running total has too many parts to add up again.
+      task.canRepeat = (!accumulates || isHalf(elementOf(op->getResult(0)))) &&
+                       !copiesBuffer(op, editor) &&
                        llvm::none_of(op->getResults(), [&](Value result) {
                          return inState.contains(result);
                        });

@@ -2,6 +2,8 @@
 
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
+#include "quipc/Support/Bundles.h"
+#include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -31,6 +33,38 @@ static Segment getSegment(Role role) {
   default:
     return kStateSegment;
   }
+}
+
+/// Lists the part of `whole` that belongs to each member of `bundle`.
+static void listMembers(StateOp whole, StateOp bundle, StepEditor &editor) {
+  int64_t offset = *whole.getOffset();
+  for (auto [name, rows] :
+       llvm::zip_equal(bundle->getAttrOfType<ArrayAttr>(kMemberNamesAttr)
+                           .getAsValueRange<StringAttr>(),
+                       bundle->getAttrOfType<DenseI64ArrayAttr>(kMemberRowsAttr)
+                           .asArrayRef())) {
+    Shape shape(whole.getType().getShape());
+    shape.front() = rows;
+    RankedTensorType type = whole.getType().clone(
+        whole.getRole() == Role::StepCount ? Shape() : shape);
+    StateOp member = editor.addState(whole.getRole(), name, type);
+    member->moveBefore(whole);
+    if (Attribute number = whole->getAttr(kNumberAttr))
+      member->setAttr(kNumberAttr, number);
+    member.setSegment(whole.getSegment());
+    member.setOffset(std::exchange(offset, offset + bytesOf(type)));
+  }
+  whole.setRole(Role::Internal);
+}
+
+static void takeBundlesApart(ArrayRef<StateOp> parts, StepEditor &editor) {
+  llvm::StringMap<StateOp> bundles;
+  for (StateOp part : parts)
+    if (part->hasAttr(kMemberNamesAttr))
+      bundles[part.getDisplayName()] = part;
+  for (StateOp part : parts)
+    if (StateOp bundle = bundles.lookup(part.getDisplayName()))
+      listMembers(part, bundle, editor);
 }
 
 namespace {
@@ -94,6 +128,7 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
                      part.getStart() *
                          elementBytes(part.getType().getElementType()));
     }
+    takeBundlesApart(parts, editor);
   }
 };
 } // namespace

@@ -1,3 +1,3 @@
 quipc_compiler_library(QuipcMemory
-  OrderHazards.cpp PackBuffers.cpp Packing.cpp Resting.cpp Skyline.cpp VerifyRaces.cpp
-  LINK ExecDialect QuipcPassBase)
+  Borrowing.cpp OrderHazards.cpp PackBuffers.cpp Packing.cpp Resting.cpp Skyline.cpp VerifyRaces.cpp
+  LINK ExecDialect QuipDialect QuipcPassBase)

@@ -1,5 +1,6 @@
 //===- PackBuffers.cpp - Places temporaries in the arena ------------------===//
 
+#include "Borrowing.h"
 #include "Packing.h"
 #include "quipc/Memory/Lifetimes.h"
 #include "quipc/Passes.h"
@@ -129,9 +130,15 @@ private:
 struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
   void runOnOperation() override {
     std::vector<Program> programs;
-    int64_t peak = 0;
-    for (func::FuncOp function : getOperation().getOps<func::FuncOp>())
+    SmallVector<quip::StateOp> gradients = llvm::filter_to_vector(
+        getOperation().getOps<quip::StateOp>(), [](quip::StateOp state) {
+          return state.getRole() == quip::Role::Gradient;
+        });
+    int64_t peak = 0, borrowed = 0;
+    for (func::FuncOp function : getOperation().getOps<func::FuncOp>()) {
+      borrowed = std::max(borrowed, borrowGradients(function, gradients));
       peak = std::max(peak, programs.emplace_back(function).peak);
+    }
 
     Packer packer(peak);
     std::vector<packing::Placement> layouts;
@@ -146,6 +153,9 @@ struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
     Builder builder(&getContext());
     getOperation()->setAttr(kPeakLiveBytesAttr,
                             builder.getI64IntegerAttr(peak));
+    if (borrowed > 0)
+      getOperation()->setAttr(kBorrowedBytesAttr,
+                              builder.getI64IntegerAttr(borrowed));
     getOperation()->setAttr(kArenaBytesAttr, builder.getI64IntegerAttr(height));
   }
 };

@@ -6,6 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Borrowing.h"
 #include "dialects/Exec/ExecOps.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
@@ -108,8 +109,15 @@ public:
       : commands(commands), paths(std::move(paths)) {}
 
   LogicalResult enter(const Boundary &boundary) {
-    if (boundary.segment == kArenaSegment && failed(addTenant(boundary)))
+    if (!isTemporary(boundary))
+      ownersFirstUses.insert(boundary.touches.front().command);
+    else if (failed(addTenant(boundary)))
       return failure();
+    if (!tenants.empty() && !ownersFirstUses.empty())
+      if (const Boundary *last = tenants.rbegin()->second;
+          last->touches.back().command >= *ownersFirstUses.begin())
+        return report(last->buffer, commands[*ownersFirstUses.begin()],
+                      "borrows memory from a state that is already in use");
     for (Touch touch : boundary.touches)
       if (failed(add(touch)))
         return failure();
@@ -117,7 +125,11 @@ public:
   }
 
   void leave(const Boundary &boundary) {
-    tenants.erase(boundary.touches.front().command);
+    if (isTemporary(boundary))
+      tenants.erase(boundary.touches.front().command);
+    else
+      ownersFirstUses.erase(
+          ownersFirstUses.find(boundary.touches.front().command));
     for (Touch touch : boundary.touches) {
       std::multiset<int> &kind = touch.writes ? writes : reads;
       kind.erase(kind.find(touch.command));
@@ -125,6 +137,11 @@ public:
   }
 
 private:
+  static bool isTemporary(const Boundary &boundary) {
+    return boundary.segment == kArenaSegment ||
+           boundary.buffer->hasAttr(kBorrowsAttr);
+  }
+
   /// The tenants' lifetimes are apart, so only the last that starts in time can
   /// meet the new one.
   LogicalResult addTenant(const Boundary &boundary) {
@@ -169,8 +186,8 @@ private:
 
   ArrayRef<Operation *> commands;
   Paths paths;
-  std::multiset<int> reads, writes;
-  /// The arena's buffers at this address, by their first command.
+  std::multiset<int> reads, writes, ownersFirstUses;
+  /// The temporaries at this address, by their first command.
   std::map<int, const Boundary *> tenants;
 };
 

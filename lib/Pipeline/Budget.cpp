@@ -9,6 +9,7 @@
 #include "Phases.h"
 #include "Plan.h"
 #include "dialects/Quip/QuantOps.h"
+#include "quipc/Memory/Lifetimes.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Bytes.h"
 #include "quipc/Support/Location.h"
@@ -75,6 +76,11 @@ static LogicalResult refuse(ModuleOp planned, size_t device,
 namespace {
 struct Trial {
   bool fits() const { return excess <= 0; }
+  /// What the temporaries take, and what the budget leaves for them.
+  int64_t getTemporaries() const {
+    return use.arena + getCount(*packed, kBorrowedBytesAttr, 0);
+  }
+  int64_t getRoom() const { return getTemporaries() - excess; }
 
   MemoryLimits limits;
   OwningOpRef<ModuleOp> packed;
@@ -135,7 +141,7 @@ public:
   /// Gives decoded weights the spare room, and then more of the arena's for as
   /// long as they save more time than the recomputation costs.
   FailureOr<Trial> keepDecoded(Trial best) {
-    int64_t spare = -best.excess, arena = best.use.arena;
+    int64_t spare = -best.excess, arena = best.getTemporaries();
     for (int64_t traded = 0, keptBefore = -1; traded < arena;
          traded += arena / kTradedFraction + 1) {
       MemoryLimits limits = best.limits;
@@ -143,7 +149,7 @@ public:
       FailureOr<Trial> trial =
           limits.liveBytes ? squeeze(limits, arena - traded) : plan(limits);
       if (succeeded(trial) && !trial->fits() && !limits.liveBytes)
-        trial = squeeze(limits, trial->use.arena - trial->excess);
+        trial = squeeze(limits, trial->getRoom());
       if (failed(trial))
         return failure();
       int64_t kept = getCount(*trial->packed, kDecodedBytesAttr, 0);
@@ -181,9 +187,8 @@ public:
     size_t last = getStageDevices(prepared).back();
     SmallVector<std::optional<int64_t>> rooms;
     for (const Trial &trial : trials)
-      rooms.push_back(trial.fits()
-                          ? std::nullopt
-                          : std::optional(trial.use.arena - trial.excess));
+      rooms.push_back(trial.fits() ? std::nullopt
+                                   : std::optional(trial.getRoom()));
     int64_t smallestChunk = trials[last].use.arena / kSmallestChunkFraction;
     for (int64_t fraction : kChunkFractions) {
       if (llvm::any_of(rooms, [](std::optional<int64_t> room) {

@@ -35,6 +35,7 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createScaleLossPass());
     passes.addPass(createPartitionPass(
         {options.devices, options.placement, options.memoryBudgets}));
+    passes.addPass(createMergeProductsPass());
     return;
 
   case Phase::Differentiate:
@@ -42,6 +43,7 @@ static void addPasses(PassManager &passes, Phase phase,
       passes.addPass(createChunkHeadPass({*limits.chunkBytes}));
       addFunctionPass(createSimplifyPass());
     }
+    addFunctionPass(createChainProductsPass());
     passes.addPass(createDifferentiatePass({options.allowUnused}));
     passes.addPass(createSplitDevicesPass());
     return;
@@ -52,6 +54,7 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(
         createAddOptimizerPass({options.clipGradNorm, options.skipNonfinite}));
     addFunctionPass(createSimplifyPass());
+    addFunctionPass(createChainProductsPass());
     passes.addPass(createLowerAccumulationPass());
     addFunctionPass(createDecomposePass());
     addFunctionPass(createSimplifyPass());

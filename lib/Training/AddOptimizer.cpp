@@ -12,6 +12,7 @@
 #include "UpdateRules.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
+#include "quipc/Support/Bundles.h"
 #include "quipc/Support/Manifest.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
@@ -28,6 +29,12 @@ using namespace quipc::quip;
 /// In elements: enough to align 16-bit tensors. The gaps stay zero.
 static constexpr int64_t kSlabAlignment = kBufferAlignment / 2;
 static constexpr int64_t kNoGroup = -1;
+
+/// A count for each of the module's parameters.
+static RankedTensorType getCounterType(StateOp parameter, Type element) {
+  auto rows = parameter->getAttrOfType<DenseI64ArrayAttr>(kMemberRowsAttr);
+  return RankedTensorType::get(rows ? Shape{rows.size()} : Shape(), element);
+}
 
 namespace {
 /// Parameters of one group and type, with the same kind of 16-bit copy or none.
@@ -148,11 +155,11 @@ private:
         member = parameter;
       if (!member)
         member = editor.addState(role, parameter.getDisplayName(),
-                                 isScalar ? RankedTensorType::get({}, element)
+                                 isScalar ? getCounterType(parameter, element)
                                           : parameter.getType().clone(element));
       member.setSlab(slab.getSymName());
       member.setStart(size);
-      size += isScalar ? 1
+      size += isScalar ? member.getType().getNumElements()
                        : llvm::alignTo(member.getType().getNumElements(),
                                        kSlabAlignment);
     }

@@ -10,6 +10,7 @@
 #include "BatchAnalysis.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Analysis/Indexing.h"
 
 #include <cmath>
 
@@ -26,6 +27,13 @@ using Kind = BatchDependence::Kind;
 /// Another rank's micro-batches count as this one's do.
 static int64_t countShares(func::FuncOp function, StepEditor &editor) {
   return StepEditor::getMicroBatches(function) * editor.getRanks();
+}
+
+/// Looks through what turns a number of hits into a float.
+static Operation *skipWidening(Value value) {
+  auto convert = value.getDefiningOp<ConvertOp>();
+  bool isOfIntegers = convert && isFloat(value) && !isFloat(convert.getInput());
+  return (isOfIntegers ? stripReshapes(convert.getInput()) : value).getDefiningOp();
 }
 
 namespace {
@@ -98,13 +106,13 @@ private:
     b.location = op->getLoc();
     if (batch.get(value).kind <= Kind::Count)
       return b.div(b.cloneComputation(value, wholeBatch), microBatches);
-    if (batch.reducesRows(op))
-      return buildShareOfRows(b, cast<ReduceOp>(op), scaling);
+    if (Operation *source = skipWidening(value); batch.reducesRows(source))
+      return buildShareOfRows(b, value, cast<ReduceOp>(source), scaling);
 
     SmallVector<unsigned, 2> terms = findTerms(op, scaling);
     if (terms.empty() || batch.get(value).kind != Kind::Total) {
       warnOfAverage(
-          op, "the loss is not a sum of means or of ratios to counts here");
+          op, "the " + describeReport() + " is not a sum of means or of ratios to counts here");
       return b.div(value, microBatches);
     }
     SmallVector<Value> operands;
@@ -149,18 +157,19 @@ private:
     return {term};
   }
 
-  Value buildShareOfRows(Inserter &b, ReduceOp op, Scaling scaling) {
+  /// `result` is that of `op`, as a float.
+Value buildShareOfRows(Inserter &b, Value result, ReduceOp op, Scaling scaling) {
     ReduceKind kind = op.getKind();
     if (kind == ReduceKind::Max || kind == ReduceKind::Min) {
       warnOfAverage(op, "this takes an extreme over the rows of a batch");
-      return b.div(op.getResult(), microBatches);
+      return b.div(result, microBatches);
     }
     // Rows that affect each other keep their own micro-batch's counts.
     bool usesCount = batch.get(op).usesCount;
     if (batch.coupling && usesCount)
-      return b.div(op.getResult(), microBatches);
+      return b.div(result, microBatches);
 
-    Value value = b.cloneComputation(op, wholeBatch);
+    Value value = b.cloneComputation(result, wholeBatch);
     if (kind == ReduceKind::Mean)
       return b.div(value, microBatches);
     if (scaling.byCount || usesCount)
@@ -176,7 +185,12 @@ private:
     return scaling.byBatchSize ? b.div(value, microBatches) : value;
   }
 
-  void warnOfAverage(Operation *op, StringRef cause) {
+  std::string describeReport() {
+    StateOp state = editor.getState(write);
+    return state.getRole() == Role::Metric ? ("metric " + state.getDisplayName()).str() : "loss";
+  }
+
+  void warnOfAverage(Operation *op, const Twine &cause) {
     warn(op, cause + ", so it is computed per micro-batch and averaged, which "
                      "differs from the unsplit batch");
   }

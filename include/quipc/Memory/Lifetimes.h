@@ -9,6 +9,10 @@
 
 namespace quipc {
 
+/// On the module: the bytes of temporaries that lie in the gradients' memory.
+inline constexpr llvm::StringLiteral kBorrowedBytesAttr =
+    "qexec.borrowed_bytes";
+
 /// The numbers of the first and the last command that touch a buffer.
 struct Lifetime {
   int64_t first, last;

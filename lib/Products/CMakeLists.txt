@@ -1,0 +1,1 @@
+quipc_compiler_library(QuipcProducts ChainProducts.cpp MergeProducts.cpp LINK QuipcTransforms)
