@@ -8,9 +8,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "BatchAnalysis.h"
+#include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Manifest.h"
-#include "quipc/Analysis/Indexing.h"
 
 #include <cmath>
 
@@ -33,7 +33,8 @@ static int64_t countShares(func::FuncOp function, StepEditor &editor) {
 static Operation *skipWidening(Value value) {
   auto convert = value.getDefiningOp<ConvertOp>();
   bool isOfIntegers = convert && isFloat(value) && !isFloat(convert.getInput());
-  return (isOfIntegers ? stripReshapes(convert.getInput()) : value).getDefiningOp();
+  return (isOfIntegers ? stripReshapes(convert.getInput()) : value)
+      .getDefiningOp();
 }
 
 namespace {
@@ -111,8 +112,9 @@ private:
 
     SmallVector<unsigned, 2> terms = findTerms(op, scaling);
     if (terms.empty() || batch.get(value).kind != Kind::Total) {
-      warnOfAverage(
-          op, "the " + describeReport() + " is not a sum of means or of ratios to counts here");
+      warnOfAverage(op,
+                    "the " + describeReport() +
+                        " is not a sum of means or of ratios to counts here");
       return b.div(value, microBatches);
     }
     SmallVector<Value> operands;
@@ -158,7 +160,8 @@ private:
   }
 
   /// `result` is that of `op`, as a float.
-Value buildShareOfRows(Inserter &b, Value result, ReduceOp op, Scaling scaling) {
+  Value buildShareOfRows(Inserter &b, Value result, ReduceOp op,
+                         Scaling scaling) {
     ReduceKind kind = op.getKind();
     if (kind == ReduceKind::Max || kind == ReduceKind::Min) {
       warnOfAverage(op, "this takes an extreme over the rows of a batch");
@@ -187,7 +190,9 @@ Value buildShareOfRows(Inserter &b, Value result, ReduceOp op, Scaling scaling) 
 
   std::string describeReport() {
     StateOp state = editor.getState(write);
-    return state.getRole() == Role::Metric ? ("metric " + state.getDisplayName()).str() : "loss";
+    return state.getRole() == Role::Metric
+               ? ("metric " + state.getDisplayName()).str()
+               : "loss";
   }
 
   void warnOfAverage(Operation *op, const Twine &cause) {

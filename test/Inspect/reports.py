@@ -44,11 +44,11 @@ def small(g):
     return layers(g, ["0", "</script><img>", "head"])
 
 
-# The layers of a deep model share their rows.
+# The layers of a deep model share their rows. Half of their results lie in the gradients' memory.
 # RUN: quipc inspect %t/deep.quip | FileCheck %s --check-prefix=DEEP --implicit-check-not=budget
 # RUN: quipc inspect %t/deep.quip --html -o %t/deep.html
 # RUN: %python %S/Inputs/check_page.py %t/deep.html | FileCheck %s --check-prefix=DEEP
-# DEEP: layers.*.dense: {{39|4[0-9]}} x f32[64, 32]
+# DEEP: layers.*.dense: 20 x f32[64, 32]
 @case
 def deep(g):
     return layers(g, [f"layers.{number}.dense" for number in range(40)])
