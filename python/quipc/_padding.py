@@ -22,8 +22,8 @@ _REARRANGEMENTS = {
 }
 _LOSSES_WITH_TARGETS = {"cross_entropy_loss", "nll_loss_nd", "nll_loss"}
 _IGNORE_INDEX_POSITION = 4
-# Far above fp32's noise, and far below what a batch that is half padding changes if the padding counts.
-_LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 1e-3
+# Relative changes. Between these two, fp32's rounding could be the cause, so a run in f64 decides.
+_HARMLESS_CHANGE, _CERTAIN_CHANGE = 1e-5, 1e-2
 _SAMPLED_ELEMENTS = 4096
 
 
@@ -88,20 +88,25 @@ class Padding:
         """
         for crop in self._crops(tensors, max(1, bucket // 2)):
             plain, padded = (
-                dataclasses.replace(reference, parts=[inputs], loss_scale=1.0, select=_sample).run(torch.float32)
+                dataclasses.replace(reference, parts=[inputs], select=_sample)
                 for inputs in (crop, self.pad(crop, bucket))
             )
-            if any(math.isfinite(loss) and loss for loss in (plain.loss, padded.loss)):
-                if difference := _find_difference(plain, padded):
-                    raise InputError(self._explain(difference))
-                return True
+            before, after = plain.run(torch.float32), padded.run(torch.float32)
+            if not any(math.isfinite(outcome.loss) and outcome.loss for outcome in (before, after)):
+                continue
+            change, what = _largest_change(before, after)
+            if _HARMLESS_CHANGE < change < _CERTAIN_CHANGE:
+                change, what = _largest_change(plain.run(torch.float64), padded.run(torch.float64))
+            if change > _HARMLESS_CHANGE:
+                raise InputError(self._explain(what))
+            return True
         return False
 
-    def _explain(self, difference: str) -> str:
+    def _explain(self, what: str) -> str:
         inputs = zip(self.layout.names, self.fills, self.layout.has_length, strict=True)
         fills = ", ".join(f"{name} with {fill}" for name, fill, has_length in inputs if has_length)
         return (
-            f"the batch is shorter than its bucket, and padding it ({fills}) would change {difference}. Pass a mask "
+            f"the batch is shorter than its bucket, and padding it ({fills}) would change {what}. Pass a mask "
             f"that hides the padding, or pad to one of the lengths {list(self.layout.buckets)} yourself"
         )
 
@@ -112,14 +117,25 @@ def _sample(gradient: torch.Tensor) -> torch.Tensor:
     return torch.cat([gradient.norm().view(1), gradient.flatten()[::stride]])
 
 
-def _find_difference(plain: Outcome, padded: Outcome) -> str | None:
-    scalars = {"the loss": (plain.loss, padded.loss)}
-    scalars |= {f"the metric {name}": (value, padded.metrics[name]) for name, value in plain.metrics.items()}
-    for name, (before, after) in scalars.items():
-        if not math.isclose(before, after, rel_tol=_LOSS_TOLERANCE) and not (math.isnan(before) and math.isnan(after)):
-            return f"{name} (from {before:.6g} to {after:.6g} on a part of the batch)"
-    size = math.hypot(*(float(sample.norm()) for sample in plain.gradients.values()))
-    distances = {name: float((padded.gradients[name] - sample).norm()) for name, sample in plain.gradients.items()}
-    if math.hypot(*distances.values()) <= _GRADIENT_TOLERANCE * size:
-        return None
-    return f"the gradient of {max(distances, key=distances.__getitem__)}"
+def _relative(distance: float, size: float) -> float:
+    """What is not finite counts as the largest change."""
+    if distance == 0:
+        return 0.0
+    return distance / size if size and math.isfinite(distance / size) else math.inf
+
+
+def _largest_change(before: Outcome, after: Outcome) -> tuple[float, str]:
+    """Also says of what: a scalar if that has certainly changed, as it is easier to check."""
+    scalars = {"the loss": (before.loss, after.loss)}
+    scalars |= {f"the metric {name}": (value, after.metrics[name]) for name, value in before.metrics.items()}
+    changes = [
+        (_relative(abs(new - old), abs(old)), f"{name} (from {old:.6g} to {new:.6g} on a part of the batch)")
+        for name, (old, new) in scalars.items()
+        if old != new and not (math.isnan(old) and math.isnan(new))
+    ]
+    if before.gradients and all(change < _CERTAIN_CHANGE for change, _ in changes):
+        distances = {name: float((after.gradients[name] - old).norm()) for name, old in before.gradients.items()}
+        size = math.hypot(*(float(old.norm()) for old in before.gradients.values()))
+        most = max(distances, key=distances.__getitem__)
+        changes.append((_relative(math.hypot(*distances.values()), size), f"the gradient of {most}"))
+    return max(changes, default=(0.0, "nothing"))

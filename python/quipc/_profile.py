@@ -7,14 +7,13 @@ from collections.abc import Callable
 import torch
 
 from quipc._reference import without_tf32
-from quipc._report import KernelTime, Profile
+from quipc._report import TRANSFERS, KernelTime, Profile
 from quipc._runtime import Timing
 
 # Far larger than any cache.
 _COPIED_BYTES = 2**28
 _PRODUCT_SIZES = {"cpu": 512, "cuda": 4096}
 _ROUNDS, _CALLS_IN_A_ROUND = 3, {"cpu": 1, "cuda": 10}
-_TRANSFERS = ("send", "receive", "all_reduce", "agree")
 
 
 def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -48,7 +47,7 @@ def _product_speed(device: torch.device, dtype_name: str) -> float:
 
 
 def _least_possible_seconds(timing: Timing, device: torch.device) -> float | None:
-    if timing.kind in _TRANSFERS:
+    if timing.kind in TRANSFERS:
         return None
     try:
         computing = timing.flops / _product_speed(device, timing.dtype) if timing.flops else 0.0

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
+# The times of these kinds include waits for other devices and ranks.
+TRANSFERS = ("send", "receive", "all_reduce", "agree")
 _ROWS_SHOWN = 30
 _COLUMNS = "{:>10} {:>6} {:>6} {:>16} {:>8} {:>6}  {:<44} {}"
 
@@ -90,16 +92,19 @@ class Profile:
     kernels: tuple[KernelTime, ...]
 
     def __str__(self) -> str:
+        computing = [kernel for kernel in self.kernels if kernel.kind not in TRANSFERS]
         groups: dict[tuple[int, str, str, str], list[KernelTime]] = {}
-        for kernel in self.kernels:
+        for kernel in computing:
             module = ".".join("*" if part.isdigit() else part for part in kernel.module.split("."))
             groups.setdefault((kernel.device, kernel.kind, kernel.name, module), []).append(kernel)
-        whole, rows = _total_time(self.kernels), sorted(groups.items(), key=lambda item: -_total_time(item[1]))
+        whole, rows = _total_time(computing), sorted(groups.items(), key=lambda item: -_total_time(item[1]))
         lines = [
-            f"{len(self.kernels)} kernels take {whole:.3f} ms one after another",
+            f"{len(computing)} kernels take {whole:.3f} ms one after another",
             _COLUMNS.format("ms", "share", "calls", "speed", "of limit", "device", "kernel", "module"),
             *(_format_row(module, kernels, whole) for (*_, module), kernels in rows[:_ROWS_SHOWN]),
         ]
         if others := [kernel for _, kernels in rows[_ROWS_SHOWN:] for kernel in kernels]:
             lines.append(f"{_total_time(others):>10.3f} in {len(others)} other kernels")
+        if transfers := [kernel for kernel in self.kernels if kernel.kind in TRANSFERS]:
+            lines.append(f"besides, {len(transfers)} transfers take {_total_time(transfers):.3f} ms with their waits")
         return "\n".join(line.rstrip() for line in lines)

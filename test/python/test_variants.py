@@ -117,7 +117,7 @@ def mean_over_positions(model, batch):
 
 def faint_leak(model, batch):
     hidden = model[0](batch["input_ids"])
-    return F.cross_entropy(model[1](hidden + 0.01 * hidden.mean(1, keepdim=True)).mT, batch["labels"])
+    return F.cross_entropy(model[1](hidden + 1e-4 * hidden.mean(1, keepdim=True)).mT, batch["labels"])
 
 
 def metric_over_positions(model, batch):
@@ -126,7 +126,7 @@ def metric_over_positions(model, batch):
 
 @pytest.mark.parametrize(
     ("loss_fn", "what"),
-    [(mean_over_positions, "the loss"), (faint_leak, "the "), (metric_over_positions, "the metric")],
+    [(mean_over_positions, "the loss"), (faint_leak, "the gradient"), (metric_over_positions, "the metric")],
 )
 def test_padding_that_would_count_is_refused_but_a_buckets_own_length_runs(loss_fn, what):
     model = tiny.bigram()
