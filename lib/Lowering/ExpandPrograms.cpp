@@ -1,6 +1,7 @@
 //===- ExpandPrograms.cpp - One flat list of commands per program ---------===//
 
 #include "dialects/Exec/ExecOps.h"
+#include "quipc/Partition/Simulation.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Manifest.h"
 #include "quipc/Support/Stages.h"
@@ -62,6 +63,13 @@ static bool overlap(qexec::BufferOp one, qexec::BufferOp other) {
          *other.getOffset() < *one.getOffset() + one.getBytes();
 }
 
+static void moveLinkBefore(Operation *link, Operation *place) {
+  Value data = link->getOperand(0);
+  for (Operation *moved :
+       {qexec::getBufferOf(data).getOperation(), data.getDefiningOp(), link})
+    moved->moveBefore(place);
+}
+
 /// Moves an all-reduce up to where its data is complete, so that the chain of
 /// links takes the gradients in the order in which backward makes them.
 static void startEarly(qexec::AllReduceOp op) {
@@ -79,17 +87,16 @@ static void startEarly(qexec::AllReduceOp op) {
     if (!isa<qexec::AllReduceOp>(earlier))
       place = earlier;
   }
-  for (Operation *moved :
-       {data.getOperation(), op.getData().getDefiningOp(), op.getOperation()})
-    if (place != op)
-      moved->moveBefore(place);
+  if (place != op)
+    moveLinkBefore(op, place);
 }
 
 namespace {
 class ProgramBuilder {
 public:
   explicit ProgramBuilder(quip::ProgramOp program)
-      : builder(program.getContext()) {
+      : builder(program.getContext()),
+        stageDevices(getStageDevices(program->getParentOfType<ModuleOp>())) {
     function = func::FuncOp::create(program.getLoc(), program.getName(),
                                     builder.getFunctionType({}, {}));
     builder.setInsertionPointToEnd(function.addEntryBlock());
@@ -130,12 +137,28 @@ public:
 private:
   void append(ArrayRef<Operation *> ops, int64_t phase, int64_t microBatch,
               IRMapping &mapping) {
+    // The stage before is a micro-batch ahead, so its next value can cross
+    // while a backward pass runs.
+    int64_t last = std::ssize(stageDevices) - 1;
+    Operation *early = std::exchange(backwardWork, nullptr);
+    if (phase == ProgramPart::kNoPhase || phase > last ||
+        !llvm::equal(stageDevices, llvm::seq(last + 1)))
+      early = nullptr;
     bool hasBegun = false;
     for (Operation *op : ops) {
       Operation *clone = builder.clone(*op, mapping);
-      if (isa<qexec::CommandOpInterface>(op) && !isa<qexec::AllReduceOp>(op) &&
-          !std::exchange(hasBegun, true))
+      if (early && isa<qexec::ReceiveOp>(op))
+        moveLinkBefore(clone, early);
+      else if (isa<qexec::CommandOpInterface>(op) &&
+               !isa<qexec::AllReduceOp>(op) && !std::exchange(hasBegun, true))
         parts[clone] = {phase, microBatch};
+      if (isa<qexec::ReceiveOp>(op))
+        backwardWork = nullptr;
+      else if (phase >= last && !backwardWork &&
+               isa<qexec::CommandOpInterface>(op))
+        backwardWork = clone;
+      if (isa<qexec::SendOp, qexec::ReceiveOp>(op))
+        clone->setAttr(kMicroBatchAttr, builder.getI64IntegerAttr(microBatch));
       auto buffer = dyn_cast<qexec::BufferOp>(clone);
       if (!buffer || !buffer.getPerMicroBatch())
         continue;
@@ -145,6 +168,10 @@ private:
   }
 
   OpBuilder builder;
+  SmallVector<int64_t> stageDevices;
+  /// The last part's first command after its receives, if it has a backward
+  /// pass.
+  Operation *backwardWork = nullptr;
   /// The phase and the micro-batch of each command that begins a part.
   DenseMap<Operation *, std::pair<int64_t, int64_t>> parts;
 };

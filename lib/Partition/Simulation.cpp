@@ -132,10 +132,13 @@ private:
         device != (send ? channels[number].sender : channels[number].receiver))
       return command->emitOpError("does not fit its channel");
     const Queue &queue = queues[number];
-    if (receive && queue.receipts.size() < queue.messages.size() &&
-        getBytes(queue.messages[queue.receipts.size()].send->getOperand(0)) !=
-            bytes)
-      return command->emitOpError("expects another size than is sent");
+    if (send || queue.receipts.size() == queue.messages.size())
+      return success();
+    Operation *sent = queue.messages[queue.receipts.size()].send;
+    if (getBytes(sent->getOperand(0)) != bytes ||
+        sent->getAttr(kMicroBatchAttr) != command->getAttr(kMicroBatchAttr))
+      return command->emitOpError(
+          "expects another size or micro-batch than is sent");
     return success();
   }
 

@@ -11,6 +11,13 @@
 # RUN: %{plan} six --devices=3 --placement=layers.5=0 | FileCheck %s --check-prefix=BACK
 # BACK: device 0 [layers.0 {{.*}}layers.5]: F0 F1 X0 F2 X1
 
+# A stage receives its next micro-batch before its backward pass, so that the transfer overlaps that.
+# RUN: quipc compile %t/six.pt2 --devices=3 --emit=mlir | FileCheck %s --check-prefix=EARLY
+# EARLY-LABEL: module @device1
+# EARLY: qexec.receive {{.*}} phase 3
+# EARLY-NOT: qexec.matmul
+# EARLY: qexec.receive {{.*}} phase 1
+
 # Memory does not grow with the micro-batches.
 # RUN: %{plan} six --devices=3 | grep memory > %t/six
 # RUN: %{plan} many --devices=3 | grep memory | diff - %t/six

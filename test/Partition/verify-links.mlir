@@ -90,8 +90,30 @@ module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
     func.func @step() {
       %buffer = qexec.buffer 8
       %data = qexec.view %buffer : memref<4xi8>
-      // expected-error @below {{expects another size than is sent}}
+      // expected-error @below {{expects another size or micro-batch than is sent}}
       %0 = qexec.receive 0 phase 0 (%data : memref<4xi8>)
+      return
+    }
+  }
+}
+
+// -----
+
+module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
+  module @device0 {
+    func.func @step() {
+      %buffer = qexec.buffer 8
+      %data = qexec.view %buffer : memref<8xi8>
+      %0 = qexec.send 0 phase 0 (%data : memref<8xi8>) {qexec.micro_batch = 0}
+      return
+    }
+  }
+  module @device1 {
+    func.func @step() {
+      %buffer = qexec.buffer 8
+      %data = qexec.view %buffer : memref<8xi8>
+      // expected-error @below {{expects another size or micro-batch than is sent}}
+      %0 = qexec.receive 0 phase 0 (%data : memref<8xi8>) {qexec.micro_batch = 1}
       return
     }
   }

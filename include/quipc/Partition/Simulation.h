@@ -8,6 +8,9 @@
 
 namespace quipc {
 
+/// On a send or a receive: the micro-batch that its value belongs to.
+inline constexpr llvm::StringLiteral kMicroBatchAttr = "qexec.micro_batch";
+
 /// In nanoseconds. A link takes none of its device's time.
 double estimateCommandTime(mlir::Operation *command);
 
@@ -16,7 +19,7 @@ using Timeline = std::vector<std::vector<double>>;
 
 /// Runs each device's commands one after another, through channels with their
 /// real number of slots. Fails with a message if devices would wait for ever,
-/// or a message would be left over or have the wrong size.
+/// or a message would be left over or reach the wrong receive.
 mlir::FailureOr<Timeline> simulate(mlir::ModuleOp module,
                                    llvm::StringRef program);
 
