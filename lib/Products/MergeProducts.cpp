@@ -29,6 +29,25 @@ static constexpr double kLongestMerged = 40000;
 /// Slices of a merged result stay aligned for the libraries.
 static constexpr int64_t kWidthMultiple = 8;
 
+static bool isDropoutScale(Value value) {
+  auto select = stripReshapes(value).getDefiningOp<SelectOp>();
+  auto compare =
+      select ? select.getCondition().getDefiningOp<CompareOp>() : CompareOp();
+  return compare && compare.getLhs().getDefiningOp<RandomBitsOp>();
+}
+
+/// Layers with a dropout each cannot be merged, but lie side by side all the
+/// same: the state must stay where it is when the model leaves eval mode.
+static Value findSharedInput(Value value) {
+  while (true) {
+    Operation *op = value.getDefiningOp();
+    if (!isa<ReshapeOp, ConvertOp>(op) &&
+        !(isa<MulOp>(op) && isDropoutScale(op->getOperand(1))))
+      return value;
+    value = op->getOperand(0);
+  }
+}
+
 namespace {
 /// `input` times a trainable weight's transpose, plus a trainable bias or none.
 struct Layer {
@@ -140,7 +159,7 @@ private:
 
     DenseSet<Operation *> trained = findTrainedOps(train);
     using Kind = std::pair<Attribute, Type>;
-    llvm::MapVector<std::tuple<Value, Attribute, Kind, Kind>,
+    llvm::MapVector<std::tuple<Value, Type, Attribute, Kind, Kind>,
                     SmallVector<Layer>>
         alike;
     for (MatmulOp product : train.getOps<MatmulOp>()) {
@@ -150,8 +169,9 @@ private:
           shapeOf(product).back() % kWidthMultiple == 0 &&
           uses[layer->weight.getDisplayName()] == 1 &&
           (!layer->bias || uses[layer->bias.getDisplayName()] == 1))
-        alike[{product.getLhs(), layer->weight.getDeviceAttr(),
-               describe(layer->weight), describe(layer->bias)}]
+        alike[{findSharedInput(product.getLhs()), product.getLhs().getType(),
+               layer->weight.getDeviceAttr(), describe(layer->weight),
+               describe(layer->bias)}]
             .push_back(*layer);
     }
     SmallVector<Bundle> bundles;
@@ -205,15 +225,23 @@ private:
         merge(products, bundle);
     }
 
-    // Another function may use the members in other ways.
+    // Any other use gets its slice, of the 16-bit copy if it wants that.
+    eraseDeadOps(function);
     for (ReadOp read : function.getOps<ReadOp>()) {
       auto *place = places.find(editor.getState(read));
       if (place == places.end())
         continue;
       Inserter b(read);
-      read.replaceAllUsesWith(b.slice(b.read(place->second.bundle), 0,
-                                      place->second.start,
-                                      shapeOf(read).front()));
+      auto replace = [&](Value member) {
+        Value whole =
+            b.convert(b.read(place->second.bundle), elementOf(member));
+        member.replaceAllUsesWith(
+            b.slice(whole, 0, place->second.start, shapeOf(read).front()));
+      };
+      for (Operation *user : read->getUsers())
+        if (isa<ConvertOp>(user))
+          replace(user->getResult(0));
+      replace(read);
     }
     eraseDeadOps(function);
   }
