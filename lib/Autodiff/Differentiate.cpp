@@ -34,6 +34,9 @@ static Value widenAtSource(Value gradient, Inserter &b) {
                        b.builder.getF32Type());
   if (isa<ReshapeOp, TransposeOp>(op))
     return here.applyView(op, widenAtSource(op->getOperand(0), here));
+  if (isa<MulOp>(op) && matchNumber(op->getOperand(1)) &&
+      !isHalf(elementOf(gradient)))
+    return here.mul(widenAtSource(op->getOperand(0), here), op->getOperand(1));
   if (auto add = dyn_cast<AddOp>(op)) {
     Value lhs = widenAtSource(add.getLhs(), here);
     return here.add(lhs, widenAtSource(add.getRhs(), here));

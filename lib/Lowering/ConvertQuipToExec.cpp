@@ -34,6 +34,9 @@ static int64_t getWorkspaceBytes(MatmulOp op) {
 static int64_t getWorkspaceBytes(ConvolutionOp op) {
   auto [input, filter, output] = op.getTensors();
   int64_t bytes = std::min<int64_t>(64 * bytesOf(filter), 32 << 20) + 4096;
+  // cuDNN splits a small filter's gradient into many parts, and keeps tables of
+  // positions.
+  bytes += std::min<int64_t>(bytesOf(input) + bytesOf(output), 64 << 20);
   int64_t channels = shapeOf(filter).back();
   if (channels % 8 != 0 || shapeOf(output).back() % 8 != 0)
     bytes += bytesOf(input) / channels * llvm::alignTo(channels, 8) +

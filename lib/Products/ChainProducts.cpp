@@ -94,6 +94,17 @@ struct Sum {
 };
 } // namespace
 
+/// Before a weight is rounded, so that the update can store it scaled.
+static Value scale(Inserter &b, Value value, double factor) {
+  Operation *op = value.getDefiningOp();
+  if (isView(op))
+    return b.applyView(op, scale(b, op->getOperand(0), factor));
+  bool rounds = isa<ConvertOp>(op) && elementOf(op->getOperand(0)).isF32() &&
+                isHalf(elementOf(value));
+  return b.convert(b.mul(rounds ? op->getOperand(0) : b.widen(value), factor),
+                   elementOf(value));
+}
+
 static void chain(AddOp root, DenseSet<Operation *> &done) {
   Sum sum;
   sum.add(root.getLhs());
@@ -117,10 +128,10 @@ static void chain(AddOp root, DenseSet<Operation *> &done) {
   Value total = sum.addend;
   for (auto [product, factor] : sum.terms) {
     b.location = product.getLoc();
-    Value rhs = product.getRhs();
-    if (factor != 1)
-      rhs = b.convert(b.mul(b.widen(rhs), factor), elementOf(rhs));
-    total = b.matmul(product.getLhs(), rhs, total);
+    total = b.matmul(product.getLhs(),
+                     factor == 1 ? product.getRhs()
+                                 : scale(b, product.getRhs(), factor),
+                     total);
   }
   b.location = root.getLoc();
   total = b.reshape(total, shapeOf(root));

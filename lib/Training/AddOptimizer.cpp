@@ -37,14 +37,20 @@ static RankedTensorType getCounterType(StateOp parameter, Type element) {
 }
 
 namespace {
+/// How a 16-bit copy is made: its element type, or null for no copy, and the
+/// factor that the weight is multiplied by first, or null.
+using Rounding = std::pair<Type, FloatAttr>;
+
 /// Parameters of one group and type, with the same kind of 16-bit copy or none.
 struct Family {
   SmallVector<StateOp> parameters;
   std::map<Role, StateOp> slabs;
+  FloatAttr factor;
 };
 struct FamilyKey {
   int64_t group;
-  Type element, workingElement;
+  Type element;
+  Rounding rounding;
   /// Whether another device has these too, and counts them in the norm.
   bool areReplicas;
 };
@@ -91,7 +97,32 @@ public:
 
 private:
   using Families =
-      llvm::MapVector<std::tuple<int64_t, Type, Type, unsigned>, Family>;
+      llvm::MapVector<std::tuple<int64_t, Type, Rounding, unsigned>, Family>;
+
+  /// The parameter is null if `convert` rounds none.
+  std::pair<StateOp, Rounding> matchRounding(ConvertOp convert) {
+    Value input = convert.getInput();
+    FloatAttr factor;
+    if (auto product = input.getDefiningOp<MulOp>()) {
+      if (std::optional<double> number = matchNumber(product.getRhs())) {
+        factor = types.getF64FloatAttr(*number);
+        input = product.getLhs();
+      }
+    }
+    StateOp state = editor.getStateRead(input);
+    if (!state || state.getRole() != Role::Parameter ||
+        !isHalf(elementOf(convert)) || !elementOf(input).isF32())
+      return {};
+    return {state, {elementOf(convert), factor}};
+  }
+
+  static Value round(Inserter &b, Value weights, const Family &family,
+                     StateOp copy) {
+    return b.convert(family.factor
+                         ? b.mul(weights, family.factor.getValueAsDouble())
+                         : weights,
+                     copy.getType().getElementType());
+  }
 
   Families &findFamilies() {
     llvm::StringMap<int64_t> groupOf;
@@ -102,12 +133,10 @@ private:
 
     // Only the training function counts, so that adding others leaves the
     // layout alone.
-    DenseMap<StateOp, Type> workingElements;
     for (ConvertOp convert : editor.symbols.lookup<func::FuncOp>(kTrainFunction)
                                  .getOps<ConvertOp>())
-      if (isHalf(elementOf(convert)) && elementOf(convert.getInput()).isF32())
-        if (StateOp state = editor.getStateRead(convert.getInput()))
-          workingElements.try_emplace(state, elementOf(convert));
+      if (auto [state, rounding] = matchRounding(convert); state)
+        roundings.try_emplace(state, rounding);
 
     for (StateOp parameter : editor.getStates(Role::Parameter)) {
       auto original =
@@ -118,7 +147,7 @@ private:
                                        kNoGroup)
                           .first->second;
       families[{group, parameter.getType().getElementType(),
-                workingElements.lookup(parameter), original != nullptr}]
+                roundings.lookup(parameter), original != nullptr}]
           .parameters.push_back(parameter);
     }
     return families;
@@ -128,8 +157,9 @@ private:
     Type wide = isHalf(key.element) ? types.getF32Type() : key.element;
     addSlab(family, Role::Parameter, key.element);
     addSlab(family, Role::Gradient, wide);
-    if (key.workingElement)
-      addSlab(family, Role::WorkingCopy, key.workingElement);
+    family.factor = key.rounding.second;
+    if (key.rounding.first)
+      addSlab(family, Role::WorkingCopy, key.rounding.first);
     if (key.group == kNoGroup)
       return;
     if (isHalf(key.element))
@@ -170,13 +200,10 @@ private:
   void useWorkingCopies() {
     for (func::FuncOp function : editor.getLossFunctions()) {
       for (ConvertOp convert : function.getOps<ConvertOp>()) {
-        StateOp state = editor.getStateRead(convert.getInput());
-        if (!state || state.getRole() != Role::Parameter)
-          continue;
-        StateOp copy =
-            members.lookup({state.getDisplayName(), Role::WorkingCopy});
-        if (copy && copy.getType() == convert.getType())
-          convert.replaceAllUsesWith(Inserter(convert).read(copy));
+        if (auto [state, rounding] = matchRounding(convert);
+            state && rounding == roundings.lookup(state))
+          convert.replaceAllUsesWith(Inserter(convert).read(
+              members.at({state.getDisplayName(), Role::WorkingCopy})));
       }
     }
   }
@@ -188,7 +215,7 @@ private:
     for (auto &[key, family] : families) {
       Value parameters = b.read(family.slabs[Role::Parameter]);
       if (StateOp copy = family.slabs[Role::WorkingCopy])
-        b.write(copy, b.convert(parameters, copy.getType().getElementType()));
+        b.write(copy, round(b, parameters, family, copy));
       // A master weight that still rounds to its parameter keeps its extra
       // bits.
       if (StateOp master = family.slabs[Role::Master]) {
@@ -248,7 +275,7 @@ private:
     b.write(weights, updated);
     if (StateOp rounded =
             family.slabs[master ? Role::Parameter : Role::WorkingCopy])
-      b.write(rounded, b.convert(updated, rounded.getType().getElementType()));
+      b.write(rounded, round(b, updated, family, rounded));
     if (counts)
       b.write(stepCounts,
               b.add(counts, b.convert(b.both(applies, after.isCounted),
@@ -271,6 +298,7 @@ private:
   StringRef kind;
   SmallVector<DictionaryAttr> groups;
   Families families;
+  DenseMap<StateOp, Rounding> roundings;
   DenseMap<std::pair<StringRef, Role>, StateOp> members;
   std::map<Role, unsigned> slabCounts;
 };
