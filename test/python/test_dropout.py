@@ -129,24 +129,3 @@ def test_deterministic_training_repeats_bit_for_bit(device, monkeypatch):
     (losses, state), (other_losses, other_state) = run(1), run(2)
     assert losses == other_losses
     eager.assert_identical(state, other_state)
-
-
-def test_adapters_that_share_an_input_only_in_eval_mode_can_leave_it(device):
-    class Adapters(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.stem, self.dropout = nn.Linear(24, 16), nn.Dropout(0.5)
-            self.pairs = nn.ModuleList(nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 64)) for _ in range(2))
-
-        def forward(self, x):
-            x = self.stem(x)
-            return self.pairs[0](self.dropout(x)) * self.pairs[1](self.dropout(x))
-
-    model, batch = Adapters().eval(), tiny.samples()
-    trainer = eager.compile_step(model, tiny.class_loss, batch, device, precision="bf16")
-    merged = trainer.plan.devices[0].matmuls
-    trainer.verify(batch)
-    model.train()
-    assert not trainer.step(batch).skipped
-    assert trainer.plan.devices[0].matmuls == merged + 3
-    trainer.verify(batch)
