@@ -182,7 +182,7 @@ private:
 
   void verifyIndexChecks() {
     for (const auto &check : artifact.index_checks) {
-      subject = concat("index check at ", check->location);
+      subject = concat("index check ", check->location);
       require(hasRole(check->tensor, Role::IndexFault), "tensor ",
               check->tensor, " is not an IndexFault");
       require(check->input == -1 || hasRole(check->input, Role::Input),

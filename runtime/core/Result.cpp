@@ -45,7 +45,7 @@ std::optional<std::string> Result::findFault() const {
             ? fb::concat("the computed index at position ", position)
             : elementName(*artifact->tensors[check->input], position);
     return fb::concat(element, " is out of range [", check->lower, ", ",
-                      check->upper, ") at ", check->location,
+                      check->upper, ") ", check->location,
                       isStep ? "; the step was not applied" : "");
   }
   return std::nullopt;

@@ -1,7 +1,8 @@
 add_library(quipc_cuda MODULE
   AttentionLibrary.cpp Channels.cpp Communicators.cpp Context.cpp ConvolutionLibrary.cpp
   CudaBackend.cpp CudnnGraph.cpp Graph.cpp InputRing.cpp Kernels.cpp Lane.cpp
-  MatmulLibrary.cpp PartBuilder.cpp Run.cpp ServiceKernels.cpp Support.cpp Tuning.cpp)
+  MatmulLibrary.cpp PartBuilder.cpp ReplaceNodes.cpp Run.cpp ServiceKernels.cpp Support.cpp
+  Tuning.cpp)
 target_link_libraries(quipc_cuda PRIVATE QuipcLinks ${CMAKE_DL_LIBS})
 
 # cuDNN opens NVRTC by name, and finds the wheel's copy only if that is loaded.

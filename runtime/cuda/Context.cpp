@@ -21,13 +21,10 @@ std::map<int, OnDevice<Gpu>> openGpus(const Options &options) {
     if (gpus.contains(ordinal))
       continue;
     check(cudaInitDevice(ordinal, 0, 0), "use cuda:", ordinal);
-    int waiters =
-        options.deviceCount() == 1
-            ? 0
-            : static_cast<int>(std::ranges::count(options.ordinals, ordinal));
-    int per = std::getenv("QUIPC_X_SMS") ? atoi(std::getenv("QUIPC_X_SMS"))
-                                         : smsPerWaiter;
-    gpus[ordinal] = makeOnDevice<Gpu>(ordinal, ordinal, waiters * per);
+    auto stages =
+        static_cast<int>(std::ranges::count(options.ordinals, ordinal));
+    int spareSms = options.deviceCount() == 1 ? 0 : stages * smsPerWaiter;
+    gpus[ordinal] = makeOnDevice<Gpu>(ordinal, ordinal, stages, spareSms);
   }
   return gpus;
 }

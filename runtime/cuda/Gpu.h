@@ -10,8 +10,9 @@ namespace quipc::runtime::cuda {
 
 /// What the stages on one card share. Used only while that card is current.
 struct Gpu {
-  Gpu(int ordinal, int spareSms)
-      : ordinal(ordinal), matmuls(ordinal, spareSms, stream.get()) {}
+  Gpu(int ordinal, int stages, int spareSms)
+      : ordinal(ordinal), stages(stages),
+        matmuls(ordinal, spareSms, stream.get()) {}
 
   /// Not during a capture, the first time.
   const ServiceKernels &getServices() {
@@ -20,7 +21,7 @@ struct Gpu {
     return *services;
   }
 
-  int ordinal;
+  int ordinal, stages;
   /// For set-up and capture. Idle between calls.
   Stream stream = createStream();
   MatmulLibrary matmuls;

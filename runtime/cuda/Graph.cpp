@@ -7,7 +7,6 @@ namespace quipc::runtime::cuda {
 namespace {
 
 using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
-using Nodes = std::vector<cudaGraphNode_t>;
 
 /// Leaves the stream usable if the capture is abandoned.
 class Capture {
@@ -58,19 +57,26 @@ private:
 
 } // namespace
 
+Nodes endsOf(const std::vector<uint32_t> &tasks,
+             const std::vector<Nodes> &ends) {
+  Nodes nodes;
+  for (uint32_t task : tasks)
+    for (cudaGraphNode_t node : ends[task])
+      if (std::ranges::find(nodes, node) == nodes.end())
+        nodes.push_back(node);
+  return nodes;
+}
+
 GraphExec buildGraph(const std::vector<Task> &tasks, const std::string &name,
-                     cudaStream_t stream) {
+                     cudaStream_t stream, const Edit &edit) {
   Capture capture(stream);
   std::vector<Nodes> ends;
-  for (const Task &task : tasks) {
-    Nodes after;
-    for (uint32_t earlier : task.after)
-      for (cudaGraphNode_t node : ends[earlier])
-        if (std::ranges::find(after, node) == after.end())
-          after.push_back(node);
-    ends.push_back(capture.add(task.enqueue, std::move(after)));
-  }
+  ends.reserve(tasks.size());
+  for (const Task &task : tasks)
+    ends.push_back(capture.add(task.enqueue, endsOf(task.after, ends)));
   Graph graph = capture.finish();
+  if (edit)
+    edit(graph.get(), ends);
 
   cudaGraphExec_t created = nullptr;
   check(cudaGraphInstantiate(&created, graph.get(), 0), "instantiate '", name,

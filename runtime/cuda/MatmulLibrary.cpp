@@ -306,8 +306,7 @@ Enqueue MatmulLibrary::prepare(const Image &image, size_t device,
   auto [entry, isNew] = state->plans.try_emplace(
       problem, state->handle.get(), problem, addresses.addend, state->sms);
   Plan &plan = entry->second;
-  if (isNew && !problem.deterministic && isWorthTuning(matmul) &&
-      !std::getenv("QUIPC_X_NO_TUNE")) {
+  if (isNew && !problem.deterministic && isWorthTuning(matmul)) {
     Addresses trial = addresses;
     trial.d = findScratchResult(image, device, matmul);
     // An update in place is timed as one.

@@ -1,22 +1,60 @@
 #include "cuda/PartBuilder.h"
 
+#include "cuda/ReplaceNodes.h"
+
 #include <utility>
 
 namespace quipc::runtime::cuda {
+namespace {
+
+void noteMemory(const Image &image, const fb::OperationUnion &operation,
+                Task &task) {
+  auto bytesOf = [&](const fb::Region &region) {
+    return std::span<const std::byte>(image.address(region), region.bytes());
+  };
+  auto note = [&](const fb::Region &region) {
+    task.operands.push_back(bytesOf(region));
+  };
+  auto noteCall = [&](const auto *call, const auto &...views) {
+    task.workspace = bytesOf(*call->workspace);
+    for (const fb::ViewT *view : {views.get()...})
+      if (view)
+        note(*view->region);
+  };
+  if (const auto *launch = operation.AsLaunch())
+    std::ranges::for_each(launch->operands, note);
+  else if (const auto *call = operation.AsMatmul())
+    noteCall(call, call->lhs, call->rhs, call->addend, call->result);
+  else if (const auto *call = operation.AsAttention())
+    noteCall(call, call->query, call->key, call->value, call->bias, call->seed,
+             call->output, call->stats, call->grad_output, call->grad_query,
+             call->grad_key, call->grad_value);
+  else if (const auto *call = operation.AsConvolution())
+    noteCall(call, call->input, call->filter, call->output);
+  else if (const auto *send = operation.AsSend())
+    note(*send->data);
+  else if (const auto *receive = operation.AsReceive())
+    note(*receive->data);
+  else if (const auto *reduce = operation.AsAllReduce())
+    note(*reduce->data->region);
+  else
+    note(*operation.AsAgree()->votes);
+}
+
+} // namespace
 
 PartBuilder::PartBuilder(Context &context, const Image &image,
                          const Kernels &kernels, const Wiring &wiring,
                          const Program &program, size_t stage)
-    : context(context), gpu(context.gpuOf(stage)), part(*program.parts[stage]),
-      route(image, program, stage, wiring), rollCall(prepare(route.rollCall)),
-      commands(part.commands.size()) {
+    : context(context), image(image), gpu(context.gpuOf(stage)),
+      part(*program.parts[stage]), route(image, program, stage, wiring),
+      rollCall(prepare(route.rollCall)), commands(part.commands.size()) {
   // Attention first, since its plans are built while products are timed.
   for (bool isAttention : {true, false})
     for (size_t index = 0; index < commands.size(); ++index)
       if ((part.commands[index]->operation.type == fb::Operation::Attention) ==
           isAttention)
-        attempt(index,
-                [&] { commands[index] = prepare(image, kernels, index); });
+        attempt(index, [&] { commands[index] = prepare(kernels, index); });
 }
 
 void PartBuilder::attempt(size_t index,
@@ -33,8 +71,7 @@ void PartBuilder::attempt(size_t index,
   }
 }
 
-Enqueue PartBuilder::prepare(const Image &image, const Kernels &kernels,
-                             size_t index) {
+Enqueue PartBuilder::prepare(const Kernels &kernels, size_t index) {
   const fb::OperationUnion &operation = part.commands[index]->operation;
   if (const fb::LaunchT *launch = operation.AsLaunch())
     return kernels.prepare(image, *launch);
@@ -68,7 +105,10 @@ void PartBuilder::enqueue(size_t index, cudaStream_t stream) const {
 
 GraphExec PartBuilder::capture(const std::vector<Task> &tasks) const {
   gpu.attentions.waitForPlans();
-  return buildGraph(tasks, part.name, gpu.stream.get());
+  return buildGraph(tasks, part.name, gpu.stream.get(),
+                    [&](cudaGraph_t graph, const std::vector<Nodes> &ends) {
+                      replaceBlockingNodes(graph, tasks, ends, gpu);
+                    });
 }
 
 GraphExec PartBuilder::build() const {
@@ -81,6 +121,7 @@ GraphExec PartBuilder::build() const {
       task.after.push_back(earlier + 1);
     if (!route.moves[index].empty() && !std::exchange(hasMetLink, true))
       task.after.push_back(0);
+    noteMemory(image, part.commands[index]->operation, task);
     tasks.push_back(std::move(task));
   }
   return capture(tasks);

@@ -21,7 +21,7 @@ public:
   GraphExec buildTimed(protocol::Word *stamps) const;
 
 private:
-  Enqueue prepare(const Image &image, const Kernels &kernels, size_t index);
+  Enqueue prepare(const Kernels &kernels, size_t index);
   Enqueue prepare(const Moves &moves);
   /// Names the command in what `action` throws.
   void attempt(size_t index, const std::function<void()> &action) const;
@@ -29,6 +29,7 @@ private:
   GraphExec capture(const std::vector<Task> &tasks) const;
 
   Context &context;
+  const Image &image;
   Gpu &gpu;
   const fb::ProgramT &part;
   Route route;

@@ -12,6 +12,10 @@ constexpr size_t copyThreads = 256, bytesPerThread = 64;
 /// Enough loads in flight to fill NVLink, while compute keeps most of the GPU.
 constexpr size_t mostCopyBlocks = 128;
 
+size_t blocksFor(size_t bytes) {
+  return std::max<size_t>(bytes / (copyThreads * bytesPerThread), 1);
+}
+
 void checkNvrtc(nvrtcResult result) {
   if (result != NVRTC_SUCCESS)
     throw Error(QUIPC_DEVICE_ERROR, "cannot compile the runtime's kernels: ",
@@ -54,11 +58,8 @@ ServiceKernels::ServiceKernels()
     : library(loadLibrary(getPtx())),
       signalKernel(findKernel(library, "quipc_signal")),
       copyKernel(findKernel(library, "quipc_copy")),
-      stampKernel(findKernel(library, "quipc_stamp")) {
-  if (std::getenv("QUIPC_X_CARVE"))
-    cudaKernelSetAttributeForDevice(
-        signalKernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100, 0);
-}
+      fillKernel(findKernel(library, "quipc_fill")),
+      stampKernel(findKernel(library, "quipc_stamp")) {}
 
 void ServiceKernels::signal(Signal signal, cudaStream_t stream) const {
   launch(signalKernel, 1, 1, stream, signal.action, signal.link);
@@ -66,9 +67,27 @@ void ServiceKernels::signal(Signal signal, cudaStream_t stream) const {
 
 void ServiceKernels::copy(void *destination, const void *source, size_t bytes,
                           cudaStream_t stream) const {
-  size_t blocks = std::clamp<size_t>(bytes / (copyThreads * bytesPerThread), 1,
-                                     mostCopyBlocks);
-  launch(copyKernel, blocks, copyThreads, stream, destination, source, bytes);
+  launch(copyKernel, std::min(blocksFor(bytes), mostCopyBlocks), copyThreads,
+         stream, destination, source, bytes);
+}
+
+cudaGraphNode_t ServiceKernels::addFill(cudaGraph_t graph,
+                                        std::span<const cudaGraphNode_t> after,
+                                        cudaMemsetParams memset) const {
+  size_t bytes = memset.width * memset.elementSize;
+  unsigned word = memset.elementSize == 1   ? (memset.value & 0xFF) * 0x01010101
+                  : memset.elementSize == 2 ? (memset.value & 0xFFFF) * 0x10001
+                                            : memset.value;
+  std::array<void *, 4> parameters{static_cast<void *>(&memset.dst),
+                                   &memset.pitch, &bytes, &word};
+  cudaKernelNodeParams fill{
+      fillKernel,        dim3(blocksFor(bytes), memset.height),
+      dim3(copyThreads), 0,
+      parameters.data(), nullptr};
+  cudaGraphNode_t node = nullptr;
+  check(cudaGraphAddKernelNode(&node, graph, after.data(), after.size(), &fill),
+        "replace a memset");
+  return node;
 }
 
 void ServiceKernels::stamp(protocol::Word *nanoseconds,

@@ -6,8 +6,7 @@
 
 namespace quipc::runtime::cuda {
 
-/// The kernels of ServiceKernels.cu. Links consist of kernels alone: a copy or
-/// event node makes a hardware queue wait, which another stage may share.
+/// The kernels of ServiceKernels.cu.
 class ServiceKernels {
 public:
   ServiceKernels();
@@ -16,12 +15,16 @@ public:
   /// Either side may be a peer's memory or the host's.
   void copy(void *destination, const void *source, size_t bytes,
             cudaStream_t stream) const;
+  /// Adds a kernel that does what a memset node does.
+  cudaGraphNode_t addFill(cudaGraph_t graph,
+                          std::span<const cudaGraphNode_t> after,
+                          cudaMemsetParams memset) const;
   /// Reads the GPU's clock.
   void stamp(protocol::Word *nanoseconds, cudaStream_t stream) const;
 
 private:
   Library library;
-  cudaKernel_t signalKernel, copyKernel, stampKernel;
+  cudaKernel_t signalKernel, copyKernel, fillKernel, stampKernel;
 };
 
 } // namespace quipc::runtime::cuda

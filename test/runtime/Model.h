@@ -27,7 +27,7 @@ inline fb::ArtifactT modelArtifact() {
   addTensor(model, Role::IndexFault, "", DType::I64, {}, Status, 16);
   model.hyperparameters = {0.5, 0, 0, 0, 0, 0, 0, 0};
   model.index_checks.push_back(std::make_unique<fb::IndexCheckT>(
-      fb::IndexCheckT{{}, Fault, Ids, 0, 10, "embed (model.py:3)"}));
+      fb::IndexCheckT{{}, Fault, Ids, 0, 10, "at embed (model.py:3)"}));
 
   fb::Region ids(Inputs, 0, 48), fault(Status, 16, 8);
   fb::ProgramT &step = *model.programs[1];

@@ -94,7 +94,8 @@ cudnnStatus_t cudnnGetConvolutionForwardAlgorithm_v7(
     cudnnConvolutionFwdAlgoPerf_t *results) {
   use(handle);
   *count = 1;
-  results[0] = {}; results[0].determinism = CUDNN_DETERMINISTIC;
+  results[0] = {};
+  results[0].determinism = CUDNN_DETERMINISTIC;
   return cudnn(!failsNow());
 }
 cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(
@@ -112,7 +113,8 @@ cudnnStatus_t cudnnConvolutionForward(
     const void *, cudnnTensorDescriptor_t, void *output) {
   for (const void *operand : {input, filter, static_cast<const void *>(output)})
     useMemory(operand);
-  return cudnn(enqueue(use<CudnnHandle>(handle).stream, [] {}));
+  return cudnn(cudaMemsetAsync(output, 0, sizeof(float),
+                               use<CudnnHandle>(handle).stream) == cudaSuccess);
 }
 
 const char *ncclGetErrorString(ncclResult_t) { return "a planted fault"; }

@@ -105,11 +105,13 @@ TEST_F(RecordingTest, AStepIsOneLaunchOfOneGraphOnEachDevice) {
   EXPECT_EQ(tally().peerReads - peerReads, 50 * 3 * 5);
 }
 
-TEST_F(RecordingTest, DevicesMayComeInAnyOrderAndShareGpus) {
-  std::ranges::copy(std::array{3, 1, 1, 3}, pipeline.devices.begin());
+TEST_F(RecordingTest, StagesThatShareAGpuHaveNoNodeThatBlocksItsQueues) {
+  std::ranges::copy(std::array{3, 1, 2, 3}, pipeline.devices.begin());
   for (uint32_t stage = 0; stage < 4; ++stage)
     addLibraryCalls(pipeline, stage);
   expectRightLoss(start());
+  EXPECT_EQ(tally().memsetNodes, 2);
+  EXPECT_EQ(tally().filledBytes, 2 * 4);
 }
 
 TEST_F(RecordingTest, WithoutPeerAccessLinksAreStaged) {
@@ -204,6 +206,7 @@ INSTANTIATE_TEST_SUITE_P(Cuda, RanksTest,
 TEST_F(RecordingTest, AnyFailedCallOfStartUpIsAnErrorAndLeaksNothing) {
   Pipeline rank(fb::Target::Cuda, 2, 2), other(fb::Target::Cuda, 2, 2);
   addLibraryCalls(rank, 1);
+
   std::shared_ptr<void> ids = joinByNccl(rank, other);
   recording::reset();
   succeed(tryCreate(rank));

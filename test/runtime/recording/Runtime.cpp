@@ -10,6 +10,7 @@
 #include <future>
 #include <list>
 #include <map>
+#include <optional>
 #include <set>
 #include <thread>
 #include <utility>
@@ -31,9 +32,32 @@ struct Allocation {
   int gpu;
 };
 
-struct Graph : Object {
-  std::vector<Work> nodes;
+struct Node {
+  Work work;
+  std::optional<cudaMemsetParams> memset;
+  std::list<Node> *chain;
+
+  auto position() {
+    return std::ranges::find(*chain, this, [](Node &node) { return &node; });
+  }
 };
+
+/// It runs its nodes one after another, as CUDA is free to.
+struct Graph : Object {
+  std::list<Node> nodes;
+};
+
+Node &nodeOf(cudaGraphNode_t handle) {
+  return *reinterpret_cast<Node *>(handle);
+}
+
+cudaError_t listNodes(auto first, auto end, cudaGraphNode_t *nodes,
+                      size_t *count) {
+  for (*count = 0; first != end; ++first, ++*count)
+    if (nodes)
+      nodes[*count] = reinterpret_cast<cudaGraphNode_t>(&*first);
+  return failsNow() ? cudaErrorUnknown : cudaSuccess;
+}
 
 struct Event : Object {
   Done done;
@@ -130,6 +154,12 @@ cudaError_t outcome(bool succeeded) {
 
 Queue &queueOf(cudaStream_t stream, Caller caller = Caller::current()) {
   return stream ? use<Stream>(stream, caller).queue : defaultQueues[current];
+}
+
+std::list<Node> *capturedBy(cudaStream_t stream) {
+  return stream && peek<Stream>(stream).capture
+             ? &peek<Stream>(stream).capture->nodes
+             : nullptr;
 }
 
 cudaError_t allocate(void **pointer, size_t bytes, int gpu) {
@@ -240,7 +270,8 @@ void reset() {
   peers.clear();
   Tally &counts = tally();
   counts.calls = counts.instantiations = counts.graphLaunches = 0;
-  counts.allocations = counts.peerReads = 0;
+  counts.allocations = counts.peerReads = counts.memsetNodes =
+      counts.filledBytes = 0;
 }
 
 int currentGpu() { return current; }
@@ -262,8 +293,8 @@ bool enqueue(cudaStream_t stream, Work work, Caller caller) {
   Queue &queue = queueOf(stream, caller);
   if (failsNow())
     return false;
-  if (stream && peek<Stream>(stream).capture)
-    peek<Stream>(stream).capture->nodes.push_back(std::move(work));
+  if (std::list<Node> *chain = capturedBy(stream))
+    chain->push_back({std::move(work), std::nullopt, chain});
   else
     queue.push(std::move(work));
   return true;
@@ -340,7 +371,12 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes,
 cudaError_t cudaMemsetAsync(void *pointer, int value, size_t bytes,
                             cudaStream_t stream) {
   useMemory(pointer);
-  return outcome(enqueue(stream, [=] { std::memset(pointer, value, bytes); }));
+  if (!enqueue(stream, [=] { std::memset(pointer, value, bytes); }))
+    return cudaErrorUnknown;
+  if (std::list<Node> *chain = capturedBy(stream))
+    chain->back().memset = {pointer, 0,     static_cast<unsigned>(value),
+                            1,       bytes, 1};
+  return cudaSuccess;
 }
 cudaError_t cudaMemcpyAsync(void *destination, const void *source, size_t bytes,
                             cudaMemcpyKind, cudaStream_t stream) {
@@ -448,7 +484,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream,
   isCapturing = true;
   return cudaSuccess;
 }
-// A graph runs its nodes one after another, as CUDA is free to.
+
 cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t stream,
                                                 cudaGraphNode_t *,
                                                 const cudaGraphEdgeData *,
@@ -474,6 +510,53 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
   *graph = reinterpret_cast<cudaGraph_t>(captured.release());
   return cudaSuccess;
 }
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes,
+                              size_t *count) {
+  std::list<Node> &chain = use<Graph>(graph).nodes;
+  return listNodes(chain.begin(), chain.end(), nodes, count);
+}
+cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node,
+                                         cudaGraphNode_t *nodes,
+                                         cudaGraphEdgeData *, size_t *count) {
+  auto at = nodeOf(node).position();
+  return listNodes(at == at->chain->begin() ? at : std::prev(at), at, nodes,
+                   count);
+}
+// The chain alone orders the nodes.
+cudaError_t cudaGraphNodeGetDependentNodes(cudaGraphNode_t, cudaGraphNode_t *,
+                                           cudaGraphEdgeData *, size_t *count) {
+  *count = 0;
+  return outcome(!failsNow());
+}
+cudaError_t cudaGraphNodeGetType(cudaGraphNode_t node,
+                                 cudaGraphNodeType *type) {
+  *type =
+      nodeOf(node).memset ? cudaGraphNodeTypeMemset : cudaGraphNodeTypeKernel;
+  return outcome(!failsNow());
+}
+cudaError_t cudaGraphMemsetNodeGetParams(cudaGraphNode_t node,
+                                         cudaMemsetParams *memset) {
+  *memset = *nodeOf(node).memset;
+  return outcome(!failsNow());
+}
+/// Only for the fill kernel.
+cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t *, cudaGraph_t graph,
+                                   const cudaGraphNode_t *after, size_t count,
+                                   const cudaKernelNodeParams *fill) {
+  use(static_cast<const Kernel *>(fill->func)->library);
+  useMemory(argument<void *>(fill->kernelParams, 0));
+  std::list<Node> &chain = use<Graph>(graph).nodes;
+  chain.insert(count ? std::next(nodeOf(*after).position()) : chain.begin(),
+               {[bytes = argument<size_t>(fill->kernelParams, 2)] {
+                  tally().filledBytes += bytes;
+                },
+                std::nullopt, &chain});
+  return outcome(!failsNow());
+}
+cudaError_t cudaGraphDestroyNode(cudaGraphNode_t node) {
+  nodeOf(node).chain->erase(nodeOf(node).position());
+  return outcome(!failsNow());
+}
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
   destroy(graph);
   return cudaSuccess;
@@ -484,6 +567,10 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
     return cudaErrorUnknown;
   use<Graph>(*executable).nodes = use<Graph>(graph).nodes;
   ++tally().instantiations;
+  tally().memsetNodes +=
+      std::ranges::count_if(use<Graph>(graph).nodes, [](const Node &node) {
+        return node.memset.has_value();
+      });
   return cudaSuccess;
 }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
@@ -499,8 +586,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   bool isBroken = current == faults().brokenGpu;
   return outcome(enqueue(stream, [=, nodes = use<Graph>(executable).nodes] {
     if (!isBroken)
-      for (const Work &node : nodes)
-        node();
+      for (const Node &node : nodes)
+        node.work();
   }));
 }
 

@@ -1,0 +1,164 @@
+#include "cuda/ReplaceNodes.h"
+
+#include <algorithm>
+
+namespace quipc::runtime::cuda {
+namespace {
+
+using Bytes = std::span<const std::byte>;
+
+constexpr const char *action = "edit a graph";
+
+bool overlap(Bytes lhs, Bytes rhs) {
+  return std::max(lhs.data(), rhs.data()) <
+         std::min(lhs.data() + lhs.size(), rhs.data() + rhs.size());
+}
+
+bool covers(Bytes outer, Bytes inner) {
+  return outer.data() <= inner.data() &&
+         inner.data() + inner.size() <= outer.data() + outer.size();
+}
+
+Nodes listNodes(cudaGraph_t graph) {
+  size_t count = 0;
+  check(cudaGraphGetNodes(graph, nullptr, &count), action);
+  Nodes nodes(count);
+  if (count != 0)
+    check(cudaGraphGetNodes(graph, nodes.data(), &count), action);
+  return nodes;
+}
+
+Nodes listNeighbours(auto list, cudaGraphNode_t node) {
+  size_t count = 0;
+  check(list(node, nullptr, nullptr, &count), action);
+  Nodes nodes(count);
+  std::vector<cudaGraphEdgeData> edges(count);
+  if (count != 0)
+    check(list(node, nodes.data(), edges.data(), &count), action);
+  return nodes;
+}
+
+class Replacer {
+public:
+  Replacer(cudaGraph_t graph, const std::vector<Task> &tasks,
+           const std::vector<Nodes> &ends, Gpu &gpu)
+      : graph(graph), tasks(tasks), ends(ends), gpu(gpu) {
+    // A task without nodes ends with those of earlier ones.
+    for (uint32_t task = 0; task < ends.size(); ++task)
+      for (cudaGraphNode_t node : ends[task])
+        enders.emplace(node, task);
+  }
+
+  void visit(cudaGraphNode_t node) {
+    cudaGraphNodeType type{};
+    check(cudaGraphNodeGetType(node, &type), action);
+    bool isEvent = type == cudaGraphNodeTypeEventRecord ||
+                   type == cudaGraphNodeTypeWaitEvent;
+    if (type == cudaGraphNodeTypeMemset && !std::getenv("QUIPC_X_NO_FILL"))
+      replaceMemset(node);
+    else if (isEvent && gpu.stages > 1)
+      replaceEvent(node);
+  }
+
+private:
+  static Nodes before(cudaGraphNode_t node) {
+    return listNeighbours(cudaGraphNodeGetDependencies, node);
+  }
+  static Nodes behind(cudaGraphNode_t node) {
+    return listNeighbours(cudaGraphNodeGetDependentNodes, node);
+  }
+
+  /// Whatever waited for the node waits for its heirs instead.
+  void retire(cudaGraphNode_t node, const Nodes &heirs) {
+    for (cudaGraphNode_t later : behind(node)) {
+      Nodes awaited = before(later);
+      for (cudaGraphNode_t heir : heirs)
+        if (std::ranges::find(awaited, heir) == awaited.end())
+          check(cudaGraphAddDependencies(graph, &heir, &later, nullptr, 1),
+                action);
+    }
+    check(cudaGraphDestroyNode(node), action);
+    if (auto ender = enders.extract(node)) {
+      for (Nodes &last : ends)
+        std::ranges::replace(last, node, heirs[0]);
+      enders.emplace(heirs[0], ender.mapped());
+    }
+  }
+
+  /// They order one launch behind another, as the stream does anyway.
+  void replaceEvent(cudaGraphNode_t node) {
+    Nodes after = before(node);
+    cudaGraphNode_t empty = nullptr;
+    check(cudaGraphAddEmptyNode(&empty, graph, after.data(), after.size()),
+          action);
+    retire(node, {empty});
+  }
+
+  void replaceMemset(cudaGraphNode_t node) {
+    cudaMemsetParams memset{};
+    check(cudaGraphMemsetNodeGetParams(node, &memset), action);
+    Nodes after = before(node);
+    std::optional<Nodes> earliest = findEarliestStart(node, memset, after);
+    cudaGraphNode_t fill =
+        gpu.getServices().addFill(graph, earliest.value_or(after), memset);
+    if (!earliest)
+      after.clear();
+    after.insert(after.begin(), fill);
+    retire(node, after);
+  }
+
+  /// The task that has this node before its last one.
+  std::optional<uint32_t> findTask(cudaGraphNode_t node) const {
+    if (enders.contains(node))
+      return std::nullopt;
+    for (Nodes next = behind(node); !next.empty(); next = behind(next[0]))
+      if (auto ender = enders.find(next[0]); ender != enders.end())
+        return ender->second;
+    return std::nullopt;
+  }
+
+  /// A call that begins by clearing its workspace need not wait for its
+  /// operands to do so, but only for the earlier users of those bytes.
+  std::optional<Nodes> findEarliestStart(cudaGraphNode_t node,
+                                         const cudaMemsetParams &memset,
+                                         const Nodes &after) const {
+    Bytes cleared(static_cast<const std::byte *>(memset.dst),
+                  memset.width * memset.elementSize);
+    std::optional<uint32_t> task = findTask(node);
+    if (std::getenv("QUIPC_X_NO_HOIST") || !task || memset.height > 1 ||
+        !covers(tasks[*task].workspace, cleared) ||
+        !std::ranges::is_permutation(after, endsOf(tasks[*task].after, ends)))
+      return std::nullopt;
+
+    std::vector<uint32_t> users;
+    for (uint32_t earlier = *task; earlier-- > 0;) {
+      const Task &other = tasks[earlier];
+      if (overlap(other.workspace, cleared) ||
+          std::ranges::any_of(other.operands, [&](Bytes operand) {
+            return overlap(operand, cleared);
+          }))
+        users.push_back(earlier);
+      // It follows all the users before it.
+      if (covers(other.workspace, cleared))
+        break;
+    }
+    return endsOf(users, ends);
+  }
+
+  cudaGraph_t graph;
+  const std::vector<Task> &tasks;
+  std::vector<Nodes> ends;
+  Gpu &gpu;
+  std::map<cudaGraphNode_t, uint32_t> enders;
+};
+
+} // namespace
+
+void replaceBlockingNodes(cudaGraph_t graph, const std::vector<Task> &tasks,
+                          const std::vector<Nodes> &ends, Gpu &gpu) {
+  Replacer replacer(graph, tasks, ends, gpu);
+  for (cudaGraphNode_t node : listNodes(graph))
+    replacer.visit(node);
+}
+
+} // namespace quipc::runtime::cuda

@@ -1,0 +1,19 @@
+#ifndef QUIPC_RUNTIME_CUDA_REPLACENODES_H
+#define QUIPC_RUNTIME_CUDA_REPLACENODES_H
+
+#include "cuda/Gpu.h"
+#include "cuda/Graph.h"
+
+namespace quipc::runtime::cuda {
+
+/// Kernels follow each other by themselves, but a memset or an event node stops
+/// its hardware queue until its turn has come. That takes microseconds, and
+/// where stages share a GPU it may hold up the very stage that the node is
+/// waiting for. So the libraries' memsets become kernels, and there NCCL's
+/// events are dropped.
+void replaceBlockingNodes(cudaGraph_t graph, const std::vector<Task> &tasks,
+                          const std::vector<Nodes> &ends, Gpu &gpu);
+
+} // namespace quipc::runtime::cuda
+
+#endif // QUIPC_RUNTIME_CUDA_REPLACENODES_H
