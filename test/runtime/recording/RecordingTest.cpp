@@ -105,13 +105,13 @@ TEST_F(RecordingTest, AStepIsOneLaunchOfOneGraphOnEachDevice) {
   EXPECT_EQ(tally().peerReads - peerReads, 50 * 3 * 5);
 }
 
-TEST_F(RecordingTest, StagesThatShareAGpuHaveNoNodeThatBlocksItsQueues) {
+TEST_F(RecordingTest, LibraryCallsWorkOnAnyGpusAndLeaveNoMemsetNode) {
   std::ranges::copy(std::array{3, 1, 2, 3}, pipeline.devices.begin());
   for (uint32_t stage = 0; stage < 4; ++stage)
     addLibraryCalls(pipeline, stage);
   expectRightLoss(start());
-  EXPECT_EQ(tally().memsetNodes, 2);
-  EXPECT_EQ(tally().filledBytes, 2 * 4);
+  EXPECT_EQ(tally().memsetNodes, 0);
+  EXPECT_EQ(tally().filledBytes, 4 * 4);
 }
 
 TEST_F(RecordingTest, WithoutPeerAccessLinksAreStaged) {
