@@ -179,8 +179,7 @@ void Communicators::patrol(Supervisor &supervisor) {
   for (size_t stage = 0; stage < handles.size(); ++stage)
     closings.push_back(
         detach(options.ordinals[stage], [handle = handles[stage]] {
-          if (!std::getenv("QUIPC_X_NO_REVOKE"))
-            nccl().revoke(handle, NCCL_REVOKE_DEFAULT);
+          nccl().revoke(handle, NCCL_REVOKE_DEFAULT);
           nccl().abort(handle);
         }));
   handles.clear();

@@ -63,8 +63,7 @@ Enqueue Kernels::prepare(const Image &image, const fb::LaunchT &launch) const {
     cudaLaunchAttribute startEarly{};
     startEarly.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     startEarly.val.programmaticStreamSerializationAllowed = 1;
-    bool mayStartEarly =
-        usesCubins && kernel.awaits_producers && !std::getenv("QUIPC_X_NO_PDL");
+    bool mayStartEarly = usesCubins && kernel.awaits_producers;
     cudaLaunchConfig_t config{dim3(kernel.blocks), dim3(kernel.threads),
                               kernel.shared_bytes, stream,
                               &startEarly,         mayStartEarly ? 1U : 0U};

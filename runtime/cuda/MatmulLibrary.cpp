@@ -17,6 +17,8 @@ namespace {
 constexpr int mostCandidates = 8;
 /// Below this many multiply-adds, a launch's own cost hides any difference.
 constexpr double leastTunedWork = 1 << 22;
+/// A product is repeated until it has done about this many, within limits.
+constexpr double timedWork = 1L << 36, mostRepeats = 8;
 
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
@@ -70,6 +72,11 @@ struct Problem {
 
   auto operator<=>(const Problem &) const = default;
 };
+
+double workOf(const Problem &problem) {
+  return static_cast<double>(problem.a.rows * problem.a.columns) *
+         static_cast<double>(problem.d.columns * problem.batches);
+}
 
 std::string describe(const Problem &problem) {
   std::string text =
@@ -167,7 +174,9 @@ public:
   /// Overwrites the result.
   void tune(const std::string &key, const Addresses &addresses,
             cudaStream_t setupStream) {
-    chosen = chooseFastest(key, candidates.size(), setupStream,
+    auto repeats = static_cast<int>(
+        std::clamp(timedWork / workOf(problem), 1.0, mostRepeats));
+    chosen = chooseFastest(key, candidates.size(), repeats, setupStream,
                            [&](size_t candidate, cudaStream_t stream) {
                              chosen = candidate;
                              enqueue(addresses, stream);
@@ -259,12 +268,6 @@ std::byte *findScratchResult(const Image &image, size_t device,
   return start + result.bytes() <= arena.size() ? &arena[start] : nullptr;
 }
 
-bool isWorthTuning(const fb::MatmulT &matmul) {
-  return static_cast<double>(fb::elementCount(*matmul.result)) *
-             static_cast<double>(matmul.lhs->shape[2]) >=
-         leastTunedWork;
-}
-
 } // namespace
 
 struct MatmulLibrary::State {
@@ -306,7 +309,7 @@ Enqueue MatmulLibrary::prepare(const Image &image, size_t device,
   auto [entry, isNew] = state->plans.try_emplace(
       problem, state->handle.get(), problem, addresses.addend, state->sms);
   Plan &plan = entry->second;
-  if (isNew && !problem.deterministic && isWorthTuning(matmul)) {
+  if (isNew && !problem.deterministic && workOf(problem) >= leastTunedWork) {
     Addresses trial = addresses;
     trial.d = findScratchResult(image, device, matmul);
     // An update in place is timed as one.

@@ -54,7 +54,7 @@ public:
     check(cudaGraphNodeGetType(node, &type), action);
     bool isEvent = type == cudaGraphNodeTypeEventRecord ||
                    type == cudaGraphNodeTypeWaitEvent;
-    if (type == cudaGraphNodeTypeMemset && !std::getenv("QUIPC_X_NO_FILL"))
+    if (type == cudaGraphNodeTypeMemset)
       replaceMemset(node);
     else if (isEvent && gpu.stages > 1)
       replaceEvent(node);
@@ -125,7 +125,7 @@ private:
     Bytes cleared(static_cast<const std::byte *>(memset.dst),
                   memset.width * memset.elementSize);
     std::optional<uint32_t> task = findTask(node);
-    if (std::getenv("QUIPC_X_NO_HOIST") || !task || memset.height > 1 ||
+    if (!task || memset.height > 1 ||
         !covers(tasks[*task].workspace, cleared) ||
         !std::ranges::is_permutation(after, endsOf(tasks[*task].after, ends)))
       return std::nullopt;

@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int repeats = 4, rounds = 3;
+constexpr int rounds = 3;
 constexpr float clearGain = 0.98F;
 
 /// The folder that the compiler keeps its kernels in.
@@ -57,7 +57,7 @@ private:
 };
 
 /// A graph takes the host's launch costs out of a short kernel's time.
-GraphExec buildRepeats(size_t candidate, cudaStream_t stream,
+GraphExec buildRepeats(size_t candidate, int repeats, cudaStream_t stream,
                        const EnqueueCandidate &enqueue) {
   Enqueue repeated = [&](cudaStream_t captured) {
     for (int repeat = 0; repeat < repeats; ++repeat)
@@ -96,7 +96,7 @@ std::vector<float> timeGraphs(const std::vector<GraphExec> &graphs,
 
 } // namespace
 
-size_t chooseFastest(const std::string &key, size_t candidates,
+size_t chooseFastest(const std::string &key, size_t candidates, int repeats,
                      cudaStream_t stream, const EnqueueCandidate &enqueue) {
   if (candidates == 1)
     return 0;
@@ -107,7 +107,7 @@ size_t chooseFastest(const std::string &key, size_t candidates,
   std::vector<GraphExec> graphs;
   graphs.reserve(candidates);
   for (size_t candidate = 0; candidate < candidates; ++candidate)
-    graphs.push_back(buildRepeats(candidate, stream, enqueue));
+    graphs.push_back(buildRepeats(candidate, repeats, stream, enqueue));
   std::vector<float> times = timeGraphs(graphs, stream);
   times[0] *= clearGain;
   size_t fastest = std::ranges::min_element(times) - times.begin();

@@ -7,9 +7,10 @@ namespace quipc::runtime::cuda {
 
 using EnqueueCandidate = std::function<void(size_t candidate, cudaStream_t)>;
 
-/// Times the candidates on an idle stream, unless the cache on disk knows the
-/// fastest one for this key. The first candidate must be clearly beaten.
-size_t chooseFastest(const std::string &key, size_t candidates,
+/// Times `repeats` runs of each candidate on an idle stream, unless the cache
+/// on disk knows the fastest one for this key. The first must be clearly
+/// beaten.
+size_t chooseFastest(const std::string &key, size_t candidates, int repeats,
                      cudaStream_t stream, const EnqueueCandidate &enqueue);
 
 } // namespace quipc::runtime::cuda

@@ -1,9 +1,13 @@
 """The links between stages, on several GPUs where there are several, and else on one that they share."""
 
 import collections
+import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +20,29 @@ import tiny_models as tiny
 pytestmark = pytest.mark.cuda
 
 
+# Python's own check that all ranks make a call has passed, so only NCCL's all-reduce can find the rank missing.
+A_RANK_VANISHES = """
+import gc, os, time, pytest, torch, eager, quipc
+rank = int(os.environ["RANK"])
+if torch.cuda.device_count() == 1:
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+model, batch = torch.nn.Linear(4, 4), torch.ones(2, 4)
+device = f"cuda:{rank % torch.cuda.device_count()}"
+trainer = quipc.compile(model, lambda m, x: m(x).mean(), batch, eager.sgd(model), devices=[device])
+assert not trainer.step(batch).skipped
+if rank:
+    trainer._runtime.run = lambda *arguments: os._exit(0)
+before, start = eager.snapshot(model), time.monotonic()
+with pytest.raises(quipc.Error, match="another rank has stalled or died.*not applied"):
+    trainer.step(batch).loss
+eager.assert_identical(eager.snapshot(model), before)
+del trainer
+gc.collect()
+assert time.monotonic() - start < 1.5 * float(os.environ["QUIPC_TIMEOUT"])
+print("survived")
+"""
+
+
 def deep_mlp():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(24, 64), *(nn.Sequential(nn.Tanh(), nn.Linear(64, 64)) for _ in range(7)))
@@ -26,6 +53,7 @@ def on_stages(model, loss_fn, batch, stages, precision="fp32", **options):
     return quipc.compile(model, loss_fn, batch, eager.sgd(model, 0.01), devices=devices, precision=precision, **options)
 
 
+@pytest.mark.exclusive  # each wait would last for other processes' time slices
 def test_ten_thousand_steps_give_one_devices_values_through_both_kinds_of_link(monkeypatch):
     # Each has a scale of its own, so that a stale message shows in the gradient's norm.
     batches = [(inputs * scale, labels) for scale in range(1, 8) for inputs, labels in [tiny.samples(32)]]
@@ -52,7 +80,8 @@ def test_a_step_is_one_launch_on_each_device(link, monkeypatch):
     trainer.verify(batch)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         assert not any(result.skipped for result in [trainer.step(batch) for _ in range(3)])
-    calls = collections.Counter(event.name for event in profile.events())
+    # `profile.events()` merges calls of one name that overlap, as those of the launching threads do.
+    calls = collections.Counter(event.name() for event in profile.profiler.kineto_results.events())
     assert calls["cudaGraphLaunch"] == 3 * 8
     assert not [name for name in calls if name.startswith(("cudaGraphInstantiate", "cudaLaunch", "cudaMalloc"))]
 
@@ -74,13 +103,27 @@ def test_a_stage_that_takes_too_long_is_named_and_changes_nothing(monkeypatch):
     with torch.device("cuda"):
         model = nn.Sequential(nn.Linear(24, 8), nn.Linear(8, 8192), *[nn.Linear(8192, 8192), nn.Tanh()] * 8)
         batch = tiny.samples(8192)
-    trainer = on_stages(model, tiny.class_loss, batch, 2, placement={"1": 1})
+    trainer = on_stages(model, tiny.class_loss, batch, 2, placement={"1": 1}, deterministic=True)
     before = eager.snapshot(model)
     with pytest.raises(quipc.Error, match=r"stage 1 \(cuda:\d\) has stalled.*not applied"):
         trainer.step(batch).loss  # noqa: B018
     with pytest.raises(quipc.Error, match="has stalled"):
         trainer.step(batch)
     eager.assert_identical(eager.snapshot(model), before)
+
+
+def test_a_rank_that_dies_within_a_step_is_an_error_on_the_other():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    process = subprocess.run(
+        [*launcher, "--nproc-per-node=2", "--no-python", sys.executable, "-c", A_RANK_VANISHES],
+        cwd=Path(__file__).parent,
+        env={**os.environ, "QUIPC_TIMEOUT": "15", "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert "survived" in process.stdout
 
 
 @pytest.mark.parametrize("stages", [1, 4])
