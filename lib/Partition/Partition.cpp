@@ -174,7 +174,8 @@ private:
     for (auto [candidate, own] : llvm::enumerate(layout.devices)) {
       if (own != device)
         continue;
-      if ((found = static_cast<int64_t>(candidate)) >= stage)
+      found = static_cast<int64_t>(candidate);
+      if (found >= stage)
         break;
     }
     return found;
