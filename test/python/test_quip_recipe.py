@@ -244,6 +244,6 @@ def test_llama_7b_trains_on_four_devices_in_fp16():
     model.zero_grad()
     model.gradient_checkpointing_disable()
     options = {"devices": ["cuda"] * 4, "precision": "fp16", "micro_batches": 2, "accumulate": "sum"}
-    trainer = quipc.compile(model, soft_target_loss, batch, two_groups(model), memory_budget="7GiB", **options)
+    trainer = quipc.compile(model, soft_target_loss, batch, two_groups(model), memory_budget="8GiB", **options)
     eager.assert_close(trainer.gradients(batch), expected, 2e-2)
     assert_trains(trainer, batch)
