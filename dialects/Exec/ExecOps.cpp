@@ -68,8 +68,14 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
       symbols.lookupNearestSymbolFrom<KernelOp>(*this, getKernelAttr());
   if (!kernel)
     return emitOpError() << getKernelAttr() << " is not a kernel";
+  // A kernel does not know where in a buffer its operand starts.
+  auto matches = [](Type operand, Type argument) {
+    auto type = cast<MemRefType>(operand);
+    return type.areTrailingDimsContiguous(type.getRank()) &&
+           MemRefType::get(type.getShape(), type.getElementType()) == argument;
+  };
   if (!llvm::equal(getOperands().drop_back(getAfter().size()).getTypes(),
-                   ValueRange(kernel.getMemrefs()).getTypes()))
+                   ValueRange(kernel.getMemrefs()).getTypes(), matches))
     return emitOpError("operands do not match the kernel's");
   return success();
 }

@@ -295,6 +295,11 @@ LogicalResult FusionOp::verifyRegions() {
     Level level = getLevel(index);
     int64_t rows = level == Level::Column ? getRows() / getChunk() : getRows();
     int64_t expected = rows * (level == Level::Row ? 1 : getColumns());
+    // A kernel may walk over one piece of a concat, and compute them all.
+    auto concat = value.getDefiningOp<ConcatOp>();
+    if (concat && level == Level::Element &&
+        sizeOf(concat.getInputs()[0]) == expected)
+      continue;
     if (sizeOf(scatter ? Value(scatter.getUpdates()) : value) != expected)
       return emitOpError() << "result " << index << " must have " << expected
                            << " elements";

@@ -64,14 +64,14 @@ private:
            defineRowLoads();
            for (const Sweep &sweep : sweeps)
              printSweep(sweep);
-           printStores(rowStores, "row");
+           printStores(rowStores);
          });
     if (columnStores.empty())
       return;
     forEachColumn([&] {
       for (ReduceOp op : columnReductions)
         defineAs(op, getName(op) + "Totals[column - begin]");
-      printStores(columnStores, formatv("band * {0} + column", columns).str());
+      printStores(columnStores);
     });
   }
 
@@ -98,7 +98,7 @@ private:
       for (HadamardOp op : sweep.transforms)
         line("{0}Row[{1} + column] = {2};", getName(op), columns,
              getName(op.getInput()));
-      printStores(sweep.stores, formatv("row * {0} + column", columns).str());
+      printStores(sweep.stores);
       for (AccumulateOp op : sweep.accumulations)
         line("{0}[{1}] += {2};", getName(op.getMemref()),
              printPosition(getPosition(op)), getName(op.getValue()));

@@ -10,6 +10,9 @@ using namespace quipc;
 using namespace quipc::qexec;
 using llvm::formatv;
 
+/// Each border between the pieces of a concat copies a kernel's code.
+static constexpr size_t kMostBorders = 3;
+
 static int64_t getElementBytes(Value memref) {
   return (cast<MemRefType>(memref.getType()).getElementTypeBitWidth() + 7) / 8;
 }
@@ -35,12 +38,20 @@ public:
   }
 
 private:
+  /// Whether each row reads elements of its own.
+  bool isStreamed(LoadOp op) const {
+    return usesColumn.contains(op) &&
+           8 * op.getMemref().getType().getNumElements() > rows * columns;
+  }
+
   KernelShape getShape() {
-    int64_t elementBytes = sizeof(double);
+    int64_t elementBytes = sizeof(double), rowBytes = 0;
     for (Operation &op : *kernel.getBody()) {
       if (auto load = dyn_cast<LoadOp>(op); load && usesColumn.contains(load))
         elementBytes =
             std::min(elementBytes, getElementBytes(load.getMemref()));
+      if (auto load = dyn_cast<LoadOp>(op); load && isStreamed(load))
+        rowBytes += columns * getElementBytes(load.getMemref());
       if (auto store = dyn_cast<StoreOp>(op);
           store && store.getLevel() != Level::Row)
         elementBytes =
@@ -50,13 +61,17 @@ private:
             columns,
             chunk,
             elementBytes,
+            rowBytes,
             !rowReductions.empty(),
             !columnReductions.empty(),
             !accumulations.empty(),
             llvm::any_of(accumulations,
                          [](AccumulateOp op) { return op.getOrdered(); }),
             !transforms.empty(),
-            llvm::any_of(transforms, HadamardPlan::usesTensorCores)};
+            llvm::any_of(transforms, HadamardPlan::usesTensorCores),
+            llvm::any_of(transforms, [](HadamardOp op) {
+              return op.getType().getWidth() > 16;
+            })};
   }
 
   //===--------------------------------------------------------------------===//
@@ -67,19 +82,18 @@ private:
 
   /// How a position moves from lane to lane. Adjacent ones are aligned too.
   template <typename OpT>
-  Stride getStride(OpT op) {
+  Stride getStride(OpT op, int64_t lanes) {
     if (llvm::any_of(op.getIndices(), [&](Value index) {
           return index != kernel.getColumn() && variesByLane.contains(index);
         }))
       return Stride::Other;
     unsigned laneNumber = variables.size();
-    IndexExpr lane = IndexExpr::variable(laneNumber, tiling.lanes);
-    IndexExpr position = getPosition(
-        op,
-        IndexExpr::variable(1, columns / tiling.lanes) * tiling.lanes + lane);
+    IndexExpr lane = IndexExpr::variable(laneNumber, lanes);
+    IndexExpr position =
+        getPosition(op, IndexExpr::variable(1, columns / lanes) * lanes + lane);
     if (!position.uses(laneNumber))
       return Stride::None;
-    return (position - lane).isMultipleOf(tiling.lanes) &&
+    return (position - lane).isMultipleOf(lanes) &&
                    !(position - lane).uses(laneNumber)
                ? Stride::Adjacent
                : Stride::Other;
@@ -94,13 +108,13 @@ private:
     } else if (isa<HadamardOp>(op)) {
       varies = true;
     } else if (auto below = dyn_cast<BelowOp>(op)) {
-      Stride stride = getStride(below);
+      Stride stride = getStride(below, tiling.lanes);
       varies =
           stride == Stride::Other ||
           (stride == Stride::Adjacent && below.getBound() % tiling.lanes != 0);
     } else if (auto load = dyn_cast<LoadOp>(op);
                load && !variesByLane.contains(load.getGuard())) {
-      Stride stride = getStride(load);
+      Stride stride = getStride(load, tiling.lanes);
       varies = stride != Stride::None;
       // A micro-batch's input starts at a multiple of its own size, and no
       // better.
@@ -138,6 +152,10 @@ private:
       });
     }
 
+    // Without stores or barriers, several rows' loads can be under way.
+    if (sweeps.size() == 1 && sweeps[0].stores.empty() &&
+        rowReductions.empty() && !columnReductions.empty())
+      line("#pragma unroll 4");
     // Threads without a row still meet the others at barriers.
     nest(formatv("for (Index pass = 0; pass < {0}; pass += {1})",
                  tiling.blockRows, tiling.height),
@@ -158,27 +176,54 @@ private:
       printColumnResults();
   }
 
+  void prefetchNextRow() {
+    SmallVector<Value> loads;
+    for (LoadOp op : kernel.getOps<LoadOp>())
+      if (vectorLoads.contains(op) && isStreamed(op) &&
+          llvm::all_of(op.getIndices(), llvm::IsaPred<BlockArgument>))
+        loads.push_back(op);
+    nest(formatv("if (pass + 1 < {0})", tiling.blockRows), [&] {
+      line("const Index row = ownRow + 1;");
+      forEachVector("true", [&] {
+        define(loads,
+               [&](Value value) { return !variesByLane.contains(value); });
+        for (Value load : loads) {
+          auto op = load.getDefiningOp<LoadOp>();
+          line("if ({0}) prefetch({1} + ({2}));",
+               op.getGuard() ? getName(op.getGuard()) : "true",
+               getName(op.getMemref()), printPosition(getPosition(op)));
+        }
+      });
+    });
+  }
+
   void unroll(StringRef variable, int64_t count, function_ref<void()> body) {
     line("#pragma unroll");
     nest(formatv("for (int {0} = 0; {0} < {1}; ++{0})", variable, count), body);
   }
 
   /// Runs `body` for each of this thread's vectors, with `column` at its start.
-  void forEachVector(StringRef condition, function_ref<void()> body) {
-    line("#pragma unroll{0}",
-         tiling.keepsRow || !columnReductions.empty() ||
-                 (!transforms.empty() && tiling.steps <= 16)
-             ? ""
-             : " 4");
-    nest(formatv("for (int step = 0; step < {0}; ++step)", tiling.steps), [&] {
-      line("const Index first = tile * {0} + (step * {1} + x) * {2}, column = "
-           "first;",
-           tiling.getTileColumns(), tiling.width, tiling.lanes);
-      bool isRagged = columns % tiling.getTileColumns() != 0;
-      nest(formatv("if ({0}{1})", condition,
-                   isRagged ? formatv(" && first < {0}", columns).str() : ""),
-           body);
-    });
+  void forEachVector(StringRef condition, function_ref<void()> body,
+                     bool backwards = false) {
+    line("#pragma unroll{0}", tiling.unrolledSteps
+                                  ? formatv(" {0}", tiling.unrolledSteps).str()
+                                  : "");
+    nest(backwards
+             ? formatv("for (int step = {0}; step >= 0; --step)",
+                       tiling.steps - 1)
+                   .str()
+             : formatv("for (int step = 0; step < {0}; ++step)", tiling.steps)
+                   .str(),
+         [&] {
+           line("const Index first = tile * {0} + (step * {1} + x) * {2}, "
+                "column = first;",
+                tiling.getTileColumns(), tiling.width, tiling.lanes);
+           bool isRagged = columns % tiling.getTileColumns() != 0;
+           nest(formatv("if ({0}{1})", condition,
+                        isRagged ? formatv(" && first < {0}", columns).str()
+                                 : ""),
+                body);
+         });
   }
 
   void forEachLane(function_ref<void()> body) {
@@ -191,13 +236,18 @@ private:
   void printRow() {
     defineRowLoads();
     keepRow();
-    for (const Sweep &sweep : sweeps) {
+    for (auto [number, sweep] : llvm::enumerate(sweeps)) {
       defineRowValues(sweep.needs);
       auto isOverRow = [](ReduceOp op) { return op.getLevel() == Level::Row; };
       for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
         line("{0} {1}Total = {2};", getRegisterType(op.getType()), getName(op),
              getIdentity(op));
-      forEachVector("hasRow", [&] { printSweep(sweep); });
+      // Turning round at the row's end finds more of it still in the cache.
+      forEachVector(
+          "hasRow", [&] { printEachPiece(sweep); },
+          /*backwards=*/tiling.unrolledSteps != 0 && number % 2 != 0);
+      if (tiling.prefetches && number + 2 == sweeps.size())
+        prefetchNextRow();
       for (HadamardOp op : sweep.transforms)
         line("{0}Row.run({0}Signs, {1:e17});", getName(op),
              1 / std::sqrt(columns));
@@ -216,7 +266,7 @@ private:
                  !llvm::is_contained(op.getIndices(), kernel.getColumn());
         }))
       line("__syncthreads();");
-    nest("if (hasRow && x == 0)", [&] { printStores(rowStores, "row"); });
+    nest("if (hasRow && x == 0)", [&] { printStores(rowStores); });
   }
 
   /// Starts all of a row's loads at once, and keeps them for every sweep.
@@ -227,10 +277,10 @@ private:
     for (const Sweep &sweep : sweeps)
       needs.append(sweep.needs);
     for (Value load : findVectorLoads(needs)) {
-      // What all rows share is in the cache, and a transform needs the
+      // What all rows share is in the cache, and a long row needs the
       // registers.
       if (sweepsNeeded.lookup(load) != 0 ||
-          (!transforms.empty() &&
+          (tiling.blocksAtOnce != 0 &&
            !llvm::is_contained(load.getDefiningOp<LoadOp>().getIndices(),
                                kernel.getRow())))
         continue;
@@ -246,8 +296,31 @@ private:
     keptLoads.insert_range(kept);
   }
 
+  /// A concat's pieces are all computed, and one is selected. Where whole warps
+  /// agree on which, each piece gets a copy of the sweep, and that only its own
+  /// work.
+  void printEachPiece(const Sweep &sweep) {
+    SmallVector<Value> borders;
+    int64_t warpColumns = 32 * tiling.lanes;
+    for (Operation *op : findNeeded(sweep.needs))
+      if (auto below = dyn_cast<BelowOp>(op);
+          below && columns % warpColumns == 0 &&
+          below.getBound() % warpColumns == 0 &&
+          !variesByLane.contains(below) &&
+          getStride(below, warpColumns) == Stride::Adjacent)
+        borders.push_back(below);
+    if (borders.empty() || borders.size() > kMostBorders)
+      return printSweep(sweep);
+    defineAll(borders);
+    for (Value border : borders)
+      nest(formatv("{0}if ({1})", border == borders.front() ? "" : "else ",
+                   getName(border)),
+           [&] { printSweep(sweep); });
+    nest("else", [&] { printSweep(sweep); });
+  }
+
   void printSweep(const Sweep &sweep) {
-    SmallVector<Output> outputs = getOutputs(sweep.stores, "row");
+    SmallVector<Output> outputs = getOutputs(sweep.stores);
     for (HadamardOp op : sweep.transforms)
       outputs.push_back({op.getInput(), getPlan(op).element,
                          getName(op) + "Row.input(first)"});
@@ -281,12 +354,11 @@ private:
              getCombiner(op), tiling.width, tiling.height, getName(op));
     });
     forEachVector("y == 0", [&] {
-      printVectorOps(getValues(columnStores), getOutputs(columnStores, "band"),
-                     [&] {
-                       for (ReduceOp op : columnReductions)
-                         defineAs(op, getName(op) + "Totals[step][lane]");
-                       defineAll(getValues(columnStores));
-                     });
+      printVectorOps(getValues(columnStores), getOutputs(columnStores), [&] {
+        for (ReduceOp op : columnReductions)
+          defineAs(op, getName(op) + "Totals[step][lane]");
+        defineAll(getValues(columnStores));
+      });
     });
   }
 
@@ -326,12 +398,11 @@ private:
     std::string address;
   };
 
-  SmallVector<Output> getOutputs(ArrayRef<StoreOp> stores,
-                                 StringRef major) const {
+  SmallVector<Output> getOutputs(ArrayRef<StoreOp> stores) const {
     return llvm::map_to_vector(stores, [&](StoreOp op) {
-      return Output{op.getValue(), op.getValue().getType(),
-                    formatv("{0} + ({1} * {2} + first)",
-                            getName(op.getMemref()), major, columns)};
+      return Output{
+          op.getValue(), op.getValue().getType(),
+          formatv("{0} + ({1})", getName(op.getMemref()), printTarget(op))};
     });
   }
 
@@ -382,7 +453,7 @@ private:
   //===--------------------------------------------------------------------===//
 
   HadamardPlan getPlan(HadamardOp op) const {
-    return {op, tiling.width, columnReductions.empty() ? 48 : 24};
+    return {op, tiling.width, tiling.spareRegisters};
   }
 
   void declareTransforms() {

@@ -69,6 +69,12 @@ template <typename T, int Lanes> QUIP_FUNCTION void load(Vector<T, Lanes> &vecto
   vector = *reinterpret_cast<const Vector<T, Lanes> *>(address);
 }
 
+QUIP_FUNCTION void prefetch(const void *address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+}
+
 template <typename T, int Lanes> QUIP_FUNCTION void store(T *address, const Vector<T, Lanes> &vector) {
   *reinterpret_cast<Vector<T, Lanes> *>(address) = vector;
 }

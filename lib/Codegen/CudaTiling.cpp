@@ -7,7 +7,8 @@ using namespace quipc;
 using llvm::divideCeilSigned;
 
 static constexpr int64_t kWarp = 32, kThreads = 256, kVectorBytes = 16,
-                         kMostLanes = 8;
+                         kMostLanes = 8, kRegisters = 1 << 16,
+                         kCacheBytes = 224 << 10;
 /// About as many blocks as a large card runs at once.
 static constexpr int64_t kBlocksToFill = 264;
 /// A thread keeps this many elements of each input at the most.
@@ -15,6 +16,75 @@ static constexpr int64_t kMostKept = 32;
 
 static int64_t roundUpToPowerOfTwo(int64_t number) {
   return static_cast<int64_t>(llvm::PowerOf2Ceil(number));
+}
+
+static int64_t roundUpToWarps(int64_t threads) {
+  return static_cast<int64_t>(llvm::alignTo(threads, kWarp));
+}
+
+/// A block takes one row at a time, through several barriers. So memory is kept
+/// busy by other blocks beside it, or else by prefetching.
+void CudaTiling::tileHeldRows(const KernelShape &shape) {
+  int64_t vectors = shape.columns / lanes;
+  // A short row is spread over many threads with few registers. A long one
+  // goes to few, as large tiles of a transform cost fewer instructions.
+  bool isShort = vectors <= 4 * kThreads;
+  if (shape.reducesColumns)
+    steps = divideCeilSigned(vectors, 2 * kThreads);
+  else if (isShort)
+    steps = vectors > kThreads ? 2 : 1;
+  else
+    steps = divideCeilSigned(
+        vectors, roundUpToPowerOfTwo(divideCeilSigned(vectors, 12)));
+  width = roundUpToWarps(divideCeilSigned(vectors, steps));
+  keepsRow = steps <= 2;
+  prefetches = shape.reducesColumns;
+
+  bool needsFew = isShort && !shape.reducesColumns && !shape.transformsWideRows;
+  blocksAtOnce =
+      std::max<int64_t>(kRegisters / (needsFew ? 64 : 128) / width, 1);
+  spareRegisters = isShort || shape.reducesColumns ? 24
+                   : shape.transformsWideRows      ? 48
+                                                   : 96;
+}
+
+void CudaTiling::tileRows(const KernelShape &shape) {
+  int64_t vectors = shape.columns / lanes;
+  steps = std::min(divideCeilSigned(vectors, kThreads), kMostKept / lanes);
+  width = divideCeilSigned(vectors, steps);
+  width = width <= kWarp ? roundUpToPowerOfTwo(width) : roundUpToWarps(width);
+  if (width > 2 * kThreads) {
+    keepsRow = false;
+    width = 4 * kThreads;
+    steps = divideCeilSigned(vectors, width);
+    // Later sweeps find the row in the first-level cache, if two blocks do not
+    // have to share that.
+    bool fillsCache = 2 * shape.rowBytes > kCacheBytes;
+    blocksAtOnce = fillsCache ? 1 : 0;
+    unrolledSteps = fillsCache ? 8 : 4;
+  }
+  // Shuffles need whole warps.
+  int64_t useful =
+      roundUpToPowerOfTwo(shape.reducesColumns ? shape.chunk : shape.rows);
+  height = std::max(
+      {std::min<int64_t>(llvm::bit_floor<uint64_t>(kThreads / width), useful),
+       kWarp / width, int64_t(1)});
+}
+
+void CudaTiling::tileColumns(const KernelShape &shape) {
+  // Narrow blocks make more of them, and shorten each thread's chain of rows.
+  int64_t vectors = shape.columns / lanes, bands = shape.rows / shape.chunk;
+  bool isScarce = bands * divideCeilSigned(vectors, kWarp) < kBlocksToFill;
+  int64_t filling = std::clamp(kThreads / roundUpToPowerOfTwo(vectors),
+                               kThreads / kWarp, kWarp);
+  height =
+      std::min(roundUpToPowerOfTwo(shape.chunk), isScarce ? kWarp : filling);
+  // But a block's rows have to be added up, so it takes no more than fill the
+  // card.
+  while (height > 1 && vectors * height > kThreads &&
+         bands * vectors * height / 2 >= 4 * kBlocksToFill * kThreads)
+    height /= 2;
+  width = std::min(roundUpToPowerOfTwo(vectors), kThreads / height);
 }
 
 CudaTiling::CudaTiling(const KernelShape &shape) {
@@ -26,39 +96,13 @@ CudaTiling::CudaTiling(const KernelShape &shape) {
     lanes /= 2;
   int64_t vectors = shape.columns / lanes;
 
-  if (shape.transformsRows) {
-    bool isLong = vectors > (shape.reducesColumns ? 2 : 12) * kThreads;
-    steps = divideCeilSigned(vectors, (isLong ? 2 : 1) * kThreads);
-    width = static_cast<int64_t>(
-        llvm::alignTo(divideCeilSigned(vectors, steps), kWarp));
-    keepsRow = steps * lanes <= kMostKept / 2;
-    // One block loads while another transforms.
-    blocksAtOnce = isLong && !shape.reducesColumns ? 1 : 2;
+  if (shape.transformsRows ||
+      (shape.reducesRows && shape.reducesColumns && vectors > kThreads)) {
+    tileHeldRows(shape);
   } else if (shape.reducesRows) {
-    int64_t mostSteps =
-        (shape.reducesColumns ? kMostKept / 2 : kMostKept) / lanes;
-    steps = std::min(divideCeilSigned(vectors, kThreads), mostSteps);
-    width = divideCeilSigned(vectors, steps);
-    width = width <= kWarp ? roundUpToPowerOfTwo(width)
-                           : static_cast<int64_t>(llvm::alignTo(width, kWarp));
-    if (width > 2 * kThreads) {
-      keepsRow = false;
-      width = 4 * kThreads;
-      steps = divideCeilSigned(vectors, width);
-    }
-    // Shuffles need whole warps.
-    int64_t useful =
-        roundUpToPowerOfTwo(shape.reducesColumns ? shape.chunk : shape.rows);
-    height = std::max(
-        {std::min<int64_t>(llvm::bit_floor<uint64_t>(kThreads / width), useful),
-         kWarp / width, int64_t(1)});
+    tileRows(shape);
   } else if (shape.reducesColumns) {
-    // Narrow blocks make more of them, and shorten each thread's chain of rows.
-    int64_t bands = shape.rows / shape.chunk,
-            tallest = roundUpToPowerOfTwo(shape.chunk);
-    bool isScarce = bands * divideCeilSigned(vectors, kWarp) < kBlocksToFill;
-    height = std::min(tallest, isScarce ? kWarp : kThreads / kWarp);
-    width = std::min(roundUpToPowerOfTwo(vectors), kThreads / height);
+    tileColumns(shape);
   } else {
     width = std::min(roundUpToPowerOfTwo(vectors), kThreads);
     height = shape.accumulatesInOrder

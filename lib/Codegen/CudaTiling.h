@@ -13,9 +13,12 @@ struct KernelShape {
   /// The size of the narrowest element that is read or written along the
   /// columns.
   int64_t elementBytes;
+  /// What each row reads for itself.
+  int64_t rowBytes;
   bool reducesRows, reducesColumns, accumulates, accumulatesInOrder;
-  /// Whether it has Hadamard transforms, and whether some use tensor cores.
-  bool transformsRows, usesTensorCores;
+  /// Whether it has Hadamard transforms, some on tensor cores, some of 32 bits
+  /// or more.
+  bool transformsRows, usesTensorCores, transformsWideRows;
 };
 
 /// A block has `height` x `width` threads, and covers `blockRows` rows of one
@@ -30,10 +33,22 @@ struct CudaTiling {
   /// Ordered accumulation gives each target to one of this many blocks.
   int64_t owners = 1;
   int64_t blocks = 1;
-  /// Registers must be left for this many blocks on a multiprocessor.
-  int64_t blocksAtOnce = 1;
+  /// Registers must be left for this many blocks on a multiprocessor; 0 leaves
+  /// that to the compiler.
+  int64_t blocksAtOnce = 0;
+  /// The registers that a transform may take for its sums.
+  int64_t spareRegisters = 0;
   /// Whether a row is short enough to stay in registers between sweeps.
   bool keepsRow = true;
+  /// Whether a block has the cache fetch its next row while it finishes one.
+  bool prefetches = false;
+  /// How many steps are unrolled; 0 for all.
+  int64_t unrolledSteps = 0;
+
+private:
+  void tileHeldRows(const KernelShape &shape);
+  void tileRows(const KernelShape &shape);
+  void tileColumns(const KernelShape &shape);
 };
 
 } // namespace quipc

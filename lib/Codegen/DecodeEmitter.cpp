@@ -24,7 +24,7 @@ public:
         blocks(llvm::divideCeilSigned(groups, kGroupsPerBlock)) {}
 
   FailureOr<KernelSource> emitForCuda() {
-    return printCudaKernel({"", blocks, kThreads}, 1, [&] {
+    return printCudaKernel({"", blocks, kThreads}, 0, [&] {
       line("#pragma unroll");
       nest(formatv("for (int step = 0; step < {0}; ++step)", kGroupsPerThread),
            [&] {

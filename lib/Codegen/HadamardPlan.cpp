@@ -34,6 +34,9 @@ HadamardPlan::HadamardPlan(qexec::HadamardOp op, int64_t width,
   pieces *= divideCeilSigned(piece, kLongestPiece);
   piece = std::min(piece, kLongestPiece);
 
+  // A product with few terms gains nothing from larger tiles.
+  if (pieces <= 4 * kTile)
+    registers = std::min<int64_t>(registers, 48);
   // Counts a warp's issue slots: making its left tiles, loading its right ones,
   // and multiplying.
   bool isWide = element.isF32();

@@ -26,6 +26,16 @@ QUIP_FUNCTION void loadTransposed(u32 (&pairs)[4], const void *row) {
 }
 #endif
 
+// 2 or -2 in each half, as bf16 and as f16, with the signs that `bits` has.
+QUIP_FUNCTION u32 makeTwos(u32 bits) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, 0x80008000, 0x40004000, 0xea;" : "+r"(bits));
+  return bits;
+#else
+  return bits & 0x80008000 | 0x40004000;
+#endif
+}
+
 // Two numbers for the tensor cores. An f32 is the exact sum of three bf16 terms.
 template <typename T> struct Operand {
   static constexpr int kTerms = sizeof(T) / 2 * 2 - 1;
@@ -79,27 +89,25 @@ template <typename T, int Size, int Piece, int Width, int Tall, int Wide> struct
     __syncthreads();
   }
 
-  // A quarter of Sylvester's 16 x 16 matrix, but the identity for the index bits outside `mixed`.
+  // Sylvester's 16 x 16 matrix over 4, but the identity for those of three index bits outside `mixed`.
   static QUIP_FUNCTION void getSylvester(u32 (&a)[4], u32 mixed) {
+    u32 pair = 0;
 #pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      a[part] = 0;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u32 i = threadIdx.x % 32 / 4 + part % 2 * 8, j = threadIdx.x % 4 * 2 + half + part / 2 * 8;
-        const u32 sign = 0x6996 >> (i & j & mixed) & 1;
-        if (((i ^ j) & ~mixed) == 0)
-          a[part] |= (sign << 15 | (kIsF16<T> ? 0x3400 : 0x3e80)) << 16 * half;
-      }
+    for (int half = 0; half < 2; ++half) {
+      const u32 i = threadIdx.x % 32 / 4, j = threadIdx.x % 4 * 2 + half, sign = 0x96 >> (i & j & mixed) & 1;
+      if (((i ^ j) & ~mixed) == 0)
+        pair |= (sign << 15 | (kIsF16<T> ? 0x3400 : 0x3e80)) << 16 * half;
     }
+    a[0] = a[1] = a[2] = pair;
+    a[3] = pair ^ 0x80008000;
   }
 
   // A warp's 256 elements are two right operands as they lie. Their product mixes the position's
   // bits 0, 3, 4 and 1, and comes out transposed: a second mixes bits 5, 6, 7 and 2, and turns it back.
   QUIP_FUNCTION void mixWithinPieces() const {
     u32 first[4], second[4];
-    getSylvester(first, Piece > 16 ? 15 : 11);
-    getSylvester(second, 8 | (Piece - 1) / 32);
+    getSylvester(first, Piece > 16 ? 7 : 3);
+    getSylvester(second, (Piece - 1) / 32);
 #pragma unroll 4
     for (u32 start = 0; start < Size; start += Width * 8) {
       const u32 column = start + threadIdx.x * 8;
@@ -161,7 +169,7 @@ template <typename T, int Size, int Piece, int Width, int Tall, int Wide> struct
         u32 a[4];
 #pragma unroll
         for (int part = 0; part < 4; ++part)
-          a[part] = bits << (4 * m + part) & 0x80008000 | 0x40004000;
+          a[part] = makeTwos(bits << (4 * m + part));
 #pragma unroll
         for (int n = 0; n < Wide; ++n)
           multiply(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);

@@ -20,61 +20,68 @@ KernelPrinter::KernelPrinter(KernelOp kernel)
   for (auto [number, memref] : llvm::enumerate(kernel.getMemrefs()))
     names[memref] = formatv("p{0}", number);
 
-  Sweep last;
-  size_t lastNumber = 0;
   for (auto [number, op] : llvm::enumerate(*kernel.getBody())) {
+    auto reduce = dyn_cast<ReduceOp>(op);
+    bool reducesRow = reduce && reduce.getLevel() == Level::Row;
     size_t needed = 0;
-    bool varies = false;
+    bool varies = isa<HadamardOp, ReduceOp>(op);
     for (Value operand : op.getOperands()) {
       needed = std::max(needed, sweepsNeeded.lookup(operand));
       varies |= usesColumn.contains(operand);
     }
-    auto store = dyn_cast<StoreOp>(op);
-    auto reduce = dyn_cast<ReduceOp>(op);
-    if (store && store.getLevel() != Level::Element) {
-      (store.getLevel() == Level::Row ? rowStores : columnStores)
-          .push_back(store);
-    } else if (reduce && reduce.getLevel() == Level::Row) {
-      sweeps.resize(std::max(sweeps.size(), needed + 1));
-      sweeps[needed].reductions.push_back(reduce);
-      sweeps[needed++].needs.push_back(reduce.getInput());
-      rowReductions.push_back(reduce);
-      varies = false;
-    } else if (auto transform = dyn_cast<HadamardOp>(op)) {
-      sweeps.resize(std::max(sweeps.size(), needed + 1));
-      sweeps[needed].transforms.push_back(transform);
-      sweeps[needed++].needs.push_back(transform.getInput());
-      transforms.push_back(transform);
-      varies = true;
-    } else if (store || reduce || isa<AccumulateOp>(op)) {
-      lastNumber = std::max(lastNumber, needed);
-      llvm::append_range(last.needs, op.getOperands());
-      if (store)
-        last.stores.push_back(store);
-      else if (reduce)
-        columnReductions.push_back(reduce);
-      else
-        accumulations.push_back(cast<AccumulateOp>(op));
-      varies = true;
-    }
-
     for (Value result : op.getResults()) {
       names[result] = formatv("v{0}", number);
-      sweepsNeeded[result] = needed;
-      if (varies)
+      sweepsNeeded[result] = needed + (reducesRow || isa<HadamardOp>(op));
+      if (varies && !reducesRow)
         usesColumn.insert(result);
       if (isa<ClampOp>(op))
         variables.push_back(result);
     }
   }
+  planSweeps();
+}
 
-  if (last.needs.empty())
-    return;
-  sweeps.resize(std::max(sweeps.size(), lastNumber + 1));
-  sweeps.back().reductions.append(columnReductions);
-  sweeps.back().stores = last.stores;
-  sweeps.back().accumulations = accumulations;
-  sweeps.back().needs.append(last.needs);
+KernelPrinter::Sweep &KernelPrinter::addToSweep(ValueRange needs,
+                                                size_t earliest) {
+  for (Value value : needs)
+    earliest = std::max(earliest, sweepsNeeded.lookup(value));
+  sweeps.resize(std::max(sweeps.size(), earliest + 1));
+  llvm::append_range(sweeps[earliest].needs, needs);
+  return sweeps[earliest];
+}
+
+void KernelPrinter::planSweeps() {
+  for (ReduceOp op : kernel.getOps<ReduceOp>()) {
+    addToSweep(op.getInput()).reductions.push_back(op);
+    (op.getLevel() == Level::Row ? rowReductions : columnReductions)
+        .push_back(op);
+  }
+  for (HadamardOp op : kernel.getOps<HadamardOp>()) {
+    addToSweep(op.getInput()).transforms.push_back(op);
+    transforms.push_back(op);
+  }
+  for (AccumulateOp op : kernel.getOps<AccumulateOp>()) {
+    addToSweep(op->getOperands()).accumulations.push_back(op);
+    accumulations.push_back(op);
+  }
+
+  // A store may overwrite an input, so it waits for the last sweep that loads.
+  auto loads = [&](ArrayRef<Value> values) {
+    return llvm::any_of(findNeeded(values), llvm::IsaPred<LoadOp>);
+  };
+  size_t lastToLoad = 0;
+  for (auto [number, sweep] : llvm::enumerate(sweeps))
+    if (loads(sweep.needs))
+      lastToLoad = number;
+  for (StoreOp op : kernel.getOps<StoreOp>())
+    if (op.getLevel() == Level::Element && loads({op.getValue()}))
+      lastToLoad = std::max(lastToLoad, sweepsNeeded.lookup(op.getValue()));
+  for (StoreOp op : kernel.getOps<StoreOp>()) {
+    if (op.getLevel() == Level::Element)
+      addToSweep(op.getValue(), lastToLoad).stores.push_back(op);
+    else
+      (op.getLevel() == Level::Row ? rowStores : columnStores).push_back(op);
+  }
 }
 
 FailureOr<KernelSource>
@@ -106,7 +113,7 @@ KernelPrinter::printCudaKernel(KernelSource launch, int64_t blocksAtOnce,
   for (Value memref : kernel.getMemrefs())
     parameters.push_back(getDeclaration(memref));
   std::string bounds = std::to_string(launch.threads);
-  if (blocksAtOnce > 1)
+  if (blocksAtOnce > 0)
     bounds += formatv(", {0}", blocksAtOnce);
   return printFunction(
       formatv("__global__ void __launch_bounds__({0}) {1}({2})", bounds,
@@ -185,10 +192,20 @@ SmallVector<Value> KernelPrinter::getValues(ArrayRef<StoreOp> stores) {
       stores, [](StoreOp store) -> Value { return store.getValue(); });
 }
 
-void KernelPrinter::printStores(ArrayRef<StoreOp> stores, StringRef position) {
+std::string KernelPrinter::printTarget(StoreOp op) const {
+  if (auto map = op->getAttrOfType<AffineMapAttr>(kPositionAttr))
+    return printPosition(
+        getPosition(map.getValue(), ArrayRef(variables).take_front(2), {}));
+  if (op.getLevel() == Level::Row)
+    return "row";
+  return formatv("{0} * {1} + column",
+                 op.getLevel() == Level::Column ? "band" : "row", columns);
+}
+
+void KernelPrinter::printStores(ArrayRef<StoreOp> stores) {
   defineAll(getValues(stores));
   for (StoreOp store : stores)
-    line("pack({0}[{1}], {2});", getName(store.getMemref()), position,
+    line("pack({0}[{1}], {2});", getName(store.getMemref()), printTarget(store),
          getName(store.getValue()));
 }
 

@@ -20,8 +20,7 @@ protected:
   virtual ~KernelPrinter() = default;
 
   /// One walk along a row. What needs the result of a reduction or a transform
-  /// waits for the next sweep. Stores are all in the last, after every load of
-  /// their position.
+  /// waits for the next sweep. Stores come after every load of their position.
   struct Sweep {
     llvm::SmallVector<qexec::ReduceOp> reductions;
     llvm::SmallVector<qexec::HadamardOp> transforms;
@@ -65,8 +64,8 @@ protected:
   /// Loads what a row's own results may overwrite, before any thread can store
   /// them.
   void defineRowLoads();
-  void printStores(llvm::ArrayRef<qexec::StoreOp> stores,
-                   llvm::StringRef position);
+  void printStores(llvm::ArrayRef<qexec::StoreOp> stores);
+  std::string printTarget(qexec::StoreOp op) const;
   static llvm::SmallVector<Value>
   getValues(llvm::ArrayRef<qexec::StoreOp> stores);
 
@@ -106,6 +105,9 @@ protected:
   bool hasFailed = false;
 
 private:
+  void planSweeps();
+  /// Has the first sweep that can, from `earliest` on, compute `needs`.
+  Sweep &addToSweep(mlir::ValueRange needs, size_t earliest = 0);
   IndexExpr getPosition(mlir::AffineMap map, mlir::ValueRange indices,
                         std::optional<IndexExpr> column) const;
   std::string printExpression(mlir::Operation *op);

@@ -58,9 +58,16 @@ template <typename T, typename U> QUIP_FUNCTION void pack(T &place, U x) { place
 namespace math {
 #ifdef __CUDA_ARCH__
 #define QUIP_LIBM(name) ::name
-QUIP_FUNCTION float exp(float x) { return __expf(x); }
+// Squaring reaches the subnormal numbers, which the instruction alone flushes to zero.
+QUIP_FUNCTION float exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 0.72134752f));
+  return x * x;
+}
 QUIP_FUNCTION float rsqrt(float x) { return rsqrtf(x); }
-QUIP_FUNCTION float roughDivide(float x, float y) { return __fdividef(x, y); }
+QUIP_FUNCTION float roughDivide(float x, float y) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return x * y;
+}
 #else
 #define QUIP_LIBM(name) __builtin_##name
 QUIP_FUNCTION float exp(float x) { return __builtin_expf(x); }

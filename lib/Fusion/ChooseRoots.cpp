@@ -5,6 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Pieces.h"
 #include "Roots.h"
 #include "dialects/Quip/QuantOps.h"
 #include "quipc/Analysis/Indexing.h"
@@ -23,6 +24,8 @@ using namespace quipc::quip;
 static constexpr int64_t kCostOfFunction = 8, kMostRepeatedCost = 48,
                          kMostCost = 128;
 static constexpr size_t kMostReads = 12;
+/// A kernel over this many elements takes far longer than a launch.
+static constexpr int64_t kManyElements = 1 << 22;
 
 static int64_t getCost(Operation *op) {
   if (isView(op) || isa<ConstantOp>(op))
@@ -90,7 +93,8 @@ public:
 
 private:
   void addRequiredRoots(Operation *op) {
-    if (isAlwaysRoot(op) || isa<DecodeOp, HadamardOp>(op))
+    if (isAlwaysRoot(op) || isa<DecodeOp, HadamardOp>(op) ||
+        op->hasAttr(kByPieceAttr))
       roots.insert_range(op->getResults());
     if (isLibraryCall(op)) {
       for (OpOperand &operand : op->getOpOperands())
@@ -211,6 +215,13 @@ private:
   void addProfitableRoots(Operation *op) {
     if (isa<BroadcastOp, RandomBitsOp>(op))
       cutIfCostly(op->getOperand(0));
+    // Many rows are better off with one vector than with its ingredients.
+    if (auto broadcast = dyn_cast<BroadcastOp>(op);
+        broadcast && sizeOf(broadcast) >= kManyElements &&
+        shapeOf(broadcast.getInput()).back() > 1 &&
+        getRecipe(broadcast.getInput()).bytesRead.size() > 1 &&
+        64 * sizeOf(broadcast.getInput()) <= sizeOf(broadcast))
+      cut(broadcast.getInput());
     // A kernel has room for only so many operands.
     if (isa<ConcatOp>(op) && op->getNumOperands() > kMostReads / 3)
       for (Value piece : op->getOperands())

@@ -8,6 +8,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Grouping.h"
+#include "Pieces.h"
 #include "Roots.h"
 #include "RowTransforms.h"
 #include "quipc/Analysis/Indexing.h"
@@ -22,10 +23,10 @@ using namespace quipc::quip;
 /// Looking only this far back keeps the work linear and lifetimes short.
 static constexpr size_t kMostDistance = 96, kSiblingsTried = 4;
 static constexpr size_t kMostMembers = 32, kMostInputs = 48;
-/// A kernel that reduces both ways keeps whole rows of column totals in
-/// registers, and has a block per band.
-static constexpr int64_t kMostColumnsBothWays = 8192, kFewestBandsBothWays = 16,
-                         kShortChunk = 4;
+/// A large kernel that reduces or transforms needs its registers for that.
+static constexpr int64_t kMostHeldInputs = 14, kManyElements = 1 << 20;
+/// A kernel that needs whole rows has a block per band.
+static constexpr int64_t kFewestBandsBothWays = 16, kShortChunk = 4;
 /// A kernel that transforms rows must leave room for a second block beside it,
 /// which loads while the first computes.
 static constexpr int64_t kMostTransforms = 3,
@@ -179,6 +180,13 @@ private:
           node, reduce.getInput(),
           node.reduction->getInputIndex(IndexExpr::variable(0, node.size)),
           visited);
+    } else if (op->hasAttr(kByPieceAttr)) {
+      node.size = sizeOf(op->getOperand(0));
+      for (Value piece : op->getOperands())
+        findReads(
+            node, piece,
+            delinearize(IndexExpr::variable(0, node.size), shapeOf(piece)),
+            visited);
     } else {
       node.size = sizeOf(op->getResult(0));
       findOperandReads(node, op,
@@ -299,13 +307,27 @@ private:
         consider(Level::Row, domain.rows);
       if (byColumn)
         consider(Level::Column, domain.rows / domain.chunk * domain.columns);
-      if (!level || (isa<HadamardOp>(node->op) && level != Level::Element))
+      bool needsElements =
+          isa<HadamardOp>(node->op) || node->op->hasAttr(kByPieceAttr);
+      if (!level || (needsElements && level != Level::Element))
         return std::nullopt;
       domain.levels.push_back(!node->reduction               ? *level
                               : node->reduction->reducesRows ? Level::Row
                                                              : Level::Column);
     }
     return domain;
+  }
+
+  bool holdsTooMuch(ArrayRef<Node *> members,
+                    const KernelDomain &domain) const {
+    auto loops = [](const Node *node) {
+      return isa<HadamardOp, ReduceOp>(node->op);
+    };
+    return domain.rows * domain.columns >= kManyElements &&
+           llvm::any_of(members, loops) &&
+           llvm::count_if(getInputs(members), [&](Value input) {
+             return sizeOf(input) >= domain.columns;
+           }) > kMostHeldInputs;
   }
 
   /// Whether `node`, run at `level`, reads other members only where they are at
@@ -317,6 +339,8 @@ private:
       const auto *member = llvm::find(members, getNode(read.root));
       if (member == members.end())
         return true;
+      if ((*member)->op->hasAttr(kByPieceAttr))
+        return false;
       Level source = domain.levels[member - members.begin()];
       if (source == level)
         return read.position == own;
@@ -346,12 +370,21 @@ private:
     return true;
   }
 
+  /// A sum of each row, as of soft targets, is best taken where the rows are
+  /// read anyway.
+  static bool mayWait(const Cluster &cluster) {
+    return llvm::any_of(cluster.nodes, [](const Node *node) {
+      return node->reduction && node->reduction->reducesRows &&
+             node->reduction->rows > 1 && isFloat(node->op->getResult(0));
+    });
+  }
+
   void tryJoining(Cluster &one, Cluster &other) {
     Cluster &early = one.place < other.place ? one : other,
             &late = one.place < other.place ? other : one;
     if (&one == &other || !one.canJoin || !other.canJoin ||
-        one.isLate != other.isLate || one.phase != other.phase ||
-        late.place - early.place > kMostDistance)
+        (one.isLate != other.isLate && !mayWait(one.isLate ? other : one)) ||
+        one.phase != other.phase || late.place - early.place > kMostDistance)
       return;
     SmallVector<Node *> members = early.nodes;
     members.append(late.nodes);
@@ -366,7 +399,8 @@ private:
       return;
     std::optional<KernelDomain> domain = findDomain(members);
     llvm::SmallPtrSet<const Cluster *, 8> needed;
-    if (!domain || !findBetween(early, late, needed))
+    if (!domain || holdsTooMuch(members, *domain) ||
+        !findBetween(early, late, needed))
       return;
 
     // Moving a recomputation towards the original would undo what it saves.
@@ -374,11 +408,17 @@ private:
       return moved->recomputation &&
              moved->recomputation != early.recomputation;
     };
-    if (mustStay(&late) || llvm::any_of(needed, mustStay))
+    bool overtakes = llvm::any_of(
+        ArrayRef(order).slice(early.place + 1, late.place - early.place - 1),
+        [&](const Cluster *cluster) {
+          return cluster && !needed.contains(cluster);
+        });
+    if (overtakes && (mustStay(&late) || llvm::any_of(needed, mustStay)))
       return;
 
     early.nodes = members;
     early.domain = domain;
+    early.isLate |= late.isLate;
     for (Node *node : members)
       node->cluster = &early;
     size_t place = early.place, last = late.place;

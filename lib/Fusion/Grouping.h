@@ -8,6 +8,10 @@
 
 namespace quipc {
 
+/// A kernel that reduces both ways keeps whole rows of column totals in
+/// registers, and has a block per band.
+inline constexpr int64_t kMostColumnsBothWays = 8192;
+
 /// What a kernel walks over, and how often it computes each of its roots.
 struct KernelDomain {
   int64_t rows = 1, columns = 1, chunk = 1;

@@ -46,6 +46,7 @@ public:
       size_t number = numbers[&op] = nodes.size();
       Node &node = nodes.emplace_back();
       node.op = &op;
+      node.followsCall = isLibraryCall(&op) || op.hasAttr(kPhaseAttr);
       int64_t growth = llvm::sum_of(llvm::map_range(
           op.getResults(), [](Value result) { return bytesOf(result); }));
       for (Value input : findRootInputs(&op)) {
@@ -53,6 +54,7 @@ public:
         nodes[node.producers.back()].consumers.push_back(number);
         node.readyPhase =
             std::max(node.readyPhase, nodes[node.producers.back()].readyPhase);
+        node.followsCall |= nodes[node.producers.back()].followsCall;
         growth -= bytesOf(input);
       }
       if (op.hasAttr(kPhaseAttr))
@@ -80,7 +82,7 @@ public:
         if (nodes[number].op->hasAttr(kPhaseAttr))
           append(number);
       for (size_t number : own)
-        if (isa<ReadOp>(nodes[number].op) || !nodes[number].feedsLoss)
+        if (isa<ReadOp>(nodes[number].op) || !nodes[number].waitsForDemand())
           runWithProducers(number);
       for (size_t number : own)
         runNode(number);
@@ -90,10 +92,17 @@ public:
 
 private:
   struct Node {
+    /// A sum of soft targets, say, belongs with the kernel that reads them
+    /// anyway.
+    bool waitsForDemand() const {
+      return feedsLoss ||
+             (isa<ReduceOp>(op) && !followsCall && !consumers.empty());
+    }
+
     Operation *op = nullptr;
     SmallVector<size_t> producers, consumers;
     bool feedsLoss = false, feedsMore = false, grows = false, isWanted = false,
-         hasRun = false;
+         hasRun = false, followsCall = false;
     /// The first phase that has its inputs, and the one that it runs in.
     int64_t readyPhase = 0, phase = std::numeric_limits<int64_t>::max();
   };

@@ -7,6 +7,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Grouping.h"
+#include "Pieces.h"
 #include "RowTransforms.h"
 #include "dialects/Quip/HadamardMatrix.h"
 #include "quipc/Analysis/Indexing.h"
@@ -37,9 +39,10 @@ static int64_t choosePiece(int64_t length, int64_t ideal, int64_t multiple) {
 }
 
 /// The length of the pieces, or 0 to leave the reduction whole.
-static int64_t choosePiece(const ReductionDomain &domain) {
+static int64_t choosePiece(const ReductionDomain &domain, bool mayTransform) {
   constexpr int64_t kEnoughRows = 32, kLongRow = 16384,
-                    kEnoughResults = 1 << 17, kLongColumn = 64, kBands = 512;
+                    kEnoughResults = 1 << 17, kLongColumn = 64,
+                    kManyColumns = 4096;
   if (domain.reducesRows)
     return domain.rows < kEnoughRows && domain.columns > kLongRow
                ? choosePiece(domain.columns, kLongRow / 2, 8)
@@ -47,14 +50,18 @@ static int64_t choosePiece(const ReductionDomain &domain) {
   int64_t results = domain.rows / domain.chunk * domain.columns;
   if (domain.chunk < kLongColumn || results >= kEnoughResults)
     return 0;
+  // A band may be a block, and its totals go through memory.
+  int64_t bands = domain.columns < kManyColumns                            ? 512
+                  : domain.columns <= kMostColumnsBothWays || mayTransform ? 256
+                                                                           : 64;
   return choosePiece(
       domain.chunk,
-      std::clamp<int64_t>(domain.rows / kBands, 4, domain.chunk / 4), 1);
+      std::clamp<int64_t>(domain.rows / bands, 4, domain.chunk / 4), 1);
 }
 
-static void split(ReduceOp op) {
+static void split(ReduceOp op, bool mayTransform) {
   ReductionDomain domain(op);
-  int64_t piece = choosePiece(domain);
+  int64_t piece = choosePiece(domain, mayTransform);
   if (piece == 0)
     return;
   int64_t outer = domain.rows / domain.chunk,
@@ -103,8 +110,10 @@ namespace {
 struct SplitReductionsPass
     : quipc::impl::SplitReductionsPassBase<SplitReductionsPass> {
   void runOnOperation() override {
+    joinPiecesLate(getOperation());
+    bool transforms = !getOperation().getOps<HadamardOp>().empty();
     for (ReduceOp op : llvm::to_vector(getOperation().getOps<ReduceOp>()))
-      split(op);
+      split(op, transforms);
     for (HadamardOp op : llvm::to_vector(getOperation().getOps<HadamardOp>()))
       split(op);
   }

@@ -34,6 +34,22 @@ static Value copyBefore(WriteOp write) {
   return fusion.getResult(0);
 }
 
+/// Whether `result` is computed from `operand`. A store that need not wait for
+/// the load of its address stalls behind it, and a GPU's memory with it.
+static bool dependsOn(OpResult result, OpOperand &operand) {
+  auto fusion = dyn_cast<FusionOp>(result.getOwner());
+  if (!fusion)
+    return true;
+  SetVector<Value> reached;
+  reached.insert(
+      fusion.getBody()->getTerminator()->getOperand(result.getResultNumber()));
+  for (size_t next = 0; next < reached.size(); ++next)
+    if (Operation *op = reached[next].getDefiningOp())
+      reached.insert_range(op->getOperands());
+  return reached.contains(
+      fusion.getBody()->getArgument(operand.getOperandNumber()));
+}
+
 namespace {
 class Assigner {
 public:
@@ -117,7 +133,7 @@ private:
         continue;
       for (OpResult result : op->getResults())
         if (!assignment.states.contains(result) &&
-            mayOverwrite(result, operand) &&
+            mayOverwrite(result, operand) && dependsOn(result, operand) &&
             assignment.overwritten.try_emplace(result, input).second)
           break;
     }

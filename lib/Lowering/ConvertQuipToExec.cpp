@@ -219,10 +219,14 @@ private:
 
   LogicalResult convertFusion(FusionOp op) {
     const Kernel *kernel = kernels.get(op);
-    SmallVector<Value> inputs =
-        llvm::map_to_vector(kernel->inputs, [&](unsigned operand) {
-          return createFlatView(op.getInputs()[operand]);
-        });
+    SmallVector<Value> inputs;
+    for (auto [input, memref] :
+         llvm::zip(kernel->inputs, qexec::KernelOp(kernel->op).getMemrefs())) {
+      StridedLayout layout =
+          StridedLayout::dense(cast<MemRefType>(memref.getType()).getShape());
+      layout.offset = input.start;
+      inputs.push_back(createView(op.getInputs()[input.operand], layout));
+    }
     SmallVector<Value> outputs = llvm::map_to_vector(
         op.getResults(), [&](Value result) { return createFlatView(result); });
     qexec::LaunchOp::create(b, b.getType<qexec::TokenType>(),

@@ -56,6 +56,31 @@ static MemRefType getMemrefType(Value tensor) {
                          ScalarBuilder::getScalarType(elementOf(tensor)));
 }
 
+/// Shrinks an argument to the part that is read, so that the chunks of a tensor
+/// can share a kernel. Gives that part's start.
+static int64_t narrow(BlockArgument memref,
+                      const std::set<IndexExpr> &positions) {
+  // Vectors stay aligned, whatever their type.
+  constexpr int64_t kAlignment = 16;
+  auto type = cast<MemRefType>(memref.getType());
+  int64_t size = type.getNumElements(), start = size, end = 0;
+  for (const IndexExpr &position : positions) {
+    start = std::clamp<int64_t>(position.getMin(), 0, start);
+    end = std::clamp(position.getMax() + 1, end, size);
+  }
+  start -= start % kAlignment;
+  end += llvm::mod(-end, kAlignment);
+  if (size % kAlignment != 0 || end <= start || 2 * (end - start) > size)
+    return 0;
+  memref.setType(MemRefType::get({end - start}, type.getElementType()));
+  for (Operation *user : memref.getUsers()) {
+    auto load = cast<qexec::LoadOp>(user);
+    load.setMap(AffineMap::get(load.getMap().getNumDims(), 0,
+                               load.getMap().getResult(0) - start));
+  }
+  return start;
+}
+
 namespace {
 /// Computes a fusion's results an element at a time, from the loads up.
 class KernelBuilder {
@@ -98,7 +123,9 @@ public:
       if (positionsRead[operand].empty())
         kernel.op.getBody()->eraseArgument(argument);
       else
-        kernel.inputs.push_back(operand);
+        kernel.inputs.push_back(
+            {operand, narrow(kernel.op.getBody()->getArgument(argument),
+                             positionsRead[operand])});
     }
     return std::move(kernel);
   }
@@ -131,25 +158,53 @@ private:
     return {AffineMap::get(operands.size(), 0, expression), operands};
   }
 
+  struct Store {
+    Value scalar;
+    IndexExpr position;
+  };
+
+  /// A result has one store, but a concat that is walked by piece has one for
+  /// each.
+  SmallVector<Store> computeResult(Value result, Level level) {
+    IndexExpr own = getPosition(level);
+    auto concat = result.getDefiningOp<ConcatOp>();
+    if (!concat || sizeOf(result) == own.getMax() + 1)
+      return {{get(result, delinearize(own, shapeOf(result)), {}), own}};
+    SmallVector<Store> stores;
+    for (auto [number, piece] : llvm::enumerate(concat.getInputs())) {
+      Index index = delinearize(own, shapeOf(piece));
+      stores.push_back(
+          {get(piece, index, {}),
+           linearize(index, shapeOf(result)) + shapeOf(piece).back() * number});
+    }
+    return stores;
+  }
+
   void buildStores(ValueRange outputs) {
-    SmallVector<Value> scalars;
+    SmallVector<SmallVector<Store>> results;
     for (auto [number, result] :
          llvm::enumerate(fusion.getBody()->getTerminator()->getOperands()))
-      scalars.push_back(get(
-          result,
-          delinearize(getPosition(fusion.getLevel(number)), shapeOf(result)),
-          {}));
+      results.push_back(computeResult(result, fusion.getLevel(number)));
     if (hasFailed)
       return;
-    for (auto [number, scalar, output] : llvm::enumerate(scalars, outputs)) {
-      Level level = fusion.getLevel(number);
-      qexec::StoreOp::create(b, static_cast<qexec::Level>(level), scalar,
-                             output);
+    for (auto [number, stores, output] : llvm::enumerate(results, outputs)) {
+      std::set<IndexExpr> written;
+      for (const auto &[scalar, position] : stores) {
+        auto store = qexec::StoreOp::create(
+            b, static_cast<qexec::Level>(fusion.getLevel(number)), scalar,
+            output);
+        if (stores.size() > 1)
+          store->setAttr(
+              qexec::kPositionAttr,
+              AffineMapAttr::get(AffineMap::get(
+                  2, 0, position.toAffine(b.getContext(), std::identity()))));
+        written.insert(position);
+      }
       Value result = fusion.getResult(number);
       for (auto [operand, input] : llvm::enumerate(fusion.getInputs()))
         if (sizeOf(input) == sizeOf(result) &&
             bytesOf(input) == bytesOf(result) &&
-            positionsRead[operand] == std::set{getPosition(level)})
+            positionsRead[operand] == written)
           kernel.mayOverwrite.insert({number, operand});
     }
   }
@@ -173,7 +228,7 @@ private:
     for (Value part : op.getParts()) {
       body.insertArgument(body.getNumArguments() - 1, getMemrefType(part),
                           b.getLoc());
-      kernel.inputs.push_back(cast<BlockArgument>(part).getArgNumber());
+      kernel.inputs.push_back({cast<BlockArgument>(part).getArgNumber()});
     }
     positionsRead.clear();
     qexec::DecodeOp::create(b, op.getCodec(), op.getNumbers());
@@ -292,14 +347,14 @@ private:
 
     auto [map, operands] = toMap(along);
     Value isHere = qexec::BelowOp::create(b, b.getI1Type(), map, operands, end);
-    auto narrow = [&](Value condition) {
+    auto within = [&](Value condition) {
       return guard ? arith::AndIOp::create(b, guard, condition).getResult()
                    : condition;
     };
-    Value here = getPiece(narrow(isHere));
+    Value here = getPiece(within(isHere));
     return arith::SelectOp::create(
         b, isHere, here,
-        computeConcat(op, first + 1, index, narrow(b.buildNot(isHere))));
+        computeConcat(op, first + 1, index, within(b.buildNot(isHere))));
   }
 
   FusionOp fusion;
@@ -314,23 +369,48 @@ private:
 };
 } // namespace
 
-const Kernel *KernelLibrary::get(FusionOp fusion) {
-  const Kernel *&kernel = assigned[fusion];
-  if (kernel)
-    return kernel;
+static llvm::hash_code hashBody(Operation *parent) {
   llvm::hash_code hash(0);
-  fusion->walk([&](Operation *op) {
+  parent->getRegion(0).walk([&](Operation *op) {
     hash =
         llvm::hash_combine(hash, OperationEquivalence::computeHash(
                                      op, OperationEquivalence::ignoreHashValue,
                                      OperationEquivalence::ignoreHashValue,
                                      OperationEquivalence::IgnoreLocations));
   });
-  for (auto [other, built] : known[hash])
+  return hash;
+}
+
+static bool haveSameBody(Operation *one, Operation *other) {
+  return OperationEquivalence::isRegionEquivalentTo(
+      &one->getRegion(0), &other->getRegion(0),
+      OperationEquivalence::IgnoreLocations);
+}
+
+qexec::KernelOp KernelLibrary::share(qexec::KernelOp built) {
+  auto getDomain = [](qexec::KernelOp op) {
+    return std::tuple(op.getRows(), op.getColumns(), op.getChunk(),
+                      op.getWideIndices());
+  };
+  SmallVector<qexec::KernelOp, 1> &alike = distinct[hashBody(built)];
+  for (qexec::KernelOp other : alike) {
+    if (getDomain(other) == getDomain(built) && haveSameBody(other, built)) {
+      built.erase();
+      return other;
+    }
+  }
+  symbols.insert(built);
+  return alike.emplace_back(built);
+}
+
+const Kernel *KernelLibrary::get(FusionOp fusion) {
+  const Kernel *&kernel = assigned[fusion];
+  if (kernel)
+    return kernel;
+  auto &alike = known[hashBody(fusion)];
+  for (auto [other, built] : alike)
     if (other->getAttrDictionary() == fusion->getAttrDictionary() &&
-        OperationEquivalence::isRegionEquivalentTo(
-            &other.getBodyRegion(), &fusion.getBodyRegion(),
-            OperationEquivalence::IgnoreLocations))
+        haveSameBody(other, fusion))
       return kernel = built;
 
   std::optional<Kernel> built =
@@ -338,8 +418,8 @@ const Kernel *KernelLibrary::get(FusionOp fusion) {
           .build(deterministic);
   if (!built)
     return nullptr;
-  symbols.insert(built->op);
+  built->op = share(built->op);
   kernel = &kernels.emplace_back(std::move(*built));
-  known[hash].emplace_back(fusion, kernel);
+  alike.emplace_back(fusion, kernel);
   return kernel;
 }

@@ -11,9 +11,15 @@
 namespace quipc {
 
 struct Kernel {
+  /// An operand of the fusion, and the element at which the kernel's argument
+  /// starts.
+  struct Input {
+    unsigned operand;
+    int64_t start = 0;
+  };
+
   qexec::KernelOp op;
-  /// The fusion's operands that the kernel loads from.
-  llvm::SmallVector<unsigned> inputs;
+  llvm::SmallVector<Input> inputs;
   /// (result, operand): the result may take that operand's memory.
   llvm::DenseSet<std::pair<unsigned, unsigned>> mayOverwrite;
 };
@@ -32,6 +38,8 @@ public:
   const Kernel *get(quip::FusionOp fusion);
 
 private:
+  /// Gives an earlier kernel in place of `built`, if one is the same.
+  qexec::KernelOp share(qexec::KernelOp built);
   mlir::SymbolTable &symbols;
   bool deterministic;
   std::deque<Kernel> kernels;
@@ -39,6 +47,8 @@ private:
       llvm::hash_code,
       llvm::SmallVector<std::pair<quip::FusionOp, const Kernel *>, 1>>
       known;
+  llvm::DenseMap<llvm::hash_code, llvm::SmallVector<qexec::KernelOp, 1>>
+      distinct;
   llvm::DenseMap<mlir::Operation *, const Kernel *> assigned;
 };
 

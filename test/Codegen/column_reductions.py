@@ -58,3 +58,24 @@ def both_ways(g):
         scaled = apply(g, "div.Tensor", x, other=reduce(g, "sum.dim_IntList", x, 2))
         keep(g, scaled, reduce(g, "sum.dim_IntList", scaled, 1))
     return finish(g)
+
+
+# The two halves of a gated activation's gradient come from one walk over half the columns.
+# RUN: %shim %t/gated.pt2 --only=x24 | FileCheck %s --check-prefix=GATED
+# GATED: column 96x24 {{.*}} ok
+@case
+def gated(g):
+    both = apply(g, "mul.Tensor", g.input("96x48xf32"), other=g.parameter("scale", "48xf32"))
+    up, gate = (g.op("slice.Tensor", "96x24xf32", both, dim=1, start=start, end=start + 24) for start in (0, 24))
+    product = apply(g, "mul.Tensor", apply(g, "silu", gate), other=up)
+    return g.archive(apply(g, "mul.Tensor", product, other=g.input("96x24xf32")))
+
+
+# RUN: %shim %t/wide_pieces.pt2 --only=x1536 | FileCheck %s --check-prefix=PIECES
+# PIECES: column 8x1536 {{.*}} branches ok
+@case
+def wide_pieces(g):
+    pieces = [apply(g, name, g.input("8x512xbf16")) for name in ("exp", "neg", "sqrt")]
+    joined = g.op("cat", "8x1536xbf16", tensors={"as_tensors": [{"name": piece} for piece in pieces]}, dim=1)
+    keep(g, joined, reduce(g, "sum.dim_IntList", joined, 0))
+    return finish(g)

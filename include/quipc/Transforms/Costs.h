@@ -31,9 +31,15 @@ inline double estimateComputing(mlir::Operation *call) {
 /// The time of `op` as a kernel of its own that reads `inputs`.
 inline double estimateTime(mlir::Operation *op, mlir::ValueRange inputs) {
   double moving = 0;
-  for (mlir::ValueRange values : {inputs, mlir::ValueRange(op->getResults())})
-    for (mlir::Value value : values)
-      moving += roofline::move(quip::bytesOf(value));
+  for (mlir::Value result : op->getResults())
+    moving += roofline::move(quip::bytesOf(result));
+  for (mlir::Value input : inputs) {
+    int64_t size = quip::sizeOf(input);
+    // It takes a slice of a larger input, or gathers from it.
+    if (op->hasTrait<mlir::OpTrait::Elementwise>())
+      size = std::min(size, quip::sizeOf(op->getResult(0)));
+    moving += roofline::move(size * quip::elementBytes(quip::elementOf(input)));
+  }
   return quip::isLibraryCall(op) ? roofline::kLibraryLaunch +
                                        std::max(moving, estimateComputing(op))
                                  : roofline::kLaunch + moving;

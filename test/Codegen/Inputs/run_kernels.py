@@ -25,6 +25,7 @@ FEATURES = {
     "atomic": r"atomicAdd",
     "ordered": r"\[target\] \+=",
     "random": r">> v",
+    "branches": r"else if",
     "tensor-cores": r"TiledHadamard",
     "column-sums": r"Signs(?s:.*)Totals",
 }

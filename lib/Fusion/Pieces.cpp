@@ -1,0 +1,93 @@
+//===- Pieces.cpp - Concatenations whose pieces share work ----------------===//
+
+#include "Pieces.h"
+#include "quipc/Transforms/StepEditor.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+static constexpr size_t kMostPieces = 4, kMostAncestors = 64;
+/// Pieces start where a vector does.
+static constexpr int64_t kPieceAlignment = 8;
+
+static bool isByPiece(Value value) {
+  auto concat = value.getDefiningOp<ConcatOp>();
+  return concat && concat->hasAttr(kByPieceAttr);
+}
+
+/// The values that `piece` is computed from, element by element.
+static SetVector<Value> findAncestors(Value piece) {
+  SetVector<Value> found;
+  found.insert(piece);
+  for (size_t next = 0; next < std::min(found.size(), kMostAncestors); ++next)
+    if (Operation *op = found[next].getDefiningOp();
+        op && (op->hasTrait<OpTrait::Elementwise>() || isa<ReshapeOp>(op)))
+      found.insert_range(op->getOperands());
+  found.remove_if([](Value value) {
+    return isa_and_nonnull<ConstantOp, BroadcastOp>(value.getDefiningOp());
+  });
+  return found;
+}
+
+static bool sharesWork(ConcatOp op) {
+  ValueRange pieces = op.getInputs();
+  if (op.getDim() != rankOf(op) - 1 || pieces.size() < 2 ||
+      pieces.size() > kMostPieces || !isFloat(op) ||
+      !llvm::all_equal(pieces.getTypes()) || llvm::all_equal(pieces) ||
+      shapeOf(pieces[0]).back() % kPieceAlignment != 0)
+    return false;
+  SetVector<Value> first = findAncestors(pieces[0]);
+  return llvm::any_of(findAncestors(pieces[1]),
+                      [&](Value value) { return first.contains(value); });
+}
+
+/// Whether each column of the result comes from that column of the operands.
+static bool keepsColumns(Operation *op) {
+  return op->hasTrait<OpTrait::Elementwise>() ||
+         (isa<ReshapeOp, ReduceOp>(op) && rankOf(op->getResult(0)) > 0 &&
+          shapeOf(op->getResult(0)).back() ==
+              shapeOf(op->getOperand(0)).back());
+}
+
+/// Computes `op` for each of `count` pieces, and joins those.
+static ConcatOp computeByPiece(Operation *op, size_t count) {
+  Inserter b(op);
+  Value result = op->getResult(0);
+  Shape shape(shapeOf(result));
+  int64_t width = shape.back() /= static_cast<int64_t>(count);
+  SmallVector<Value> pieces;
+  for (size_t number : llvm::seq(count)) {
+    IRMapping mapping;
+    for (Value operand : op->getOperands()) {
+      auto concat = operand.getDefiningOp<ConcatOp>();
+      mapping.map(
+          operand,
+          isByPiece(operand) && concat.getInputs().size() == count
+              ? concat.getInputs()[number]
+              : b.slice(operand, rankOf(operand) - 1, number * width, width));
+    }
+    pieces.push_back(b.builder.clone(*op, mapping)->getResult(0));
+    pieces.back().setType(typeOf(result).clone(shape));
+  }
+  auto joined = ConcatOp::create(b.builder, op->getLoc(), result.getType(),
+                                 pieces, rankOf(result) - 1);
+  result.replaceAllUsesWith(joined);
+  return joined;
+}
+
+void quipc::joinPiecesLate(func::FuncOp function) {
+  UnitAttr mark = UnitAttr::get(function.getContext());
+  for (Operation &op : function.front()) {
+    if (auto concat = dyn_cast<ConcatOp>(op); concat && sharesWork(concat))
+      op.setAttr(kByPieceAttr, mark);
+    const auto joined = llvm::find_if(op.getOperands(), isByPiece);
+    if (joined == op.operand_end() || !keepsColumns(&op))
+      continue;
+    ConcatOp moved =
+        computeByPiece(&op, (*joined).getDefiningOp()->getNumOperands());
+    if (!isa<ReduceOp>(op))
+      moved->setAttr(kByPieceAttr, mark);
+  }
+  eraseDeadOps(function);
+}
