@@ -35,8 +35,8 @@ def export_op_cases(folder):
                 quipc.export(model, torch.nn.Module.__call__, batch, folder / f"{name}.pt2", precision="fp32")
 
     op_cases.check_cases = export_cases
-    for path in TESTS.glob("python/test_ops*.py"):
-        for name, test in vars(__import__(path.stem)).items():
+    for path in [*TESTS.glob("python/test_ops*.py"), TESTS / "python/test_functions.py"]:
+        for name, test in inspect.getmembers(__import__(path.stem), inspect.isfunction):
             if name.startswith("test_") and test.__code__.co_argcount == 1 and "check_cases" in test.__code__.co_names:
                 test("cpu")
 
