@@ -128,7 +128,8 @@ class _ReferenceMode(TorchFunctionMode):
             return self._call_widened(func, args, kwargs, self._wide)
         result = func(*args, **kwargs)
         if self._nudges and getattr(func, "__name__", "") in _PRODUCTS and _is_narrower(result.dtype, torch.float32):
-            _nudge(result, self._nudges)
+            with torch._C.DisableTorchFunction():  # or FixedDraws would fix these draws too
+                _nudge(result, self._nudges)
         return result
 
     def _call_widened(self, func: Any, args: list[Any], kwargs: dict[str, Any], wide: torch.dtype) -> Any:

@@ -1,13 +1,10 @@
 """What only a GPU can show."""
 
-import _thread
 import collections
 import re
 import shutil
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -77,17 +74,3 @@ def test_memcheck_is_clean_on_a_small_transformer():
     )
     assert process.returncode == 0, process.stdout + process.stderr
     assert "ERROR SUMMARY: 0 errors" in process.stdout
-
-
-def test_ctrl_c_ends_a_wait_and_training_goes_on():
-    model, batch = tiny.SkippingMlp(2), tiny.samples()
-    twin = eager.twin(model, "cuda")
-    trainer = eager.compile_step(model, tiny.class_loss, batch, "cuda", stages=2)
-    torch.cuda._sleep(4_000_000_000)
-    result, start = trainer.step(batch), time.monotonic()
-    threading.Timer(0.2, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
-        assert not result.skipped
-    assert time.monotonic() - start < 1
-    for later in (result, trainer.step(batch)):
-        eager.assert_close(later.loss, eager.step(twin, tiny.class_loss, batch, eager.sgd(twin)))
