@@ -95,6 +95,15 @@ auto detach(int ordinal, Call call) {
   return future;
 }
 
+std::string absence(const Options &options, const char *action) {
+  return fb::concat("another rank has stalled or died: rank ", options.rank,
+                    " waited ", options.timeout.count(), " s for all ",
+                    options.ranks, " to ", action);
+}
+
+void revokeHandle(ncclComm_t handle) {
+  nccl().revoke(handle, NCCL_REVOKE_DEFAULT);
+}
 void abortHandle(ncclComm_t handle) { nccl().abort(handle); }
 
 using Joined = Owned<ncclComm_t, abortHandle>;
@@ -125,9 +134,7 @@ Communicators::Communicators(const Options &options) : options(options) {
   for (size_t stage = 0; stage < options.ncclIds.size(); ++stage) {
     std::future<Joined> joining = join(options, stage);
     if (joining.wait_for(options.timeout) != std::future_status::ready)
-      throw Error(QUIPC_ABORTED, "another rank has stalled or died: rank ",
-                  options.rank, " waited ", options.timeout.count(),
-                  " s for all ", options.ranks, " to start");
+      throw Error(QUIPC_ABORTED, absence(options, "start"));
     joined.push_back(joining.get());
   }
   handles.reserve(joined.size());
@@ -136,6 +143,8 @@ Communicators::Communicators(const Options &options) : options(options) {
 }
 
 Communicators::~Communicators() {
+  if (interruption.valid())
+    revokeAll();
   for (size_t stage = 0; stage < handles.size(); ++stage)
     closings.push_back(
         detach(options.ordinals[stage],
@@ -150,38 +159,60 @@ void Communicators::enqueue(size_t stage, const Reduction &reduction,
   std::scoped_lock lock(mutex);
   if (handles.empty())
     throw Error(QUIPC_ABORTED, "the ranks have been aborted");
-  checkNccl(nccl().allReduce(reduction.data, reduction.data, reduction.count,
-                             ncclType(reduction.dtype),
-                             ncclOperation(reduction.combiner), handles[stage],
-                             stream),
-            "add an all-reduce");
+  capturingStage = stage;
+  captureDeadline = deadlineIn(options.timeout);
+  ncclResult_t result = nccl().allReduce(
+      reduction.data, reduction.data, reduction.count,
+      ncclType(reduction.dtype), ncclOperation(reduction.combiner),
+      handles[stage], stream);
+  if (captureDeadline.exchange(never) < Clock::now())
+    throw Error(QUIPC_ABORTED, absence(options, "connect"));
+  checkNccl(result, "add an all-reduce");
+}
+
+void Communicators::interruptCapture(Supervisor &supervisor) {
+  if (Clock::now() <= captureDeadline.load() || interruption.valid())
+    return;
+  supervisor.abort(absence(options, "connect"));
+  interruption =
+      detach(options.ordinals[capturingStage],
+             [handle = handles[capturingStage]] { revokeHandle(handle); });
 }
 
 void Communicators::patrol(Supervisor &supervisor) {
   std::unique_lock lock(mutex, std::try_to_lock);
   if (!lock)
-    return;
+    return interruptCapture(supervisor);
+  bool mustStop = interruption.valid();
   for (size_t stage = 0; stage < handles.size(); ++stage) {
     ncclResult_t state = ncclSuccess;
     nccl().getAsyncError(handles[stage], &state);
-    if (state != ncclSuccess && state != ncclInProgress)
+    bool hasFailed = state != ncclSuccess && state != ncclInProgress;
+    if (hasFailed)
       supervisor.abort(fb::concat(
           "another rank has stalled or died: NCCL tells ",
           supervisor.nameOf(stage), ": ", nccl().getErrorString(state)));
+    mustStop |= hasFailed || supervisor.waitsForRanks(stage);
   }
   // Only after the abort, since an all-reduce that is cut short leaves any
   // values.
-  if (!supervisor.isAborted())
-    return;
-  // Side by side, as each may wait for work that waits for the others. Revoking
-  // ends the running all-reduces; aborting ends the queued ones too, and then
-  // blocks until their graphs are gone.
+  if (mustStop && supervisor.isAborted())
+    revokeAll();
+}
+
+/// Side by side, as each may wait for work that waits for the others. Revoking
+/// ends the running all-reduces; aborting ends the queued ones too, and then
+/// blocks until their graphs are gone.
+void Communicators::revokeAll() {
   for (size_t stage = 0; stage < handles.size(); ++stage)
     closings.push_back(
-        detach(options.ordinals[stage], [handle = handles[stage]] {
-          nccl().revoke(handle, NCCL_REVOKE_DEFAULT);
-          nccl().abort(handle);
-        }));
+        detach(options.ordinals[stage],
+               [handle = handles[stage], earlier = interruption] {
+                 if (earlier.valid())
+                   earlier.wait();
+                 revokeHandle(handle);
+                 abortHandle(handle);
+               }));
   handles.clear();
 }
 

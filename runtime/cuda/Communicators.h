@@ -4,6 +4,7 @@
 #include "cuda/Support.h"
 #include "links/Route.h"
 
+#include <atomic>
 #include <future>
 #include <mutex>
 
@@ -30,11 +31,18 @@ public:
   void patrol(Supervisor &supervisor);
 
 private:
+  void revokeAll();
+  void interruptCapture(Supervisor &supervisor);
   const Options &options;
   std::mutex mutex;
   /// Empty once they are revoked.
   std::vector<ncclComm *> handles;
   std::vector<std::future<void>> closings;
+
+  /// The first capture of an all-reduce waits for the other ranks to connect.
+  std::atomic<size_t> capturingStage = 0;
+  std::atomic<Deadline> captureDeadline = never;
+  std::shared_future<void> interruption;
 };
 
 } // namespace quipc::runtime::cuda

@@ -32,6 +32,9 @@ enum Alarm : Word {
 
 enum Wait : Word { Nothing, ForSlot, ForMessage, ForVote, ForRanks };
 
+/// What a roll call found among the other ranks.
+enum Finding : Word { InStep, OtherProgram, OtherAborted };
+
 struct alignas(128) Stage {
   /// A `Wait`, times `stageLimit`, plus the stage that is waited for.
   Word waiting;
@@ -39,8 +42,7 @@ struct alignas(128) Stage {
   Word passed;
   /// The last ballots in which it may still vote, and has voted.
   Word promised, voted;
-  /// Another rank runs another program.
-  Word outOfStep;
+  Word finding;
   /// A stage is never more than one ballot ahead of another.
   double votes[2][voteLimit];
 };
@@ -224,6 +226,23 @@ inline void agree(const Link &link) {
     countPassed(link);
 }
 
+/// The ranks take the maxima of two numbers, which give the largest and the
+/// least fingerprint. A rank that is aborted answers with one above them all.
+constexpr double spoiled = 1e300;
+
+inline void answerRollCall(const Link &link) {
+  link.values[0] = isAborted(*link.board) ? spoiled : link.fingerprint;
+  link.values[1] = -link.fingerprint;
+}
+
+inline void judgeRollCall(const Link &link) {
+  if (link.values[0] == -link.values[1] || isAborted(*link.board))
+    return;
+  store(ownStage(link).finding,
+        link.values[0] == spoiled ? OtherAborted : OtherProgram);
+  publish(*link.board, link.board->alarm, Aborted);
+}
+
 inline void perform(Action action, const Link &link) {
   Board &board = *link.board;
   switch (action) {
@@ -245,17 +264,12 @@ inline void perform(Action action, const Link &link) {
   case Action::FreeSlot:
     return advance(link, link.counters->received);
   case Action::BeginRollCall:
-    // Their maxima over the ranks give the largest and the least fingerprint.
-    link.values[0] = link.fingerprint;
-    link.values[1] = -link.fingerprint;
+    answerRollCall(link);
     [[fallthrough]];
   case Action::BeginAllReduce:
     return store(ownStage(link).waiting, ForRanks * stageLimit);
   case Action::EndRollCall:
-    if (link.values[0] != -link.values[1] && !isAborted(board)) {
-      store(ownStage(link).outOfStep, 1);
-      publish(board, board.alarm, Aborted);
-    }
+    judgeRollCall(link);
     [[fallthrough]];
   case Action::EndAllReduce:
     store(ownStage(link).waiting, Nothing);

@@ -3,6 +3,7 @@
 #include "quipc/Format/Layout.h"
 #include "quipc/Format/Message.h"
 
+#include <algorithm>
 #include <limits>
 
 namespace quipc::runtime {
@@ -143,8 +144,18 @@ Route::Route(const Image &image, const Program &program, size_t device,
     rollCall = router.rollCall(program);
     ++linkCount;
   }
-  for (const auto &command : program.parts[device]->commands)
+  std::optional<size_t> lastReduction;
+  for (const auto &command : program.parts[device]->commands) {
+    if (command->operation.AsAllReduce())
+      lastReduction = moves.size();
     linkCount += !moves.emplace_back(router.route(command->operation)).empty();
+  }
+  // An aborted rank runs on with any values, and the others must not learn
+  // them.
+  if (lastReduction) {
+    std::ranges::copy(rollCall, std::back_inserter(moves[*lastReduction]));
+    ++linkCount;
+  }
 }
 
 } // namespace quipc::runtime

@@ -56,15 +56,23 @@ Error Supervisor::fail(size_t stage, const std::exception &cause) {
 }
 
 std::string Supervisor::getReason() {
-  for (size_t stage = 0; stage < expected.size(); ++stage)
-    if (load(board.stages[stage].outOfStep))
+  for (size_t stage = 0; stage < expected.size(); ++stage) {
+    Word finding = load(board.stages[stage].finding);
+    if (finding == OtherAborted)
+      return "another rank has been aborted";
+    if (finding == OtherProgram)
       return "the ranks run different programs: each must compile the same "
              "model and options, and make the same calls with the same shapes";
+  }
   std::scoped_lock lock(mutex);
   return reason;
 }
 
 bool Supervisor::isAbandoned() const { return load(board.alarm) == Abandoned; }
+
+bool Supervisor::waitsForRanks(size_t stage) const {
+  return kindOf(load(board.stages[stage].waiting)) == ForRanks;
+}
 
 void Supervisor::resume() {
   std::scoped_lock lock(mutex);

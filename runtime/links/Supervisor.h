@@ -35,6 +35,7 @@ public:
   std::string getReason();
   /// Whether the stages have had their time to stop since the abort.
   bool isAbandoned() const;
+  bool waitsForRanks(size_t stage) const;
   /// Forgets an abort. Nothing may be running.
   void resume();
 

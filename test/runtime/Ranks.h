@@ -21,7 +21,8 @@ protected:
     Trainer trainer{nullptr, quipc_trainer_destroy};
   };
 
-  void start(double timeout);
+  /// The second rank is always patient.
+  void start(double firstTimeout = 60);
   void onBoth(const std::function<void(size_t rank)> &action);
 
   std::shared_ptr<void> connection;

@@ -6,12 +6,12 @@
 
 namespace quipc::test {
 
-void RanksTest::start(double timeout) {
+void RanksTest::start(double firstTimeout) {
   connection = GetParam().join(ranks[0].pipeline, ranks[1].pipeline);
   onBoth([&](size_t rank) {
     Pipeline &pipeline = ranks[rank].pipeline;
     pipeline.options.rank = rank;
-    pipeline.options.timeout_seconds = timeout;
+    pipeline.options.timeout_seconds = rank == 0 ? firstTimeout : 60;
     ranks[rank].trainer = createTrainer(pipeline.artifact, pipeline.options);
   });
 }
@@ -28,7 +28,7 @@ constexpr std::array<Pipeline::Batch, 2> batches{
     {{{1, 2, 3, 4, 5}}, {{100, 200, 300, 400, 500}}}};
 
 TEST_P(RanksTest, BothLearnFromTheJoinedBatch) {
-  start(60);
+  start();
   onBoth([&](size_t rank) {
     auto &[pipeline, trainer] = ranks[rank];
     EXPECT_EQ(wait(run(trainer, batches[rank].inputs())).loss, 1515);
@@ -39,7 +39,7 @@ TEST_P(RanksTest, BothLearnFromTheJoinedBatch) {
 }
 
 TEST_P(RanksTest, DifferentProgramsAreRefused) {
-  start(60);
+  start();
   onBoth([&](size_t rank) {
     auto &[pipeline, trainer] = ranks[rank];
     EXPECT_TRUE(failed(
@@ -57,6 +57,17 @@ TEST_P(RanksTest, AnAbsentRankIsAnErrorForGood) {
   EXPECT_EQ(pipeline.weights(trainer), std::vector(2, 0.0));
   EXPECT_TRUE(failed(quipc_trainer_refresh(trainer.get(), nullptr),
                      QUIPC_ABORTED, "cannot go on together"));
+}
+
+TEST_P(RanksTest, AnAbortedRanksValuesAreNotLearned) {
+  start(0.2);
+  onBoth([&](size_t rank) {
+    auto &[pipeline, trainer] = ranks[rank];
+    Pipeline::Batch batch{batches[rank].numbers, rank == 0 ? 0.6 : 0};
+    EXPECT_TRUE(failed(tryStep(trainer, batch.inputs()), QUIPC_ABORTED,
+                       rank == 0 ? "has stalled" : "another rank has"));
+    EXPECT_EQ(pipeline.weights(trainer), std::vector(2, 0.0));
+  });
 }
 
 int allReduce(void *meetings, size_t device, void *data, size_t count,

@@ -140,6 +140,8 @@ ncclResult_t ncclAllReduce(const void *, void *data, size_t count,
   if (type != ncclFloat64)
     misuse("an all-reduce of another type than f64");
   auto *meeting = use<Communicator>(handle).meeting;
+  if (double nothing = 0; faults().rankNeverConnects)
+    return nccl(meeting->reduce({&nothing, 1}, true, std::chrono::hours(1)));
   return nccl(enqueue(stream, [=] {
     meeting->reduce({static_cast<double *>(data), count}, operation == ncclSum,
                     std::chrono::hours(1));

@@ -19,6 +19,8 @@ struct Faults {
   bool hasNoPeerAccess = false;
   /// What a copy kernel reads from there comes back as zeros.
   bool peersReadZeros = false, hostReadsZeros = false;
+  /// NCCL waits in a capture for a rank that never connects.
+  bool rankNeverConnects = false;
   /// The kernels on this GPU fault.
   int brokenGpu = -1;
   /// The call that fails, counted as `Tally::calls` is.

@@ -203,6 +203,15 @@ INSTANTIATE_TEST_SUITE_P(Cuda, RanksTest,
                          testing::Values(RankJoiner{fb::Target::Cuda,
                                                     joinByNccl}));
 
+TEST_F(RecordingTest, ARankThatNeverConnectsIsAnError) {
+  Pipeline rank(fb::Target::Cuda, 2, 2), other(fb::Target::Cuda, 2, 2);
+  std::shared_ptr<void> ids = joinByNccl(rank, other);
+  rank.options.timeout_seconds = 0.5;
+  faults().rankNeverConnects = true;
+  EXPECT_TRUE(failed(tryCreate(rank), QUIPC_ABORTED,
+                     "rank 0 waited 0.5 s for all 2 to connect"));
+}
+
 TEST_F(RecordingTest, AnyFailedCallOfStartUpIsAnErrorAndLeaksNothing) {
   Pipeline rank(fb::Target::Cuda, 2, 2), other(fb::Target::Cuda, 2, 2);
   addLibraryCalls(rank, 1);
@@ -245,6 +254,8 @@ TEST_F(RecordingTest, AnyFailedCallOfAStepLeavesTheStagesAlike) {
 } // namespace quipc::test
 
 int main(int argc, char **argv) {
+  // The other program runs these.
+  GTEST_FLAG_SET(filter, "-*/Cpu:Cpu/*");
   testing::InitGoogleTest(&argc, argv);
   testing::UnitTest::GetInstance()->listeners().Append(
       new quipc::test::Inspector);
