@@ -18,7 +18,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 import quipc
-from quip_workloads import WORKLOADS
+from catalog import WORKLOADS
 from quipc._native_tools import run_compiler
 from table import print_table
 
@@ -130,7 +130,7 @@ def measure_copy() -> float:
 
 def emit_kernels(workload: str) -> list[Kernel]:
     with torch.device("meta"):
-        model, loss_fn, batch, _ = WORKLOADS[workload](layers=2)
+        model, loss_fn, batch, *_ = WORKLOADS[workload](layers=2)
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder) / "model.pt2"
         quipc.export(model, loss_fn, batch, archive, precision="bf16")
