@@ -41,7 +41,7 @@ private:
   /// Whether each row reads elements of its own.
   bool isStreamed(LoadOp op) const {
     return usesColumn.contains(op) &&
-           8 * op.getMemref().getType().getNumElements() > rows * columns;
+           32 * op.getMemref().getType().getNumElements() > rows * columns;
   }
 
   KernelShape getShape() {

@@ -29,14 +29,15 @@ void CudaTiling::tileHeldRows(const KernelShape &shape) {
   // A short row is spread over many threads with few registers. A long one
   // goes to few, as large tiles of a transform cost fewer instructions.
   bool isShort = vectors <= 4 * kThreads;
-  if (shape.reducesColumns)
-    steps = divideCeilSigned(vectors, 2 * kThreads);
-  else if (isShort)
-    steps = vectors > kThreads ? 2 : 1;
-  else
-    steps = divideCeilSigned(
-        vectors, roundUpToPowerOfTwo(divideCeilSigned(vectors, 12)));
-  width = roundUpToWarps(divideCeilSigned(vectors, steps));
+  if (isShort) {
+    steps = vectors > (shape.reducesColumns ? 2 : 1) * kThreads ? 2 : 1;
+    width = roundUpToWarps(divideCeilSigned(vectors, steps));
+  } else {
+    width = shape.reducesColumns     ? 2 * kThreads
+            : vectors > 6 * kThreads ? kThreads
+                                     : kThreads / 2;
+    steps = divideCeilSigned(vectors, width);
+  }
   keepsRow = steps <= 2;
   prefetches = shape.reducesColumns;
 

@@ -93,8 +93,9 @@ static void split(HadamardOp op) {
   Inserter b(op);
   Value pairs = b.widen(b.reshape(op.getInput(), {rows, order, 2, rest}));
   Value low = b.slice(pairs, 2, 0, 1), high = b.slice(pairs, 2, 1, 1);
+  Value isSum = b.compare(Comparison::Eq, b.iota({2, 1}), 0.0);
   Value sums = b.add(low, high), differences = b.sub(low, high);
-  Value halves = b.swapDims(b.concat({sums, differences}, 2), 1, 2);
+  Value halves = b.swapDims(b.select(isSum, sums, differences), 1, 2);
   Value input = b.convert(
       b.mul(b.reshape(halves, {2 * rows, length / 2}), 1 / std::numbers::sqrt2),
       elementOf(op));

@@ -34,8 +34,8 @@ static Value copyBefore(WriteOp write) {
   return fusion.getResult(0);
 }
 
-/// Whether `result` is computed from `operand`. A store that need not wait for
-/// the load of its address stalls behind it, and a GPU's memory with it.
+/// Whether `result` is computed from `operand`. A GPU is slow to store to an
+/// address whose load is still under way.
 static bool dependsOn(OpResult result, OpOperand &operand) {
   auto fusion = dyn_cast<FusionOp>(result.getOwner());
   if (!fusion)

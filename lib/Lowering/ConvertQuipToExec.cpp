@@ -222,10 +222,12 @@ private:
     SmallVector<Value> inputs;
     for (auto [input, memref] :
          llvm::zip(kernel->inputs, qexec::KernelOp(kernel->op).getMemrefs())) {
-      StridedLayout layout =
-          StridedLayout::dense(cast<MemRefType>(memref.getType()).getShape());
-      layout.offset = input.start;
-      inputs.push_back(createView(op.getInputs()[input.operand], layout));
+      MemRefType::Builder type(cast<MemRefType>(memref.getType()));
+      if (input.start != 0)
+        type.setLayout(
+            StridedLayoutAttr::get(b.getContext(), input.start, {1}));
+      inputs.push_back(qexec::ViewOp::create(
+          b, MemRefType(type), buffers.at(op.getInputs()[input.operand])));
     }
     SmallVector<Value> outputs = llvm::map_to_vector(
         op.getResults(), [&](Value result) { return createFlatView(result); });

@@ -47,7 +47,7 @@ def sizes(g):
 
 # The longest row that a block holds, and one that it must take in halves.
 # RUN: quipc compile %t/long_rows.pt2 --emit=cuda | FileCheck %s --check-prefix=LONG
-# LONG-DAG: <<<1, 512, 92928>>>(bf16[44032], bf16[44032])
+# LONG-DAG: <<<1, 256, 92928>>>(bf16[44032], bf16[44032])
 # LONG-DAG: hadamard{{[0-9]+}}_2x28672(
 @case
 def long_rows(g):
