@@ -16,7 +16,7 @@ if(NOT DEFINED CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
 endif()
 
 find_program(QUIPC_CCACHE ccache)
-if(QUIPC_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+if(QUIPC_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER AND NOT DEFINED ENV{CMAKE_CXX_COMPILER_LAUNCHER})
   # Precompiled headers need this sloppiness, and the base folder lets checkouts share results.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_CURRENT_SOURCE_DIR}
       CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${QUIPC_CCACHE})
