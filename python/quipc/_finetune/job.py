@@ -76,8 +76,7 @@ class _Job:
         learner = self._load(config)
         optimizer = learner.make_optimizer()
         trainer = self._compile(learner, optimizer, data)
-        devices, ranks = ", ".join(map(str, hardware.devices)), hardware.ranks.count
-        feedback.say(f"Plan for {devices}{f' in each of {ranks} ranks' * (ranks > 1)}: {trainer.plan}")
+        feedback.say(f"Plan for {', '.join(map(str, hardware.devices))}: {trainer.plan}")
         if settings.dry_run:
             unchecked = (
                 " Whether the model keeps packed documents apart is checked once it has weights." * settings.pack
