@@ -196,7 +196,7 @@ def test_the_examples_quantizer_finds_the_nearest_point(device, example):
 
 def test_the_example_follows_pytorch_and_beats_training_the_head_alone(device, example):
     teacher = tiny.llama(intermediate_size=192, num_key_value_heads=1, initializer_range=0.1).to(device).eval()
-    curves = example("quip_distil").compare(teacher, torch.randint(tiny.VOCABULARY, (4, 16)).repeat(3, 1), epochs=2)
+    curves = example("quip_distil").compare(teacher, torch.randint(tiny.VOCABULARY, (4, 16)).repeat(3, 1), epochs=8)
     in_pytorch, compiled, head_only = zip(*curves, strict=True)
     gain = in_pytorch[0] - in_pytorch[-1]
     assert abs(compiled[-1] - in_pytorch[-1]) < gain / 10
@@ -220,9 +220,12 @@ def assert_trains(trainer, batch):
 
 @pytest.mark.cuda
 @pytest.mark.exclusive
-def test_llama_7b_verifies_and_trains():
+def test_llama_7b_verifies_and_trains_within_8_gib():
+    """A small budget also leaves the reference room: it moves to the host what does not fit of some 65 GiB."""
     model, batch = llama_7b(rows=1)
-    trainer = quipc.compile(model, soft_target_loss, batch, two_groups(model), devices=["cuda"], precision="bf16")
+    trainer = eager.compile_step(
+        model, soft_target_loss, batch, "cuda", two_groups(model), "bf16", memory_budget="8GiB"
+    )
     report = trainer.verify(batch)
     print(report)
     assert len(report.gradients) == 322
