@@ -1,6 +1,7 @@
 """Convolution, pooling and resampling, and the layout that they keep."""
 
 import subprocess
+import warnings
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ def test_convolutions(device):
         "plain": lambda image, filters, v: F.conv2d(image, filters[..., 0], v, (2, 1), (1, 2), (1, 2)),
         "grouped": lambda image, filters: F.conv2d(image[0], filters[:, :2, :, :, 0], groups=2, padding="same"),
         "patches": lambda image, filters, v: F.conv2d(image, filters[..., 0], v, (3, 2), 1),
+        "pointwise": lambda image, filters: F.conv2d(image, filters[:, :, :1, :1, 0], None, (2, 3), (0, 1)),
+        "shortcut": lambda image, filters: F.conv2d(image, filters[:, :, :1, :1, 0], None, 2),
         "line": lambda image, filters: F.conv1d(image[..., 0], filters[:, :1, :, 0, 0], None, 2, 1, 1, 4),
         "volume": lambda volume, filters, v: F.conv3d(volume, filters[:, :2], v, (2, 1, 1), (1, 0, 1), 1, 2),
         "transposed": lambda image, filters, v: F.conv_transpose2d(image, filters[..., 0], v, (2, 1), 1, 1, 1, (1, 2)),
@@ -118,3 +121,14 @@ def test_batch_norm_keeps_its_running_statistics_as_pytorch_does(device, precisi
     tolerance = 1e-4 if precision == "fp32" else 2**-5
     eager.assert_close(dict(model.named_buffers()), dict(twin.named_buffers()), tolerance)
     eager.assert_close(trainer.evaluate(batch), eager.loss_of(twin.eval(), class_loss, batch), tolerance)
+
+
+def test_pooling_keeps_its_gradient_across_stages_and_micro_batches(device):
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3)),
+        *(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 8)),
+    )
+    options = {"devices": [device] * 2, "placement": {"2": 1}, "micro_batches": 2, "precision": "fp32"}
+    with warnings.catch_warnings(action="error", category=quipc.CompileWarning):
+        trainer = quipc.compile(model, class_loss, pictures(), eager.sgd(model), **options)
+    trainer.verify(pictures())

@@ -67,10 +67,23 @@ static bool paysToFoldStride(Value x, ArrayRef<Window> windows) {
   return tiles || hasFewChannels;
 }
 
+/// A single tap with a stride is one without on a slice, whose gradient then
+/// fuses with what follows.
+static void sliceStride(TensorBuilder &b, Value &x, int64_t dim,
+                        Window &window) {
+  if (window.taps != 1 || window.padding != 0)
+    return;
+  x = b.slice(x, dim, 0, window.count, window.stride);
+  window = {1, 1, 0, 1, window.count, window.count};
+}
+
 static Value convolvePlanes(TensorBuilder &b, Value x, Value filter,
                             Windows windows, int64_t groups) {
   Shape shape{shapeOf(x)[0], windows[0].count, windows[1].count,
               shapeOf(filter)[0]};
+  if (windows[0].taps * windows[1].taps == 1)
+    for (int64_t dim : {1, 2})
+      sliceStride(b, x, dim, windows[dim - 1]);
   if (groups == 1 && paysToFoldStride(x, windows)) {
     foldStride(b, x, filter, windows);
     if (int64_t channels = shapeOf(x).back();
