@@ -117,11 +117,11 @@ const OpDefinition *OpTable::findOverload(StringRef name,
 }
 
 OpTable::Match OpTable::find(StringRef target) const {
-  if (target.consume_front("quipc."))
-    return {findOverload(("quipc::" + target.split('.').first).str(), {}),
+  StringRef space;
+  std::tie(space, target) = target.split('.');
+  if (space != "aten")
+    return {findOverload((space + "::" + target.split('.').first).str(), {}),
             false};
-  if (!target.consume_front("aten."))
-    return {};
   auto [name, overload] = target.split('.');
   if (const OpDefinition *definition = findOverload(name, overload))
     return {definition, false};

@@ -21,7 +21,7 @@ from torch.nn.modules import module as module_globals
 from torch.overrides import TorchFunctionMode
 
 from quipc._errors import CompileError, package_of
-from quipc._expansions import expanding
+from quipc._expansions import expanding, imported_ops
 from quipc._functions import trace_function
 from quipc._python_state import Attribute
 from quipc._tensors import ModelTensors, map_tensors
@@ -152,9 +152,10 @@ class TraceGuard(TorchFunctionMode):
         """Catches the result of a custom op, whose backward runs out of the trace's sight."""
         with torch._C.DisableTorchFunction():
             node = tensor.grad_fn
-        # The compiler knows the derivatives of quipc's own custom ops.
-        if isinstance(node, BackwardCFunction) and not node.name().startswith("GeneratedBackwardFor_quipc_"):
-            name = node._forward_cls.__name__.removeprefix("GeneratedBackwardFor_")
+        if not isinstance(node, BackwardCFunction):
+            return
+        name = node._forward_cls.__name__.removeprefix("GeneratedBackwardFor_").removesuffix("_default")
+        if not any(name == known.replace("::", "_") for known in imported_ops()):
             self.refuse(f"the custom op {name} is opaque. Write it with tensor operations, or as an autograd.Function")
 
     def _on_buffer_assigned(self, module: nn.Module, name: str, value: torch.Tensor | None) -> None:

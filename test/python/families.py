@@ -110,7 +110,7 @@ OTHERS = {
     "gemma2": decoder("gemma2", **DECODER, sliding_window=8),
     "gemma3": decoder("gemma3_text", **DECODER, sliding_window=8),
     "olmo2": decoder("olmo2", **SIZES),
-    "mixtral": decoder("mixtral", **DECODER, num_local_experts=4, experts_implementation="batched_mm"),
+    "mixtral": decoder("mixtral", **DECODER, num_local_experts=4),
     "opt": decoder("opt", **SIZES, ffn_dim=48, word_embed_proj_dim=32),
     "gpt-neox": decoder("gpt_neox", **SIZES),
     "gpt-j": decoder("gptj", n_embd=32, n_layer=1, n_head=2, rotary_dim=8),

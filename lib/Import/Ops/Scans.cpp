@@ -210,6 +210,29 @@ static LogicalResult giveBuckets(Call &call, StringRef sorted, bool isRight) {
       counts, b.builder.getIntegerType(call.flag("out_int32") ? 32 : 64)));
 }
 
+static LogicalResult importHistogram(Call &call) {
+  TensorBuilder &b = call.b;
+  int64_t bins = call.integer("bins");
+  double lowest = call.number("min"), highest = call.number("max");
+  if (!(lowest < highest))
+    return call.error("it needs min to be below max");
+  if (failed(call.expectShape(bins)))
+    return failure();
+  Value x = call.memory.stopGradient(b, call.value("self"));
+  Type exact = b.builder.getF64Type();
+  x = b.reshape(isFloat(x) ? b.widen(x) : b.convert(x, exact), sizeOf(x));
+  Value counts = b.both(b.compare(Comparison::Ge, x, lowest),
+                        b.compare(Comparison::Le, x, highest));
+  Value place = b.select(
+      counts, b.div(b.mul(b.sub(x, lowest), asNumber(bins)), highest - lowest),
+      0.0);
+  Value totals =
+      b.scatterAdd(b.constant(bins, exact, 0),
+                   b.binary<MinOp>(toIndex(b, place), asNumber(bins - 1)),
+                   b.convert(counts, exact), 0);
+  return call.give(b.convert(totals, call.tensor("self")->element));
+}
+
 void addScans(OpTable &table) {
   table.add("prod",
             "Tensor self, Dim? dim, Bool keepdim=False, ScalarType? dtype",
@@ -238,6 +261,8 @@ void addScans(OpTable &table) {
             });
   table.add("kthvalue", "Tensor self, Int k, Dim dim=-1, Bool keepdim=False",
             importKthValue);
+  table.add("histc", "Tensor self, Int bins=100, Number min=0, Number max=0",
+            importHistogram);
   StringRef buckets = "Tensor self, Bool out_int32=False, Bool right=False, ";
   table.add("bucketize", buckets + "Tensor boundaries", [](Call &call) {
     return giveBuckets(call, "boundaries", call.flag("right"));
