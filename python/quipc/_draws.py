@@ -20,6 +20,7 @@ _DRAWS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "exponential": lambda given: math.log(2) / given["lambd"],
     "bernoulli": lambda given: given["p"] > 0.5,
 }
+_CALLERS = {"gumbel_softmax", "alpha_dropout", "feature_alpha_dropout"}
 
 
 class _Midpoints(TorchDispatchMode):
@@ -41,7 +42,7 @@ class FixedDraws(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0].removesuffix("_")
-        if name not in _DRAWS and name != "gumbel_softmax":
+        if name not in _DRAWS and name not in _CALLERS:
             return func(*args, **(kwargs or {}))
-        with _Midpoints():
+        with _Midpoints():  # type: ignore[no-untyped-call]
             return func(*args, **(kwargs or {}))

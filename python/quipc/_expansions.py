@@ -50,10 +50,19 @@ def is_imported(op: OpOverload) -> bool:
     return any(key in imported_ops() for base in (name, out_of_place) for key in (base, f"{base}.{overload}"))
 
 
+def _compute_into(op: OpOverload, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
+    result = op.overloadpacket(*args, **kwargs)
+    return out.copy_(result) if result.shape == out.shape else NotImplemented
+
+
 @functools.cache
 def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
     gives_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
-    if op.namespace != "aten" or not gives_tensors or is_imported(op):
+    if op.namespace != "aten" or not gives_tensors:
+        return None
+    if [parameter.name for parameter in op._schema.arguments if parameter.is_out] == ["out"]:
+        return functools.partial(_compute_into, op)
+    if is_imported(op):
         return None
     if op._can_decompose():
         return op.decompose

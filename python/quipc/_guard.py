@@ -122,6 +122,8 @@ class TraceGuard(TorchFunctionMode):
                 stack.enter_context(self._hiding(attribute))
             stack.enter_context(self._tracing_functions())
             stack.enter_context(expanding())
+            # Their checks of arguments branch on values, and only ever raise.
+            stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
             stack.enter_context(self)
             yield
 
@@ -144,7 +146,7 @@ class TraceGuard(TorchFunctionMode):
         def apply(function: Any, *args: Any) -> Any:
             if self._is_tracing():
                 return trace_function(function, map_tensors(self._resolve, args), self.refuse)
-            return super(_SingleLevelFunction, function).apply(*args)
+            return vars(torch._C._FunctionBase)["apply"](function, *args)
 
         return mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply))
 
@@ -213,7 +215,12 @@ class TraceGuard(TorchFunctionMode):
         """Models skip a layer `if torch.rand([]) < rate`, which is no branch where the rate is 0."""
         if name not in ("lt", "__lt__") or len(args) != 2 or args[0] is not self._last_uniform:
             return False
-        return args[0].dim() == 0 and isinstance(args[1], int | float) and args[1] <= 0
+        return (
+            isinstance(args[0], torch.Tensor)
+            and args[0].dim() == 0
+            and isinstance(args[1], int | float)
+            and args[1] <= 0
+        )
 
     def _check_call(self, name: str, field: str | None, args: Any, kwargs: dict[str, Any]) -> None:
         if torch.is_inference_mode_enabled():

@@ -13,8 +13,10 @@ from unittest import mock
 import torch.utils.checkpoint
 from torch import nn
 
-# Recurrent layers list their parameters again whenever those are swapped, as they are for a trace.
-_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"} | {"_flat_weights", "_flat_weight_refs"}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
+# What a call sets up again whenever it is missing: the list of a recurrent layer's parameters, and the hooks with which
+# transformers collects hidden states. These are put back without a report.
+_CACHES = {"_flat_weights", "_flat_weight_refs", "_output_capturing_hooks_installed", "_forward_hooks"}
 _MISSING = object()
 
 TrainingModes = list[tuple[nn.Module, bool]]
@@ -45,7 +47,7 @@ class AttributeSnapshot:
             (f"{path}.{name}".lstrip("."), value, copy.copy(value))
             for path, _, attributes in self._modules
             for name, value in attributes.items()
-            if name not in _MODULE_INTERNALS and isinstance(value, list | dict | set | deque)
+            if (name in _CACHES or name not in _MODULE_INTERNALS) and isinstance(value, list | dict | set | deque)
         ]
 
     def restore(self) -> tuple[list[Attribute], list[str]]:
@@ -64,7 +66,10 @@ class AttributeSnapshot:
                 edited.append(path)
                 container.clear()
                 (container.update if isinstance(container, dict | set) else container.extend)(original)
-        return assigned, edited
+        return (
+            [attribute for attribute in assigned if attribute.name not in _CACHES],
+            [path for path in edited if path.rpartition(".")[2] not in _CACHES],
+        )
 
 
 class GeneratorSnapshot:

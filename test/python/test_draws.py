@@ -19,6 +19,7 @@ DRAWS = {
     "randint": (lambda x: torch.randint(2, 8, (COUNT,), device=x.device), 4.5, 35 / 12),
     "bernoulli": (lambda x: torch.bernoulli(x * 0.2), 0.2, 0.16),
     "filled": (lambda x: torch.empty_like(x).bernoulli_(0.9), 0.9, 0.09),
+    "alpha_dropout": (lambda x: F.alpha_dropout(torch.randn_like(x), 0.2, training=True), 0, 1),
     "gumbel": (lambda x: F.gumbel_softmax(torch.stack([x * math.log(3), 0 * x], 1), hard=True)[:, 0], 0.75, 3 / 16),
 }
 

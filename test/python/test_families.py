@@ -26,7 +26,8 @@ RUNS = [
 
 def assert_verifies(model, loss_fn, batch, device, precision):
     trainer = eager.compile_step(model, loss_fn, batch, device, precision=precision)
-    assert trainer.verify(batch).gradients.keys() == dict(model.named_parameters()).keys()
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert trainer.verify(batch).gradients.keys() == trainable
     return trainer.plan.devices[0]
 
 
@@ -44,6 +45,18 @@ def test_a_model_with_gradient_checkpointing_keeps_its_gradients(device, use_ree
     _, expected = eager.gradients(eager.twin(model, device), loss_fn, batch)
     model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
     eager.assert_close(eager.compile_step(model, loss_fn, batch, device).gradients(batch), expected)
+
+
+def test_a_loss_on_hidden_states_leaves_no_hooks_behind(device):
+    def loss_fn(model, batch):
+        output = model(**batch, output_hidden_states=True)
+        return output.loss + sum(states.square().mean() for states in output.hidden_states)
+
+    model, _, batch = families.NAMED["llama"]()
+    _, expected = eager.gradients(eager.twin(model, device), loss_fn, batch)
+    eager.assert_close(eager.compile_step(model, loss_fn, batch, device).gradients(batch), expected)
+    assert not any(module._forward_hooks for module in model.modules())
+    eager.assert_close(eager.gradients(model, loss_fn, batch)[1], expected)
 
 
 PRETRAINED = {

@@ -188,6 +188,8 @@ KEPT = {
     ),
     "straight-through by detach": lambda block, x: x + (x.round() - x).detach(),
     "layer drop at a rate of 0": lambda block, x: -x if torch.rand([]) < 0.0 else x,
+    "result written to out": lambda block, x: x * torch.add(x.detach(), 1, out=torch.empty_like(x)),
+    "distribution": lambda block, x: torch.distributions.Normal(x, 2.0).log_prob(x.tanh()),
     "data attribute": lambda block, x: x * x.data,
     "item of a literal": lambda block, x: x * torch.tensor(3.0).item(),
     "masked assignment": lambda block, x: x.masked_fill(x < 0, 0.5),
