@@ -22,10 +22,7 @@ from quipc._trace import Objective
 
 # Where each function that drops elements takes its probability.
 _DROPOUT_ARGUMENTS: dict[Any, tuple[int, str]] = {
-    **{
-        getattr(functional, name): (1, "p")
-        for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
-    },
+    **{getattr(functional, name): (1, "p") for name in ("dropout", "dropout1d", "dropout2d", "dropout3d")},
     **{getattr(torch, name): (1, "p") for name in ("dropout", "dropout_", "native_dropout", "feature_dropout")},
     **{getattr(torch, name): (5, "dropout") for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
     functional.scaled_dot_product_attention: (4, "dropout_p"),
