@@ -13,11 +13,6 @@ constexpr size_t runsInFlight = 32;
 /// After an abort, NCCL has only so much room for work that it no longer does.
 constexpr size_t collectiveRunsInFlight = 4;
 
-struct StageGraph {
-  OnDevice<GraphExec> graph;
-  protocol::Word linkCount;
-};
-
 using Graphs = std::vector<StageGraph>;
 
 /// A short kernel's time would be mostly that of the stamp behind it.
@@ -121,8 +116,7 @@ private:
       int ordinal = context.options.ordinals[stage];
       PartBuilder builder(context, image, *kernels.at(ordinal),
                           channels.getWiring(), program, stage);
-      built.push_back({makeOnDevice<GraphExec>(ordinal, build(builder, stage)),
-                       builder.getLinkCount()});
+      built.push_back(build(builder, stage));
     });
     return built;
   }
@@ -163,6 +157,8 @@ private:
         attempt(stage, [&] {
           check(cudaSetDevice(context.options.ordinals[stage]), "use its GPU");
           lanes[stage]->launch(launched[stage].graph->get());
+          for (const cudaHostNodeParams &call : launched[stage].afterLaunch)
+            call.fn(call.userData);
         });
       });
     }

@@ -1,7 +1,5 @@
 #include "cuda/PartBuilder.h"
 
-#include "cuda/ReplaceNodes.h"
-
 #include <utility>
 
 namespace quipc::runtime::cuda {
@@ -103,15 +101,19 @@ void PartBuilder::enqueue(size_t index, cudaStream_t stream) const {
   attempt(index, [&] { commands[index](stream); });
 }
 
-GraphExec PartBuilder::capture(const std::vector<Task> &tasks) const {
+StageGraph PartBuilder::capture(const std::vector<Task> &tasks) const {
   gpu.attentions.waitForPlans();
-  return buildGraph(tasks, part.name, gpu.stream.get(),
-                    [&](cudaGraph_t graph, const std::vector<Nodes> &ends) {
-                      replaceBlockingNodes(graph, tasks, ends, gpu);
-                    });
+  HostCalls calls;
+  GraphExec graph =
+      buildGraph(tasks, part.name, gpu.stream.get(),
+                 [&](cudaGraph_t captured, const std::vector<Nodes> &ends) {
+                   calls = replaceBlockingNodes(captured, tasks, ends, gpu);
+                 });
+  return {makeOnDevice<GraphExec>(gpu.ordinal, std::move(graph)),
+          std::move(calls), route.linkCount};
 }
 
-GraphExec PartBuilder::build() const {
+StageGraph PartBuilder::build() const {
   std::vector<Task> tasks{{rollCall, {}}};
   bool hasMetLink = false;
   for (size_t index = 0; index < commands.size(); ++index) {
@@ -127,7 +129,7 @@ GraphExec PartBuilder::build() const {
   return capture(tasks);
 }
 
-GraphExec PartBuilder::buildTimed(protocol::Word *stamps) const {
+StageGraph PartBuilder::buildTimed(protocol::Word *stamps) const {
   const ServiceKernels &services = gpu.getServices();
   Enqueue chain = [&](cudaStream_t stream) {
     rollCall(stream);

@@ -2,9 +2,15 @@
 #define QUIPC_RUNTIME_CUDA_PARTBUILDER_H
 
 #include "cuda/Context.h"
-#include "cuda/Graph.h"
+#include "cuda/ReplaceNodes.h"
 
 namespace quipc::runtime::cuda {
+
+struct StageGraph {
+  OnDevice<GraphExec> graph;
+  HostCalls afterLaunch;
+  protocol::Word linkCount;
+};
 
 /// Turns one stage's part of a program into a graph. Nothing of the trainer may
 /// be running. Used only while the stage's GPU is current.
@@ -14,11 +20,9 @@ public:
   PartBuilder(Context &context, const Image &image, const Kernels &kernels,
               const Wiring &wiring, const Program &program, size_t stage);
 
-  protocol::Word getLinkCount() const { return route.linkCount; }
-
-  GraphExec build() const;
+  StageGraph build() const;
   /// A chain that reads the clock twice at its start, and after each command.
-  GraphExec buildTimed(protocol::Word *stamps) const;
+  StageGraph buildTimed(protocol::Word *stamps) const;
 
 private:
   Enqueue prepare(const Kernels &kernels, size_t index);
@@ -26,7 +30,7 @@ private:
   /// Names the command in what `action` throws.
   void attempt(size_t index, const std::function<void()> &action) const;
   void enqueue(size_t index, cudaStream_t stream) const;
-  GraphExec capture(const std::vector<Task> &tasks) const;
+  StageGraph capture(const std::vector<Task> &tasks) const;
 
   Context &context;
   const Image &image;

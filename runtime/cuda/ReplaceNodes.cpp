@@ -49,15 +49,23 @@ public:
         enders.emplace(node, task);
   }
 
-  void visit(cudaGraphNode_t node) {
-    cudaGraphNodeType type{};
-    check(cudaGraphNodeGetType(node, &type), action);
-    bool isEvent = type == cudaGraphNodeTypeEventRecord ||
-                   type == cudaGraphNodeTypeWaitEvent;
-    if (type == cudaGraphNodeTypeMemset)
-      replaceMemset(node);
-    else if (isEvent && gpu.stages > 1)
-      replaceEvent(node);
+  HostCalls run() {
+    Nodes hosts;
+    for (cudaGraphNode_t node : listNodes(graph)) {
+      cudaGraphNodeType type{};
+      check(cudaGraphNodeGetType(node, &type), action);
+      if (type == cudaGraphNodeTypeMemset)
+        replaceMemset(node);
+      else if (gpu.stages == 1)
+        continue;
+      else if (type == cudaGraphNodeTypeHost)
+        hosts.push_back(node);
+      // They order one launch behind another, as the stream does anyway.
+      else if (type == cudaGraphNodeTypeEventRecord ||
+               type == cudaGraphNodeTypeWaitEvent)
+        retire(node, before(node));
+    }
+    return extractCalls(std::move(hosts));
   }
 
 private:
@@ -80,18 +88,25 @@ private:
     check(cudaGraphDestroyNode(node), action);
     if (auto ender = enders.extract(node)) {
       for (Nodes &last : ends)
-        std::ranges::replace(last, node, heirs[0]);
-      enders.emplace(heirs[0], ender.mapped());
+        if (std::erase(last, node))
+          last.insert(last.end(), heirs.begin(), heirs.end());
+      for (cudaGraphNode_t heir : heirs)
+        enders.emplace(heir, ender.mapped());
     }
   }
 
-  /// They order one launch behind another, as the stream does anyway.
-  void replaceEvent(cudaGraphNode_t node) {
-    Nodes after = before(node);
-    cudaGraphNode_t empty = nullptr;
-    check(cudaGraphAddEmptyNode(&empty, graph, after.data(), after.size()),
-          action);
-    retire(node, {empty});
+  /// NCCL's host nodes hand work to its network thread, and wait only for each
+  /// other.
+  HostCalls extractCalls(Nodes hosts) {
+    HostCalls calls;
+    auto isFree = [](cudaGraphNode_t node) { return before(node).empty(); };
+    for (auto next = hosts.end();
+         (next = std::ranges::find_if(hosts, isFree)) != hosts.end();) {
+      check(cudaGraphHostNodeGetParams(*next, &calls.emplace_back()), action);
+      retire(*next, {});
+      hosts.erase(next);
+    }
+    return calls;
   }
 
   void replaceMemset(cudaGraphNode_t node) {
@@ -154,11 +169,10 @@ private:
 
 } // namespace
 
-void replaceBlockingNodes(cudaGraph_t graph, const std::vector<Task> &tasks,
-                          const std::vector<Nodes> &ends, Gpu &gpu) {
-  Replacer replacer(graph, tasks, ends, gpu);
-  for (cudaGraphNode_t node : listNodes(graph))
-    replacer.visit(node);
+HostCalls replaceBlockingNodes(cudaGraph_t graph,
+                               const std::vector<Task> &tasks,
+                               const std::vector<Nodes> &ends, Gpu &gpu) {
+  return Replacer(graph, tasks, ends, gpu).run();
 }
 
 } // namespace quipc::runtime::cuda

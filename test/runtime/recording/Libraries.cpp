@@ -142,6 +142,9 @@ ncclResult_t ncclAllReduce(const void *, void *data, size_t count,
   auto *meeting = use<Communicator>(handle).meeting;
   if (double nothing = 0; faults().rankNeverConnects)
     return nccl(meeting->reduce({&nothing, 1}, true, std::chrono::hours(1)));
+  if (cudaLaunchHostFunc(
+          stream, [](void *) { ++tally().hostCalls; }, nullptr) != cudaSuccess)
+    return ncclInternalError;
   return nccl(enqueue(stream, [=] {
     meeting->reduce({static_cast<double *>(data), count}, operation == ncclSum,
                     std::chrono::hours(1));

@@ -31,8 +31,9 @@ struct Tally {
   /// Of the calls that can fail.
   std::atomic<long> calls;
   std::atomic<long> instantiations, graphLaunches, allocations, peerReads;
-  /// In instantiated graphs, and the work of the kernels that replace them.
-  std::atomic<long> memsetNodes, filledBytes;
+  /// The memset and host nodes of instantiated graphs.
+  std::atomic<long> blockingNodes;
+  std::atomic<long> filledBytes, hostCalls;
   std::atomic<long> liveObjects, pinnedBytes;
   /// The algorithm of the product that was queued last.
   std::atomic<long> algorithm;

@@ -110,7 +110,7 @@ TEST_F(RecordingTest, LibraryCallsWorkOnAnyGpusAndLeaveNoMemsetNode) {
   for (uint32_t stage = 0; stage < 4; ++stage)
     addLibraryCalls(pipeline, stage);
   expectRightLoss(start());
-  EXPECT_EQ(tally().memsetNodes, 0);
+  EXPECT_EQ(tally().blockingNodes, 0);
   EXPECT_EQ(tally().filledBytes, 4 * 4);
 }
 
@@ -202,6 +202,22 @@ std::shared_ptr<void> joinByNccl(Pipeline &first, Pipeline &second) {
 INSTANTIATE_TEST_SUITE_P(Cuda, RanksTest,
                          testing::Values(RankJoiner{fb::Target::Cuda,
                                                     joinByNccl}));
+
+TEST_F(RecordingTest, NcclsHostNodesLeaveTheGraphsOfASharedGpuAndStillRun) {
+  Pipeline first(fb::Target::Cuda, 2, 2), second(fb::Target::Cuda, 2, 2);
+  std::shared_ptr<void> ids = joinByNccl(first, second);
+  first.devices[1] = first.devices[0];
+  second.devices[1] = second.devices[0];
+  std::array trainers{createTrainer(first.artifact, first.options),
+                      createTrainer(second.artifact, second.options)};
+  std::array results{run(trainers[0], batch.inputs()),
+                     run(trainers[1], batch.inputs())};
+  for (const Result &result : results)
+    EXPECT_EQ(wait(result).loss, 2 * first.lossOf(batch, 0));
+  EXPECT_EQ(tally().blockingNodes, 0);
+  // On each rank: one all-reduce and three roll calls.
+  EXPECT_EQ(tally().hostCalls, 2 * 4);
+}
 
 TEST_F(RecordingTest, ARankThatNeverConnectsIsAnError) {
   Pipeline rank(fb::Target::Cuda, 2, 2), other(fb::Target::Cuda, 2, 2);

@@ -36,6 +36,8 @@ struct Node {
   Work work;
   std::optional<cudaMemsetParams> memset;
   std::list<Node> *chain;
+  /// It depends on no other node, like those of NCCL.
+  std::optional<cudaHostNodeParams> host{};
 
   auto position() {
     return std::ranges::find(*chain, this, [](Node &node) { return &node; });
@@ -270,8 +272,8 @@ void reset() {
   peers.clear();
   Tally &counts = tally();
   counts.calls = counts.instantiations = counts.graphLaunches = 0;
-  counts.allocations = counts.peerReads = counts.memsetNodes =
-      counts.filledBytes = 0;
+  counts.allocations = counts.peerReads = counts.blockingNodes =
+      counts.filledBytes = counts.hostCalls = 0;
 }
 
 int currentGpu() { return current; }
@@ -519,8 +521,8 @@ cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node,
                                          cudaGraphNode_t *nodes,
                                          cudaGraphEdgeData *, size_t *count) {
   auto at = nodeOf(node).position();
-  return listNodes(at == at->chain->begin() ? at : std::prev(at), at, nodes,
-                   count);
+  return listNodes(at == at->chain->begin() || at->host ? at : std::prev(at),
+                   at, nodes, count);
 }
 // The chain alone orders the nodes.
 cudaError_t cudaGraphNodeGetDependentNodes(cudaGraphNode_t, cudaGraphNode_t *,
@@ -530,13 +532,26 @@ cudaError_t cudaGraphNodeGetDependentNodes(cudaGraphNode_t, cudaGraphNode_t *,
 }
 cudaError_t cudaGraphNodeGetType(cudaGraphNode_t node,
                                  cudaGraphNodeType *type) {
-  *type =
-      nodeOf(node).memset ? cudaGraphNodeTypeMemset : cudaGraphNodeTypeKernel;
+  *type = nodeOf(node).memset ? cudaGraphNodeTypeMemset
+          : nodeOf(node).host ? cudaGraphNodeTypeHost
+                              : cudaGraphNodeTypeKernel;
   return outcome(!failsNow());
 }
 cudaError_t cudaGraphMemsetNodeGetParams(cudaGraphNode_t node,
                                          cudaMemsetParams *memset) {
   *memset = *nodeOf(node).memset;
+  return outcome(!failsNow());
+}
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function,
+                               void *data) {
+  if (!enqueue(stream, [=] { function(data); }))
+    return cudaErrorUnknown;
+  capturedBy(stream)->back().host = {function, data};
+  return cudaSuccess;
+}
+cudaError_t cudaGraphHostNodeGetParams(cudaGraphNode_t node,
+                                       cudaHostNodeParams *call) {
+  *call = *nodeOf(node).host;
   return outcome(!failsNow());
 }
 /// Only for the fill kernel.
@@ -567,9 +582,9 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
     return cudaErrorUnknown;
   use<Graph>(*executable).nodes = use<Graph>(graph).nodes;
   ++tally().instantiations;
-  tally().memsetNodes +=
+  tally().blockingNodes +=
       std::ranges::count_if(use<Graph>(graph).nodes, [](const Node &node) {
-        return node.memset.has_value();
+        return node.memset || node.host;
       });
   return cudaSuccess;
 }
