@@ -2,7 +2,7 @@
 // so do the CUDA target's kernels, for which NVRTC compiles it.
 //
 // All words lie in host memory and only loads and stores touch them, because
-// PCIe has no atomics. Each has one writer, but for `alarm`, which only rises.
+// PCIe has no atomics. Each has one writer, but for the alarm and its finding.
 
 #ifndef QUIPC_RUNTIME_LINKS_PROTOCOL_H
 #define QUIPC_RUNTIME_LINKS_PROTOCOL_H
@@ -42,13 +42,13 @@ struct alignas(128) Stage {
   Word passed;
   /// The last ballots in which it may still vote, and has voted.
   Word promised, voted;
-  Word finding;
+
   /// A stage is never more than one ballot ahead of another.
   double votes[2][voteLimit];
 };
 
 struct Board {
-  Word alarm;
+  Word alarm, finding;
   /// Wakes the host's sleeping threads.
   unsigned changes;
   Stage stages[stageLimit];
@@ -231,14 +231,18 @@ inline void agree(const Link &link) {
 constexpr double spoiled = 1e300;
 
 inline void answerRollCall(const Link &link) {
-  link.values[0] = isAborted(*link.board) ? spoiled : link.fingerprint;
+  link.values[0] = link.fingerprint;
+  // A difference that another stage has found must reach the others as one.
+  if (isAborted(*link.board))
+    link.values[0] =
+        load(link.board->finding) == OtherProgram ? 2 * spoiled : spoiled;
   link.values[1] = -link.fingerprint;
 }
 
 inline void judgeRollCall(const Link &link) {
   if (link.values[0] == -link.values[1] || isAborted(*link.board))
     return;
-  store(ownStage(link).finding,
+  store(link.board->finding,
         link.values[0] == spoiled ? OtherAborted : OtherProgram);
   publish(*link.board, link.board->alarm, Aborted);
 }

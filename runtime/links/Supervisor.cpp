@@ -56,14 +56,12 @@ Error Supervisor::fail(size_t stage, const std::exception &cause) {
 }
 
 std::string Supervisor::getReason() {
-  for (size_t stage = 0; stage < expected.size(); ++stage) {
-    Word finding = load(board.stages[stage].finding);
-    if (finding == OtherAborted)
-      return "another rank has been aborted";
-    if (finding == OtherProgram)
-      return "the ranks run different programs: each must compile the same "
-             "model and options, and make the same calls with the same shapes";
-  }
+  Word finding = load(board.finding);
+  if (finding == OtherAborted)
+    return "another rank has been aborted";
+  if (finding == OtherProgram)
+    return "the ranks run different programs: each must compile the same "
+           "model and options, and make the same calls with the same shapes";
   std::scoped_lock lock(mutex);
   return reason;
 }
