@@ -86,8 +86,10 @@ def time_command(arguments: list[str], out: Path, turn: contextlib.AbstractConte
 
     with mock.patch.object(Loop, "run", run_alone), contextlib.redirect_stdout(io.StringIO()) as printed:
         status = finetune(arguments)
-    if status or "general path" in printed.getvalue() or "Warning" in printed.getvalue():
-        raise RuntimeError(f"the command failed, warned or left the fused attention path:\n{printed.getvalue()}")
+    if status or "general path" in printed.getvalue() or "skipped" in printed.getvalue():
+        raise RuntimeError(
+            f"the command failed, skipped a step or left the fused attention path:\n{printed.getvalue()}"
+        )
     records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     return float(statistics.median(record["tokens_per_second"] for record in records[WARM_UP_STEPS:]))
 
