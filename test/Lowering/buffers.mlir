@@ -102,3 +102,30 @@ func.func @temporaries() {
   quip.write @a, %2 : !t
   return
 }
+
+// The product dies in the kernel that stores the negation, but only feeds the sums.
+// CHECK-LABEL: @not_over_an_unrelated_input
+// CHECK-COUNT-4: qexec.buffer
+// CHECK: qexec.matmul
+// CHECK-COUNT-2: qexec.buffer
+// CHECK: qexec.matmul
+// CHECK-NEXT: qexec.buffer 64{{$}}
+// CHECK-NEXT: qexec.buffer 16 in
+// CHECK: qexec.launch
+// CHECK-COUNT-2: qexec.buffer
+// CHECK: qexec.matmul
+quip.state @sums internal : tensor<1x4xf32>
+quip.state @out internal : !t
+func.func @not_over_an_unrelated_input() {
+  %a = quip.read @a : !t
+  %b = quip.read @b : !t
+  %0 = quip.matmul %a, %b : (!t, !t) -> !t
+  %1 = quip.matmul %b, %a : (!t, !t) -> !t
+  %2 = quip.neg %1 : !t
+  %3 = quip.mul %0, %2 : !t
+  %4 = quip.reduce sum %3 [0] : !t -> tensor<1x4xf32>
+  %5 = quip.matmul %2, %1 : (!t, !t) -> !t
+  quip.write @sums, %4 : tensor<1x4xf32>
+  quip.write @out, %5 : !t
+  return
+}
