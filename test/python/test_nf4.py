@@ -119,7 +119,10 @@ def test_peft_adapts_saves_and_merges(device, tmp_path, build, safe_merge):
     model = tiny.lora(base).train()
     model.save_pretrained(tmp_path / "adapter")
     twin = peft.PeftModel.from_pretrained(twin, tmp_path / "adapter", is_trainable=True).train()
-    eager.assert_close(*(eager.gradients(each, tiny.uncached_lm_loss, batch)[1] for each in (model, twin)))
+    for each in (model, twin):
+        # Some versions of PEFT choose reentrant checkpointing, which torch.autograd.grad does not see through.
+        tiny.uncached_lm_loss(each, batch).backward()
+    eager.assert_close(*({n: p.grad for n, p in each.named_parameters() if p.requires_grad} for each in (model, twin)))
     assert len(encoded_layers(model)) == {tiny.llama: 14, tiny.gpt2: 8}[build]
 
     expected = model.eval()(**batch).logits
