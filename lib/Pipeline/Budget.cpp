@@ -23,6 +23,8 @@ static constexpr std::array<int64_t, 3> kChunkFractions = {8, 32, 128};
 static constexpr int kTriesPerChunkSize = 4;
 /// As a last resort a chunk takes this fraction of the unconstrained arena.
 static constexpr int64_t kSmallestChunkFraction = 512;
+/// Less spare room than this fraction of the arena is not worth another plan.
+static constexpr int64_t kSpareFraction = 100;
 /// Decoded weights take the arena's room in steps of this fraction of it.
 static constexpr int64_t kTradedFraction = 6;
 
@@ -136,6 +138,27 @@ public:
     if (failed(trial) || trial->fits() || trial->limits.liveBytes == 0)
       return trial;
     return plan({trial->limits.chunkBytes, 0});
+  }
+
+  /// Recomputation aims at an estimate, and may leave room that it can give
+  /// back.
+  FailureOr<Trial> relax(Trial best) {
+    for (int64_t spare = -best.excess, tries = 0; tries < kTriesPerChunkSize;
+         ++tries) {
+      if (best.limits.liveBytes.value_or(0) == 0 ||
+          getCount(*best.packed, kRecomputedOpsAttr, 0) == 0 ||
+          spare < best.getTemporaries() / kSpareFraction)
+        break;
+      MemoryLimits limits = best.limits;
+      *limits.liveBytes += spare;
+      FailureOr<Trial> trial = plan(limits);
+      if (failed(trial))
+        return failure();
+      spare = trial->fits() ? -trial->excess : spare / 2;
+      if (trial->fits())
+        best = std::move(*trial);
+    }
+    return best;
   }
 
   /// Gives decoded weights the spare room, and then more of the arena's for as
@@ -260,6 +283,8 @@ private:
       FailureOr<Trial> best = std::move(trial);
       if (options.keepsDecoded && decodes(device))
         best = search.keepDecoded(std::move(*best));
+      if (succeeded(best))
+        best = search.relax(std::move(*best));
       if (failed(best))
         return failure();
       fitted.limits.push_back(best->limits);
