@@ -32,7 +32,7 @@ class Nccl {
 
 public:
 #define QUIPC_NCCL(member, symbol)                                             \
-  decltype(symbol) *(member) = find<decltype(symbol)>(#symbol)
+  std::add_pointer_t<decltype(symbol)> member = find<decltype(symbol)>(#symbol)
   QUIPC_NCCL(getUniqueId, ncclGetUniqueId);
   QUIPC_NCCL(initRank, ncclCommInitRank);
   QUIPC_NCCL(allReduce, ncclAllReduce);
@@ -86,7 +86,7 @@ ncclRedOp_t ncclOperation(fb::Combiner combiner) {
 /// Unlike std::async's, this future can be abandoned.
 template <typename Call>
 auto detach(int ordinal, Call call) {
-  std::packaged_task task([ordinal, call] {
+  std::packaged_task task([ordinal, call = std::move(call)] {
     check(cudaSetDevice(ordinal), "use cuda:", ordinal);
     return call();
   });

@@ -59,6 +59,7 @@ void checkConvolution(const Geometry &geometry, DType dtype,
   auto written = static_cast<size_t>(computed);
   LibraryCalls calls;
   std::vector<Array> arrays;
+  arrays.reserve(shapes.size());
   for (const Shape &shape : shapes)
     arrays.push_back(arrays.size() == written ? calls.output(dtype, shape)
                                               : calls.input(dtype, shape));

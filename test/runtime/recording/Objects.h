@@ -55,6 +55,25 @@ inline void destroy(const void *handle, Caller caller = Caller::current()) {
   delete &use(handle, caller);
 }
 
+struct Kernel {
+  Object *library;
+  std::string name;
+};
+
+template <typename Value>
+Value argument(void **arguments, size_t index) {
+  return *static_cast<Value *>(arguments[index]);
+}
+
+inline cudaError_t outcome(bool succeeded) {
+  return succeeded ? cudaSuccess : cudaErrorUnknown;
+}
+
+constexpr int host = -1, unknown = -2;
+
+/// A GPU, `host` for pinned memory, or `unknown`.
+int ownerOf(const void *pointer, size_t bytes = 0);
+bool canRead(int reader, int owner);
 /// The pointer must lie in the current GPU's memory.
 void useMemory(const void *pointer, Caller caller = Caller::current());
 /// Queues or captures the work, unless this call is to fail.

@@ -191,7 +191,7 @@ TEST_F(RecordingTest, TheFasterProductIsFoundOnceWithoutChangingState) {
 }
 
 std::shared_ptr<void> joinByNccl(Pipeline &first, Pipeline &second) {
-  auto ids = std::make_shared<std::array<char, 2 * QUIPC_NCCL_ID_BYTES>>();
+  auto ids = std::make_shared<std::array<char, 2UL * QUIPC_NCCL_ID_BYTES>>();
   succeed(quipc_nccl_id(ids->data()));
   succeed(quipc_nccl_id(ids->data() + QUIPC_NCCL_ID_BYTES));
   first.options.nccl_ids = second.options.nccl_ids = ids->data();

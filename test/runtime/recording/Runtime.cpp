@@ -1,12 +1,11 @@
 // Stands in for CUDA's runtime.
 
 #include "Objects.h"
-#include "links/Protocol.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
-#include <dlfcn.h>
 #include <future>
 #include <list>
 #include <map>
@@ -18,11 +17,8 @@
 namespace quipc::recording {
 namespace {
 
-namespace protocol = runtime::protocol;
 using Clock = std::chrono::steady_clock;
 using Done = std::shared_future<Clock::time_point>;
-
-constexpr int host = -1, unknown = -2;
 
 thread_local int current = 0;
 thread_local bool isCapturing = false;
@@ -63,15 +59,6 @@ cudaError_t listNodes(auto first, auto end, cudaGraphNode_t *nodes,
 
 struct Event : Object {
   Done done;
-};
-
-struct Kernel {
-  Object *library;
-  std::string name;
-};
-
-struct Library : Object {
-  std::list<Kernel> kernels;
 };
 
 class Queue {
@@ -133,27 +120,6 @@ std::map<const char *, Allocation> allocations;
 std::set<std::pair<int, int>> peers;
 std::array<Queue, gpuCount> defaultQueues;
 
-int ownerOf(const void *pointer, size_t bytes = 0) {
-  std::scoped_lock lock(mutex);
-  const auto *address = static_cast<const char *>(pointer);
-  auto after = allocations.upper_bound(address);
-  if (after == allocations.begin())
-    return unknown;
-  auto [start, allocation] = *std::prev(after);
-  return address + std::max<size_t>(bytes, 1) <= start + allocation.bytes
-             ? allocation.gpu
-             : unknown;
-}
-
-bool canRead(int reader, int owner) {
-  std::scoped_lock lock(mutex);
-  return owner == reader || owner == host || peers.contains({reader, owner});
-}
-
-cudaError_t outcome(bool succeeded) {
-  return succeeded ? cudaSuccess : cudaErrorUnknown;
-}
-
 Queue &queueOf(cudaStream_t stream, Caller caller = Caller::current()) {
   return stream ? use<Stream>(stream, caller).queue : defaultQueues[current];
 }
@@ -196,60 +162,24 @@ cudaError_t release(void *pointer, int gpu) {
   return cudaSuccess;
 }
 
-template <typename Value>
-Value argument(void **arguments, size_t index) {
-  return *static_cast<Value *>(arguments[index]);
-}
-
-Work copyKernel(void **arguments) {
-  auto *destination = argument<void *>(arguments, 0);
-  auto *source = argument<void *>(arguments, 1);
-  auto bytes = argument<size_t>(arguments, 2);
-  int from = ownerOf(source, bytes), to = ownerOf(destination, bytes);
-  if (!canRead(current, from) || (to != current && to != host))
-    misuse("a copy kernel on memory that it cannot address");
-  bool isPeer = from != current && from != host;
-  return [=] {
-    tally().peerReads += isPeer;
-    if (isPeer ? faults().peersReadZeros
-               : from == host && faults().hostReadsZeros)
-      std::memset(destination, 0, bytes);
-    else
-      std::memcpy(destination, source, bytes);
-  };
-}
-
-Work signalKernel(void **arguments) {
-  auto action = argument<protocol::Action>(arguments, 0);
-  auto link = argument<protocol::Link>(arguments, 1);
-  if (ownerOf(link.board) != host ||
-      (link.counters && ownerOf(link.counters) != host))
-    misuse("counters outside pinned memory");
-  if (link.values)
-    useMemory(link.values);
-  return [=] { protocol::perform(action, link); };
-}
-
-Work stampKernel(void **arguments) {
-  auto *stamp = argument<protocol::Word *>(arguments, 0);
-  useMemory(stamp);
-  return [=] { *stamp = Clock::now().time_since_epoch().count(); };
-}
-
-/// Runs the CPU's kernel of the same name.
-Work testKernel(const std::string &name, void **arguments) {
-  static void *library = dlopen(QUIPC_TEST_KERNELS, RTLD_NOW);
-  static const std::map<std::string, size_t> operandCounts{
-      {"linger", 1}, {"learn", 2}, {"add", 3}};
-  std::vector<void *> operands(operandCounts.at(name));
-  for (size_t index = 0; index < operands.size(); ++index)
-    useMemory(operands[index] = argument<void *>(arguments, index));
-  auto *function = reinterpret_cast<void (*)(void *const *, int64_t, int64_t)>(
-      dlsym(library, name.c_str()));
-  return [=] { function(operands.data(), 0, 1); };
-}
-
 } // namespace
+
+int ownerOf(const void *pointer, size_t bytes) {
+  std::scoped_lock lock(mutex);
+  const auto *address = static_cast<const char *>(pointer);
+  auto after = allocations.upper_bound(address);
+  if (after == allocations.begin())
+    return unknown;
+  auto [start, allocation] = *std::prev(after);
+  return address + std::max<size_t>(bytes, 1) <= start + allocation.bytes
+             ? allocation.gpu
+             : unknown;
+}
+
+bool canRead(int reader, int owner) {
+  std::scoped_lock lock(mutex);
+  return owner == reader || owner == host || peers.contains({reader, owner});
+}
 
 Faults &faults() {
   static Faults held;
@@ -441,39 +371,6 @@ cudaError_t cudaEventElapsedTime(float *time, cudaEvent_t start,
                                                    use<Event>(start).done.get())
               .count();
   return outcome(!failsNow());
-}
-
-cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *,
-                                cudaJitOption *, void **, unsigned,
-                                cudaLibraryOption *, void **, unsigned) {
-  return outcome(create<Library>(library));
-}
-cudaError_t cudaLibraryUnload(cudaLibrary_t library) {
-  destroy(library);
-  return cudaSuccess;
-}
-cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t handle,
-                                 const char *name) {
-  auto &library = use<Library>(handle);
-  library.kernels.push_back({&library, name});
-  *kernel = reinterpret_cast<cudaKernel_t>(&library.kernels.back());
-  return outcome(!failsNow());
-}
-cudaError_t cudaKernelSetAttributeForDevice(cudaKernel_t kernel,
-                                            cudaFuncAttribute, int, int gpu) {
-  if (reinterpret_cast<Kernel *>(kernel)->library->gpu != gpu)
-    misuse("another GPU's kernel");
-  return outcome(!failsNow());
-}
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config,
-                                const void *function, void **arguments) {
-  const auto &[library, name] = *static_cast<const Kernel *>(function);
-  use(library);
-  return outcome(enqueue(
-      config->stream, name == "quipc_copy"     ? copyKernel(arguments)
-                      : name == "quipc_signal" ? signalKernel(arguments)
-                      : name == "quipc_stamp"  ? stampKernel(arguments)
-                                               : testKernel(name, arguments)));
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream,
