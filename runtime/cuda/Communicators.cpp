@@ -31,16 +31,16 @@ class Nccl {
   void *library = open();
 
 public:
-#define QUIPC_NCCL(member, symbol)                                             \
-  std::add_pointer_t<decltype(symbol)> member = find<decltype(symbol)>(#symbol)
-  QUIPC_NCCL(getUniqueId, ncclGetUniqueId);
-  QUIPC_NCCL(initRank, ncclCommInitRank);
-  QUIPC_NCCL(allReduce, ncclAllReduce);
-  QUIPC_NCCL(getAsyncError, ncclCommGetAsyncError);
-  QUIPC_NCCL(getErrorString, ncclGetErrorString);
-  QUIPC_NCCL(revoke, ncclCommRevoke);
-  QUIPC_NCCL(abort, ncclCommAbort);
-  QUIPC_NCCL(destroy, ncclCommDestroy);
+#define QUIPC_NCCL(symbol) (find<decltype(symbol)>(#symbol))
+  decltype(&ncclGetUniqueId) getUniqueId = QUIPC_NCCL(ncclGetUniqueId);
+  decltype(&ncclCommInitRank) initRank = QUIPC_NCCL(ncclCommInitRank);
+  decltype(&ncclAllReduce) allReduce = QUIPC_NCCL(ncclAllReduce);
+  decltype(&ncclCommGetAsyncError) getAsyncError =
+      QUIPC_NCCL(ncclCommGetAsyncError);
+  decltype(&ncclGetErrorString) getErrorString = QUIPC_NCCL(ncclGetErrorString);
+  decltype(&ncclCommRevoke) revoke = QUIPC_NCCL(ncclCommRevoke);
+  decltype(&ncclCommAbort) abort = QUIPC_NCCL(ncclCommAbort);
+  decltype(&ncclCommDestroy) destroy = QUIPC_NCCL(ncclCommDestroy);
 #undef QUIPC_NCCL
 };
 
