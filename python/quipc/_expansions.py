@@ -33,6 +33,7 @@ _FP32_UNDER_AUTOCAST = frozenset(
     poisson_nll_loss renorm soft_margin_loss triplet_margin_loss
     """.split()  # noqa: SIM905
 )
+RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 @functools.cache
@@ -76,6 +77,17 @@ def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
     is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.float() if is_eligible and torch.is_autocast_enabled(tensor.device.type) else tensor
+
+
+def outside_autocast(layer: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """CUDA autocast gives a recurrent layer fp16 even under bf16, so its parts would be too coarse in bf16."""
+
+    def run(*args: Any) -> Any:
+        args = map_tensors(_widen, args)
+        with torch.autocast(device.type, enabled=False):
+            return layer(*args)
+
+    return run
 
 
 def expanding() -> contextlib.AbstractContextManager[object]:

@@ -21,7 +21,7 @@ from torch.nn.modules import module as module_globals
 from torch.overrides import TorchFunctionMode
 
 from quipc._errors import CompileError, package_of
-from quipc._expansions import expanding, imported_ops
+from quipc._expansions import RECURRENT_LAYERS, expanding, imported_ops, outside_autocast
 from quipc._functions import trace_function
 from quipc._python_state import Attribute
 from quipc._tensors import ModelTensors, map_tensors
@@ -194,6 +194,8 @@ class TraceGuard(TorchFunctionMode):
         self._check_call(name, field, args, kwargs)
         if self._compares_uniform_with_zero(name, args):
             func, args = torch.tensor, (False,)
+        if func in RECURRENT_LAYERS:
+            func = outside_autocast(func, self._device)
         self._inside_operation = True
         try:
             result = func(*map_tensors(self._resolve, args), **map_tensors(self._resolve, kwargs))

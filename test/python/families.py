@@ -47,8 +47,8 @@ def translator(model_type, **config):
     return build
 
 
-def classifier(model_type, **config):
-    return lambda: (stock("ForImageClassification", model_type, **config), tiny.lm_loss, images())
+def classifier(model_type, side=32, **config):
+    return lambda: (stock("ForImageClassification", model_type, **config), tiny.lm_loss, images(side))
 
 
 def whisper():
@@ -127,7 +127,8 @@ OTHERS = {
     "clip": clip,
     "swin": classifier("swin", image_size=32, embed_dim=16, depths=[2, 1], num_heads=[2, 2], window_size=4),
     "convnext": classifier("convnext", num_stages=2, hidden_sizes=[8, 16], depths=[1, 1], drop_path_rate=0.2),
-    "mobilenet": classifier("mobilenet_v2", depth_multiplier=0.1, image_size=32),
+    # At a side of 32, batch norm would see four values, and magnify rounding to the limit in PyTorch too.
+    "mobilenet": classifier("mobilenet_v2", 64, depth_multiplier=0.1),
     "transformer": transformer,
     "lstm": recurrent(nn.LSTM, num_layers=2, dropout=0.1),
     "gru": recurrent(nn.GRU, bidirectional=True),

@@ -59,6 +59,12 @@ def test_a_loss_on_hidden_states_leaves_no_hooks_behind(device):
     eager.assert_close(eager.gradients(model, loss_fn, batch)[1], expected)
 
 
+def test_a_recurrent_layer_keeps_its_precision_under_autocast(device):
+    model, loss_fn, batch = families.recurrent(torch.nn.RNN)()
+    _, expected = eager.gradients(model, loss_fn, batch)
+    eager.assert_close(eager.compile_step(model, loss_fn, batch, device, precision="bf16").gradients(batch), expected)
+
+
 PRETRAINED = {
     "openai-community/gpt2": ("ForCausalLM", tiny.tokens),
     "distilbert/distilbert-base-uncased": ("ForMaskedLM", families.padded),

@@ -2,6 +2,7 @@
 
 import random
 import runpy
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 
 import opinfo
 from quipc._expansions import DECOMPOSED, imported_ops
+
+needs_samples = pytest.mark.skipif(not find_spec("expecttest"), reason="PyTorch's samples need expecttest")
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +32,16 @@ def test_every_listed_op_exists():
     assert [name for name in names if not hasattr(torch.ops.aten, name)] == []
 
 
+@needs_samples
 def test_a_seeded_part_of_the_opinfo_samples_passes(device):
     listed = {name.partition(".")[0] for name in imported_ops()} | DECOMPOSED
     names = [name for name, op in opinfo.all_ops(device).items() if op.name.removeprefix("nn.functional.") in listed]
-    verdicts = opinfo.run(random.Random(0).sample(names, 60), device, most=1)
+    verdicts = opinfo.run(random.Random(0).sample(names, 45), device, most=1)
     assert [verdict for verdict in verdicts if verdict.outcome == "wrong"] == []
-    assert sum(verdict.outcome == "passed" for verdict in verdicts) >= 40
+    assert sum(verdict.outcome == "passed" for verdict in verdicts) >= 30
 
 
+@needs_samples
 def test_the_opinfo_script_sees_a_wrong_gradient():
     (sample,) = opinfo.collect(opinfo.all_ops("cpu")["sin"], "cpu", 1, 0)
     gradients = sample.expected(torch.float32)

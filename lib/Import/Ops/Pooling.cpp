@@ -414,8 +414,8 @@ static LogicalResult importAdaptiveMaxPool(Call &call) {
 
 template <int64_t Pooled>
 static void addPoolingOfRank(OpTable &table) {
-  auto name = [](StringRef pattern) {
-    return llvm::formatv(pattern.data(), Pooled).str();
+  auto name = [](const char *pattern) {
+    return llvm::formatv(pattern, Pooled).str();
   };
   StringRef sliding = "FloatTensor self, Ints kernel_size, Ints? stride, Ints? "
                       "padding, Ints? dilation, Bool ceil_mode=False";
