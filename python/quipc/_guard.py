@@ -100,6 +100,7 @@ class TraceGuard(TorchFunctionMode):
         # Kept because the model's own code may catch the exception and carry on differently.
         self.refusal: CompileError | None = None
         self.captured: dict[int, torch.Tensor] = {}
+        self.avoided_dtypes: set[torch.dtype] = set()
 
     def refuse(self, message: str, frames: list[tuple[FrameType, int]] | None = None) -> NoReturn:
         frames = frames or list(traceback.walk_stack(sys._getframe()))
@@ -194,7 +195,8 @@ class TraceGuard(TorchFunctionMode):
         self._check_call(name, field, args, kwargs)
         if self._compares_uniform_with_zero(name, args):
             func, args = torch.tensor, (False,)
-        if func in RECURRENT_LAYERS:
+        if func in RECURRENT_LAYERS and torch.is_autocast_enabled(self._device.type):
+            self.avoided_dtypes.add(torch.get_autocast_dtype(self._device.type))
             func = outside_autocast(func, self._device)
         self._inside_operation = True
         try:

@@ -64,6 +64,8 @@ class Trace:
     names: dict[str, str]
     # The names of the outputs after the loss.
     metrics: tuple[str, ...]
+    # The 16-bit types of ops that eager PyTorch runs under autocast, and the graph does not.
+    avoided_dtypes: set[torch.dtype]
 
     def narrow_dtypes(self) -> frozenset[torch.dtype]:
         dtypes = {
@@ -72,7 +74,7 @@ class Trace:
             if isinstance(module, torch.fx.GraphModule)
             for node in module.graph.nodes
         }
-        return frozenset(dtype for dtype in NARROW_DTYPES.values() if dtype in dtypes)
+        return frozenset(dtype for dtype in NARROW_DTYPES.values() if dtype in dtypes | self.avoided_dtypes)
 
     def read_tensors(self) -> set[str]:
         """The names of the model's tensors that the loss uses."""
@@ -260,4 +262,4 @@ def trace(
     names = _name_placeholders(program, guard, tensors)
     tensors.check_usable()
     tensors.check_no_shared_memory()
-    return Trace(program, names, outputs.metrics or ())
+    return Trace(program, names, outputs.metrics or (), guard.avoided_dtypes)
