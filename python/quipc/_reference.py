@@ -20,11 +20,12 @@ from quipc._spread import Courier, devices_handled
 from quipc._tensors import map_tensors
 from quipc._trace import Objective
 
+_RECURRENCES = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 # Where each function that drops elements takes its probability.
 _DROPOUT_ARGUMENTS: dict[Any, tuple[int, str]] = {
     **{getattr(functional, name): (1, "p") for name in ("dropout", "dropout1d", "dropout2d", "dropout3d")},
     **{getattr(torch, name): (1, "p") for name in ("dropout", "dropout_", "native_dropout", "feature_dropout")},
-    **{getattr(torch, name): (5, "dropout") for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
+    **dict.fromkeys(_RECURRENCES, (5, "dropout")),
     functional.scaled_dot_product_attention: (4, "dropout_p"),
     functional.multi_head_attention_forward: (10, "dropout_p"),
 }
@@ -121,6 +122,8 @@ class _ReferenceMode(TorchFunctionMode):
                 args[position] = 0.0
             else:
                 kwargs[keyword] = 0.0
+        if func in _RECURRENCES:
+            func = _without_cudnn()(func)
         if self._wide is not None:
             return self._call_widened(func, args, kwargs, self._wide)
         result = func(*args, **kwargs)
@@ -160,6 +163,16 @@ def _nudge(tensor: torch.Tensor, generator: torch.Generator) -> None:
 
 def _is_narrower(dtype: torch.dtype, wide: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize < wide.itemsize
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its recurrent layers compute in TF32, and under any autocast in fp16, so they would be another precision."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 @contextlib.contextmanager
