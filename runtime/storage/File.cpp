@@ -36,7 +36,7 @@ void checkCall(int64_t result, const char *action, const Path &path) {
                 "': ", std::generic_category().message(errno));
 }
 
-const Path &createFolder(const Path &path) {
+Path createFolder(const Path &path) {
   std::error_code error;
   std::filesystem::create_directories(path, error);
   if (error)

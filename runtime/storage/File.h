@@ -28,7 +28,7 @@ void forEachPiece(uint64_t total, const Visit &visit) {
 void checkCall(int64_t result, const char *action, const Path &path);
 
 /// With its parents, unless it exists. Returns `path`.
-const Path &createFolder(const Path &path);
+Path createFolder(const Path &path);
 
 class Descriptor {
 public:

@@ -70,6 +70,20 @@ def test_stock_safetensors_reads_it(folder, tmp_path):
     assert state["hyperparameters"].tolist() == [[1e-3, 0.01, 0.9, 0.999, 1e-8, 0, 0]]
 
 
+def test_a_tensor_larger_than_the_buffer_makes_the_round_trip(device, tmp_path):
+    model = native.export_tagger(tmp_path, width=750_001)
+    library = native.compile_archive(tmp_path / "tagger.pt2", tmp_path / "lib", "--emit=lib", device=device)
+    first, second = GeneratedTrainer(library), GeneratedTrainer(library)
+    first.save(tmp_path / "initial")
+    assert torch.equal(
+        safetensors.torch.load_file(tmp_path / "initial/weights.safetensors")["head.weight"], model.head.weight
+    )
+    first.run(pick(BATCHES, 0))
+    saved = first.save(tmp_path / "first")
+    second.load(tmp_path / "first")
+    assert [name for name, data in second.save(tmp_path / "second").items() if data != saved[name]] == []
+
+
 @pytest.mark.parametrize("name", CHECKPOINT_FILES)
 def test_damage_is_refused_and_changes_nothing(folder, tmp_path, name):
     checkpoint = tmp_path / "checkpoint"

@@ -9,7 +9,7 @@ target_link_libraries(quipc-stage-tests PUBLIC quipc_runtime QuipcFormat GTest::
 quipc_link_wheel(quipc-stage-tests nvidia/cu13 libcudart.so.13 libnvrtc.so.13)
 
 add_executable(quipc-runtime-tests
-  AttentionTest.cpp ConvolutionTest.cpp MatmulTest.cpp TrainerTest.cpp VerifierTest.cpp)
+  AttentionTest.cpp ConvolutionTest.cpp FileTest.cpp MatmulTest.cpp TrainerTest.cpp VerifierTest.cpp)
 target_include_directories(quipc-runtime-tests SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(quipc-runtime-tests PRIVATE quipc-stage-tests GTest::gtest_main)
 

@@ -47,7 +47,7 @@ constexpr option flags[] = {{"data", required_argument, nullptr, 'd'},
                             {}};
 
 template <typename Number>
-Number parseNumber(const char *flag, std::string_view text, Number least) {
+Number parseNumber(const char *flag, const std::string &text, Number least) {
   Number number{};
   const char *last = text.data() + text.size();
   auto [end, error] = std::from_chars(text.data(), last, number);

@@ -1,4 +1,5 @@
-/* Usage: train_transformer TOKENS STEPS CHECKPOINT. TOKENS holds raw batches. */
+/* Usage: train_transformer TOKENS STEPS CHECKPOINT. TOKENS holds raw batches.
+ */
 
 #include "transformer.h"
 
