@@ -55,7 +55,9 @@ Expected<std::string> ZipFolder::read(StringRef name, uint64_t limit) {
   // The listed size may be false, so memory grows only with what arrives.
   std::string bytes;
   int status = unzGoToFilePos64(zip.get(), &file.position);
-  if (status == UNZ_OK && (status = unzOpenCurrentFile(zip.get())) == UNZ_OK) {
+  if (status == UNZ_OK)
+    status = unzOpenCurrentFile(zip.get());
+  if (status == UNZ_OK) {
     char block[1 << 16];
     while (bytes.size() <= file.bytes &&
            (status = unzReadCurrentFile(zip.get(), block, sizeof(block))) > 0)
