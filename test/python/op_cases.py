@@ -30,6 +30,7 @@ PARAMETERS = {
 }
 
 BATCH = {
+    "two": torch.tensor([2]),
     "rows": torch.tensor([2, 0, 2, 1, 2]),
     "order": torch.tensor([2, 0]),
     "labels": torch.tensor([3, 0, 2]),
@@ -57,8 +58,8 @@ class Case(nn.Module):
 
     def forward(self, batch):
         results = _results(self.function, {**batch, **self.inputs})
-        # A gradient that is only a cast of a 16-bit result would skip that result's rounding.
-        return 2 * sum((result * probe).sum() for result, probe in zip(results, self.probes, strict=True))
+        # A gradient that is only a constant times a cast of a 16-bit result would skip that result's rounding.
+        return batch["two"][0] * sum((result * probe).sum() for result, probe in zip(results, self.probes, strict=True))
 
 
 def _loss(model, batch):
