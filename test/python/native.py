@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+import zipfile
 from pathlib import Path
 
 import safetensors.torch
@@ -46,6 +47,14 @@ def target_flags(device):
 def compile_archive(archive, output, *flags, device="cpu", tool=QUIPC):
     run(tool, "compile", archive, "-o", output, *target_flags(device), *flags)
     return output
+
+
+def rewrite(archive, path, change):
+    """Copies an archive, with each file's data passed through `change(name, data)`."""
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, change(name, source.read(name)))
+    return path
 
 
 def link_program(source, output, libraries, *flags):

@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -185,13 +184,6 @@ def test_bad_flags_are_refused_and_nothing_is_lost(tagger, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
 
 
-def rewrite(archive, path, change):
-    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(path, "w") as target:
-        for name in source.namelist():
-            target.writestr(name, change(name, source.read(name)))
-    return path
-
-
 def test_damaged_weights_leave_the_last_output(tagger, tmp_path):
     def with_type(data):
         config = json.loads(data)
@@ -207,7 +199,7 @@ def test_damaged_weights_leave_the_last_output(tagger, tmp_path):
         "reaches beyond the end": lambda name, data: data[:-1] if "/weight_" in name else data,
         r"stores '.*' as I32\[.*but its graph reads F32": lambda name, d: with_type(d) if "weights_c" in name else d,
     }.items():
-        damaged = rewrite(tagger, tmp_path / "damaged.pt2", change)
+        damaged = native.rewrite(tagger, tmp_path / "damaged.pt2", change)
         assert re.search(message, native.refusal(QUIPC, "compile", damaged, "--target=cpu", "-o", artifact))
         assert {path: path.read_bytes() for path in artifact.parent.iterdir()} == kept
 
