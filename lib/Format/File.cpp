@@ -18,11 +18,12 @@ using flatbuffers::uoffset_t;
 constexpr size_t headerBytes = 8;
 constexpr size_t checksumBytes = sizeof(XXH64_hash_t);
 
-/// Unpacking copies an object for each offset that leads to it, so a small file
-/// that shares objects could take any amount of memory. Ours share none.
-class SharingCheck {
+/// What FlatBuffers' verifier leaves out. Unpacking copies an object for each
+/// offset that leads to it, so a small file that shares objects could take any
+/// amount of memory; ours share none. And a vector's items may be misaligned.
+class UnpackingCheck {
 public:
-  explicit SharingCheck(size_t bytes) : room(static_cast<int64_t>(bytes)) {}
+  explicit UnpackingCheck(size_t bytes) : room(static_cast<int64_t>(bytes)) {}
 
   bool fits(const uint8_t *verified) {
     return fits(*schema.root_table(), *flatbuffers::GetAnyRoot(verified));
@@ -57,11 +58,15 @@ private:
 
   bool fits(const reflection::Type &type,
             const flatbuffers::VectorOfAny &items) {
-    if (!take(items.size() * flatbuffers::GetTypeSizeInline(
-                                 type.element(), type.index(), schema)))
+    size_t itemBytes =
+        flatbuffers::GetTypeSizeInline(type.element(), type.index(), schema);
+    bool holdsObjects = type.element() == reflection::Obj,
+         holdsTables = holdsObjects && !getObject(type).is_struct();
+    size_t alignment =
+        holdsObjects && !holdsTables ? getObject(type).minalign() : itemBytes;
+    bool isAligned = reinterpret_cast<uintptr_t>(items.Data()) % alignment == 0;
+    if (!take(items.size() * itemBytes) || (items.size() > 0 && !isAligned))
       return false;
-    bool holdsTables =
-        type.element() == reflection::Obj && !getObject(type).is_struct();
     for (uoffset_t index = 0; holdsTables && index < items.size(); ++index)
       if (!fits(getObject(type),
                 *flatbuffers::GetAnyVectorElemPointer<const Table>(&items,
@@ -107,7 +112,7 @@ bool isIntact(const std::vector<uint8_t> &buffer, const uint8_t *checksum) {
                                  buffer.size() / sizeof(uoffset_t));
   return std::memcmp(&hash, checksum, checksumBytes) == 0 &&
          VerifyArtifactBuffer(verifier) &&
-         SharingCheck(buffer.size()).fits(buffer.data());
+         UnpackingCheck(buffer.size()).fits(buffer.data());
 }
 
 } // namespace
