@@ -112,14 +112,16 @@ class RandomProgram(nn.Module):
         return loss + stream.cos().mean()
 
 
-def choose_options(rng, seed, device):
+def choose_options(rng, seed, device, model):
     """Six seeds in a row meet each number of stages, with and without a budget."""
     stages = (1, 2, rng.randint(3, 4))[seed % 3]
     starts = [0, *sorted(rng.sample(range(1, 4), stages - 1))]
     placement = {f"blocks.{block}": stage for stage, block in enumerate(starts)}
+    # The partitioner does not cut at a frozen vector.
+    has_few_cuts = sum(block.weight.requires_grad for block in model.blocks) < stages
     return {
         "devices": [device] * stages,
-        "placement": placement if stages > 1 and rng.random() < 0.5 else None,
+        "placement": placement if stages > 1 and (rng.random() < 0.5 or has_few_cuts) else None,
         "micro_batches": rng.choice((1, 1, 2, 3)),
     }
 
@@ -128,7 +130,8 @@ def choose_options(rng, seed, device):
 def test_a_random_program_matches_pytorch(device, seed):
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    model, options = RandomProgram(rng).to(device), choose_options(rng, seed, device)
+    model = RandomProgram(rng).to(device)
+    options = choose_options(rng, seed, device, model)
     batch = torch.randn(options["micro_batches"] * rng.choice(SIZES), 16, dtype=torch.float64, device=device)
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     loss = sum(map(model, batch.chunk(options["micro_batches"])))
