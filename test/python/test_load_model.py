@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import re
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,9 @@ def test_a_bad_option_is_named(tmp_path, options, message):
         quipc.load_model(tmp_path, **options)
 
 
+M_MMAP_THRESHOLD = -3
+
+
 @contextlib.contextmanager
 def resident_growth():
     """Samples the resident bytes, mapped files included, less those at the start."""
@@ -108,7 +113,7 @@ def resident_growth():
         while not done.wait(0.001):
             samples.append(resident() - start)
 
-    ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier tests freed would hide the growth
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide the growth
     start, samples, done = resident(), [], threading.Event()
     thread = threading.Thread(target=sample)
     thread.start()
@@ -119,8 +124,10 @@ def resident_growth():
         thread.join()
 
 
-@pytest.mark.parametrize("quantize", [None, "nf4"])
-def test_the_host_never_holds_the_checkpoint(device, tmp_path, quantize):
+def measure_loading(device, tmp_path, quantize):
+    """The host's most growth, what the loaded model holds there, and the checkpoint's size."""
+    # glibc gives a real model's tensors back when they are freed, but would keep the holes of these small ones.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
     on_gpu = device == "cuda"
     width = 2048 if on_gpu else 512
 
@@ -142,4 +149,11 @@ def test_the_host_never_holds_the_checkpoint(device, tmp_path, quantize):
     with resident_growth() as growth:
         model = load("large")
     held = 0 if on_gpu else sum(tensor.nbytes for tensor in model.state_dict().values())
-    assert held / 2 <= max(growth) < held + stored / 6
+    return max(growth), held, stored
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_the_host_never_holds_the_checkpoint(device, tmp_path, quantize):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        growth, held, stored = process.submit(measure_loading, device, tmp_path, quantize).result()
+    assert held / 2 <= growth < held + stored / 6
