@@ -168,4 +168,15 @@ Value withGradient(TensorBuilder &b, Value value, mlir::ValueRange inputs,
   return op;
 }
 
+Type totalType(Call &call) {
+  Type own = call.tensor("self")->element;
+  return call.dtype("dtype",
+                    isFloatType(own) ? own : call.b.builder.getI64Type());
+}
+
+Value accumulated(Call &call) {
+  Value x = call.as("self", totalType(call));
+  return isFloat(x) ? call.b.widen(x) : toIndex(call.b, x);
+}
+
 } // namespace quipc::importer

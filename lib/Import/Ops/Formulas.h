@@ -81,6 +81,12 @@ LogicalResult importUnary(Call &call) {
   return call.giveRounded(call.b.unary<OpT>(call.wideOperand("self")));
 }
 
+/// The type that a sum or a product asks for, or else its own with integers as
+/// i64.
+Type totalType(Call &call);
+/// `self` as the type that it is added up or multiplied in.
+Value accumulated(Call &call);
+
 } // namespace quipc::importer
 
 #endif // QUIPC_LIB_IMPORT_OPS_FORMULAS_H

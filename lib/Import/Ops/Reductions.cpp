@@ -19,26 +19,13 @@ static LogicalResult giveReduced(Call &call, Value reduced, Dims dims) {
   return call.give(call.b.reshape(reduced, shape));
 }
 
-/// The type that the call asks for, or else its own with integers as i64.
-static Type sumType(Call &call) {
-  Type own = call.tensor("self")->element;
-  return call.dtype("dtype",
-                    isFloatType(own) ? own : call.b.builder.getI64Type());
-}
-
-/// `self` as the type that it is added up in.
-static Value summands(Call &call) {
-  Value x = call.as("self", sumType(call));
-  return isFloat(x) ? call.b.widen(x) : toIndex(call.b, x);
-}
-
 template <ReduceKind Kind>
 static LogicalResult importSum(Call &call) {
-  if (Kind == ReduceKind::Mean && !isFloatType(sumType(call)))
+  if (Kind == ReduceKind::Mean && !isFloatType(totalType(call)))
     return call.error("it needs floats");
   Shape dims = reducedDims(call);
-  Value reduced = call.b.reduce(Kind, summands(call), dims);
-  return giveReduced(call, call.b.convert(reduced, sumType(call)), dims);
+  Value reduced = call.b.reduce(Kind, accumulated(call), dims);
+  return giveReduced(call, call.b.convert(reduced, totalType(call)), dims);
 }
 
 template <ReduceKind Kind>
@@ -121,11 +108,11 @@ static LogicalResult importLogSumExp(Call &call) {
 }
 
 static LogicalResult giveNorm(Call &call, double order) {
-  if (!isFloatType(sumType(call)))
+  if (!isFloatType(totalType(call)))
     return call.error("it needs floats");
   Shape dims = reducedDims(call);
-  Value norm = vectorNorm(call.b, summands(call), order, dims);
-  return giveReduced(call, call.b.convert(norm, sumType(call)), dims);
+  Value norm = vectorNorm(call.b, accumulated(call), order, dims);
+  return giveReduced(call, call.b.convert(norm, totalType(call)), dims);
 }
 
 static LogicalResult importLinalgNorm(Call &call) {
@@ -140,23 +127,23 @@ static LogicalResult importLinalgNorm(Call &call) {
 template <typename OpT>
 static LogicalResult giveAlongDim(Call &call, Type element) {
   TensorBuilder &b = call.b;
-  if (!std::is_same_v<OpT, CumsumOp> && !isFloatType(sumType(call)))
+  if (!std::is_same_v<OpT, CumsumOp> && !isFloatType(totalType(call)))
     return call.error("it needs floats");
   int64_t dim = call.integer("dim"), last = call.tensor("self")->rank() - 1;
-  Value rows = b.unary<OpT>(b.swapDims(summands(call), dim, last));
+  Value rows = b.unary<OpT>(b.swapDims(accumulated(call), dim, last));
   return call.give(b.convert(b.swapDims(rows, dim, last), element));
 }
 
 template <typename OpT>
 static LogicalResult importAlongDim(Call &call) {
-  return giveAlongDim<OpT>(call, sumType(call));
+  return giveAlongDim<OpT>(call, totalType(call));
 }
 
 template <typename OpT>
 static LogicalResult importWidening(Call &call) {
   return giveAlongDim<OpT>(call, call.flag("half_to_float")
-                                     ? widenType(sumType(call))
-                                     : sumType(call));
+                                     ? widenType(totalType(call))
+                                     : totalType(call));
 }
 
 static LogicalResult importDiff(Call &call) {

@@ -17,36 +17,25 @@ static Value shiftBy(TensorBuilder &b, Value x, int64_t dim, int64_t distance,
   return padWith(b, x, filler, dim, distance, -distance);
 }
 
-static Type productType(Call &call) {
-  Type own = call.tensor("self")->element;
-  return call.dtype("dtype",
-                    isFloatType(own) ? own : call.b.builder.getI64Type());
-}
-
-static Value factors(Call &call) {
-  Value x = call.as("self", productType(call));
-  return isFloat(x) ? call.b.widen(x) : toIndex(call.b, x);
-}
-
 static LogicalResult importProduct(Call &call) {
   TensorBuilder &b = call.b;
-  Value x = factors(call);
+  Value x = accumulated(call);
   int64_t dim = call.integer("dim");
   if (!call.has("dim"))
     x = b.reshape(x, sizeOf(x));
   x = productAlong(b, x, dim);
   if (!call.flag("keepdim"))
     x = b.reshape(x, replaceDims(shapeOf(x), dim, 1, {}));
-  return call.give(b.convert(x, productType(call)));
+  return call.give(b.convert(x, totalType(call)));
 }
 
 static LogicalResult importRunningProduct(Call &call) {
   TensorBuilder &b = call.b;
-  Value x = factors(call), one = b.constant({}, elementOf(x), 1);
+  Value x = accumulated(call), one = b.constant({}, elementOf(x), 1);
   int64_t dim = call.integer("dim");
   for (int64_t distance = 1; distance < shapeOf(x)[dim]; distance *= 2)
     x = b.mul(x, shiftBy(b, x, dim, distance, one));
-  return call.give(b.convert(x, productType(call)));
+  return call.give(b.convert(x, totalType(call)));
 }
 
 /// The last of equal extremes wins, and NaN beats all.
