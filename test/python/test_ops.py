@@ -185,6 +185,7 @@ def test_reductions(device):
     }
     pytorch_only = {
         "ties": lambda kinks: (kinks.amax(1), kinks.max(), *kinks.max(1), kinks.argmax(1)),
+        "negative_norm": lambda kinks: (kinks.norm(-0.5, dim=1), kinks.norm(-2, dim=1), kinks.norm(-3.5)),
         "zero_norm": lambda kinks: (kinks[0, 2:].norm(), kinks[1, 2:].std(), kinks.norm(1), kinks.norm(3)),
     }
     check_cases(device, smooth, pytorch_only)

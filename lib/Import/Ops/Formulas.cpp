@@ -74,9 +74,15 @@ Value vectorNorm(TensorBuilder &b, Value x, double order, Dims dims) {
                     dims);
   if (order == 1)
     return b.reduce(ReduceKind::Sum, magnitude, dims);
-  Value terms = order > 0 && order < 1 ? root(b, magnitude, order)
-                                       : power(b, magnitude, order);
-  return root(b, b.reduce(ReduceKind::Sum, terms, dims), 1 / order);
+  Value terms =
+      order < 1 ? root(b, magnitude, order) : power(b, magnitude, order);
+  Value norm = root(b, b.reduce(ReduceKind::Sum, terms, dims), 1 / order);
+  if (order > 0)
+    return norm;
+  // One zero makes the sum infinite, and so the norm and all its gradients 0.
+  Value hasZero =
+      extreme(b, ReduceKind::Max, b.compare(Comparison::Eq, x, 0.0), dims);
+  return b.select(hasZero, 0.0, norm);
 }
 
 Value checkIndices(TensorBuilder &b, Value indices, int64_t lower,
