@@ -15,8 +15,6 @@ namespace quipc::importer {
 /// Of one JSON file, and of all that are read.
 inline constexpr uint64_t kMaxJsonFileBytes = uint64_t(1) << 28;
 inline constexpr uint64_t kMaxJsonBytes = uint64_t(1) << 32;
-/// A region takes seven levels, so this also bounds their nesting.
-inline constexpr int64_t kMaxJsonDepth = 256;
 
 inline constexpr size_t kMaxGraphs = 512;
 inline constexpr int64_t kMaxMicroBatches = 1 << 16;

@@ -3,6 +3,7 @@
 #include "Zip.h"
 
 #include "Limits.h"
+#include "quipc/Support/JsonText.h"
 #include "llvm/Support/FileSystem.h"
 
 using llvm::Expected;
@@ -70,37 +71,16 @@ Expected<std::string> ZipFolder::read(StringRef name, uint64_t limit) {
   return bytes;
 }
 
-/// LLVM's parser recurses once for each level, without a limit.
-static bool nestsTooDeeply(StringRef json) {
-  int64_t depth = 0;
-  bool inString = false;
-  for (size_t at = 0; at < json.size() && depth <= kMaxJsonDepth; ++at) {
-    char next = json[at];
-    if (next == '"')
-      inString = !inString;
-    else if (inString)
-      at += next == '\\' ? 1 : 0;
-    else if (next == '[' || next == '{')
-      ++depth;
-    else if (next == ']' || next == '}')
-      --depth;
-  }
-  return depth > kMaxJsonDepth;
-}
-
 Expected<llvm::json::Value> ZipFolder::readJson(StringRef name) {
   Expected<std::string> text =
       read(name, std::min(kMaxJsonFileBytes, kMaxJsonBytes - jsonBytesRead));
   if (!text)
     return text.takeError();
   jsonBytesRead += text->size();
-  if (nestsTooDeeply(*text))
-    return llvm::createStringError(name + " nests deeper than the limit of " +
-                                   Twine(kMaxJsonDepth) + " levels");
-  Expected<llvm::json::Value> json = llvm::json::parse(*text);
+  Expected<llvm::json::Value> json = parseJson(*text);
   if (!json)
-    return llvm::createStringError(
-        name + " is not JSON: " + llvm::toString(json.takeError()));
+    return llvm::createStringError(name + " " +
+                                   llvm::toString(json.takeError()));
   return json;
 }
 

@@ -6,4 +6,4 @@ string(CONFIGURE "${PAGE}" PAGE @ONLY)
 configure_file(PageText.h.in PageText.h @ONLY)
 
 quipc_compiler_library(QuipcInspect Inspect.cpp Page.cpp Profile.cpp Table.cpp
-  LINK QuipcFormat LLVMSupport)
+  LINK QuipcFormat QuipcSupport)

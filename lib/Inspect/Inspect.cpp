@@ -3,6 +3,7 @@
 #include "quipc/Inspect/Inspect.h"
 #include "Report.h"
 #include "quipc/Format/Verifier.h"
+#include "quipc/Support/JsonText.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Path.h"
 
@@ -125,7 +126,7 @@ Expected<std::string> quipc::inspect(MemoryBufferRef file,
       fb::readArtifact(file.getBufferStart(), file.getBufferSize(), defect);
   if (!artifact)
     return createStringError(defect);
-  Expected<json::Value> value = json::parse(artifact->plan);
+  Expected<json::Value> value = parseJson(artifact->plan);
   Expected<PlanSummary> plan =
       value ? summarize(*value, artifact->devices) : value.takeError();
   if (!plan)

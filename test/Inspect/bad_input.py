@@ -50,5 +50,7 @@ damaged("the .quip file is truncated or damaged", sound[: len(sound) // 2])
 damaged("the .quip file is truncated or damaged", sound.replace(b"arena_b", b"arena-b"))
 damaged("its plan is damaged", edited(b'"devices":', b'"devices";'))
 damaged("its plan is damaged: missing value at plan.devices[0].arena_bytes", edited(b"arena_b", b"arena-b"))
+plan = sound[sound.index(b'"devices":') :][:300]
+damaged("its plan is damaged: nests deeper than the limit", edited(plan, b"[" * len(plan)))
 assert output.read_text() == "kept"
 assert artifact.read_bytes() == sound

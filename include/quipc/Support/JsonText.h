@@ -1,0 +1,19 @@
+//===- JsonText.h - Parses JSON from a file ---------------------*- C++ -*-===//
+
+#ifndef QUIPC_SUPPORT_JSONTEXT_H
+#define QUIPC_SUPPORT_JSONTEXT_H
+
+#include "llvm/Support/JSON.h"
+
+namespace quipc {
+
+/// An archive's region takes seven levels, so this also bounds their nesting.
+inline constexpr int64_t kMaxJsonDepth = 256;
+
+/// LLVM's parser recurses once for each level, without a limit. An error says
+/// what is wrong with the text, as in "is not JSON".
+llvm::Expected<llvm::json::Value> parseJson(llvm::StringRef text);
+
+} // namespace quipc
+
+#endif // QUIPC_SUPPORT_JSONTEXT_H
