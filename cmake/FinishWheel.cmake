@@ -11,6 +11,17 @@ foreach(library IN LISTS bundled)
   file(COPY_FILE ${library} ${CMAKE_INSTALL_PREFIX}/lib/${name})
 endforeach()
 
+# The licences of what is linked in or bundled, where Debian's packages keep them.
+foreach(package libmlir-22-dev llvm-22-dev libomp-22-dev libzstd-dev zlib1g-dev libminizip-dev
+                libflatbuffers-dev libdlpack-dev nlohmann-json3-dev libxxhash-dev)
+  if(EXISTS /usr/share/doc/${package}/copyright)
+    file(INSTALL /usr/share/doc/${package}/copyright DESTINATION ${CMAKE_INSTALL_PREFIX}/licenses/${package}
+      FOLLOW_SYMLINK_CHAIN)
+  else()
+    message(WARNING "The wheel lacks the licence of ${package}: add it before passing the wheel on")
+  endif()
+endforeach()
+
 # The other wheels will lie beside this one, not where they were during the build.
 foreach(binary IN LISTS binaries)
   unset(folders)

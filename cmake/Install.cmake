@@ -22,6 +22,8 @@ if(QUIPC_BUILD_RUNTIME)
   set_target_properties(quipc_runtime PROPERTIES EXPORT_NAME runtime)
   install(TARGETS quipc_runtime EXPORT quipc LIBRARY DESTINATION lib INCLUDES DESTINATION include)
   install(TARGETS quipc_cpu quipc_cuda quipc-train LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
+  file(GLOB frontend_licence ${QUIPC_SITE_PACKAGES}/nvidia_cudnn_frontend-*.dist-info/licenses/*)
+  install(FILES ${frontend_licence} DESTINATION licenses/nvidia-cudnn-frontend)
   install(EXPORT quipc NAMESPACE quipc:: FILE quipcConfig.cmake DESTINATION lib/cmake/quipc)
 
   include(CMakePackageConfigHelpers)

@@ -56,6 +56,8 @@ def test_the_wheel_fine_tunes_a_model_away_from_the_checkout(tmp_path):
     native = site_packages / "quipc/_native"
     binaries = [*native.glob("bin/*"), *native.glob("lib/*.so")]
     assert {path.name for path in binaries} >= {"quipc", "libquipc_runtime.so", "libquipc_cpu.so", "libquipc_cuda.so"}
+    for package in ("llvm-22-dev", "nvidia-cudnn-frontend"):
+        assert "without limitation" in next((native / "licenses" / package).iterdir()).read_text()
     for binary in binaries:
         for name, place in re.findall(r"(\S+) => (\S+)", run("ldd", binary, env=environment)):
             assert place.startswith(str(home)) or SYSTEM_LIBRARIES.fullmatch(name), f"{binary.name} needs {name}"
@@ -64,3 +66,18 @@ def test_the_wheel_fine_tunes_a_model_away_from_the_checkout(tmp_path):
     arguments = finetuning.arguments(model, data, "out", "--lora 2 --steps 2 --verify")
     run(home / "bin/quipc", "finetune", *arguments, cwd=tmp_path, env=environment)
     assert (tmp_path / "out/adapter_model.safetensors").exists()
+
+    run(home / "bin/python", ROOT / "examples/export_classifier.py", "model.pt2", cwd=tmp_path, env=environment)
+    run(
+        home / "bin/quipc",
+        "compile",
+        "model.pt2",
+        "--emit=lib",
+        "--target=cpu",
+        "-o",
+        "lib",
+        cwd=tmp_path,
+        env=environment,
+    )
+    (library,) = (tmp_path / "lib").glob("libmodel.so")
+    assert "not found" not in run("ldd", library, env=environment)
