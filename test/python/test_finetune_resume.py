@@ -14,6 +14,7 @@ import pytest
 import finetuning
 import quipc
 from finetuning import finetune, logged
+from quipc._finetune import loop
 
 # 9 steps an epoch, with dropout, shuffling and a schedule.
 OPTIONS = "--steps 20 --batch-size 4 --lr 3e-3 --warmup 3 --validation 4 --validate-every 5 --keep-best --deterministic"
@@ -83,6 +84,7 @@ def test_a_run_that_was_stopped_in_every_way_ends_with_the_same_bits(base, texts
     assert exit_status(resumed, kill_during_second_save) == -signal.SIGKILL
     assert exit_status(resumed, fill_the_disk) == 1
     with monkeypatch.context() as patch:
+        patch.setitem(loop._STEPS_AHEAD, "cpu", 2)  # as on a GPU, where results are still unread at the signal
         signal_after_steps(patch, 2, signal.SIGINT)
         assert finetune(*resumed) == 130
     assert finetune(*resumed) == 0

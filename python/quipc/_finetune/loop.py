@@ -23,7 +23,7 @@ from quipc._runtime import StepResult
 from quipc._trainer import Trainer
 
 # Reading a result waits for its step, so a GPU is given this many more first.
-_STEPS_AHEAD = 2
+_STEPS_AHEAD = {"cpu": 0, "cuda": 2}
 # fp16 skips about twenty while its loss scale comes down.
 _MOST_SKIPPED_IN_A_ROW = 50
 _DEFAULT_VALIDATIONS, _LEAST_STEPS_PER_VALIDATION_BATCH = 10, 4
@@ -172,13 +172,14 @@ class Loop:
         self._log, position, schedule = log, self.position, self._schedule
         if self._data.validation and position.step == 0:
             self._validate()
-        ahead = _STEPS_AHEAD if self._hardware.devices[0].type == "cuda" else 0
+        ahead = _STEPS_AHEAD[self._hardware.devices[0].type]
         with self._feedback.bar("Training", schedule.steps) as update:
             self._show: Callable[[int, str], None] = update
             self.speed.restart()
             while position.step < schedule.steps and not self.has_stopped_early:
                 signals: list[int] = self._hardware.ranks.gather("the next step", interruption.signal)
                 if any(signals):
+                    self._read_results(0)
                     return max(signals)
                 self._step()
                 is_last = position.step == schedule.steps
