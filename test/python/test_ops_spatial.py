@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 import eager
 import quipc
-from op_cases import check_cases
+from op_cases import Compiled, assert_all_close, check_cases
 from quipc._native_tools import native_file
+from quipc._reference import without_tf32
 
 
 def test_convolutions(device):
@@ -26,7 +27,15 @@ def test_convolutions(device):
         "transposed": lambda image, filters, v: F.conv_transpose2d(image, filters[..., 0], v, (2, 1), 1, 1, 1, (1, 2)),
         "transposed_volume": lambda volume, filters: F.conv_transpose3d(volume, filters[:, :1], None, 2, 1, 1, 2),
     }
-    check_cases(device, smooth)
+    if device == "cpu":
+        check_cases(device, smooth)
+        return
+    # cuDNN has no channels-last convolutions in f64.
+    compiled = Compiled(smooth, device, torch.float32)
+    with without_tf32():
+        assert_all_close(compiled.gradients(), compiled.eager_gradients(), 1e-4)
+    with pytest.raises(quipc.Error, match="no algorithm for this F64 convolution"):
+        Compiled(smooth, device)
 
 
 def test_pooling_and_what_follows_it_channels_last(device):
