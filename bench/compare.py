@@ -3,7 +3,7 @@
 quipc's gradients are verified before it is timed, through the public `step`. Its memory is PyTorch's
 peak plus all else that the driver handed out since compiling began, library code included. Its time to
 the first step starts from an empty kernel cache unless QUIPC_CACHE_DIR is set. The peer's figures are
-those of its fastest mode.
+those of its fastest mode; its memory is its allocator's peak, with its library code beside that.
 
 A workload may have sizes of its own, as in gpt2-124m:batch=8,width=1024, and also `devices` and
 `micro_batches`. All that are named compile side by side and are then timed in turn, so their weights
@@ -40,6 +40,7 @@ COLUMNS = {
     "planned_gib": "planned GiB",
     "arena_over_live": "arena/live",
     "peer_gib": "peer GiB",
+    "peer_code_gib": "+ code",
     "quipc_first_step_s": "first step s",
     "peer_first_step_s": "peer first s",
     "verified": "verified",

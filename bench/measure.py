@@ -12,6 +12,7 @@ import torch
 
 import quipc
 from catalog import WORKLOADS, Case
+from memory import bytes_outside_pytorch
 from quipc import _progress
 
 GIB = 2**30
@@ -25,12 +26,6 @@ def seconds_per_step(step: Callable[[], object], steps: int) -> float:
         step()
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / steps
-
-
-def bytes_outside_pytorch() -> int:
-    """All that the driver has handed out, less what PyTorch's allocator holds."""
-    free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()
 
 
 def profile_kernels(step: Callable[[], object]) -> list[tuple[float, int, str]]:
@@ -47,14 +42,14 @@ def measure(case: Case, verify: bool, profile: bool, wait_for_turn: Callable[[],
         model, loss_fn, batch, budget = WORKLOADS[case.workload](**dict(case.sizes))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
     torch.cuda.empty_cache()
-    outside_before, waited = 0, 0.0
+    outside_before, waited = bytes_outside_pytorch(), 0.0
 
     def wait_once_compiled(stage: str, done: int, total: int) -> None:
-        nonlocal outside_before, waited
+        nonlocal waited
         if stage == "compile" and done == total and not waited:
             compiled = time.perf_counter()
             wait_for_turn()
-            outside_before, waited = bytes_outside_pytorch(), time.perf_counter() - compiled
+            waited = time.perf_counter() - compiled
 
     devices = [f"cuda:{stage % torch.cuda.device_count()}" for stage in range(case.devices)]
     options: dict[str, Any] = {"devices": devices, "micro_batches": case.micro_batches, "memory_budget": budget}

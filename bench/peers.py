@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import classifiers
 import workloads
 from catalog import Case
+from memory import bytes_outside_pytorch
 from table import Row
 
 # The model, its loss, and the function that compiles that.
@@ -84,15 +85,28 @@ def measure_peer(path: Path, case: Case, wait_for_turn: Callable[[], None]) -> R
     sys.dont_write_bytecode = True
     sys.path.append(str(path.resolve().parent))
     script = importlib.import_module(path.stem)
-    if str(case) not in script.WORKLOADS:
-        script.WORKLOADS[str(case)] = functools.partial(_BUILDERS[case.workload], script, **dict(case.sizes))
+    build = script.WORKLOADS.get(str(case)) or functools.partial(_BUILDERS[case.workload], script, **dict(case.sizes))
+    # Once the model is built, and after the first compiled step.
+    outside: list[int] = []
+
+    def build_and_measure() -> Any:
+        peer = build()
+        outside.append(bytes_outside_pytorch())
+        return peer
+
+    def measure_and_wait() -> None:
+        outside.append(bytes_outside_pytorch())
+        wait_for_turn()
+
+    script.WORKLOADS[str(case)] = build_and_measure
     figures: Row = {"autotune": False}
-    script.measure(str(case), figures, wait_for_turn)
+    script.measure(str(case), figures, measure_and_wait)
     mode = min(MEMORY, key=lambda mode: figures[f"{mode}_ms"])
     return {
         "peer_ms": figures[f"{mode}_ms"],
         "peer_mode": mode,
         "peer_gib": figures[MEMORY[mode]],
+        "peer_code_gib": round((outside[1] - outside[0]) / 2**30, 3),
         "peer_kernels": figures["kernels"],
         "peer_library_ms": figures["library_ms"],
         "peer_first_step_s": figures["compile_s"],

@@ -21,7 +21,7 @@ def soft_target_loss(model: nn.Module, batch: Batch) -> torch.Tensor:
 
 
 def quip(
-    gib: float | None,
+    gib: float,
     *,
     layers: int = 32,
     width: int = 4096,
@@ -30,8 +30,9 @@ def quip(
     vocabulary: int = 32000,
     batch: int = 1,
     length: int = 4096,
+    streams_targets: bool = False,
 ) -> Workload:
-    """Llama-2-7B's shapes by default. The driver's own memory must be within `gib` too."""
+    """Llama-2-7B's shapes by default. The driver's own memory must be within `gib` too, and a batch on the GPU."""
     from transformers import LlamaConfig
 
     from quipc._quant.quip_model import random_model
@@ -47,14 +48,17 @@ def quip(
         rms_norm_eps=1e-5,
     )
     tokens, targets = torch.randint(vocabulary, (batch, length)), torch.randn(batch, length, vocabulary).softmax(-1)
-    budget = None if gib is None else int(gib * GIB) - DRIVER_OVERHEAD
+    if streams_targets:  # from the host, as the recipe does
+        targets = targets.cpu()
+    budget = int(gib * GIB) - DRIVER_OVERHEAD - (0 if streams_targets else targets.nbytes)
     return Workload(random_model(config).train(), soft_target_loss, (tokens, targets), budget)
 
 
 LLAMA_70B: dict[str, Any] = {"layers": 80, "width": 8192, "intermediate": 28672, "key_value_heads": 8}
 WORKLOADS: dict[str, Callable[..., Workload]] = {
-    "quip-7b": functools.partial(quip, gib=20),
-    "quip-7b-dense": functools.partial(quip, gib=30),
-    "quip-7b-8gib": functools.partial(quip, gib=8),
+    # What their peers take, batch included. That leaves budgets just under 20 and 30 GiB.
+    "quip-7b": functools.partial(quip, gib=20.2),
+    "quip-7b-dense": functools.partial(quip, gib=30.3),
+    "quip-7b-8gib": functools.partial(quip, gib=8, streams_targets=True),
     "quip-70b": functools.partial(quip, gib=40, **LLAMA_70B),
 }
