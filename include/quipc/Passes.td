@@ -163,6 +163,10 @@ def ConvertQuipToExecPass : ModulePass<"convert-quip-to-qexec"> {
                            "::mlir::math::MathDialect"];
 }
 
+def JoinProductsPass : ModulePass<"qexec-join-products"> {
+  let summary = "Marks the kernels that can run inside the product before them, on sm_90";
+}
+
 def ExpandProgramsPass : ModulePass<"qexec-expand-programs"> {
   let summary = "Replaces functions by one flat list of commands per program";
 }

@@ -2,8 +2,7 @@
 
 #include "CudaTiling.h"
 #include "HadamardPlan.h"
-#include "KernelPrinter.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "VectorPrinter.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -13,19 +12,12 @@ using llvm::formatv;
 /// Each border between the pieces of a concat copies a kernel's code.
 static constexpr size_t kMostBorders = 3;
 
-static int64_t getElementBytes(Value memref) {
-  return (cast<MemRefType>(memref.getType()).getElementTypeBitWidth() + 7) / 8;
-}
-
 namespace {
-class CudaEmitter : KernelPrinter {
+class CudaEmitter : VectorPrinter {
 public:
   explicit CudaEmitter(KernelOp kernel)
-      : KernelPrinter(kernel), tiling(getShape()) {
-    variesByLane.insert(kernel.getColumn());
-    for (Operation &op : *kernel.getBody())
-      if (op.getNumResults() == 1)
-        classify(&op);
+      : VectorPrinter(kernel), tiling(getShape()) {
+    useLanes(tiling.lanes);
   }
 
   FailureOr<KernelSource> emit() {
@@ -75,58 +67,6 @@ private:
   }
 
   //===--------------------------------------------------------------------===//
-  // What the lanes of a vector have in common
-  //===--------------------------------------------------------------------===//
-
-  enum class Stride : uint8_t { None, Adjacent, Other };
-
-  /// How a position moves from lane to lane. Adjacent ones are aligned too.
-  template <typename OpT>
-  Stride getStride(OpT op, int64_t lanes) {
-    if (llvm::any_of(op.getIndices(), [&](Value index) {
-          return index != kernel.getColumn() && variesByLane.contains(index);
-        }))
-      return Stride::Other;
-    unsigned laneNumber = variables.size();
-    IndexExpr lane = IndexExpr::variable(laneNumber, lanes);
-    IndexExpr position =
-        getPosition(op, IndexExpr::variable(1, columns / lanes) * lanes + lane);
-    if (!position.uses(laneNumber))
-      return Stride::None;
-    return (position - lane).isMultipleOf(lanes) &&
-                   !(position - lane).uses(laneNumber)
-               ? Stride::Adjacent
-               : Stride::Other;
-  }
-
-  void classify(Operation *op) {
-    bool varies = llvm::any_of(op->getOperands(), [&](Value operand) {
-      return variesByLane.contains(operand);
-    });
-    if (auto reduce = dyn_cast<ReduceOp>(op)) {
-      varies = reduce.getLevel() == Level::Column;
-    } else if (isa<HadamardOp>(op)) {
-      varies = true;
-    } else if (auto below = dyn_cast<BelowOp>(op)) {
-      Stride stride = getStride(below, tiling.lanes);
-      varies =
-          stride == Stride::Other ||
-          (stride == Stride::Adjacent && below.getBound() % tiling.lanes != 0);
-    } else if (auto load = dyn_cast<LoadOp>(op);
-               load && !variesByLane.contains(load.getGuard())) {
-      Stride stride = getStride(load, tiling.lanes);
-      varies = stride != Stride::None;
-      // A micro-batch's input starts at a multiple of its own size, and no
-      // better.
-      if (stride == Stride::Adjacent &&
-          load.getMemref().getType().getNumElements() % tiling.lanes == 0)
-        vectorLoads.insert(load);
-    }
-    if (varies)
-      variesByLane.insert(op->getResult(0));
-  }
-
-  //===--------------------------------------------------------------------===//
   // Loops
   //===--------------------------------------------------------------------===//
 
@@ -155,7 +95,7 @@ private:
     // Without stores or barriers, several rows' loads can be under way.
     if (sweeps.size() == 1 && sweeps[0].stores.empty() &&
         rowReductions.empty() && !columnReductions.empty())
-      line("#pragma unroll 4");
+      line("#pragma unroll {0}", lanes <= 2 ? 16 : 4);
     // Threads without a row still meet the others at barriers.
     nest(formatv("for (Index pass = 0; pass < {0}; pass += {1})",
                  tiling.blockRows, tiling.height),
@@ -197,11 +137,6 @@ private:
     });
   }
 
-  void unroll(StringRef variable, int64_t count, function_ref<void()> body) {
-    line("#pragma unroll");
-    nest(formatv("for (int {0} = 0; {0} < {1}; ++{0})", variable, count), body);
-  }
-
   /// Runs `body` for each of this thread's vectors, with `column` at its start.
   void forEachVector(StringRef condition, function_ref<void()> body,
                      bool backwards = false) {
@@ -224,13 +159,6 @@ private:
                                  : ""),
                 body);
          });
-  }
-
-  void forEachLane(function_ref<void()> body) {
-    unroll("lane", tiling.lanes, [&] {
-      line("const Index column = first + lane;");
-      body();
-    });
   }
 
   void printRow() {
@@ -288,12 +216,9 @@ private:
       line("{0} {1}Kept[{2}];", getVectorType(load.getType()), getName(load),
            tiling.steps);
     }
-    forEachVector("hasRow", [&] {
-      define(kept, [&](Value value) { return !variesByLane.contains(value); });
-      for (Value load : kept)
-        printVectorLoad(load, getName(load) + "Kept[step]");
-    });
-    keptLoads.insert_range(kept);
+    forEachVector("hasRow", [&] { keepLoads(kept); });
+    for (Value load : kept)
+      keptLoads[load] = getName(load) + "Kept[step]";
   }
 
   /// A concat's pieces are all computed, and one is selected. Where whole warps
@@ -324,6 +249,7 @@ private:
     for (HadamardOp op : sweep.transforms)
       outputs.push_back({op.getInput(), getPlan(op).element,
                          getName(op) + "Row.input(first)"});
+    loadTransformed(sweep.needs);
     printVectorOps(sweep.needs, outputs, [&] {
       defineAll(sweep.needs);
       for (ReduceOp op : sweep.reductions)
@@ -353,99 +279,7 @@ private:
         line("reduceColumns<{0}, {1}, {2}>({3}Totals[step], scratch);",
              getCombiner(op), tiling.width, tiling.height, getName(op));
     });
-    forEachVector("y == 0", [&] {
-      printVectorOps(getValues(columnStores), getOutputs(columnStores), [&] {
-        for (ReduceOp op : columnReductions)
-          defineAs(op, getName(op) + "Totals[step][lane]");
-        defineAll(getValues(columnStores));
-      });
-    });
-  }
-
-  //===--------------------------------------------------------------------===//
-  // Vectors
-  //===--------------------------------------------------------------------===//
-
-  std::string getVectorType(Type element) const {
-    return formatv("Vector<{0}, {1}>", getMemoryType(element), tiling.lanes);
-  }
-
-  SmallVector<Value> findVectorLoads(ArrayRef<Value> roots) const {
-    SmallVector<Value> loads;
-    for (Operation *op : findNeeded(roots))
-      if (vectorLoads.contains(op->getResult(0)) &&
-          !keptLoads.contains(op->getResult(0)))
-        loads.push_back(op->getResult(0));
-    return loads;
-  }
-
-  void printVectorLoad(Value value, StringRef target) {
-    auto op = value.getDefiningOp<LoadOp>();
-    std::string load =
-        formatv("load({0}, {1} + ({2}));", target, getName(op.getMemref()),
-                printPosition(getPosition(op)));
-    if (op.getGuard())
-      line("if ({0}) {1} else {2} = {{};", getName(op.getGuard()), load,
-           target);
-    else
-      line("{0}", load);
-  }
-
-  /// A value for each lane, and where the vector of them goes.
-  struct Output {
-    Value value;
-    Type element;
-    std::string address;
-  };
-
-  SmallVector<Output> getOutputs(ArrayRef<StoreOp> stores) const {
-    return llvm::map_to_vector(stores, [&](StoreOp op) {
-      return Output{
-          op.getValue(), op.getValue().getType(),
-          formatv("{0} + ({1})", getName(op.getMemref()), printTarget(op))};
-    });
-  }
-
-  /// A vector's store rounds two lanes with one instruction.
-  static Value getUnrounded(const Output &output) {
-    auto rounding = output.value.getDefiningOp<arith::TruncFOp>();
-    return rounding && rounding.getType() == output.element ? rounding.getIn()
-                                                            : output.value;
-  }
-
-  /// Loads the vectors that `needs` reads, runs `printLane`, and stores
-  /// vectors.
-  void printVectorOps(ArrayRef<Value> needs, ArrayRef<Output> outputs,
-                      function_ref<void()> printLane) {
-    define(needs, [&](Value value) { return !variesByLane.contains(value); });
-    for (Value load : findVectorLoads(needs)) {
-      line("{0} {1}Vector;", getVectorType(load.getType()), getName(load));
-      printVectorLoad(load, getName(load) + "Vector");
-    }
-    for (Operation *needed : findNeeded(needs)) {
-      auto op = dyn_cast<HadamardOp>(needed);
-      if (!op)
-        continue;
-      line("{0} {1}Vector;", getVectorType(getPlan(op).element), getName(op));
-      line("load({0}Vector, {0}Row.output(first));", getName(op));
-    }
-    for (auto [number, output] : llvm::enumerate(outputs))
-      line("{0} output{1}[{2}];", getRegisterType(output.element), number,
-           tiling.lanes);
-    forEachLane([&] {
-      printLane();
-      for (auto [number, output] : llvm::enumerate(outputs))
-        line("output{0}[lane] = {1};", number, getName(getUnrounded(output)));
-    });
-    for (auto [number, output] : llvm::enumerate(outputs))
-      line("store({0}, output{1});", output.address, number);
-  }
-
-  std::string printLoad(LoadOp op) override {
-    if (!vectorLoads.contains(op))
-      return KernelPrinter::printLoad(op);
-    return formatv("{0}{1}[lane]", getName(op),
-                   keptLoads.contains(op) ? "Kept[step]" : "Vector");
+    forEachVector("y == 0", [&] { printColumnStores("Totals[step][lane]"); });
   }
 
   //===--------------------------------------------------------------------===//
@@ -476,6 +310,16 @@ private:
     }
   }
 
+  void loadTransformed(ArrayRef<Value> needs) {
+    for (Operation *needed : findNeeded(needs)) {
+      auto op = dyn_cast<HadamardOp>(needed);
+      if (!op)
+        continue;
+      line("{0} {1}Vector;", getVectorType(getPlan(op).element), getName(op));
+      line("load({0}Vector, {0}Row.output(first));", getName(op));
+    }
+  }
+
   std::string printTransformed(HadamardOp op) override {
     std::string element = getName(op) + "Vector[lane]";
     return getPlan(op).element == op.getType()
@@ -484,7 +328,6 @@ private:
   }
 
   CudaTiling tiling;
-  DenseSet<Value> variesByLane, vectorLoads, keptLoads;
 };
 } // namespace
 

@@ -74,10 +74,18 @@ void CudaTiling::tileRows(const KernelShape &shape) {
 
 void CudaTiling::tileColumns(const KernelShape &shape) {
   // Narrow blocks make more of them, and shorten each thread's chain of rows.
+  // A long chain is all latency, so its block may be as narrow as one sector.
+  constexpr int64_t kLongChain = 128, kSectorBytes = 32,
+                    kNarrowest = kThreads / kWarp;
+  while (shape.chunk >= kLongChain &&
+         lanes * kNarrowest * shape.elementBytes > kSectorBytes &&
+         shape.rows / shape.chunk * shape.columns / lanes / kNarrowest <
+             kBlocksToFill)
+    lanes /= 2;
   int64_t vectors = shape.columns / lanes, bands = shape.rows / shape.chunk;
   bool isScarce = bands * divideCeilSigned(vectors, kWarp) < kBlocksToFill;
-  int64_t filling = std::clamp(kThreads / roundUpToPowerOfTwo(vectors),
-                               kThreads / kWarp, kWarp);
+  int64_t filling =
+      std::clamp(kThreads / roundUpToPowerOfTwo(vectors), kNarrowest, kWarp);
   height =
       std::min(roundUpToPowerOfTwo(shape.chunk), isScarce ? kWarp : filling);
   // But a block's rows have to be added up, so it takes no more than fill the

@@ -84,6 +84,18 @@ void KernelPrinter::planSweeps() {
   }
 }
 
+void KernelPrinter::foldInto(int64_t length) {
+  rows = rows * columns / length;
+  columns = length;
+}
+
+std::string KernelPrinter::printParameters() const {
+  SmallVector<std::string> parameters;
+  for (Value memref : KernelOp(kernel).getMemrefs())
+    parameters.push_back(getDeclaration(memref));
+  return llvm::join(parameters, ", ");
+}
+
 FailureOr<KernelSource>
 KernelPrinter::printFunction(const Twine &header, KernelSource launch,
                              function_ref<void()> body) {
@@ -109,15 +121,12 @@ KernelPrinter::printFunction(const Twine &header, KernelSource launch,
 FailureOr<KernelSource>
 KernelPrinter::printCudaKernel(KernelSource launch, int64_t blocksAtOnce,
                                function_ref<void()> body) {
-  SmallVector<std::string> parameters;
-  for (Value memref : kernel.getMemrefs())
-    parameters.push_back(getDeclaration(memref));
   std::string bounds = std::to_string(launch.threads);
   if (blocksAtOnce > 0)
     bounds += formatv(", {0}", blocksAtOnce);
   return printFunction(
       formatv("__global__ void __launch_bounds__({0}) {1}({2})", bounds,
-              kernel.getName(), llvm::join(parameters, ", ")),
+              kernel.getName(), printParameters()),
       std::move(launch), [&] {
         line("awaitProducers();");
         body();
@@ -291,17 +300,21 @@ std::string KernelPrinter::getIdentity(ReduceOp op) {
 // Expressions
 //===----------------------------------------------------------------------===//
 
-IndexExpr KernelPrinter::getPosition(AffineMap map, ValueRange indices,
-                                     std::optional<IndexExpr> column) const {
-  std::array<int64_t, 3> extents = {rows, columns, rows / chunk};
+IndexExpr
+KernelPrinter::getPosition(AffineMap map, ValueRange indices,
+                           const std::optional<IndexExpr> &column) const {
+  KernelOp op = kernel;
+  Index positions = {IndexExpr::variable(0, rows),
+                     column.value_or(IndexExpr::variable(1, columns)),
+                     IndexExpr::variable(2, op.getRows() / op.getChunk())};
+  if (columns != op.getColumns())
+    positions = {0, positions[0] * columns + positions[1], 0};
   Index dims;
   for (Value index : indices) {
     unsigned number = llvm::find(variables, index) - variables.begin();
     auto clamp = index.getDefiningOp<ClampOp>();
-    dims.push_back(number == 1 && column
-                       ? *column
-                       : IndexExpr::variable(number, clamp ? clamp.getSize()
-                                                           : extents[number]));
+    dims.push_back(clamp ? IndexExpr::variable(number, clamp.getSize())
+                         : positions[number]);
   }
   return IndexExpr::fromAffine(map.getResult(0), dims);
 }

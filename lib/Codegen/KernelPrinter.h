@@ -29,7 +29,15 @@ protected:
     llvm::SmallVector<Value> needs;
   };
 
-  /// Prints a function around `body`. Registers are left for `blocksAtOnce`.
+  /// From now on the kernel's positions form rows of this length.
+  void foldInto(int64_t length);
+
+  std::string printParameters() const;
+  /// Prints a function around `body`.
+  mlir::FailureOr<KernelSource> printFunction(const llvm::Twine &header,
+                                              KernelSource launch,
+                                              llvm::function_ref<void()> body);
+  /// Likewise, leaving registers for `blocksAtOnce`.
   mlir::FailureOr<KernelSource>
   printCudaKernel(KernelSource launch, int64_t blocksAtOnce,
                   llvm::function_ref<void()> body);
@@ -84,8 +92,9 @@ protected:
   /// An indexed op's position. Variables are numbered as in `variables`; the
   /// column can be given.
   template <typename OpT>
-  IndexExpr getPosition(OpT op, std::optional<IndexExpr> column = {}) const {
-    return getPosition(op.getMap(), op.getIndices(), std::move(column));
+  IndexExpr getPosition(OpT op,
+                        const std::optional<IndexExpr> &column = {}) const {
+    return getPosition(op.getMap(), op.getIndices(), column);
   }
   std::string printPosition(const IndexExpr &position) const;
 
@@ -109,11 +118,8 @@ private:
   /// Has the first sweep that can, from `earliest` on, compute `needs`.
   Sweep &addToSweep(mlir::ValueRange needs, size_t earliest = 0);
   IndexExpr getPosition(mlir::AffineMap map, mlir::ValueRange indices,
-                        std::optional<IndexExpr> column) const;
+                        const std::optional<IndexExpr> &column) const;
   std::string printExpression(mlir::Operation *op);
-  mlir::FailureOr<KernelSource> printFunction(const llvm::Twine &header,
-                                              KernelSource launch,
-                                              llvm::function_ref<void()> body);
 
   llvm::DenseMap<Value, std::string> names;
   llvm::DenseSet<Value> defined;

@@ -181,8 +181,10 @@ Expected<std::string> Nvrtc::compile(const std::string &source,
   call(library, "nvrtcVersion", &major, &minor);
   // Without contraction a value is the same in every kernel that computes it.
   std::string target = ("--gpu-architecture=" + architecture).str();
-  std::array options = {target.c_str(), "--std=c++17", "--fmad=false",
-                        "--minimal", "--disable-warnings"};
+  std::array options = {
+      target.c_str(),       "--std=c++17",
+      "--fmad=false",       "--minimal",
+      "--disable-warnings", "--device-as-default-execution-space"};
   std::string key = formatv("NVRTC {0}.{1} {2} {3}", major, minor,
                             make_range(options.begin(), options.end()), source);
   return cache.getOrBuild(key, [&] {

@@ -190,13 +190,19 @@ private:
     }
   }
 
+  void verifyCodeObject(uint32_t number) const {
+    require(number < artifact.code_objects.size(), "code object ", number,
+            " does not exist");
+    require(!artifact.code_objects[number]->binary.empty(),
+            "its code object is empty");
+  }
+
   void verifyKernels() {
     for (const auto &kernel : artifact.kernels) {
       subject = concat("kernel '", kernel->symbol, "'");
-      require(kernel->code_object < artifact.code_objects.size(),
-              "code object ", kernel->code_object, " does not exist");
-      require(!artifact.code_objects[kernel->code_object]->binary.empty(),
-              "its code object is empty");
+      verifyCodeObject(kernel->code_object);
+      if (kernel->epilogue)
+        verifyCodeObject(kernel->epilogue->code_object);
       require(artifact.target != Target::Cuda ||
                   (kernel->blocks <= largestInt32 && kernel->threads >= 1 &&
                    kernel->threads <= 1024),

@@ -2,6 +2,7 @@
 
 #include "BufferAssignment.h"
 #include "ScalarOps.h"
+#include "kernels/Arguments.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "quipc/Analysis/Indexing.h"
@@ -48,16 +49,23 @@ static int64_t getWorkspaceBytes(FusedAttentionOp, bool) { return 4096; }
 
 static int64_t getWorkspaceBytes(FusedAttentionBackwardOp op,
                                  bool deterministic) {
-  ArrayRef<int64_t> query = shapeOf(op.getQuery());
-  int64_t heads = query[0] * query[2], size = query[3];
-  int64_t queries = llvm::alignTo(query[1], 128),
-          keys = llvm::alignTo(shapeOf(op.getKey())[1], 128);
-  // The query's gradient and a sum per row in f32.
-  int64_t bytes = heads * queries * (size + 1) * sizeof(float) + 4096;
-  // The key's and the value's gradients before their groups of heads are
-  // summed.
-  if (shapeOf(op.getKey())[2] != query[2])
+  using namespace hopper::attention;
+  ArrayRef<int64_t> query = shapeOf(op.getQuery()), key = shapeOf(op.getKey());
+  int64_t heads = query[0] * query[2], keyHeads = key[0] * key[2];
+  int64_t queries = llvm::alignTo(query[1], tileKeys),
+          keys = llvm::alignTo(key[1], tileKeys),
+          size = llvm::alignTo(query[3], hopper::panelColumns);
+  // The query's gradient and two numbers per row in f32, and a byte per tile of
+  // the bias.
+  int64_t bytes = heads * queries * (size + 2) * sizeof(float) +
+                  heads * (queries / tileQueries) * (keys / tileKeys) + 4096;
+  // The key's and the value's gradients before their parts are summed: for each
+  // head in 16 bits, or in f32 where blocks share a tile of keys.
+  if (keyHeads != heads)
     bytes += 2 * heads * keys * size * sizeof(uint16_t);
+  else if (heads * keys / tileKeys < enoughJobs &&
+           queries / tileQueries / fewestSteps > 1)
+    bytes += 2 * heads * keys * size * sizeof(float);
   // The gradient of the scores.
   if (deterministic)
     bytes += heads * queries * keys * sizeof(uint16_t);

@@ -6,6 +6,7 @@
 #include "quipc/Memory/Lifetimes.h"
 #include "quipc/Pipeline/Pipeline.h"
 #include "quipc/Support/Annotations.h"
+#include "quipc/Support/Epilogue.h"
 #include "quipc/Support/Location.h"
 #include "quipc/Support/Stages.h"
 #include "llvm/ADT/StringExtras.h"
@@ -185,6 +186,7 @@ struct CommandWriter {
   fb::LaunchT describe(qexec::LaunchOp op) const {
     fb::LaunchT launch;
     launch.kernel = kernels.at(op.getKernel());
+    launch.joins = getCount(op, kJoinsAttr, 0);
     for (Value view : llvm::concat<Value>(op.getInputs(), op.getOutputs()))
       launch.operands.push_back(getRegion(view));
     return launch;

@@ -4,7 +4,7 @@
 #include "SharedKernels.h"
 #include "mlir/IR/Threading.h"
 #include "quipc/Codegen/Toolchain.h"
-#include "llvm/ADT/StringExtras.h"
+#include "quipc/Support/Epilogue.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -16,9 +16,17 @@ static llvm::Error take(llvm::Expected<std::string> code, Bytes &bytes) {
   return code.takeError();
 }
 
+namespace {
+/// The whole text of one code object.
+struct GpuProgram {
+  std::string text, architecture;
+  bool hasPtx;
+};
+} // namespace
+
 /// One code object per kernel, so that they compile side by side and are cached
 /// apart.
-static llvm::Error compileForGpu(ArrayRef<std::string> texts,
+static llvm::Error compileForGpu(ArrayRef<GpuProgram> programs,
                                  const CompileOptions &options,
                                  fb::ArtifactT &artifact,
                                  MLIRContext *context) {
@@ -26,22 +34,18 @@ static llvm::Error compileForGpu(ArrayRef<std::string> texts,
   if (!nvrtc)
     return nvrtc.takeError();
   CodeCache cache;
-  for (const auto &kernel : artifact.kernels) {
-    kernel->code_object = artifact.code_objects.size();
+  while (artifact.code_objects.size() < programs.size())
     append(artifact.code_objects);
-  }
 
-  std::vector<std::string> problems(texts.size());
+  std::vector<std::string> problems(programs.size());
   LogicalResult result =
-      failableParallelForEachN(context, 0, texts.size(), [&](size_t number) {
-        std::string source = getPrelude(Target::Cuda) + texts[number];
+      failableParallelForEachN(context, 0, programs.size(), [&](size_t number) {
+        const auto &[text, architecture, hasPtx] = programs[number];
         fb::CodeObjectT &code = *artifact.code_objects[number];
         llvm::Error error =
-            take(nvrtc->compile(source, "sm_" + std::to_string(options.gpuArch),
-                                cache),
-                 code.binary);
-        if (!error && options.includesPtx)
-          error = take(nvrtc->compile(source, "compute_80", cache), code.ptx);
+            take(nvrtc->compile(text, architecture, cache), code.binary);
+        if (!error && hasPtx)
+          error = take(nvrtc->compile(text, "compute_80", cache), code.ptx);
         problems[number] = llvm::toString(std::move(error));
         return success(problems[number].empty());
       });
@@ -51,9 +55,33 @@ static llvm::Error compileForGpu(ArrayRef<std::string> texts,
              : llvm::createStringError(*llvm::max_element(problems));
 }
 
+static LogicalResult addEpilogue(qexec::KernelOp op, fb::KernelT &kernel,
+                                 SmallVectorImpl<GpuProgram> &programs) {
+  std::optional<Epilogue> product = Epilogue::of(op);
+  if (!product)
+    return success();
+  kernel.epilogue = std::make_unique<fb::EpilogueT>();
+  fb::EpilogueT &epilogue = *kernel.epilogue;
+  epilogue.symbol = "joined_" + kernel.symbol;
+  epilogue.code_object = programs.size();
+  epilogue.dtype = product->isBf16 ? fb::DType::BF16 : fb::DType::F16;
+  epilogue.rows = product->rows;
+  epilogue.columns = product->columns;
+  epilogue.rhs_along_depth = product->hasRhsAlongDepth;
+  epilogue.inputs = llvm::count_if(op.getMemrefs(), [](Value memref) {
+    return llvm::all_of(memref.getUsers(), llvm::IsaPred<qexec::LoadOp>);
+  });
+  FailureOr<std::string> text = emitJoinedProgram(op, epilogue.symbol);
+  if (failed(text))
+    return failure();
+  programs.push_back({std::move(*text), "sm_90a", false});
+  return success();
+}
+
 LogicalResult quipc::addKernels(ModuleOp module, const CompileOptions &options,
                                 fb::ArtifactT &artifact) {
-  SmallVector<std::string> texts;
+  SmallVector<GpuProgram> programs;
+  std::string hostText = getPrelude(Target::Cpu);
   for (qexec::KernelOp op : listKernels(module)) {
     FailureOr<KernelSource> source = emitKernel(op, options.target);
     if (failed(source))
@@ -66,16 +94,22 @@ LogicalResult quipc::addKernels(ModuleOp module, const CompileOptions &options,
     kernel.blocks = source->blocks;
     kernel.threads = source->threads;
     kernel.shared_bytes = source->sharedBytes;
-    kernel.awaits_producers =
-        options.target == Target::Cuda && options.gpuArch >= 90;
-    texts.push_back(source->text);
+    if (options.target == Target::Cpu) {
+      hostText += source->text;
+      continue;
+    }
+    kernel.awaits_producers = options.gpuArch >= 90;
+    kernel.code_object = programs.size();
+    programs.push_back({getPrelude(Target::Cuda) + source->text,
+                        "sm_" + std::to_string(options.gpuArch),
+                        options.includesPtx});
+    if (failed(addEpilogue(op, kernel, programs)))
+      return failure();
   }
   llvm::Error error =
       options.target == Target::Cuda
-          ? compileForGpu(texts, options, artifact, module.getContext())
-          : take(compileForHost(getPrelude(Target::Cpu) +
-                                    llvm::join(texts, "\n"),
-                                CodeCache()),
+          ? compileForGpu(programs, options, artifact, module.getContext())
+          : take(compileForHost(hostText, CodeCache()),
                  append(artifact.code_objects).binary);
   if (error)
     return emitError(UnknownLoc::get(module.getContext()),

@@ -73,6 +73,8 @@ static void addPasses(PassManager &passes, Phase phase,
   case Phase::Pack:
     passes.addPass(createLayOutStatePass());
     passes.addPass(createConvertQuipToExecPass({options.deterministic}));
+    if (options.gpuArch == 90 && !options.deterministic)
+      passes.addPass(createJoinProductsPass());
     passes.addPass(createExpandProgramsPass());
     passes.addPass(createPackBuffersPass());
     return;

@@ -2,6 +2,7 @@
 
 #include "SharedKernels.h"
 #include "quipc/Pipeline/Pipeline.h"
+#include "quipc/Support/Epilogue.h"
 #include "quipc/Support/Location.h"
 #include "quipc/Support/Manifest.h"
 #include "quipc/Support/Stages.h"
@@ -16,6 +17,12 @@ LogicalResult quipc::writeKernelSource(ModuleOp module, Target target,
   out << getPrelude(target);
   for (qexec::KernelOp kernel : listKernels(module)) {
     FailureOr<KernelSource> source = emitKernel(kernel, target);
+    if (failed(source))
+      return failure();
+    out << "\n" << source->text;
+    if (target != Target::Cuda || !Epilogue::of(kernel))
+      continue;
+    source = emitEpilogue(kernel);
     if (failed(source))
       return failure();
     out << "\n" << source->text;

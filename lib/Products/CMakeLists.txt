@@ -1,1 +1,2 @@
-quipc_compiler_library(QuipcProducts ChainProducts.cpp MergeProducts.cpp LINK QuipcTransforms)
+quipc_compiler_library(QuipcProducts ChainProducts.cpp JoinProducts.cpp MergeProducts.cpp
+  LINK QuipcTransforms ExecDialect)

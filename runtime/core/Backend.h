@@ -76,6 +76,8 @@ struct Request {
 using Statuses = std::vector<std::vector<std::byte>>;
 /// The seconds that each command of each device took.
 using Durations = std::vector<std::vector<double>>;
+/// In place of a duration: the next command's includes it.
+constexpr double joinedToNext = -1;
 
 /// The end of one run. Usable from any thread, and after its executable.
 class Completion {

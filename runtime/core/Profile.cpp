@@ -4,6 +4,8 @@
 #include "quipc/Format/Message.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 namespace quipc::runtime {
 namespace {
@@ -112,12 +114,21 @@ Profile describeRuns(const fb::ArtifactT &artifact, const Program &program,
   Profile profile;
   std::vector<double> samples(runs.size());
   for (const fb::ProgramT *part : program.parts) {
+    std::optional<Work> joined;
     for (size_t index = 0; index < part->commands.size(); ++index) {
       for (size_t run = 0; run < runs.size(); ++run)
         samples[run] = runs[run][part->device][index];
       std::ranges::sort(samples);
       const fb::CommandT &command = *part->commands[index];
       Work work = describe(artifact, command.operation);
+      if (std::optional<Work> earlier = std::exchange(joined, std::nullopt))
+        work = {earlier->kind, earlier->name + " + " + work.name,
+                earlier->bytes + work.bytes, earlier->flops + work.flops,
+                earlier->dtype};
+      if (samples.front() == joinedToNext) {
+        joined = std::move(work);
+        continue;
+      }
       profile.timings.push_back(
           {part->device, work.kind,
            profile.names.emplace_back(std::move(work.name)).c_str(),

@@ -1,8 +1,9 @@
 add_library(quipc_cuda MODULE
   AttentionLibrary.cpp Channels.cpp Communicators.cpp Context.cpp ConvolutionLibrary.cpp
-  CudaBackend.cpp CudnnGraph.cpp Graph.cpp InputRing.cpp Kernels.cpp Lane.cpp
-  MatmulLibrary.cpp PartBuilder.cpp ReplaceNodes.cpp Run.cpp ServiceKernels.cpp Support.cpp
-  Tuning.cpp)
+  CudaBackend.cpp CudnnGraph.cpp Graph.cpp Hopper.cpp InputRing.cpp Joins.cpp Kernels.cpp Lane.cpp
+  MatmulLibrary.cpp OwnAttention.cpp PartBuilder.cpp ReplaceNodes.cpp Run.cpp ServiceKernels.cpp
+  Support.cpp Tuning.cpp)
+target_include_directories(quipc_cuda PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(quipc_cuda PRIVATE QuipcLinks ${CMAKE_DL_LIBS})
 
 # cuDNN opens NVRTC by name, and finds the wheel's copy only if that is loaded.
@@ -16,11 +17,9 @@ foreach(path BUILD_RPATH INSTALL_RPATH)
   set_property(TARGET quipc_cuda APPEND PROPERTY ${path} ${QUIPC_SITE_PACKAGES}/nvidia/nccl/lib)
 endforeach()
 
-file(READ ../links/Protocol.h protocol)
-file(READ ServiceKernels.cu service_kernels)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../links/Protocol.h ServiceKernels.cu)
-configure_file(ServiceSource.h.in ServiceSource.h @ONLY)
-target_include_directories(quipc_cuda SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+# A kernel's arguments are filled in steps.
+target_compile_options(quipc_cuda PRIVATE -Wno-missing-field-initializers)
+include(OwnCode.cmake)
 
 # cudnn_frontend is large, and runs only while graphs are built.
 target_include_directories(quipc_cuda SYSTEM PRIVATE ${QUIPC_SITE_PACKAGES}/include)

@@ -164,8 +164,8 @@ private:
     }
     if (leastNeeded == SIZE_MAX)
       throw Error(QUIPC_DEVICE_ERROR, "cuDNN has no ",
-                  deterministic ? "deterministic " : "",
-                  "algorithm for this convolution");
+                  deterministic ? "deterministic " : "", "algorithm for this ",
+                  isF64 ? "F64 " : "", "convolution");
     throw Error(QUIPC_DEVICE_ERROR, "cuDNN needs ", leastNeeded,
                 " bytes of workspace for this convolution, and the artifact "
                 "reserves ",

@@ -73,6 +73,7 @@ public:
 
   std::vector<Durations> time(const Request &request, size_t count) override {
     std::vector<Memory> stamps(lanes.size());
+    std::vector<std::vector<size_t>> joined(lanes.size());
     auto stampsOf = [&](size_t stage) {
       return std::vector<protocol::Word>(
           request.program.parts[stage]->commands.size() + 2);
@@ -81,6 +82,10 @@ public:
         buildGraphs(request.program, [&](PartBuilder &builder, size_t stage) {
           stamps[stage] =
               allocateOnDevice(stampsOf(stage).size() * sizeof(protocol::Word));
+          for (size_t index = 0;
+               index < request.program.parts[stage]->commands.size(); ++index)
+            if (builder.isJoinedToNext(index))
+              joined[stage].push_back(index);
           return builder.buildTimed(
               reinterpret_cast<protocol::Word *>(stamps[stage].get()));
         });
@@ -94,6 +99,8 @@ public:
                     std::span(clocks).size_bytes(),
                     context.gpuOf(stage).stream.get());
         durations.push_back(durationsBetween(clocks));
+        for (size_t index : joined[stage])
+          durations.back()[index] = joinedToNext;
       });
     }
     return measured;

@@ -3,6 +3,7 @@
 
 #include "cuda/AttentionLibrary.h"
 #include "cuda/ConvolutionLibrary.h"
+#include "cuda/Hopper.h"
 #include "cuda/MatmulLibrary.h"
 #include "cuda/ServiceKernels.h"
 
@@ -12,7 +13,7 @@ namespace quipc::runtime::cuda {
 struct Gpu {
   Gpu(int ordinal, int stages, int spareSms)
       : ordinal(ordinal), stages(stages),
-        matmuls(ordinal, spareSms, stream.get()) {}
+        matmuls(ordinal, spareSms, stream.get()), hopper(ordinal, spareSms) {}
 
   /// Not during a capture, the first time.
   const ServiceKernels &getServices() {
@@ -25,6 +26,7 @@ struct Gpu {
   /// For set-up and capture. Idle between calls.
   Stream stream = createStream();
   MatmulLibrary matmuls;
+  Hopper hopper;
   Cudnn cudnn;
   AttentionLibrary attentions{ordinal, cudnn, stream.get()};
   ConvolutionLibrary convolutions{cudnn};

@@ -7,9 +7,29 @@ namespace quipc::runtime::cuda {
 
 using Library = Owned<cudaLibrary_t, cudaLibraryUnload>;
 
+/// 90 for sm_90.
+uint32_t archOf(int device);
+constexpr uint32_t hopperArch = 90;
+
+/// What OwnCode.cmake has compiled under that name.
+const void *findOwnCode(std::string_view name);
 /// From a cubin or PTX.
 Library loadLibrary(const void *code);
 cudaKernel_t findKernel(const Library &library, const char *symbol);
+
+void reserveSharedMemory(cudaKernel_t kernel, uint32_t bytes, int device);
+
+struct Launch {
+  cudaKernel_t kernel;
+  unsigned blocks, threads, sharedBytes = 0;
+  /// Whether it waits for the kernels before it by itself, and so may start
+  /// early.
+  bool awaitsProducers = false;
+
+  void enqueue(void **parameters, cudaStream_t stream) const;
+};
+
+std::vector<void *> addressesOf(const Image &image, const fb::LaunchT &launch);
 
 /// An artifact's generated kernels, in the form that the device can run.
 class Kernels {
@@ -17,6 +37,7 @@ public:
   Kernels(const fb::ArtifactT &artifact, int device);
 
   Enqueue prepare(const Image &image, const fb::LaunchT &launch) const;
+  cudaKernel_t find(uint32_t codeObject, const std::string &symbol) const;
 
 private:
   bool usesCubins;

@@ -275,7 +275,6 @@ struct MatmulLibrary::State {
   cudaStream_t setupStream;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle{};
   int sms = 0;
-  /// All but the problem on which the fastest algorithm depends.
   std::string setting{};
   std::map<Problem, Plan> plans{};
 
@@ -295,6 +294,10 @@ struct MatmulLibrary::State {
 MatmulLibrary::MatmulLibrary(int device, int spareSms, cudaStream_t setupStream)
     : state(new State{device, spareSms, setupStream}) {}
 MatmulLibrary::~MatmulLibrary() = default;
+
+const std::string &MatmulLibrary::describeSetting() const {
+  return state->setting;
+}
 
 Enqueue MatmulLibrary::prepare(const Image &image, size_t device,
                                const fb::MatmulT &matmul) {

@@ -1,5 +1,8 @@
 #include "cuda/PartBuilder.h"
 
+#include "cuda/Joins.h"
+#include "cuda/OwnAttention.h"
+
 #include <utility>
 
 namespace quipc::runtime::cuda {
@@ -53,6 +56,7 @@ PartBuilder::PartBuilder(Context &context, const Image &image,
       if ((part.commands[index]->operation.type == fb::Operation::Attention) ==
           isAttention)
         attempt(index, [&] { commands[index] = prepare(kernels, index); });
+  joinCommands(gpu, image, kernels, part, commands);
 }
 
 void PartBuilder::attempt(size_t index,
@@ -75,8 +79,10 @@ Enqueue PartBuilder::prepare(const Kernels &kernels, size_t index) {
     return kernels.prepare(image, *launch);
   if (const fb::MatmulT *matmul = operation.AsMatmul())
     return gpu.matmuls.prepare(image, part.device, *matmul);
-  if (const fb::AttentionT *attention = operation.AsAttention())
-    return gpu.attentions.prepare(image, *attention);
+  if (const fb::AttentionT *attention = operation.AsAttention()) {
+    Enqueue own = prepareOwnAttention(gpu.hopper, image, *attention);
+    return own ? own : gpu.attentions.prepare(image, *attention);
+  }
   if (const fb::ConvolutionT *convolution = operation.AsConvolution())
     return gpu.convolutions.prepare(image, *convolution);
   return prepare(route.moves[index]);
@@ -98,7 +104,8 @@ Enqueue PartBuilder::prepare(const Moves &moves) {
 }
 
 void PartBuilder::enqueue(size_t index, cudaStream_t stream) const {
-  attempt(index, [&] { commands[index](stream); });
+  if (!isJoinedToNext(index))
+    attempt(index, [&] { commands[index](stream); });
 }
 
 StageGraph PartBuilder::capture(const std::vector<Task> &tasks) const {
@@ -119,8 +126,17 @@ StageGraph PartBuilder::build() const {
   for (size_t index = 0; index < commands.size(); ++index) {
     Task task{[this, index](cudaStream_t stream) { enqueue(index, stream); },
               {}};
-    for (uint32_t earlier : part.commands[index]->after)
+    if (index > 0 && isJoinedToNext(index - 1)) {
+      task.after.push_back(index);
+      task.operands = std::exchange(tasks.back().operands, {});
+      tasks.back().workspace = {};
+    }
+    for (uint32_t earlier : part.commands[index]->after) {
+      // A command has ended only once the last that is joined to it has.
+      while (earlier + 1 < index && isJoinedToNext(earlier))
+        ++earlier;
       task.after.push_back(earlier + 1);
+    }
     if (!route.moves[index].empty() && !std::exchange(hasMetLink, true))
       task.after.push_back(0);
     noteMemory(image, part.commands[index]->operation, task);

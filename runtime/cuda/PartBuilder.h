@@ -23,6 +23,8 @@ public:
   StageGraph build() const;
   /// A chain that reads the clock twice at its start, and after each command.
   StageGraph buildTimed(protocol::Word *stamps) const;
+  /// Whether the next command does this one's work too.
+  bool isJoinedToNext(size_t index) const { return !commands[index]; }
 
 private:
   Enqueue prepare(const Kernels &kernels, size_t index);

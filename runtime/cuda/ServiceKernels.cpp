@@ -1,9 +1,7 @@
 #include "cuda/ServiceKernels.h"
 
-#include "ServiceSource.h"
-
 #include <algorithm>
-#include <nvrtc.h>
+#include <array>
 
 namespace quipc::runtime::cuda {
 namespace {
@@ -16,46 +14,16 @@ size_t blocksFor(size_t bytes) {
   return std::max<size_t>(bytes / (copyThreads * bytesPerThread), 1);
 }
 
-void checkNvrtc(nvrtcResult result) {
-  if (result != NVRTC_SUCCESS)
-    throw Error(QUIPC_DEVICE_ERROR, "cannot compile the runtime's kernels: ",
-                nvrtcGetErrorString(result));
-}
-
-void destroyProgram(nvrtcProgram program) { nvrtcDestroyProgram(&program); }
-
-std::string compileToPtx() {
-  nvrtcProgram created = nullptr;
-  checkNvrtc(nvrtcCreateProgram(&created, serviceSource, "ServiceKernels.cu", 0,
-                                nullptr, nullptr));
-  Owned<nvrtcProgram, destroyProgram> program(created);
-  std::array options{"--std=c++17", "--gpu-architecture=compute_80",
-                     "--device-as-default-execution-space"};
-  checkNvrtc(nvrtcCompileProgram(created, options.size(), options.data()));
-  size_t bytes = 0;
-  checkNvrtc(nvrtcGetPTXSize(created, &bytes));
-  std::string ptx(bytes, '\0');
-  checkNvrtc(nvrtcGetPTX(created, ptx.data()));
-  return ptx;
-}
-
-const char *getPtx() {
-  static const std::string ptx = compileToPtx();
-  return ptx.c_str();
-}
-
-void launch(cudaKernel_t kernel, size_t blocks, size_t threads,
+void launch(cudaKernel_t kernel, unsigned blocks, unsigned threads,
             cudaStream_t stream, auto... arguments) {
   std::array parameters{static_cast<void *>(&arguments)...};
-  cudaLaunchConfig_t config{dim3(blocks), dim3(threads), 0, stream, nullptr, 0};
-  check(cudaLaunchKernelExC(&config, kernel, parameters.data()),
-        "launch one of the runtime's kernels");
+  Launch{kernel, blocks, threads}.enqueue(parameters.data(), stream);
 }
 
 } // namespace
 
 ServiceKernels::ServiceKernels()
-    : library(loadLibrary(getPtx())),
+    : library(loadLibrary(findOwnCode("services"))),
       signalKernel(findKernel(library, "quipc_signal")),
       copyKernel(findKernel(library, "quipc_copy")),
       fillKernel(findKernel(library, "quipc_fill")),

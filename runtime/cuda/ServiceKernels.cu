@@ -1,4 +1,6 @@
-// The runtime's own kernels. NVRTC compiles this after links/Protocol.h.
+// The kernels that signal, copy, fill and read the clock, on every card.
+
+#include "../links/Protocol.h"
 
 using namespace quipc::runtime::protocol;
 

@@ -57,8 +57,11 @@ void addLaunch(fb::ArtifactT &artifact, fb::ProgramT &program,
     artifact.code_objects[0]->binary.assign(std::istreambuf_iterator(file), {});
   }
   auto kernel = static_cast<uint32_t>(artifact.kernels.size());
-  artifact.kernels.push_back(
-      std::make_unique<fb::KernelT>(fb::KernelT{{}, symbol, 0, blocks, 1024}));
+  fb::KernelT &added =
+      *artifact.kernels.emplace_back(std::make_unique<fb::KernelT>());
+  added.symbol = symbol;
+  added.blocks = blocks;
+  added.threads = 1024;
   addCommand(program, fb::LaunchT{{}, kernel, operands});
 }
 

@@ -21,6 +21,13 @@ std::string getPrelude(Target target);
 
 mlir::FailureOr<KernelSource> emitKernel(qexec::KernelOp kernel, Target target);
 
+/// For a kernel with an `Epilogue`: a device function that also takes the
+/// numbers of a tile and of a thread, and does their work.
+mlir::FailureOr<KernelSource> emitEpilogue(qexec::KernelOp kernel);
+/// The whole text, for sm_90a, of the product that calls that function.
+mlir::FailureOr<std::string> emitJoinedProgram(qexec::KernelOp kernel,
+                                               llvm::StringRef symbol);
+
 } // namespace quipc
 
 #endif // QUIPC_CODEGEN_EMITTERS_H

@@ -5,6 +5,7 @@
 
 #include "dialects/Exec/ExecOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "quipc/Support/Epilogue.h"
 #include "llvm/ADT/MapVector.h"
 
 namespace quipc {
@@ -25,8 +26,11 @@ computeLifetimes(mlir::func::FuncOp program) {
   int64_t number = 0;
   for (qexec::CommandOpInterface command :
        program.getOps<qexec::CommandOpInterface>()) {
+    // A kernel that joins products writes while they still read.
+    auto joined = command->getAttrOfType<mlir::IntegerAttr>(kJoinsAttr);
+    int64_t first = joined ? number - joined.getInt() : number;
     for (qexec::Access access : qexec::getAccesses(command))
-      lifetimes.try_emplace(access.buffer, Lifetime{number, number})
+      lifetimes.try_emplace(access.buffer, Lifetime{first, number})
           .first->second.last = number;
     ++number;
   }

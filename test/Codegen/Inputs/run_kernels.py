@@ -15,6 +15,8 @@ from pathlib import Path
 
 ELEMENTS = {"float": "F32", "double": "F64"}
 LAUNCH = r"// <<<(\d+), (\d+), (\d+)>>>\((.*)\)"
+# Starts the name of a kernel's second form, which takes the numbers of a tile and of a thread.
+EPILOGUE = "tile_"
 FEATURES = {
     "ragged-rows": r"hasRow = pass",
     "ragged-columns": r"&& first <",
@@ -63,7 +65,7 @@ def describe(name, cuda, threads, overwrites):
     def find(pattern):
         return int(match[1]) if (match := re.search(pattern, cuda)) else 1
 
-    width, lanes, steps = find(r"threadIdx.x % (\d+)"), find(r"lane < (\d+)"), find(r"step < (\d+)")
+    width, lanes, steps = find(r"x = thread\S* % (\d+)"), find(r"lane < (\d+)"), find(r"step < (\d+)")
     tiling = f"lanes={lanes} width={width} height={threads // width} steps={steps}"
     features = [feature for feature, pattern in FEATURES.items() if re.search(pattern, cuda)]
     if (owners := find(r"target / \d+ % (\d+)")) > 1:
@@ -95,9 +97,12 @@ def write_case(name, cuda, cpu, overwrites):
         kind = ELEMENTS.get(element, element.capitalize())
         operands.append(f"{{Element::{kind}, {size}, Use::{use}, {overwrites.get(number, -1)}}}")
         arguments.append(f"({element if element in ('bool', *ELEMENTS) else 'cuda::' + element} *)p[{number}]")
+    if name.startswith(EPILOGUE):
+        arguments += ["blockIdx.x", "threadIdx.x"]
+    twin = name.removeprefix(EPILOGUE)
     return f"""run({{"{describe(name, cuda, int(threads), overwrites)}",
       [](void *const *p) {{ cuda::{name}({", ".join(arguments)}); }}, {blocks}, {threads}, {shared_bytes},
-      cpu::{name}, {re.match(LAUNCH, cpu)[1]}, Element::{find_sum_type(cuda)}, {{{", ".join(operands)}}}}});"""
+      cpu::{twin}, {re.match(LAUNCH, cpu)[1]}, Element::{find_sum_type(cuda)}, {{{", ".join(operands)}}}}});"""
 
 
 def main():
@@ -120,12 +125,13 @@ def main():
     if not names:
         sys.exit("there is no kernel to run")
 
+    plain = {name: name.removeprefix(EPILOGUE) for name in names}
     source = [
         '#include "CompareKernels.h"',
         *("namespace cuda {", cuda_prelude, *(cuda[name] for name in names), "}"),
-        *("namespace cpu {", cpu_prelude, *(cpu[name] for name in names), "}"),
+        *("namespace cpu {", cpu_prelude, *(cpu[name] for name in dict.fromkeys(plain.values())), "}"),
         "int main() {\nusing namespace check;",
-        *(write_case(name, cuda[name], cpu[name], overwrites[name]) for name in names),
+        *(write_case(name, cuda[name], cpu[plain[name]], overwrites[plain[name]]) for name in names),
         "}",
     ]
     # It stays beside the archive, because the sanitizers' reports refer to its lines.

@@ -1,0 +1,175 @@
+//===- EpilogueEmitter.cpp - A kernel as part of a product ----------------===//
+//
+// A few warps take a tile. Each thread has a vector of columns and whole
+// bands of rows, so no two meet. As so few threads cannot keep memory busy,
+// each loads several rows at once, and has the cache fetch the next ones.
+//
+//===----------------------------------------------------------------------===//
+
+#include "VectorPrinter.h"
+#include "kernels/Arguments.h"
+#include "lib/Codegen/Preludes.h"
+#include "quipc/Support/Epilogue.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::qexec;
+using namespace quipc::hopper::products;
+using llvm::formatv;
+
+/// What a thread may hold of the rows that it has loaded.
+static constexpr int64_t kLoadedBytes = 192, kMostLoadedRows = 8;
+
+namespace {
+class EpilogueEmitter : VectorPrinter {
+public:
+  EpilogueEmitter(KernelOp kernel, const Epilogue &epilogue)
+      : VectorPrinter(kernel), tileWidth(tileColumns / epilogue.pieces) {
+    foldInto(epilogue.columns / epilogue.pieces);
+    int64_t bandRows = columnReductions.empty() ? 1 : chunk;
+    useLanes(std::min(kMostLanes, tileWidth / bandRows));
+    width = tileWidth / lanes;
+    threadRows = tileRows * width / epilogueThreads;
+    if (columnReductions.empty())
+      chunk = threadRows;
+
+    int64_t rowBytes = 0;
+    for (Value load : findVectorLoads(sweeps.front().needs)) {
+      auto op = load.getDefiningOp<LoadOp>();
+      bool isFixed = isPlain(op) && !getPosition(op).uses(0);
+      (isFixed ? fixedLoads : rowLoads).push_back(load);
+      rowBytes += isFixed ? 0 : lanes * getElementBytes(op.getMemref());
+    }
+    batch = std::min(chunk, kMostLoadedRows);
+    while (batch > 1 && batch * rowBytes > kLoadedBytes)
+      batch /= 2;
+  }
+
+  FailureOr<KernelSource> emit() {
+    int64_t tilesInRow = llvm::divideCeilSigned(columns, tileWidth);
+    return printFunction(
+        formatv("QUIP_FUNCTION void tile_{0}({1}, u32 tile, u32 thread)",
+                kernel.getName(), printParameters()),
+        {"", tilesInRow * llvm::divideCeilSigned(rows, tileRows),
+         epilogueThreads},
+        [&] {
+          line("const Index x = thread % {0}, y = thread / {0};", width);
+          line(
+              "const Index first = tile % {0} * {1} + x * {2}, column = first;",
+              tilesInRow, tileWidth, lanes);
+          line("const Index firstRow = tile / {0} * {1} + y * {2}, endRow = "
+               "Min::of(firstRow + {2}, Index({3}));",
+               tilesInRow, tileRows, threadRows, rows);
+          line("if (first >= {0}) return;", columns);
+          printBands();
+        });
+  }
+
+  using VectorPrinter::printParameters;
+
+private:
+  /// Whether its position needs nothing but the row and the column.
+  static bool isPlain(LoadOp op) {
+    return !op.getGuard() &&
+           llvm::all_of(op.getIndices(), llvm::IsaPred<BlockArgument>);
+  }
+
+  void printBands() {
+    for (Value load : fixedLoads) {
+      line("{0} {1}Fixed;", getVectorType(load.getType()), getName(load));
+      printVectorLoad(load, keptLoads[load] = getName(load) + "Fixed");
+    }
+    line("#pragma unroll 1");
+    nest(formatv(
+             "for (Index band = firstRow / {0}; band * {0} < endRow; ++band)",
+             chunk),
+         [&] {
+           for (ReduceOp op : columnReductions) {
+             line("{0} {1}Totals[{2}];", getRegisterType(op.getType()),
+                  getName(op), lanes);
+             unroll("lane", lanes, [&] {
+               line("{0}Totals[lane] = {1};", getName(op), getIdentity(op));
+             });
+           }
+           line("#pragma unroll 1");
+           nest(formatv("for (Index pass = 0; pass < {0}; pass += {1})", chunk,
+                        batch),
+                [&] { printBatch(); });
+           printColumnStores("Totals[lane]");
+         });
+  }
+
+  /// Rows past the end repeat the last one's loads, which saves a branch.
+  void forEachRow(int64_t ahead, function_ref<void()> body) {
+    unroll("step", batch, [&] {
+      line("const Index ownRow = band * {0} + pass + step + {1}, row = "
+           "Min::of(ownRow, endRow - 1);",
+           chunk, ahead);
+      body();
+    });
+  }
+
+  void printBatch() {
+    for (Value load : rowLoads)
+      line("{0} {1}Kept[{2}];", getVectorType(load.getType()), getName(load),
+           batch);
+    forEachRow(0, [&] { keepLoads(rowLoads); });
+    for (Value load : rowLoads)
+      keptLoads[load] = getName(load) + "Kept[step]";
+    forEachRow(batch, [&] {
+      for (Value load : rowLoads)
+        if (auto op = load.getDefiningOp<LoadOp>(); isPlain(op))
+          line("prefetch({0} + ({1}));", getName(op.getMemref()),
+               printPosition(getPosition(op)));
+    });
+    const Sweep &sweep = sweeps.front();
+    forEachRow(0, [&] {
+      if (rows % chunk != 0)
+        line("if (ownRow >= endRow) break;");
+      printVectorOps(sweep.needs, getOutputs(sweep.stores), [&] {
+        defineAll(sweep.needs);
+        for (ReduceOp op : sweep.reductions)
+          line("{0}Totals[lane] = {1}::of({0}Totals[lane], {2});", getName(op),
+               getCombiner(op), getName(op.getInput()));
+      });
+    });
+  }
+
+  static constexpr int64_t kMostLanes = 8;
+
+  /// `width` threads lie side by side in a tile, and each takes `threadRows`
+  /// rows, `batch` at a time.
+  int64_t tileWidth, width, threadRows, batch;
+  SmallVector<Value> fixedLoads, rowLoads;
+};
+} // namespace
+
+FailureOr<KernelSource> quipc::emitEpilogue(KernelOp kernel) {
+  return EpilogueEmitter(kernel, *Epilogue::of(kernel)).emit();
+}
+
+FailureOr<std::string> quipc::emitJoinedProgram(KernelOp kernel,
+                                                StringRef symbol) {
+  Epilogue epilogue = *Epilogue::of(kernel);
+  EpilogueEmitter emitter(kernel, epilogue);
+  FailureOr<KernelSource> tile = emitter.emit();
+  if (failed(tile))
+    return failure();
+  SmallVector<std::string> operands;
+  for (size_t number : llvm::seq(kernel.getMemrefs().size()))
+    operands.push_back(formatv("p{0}", number));
+  constexpr const char *kKernel = R"(
+namespace products = quipc::hopper::products;
+extern "C" __global__ void __launch_bounds__(products::threads, 1) __cluster_dims__(products::clusterBlocks)
+{0}(const __grid_constant__ products::Arguments args, {1}) {{
+  products::Block<quipc::hopper::{2}, {3}, true>(args).run([&](int tile, int thread) {{ tile_{4}({5}, tile, thread); });
+}
+)";
+  return formatv("#define QUIPC_BF16 {0}\n", int{epilogue.isBf16}).str() +
+         kProductPrelude + getPrelude(Target::Cuda) + tile->text +
+         formatv(kKernel, symbol, emitter.printParameters(),
+                 epilogue.hasRhsAlongDepth ? "Depth" : "Width", epilogue.pieces,
+                 kernel.getName(), llvm::join(operands, ", "))
+             .str();
+}

@@ -1,0 +1,133 @@
+//===- VectorPrinter.cpp - Scalar code for adjacent columns ---------------===//
+
+#include "VectorPrinter.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::qexec;
+using llvm::formatv;
+
+int64_t VectorPrinter::getElementBytes(Value memref) {
+  return (getElement(memref).getIntOrFloatBitWidth() + 7) / 8;
+}
+
+void VectorPrinter::useLanes(int64_t count) {
+  lanes = count;
+  variesByLane.insert(kernel.getColumn());
+  for (Operation &op : *kernel.getBody())
+    if (op.getNumResults() == 1)
+      classify(&op);
+}
+
+void VectorPrinter::classify(Operation *op) {
+  bool varies = llvm::any_of(op->getOperands(), [&](Value operand) {
+    return variesByLane.contains(operand);
+  });
+  if (auto reduce = dyn_cast<ReduceOp>(op)) {
+    varies = reduce.getLevel() == Level::Column;
+  } else if (isa<HadamardOp>(op)) {
+    varies = true;
+  } else if (auto below = dyn_cast<BelowOp>(op)) {
+    Stride stride = getStride(below, lanes);
+    varies = stride == Stride::Other ||
+             (stride == Stride::Adjacent && below.getBound() % lanes != 0);
+  } else if (auto load = dyn_cast<LoadOp>(op);
+             load && !variesByLane.contains(load.getGuard())) {
+    Stride stride = getStride(load, lanes);
+    varies = stride != Stride::None;
+    // A micro-batch's input starts at a multiple of its own size, and no
+    // better.
+    if (stride == Stride::Adjacent &&
+        load.getMemref().getType().getNumElements() % lanes == 0)
+      vectorLoads.insert(load);
+  }
+  if (varies)
+    variesByLane.insert(op->getResult(0));
+}
+
+void VectorPrinter::unroll(StringRef variable, int64_t count,
+                           function_ref<void()> body) {
+  line("#pragma unroll");
+  nest(formatv("for (int {0} = 0; {0} < {1}; ++{0})", variable, count), body);
+}
+
+std::string VectorPrinter::getVectorType(Type element) const {
+  return formatv("Vector<{0}, {1}>", getMemoryType(element), lanes);
+}
+
+SmallVector<Value> VectorPrinter::findVectorLoads(ArrayRef<Value> roots) const {
+  SmallVector<Value> loads;
+  for (Operation *op : findNeeded(roots))
+    if (vectorLoads.contains(op->getResult(0)) &&
+        !keptLoads.contains(op->getResult(0)))
+      loads.push_back(op->getResult(0));
+  return loads;
+}
+
+void VectorPrinter::printVectorLoad(Value value, StringRef target) {
+  auto op = value.getDefiningOp<LoadOp>();
+  std::string load =
+      formatv("load({0}, {1} + ({2}));", target, getName(op.getMemref()),
+              printPosition(getPosition(op)));
+  if (op.getGuard())
+    line("if ({0}) {1} else {2} = {{};", getName(op.getGuard()), load, target);
+  else
+    line("{0}", load);
+}
+
+SmallVector<VectorPrinter::Output>
+VectorPrinter::getOutputs(ArrayRef<StoreOp> stores) const {
+  return llvm::map_to_vector(stores, [&](StoreOp op) {
+    return Output{
+        op.getValue(), op.getValue().getType(),
+        formatv("{0} + ({1})", getName(op.getMemref()), printTarget(op))};
+  });
+}
+
+/// A vector's store rounds two lanes with one instruction.
+static Value getUnrounded(Value value, Type element) {
+  auto rounding = value.getDefiningOp<arith::TruncFOp>();
+  return rounding && rounding.getType() == element ? rounding.getIn() : value;
+}
+
+void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
+                                   ArrayRef<Output> outputs,
+                                   function_ref<void()> printLane) {
+  define(needs, [&](Value value) { return !variesByLane.contains(value); });
+  for (Value load : findVectorLoads(needs)) {
+    line("{0} {1}Vector;", getVectorType(load.getType()), getName(load));
+    printVectorLoad(load, getName(load) + "Vector");
+  }
+  for (auto [number, output] : llvm::enumerate(outputs))
+    line("{0} output{1}[{2}];", getRegisterType(output.element), number, lanes);
+  unroll("lane", lanes, [&] {
+    line("const Index column = first + lane;");
+    printLane();
+    for (auto [number, output] : llvm::enumerate(outputs))
+      line("output{0}[lane] = {1};", number,
+           getName(getUnrounded(output.value, output.element)));
+  });
+  for (auto [number, output] : llvm::enumerate(outputs))
+    line("store({0}, output{1});", output.address, number);
+}
+
+std::string VectorPrinter::printLoad(LoadOp op) {
+  if (!vectorLoads.contains(op))
+    return KernelPrinter::printLoad(op);
+  return keptLoads.lookup_or(op, getName(op) + "Vector") + "[lane]";
+}
+
+void VectorPrinter::keepLoads(ArrayRef<Value> loads) {
+  define(loads, [&](Value value) { return !variesByLane.contains(value); });
+  for (Value load : loads)
+    printVectorLoad(load, getName(load) + "Kept[step]");
+}
+
+void VectorPrinter::printColumnStores(StringRef totals) {
+  printVectorOps(getValues(columnStores), getOutputs(columnStores), [&] {
+    for (ReduceOp op : columnReductions)
+      defineAs(op, getName(op) + totals.str());
+    defineAll(getValues(columnStores));
+  });
+}

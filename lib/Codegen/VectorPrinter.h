@@ -1,0 +1,79 @@
+//===- VectorPrinter.h - Scalar code for adjacent columns -------*- C++ -*-===//
+
+#ifndef QUIPC_LIB_CODEGEN_VECTORPRINTER_H
+#define QUIPC_LIB_CODEGEN_VECTORPRINTER_H
+
+#include "KernelPrinter.h"
+
+namespace quipc {
+
+/// What the emitters for CUDA share. A thread takes `lanes` columns from
+/// `first` on, and moves them as one vector where it can.
+class VectorPrinter : protected KernelPrinter {
+protected:
+  using KernelPrinter::KernelPrinter;
+
+  /// Finds what the lanes of a vector have in common.
+  void useLanes(int64_t count);
+
+  enum class Stride : uint8_t { None, Adjacent, Other };
+
+  /// How a position moves from lane to lane. Adjacent ones are aligned too.
+  template <typename OpT>
+  Stride getStride(OpT op, int64_t count) {
+    if (llvm::any_of(op.getIndices(), [&](Value index) {
+          return index != kernel.getColumn() && variesByLane.contains(index);
+        }))
+      return Stride::Other;
+    unsigned laneNumber = variables.size();
+    IndexExpr lane = IndexExpr::variable(laneNumber, count);
+    IndexExpr position =
+        getPosition(op, IndexExpr::variable(1, columns / count) * count + lane);
+    if (!position.uses(laneNumber))
+      return Stride::None;
+    return (position - lane).isMultipleOf(count) &&
+                   !(position - lane).uses(laneNumber)
+               ? Stride::Adjacent
+               : Stride::Other;
+  }
+
+  /// A value for each lane, and where the vector of them goes.
+  struct Output {
+    Value value;
+    mlir::Type element;
+    std::string address;
+  };
+
+  static int64_t getElementBytes(Value memref);
+  std::string getVectorType(mlir::Type element) const;
+  /// Those that `roots` need and that are not kept.
+  llvm::SmallVector<Value> findVectorLoads(llvm::ArrayRef<Value> roots) const;
+  llvm::SmallVector<Output>
+  getOutputs(llvm::ArrayRef<qexec::StoreOp> stores) const;
+
+  void unroll(llvm::StringRef variable, int64_t count,
+              llvm::function_ref<void()> body);
+  void printVectorLoad(Value value, llvm::StringRef target);
+  /// Loads each into element `step` of an array with its name and "Kept".
+  void keepLoads(llvm::ArrayRef<Value> loads);
+  /// Loads the vectors that `needs` reads, runs `printLane`, and stores
+  /// vectors.
+  void printVectorOps(llvm::ArrayRef<Value> needs,
+                      llvm::ArrayRef<Output> outputs,
+                      llvm::function_ref<void()> printLane);
+  /// `totals` follows a reduction's name where a lane's result is.
+  void printColumnStores(llvm::StringRef totals);
+
+  int64_t lanes = 1;
+  llvm::DenseSet<Value> variesByLane, vectorLoads;
+  /// The vectors that have been loaded ahead, and where they are.
+  llvm::DenseMap<Value, std::string> keptLoads;
+
+private:
+  void classify(mlir::Operation *op);
+  std::string printLoad(qexec::LoadOp op) override;
+};
+
+} // namespace quipc
+
+#endif // QUIPC_LIB_CODEGEN_VECTORPRINTER_H
