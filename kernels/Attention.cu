@@ -13,16 +13,6 @@
 #include "AttentionEnds.h"
 #include "AttentionLoader.h"
 
-#ifndef DEFER
-#define DEFER 0
-#endif
-#define ALWAYS DEFER
-#ifndef SPLIT
-#define SPLIT 1
-#endif
-#ifndef EARLY
-#define EARLY 0
-#endif
 namespace quipc::hopper::attention {
 namespace {
 
@@ -195,35 +185,23 @@ private:
       shared.valueRing.empty(jobTurn).arriveAsWarp();
       return storeGradients();
     }
-    QuerySums late{};
-    int lastTile = -1, lateTile = -1;
+    int lastTile = -1;
     for (; steps > 0; --steps, ++turn) {
       float scores[scoreSums];
       startScores(scores, keys);
-      // The additions stall, but the tensor cores have work by now.
-      if (DEFER && lateTile >= 0)
-        late.addTo(args, lateTile, group);
       startGradients(scores, values, steps == 1);
-      lateTile = lastTile, lastTile = shared.steps[slot()].tile;
-      // The first step has no step before it, and repeats its own product.
-      QuerySums sums;
-      if (!ALWAYS && lateTile < 0) {
+      int lateTile = lastTile;
+      lastTile = shared.steps[slot()].tile;
+      if (lateTile < 0) {
         releaseQueries<0>();
-      } else {
-        sums.start(shared, jobTurn, lateTile < 0 ? turn : turn - 1, group);
-        releaseQueries<1>();
-        awaitProducts<0>();
-        pin(sums.sums);
-        if (lateTile >= 0)
-          shared.gradScoreRing.empty(turn - 1).arriveAsWarp();
-        if (!DEFER && lateTile >= 0)
-          sums.addTo(args, lateTile, group);
+        continue;
       }
-      if (DEFER)
-        late = sums;
+      QuerySums sums;
+      sums.start(shared, jobTurn, turn - 1, group);
+      releaseQueries<1>();
+      sums.finish(shared, turn - 1);
+      sums.addTo(args, lateTile, group);
     }
-    if (DEFER && lateTile >= 0)
-      late.addTo(args, lateTile, group);
     storeGradients();
     QuerySums sums;
     sums.start(shared, jobTurn, turn - 1, group);
@@ -258,35 +236,22 @@ private:
 #pragma unroll
     for (float &score : scores)
       score = powerOfTwo(score);
-    Fragment weights[querySteps], gradScores[querySteps];
-    if (EARLY) {
-#pragma unroll
-      for (int step = 0; step < querySteps; ++step)
-        weights[step] = narrow(scores + 8 * step);
-      startProduct<querySteps>(gradValue, weights,
-                               gradOutputs().template operand<Width>(), true);
-    } else if (SPLIT) {
-      // This wait is over, but keeps the assembler from moving the next one up.
-      pin(scores);
-      shared.gradOutputRing.awaitFull(turn);
-    }
 
-    awaitProducts<EARLY>();
+    awaitProducts<0>();
     pin(gradients);
     if (freesValues)
       shared.valueRing.empty(jobTurn).arriveAsWarp();
     withTerms(shared.rowTerms[slot()][1], [&](int at, float mean) {
       gradients[at] = (gradients[at] - mean) * scores[at];
     });
+    Fragment weights[querySteps], gradScores[querySteps];
 #pragma unroll
     for (int step = 0; step < querySteps; ++step) {
-      if (!EARLY)
-        weights[step] = narrow(scores + 8 * step);
+      weights[step] = narrow(scores + 8 * step);
       gradScores[step] = narrow(gradients + 8 * step);
     }
-    if (!EARLY)
-      startProduct<querySteps>(gradValue, weights,
-                               gradOutputs().template operand<Width>(), true);
+    startProduct<querySteps>(gradValue, weights,
+                             gradOutputs().template operand<Width>(), true);
     startProduct<querySteps>(gradKey, gradScores,
                              queries().template operand<Width>(), true);
     passOn(gradScores);

@@ -273,8 +273,9 @@ struct Operand {
                                : step * stepDepth * panelRowBytes;
     constexpr unsigned long long swizzled = 1ULL << 62,
                                  eightRows = 8 * panelRowBytes / 16;
+    // In a cluster, an address's high bits name the block.
     return swizzled | eightRows << 32 |
-           (start / 16 + offset / 16 + (panelBytes / 16 << 16));
+           (start % (1 << 18) / 16 + offset / 16 + (panelBytes / 16 << 16));
   }
 };
 
