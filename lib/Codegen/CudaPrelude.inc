@@ -75,6 +75,14 @@ QUIP_FUNCTION void prefetch(const void *address) {
 #endif
 }
 
+// The assembler would put loads off to save registers, but not past a loop. This one ends at once.
+QUIP_FUNCTION void issueLoads() {
+#ifdef __CUDA_ARCH__
+  asm volatile("{ .reg .pred zero; .reg .u32 now; again: mov.u32 now, %clock; setp.eq.u32 zero, now, 0; @zero bra again; }"
+               ::: "memory");
+#endif
+}
+
 template <typename T, int Lanes> QUIP_FUNCTION void store(T *address, const Vector<T, Lanes> &vector) {
   *reinterpret_cast<Vector<T, Lanes> *>(address) = vector;
 }

@@ -1,8 +1,9 @@
 //===- EpilogueEmitter.cpp - A kernel as part of a product ----------------===//
 //
 // A few warps take a tile. Each thread has a vector of columns and whole
-// bands of rows, so no two meet. As so few threads cannot keep memory busy,
-// each loads several rows at once, and has the cache fetch the next ones.
+// bands of rows, so no two meet. No other warp hides a load's latency, so each
+// loads a batch of rows while it works on the one before, and has the cache
+// fetch the one after.
 //
 //===----------------------------------------------------------------------===//
 
@@ -18,8 +19,8 @@ using namespace quipc::qexec;
 using namespace quipc::hopper::products;
 using llvm::formatv;
 
-/// What a thread may hold of the rows that it has loaded.
-static constexpr int64_t kLoadedBytes = 192, kMostLoadedRows = 8;
+/// What a thread may hold of each batch.
+static constexpr int64_t kLoadedBytes = 128, kMostLoadedRows = 4;
 
 namespace {
 class EpilogueEmitter : VectorPrinter {
@@ -61,7 +62,7 @@ public:
           line("const Index firstRow = tile / {0} * {1} + y * {2}, endRow = "
                "Min::of(firstRow + {2}, Index({3}));",
                tilesInRow, tileRows, threadRows, rows);
-          line("if (first >= {0}) return;", columns);
+          line("if (first >= {0} || firstRow >= endRow) return;", columns);
           printBands();
         });
   }
@@ -80,6 +81,10 @@ private:
       line("{0} {1}Fixed;", getVectorType(load.getType()), getName(load));
       printVectorLoad(load, keptLoads[load] = getName(load) + "Fixed");
     }
+    for (Value load : rowLoads)
+      line("{0} {1}Kept[{2}], {1}Rows[{2}];", getVectorType(load.getType()),
+           getName(load), batch);
+    forEachRow("firstRow", 0, [&] { keepLoads(rowLoads); });
     line("#pragma unroll 1");
     nest(formatv(
              "for (Index band = firstRow / {0}; band * {0} < endRow; ++band)",
@@ -101,30 +106,33 @@ private:
   }
 
   /// Rows past the end repeat the last one's loads, which saves a branch.
-  void forEachRow(int64_t ahead, function_ref<void()> body) {
+  void forEachRow(StringRef start, int64_t ahead, function_ref<void()> body) {
     unroll("step", batch, [&] {
-      line("const Index ownRow = band * {0} + pass + step + {1}, row = "
+      line("const Index ownRow = {0} + step + {1}, row = "
            "Min::of(ownRow, endRow - 1);",
-           chunk, ahead);
+           start, ahead);
       body();
     });
   }
 
   void printBatch() {
+    line("const Index start = band * {0} + pass;", chunk);
+    forEachRow("start", batch, [&] {
+      for (Value load : rowLoads)
+        line("{0}Rows[step] = {0}Kept[step];", getName(load));
+      keepLoads(rowLoads);
+    });
     for (Value load : rowLoads)
-      line("{0} {1}Kept[{2}];", getVectorType(load.getType()), getName(load),
-           batch);
-    forEachRow(0, [&] { keepLoads(rowLoads); });
-    for (Value load : rowLoads)
-      keptLoads[load] = getName(load) + "Kept[step]";
-    forEachRow(batch, [&] {
+      keptLoads[load] = getName(load) + "Rows[step]";
+    forEachRow("start", 2 * batch, [&] {
       for (Value load : rowLoads)
         if (auto op = load.getDefiningOp<LoadOp>(); isPlain(op))
           line("prefetch({0} + ({1}));", getName(op.getMemref()),
                printPosition(getPosition(op)));
     });
+    line("issueLoads();");
     const Sweep &sweep = sweeps.front();
-    forEachRow(0, [&] {
+    forEachRow("start", 0, [&] {
       if (rows % chunk != 0)
         line("if (ownRow >= endRow) break;");
       printVectorOps(sweep.needs, getOutputs(sweep.stores), [&] {
