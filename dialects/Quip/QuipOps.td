@@ -445,7 +445,11 @@ def Quip_FusedAttentionOp : Quip_FusedAttentionBase<"fused_attention", (ins)> {
 def Quip_FusedAttentionBackwardOp : Quip_FusedAttentionBase<"fused_attention_backward",
     (ins Quip_HalfTensor:$output, Quip_WideFloatTensor:$stats, Quip_HalfTensor:$grad_output)> {
   let summary = "The gradients of `quip.fused_attention`";
-  let results = (outs Quip_HalfTensor:$grad_query, Quip_HalfTensor:$grad_key, Quip_HalfTensor:$grad_value);
+  let description = [{
+    Those of the query, the key and the value, or one result that has the heads
+    of all three side by side.
+  }];
+  let results = (outs Variadic<Quip_HalfTensor>:$gradients);
   let assemblyFormat = [{
     $query `,` $key `,` $value `,` $output `,` $stats `,` $grad_output
     oilist(`bias` $bias | `seed` $seed) attr-dict `:` functional-type(operands, results)

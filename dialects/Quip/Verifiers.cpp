@@ -278,7 +278,19 @@ static LogicalResult verifyFusedAttention(OpT op) {
 
 LogicalResult FusedAttentionOp::verify() { return verifyFusedAttention(*this); }
 LogicalResult FusedAttentionBackwardOp::verify() {
-  return verifyFusedAttention(*this);
+  if (failed(verifyFusedAttention(*this)))
+    return failure();
+  ValueRange inputs = getOperands().take_front(3);
+  Shape joined(shapeOf(getQuery()));
+  joined[2] = shapeOf(getKey())[2];
+  bool canJoin = llvm::equal(shapeOf(getKey()), joined) &&
+                 llvm::equal(shapeOf(getValue()), joined);
+  joined[2] = shapeOf(getQuery())[2] + 2 * joined[2];
+  if (!llvm::equal(getResultTypes(), inputs.getTypes()) &&
+      !(canJoin && getNumResults() == 1 &&
+        getType(0) == typeOf(getQuery()).clone(joined)))
+    return emitOpError("must give three gradients, or all their heads in one");
+  return success();
 }
 
 LogicalResult FusionOp::verifyRegions() {

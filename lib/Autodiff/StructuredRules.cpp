@@ -212,11 +212,11 @@ void differentiate(CrossEntropyOp op, const Backward &backward) {
 template <>
 void differentiate(FusedAttentionOp op, const Backward &backward) {
   auto gradients = FusedAttentionBackwardOp::create(
-      backward.b.builder, op.getLoc(), op.getQuery().getType(),
-      op.getKey().getType(), op.getValue().getType(), op.getQuery(),
-      op.getKey(), op.getValue(), op.getOutput(), op.getStats(),
-      backward.gradient, op.getBias(), op.getSeed(), op.getScale(),
-      op.getCausal(), op.getDropout());
+      backward.b.builder, op.getLoc(),
+      op.getOperands().take_front(3).getTypes(), op.getQuery(), op.getKey(),
+      op.getValue(), op.getOutput(), op.getStats(), backward.gradient,
+      op.getBias(), op.getSeed(), op.getScale(), op.getCausal(),
+      op.getDropout());
   for (OpResult gradient : gradients->getResults())
     backward.set(gradient.getResultNumber(), [&] { return gradient; });
 }

@@ -207,9 +207,9 @@ private:
     if (attention.grad_output || attention.grad_query || attention.grad_key ||
         attention.grad_value) {
       verifyHeads("grad_output", attention.grad_output, dtype, outputShape);
-      verifyDenseView("grad_query", attention.grad_query, dtype, query.shape);
-      verifyDenseView("grad_key", attention.grad_key, dtype, key.shape);
-      verifyDenseView("grad_value", attention.grad_value, dtype, value.shape);
+      verifyHeads("grad_query", attention.grad_query, dtype, query.shape);
+      verifyHeads("grad_key", attention.grad_key, dtype, key.shape);
+      verifyHeads("grad_value", attention.grad_value, dtype, value.shape);
     }
     verifyWorkspace(attention.workspace);
   }

@@ -265,14 +265,28 @@ private:
         op.getDilation(), op.getGroups(), ValueRange());
   }
 
+  /// Views of `joined` with the shapes of `parts`.
+  SmallVector<Value> splitHeads(Value joined, ValueRange parts) {
+    StridedLayout layout = StridedLayout::dense(shapeOf(joined));
+    return llvm::map_to_vector(parts, [&](Value part) {
+      layout.shape[2] = shapeOf(part)[2];
+      Value view = createView(joined, layout);
+      layout.offset += layout.shape[2] * layout.strides[2];
+      return view;
+    });
+  }
+
   template <typename OpT>
   void convertAttention(OpT op, ArrayRef<Value> inputs) {
     Value seed = op.getSeed() ? inputs.consume_back() : Value();
     Value bias = op.getBias() ? inputs.consume_back() : Value();
     SmallVector<Value> outputs;
-    for (Value result : op->getResults())
-      outputs.push_back(
-          createView(result, StridedLayout::dense(shapeOf(result))));
+    if (op->getNumResults() == 1)
+      outputs = splitHeads(op->getResult(0), op->getOperands().take_front(3));
+    else
+      for (Value result : op->getResults())
+        outputs.push_back(
+            createView(result, StridedLayout::dense(shapeOf(result))));
     qexec::AttentionOp::create(
         b, b.getType<qexec::TokenType>(), inputs, bias, seed, outputs,
         createWorkspace(getWorkspaceBytes(op, deterministic)), op.getScale(),

@@ -1,5 +1,6 @@
 //===- Simplify.cpp - Folds index arithmetic and removes needless work ----===//
 
+#include "SigmoidGates.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
@@ -169,6 +170,35 @@ static LogicalResult joinPaddedSum(AddOp op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// Where one product gave query, key and value, attention writes their
+/// gradients side by side, as that product's gradients read them.
+static LogicalResult joinHeadGradients(ConcatOp op, PatternRewriter &rewriter) {
+  auto backward = stripReshapes(op.getInputs().front())
+                      .getDefiningOp<FusedAttentionBackwardOp>();
+  if (!backward || backward.getNumResults() != 3 || op.getNumOperands() != 3)
+    return failure();
+  Shape joined(shapeOf(backward.getQuery()));
+  joined[2] = 0;
+  for (auto [piece, gradient] :
+       llvm::zip(op.getInputs(), backward.getGradients())) {
+    ArrayRef<int64_t> shape = shapeOf(gradient);
+    if (stripReshapes(piece) != gradient || !piece.hasOneUse() ||
+        !gradient.hasOneUse() || shape[1] != joined[1] ||
+        shape[3] != joined[3] ||
+        llvm::product_of(shapeOf(piece).drop_front(op.getDim())) !=
+            shape[2] * shape[3])
+      return failure();
+    joined[2] += shape[2];
+  }
+  rewriter.setInsertionPoint(backward);
+  Operation *single = FusedAttentionBackwardOp::create(
+      rewriter, backward.getLoc(), TypeRange(typeOf(op).clone(joined)),
+      backward.getOperands(), backward->getAttrs());
+  rewriter.replaceOp(op, TensorBuilder(rewriter, op.getLoc())
+                             .reshape(single->getResult(0), shapeOf(op)));
+  return success();
+}
+
 namespace {
 struct SimplifyPass : quipc::impl::SimplifyPassBase<SimplifyPass> {
   void runOnOperation() override {
@@ -180,7 +210,8 @@ struct SimplifyPass : quipc::impl::SimplifyPassBase<SimplifyPass> {
     patterns.add(convertBeforeView)
         .add(transposeProduct)
         .add(absorbAddend)
-        .add(joinPaddedSum);
+        .add(joinPaddedSum)
+        .add(joinHeadGradients);
     if (failed(applyPatternsGreedily(
             function, std::move(patterns),
             GreedyRewriteConfig().setUseTopDownTraversal())))
@@ -189,6 +220,7 @@ struct SimplifyPass : quipc::impl::SimplifyPassBase<SimplifyPass> {
     IRRewriter rewriter(&getContext());
     DominanceInfo dominance(function);
     eliminateCommonSubExpressions(rewriter, dominance, function);
+    gateWithSigmoids(function);
   }
 };
 } // namespace

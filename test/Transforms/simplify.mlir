@@ -135,3 +135,45 @@ func.func @padded_sums(%a: tensor<2xf32>, %b: tensor<2xf32>, %long: tensor<3xf32
   %1 = quip.add %long_head, %long_tail : tensor<5xf32>
   return %0, %1 : tensor<5xf32>, tensor<5xf32>
 }
+
+// CHECK-LABEL: @tanh_gate
+// CHECK-NOT: quip.tanh
+// CHECK: %[[X:.*]] = quip.convert %arg0
+// CHECK-NOT: quip.tanh
+// CHECK: %[[GATE:.*]] = quip.sigmoid
+// CHECK-NEXT: quip.mul %[[X]], %[[GATE]]
+// CHECK-NEXT: quip.convert
+// CHECK-NEXT: return
+func.func @tanh_gate(%x: tensor<4xbf16>) -> tensor<4xbf16> {
+  %half = quip.constant dense<0.5> : tensor<4xbf16>
+  %quarter = quip.constant dense<0.25> : tensor<4xbf16>
+  %one = quip.constant dense<1.0> : tensor<4xbf16>
+  %two = quip.constant dense<2.0> : tensor<4xbf16>
+  %square = quip.mul %x, %x : tensor<4xbf16>
+  %cube = quip.mul %square, %x : tensor<4xbf16>
+  %term = quip.mul %cube, %quarter : tensor<4xbf16>
+  %sum = quip.add %x, %term : tensor<4xbf16>
+  %q = quip.mul %sum, %two : tensor<4xbf16>
+  %tanh = quip.tanh %q : tensor<4xbf16>
+  %gate = quip.add %one, %tanh : tensor<4xbf16>
+  %p = quip.mul %x, %half : tensor<4xbf16>
+  %y = quip.mul %p, %gate : tensor<4xbf16>
+  return %y : tensor<4xbf16>
+}
+
+!heads = tensor<1x4x2x8xbf16>
+
+// Side by side along the length, the second call's gradients stay apart.
+// CHECK-LABEL: @head_gradients
+// CHECK-NEXT: quip.fused_attention_backward {{.*}} -> tensor<1x4x6x8xbf16>
+// CHECK-NEXT: :3 = quip.fused_attention_backward
+// CHECK-NEXT: quip.concat
+func.func @head_gradients(%q: !heads, %stats: tensor<1x2x4xf32>) -> (tensor<1x4x6x8xbf16>, tensor<1x12x2x8xbf16>) {
+  %0:3 = quip.fused_attention_backward %q, %q, %q, %q, %stats, %q {scale = 1.0, dropout = 0.0}
+      : (!heads, !heads, !heads, !heads, tensor<1x2x4xf32>, !heads) -> (!heads, !heads, !heads)
+  %wide = quip.concat %0#0, %0#1, %0#2 dim 2 : !heads, !heads, !heads -> tensor<1x4x6x8xbf16>
+  %1:3 = quip.fused_attention_backward %q, %q, %q, %q, %stats, %q {scale = 2.0, dropout = 0.0}
+      : (!heads, !heads, !heads, !heads, tensor<1x2x4xf32>, !heads) -> (!heads, !heads, !heads)
+  %long = quip.concat %1#0, %1#1, %1#2 dim 1 : !heads, !heads, !heads -> tensor<1x12x2x8xbf16>
+  return %wide, %long : tensor<1x4x6x8xbf16>, tensor<1x12x2x8xbf16>
+}

@@ -44,3 +44,18 @@ def test_a_head_size_that_cannot_be_fused_takes_the_general_path_and_the_plan_sa
     plan = assert_gradients_match(model, (torch.randn(2, 1, 17, 29), torch.randn(2, 3, 17, 10)), device, "bf16")
     assert plan.fused_attentions == 0
     assert "test_attention.py" in plan.general_attentions[0]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_gradients_of_heads_that_one_product_gave(device, key_heads, deterministic):
+    def loss_fn(model, batch):
+        parts = model(batch[0]).split([4 * 32, key_heads * 32, key_heads * 32], dim=-1)
+        heads = (part.unflatten(-1, (-1, 32)).transpose(1, 2) for part in parts)
+        return (F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True) * batch[1]).sum()
+
+    model, batch = nn.Linear(24, (4 + 2 * key_heads) * 32), (torch.randn(3, 150, 24), torch.randn(3, 4, 150, 32))
+    trainer = eager.compile_step(model, loss_fn, batch, device, precision="bf16", deterministic=deterministic)
+    with sdpa_kernel(SDPBackend.MATH):
+        autocast, exact = (eager.gradients(model, loss_fn, batch, p)[1] for p in ("bf16", "fp32"))
+    eager.assert_within_twice(trainer.gradients(batch), autocast, exact)

@@ -86,6 +86,8 @@ def test_activations(device):
         "gelu": F.gelu,
         "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
         "glu": F.glu,
+        "tanh_gate": lambda x: 0.5 * x * (1 + torch.tanh(x * 0.8 * (1 + 0.04 * x * x))),
+        "other_tanh_gates": lambda x: x.cos() * ((x - 0.3 * x**3).tanh() + 1) + 0.5 * (1 + (x + 2).tanh()),
     }
 
     def hard_sigmoid(x):

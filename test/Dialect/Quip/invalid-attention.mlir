@@ -97,3 +97,13 @@ func.func @needless_seed(%q: tensor<1x4x2x8xbf16>, %stats: tensor<1x2x4xf32>, %s
       -> (tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>)
   return
 }
+
+// -----
+
+func.func @too_few_heads(%q: tensor<1x4x2x8xbf16>, %stats: tensor<1x2x4xf32>) {
+  // expected-error @below {{must give three gradients, or all their heads in one}}
+  %0 = quip.fused_attention_backward %q, %q, %q, %q, %stats, %q {scale = 1.0, dropout = 0.0}
+      : (tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x2x4xf32>, tensor<1x4x2x8xbf16>)
+      -> tensor<1x4x4x8xbf16>
+  return
+}
