@@ -77,7 +77,7 @@ void CudaTiling::tileColumns(const KernelShape &shape) {
   // A long chain is all latency, so its block may be as narrow as one sector.
   constexpr int64_t kLongChain = 128, kSectorBytes = 32,
                     kNarrowest = kThreads / kWarp;
-  while (shape.chunk >= kLongChain &&
+  while (lanes > 1 && shape.chunk >= kLongChain &&
          lanes * kNarrowest * shape.elementBytes > kSectorBytes &&
          shape.rows / shape.chunk * shape.columns / lanes / kNarrowest <
              kBlocksToFill)

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import quipc
+from quipc._native_tools import run_compiler
 
 SIZES = (1, 2, 3, 4, 5, 8, 12, 16, 33, 64)
 MOST_ELEMENTS = 40_000
@@ -153,3 +154,16 @@ def test_a_random_program_matches_pytorch(device, seed):
     torch.testing.assert_close(trainer.gradients(batch), expected, rtol=1e-9, atol=1e-11)
     assert trainer.step(batch).loss == pytest.approx(loss.item(), rel=1e-10)
     torch.testing.assert_close(trainable, updated, rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("seed", [37, 71, 141, *SEEDS[::3]])
+def test_a_random_program_compiles_for_a_gpu_without_one(seed, tmp_path):
+    """The first seeds sum long columns of 8-byte numbers."""
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    model = RandomProgram(rng)
+    choose_options(rng, seed, "cpu", model)
+    batch = torch.randn(rng.choice(SIZES), 16, dtype=torch.float64)
+    quipc.export(model, nn.Module.__call__, batch, tmp_path / "model.pt2", precision="fp32")
+    artifact, _ = run_compiler(tmp_path / "model.pt2", ["--target=cuda", "--ptx=false"], None)
+    assert b"-arch sm_90" in artifact
