@@ -84,7 +84,7 @@ private:
     for (Value load : rowLoads)
       line("{0} {1}Kept[{2}], {1}Rows[{2}];", getVectorType(load.getType()),
            getName(load), batch);
-    forEachRow("firstRow", 0, [&] { keepLoads(rowLoads); });
+    forEachRow("firstRow", [&] { keepLoads(rowLoads); });
     line("#pragma unroll 1");
     nest(formatv(
              "for (Index band = firstRow / {0}; band * {0} < endRow; ++band)",
@@ -105,35 +105,45 @@ private:
          });
   }
 
-  /// Rows past the end repeat the last one's loads, which saves a branch.
-  void forEachRow(StringRef start, int64_t ahead, function_ref<void()> body) {
+  /// In a batch that is cut short, the rows past the end repeat the last one.
+  void forEachRow(const Twine &start, function_ref<void()> body) {
     unroll("step", batch, [&] {
-      line("const Index ownRow = {0} + step + {1}, row = "
-           "Min::of(ownRow, endRow - 1);",
-           start, ahead);
+      line("const Index ownRow = {0} + step, row = {1};", start.str(),
+           rows % batch == 0 ? "ownRow" : "Min::of(ownRow, endRow - 1)");
       body();
     });
   }
 
+  void lookAhead(int64_t distance, function_ref<void()> body) {
+    nest(formatv("if (start + {0} < endRow)", distance),
+         [&] { forEachRow("start + " + Twine(distance), body); });
+  }
+
+  void printPrefetches() {
+    for (Value load : rowLoads)
+      if (auto op = load.getDefiningOp<LoadOp>(); isPlain(op))
+        line("prefetch({0} + ({1}));", getName(op.getMemref()),
+             printPosition(getPosition(op)));
+  }
+
   void printBatch() {
     line("const Index start = band * {0} + pass;", chunk);
-    forEachRow("start", batch, [&] {
+    if (rows % chunk != 0)
+      line("if (start >= endRow) break;");
+    unroll("step", batch, [&] {
       for (Value load : rowLoads)
         line("{0}Rows[step] = {0}Kept[step];", getName(load));
-      keepLoads(rowLoads);
     });
+    lookAhead(batch, [&] { keepLoads(rowLoads); });
     for (Value load : rowLoads)
       keptLoads[load] = getName(load) + "Rows[step]";
-    forEachRow("start", 2 * batch, [&] {
-      for (Value load : rowLoads)
-        if (auto op = load.getDefiningOp<LoadOp>(); isPlain(op))
-          line("prefetch({0} + ({1}));", getName(op.getMemref()),
-               printPosition(getPosition(op)));
-    });
+    // A lone input is the product, which is in the cache.
+    if (rowLoads.size() > 1)
+      lookAhead(2 * batch, [&] { printPrefetches(); });
     line("issueLoads();");
     const Sweep &sweep = sweeps.front();
-    forEachRow("start", 0, [&] {
-      if (rows % chunk != 0)
+    forEachRow("start", [&] {
+      if (rows % batch != 0)
         line("if (ownRow >= endRow) break;");
       printVectorOps(sweep.needs, getOutputs(sweep.stores), [&] {
         defineAll(sweep.needs);
