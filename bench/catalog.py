@@ -41,7 +41,8 @@ class Case:
     @property
     def peer(self) -> "Case | None":
         name = PEERS.get(self.workload, self.workload)
-        return Case(name, self.sizes) if name else None
+        sizes = tuple(size for size in self.sizes if size[0] not in ("gib", "kernels"))  # a peer has no budget
+        return Case(name, sizes) if name else None
 
     def __str__(self) -> str:
         splits = [(key, count) for key in ("devices", "micro_batches") if (count := getattr(self, key)) > 1]
