@@ -62,6 +62,6 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     # What their peers take, batch included. That leaves budgets just under 20 and 30 GiB.
     "quip-7b": functools.partial(quip, gib=20.2),
     "quip-7b-dense": functools.partial(quip, gib=30.3),
-    "quip-7b-8gib": functools.partial(quip, gib=8, streams_targets=True, kernels=3500),
+    "quip-7b-8gib": functools.partial(quip, gib=8, streams_targets=True, kernels=2000),
     "quip-70b": functools.partial(quip, gib=40, kernels=6000, **LLAMA_70B),
 }

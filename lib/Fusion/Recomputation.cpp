@@ -5,11 +5,16 @@
 // round plays the schedule through, finds its peak, and forgets there the
 // values that free the most bytes for the least time.
 //
+// That is short-sighted about a chain such as a residual stream. Each link is
+// cheap to forget, but once all are, every term of the sum has to stay. So the
+// search also runs with every few links kept, and the best plan wins.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Recomputation.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Support/MathExtras.h"
 
@@ -25,6 +30,9 @@ static constexpr int64_t kSmallInput = 8;
 /// Rounds without a lower peak before giving up: equal peaks fall one at a
 /// time.
 static constexpr unsigned kPatience = 300;
+/// A plan that is no slower than this leaves nothing to gain from checkpoints.
+static constexpr double kSmallSlowdown = 1.03;
+static constexpr std::array<unsigned, 3> kCheckpointSpacings = {2, 4, 8};
 static constexpr unsigned kNever = std::numeric_limits<unsigned>::max();
 
 namespace {
@@ -275,21 +283,48 @@ private:
   unsigned step, end;
   std::vector<Candidate> candidates;
 };
+
+struct Plan {
+  std::vector<SmallVector<unsigned, 0>> repeats;
+  int64_t peak;
+  double slowdown;
+};
 } // namespace
 
-std::vector<SmallVector<unsigned, 0>>
-quipc::planRecomputation(const Problem &problem, int64_t limit) {
+/// Makes every `spacing`th link of each chain of equally large values stay.
+static Problem withCheckpoints(Problem problem, unsigned spacing) {
+  size_t count = problem.values.size();
+  std::vector<unsigned> previous(count, kNever), before(count), after(count);
+  for (auto [number, value] : enumerate(problem.values)) {
+    const Problem::Task &task = problem.tasks[value.task];
+    for (unsigned input : task.inputs)
+      if (task.worksInPlace && problem.values[input].bytes == value.bytes &&
+          before[input] >= before[number]) {
+        previous[number] = input;
+        before[number] = before[input] + 1;
+      }
+  }
+  for (size_t number : reverse(seq(count))) {
+    if (previous[number] == kNever)
+      continue;
+    after[previous[number]] =
+        std::max(after[previous[number]], after[number] + 1);
+    if (before[number] % spacing == 0 && after[number] >= spacing)
+      problem.tasks[problem.values[number].task].canRepeat = false;
+  }
+  return problem;
+}
+
+static Plan relievePeaks(const Problem &problem, int64_t limit) {
   std::vector<Forgetting> forgettings;
   Playback plain(problem, forgettings);
-  std::vector<SmallVector<unsigned, 0>> best = plain.repeats;
-  int64_t lowest = plain.peak;
-  for (unsigned idle = 0; lowest > limit && idle < kPatience; ++idle) {
+  Plan best{plain.repeats, plain.peak, 1};
+  for (unsigned idle = 0; best.peak > limit && idle < kPatience; ++idle) {
     Playback playback(problem, forgettings);
     if (playback.time > kMostSlowdown * plain.time)
       break;
-    if (playback.peak < lowest) {
-      lowest = playback.peak;
-      best = playback.repeats;
+    if (playback.peak < best.peak) {
+      best = {playback.repeats, playback.peak, playback.time / plain.time};
       idle = 0;
     }
     size_t before = forgettings.size();
@@ -302,4 +337,19 @@ quipc::planRecomputation(const Problem &problem, int64_t limit) {
       break;
   }
   return best;
+}
+
+std::vector<SmallVector<unsigned, 0>>
+quipc::planRecomputation(const Problem &problem, int64_t limit) {
+  std::vector<Plan> plans{relievePeaks(problem, limit)};
+  if (plans[0].peak > limit || plans[0].slowdown > kSmallSlowdown)
+    for (unsigned spacing : kCheckpointSpacings)
+      plans.push_back(relievePeaks(withCheckpoints(problem, spacing), limit));
+  return min_element(
+             plans,
+             [&](const Plan &lhs, const Plan &rhs) {
+               return std::pair(std::max(lhs.peak, limit), lhs.slowdown) <
+                      std::pair(std::max(rhs.peak, limit), rhs.slowdown);
+             })
+      ->repeats;
 }
