@@ -177,6 +177,8 @@ def ExpandProgramsPass : ModulePass<"qexec-expand-programs"> {
 
 def PackBuffersPass : ModulePass<"qexec-pack-buffers"> {
   let summary = "Places all programs' temporaries in one arena";
+  let options = [Option<"borrowAbove", "borrow-above", "int64_t", "0",
+                        "Temporaries use the gradients' memory only if their peak has more bytes than this">];
 }
 
 def OrderHazardsPass : FunctionPass<"qexec-order-hazards"> {

@@ -128,6 +128,8 @@ private:
 };
 
 struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
+  using Base::Base;
+
   void runOnOperation() override {
     std::vector<Program> programs;
     SmallVector<quip::StateOp> gradients = llvm::filter_to_vector(
@@ -135,8 +137,14 @@ struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
           return state.getRole() == quip::Role::Gradient;
         });
     int64_t peak = 0, borrowed = 0;
-    for (func::FuncOp function : getOperation().getOps<func::FuncOp>()) {
-      borrowed = std::max(borrowed, borrowGradients(function, gradients));
+    auto functions = getOperation().getOps<func::FuncOp>();
+    bool borrows =
+        borrowAbove == 0 || llvm::any_of(functions, [&](func::FuncOp function) {
+          return Program(function).peak > borrowAbove;
+        });
+    for (func::FuncOp function : functions) {
+      if (borrows)
+        borrowed = std::max(borrowed, borrowGradients(function, gradients));
       peak = std::max(peak, programs.emplace_back(function).peak);
     }
 

@@ -15,6 +15,14 @@
 using namespace mlir;
 using namespace quipc;
 
+/// Borrowing the gradients' memory chains kernels that could run side by side.
+/// A step this small leaves a GPU idle, and takes less memory than its code.
+static int64_t getBorrowingThreshold(const CompileOptions &options,
+                                     MemoryLimits limits) {
+  bool isSqueezed = limits.chunkBytes || limits.liveBytes;
+  return options.target == Target::Cuda && !isSqueezed ? 16 << 20 : 0;
+}
+
 static void addPasses(PassManager &passes, Phase phase,
                       const CompileOptions &options, MemoryLimits limits) {
   auto addFunctionPass = [&](std::unique_ptr<Pass> pass) {
@@ -76,7 +84,8 @@ static void addPasses(PassManager &passes, Phase phase,
     if (options.gpuArch == 90 && !options.deterministic)
       passes.addPass(createJoinProductsPass());
     passes.addPass(createExpandProgramsPass());
-    passes.addPass(createPackBuffersPass());
+    passes.addPass(
+        createPackBuffersPass({getBorrowingThreshold(options, limits)}));
     return;
 
   case Phase::Order:

@@ -8,9 +8,6 @@
 
 namespace quipc {
 
-/// On a device's module: the bytes of decoded weights that it keeps.
-inline constexpr llvm::StringLiteral kDecodedBytesAttr = "quip.decoded_bytes";
-
 /// Bytes on the device.
 struct MemoryUse {
   int64_t getTotal() const {

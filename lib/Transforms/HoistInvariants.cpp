@@ -5,6 +5,7 @@
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "quipc/Passes.h"
+#include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -71,7 +72,7 @@ struct HoistInvariantsPass
   void runOnOperation() override {
     StepEditor editor(getOperation());
     SmallVector<func::FuncOp> functions = editor.getLossFunctions();
-    getOperation()->setAttr("quip.decoded_bytes",
+    getOperation()->setAttr(kDecodedBytesAttr,
                             Builder(&getContext())
                                 .getI64IntegerAttr(keepDecodedWeights(
                                     editor, functions, decodedBytes)));

@@ -1,11 +1,13 @@
 // RUN: quipc-opt %s --split-input-file --qexec-pack-buffers | FileCheck %s
 // RUN: quipc-opt %s --split-input-file --verify-diagnostics --qexec-pack-buffers --qexec-order-hazards --qexec-verify-races
+// RUN: quipc-opt %s --split-input-file --qexec-pack-buffers=borrow-above=512 | FileCheck %s --check-prefix=SMALL
 
 !bytes = memref<256xi8>
 quip.state @first gradient {segment = 0 : si64, offset = 0 : si64} : tensor<64xf32>
 quip.state @second gradient {segment = 0 : si64, offset = 256 : si64} : tensor<64xf32>
 
 // The later layer's activation is dead before the first gradient is written. The other never is.
+// SMALL: qexec.arena_bytes = 512 : i64, qexec.peak_live_bytes = 512
 // CHECK: qexec.arena_bytes = 256 : i64, qexec.borrowed_bytes = 256
 // CHECK: qexec.buffer 256 in 4 at 0
 // CHECK: qexec.buffer 256 in 0 at 0 {qexec.borrows}

@@ -24,6 +24,8 @@ inline constexpr llvm::StringLiteral kArenaBytesAttr = "qexec.arena_bytes";
 /// On the module: what the training function does to save memory.
 inline constexpr llvm::StringLiteral kRecomputedOpsAttr = "quip.recomputed_ops";
 inline constexpr llvm::StringLiteral kHeadChunksAttr = "quip.head_chunks";
+/// On the module: the bytes of weights that are kept decoded.
+inline constexpr llvm::StringLiteral kDecodedBytesAttr = "quip.decoded_bytes";
 
 /// On a state: the module buffer that an applied step copies it to.
 inline constexpr llvm::StringLiteral kCommitsToAttr = "quip.commits_to";
