@@ -4,6 +4,7 @@
 
 #include "cpu/Matrix.h"
 #include "cpu/Parallel.h"
+#include "quipc/Format/Layout.h"
 
 #include <algorithm>
 #include <numeric>
@@ -18,10 +19,6 @@ constexpr int deterministicThreads = 16;
 /// Keeps the BLAS on its full-width kernels.
 constexpr int64_t tileMultiple = 16;
 
-int64_t divideUp(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
 struct Tile {
   int64_t rows, columns;
 };
@@ -31,7 +28,7 @@ Tile chooseTile(Tile tile, int64_t parts) {
   for (int64_t factor = 2; parts > 1; ++factor) {
     for (; parts % factor == 0; parts /= factor) {
       int64_t &longer = tile.rows > tile.columns ? tile.rows : tile.columns;
-      longer = divideUp(longer, factor * tileMultiple) * tileMultiple;
+      longer = fb::divideUp(longer, factor * tileMultiple) * tileMultiple;
     }
   }
   return tile;
@@ -84,8 +81,8 @@ void runMatmul(const Image &image, const fb::MatmulT &matmul) {
       std::clamp(work / leastTileWork, 1.0, static_cast<double>(evenParts)));
   Tile tile = chooseTile({rows, columns}, batches >= 4L * threads ? 1 : parts);
 
-  int64_t tilesPerRow = divideUp(columns, tile.columns);
-  int64_t tiles = divideUp(rows, tile.rows) * tilesPerRow;
+  int64_t tilesPerRow = fb::divideUp(columns, tile.columns);
+  int64_t tiles = fb::divideUp(rows, tile.rows) * tilesPerRow;
   parallelFor(batches * tiles, [&](int64_t task) {
     int64_t batch = task / tiles;
     int64_t row = task % tiles / tilesPerRow * tile.rows;

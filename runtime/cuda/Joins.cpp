@@ -16,10 +16,6 @@ using Axes = std::array<Hopper::Axis, 2>;
 constexpr int64_t fewestTiles = 64;
 constexpr int timedRepeats = 2;
 
-int64_t divideUp(int64_t number, int64_t divisor) {
-  return (number + divisor - 1) / divisor;
-}
-
 bool overlap(const fb::Region &one, const fb::Region &other) {
   return one.segment() == other.segment() &&
          one.offset() < other.offset() + other.bytes() &&
@@ -108,8 +104,8 @@ private:
   bool canTake(const fb::MatmulT &term) const {
     const fb::ViewT &result = *term.result;
     return result.shape[0] == 1 && fb::elementBytes(result.dtype) == 2 &&
-           divideUp(result.shape[1], tileRows) *
-                   divideUp(result.shape[2], tileColumns) >=
+           fb::divideUp(result.shape[1], tileRows) *
+                   fb::divideUp(result.shape[2], tileColumns) >=
                fewestTiles &&
            Hopper::canMap(image.address(*term.lhs), lhsAxes(term)) &&
            Hopper::canMap(image.address(*term.rhs), rhsAxes(term)) &&
@@ -244,8 +240,8 @@ private:
                   "quipc_products");
     int64_t clusters = std::min<int64_t>(
         gpu.hopper.countSms() / clusterBlocks,
-        divideUp(args.rows, int64_t{clusterBlocks} * tileRows) *
-            divideUp(args.columns, tileColumns));
+        fb::divideUp(args.rows, int64_t{clusterBlocks} * tileRows) *
+            fb::divideUp(args.columns, tileColumns));
     Launch launch{gpu.hopper.withAllMemory(kernel),
                   static_cast<unsigned>(clusters * clusterBlocks), threads,
                   hopper::sharedBytes, true};
@@ -253,10 +249,7 @@ private:
                                        ? addressesOf(image, *group.launch)
                                        : std::vector<void *>();
     return [launch, args, operands](cudaStream_t stream) mutable {
-      std::vector<void *> parameters{&args};
-      for (void *&operand : operands)
-        parameters.push_back(static_cast<void *>(&operand));
-      launch.enqueue(parameters.data(), stream);
+      launch.enqueue({&args}, operands, stream);
     };
   }
 

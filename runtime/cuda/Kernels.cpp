@@ -47,6 +47,13 @@ void Launch::enqueue(void **parameters, cudaStream_t stream) const {
   check(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");
 }
 
+void Launch::enqueue(std::vector<void *> parameters,
+                     std::vector<void *> operands, cudaStream_t stream) const {
+  for (void *&operand : operands)
+    parameters.push_back(static_cast<void *>(&operand));
+  enqueue(parameters.data(), stream);
+}
+
 std::vector<void *> addressesOf(const Image &image, const fb::LaunchT &launch) {
   std::vector<void *> addresses;
   addresses.reserve(launch.operands.size());
@@ -89,13 +96,9 @@ cudaKernel_t Kernels::find(uint32_t codeObject,
 Enqueue Kernels::prepare(const Image &image, const fb::LaunchT &launch) const {
   return [&](cudaStream_t stream) {
     const fb::KernelT &kernel = *image.artifact->kernels[launch.kernel];
-    std::vector<void *> operands = addressesOf(image, launch), parameters;
-    parameters.reserve(operands.size());
-    for (void *&operand : operands)
-      parameters.push_back(static_cast<void *>(&operand));
     Launch{functions[launch.kernel], kernel.blocks, kernel.threads,
            kernel.shared_bytes, usesCubins && kernel.awaits_producers}
-        .enqueue(parameters.data(), stream);
+        .enqueue({}, addressesOf(image, launch), stream);
   };
 }
 

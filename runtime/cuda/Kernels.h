@@ -27,6 +27,9 @@ struct Launch {
   bool awaitsProducers = false;
 
   void enqueue(void **parameters, cudaStream_t stream) const;
+  /// The kernel takes a pointer for each of `operands` after `parameters`.
+  void enqueue(std::vector<void *> parameters, std::vector<void *> operands,
+               cudaStream_t stream) const;
 };
 
 std::vector<void *> addressesOf(const Image &image, const fb::LaunchT &launch);

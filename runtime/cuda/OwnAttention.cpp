@@ -14,12 +14,12 @@ using namespace hopper::attention;
 /// The rows of a tile of sums.
 constexpr int sumRows = 64;
 
-int divideUp(int64_t number, int64_t divisor) {
-  return static_cast<int>((number + divisor - 1) / divisor);
+int countTiles(int64_t length, int tile) {
+  return static_cast<int>(fb::divideUp(length, tile));
 }
 
 int paddedSize(const Arguments &args) {
-  return divideUp(args.size, hopper::panelColumns) * hopper::panelColumns;
+  return countTiles(args.size, hopper::panelColumns) * hopper::panelColumns;
 }
 
 std::array<Hopper::Axis, 4> axesOf(const fb::ViewT &view,
@@ -79,8 +79,8 @@ Arguments describeTensors(const Image &image, const fb::AttentionT &call) {
           .size = extent(call.query, 3),
           .biasBatches = extent(call.bias, 0),
           .biasHeads = extent(call.bias, 1),
-          .queryTiles = divideUp(call.query->shape[1], tileQueries),
-          .keyTiles = divideUp(call.key->shape[1], tileKeys),
+          .queryTiles = countTiles(call.query->shape[1], tileQueries),
+          .keyTiles = countTiles(call.key->shape[1], tileKeys),
           .scale = call.scale,
           .causal = call.causal};
 }
@@ -102,12 +102,13 @@ int64_t countKeySums(const Arguments &args) {
 
 void planJobs(Arguments &args, int sms) {
   int longest = args.queryTiles * (args.heads / args.keyHeads);
-  args.parts = std::max(std::min(divideUp(enoughJobs, countKeyTiles(args)),
-                                 longest / fewestSteps),
-                        1);
+  args.parts = static_cast<int>(std::max<int64_t>(
+      std::min<int64_t>(fb::divideUp(enoughJobs, countKeyTiles(args)),
+                        longest / fewestSteps),
+      1));
   // With two jobs for each block, a round's short ones even out its long ones.
   args.rounds = std::max(args.batches * args.keyHeads * args.parts /
-                             divideUp(int64_t{2} * sms, args.keyTiles),
+                             countTiles(int64_t{2} * sms, args.keyTiles),
                          1);
 }
 

@@ -21,6 +21,10 @@ constexpr size_t alignUp(size_t bytes) {
   return (bytes + segmentAlignment - 1) & ~(segmentAlignment - 1);
 }
 
+constexpr int64_t divideUp(int64_t number, int64_t divisor) {
+  return (number + divisor - 1) / divisor;
+}
+
 size_t elementBytes(DType dtype);
 size_t tensorBytes(const TensorT &tensor);
 int64_t elementCount(const ViewT &view);
