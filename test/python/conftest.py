@@ -8,6 +8,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 def pytest_configure():
+    # PyTorch lists the factories that `with torch.device` affects at its first use. Inside `from_pretrained`, which
+    # replaces `torch.linspace`, that list would lack the real one for good.
+    with torch.device("cpu"):
+        torch.empty(0)
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         threads = max(1, len(os.sched_getaffinity(0)) // int(workers))
         torch.set_num_threads(threads)

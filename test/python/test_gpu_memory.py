@@ -53,12 +53,12 @@ def test_the_default_budget_fits_a_card_with_no_room_for_two_copies_of_the_weigh
 
     with torch.device("cuda"):
         layers = (nn.Sequential(nn.Linear(4096, 4096, bias=False), nn.LayerNorm(4096), nn.GELU()) for _ in range(16))
-        model, batch = nn.Sequential(*layers), torch.randn(4096, 4096)
+        model, batch = nn.Sequential(*layers), torch.randn(6144, 4096)
     with torch.no_grad():
         loss = loss_fn(model, batch).item()
     weights = eager.snapshot(model)
     torch.cuda.empty_cache()
-    # Weights and gradients take 1 GiB each, and all the activations 2 GiB.
+    # Weights and gradients take 1 GiB each, and the whole step 4.25 GiB if it recomputes nothing.
     ballast = torch.empty(free_bytes() - 5 * GIB // 2, dtype=torch.uint8, device="cuda")
 
     with pytest.raises(quipc.Error, match="out of memory"):
