@@ -1,5 +1,6 @@
 #include "cuda/OwnAttention.h"
 
+#include "core/Error.h"
 #include "quipc/Format/Layout.h"
 
 #include <algorithm>
@@ -112,9 +113,8 @@ void planJobs(Arguments &args, int sms) {
                          1);
 }
 
-/// False if it is too small, as in an artifact that reserved it for cuDNN
-/// alone.
-bool divideWorkspace(Arguments &args, std::span<std::byte> workspace) {
+/// getWorkspaceBytes in lib/Lowering/ConvertQuipToExec.cpp bounds this need.
+void divideWorkspace(Arguments &args, std::span<std::byte> workspace) {
   size_t used = 0;
   auto take = [&]<typename Item>(Item *&items, int64_t count) {
     items = reinterpret_cast<Item *>(workspace.data() +
@@ -128,7 +128,10 @@ bool divideWorkspace(Arguments &args, std::span<std::byte> workspace) {
   take(args.keySums, countKeySums(args) * tileSums);
   take(args.valueSums, countKeySums(args) * tileSums);
   take(args.tiles, countBiasTiles(args));
-  return used <= workspace.size();
+  if (used > workspace.size())
+    throw Error(QUIPC_INVALID_ARTIFACT, "attention's backward pass needs ",
+                used, " bytes of workspace, and the artifact reserves ",
+                workspace.size());
 }
 
 } // namespace
@@ -140,9 +143,8 @@ Enqueue prepareOwnAttention(Hopper &card, const Image &image,
   Arguments args = describeTensors(image, attention);
   int sms = card.countSms();
   planJobs(args, sms);
-  if (!divideWorkspace(args, {image.address(*attention.workspace),
-                              attention.workspace->bytes()}))
-    return {};
+  divideWorkspace(args, {image.address(*attention.workspace),
+                         attention.workspace->bytes()});
 
   std::string code =
       fb::concat("attention_", fb::EnumNameDType(attention.query->dtype), "_",
