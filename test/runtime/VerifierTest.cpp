@@ -153,6 +153,9 @@ TEST(Verifier, ChecksTensors) {
 
 TEST(Verifier, ChecksKernelsAndCommands) {
   EXPECT_REFUSED("code object 1", it.artifact.kernels[0]->code_object = 1);
+  EXPECT_REFUSED("code object 2", it.artifact.kernels[0]->epilogue =
+                                      std::make_unique<fb::EpilogueT>(
+                                          fb::EpilogueT{{}, "joined", 2}));
   EXPECT_REFUSED("is empty", it.artifact.code_objects[0]->binary.clear());
   EXPECT_REFUSED("2048 threads", it.artifact.target = fb::Target::Cuda,
                  it.artifact.kernels[0]->threads = 2048);

@@ -89,9 +89,18 @@ def seed_artifact(work, seeds):
     quipc.export(Mixed(), Mixed.__call__, torch.ones(2, 8, 16, 16), work / "mixed.pt2", precision="bf16")
     batch = tiny_models.tokens(length=4)
     quipc.export(tiny_models.bigram(), tiny_models.bigram_loss, batch, work / "bigram.pt2", precision="fp16")
-    for name, flags in {"tagger": [], "mixed": ["--ranks=2"], "bigram": ["--devices=2"]}.items():
-        artifact = native.compile_archive(work / f"{name}.pt2", work / f"{name}.quip", *flags)
-        (seeds / name).write_bytes(artifact.read_bytes()[:-CHECKSUM_BYTES])
+    with torch.device("meta"):  # large enough for an epilogue
+        wide = torch.nn.Sequential(torch.nn.Linear(512, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 8))
+        rows = torch.ones(4096, 512)
+    quipc.export(wide, lambda model, x: model(x).mean(), rows, work / "wide.pt2", precision="bf16")
+    for name, flags in {
+        "tagger": ["--target=cpu"],
+        "mixed": ["--target=cpu", "--ranks=2"],
+        "bigram": ["--target=cpu", "--devices=2"],
+        "wide": ["--gpu-arch=90", "--ptx=false"],
+    }.items():
+        native.run(native.QUIPC, "compile", work / f"{name}.pt2", "-o", work / "seed.quip", *flags)
+        (seeds / name).write_bytes((work / "seed.quip").read_bytes()[:-CHECKSUM_BYTES])
 
 
 def seed_safetensors(_work, seeds):
