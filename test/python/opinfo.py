@@ -102,7 +102,8 @@ def _or_zeros(gradient, tensor):
 
 
 def _random_state(device):
-    return torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state()
+    """A sample for the GPU may draw on the host."""
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])])
 
 
 def _prepare(op, number, sample, device):

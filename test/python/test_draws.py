@@ -12,6 +12,7 @@ COUNT = 20_000
 # Each draw, with its mean and variance.
 DRAWS = {
     "rand": (lambda x: torch.rand(COUNT, device=x.device), 1 / 2, 1 / 12),
+    "on_the_host": (lambda x: torch.rand(COUNT, device="cpu").to(x.device), 1 / 2, 1 / 12),
     "uniform": (lambda x: torch.empty_like(x).uniform_(-1, 5), 2, 3),
     "randn": (torch.randn_like, 0, 1),
     "normal": (lambda x: torch.empty_like(x).normal_(3, 2), 3, 4),
