@@ -47,10 +47,22 @@ struct QuerySums {
     shared.gradScoreRing.empty(turn).arriveAsWarp();
   }
 
-  void addTo(const Arguments &args, int tile, int panel) const {
-    addSums(sumsOf(args.querySums, tile) +
-                panel * (groupRows * panelColumns / 4),
-            sums);
+  /// Through the copy engine: a warp's own atomics would hold up every access
+  /// to shared memory behind them.
+  void addTo(const Arguments &args, Shared &shared, int tile, int panel) const {
+    WarpSums &staged =
+        shared.staged[threadIdx.x / warpThreads % (panels * groupWarps)];
+    awaitStoreSources();
+    __syncwarp();
+#pragma unroll
+    for (int at = 0; at < headSums / panels; at += 4)
+      *fourOf(&staged, at / 4) = {sums[at], sums[at + 1], sums[at + 2],
+                                  sums[at + 3]};
+    publishShared();
+    __syncwarp();
+    if (lane() == 0)
+      addBytes(sumsOf(args.querySums, tile) + panel, addressOf(&staged),
+               sizeof(staged));
   }
 };
 
@@ -67,7 +79,7 @@ void sumQueries(const Arguments &args, Shared &shared) {
       QuerySums sums;
       sums.start(shared, jobTurn, turn, 0);
       sums.finish(shared, turn);
-      sums.addTo(args, tile, 0);
+      sums.addTo(args, shared, tile, 0);
     }
     shared.keyRing.empty(jobTurn).arriveAsWarp();
   }
@@ -91,6 +103,13 @@ void withTerms(const float4 *terms, Update update) {
     for (int at = 0; at < 8; ++at)
       update(8 * step + at, each[at]);
   }
+}
+
+void narrowAll(Fragment (&fragments)[querySteps],
+               const float (&sums)[scoreSums]) {
+#pragma unroll
+  for (int step = 0; step < querySteps; ++step)
+    fragments[step] = narrow(sums + 8 * step);
 }
 
 /// How far a thread's `at`th score is from its first.
@@ -200,13 +219,13 @@ private:
       sums.start(shared, jobTurn, turn - 1, group);
       releaseQueries<1>();
       sums.finish(shared, turn - 1);
-      sums.addTo(args, lateTile, group);
+      sums.addTo(args, shared, lateTile, group);
     }
     storeGradients();
     QuerySums sums;
     sums.start(shared, jobTurn, turn - 1, group);
     sums.finish(shared, turn - 1);
-    sums.addTo(args, lastTile, group);
+    sums.addTo(args, shared, lastTile, group);
   }
 
   template <typename Lhs>
@@ -237,24 +256,32 @@ private:
     for (float &score : scores)
       score = powerOfTwo(score);
 
-    awaitProducts<0>();
+    Fragment weights[querySteps], gradScores[querySteps];
+    auto startValues = [&] {
+      narrowAll(weights, scores);
+      startProduct<querySteps>(gradValue, weights,
+                               gradOutputs().template operand<Width>(), true);
+    };
+    // With a third group, the tensor cores have work meanwhile anyway.
+    if constexpr (!isRoomy)
+      startValues();
+
+    awaitProducts<isRoomy ? 0 : 1>();
     pin(gradients);
     if (freesValues)
       shared.valueRing.empty(jobTurn).arriveAsWarp();
     withTerms(shared.rowTerms[slot()][1], [&](int at, float mean) {
       gradients[at] = (gradients[at] - mean) * scores[at];
     });
-    Fragment weights[querySteps], gradScores[querySteps];
-#pragma unroll
-    for (int step = 0; step < querySteps; ++step) {
-      weights[step] = narrow(scores + 8 * step);
-      gradScores[step] = narrow(gradients + 8 * step);
-    }
-    startProduct<querySteps>(gradValue, weights,
-                             gradOutputs().template operand<Width>(), true);
+    narrowAll(gradScores, gradients);
+    if constexpr (isRoomy)
+      startValues();
+    else
+      passOn(gradScores);
     startProduct<querySteps>(gradKey, gradScores,
                              queries().template operand<Width>(), true);
-    passOn(gradScores);
+    if constexpr (isRoomy)
+      passOn(gradScores);
   }
 
   void passOn(const Fragment (&gradScores)[querySteps]) {
@@ -325,9 +352,11 @@ extern "C" __global__ void __launch_bounds__(threadsFor(headSize), 1)
   if (int index = warp(); index < keyWarps) {
     growRegisters<keyRegisters>();
     KeyOwner(args, shared, index).run();
+    awaitStores();
   } else if (isRoomy && index < readers) {
     shrinkRegisters<queryRegisters>();
     sumQueries(args, shared);
+    awaitStores();
   } else {
     shrinkRegisters<loadRegisters>();
     if (index == readers)

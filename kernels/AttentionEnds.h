@@ -20,7 +20,7 @@ inline Vector loadVector(const Element *elements) {
 /// several parts go on to those of the key and the value.
 struct Rows {
   const Heads *gradient;
-  float4 *sums;
+  WarpSums *sums;
   int tile, batch, head, first, length;
 
   Rows(const Arguments &args, int block) {
@@ -93,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(helperThreads)
     storeRowTerms(args, rows);
 #pragma unroll
   for (int index = 0; index < headSums / 4; ++index)
-    rows.sums[index * groupThreads] = {};
+    *fourOf(rows.sums, index) = {};
 }
 
 /// A block for each tile of the bias.
@@ -141,8 +141,7 @@ extern "C" __global__ void __launch_bounds__(helperThreads)
   float sums[headSums];
 #pragma unroll
   for (int index = 0; index < headSums / 4; ++index)
-    reinterpret_cast<float4 *>(sums)[index] =
-        __ldcs(rows.sums + index * groupThreads);
+    reinterpret_cast<float4 *>(sums)[index] = __ldcs(fourOf(rows.sums, index));
   storeRows(*rows.gradient, rows.batch, rows.first, rows.head, rows.length,
             args.size, sums, rows.gradient == &args.gradValue ? 1 : args.scale);
 }

@@ -8,7 +8,7 @@
 
 namespace quipc::hopper::attention {
 
-constexpr unsigned querySlots = panels == 1 ? 4 : 3,
+constexpr unsigned querySlots = panels == 1 ? 4 : 2,
                    gradOutputSlots = panels == 1 ? 4 : 2,
                    gradScoreSlots = panels == 1 ? 4 : 2;
 
@@ -52,6 +52,7 @@ struct Shared {
   Panels<tileQueries, headSize> queries[querySlots],
       gradOutputs[gradOutputSlots];
   Panels<tileKeys, tileQueries> gradScores[gradScoreSlots];
+  WarpSums staged[panels * groupWarps];
   float4 rowTerms[querySlots][2][tileQueries / 4];
   Step steps[querySlots];
   Job jobs[2];

@@ -20,21 +20,31 @@ inline Element *rowOf(const Heads &tensor, int batch, int row, int head) {
          row * tensor.rowStride + head * tensor.headStride;
 }
 
-/// A tile of sums has 64 rows, in the order of a warp group's registers. This
-/// thread's fours are `groupThreads` apart.
-inline float4 *sumsOf(float *tiles, int tile) {
-  return reinterpret_cast<float4 *>(tiles) +
-         static_cast<long long>(tile) * (groupRows * headSize / 4) +
-         threadIdx.x % groupThreads;
+/// A warp's share of 64 rows of a panel, in the order of its registers.
+struct WarpSums {
+  static constexpr int fours = warpRows * panelColumns / 4 / warpThreads;
+  float4 values[fours][warpThreads];
+};
+
+/// This warp's part of a tile of sums, which has 64 rows.
+inline WarpSums *sumsOf(float *tiles, int tile) {
+  return reinterpret_cast<WarpSums *>(tiles) +
+         (static_cast<long long>(tile) * groupWarps +
+          threadIdx.x / warpThreads % groupWarps) *
+             panels;
 }
 
-template <int Count>
-void addSums(float4 *target, const float (&sums)[Count]) {
+/// This thread's `index`th four.
+inline float4 *fourOf(WarpSums *sums, int index) {
+  return &sums[index / WarpSums::fours].values[index % WarpSums::fours][lane()];
+}
+
+inline void addSums(WarpSums *target, const float (&sums)[headSums]) {
 #pragma unroll
-  for (int at = 0; at < Count; at += 4)
+  for (int at = 0; at < headSums; at += 4)
     asm volatile(
         "red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
-            target + at / 4 * groupThreads),
+            fourOf(target, at / 4)),
         "f"(sums[at]), "f"(sums[at + 1]), "f"(sums[at + 2]), "f"(sums[at + 3])
         : "memory");
 }

@@ -201,6 +201,14 @@ inline void storeBox(const TensorMap &map, int2 at, Address source) {
                : "memory");
 }
 
+/// Adds f32 numbers to those in global memory. It counts as a store.
+inline void addBytes(void *target, Address source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
+               " [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(target),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
 /// Until this thread's stores have read their sources.
 inline void awaitStoreSources() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");

@@ -108,9 +108,9 @@ void planJobs(Arguments &args, int sms) {
                         longest / fewestSteps),
       1));
   // With two jobs for each block, a round's short ones even out its long ones.
-  args.rounds = std::max(args.batches * args.keyHeads * args.parts /
-                             countTiles(int64_t{2} * sms, args.keyTiles),
-                         1);
+  int unitsInRound = std::max(2 * sms / args.keyTiles, 1);
+  args.rounds =
+      std::max(args.batches * args.keyHeads * args.parts / unitsInRound, 1);
 }
 
 /// getWorkspaceBytes in lib/Lowering/ConvertQuipToExec.cpp bounds this need.
