@@ -55,16 +55,20 @@ public:
     awaitProducers();
 
     if (warpIndex < workerWarps) {
-      growRegisters<192>();
+      growRegisters<184>();
       work();
+      if (HasEpilogue && warpIndex < groupWarps)
+        finishLastTile(epilogue);
     } else {
-      shrinkRegisters<120>();
-      if (threadIdx.x == threads - warpThreads)
+      shrinkRegisters<136>();
+      if (warpIndex < workerWarps + followerWarps) {
+        if (HasEpilogue)
+          follow(epilogue);
+      } else if (lane() == 0) {
         load();
-      __syncwarp();
-      if (HasEpilogue)
-        follow(epilogue);
+      }
     }
+    __syncwarp();
     // No block may end while another can still arrive at its barriers.
     syncCluster();
   }
@@ -262,25 +266,31 @@ private:
       reduceBacklog();
   }
 
-  /// A tile has work for four warps. Three take turns, and the loading one is
-  /// free to help with the last tile.
+  /// A tile has work for four warps, and three take turns.
   template <typename Epilogue>
   void follow(Epilogue epilogue) {
-    int follower = warpIndex - workerWarps;
-    tileTurn = 0;
     forEachTile([&](int2 tile) {
-      bool isLast = numberOf(tileTurn + 1) >= countTiles();
-      if (follower == followerWarps && !isLast)
+      if (numberOf(tileTurn + 1) >= countTiles())
         return;
       shared().storedRing.awaitFull(tileTurn);
-      if (!isLast)
-        shared().storedRing.empty(tileTurn).arriveAsWarp();
+      shared().storedRing.empty(tileTurn).arriveAsWarp();
 #pragma unroll 1
-      for (int share = isLast ? follower
-                              : (follower + tileTurn) % followerWarps;
-           share < groupWarps; share += isLast ? groupWarps : followerWarps)
-        epilogue(tile.y * tilesInRow() + tile.x, share * warpThreads + lane());
+      for (int share = (warpIndex - workerWarps + tileTurn) % followerWarps;
+           share < groupWarps; share += followerWarps)
+        runShare(epilogue, tile, share);
     });
+  }
+
+  /// The followers may still be busy with the tile before.
+  template <typename Epilogue>
+  void finishLastTile(Epilogue epilogue) {
+    shared().storedRing.awaitFull(tileTurn - 1);
+    runShare(epilogue, heldTile, warpIndex);
+  }
+
+  template <typename Epilogue>
+  void runShare(Epilogue epilogue, int2 tile, int share) {
+    epilogue(tile.y * tilesInRow() + tile.x, share * warpThreads + lane());
   }
 
   static constexpr int sumCount = groupRows * tileColumns / groupThreads;

@@ -2,8 +2,8 @@
 //
 // A few warps take a tile. Each thread has a vector of columns and whole
 // bands of rows, so no two meet. No other warp hides a load's latency, so each
-// loads a batch of rows while it works on the one before, and has the cache
-// fetch the one after.
+// loads a batch of rows while it works on the one before. If that work is
+// short, it also has the cache fetch the one after.
 //
 //===----------------------------------------------------------------------===//
 
@@ -21,6 +21,8 @@ using llvm::formatv;
 
 /// What a thread may hold of each batch.
 static constexpr int64_t kLoadedBytes = 128, kMostLoadedRows = 4;
+/// A thread's work on this many ops outlasts a load from memory.
+static constexpr int64_t kOpsToHideLoad = 640;
 
 namespace {
 class EpilogueEmitter : VectorPrinter {
@@ -119,6 +121,17 @@ private:
          [&] { forEachRow("start + " + Twine(distance), body); });
   }
 
+  /// They are dear beside the tensor cores. A lone input is the product, which
+  /// is in the cache.
+  bool needsPrefetches() const {
+    auto memrefs = llvm::map_range(rowLoads, [](Value load) {
+      return load.getDefiningOp<LoadOp>().getMemref();
+    });
+    return !llvm::all_equal(memrefs) &&
+           std::ssize(findNeeded(sweeps.front().needs)) * lanes * batch <
+               kOpsToHideLoad;
+  }
+
   void printPrefetches() {
     for (Value load : rowLoads)
       if (auto op = load.getDefiningOp<LoadOp>(); isPlain(op))
@@ -137,8 +150,7 @@ private:
     lookAhead(batch, [&] { keepLoads(rowLoads); });
     for (Value load : rowLoads)
       keptLoads[load] = getName(load) + "Rows[step]";
-    // A lone input is the product, which is in the cache.
-    if (rowLoads.size() > 1)
+    if (needsPrefetches())
       lookAhead(2 * batch, [&] { printPrefetches(); });
     line("issueLoads();");
     const Sweep &sweep = sweeps.front();
