@@ -12,6 +12,9 @@ using llvm::formatv;
 /// Each border between the pieces of a concat copies a kernel's code.
 static constexpr size_t kMostBorders = 3;
 
+/// Fewer than this are in the second-level cache anyway.
+static constexpr int64_t kManyElements = 1 << 23;
+
 namespace {
 class CudaEmitter : VectorPrinter {
 public:
@@ -110,10 +113,23 @@ private:
                                        tiling.blockRows, rows)
                                    .str());
            line("const Index row = hasRow ? ownRow : 0;");
+           if (sumsPiecesByColumn())
+             prefetchNextRow();
            printRow();
          });
     if (!columnReductions.empty())
       printColumnResults();
+  }
+
+  /// Such a kernel, as for RoPE's gradient, has registers for every piece's
+  /// loads, but few of them under way.
+  bool sumsPiecesByColumn() {
+    return !columnReductions.empty() && sweeps.size() == 1 &&
+           rowReductions.empty() && !sweeps[0].stores.empty() &&
+           rows * columns >= kManyElements &&
+           llvm::any_of(kernel.getOps<LoadOp>(), [&](LoadOp op) {
+             return op.getGuard() && isStreamed(op);
+           });
   }
 
   void prefetchNextRow() {
@@ -122,19 +138,20 @@ private:
       if (vectorLoads.contains(op) && isStreamed(op) &&
           llvm::all_of(op.getIndices(), llvm::IsaPred<BlockArgument>))
         loads.push_back(op);
-    nest(formatv("if (pass + 1 < {0})", tiling.blockRows), [&] {
-      line("const Index row = ownRow + 1;");
-      forEachVector("true", [&] {
-        define(loads,
-               [&](Value value) { return !variesByLane.contains(value); });
-        for (Value load : loads) {
-          auto op = load.getDefiningOp<LoadOp>();
-          line("if ({0}) prefetch({1} + ({2}));",
-               op.getGuard() ? getName(op.getGuard()) : "true",
-               getName(op.getMemref()), printPosition(getPosition(op)));
-        }
-      });
-    });
+    nest(formatv("if (pass + y + {0} < {1})", tiling.height, tiling.blockRows),
+         [&] {
+           line("const Index row = ownRow + {0};", tiling.height);
+           forEachVector("true", [&] {
+             define(loads,
+                    [&](Value value) { return !variesByLane.contains(value); });
+             for (Value load : loads) {
+               auto op = load.getDefiningOp<LoadOp>();
+               line("if ({0}) prefetch({1} + ({2}));",
+                    op.getGuard() ? getName(op.getGuard()) : "true",
+                    getName(op.getMemref()), printPosition(getPosition(op)));
+             }
+           });
+         });
   }
 
   /// Runs `body` for each of this thread's vectors, with `column` at its start.

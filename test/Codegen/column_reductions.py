@@ -79,3 +79,17 @@ def wide_pieces(g):
     joined = g.op("cat", "8x1536xbf16", tensors={"as_tensors": [{"name": piece} for piece in pieces]}, dim=1)
     keep(g, joined, reduce(g, "sum.dim_IntList", joined, 0))
     return finish(g)
+
+
+# RUN: quipc compile %t/large_pieces.pt2 --ptx=false -o %t/large_pieces.quip
+# RUN: quipc compile %t/large_pieces.pt2 --emit=cuda | FileCheck %s --check-prefix=AHEAD
+# AHEAD:         column{{[0-9]+}}_2048x4096(
+# AHEAD:         if (pass + y + [[HEIGHT:[0-9]+]] <
+# AHEAD-NEXT:    row = ownRow + [[HEIGHT]];
+# AHEAD-COUNT-2: if (v{{[0-9]+}}) prefetch(
+@case
+def large_pieces(g):
+    pieces = [{"name": g.input(f"2048x{width}xbf16")} for width in (1024, 3072)]
+    squashed = apply(g, "tanh", g.op("cat", "2048x4096xbf16", tensors={"as_tensors": pieces}, dim=1))
+    keep(g, squashed, reduce(g, "sum.dim_IntList", squashed, 0))
+    return finish(g)
