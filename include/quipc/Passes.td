@@ -140,7 +140,9 @@ def SchedulePass : ModulePass<"quip-schedule"> {
 
 def RematerializePass : ModulePass<"quip-rematerialize"> {
   let summary = "Computes roots again instead of keeping them, the cheapest first";
-  let options = [Option<"liveBytes", "live-bytes", "int64_t", "0", "The most bytes of temporaries to keep at once">];
+  let options = [Option<"liveBytes", "live-bytes", "int64_t", "0", "The most bytes of temporaries to keep at once">,
+                 Option<"fusesChains", "fuses-chains", "bool", "false",
+                        "Compute a forgotten residual sum for each of its readers">];
 }
 
 def FusePass : FunctionPass<"quip-fuse"> {

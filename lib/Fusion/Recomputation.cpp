@@ -33,6 +33,9 @@ static constexpr unsigned kPatience = 300;
 /// A plan that is no slower than this leaves nothing to gain from checkpoints.
 static constexpr double kSmallSlowdown = 1.03;
 static constexpr std::array<unsigned, 3> kCheckpointSpacings = {2, 4, 8};
+static constexpr std::array<unsigned, 4> kFusedSpacings = {2, 3, 4, 5};
+/// Inside its reader, a link only has to read its new term.
+static constexpr double kFusedShare = 0.2;
 static constexpr unsigned kNever = std::numeric_limits<unsigned>::max();
 
 namespace {
@@ -67,6 +70,10 @@ public:
         forgotten = std::min<unsigned>(forgotten, step);
       }
       run(tasks, step);
+      for (unsigned task : repeats[step])
+        if (problem.tasks[task].isFleeting)
+          for (unsigned result : problem.tasks[task].results)
+            instances[latest[result]].forgotten = step + 1;
     }
     findPeak();
   }
@@ -292,7 +299,7 @@ struct Plan {
 } // namespace
 
 /// Makes every `spacing`th link of each chain of equally large values stay.
-static Problem withCheckpoints(Problem problem, unsigned spacing) {
+static Problem withCheckpoints(Problem problem, unsigned spacing, bool fuses) {
   size_t count = problem.values.size();
   std::vector<unsigned> previous(count, kNever), before(count), after(count);
   for (auto [number, value] : enumerate(problem.values)) {
@@ -309,8 +316,13 @@ static Problem withCheckpoints(Problem problem, unsigned spacing) {
       continue;
     after[previous[number]] =
         std::max(after[previous[number]], after[number] + 1);
-    if (before[number] % spacing == 0 && after[number] >= spacing)
-      problem.tasks[problem.values[number].task].canRepeat = false;
+    Problem::Task &task = problem.tasks[problem.values[number].task];
+    if (before[number] % spacing == 0 && after[number] >= spacing) {
+      task.canRepeat = false;
+    } else if (fuses && before[number] + after[number] >= 2 * spacing) {
+      task.isFleeting = true;
+      task.time *= kFusedShare;
+    }
   }
   return problem;
 }
@@ -340,11 +352,17 @@ static Plan relievePeaks(const Problem &problem, int64_t limit) {
 }
 
 std::vector<SmallVector<unsigned, 0>>
-quipc::planRecomputation(const Problem &problem, int64_t limit) {
-  std::vector<Plan> plans{relievePeaks(problem, limit)};
-  if (plans[0].peak > limit || plans[0].slowdown > kSmallSlowdown)
-    for (unsigned spacing : kCheckpointSpacings)
-      plans.push_back(relievePeaks(withCheckpoints(problem, spacing), limit));
+quipc::planRecomputation(const Problem &problem, int64_t limit,
+                         bool fusesChains) {
+  std::vector<Plan> plans;
+  if (!fusesChains)
+    plans.push_back(relievePeaks(problem, limit));
+  if (fusesChains || plans[0].peak > limit ||
+      plans[0].slowdown > kSmallSlowdown)
+    for (unsigned spacing :
+         fusesChains ? ArrayRef(kFusedSpacings) : ArrayRef(kCheckpointSpacings))
+      plans.push_back(
+          relievePeaks(withCheckpoints(problem, spacing, fusesChains), limit));
   return min_element(
              plans,
              [&](const Plan &lhs, const Plan &rhs) {

@@ -23,6 +23,8 @@ struct RecomputationProblem {
     bool canRepeat = true;
     /// Whether a result may take the memory of an input of its size that dies.
     bool worksInPlace = false;
+    /// Whether each step that needs it again repeats it for itself.
+    bool isFleeting = false;
   };
 
   std::vector<Value> values;
@@ -38,9 +40,11 @@ struct RecomputationProblem {
 
 /// For each step, the tasks to run again just before it, so that at most
 /// `limit` bytes are live. If that cannot be reached, gives the lowest peak
-/// that was found.
+/// that was found. With `fusesChains`, a forgotten link of a chain is computed
+/// for each reader, in the hope that it never reaches memory.
 std::vector<llvm::SmallVector<unsigned, 0>>
-planRecomputation(const RecomputationProblem &problem, int64_t limit);
+planRecomputation(const RecomputationProblem &problem, int64_t limit,
+                  bool fusesChains);
 
 } // namespace quipc
 

@@ -40,7 +40,7 @@ static bool copiesBuffer(Operation *op, StepEditor &editor) {
 
 /// Gives the number of roots that it repeats.
 static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
-                             int64_t limit) {
+                             int64_t limit, bool fusesChains) {
   RecomputationProblem problem;
   SmallVector<Operation *> ops;
   DenseMap<Value, unsigned> numbers;
@@ -83,8 +83,8 @@ static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
   int64_t repeated = 0;
   RootSequence sequence(function);
   Builder builder(function.getContext());
-  for (auto [step, repeats, tasks] :
-       llvm::enumerate(planRecomputation(problem, limit), problem.steps)) {
+  for (auto [step, repeats, tasks] : llvm::enumerate(
+           planRecomputation(problem, limit, fusesChains), problem.steps)) {
     for (unsigned task : repeats)
       sequence.append(ops[task])->setAttr(
           kRecomputedAttr, builder.getIndexAttr(static_cast<int64_t>(step)));
@@ -104,7 +104,8 @@ struct RematerializePass
   void runOnOperation() override {
     StepEditor editor(getOperation());
     for (func::FuncOp function : editor.getLossFunctions()) {
-      int64_t repeated = rematerialize(function, editor, liveBytes);
+      int64_t repeated =
+          rematerialize(function, editor, liveBytes, fusesChains);
       if (function.getName() == kTrainFunction)
         getOperation()->setAttr(
             kRecomputedOpsAttr,

@@ -161,6 +161,22 @@ public:
     return best;
   }
 
+  /// Only fusion shows whether a residual sum can be computed inside each of
+  /// its readers.
+  FailureOr<Trial> tryFusingChains(Trial best) {
+    if (getCount(*best.packed, kRecomputedOpsAttr, 0) == 0)
+      return best;
+    MemoryLimits limits = best.limits;
+    limits.fusesChains = true;
+    FailureOr<Trial> trial = plan(limits);
+    if (succeeded(trial) && trial->fits())
+      trial = relax(std::move(*trial));
+    if (failed(trial) || (trial->fits() && estimateWork(*trial->packed) <
+                                               estimateWork(*best.packed)))
+      return trial;
+    return best;
+  }
+
   /// Gives decoded weights the spare room, and then more of the arena's for as
   /// long as they save more time than the recomputation costs.
   FailureOr<Trial> keepDecoded(Trial best) {
@@ -285,6 +301,8 @@ private:
         best = search.keepDecoded(std::move(*best));
       if (succeeded(best))
         best = search.relax(std::move(*best));
+      if (succeeded(best))
+        best = search.tryFusingChains(std::move(*best));
       if (failed(best))
         return failure();
       fitted.limits.push_back(best->limits);

@@ -15,6 +15,8 @@ struct MemoryLimits {
   std::optional<int64_t> liveBytes;
   /// For the decoded weights that are kept.
   int64_t decodedBytes = 0;
+  /// Whether forgotten residual sums are computed for each of their readers.
+  bool fusesChains = false;
 };
 
 /// Runs the phases from `first` to `last`.

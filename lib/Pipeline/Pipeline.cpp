@@ -74,7 +74,8 @@ static void addPasses(PassManager &passes, Phase phase,
 
   case Phase::Fuse:
     if (limits.liveBytes)
-      passes.addPass(createRematerializePass({*limits.liveBytes}));
+      passes.addPass(
+          createRematerializePass({*limits.liveBytes, limits.fusesChains}));
     addFunctionPass(createFusePass());
     return;
 

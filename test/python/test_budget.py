@@ -80,18 +80,31 @@ def test_recomputation_draws_the_same_mask_after_a_transpose(device):
         assert not any(trainer.step(batch).skipped for trainer in (free, *bounded))
 
 
-def test_a_deep_residual_stream_keeps_checkpoints_and_not_each_of_its_terms():
-    def loss_fn(model, x):
-        for layer, scale in zip(model["layers"], model["scales"], strict=True):
-            x = x + layer(F.rms_norm(x, (32,))) * scale
-        return x.square().mean()
+def residual_stream(depth, width):
+    layers = nn.ModuleList(nn.Linear(width, width).requires_grad_(False) for _ in range(depth))
+    return nn.ModuleDict({"layers": layers, "scales": nn.ParameterList(torch.rand(width) for _ in layers)})
 
-    layers = nn.ModuleList(nn.Linear(32, 32).requires_grad_(False) for _ in range(48))
-    model = nn.ModuleDict({"layers": layers, "scales": nn.ParameterList(torch.rand(32) for _ in layers)})
-    batch = torch.randn(2048, 32)
-    free, least = trainers_down_to_the_least(model, loss_fn, batch, "cpu", (0,), precision="bf16")
+
+def residual_loss(model, x):
+    for layer, scale in zip(model["layers"], model["scales"], strict=True):
+        x = x + layer(F.rms_norm(x, scale.shape)) * scale
+    return x.square().mean()
+
+
+def test_a_deep_residual_stream_keeps_checkpoints_and_not_each_of_its_terms():
+    model, batch = residual_stream(48, 32), torch.randn(2048, 32)
+    free, least = trainers_down_to_the_least(model, residual_loss, batch, "cpu", (0,), precision="bf16")
     assert least.plan.devices[0].arena_bytes < 20 * batch.nbytes  # the terms alone take 24 times as much
     eager.assert_close(least.gradients(batch), free.gradients(batch), TOLERANCES["bf16"])
+
+
+def test_forgetting_two_thirds_of_a_residual_stream_costs_next_to_no_time():
+    model, batch = residual_stream(24, 256), torch.randn(512, 256)
+    free = eager.compile_step(copy.deepcopy(model), residual_loss, batch, "cpu", precision="bf16")
+    budget = free.plan.devices[0].total_bytes - 16 * batch.nbytes
+    bounded = eager.compile_step(model, residual_loss, batch, "cpu", precision="bf16", memory_budget=budget)
+    assert bounded.plan.predicted_ms < 1.002 * free.plan.predicted_ms
+    eager.assert_close(bounded.gradients(batch), free.gradients(batch), TOLERANCES["bf16"])
 
 
 def test_a_refusal_names_the_least_budget_and_leaves_the_model_alone(device):
