@@ -299,6 +299,7 @@ struct Plan {
 } // namespace
 
 /// Makes every `spacing`th link of each chain of equally large values stay.
+/// With `fuses`, the links between are fleeting.
 static Problem withCheckpoints(Problem problem, unsigned spacing, bool fuses) {
   size_t count = problem.values.size();
   std::vector<unsigned> previous(count, kNever), before(count), after(count);
@@ -355,14 +356,18 @@ std::vector<SmallVector<unsigned, 0>>
 quipc::planRecomputation(const Problem &problem, int64_t limit,
                          bool fusesChains) {
   std::vector<Plan> plans;
-  if (!fusesChains)
-    plans.push_back(relievePeaks(problem, limit));
-  if (fusesChains || plans[0].peak > limit ||
-      plans[0].slowdown > kSmallSlowdown)
-    for (unsigned spacing :
-         fusesChains ? ArrayRef(kFusedSpacings) : ArrayRef(kCheckpointSpacings))
+  auto trySpacings = [&](ArrayRef<unsigned> spacings) {
+    for (unsigned spacing : spacings)
       plans.push_back(
           relievePeaks(withCheckpoints(problem, spacing, fusesChains), limit));
+  };
+  if (fusesChains) {
+    trySpacings(kFusedSpacings);
+  } else {
+    plans.push_back(relievePeaks(problem, limit));
+    if (plans[0].peak > limit || plans[0].slowdown > kSmallSlowdown)
+      trySpacings(kCheckpointSpacings);
+  }
   return min_element(
              plans,
              [&](const Plan &lhs, const Plan &rhs) {

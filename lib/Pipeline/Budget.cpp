@@ -78,6 +78,9 @@ static LogicalResult refuse(ModuleOp planned, size_t device,
 namespace {
 struct Trial {
   bool fits() const { return excess <= 0; }
+  bool beats(const Trial &other) const {
+    return fits() && estimateWork(*packed) < estimateWork(*other.packed);
+  }
   /// What the temporaries take, and what the budget leaves for them.
   int64_t getTemporaries() const {
     return use.arena + getCount(*packed, kBorrowedBytesAttr, 0);
@@ -171,8 +174,7 @@ public:
     FailureOr<Trial> trial = plan(limits);
     if (succeeded(trial) && trial->fits())
       trial = relax(std::move(*trial));
-    if (failed(trial) || (trial->fits() && estimateWork(*trial->packed) <
-                                               estimateWork(*best.packed)))
+    if (failed(trial) || trial->beats(best))
       return trial;
     return best;
   }
@@ -192,8 +194,7 @@ public:
       if (failed(trial))
         return failure();
       int64_t kept = getCount(*trial->packed, kDecodedBytesAttr, 0);
-      bool gains = trial->fits() &&
-                   estimateWork(*trial->packed) < estimateWork(*best.packed);
+      bool gains = trial->beats(best);
       if (gains)
         best = std::move(*trial);
       if (std::exchange(keptBefore, kept) == kept || (traded > 0 && !gains))
