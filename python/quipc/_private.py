@@ -1,0 +1,208 @@
+"""Every private name of torch, transformers and PEFT that quipc uses. A release of theirs may change any of them."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+from torch._C._distributed_c10d import PrefixStore as PrefixStore
+from torch._decomp import decomposition_table as decomposition_table
+from torch._export.serde import schema, serialize
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
+from torch.export import ExportedProgram
+from torch.fx.experimental import proxy_tensor
+from torch.nn.modules import module as module_globals
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+Patch = contextlib.AbstractContextManager[object]
+Hooks = dict[Any, Any]
+
+# Tensors
+
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+increment_version = torch._C._increment_version
+# Takes a GPU's index. PyTorch's builds for the CPU lack it.
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+without_torch_function = torch._C.DisableTorchFunction
+without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+without_autocast = torch._C._DisableAutocast
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Tells storages apart even where they have no address."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def tensor_hooks(tensor: torch.Tensor) -> tuple[Hooks | None, ...]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+# Modules. These tables are the module's own, not copies.
+
+parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+# What a call sets up again whenever it is missing: the list of a recurrent layer's parameters, and the hooks with which
+# transformers collects hidden states.
+MODULE_CACHES = {"_flat_weights", "_flat_weight_refs", "_output_capturing_hooks_installed", "_forward_hooks"}
+
+
+def backward_hooks(module: nn.Module) -> tuple[Hooks, ...]:
+    return module._backward_hooks, module._backward_pre_hooks
+
+
+def global_backward_hooks() -> tuple[Hooks, ...]:
+    return module_globals._global_backward_hooks, module_globals._global_backward_pre_hooks
+
+
+class ConvertingModule(nn.Module):
+    """Has a say in `to`, `half`, `cuda` and their like."""
+
+    def converting(self) -> Patch:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        with self.converting():
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
+# Optimizers and ranks
+
+
+def step_hooks(optimizer: Optimizer) -> tuple[Hooks, ...]:
+    """The optimizer's own, and those of all optimizers."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return *own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+
+
+def note_stepped(optimizer: Optimizer) -> None:
+    """Or a scheduler warns that it was stepped before the optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+# Ops
+
+schema_of: Callable[[OpOverload], Any] = operator.attrgetter("_schema")
+overload_name: Callable[[OpOverload], str] = operator.attrgetter("_overloadname")
+
+
+def is_composite(op: OpOverload) -> bool:
+    return bool(op._can_decompose())
+
+
+def function_class(node: Any) -> Any:
+    """The `autograd.Function` that made a node of the autograd graph."""
+    return node._forward_cls
+
+
+def has_setup_context(function: Any) -> bool:
+    return bool(_is_setup_context_defined(function.setup_context))
+
+
+# Export
+
+SerializeError = serialize.SerializeError
+
+
+def serialize_program(program: ExportedProgram) -> bytes:
+    """The JSON that `torch.export.save` writes, without touching a weight."""
+    serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
+    major, minor = schema.SCHEMA_VERSION
+    exported = schema.ExportedProgram(
+        graph_module=serializer.serialize(program.graph_module),
+        opset_version={"aten": torch._C._get_max_operator_version()},
+        range_constraints=serialize.serialize_range_constraints(program.range_constraints),
+        schema_version=schema.SchemaVersion(major=major, minor=minor),
+        verifiers=[verifier.dialect for verifier in program.verifiers],
+        torch_version=torch.__version__,
+    )
+    return serialize._to_json_bytes(exported)
+
+
+def active_tracer() -> Any:
+    return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+
+
+# Interceptions
+
+
+def intercepting_functions(replacement: Callable[..., Any]) -> Patch:
+    """Makes `Function.apply(*args)` call `replacement(native, function, *args)`, where `native(*args)` is PyTorch's."""
+
+    def apply(function: Any, *args: Any) -> Any:
+        return replacement(vars(torch._C._FunctionBase)["apply"].__get__(None, function), function, *args)
+
+    # Users bind `Function.apply` early, but it looks up the native method behind it in every call.
+    return mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply))
+
+
+def intercepting_ops(replacement: Callable[..., Any]) -> Patch:
+    """Export records what `replacement(mode, op, args, kwargs)` does, or the op itself after NotImplemented."""
+    return mock.patch.object(proxy_tensor, "maybe_handle_decomp", replacement)
+
+
+@contextlib.contextmanager
+def intercepting_checkpoints(reentrant: Callable[..., Any]) -> Iterator[None]:
+    """A reentrant checkpoint becomes `reentrant(function, *args)`, and any other a plain call."""
+
+    def run_once(*args: object, **kwargs: object) -> Iterator[None]:
+        yield
+
+    def apply(function: Any, _preserves_random_state: bool, *args: object) -> Any:
+        return reentrant(function, *args)
+
+    with (
+        mock.patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", run_once),
+        mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", apply),
+    ):
+        yield
+
+
+def without_distribution_checks() -> Patch:
+    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
+
+
+# transformers
+
+# Keys of a configuration's dictionary.
+COMMIT_HASH_KEY, NAME_OR_PATH_KEY, LOAD_IN_4BIT_KEY = "_commit_hash", "_name_or_path", "_load_in_4bit"
+attention_implementation: Callable[[Any], str] = operator.attrgetter("_attn_implementation")
+modules_kept_in_fp32: Callable[[Any], Any] = operator.attrgetter("_keep_in_fp32_modules")
+
+
+def drop_weight_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> None:
+    """`save_pretrained` would undo them."""
+    conversions = getattr(model, "_weight_conversions", None) or []
+    model._weight_conversions = [conversion for conversion in conversions if not is_dropped(conversion)]
+
+
+class LoadingHooks:
+    """What an `HfQuantizer` does to a model before and after its weights are read."""
+
+    def before_loading(self, model: Any) -> None:
+        raise NotImplementedError
+
+    def after_loading(self, model: Any) -> None:
+        raise NotImplementedError
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        self.before_loading(model)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        self.after_loading(model)
