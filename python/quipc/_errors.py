@@ -33,6 +33,10 @@ class VerificationError(Error):
     """The compiled loss or a gradient differs from eager PyTorch's."""
 
 
+class Restructured(Error):
+    """The trainer's memory no longer fits the model or the optimizer. The trainer catches this, and starts anew."""
+
+
 class CompileWarning(UserWarning):
     """The compiled step differs from the PyTorch loop in a way that may matter."""
 
