@@ -153,7 +153,7 @@ class _Outputs:
 
 
 def _export(
-    outputs: _Outputs, extent: Extent, unreadable: list[Attribute]
+    outputs: _Outputs, extent: Extent, unreadable: list[Attribute], dynamic_shapes: Sequence[Any] | None
 ) -> tuple[ExportedProgram, TraceGuard, list[Attribute]]:
     """Also returns the module attributes that the loss assigns."""
     objective = outputs.objective
@@ -184,9 +184,10 @@ def _export(
         return (loss, *metrics) if metrics else loss
 
     inputs = objective.layout.blanks(extent, objective.tensors.device)
+    shapes = None if dynamic_shapes is None else (tuple(dynamic_shapes),)
     try:
         with torch.inference_mode(False), torch.enable_grad(), objective.autocast(), without_recomputation():
-            program = torch.export.export(_Loss(model, compute), inputs, strict=False)
+            program = torch.export.export(_Loss(model, compute), inputs, dynamic_shapes=shapes, strict=False)
     except CompileError:
         raise
     except Exception as error:
@@ -242,21 +243,27 @@ def _name_placeholders(program: ExportedProgram, guard: TraceGuard, tensors: Mod
 
 
 def trace(
-    objective: Objective, modes: TrainingModes | None, extent: Extent, metrics: tuple[str, ...] | None = None
+    objective: Objective,
+    modes: TrainingModes | None,
+    extent: Extent,
+    metrics: tuple[str, ...] | None = None,
+    *,
+    dynamic_shapes: Sequence[Any] | None = None,
 ) -> Trace:
     """Exports with the modules in the given modes, or for None in eval mode. Changes no state.
 
-    `metrics` are those of the graphs that this one will be compiled with.
+    `metrics` are those of the graphs that this one will be compiled with. `dynamic_shapes` has an entry, as
+    `torch.export` takes it, for each tensor of the batch.
     """
     tensors, outputs = objective.tensors, _Outputs(objective, metrics, is_evaluation=modes is None)
     tensors.check_usable()
     if modes is not None:
         refuse_backward_hooks(tensors)
     with in_modes(tensors.model, modes), _on_one_device(tensors), devices_handled():
-        program, guard, assigned = _export(outputs, extent, [])
+        program, guard, assigned = _export(outputs, extent, [], dynamic_shapes)
         if assigned:
             # An attribute that is always written before it is read only carries a value within one call.
-            _export(outputs, extent, assigned)
+            _export(outputs, extent, assigned, dynamic_shapes)
             paths = ", ".join(attribute.path for attribute in assigned)
             warn(f"the loss assigns module attributes that compiled steps will not update: {paths}")
     names = _name_placeholders(program, guard, tensors)
