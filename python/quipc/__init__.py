@@ -3,7 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from quipc._errors import CompileError, CompileWarning, Error, InputError, MemoryBudgetError, VerificationError
+from quipc._errors import (
+    CompileError,
+    CompileWarning,
+    Error,
+    InputError,
+    MemoryBudgetError,
+    VerificationError,
+    unsupported_torch,
+)
 from quipc._plan import DevicePlan, Plan, StagePlan
 from quipc._report import Comparison, KernelTime, Profile, VerificationReport
 from quipc._runtime import StepResult
@@ -34,9 +42,17 @@ __all__ = [
 
 if not TYPE_CHECKING:
 
+    def _import_private_names():
+        version = importlib.import_module("torch").__version__
+        try:
+            importlib.import_module("quipc._private")
+        except (ImportError, AttributeError) as error:
+            raise unsupported_torch(version, f"it lacks a name that quipc uses ({error})") from error
+
     def __getattr__(name):
         # Importing PyTorch takes seconds, and the `quipc` command does not need it.
         if name in __all__:
+            _import_private_names()
             return getattr(importlib.import_module("quipc._api"), name)
         raise AttributeError(f"module 'quipc' has no attribute {name!r}")
 

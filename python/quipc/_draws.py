@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from quipc._private import OpOverload, TorchDispatchMode, schema_of
 
 # Every uniform number is 1/2, and lib/Import/Ops/Random.cpp makes the other distributions from those.
 _NORMAL = -math.sqrt(2 * math.log(2))
@@ -29,7 +29,7 @@ class _Midpoints(TorchDispatchMode):
         draw = _DRAWS.get(func.overloadpacket.__name__.removesuffix("_"))
         if draw is None:
             return result
-        parameters = func._schema.arguments
+        parameters = schema_of(func).arguments
         given = {parameter.name: parameter.default_value for parameter in parameters if parameter.has_default_value()}
         given |= {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | (kwargs or {})
         return result.copy_(torch.as_tensor(draw({"p": given.get("self"), **given}), dtype=torch.float64))

@@ -41,6 +41,10 @@ class CompileWarning(UserWarning):
     """The compiled step differs from the PyTorch loop in a way that may matter."""
 
 
+def unsupported_torch(version: str, reason: str) -> CompileError:
+    return CompileError(f"torch {version} is not supported: {reason}. Install an earlier torch or a later quipc")
+
+
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 

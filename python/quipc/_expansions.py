@@ -5,15 +5,13 @@ import functools
 import subprocess
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
-from torch.fx.experimental import proxy_tensor
 
+from quipc import _private
 from quipc._errors import Error
 from quipc._native_tools import native_file
+from quipc._private import OpOverload, schema_of
 from quipc._tensors import map_tensors
 
 # A composite op is defined by other ops, gradient included. These have a gradient of their own, so each is here only
@@ -58,20 +56,20 @@ def _compute_into(op: OpOverload, *args: Any, out: torch.Tensor, **kwargs: Any) 
 
 @functools.cache
 def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
-    gives_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
+    gives_tensors = any("Tensor" in str(result.type) for result in schema_of(op).returns)
     if op.namespace != "aten" or not gives_tensors:
         return None
-    if [parameter.name for parameter in op._schema.arguments if parameter.is_out] == ["out"]:
+    if [parameter.name for parameter in schema_of(op).arguments if parameter.is_out] == ["out"]:
         return functools.partial(_compute_into, op)
     if is_imported(op):
         return None
-    if op._can_decompose():
+    if _private.is_composite(op):
         return op.decompose
     name = op.overloadpacket.__name__.removesuffix("_")
     if torch.Tag.view_copy in op.tags and name.endswith("_copy"):
-        view = getattr(getattr(torch.ops.aten, name.removesuffix("_copy"), None), op._overloadname, None)
+        view = getattr(getattr(torch.ops.aten, name.removesuffix("_copy"), None), _private.overload_name(op), None)
         return view and (lambda *args, **kwargs: map_tensors(torch.clone, view(*args, **kwargs)))
-    return decomposition_table.get(op) if name in DECOMPOSED else None
+    return _private.decomposition_table.get(op) if name in DECOMPOSED else None
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -92,15 +90,14 @@ def outside_autocast(layer: Callable[..., Any], device: torch.device) -> Callabl
 
 def expanding() -> contextlib.AbstractContextManager[object]:
     """`run_decompositions` would do this after the trace, but it erases no_grad regions."""
-    original = proxy_tensor.maybe_handle_decomp
 
-    def expand(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
-        expansion = find_expansion(op) if isinstance(op, OpOverload) else None
+    def expand(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        expansion = find_expansion(op)
         if expansion is None:
-            return original(mode, op, args, kwargs)
+            return NotImplemented
         with mode:
             if op.overloadpacket.__name__ in _FP32_UNDER_AUTOCAST:
                 args = map_tensors(_widen, args)
             return expansion(*args, **kwargs)
 
-    return mock.patch.object(proxy_tensor, "maybe_handle_decomp", expand)
+    return _private.intercepting_ops(expand)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd.function import FunctionCtx, _is_setup_context_defined
+from torch.autograd.function import FunctionCtx
 
+from quipc._private import has_setup_context
 from quipc._tensors import map_tensors
 
 Refuse = Callable[[str], NoReturn]
@@ -39,10 +40,10 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
     return tuple(values) if isinstance(values, tuple) else (values,)
 
 
-def _run_forward(function: Any, context: _Context, args: Sequence[Any]) -> Any:
-    if not _is_setup_context_defined(function.setup_context):
-        return function.forward(context, *args)
-    result = function.forward(*args)
+def _run_forward(function: Any, context: _Context, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not has_setup_context(function):
+        return function.forward(context, *args, **kwargs)
+    result = function.forward(*args, **kwargs)
     function.setup_context(context, tuple(args), result)
     return result
 
@@ -51,8 +52,10 @@ def _run_backward(function: Any, context: _Context, gradients: list[Any], device
     # A backward may overwrite what was saved for it, which other code may still use in the graph.
     context.saved_tensors = map_tensors(lambda saved: saved if saved.requires_grad else saved.clone(), context.to_save)
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    gradients = map_tensors(torch.clone, gradients)
     with torch.autocast(device.type, enabled=False):
-        return _as_tuple(backward(context, *map_tensors(torch.clone, gradients)))
+        is_boxed = getattr(function, "boxed_grads_call", False)
+        return _as_tuple(backward(context, gradients) if is_boxed else backward(context, *gradients))
 
 
 def _pair_gradients(
@@ -68,12 +71,14 @@ def _pair_gradients(
     ]
 
 
-def trace_function(function: Any, args: Sequence[Any], refuse: Refuse) -> Any:
-    """Stands in for `function.apply(*args)`."""
+def trace_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any], refuse: Refuse) -> Any:
+    """Stands in for `function.apply(*args, **kwargs)`."""
+    if any(map(_needs_gradient, kwargs.values())):
+        refuse(f"{function.__name__}.apply gets a tensor by keyword: pass it by position")
     context = _Context(tuple(map(_needs_gradient, args)))
     is_recorded = torch.is_grad_enabled() and any(context.needs_input_grad)
     with torch.no_grad():
-        result = _run_forward(function, context, args)
+        result = _run_forward(function, context, args, kwargs)
     if not is_recorded:
         return result
     if context.dirty_tensors:

@@ -13,13 +13,12 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.nn.modules import module as module_globals
+from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from quipc import _private
 from quipc._errors import CompileError, package_of
 from quipc._expansions import RECURRENT_LAYERS, expanding, imported_ops, outside_autocast
 from quipc._functions import trace_function
@@ -59,12 +58,22 @@ def refuse_hooks(owner: str, *tables: dict[Any, Any] | None, advice: str = _HOOK
 
 
 def refuse_backward_hooks(tensors: ModelTensors) -> None:
-    refuse_hooks("all modules", module_globals._global_backward_hooks, module_globals._global_backward_pre_hooks)
+    refuse_hooks("all modules", *_private.global_backward_hooks())
     for path, module in tensors.model.named_modules():
-        refuse_hooks(path or "the model", module._backward_hooks, module._backward_pre_hooks)
+        refuse_hooks(path or "the model", *_private.backward_hooks(module))
     for name in sorted(tensors.trainable):
-        tensor = tensors.by_name[name]
-        refuse_hooks(name, tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+        refuse_hooks(name, *_private.tensor_hooks(tensors.by_name[name]))
+
+
+def saving_hook() -> str | None:
+    """What is wrong with the active hooks on saved tensors. Those of `save_on_cpu` change no value."""
+    pack, *_ = _private.saved_tensor_hooks() or [None]
+    if pack is None or getattr(pack, "__qualname__", "").startswith(f"{torch.autograd.graph.save_on_cpu.__name__}."):
+        return None
+    return (
+        f"the hook {_name_and_place(pack)} on saved tensors would not run in a compiled step, which saves them "
+        "itself. Remove it; memory_budget= bounds their memory"
+    )
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -97,6 +106,7 @@ class TraceGuard(TorchFunctionMode):
         self._inside_operation = False
         self._last_uniform: torch.Tensor | None = None
         self._stand_ins: dict[int, torch.Tensor] = {}
+        self._traced_functions: set[type] = set()
         # Kept because the model's own code may catch the exception and carry on differently.
         self.refusal: CompileError | None = None
         self.captured: dict[int, torch.Tensor] = {}
@@ -112,19 +122,19 @@ class TraceGuard(TorchFunctionMode):
         """Enter this inside the trace. `unreadable` attributes must be written before they are read."""
         tensors = self._tensors
         self._stand_ins = {id(tensors.by_name[name]): table[key] for name, table, key in tensors.slots}
-        self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._tracer = _private.active_tracer()
         # Its own traces skip every function that is not called `forward`, loss_fn included.
         self._tracer.record_stack_traces = False
         with contextlib.ExitStack() as stack:
-            stack.enter_context(module_globals.register_module_buffer_registration_hook(self._on_buffer_assigned))
+            stack.enter_context(register_module_buffer_registration_hook(self._on_buffer_assigned))
             for name in ("manual_seed", "set_rng_state"):
                 stack.enter_context(self._forbidding(name))
             for attribute in unreadable:
                 stack.enter_context(self._hiding(attribute))
-            stack.enter_context(self._tracing_functions())
+            stack.enter_context(_private.intercepting_functions(self._is_tracing, self._apply_function))
             stack.enter_context(expanding())
             # Their checks of arguments branch on values, and only ever raise.
-            stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
+            stack.enter_context(_private.without_distribution_checks())
             stack.enter_context(self)
             yield
 
@@ -141,28 +151,22 @@ class TraceGuard(TorchFunctionMode):
 
         return mock.patch.object(torch, name, guarded)
 
-    def _tracing_functions(self) -> contextlib.AbstractContextManager[object]:
-        """Users bind `Function.apply` early, but it looks up the native method behind it in every call."""
-
-        def apply(function: Any, *args: Any) -> Any:
-            if self._is_tracing():
-                return trace_function(function, map_tensors(self._resolve, args), self.refuse)
-            return vars(torch._C._FunctionBase)["apply"](function, *args)
-
-        return mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply))
+    def _apply_function(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        self._traced_functions.add(function)
+        return trace_function(function, *map_tensors(self._resolve, (args, kwargs)), self.refuse)
 
     def check_no_custom_backward(self, tensor: torch.Tensor) -> None:
         """Catches the result of a custom op, whose backward runs out of the trace's sight."""
-        with torch._C.DisableTorchFunction():
+        with _private.without_torch_function():
             node = tensor.grad_fn
-        if not isinstance(node, BackwardCFunction):
+        if not isinstance(node, BackwardCFunction) or _private.function_class(node) in self._traced_functions:
             return
-        name = node._forward_cls.__name__.removeprefix("GeneratedBackwardFor_").removesuffix("_default")
+        name = _private.function_class(node).__name__.removeprefix("GeneratedBackwardFor_").removesuffix("_default")
         if not any(name == known.replace("::", "_") for known in imported_ops()):
             self.refuse(f"the custom op {name} is opaque. Write it with tensor operations, or as an autograd.Function")
 
     def _on_buffer_assigned(self, module: nn.Module, name: str, value: torch.Tensor | None) -> None:
-        if self._is_tracing() and value is not module._buffers.get(name):
+        if self._is_tracing() and value is not _private.buffers_of(module).get(name):
             self.refuse(f"assigning to the buffer {name} would be lost. Write into it with self.{name}.copy_(...)")
 
     def _hiding(self, attribute: Attribute) -> contextlib.AbstractContextManager[object]:
@@ -231,8 +235,10 @@ class TraceGuard(TorchFunctionMode):
             self.refuse("export does not record inference_mode, so gradients would pass it. Use torch.no_grad")
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
             self.refuse(f"the gradient hook {_name_and_place(args[1])} {_HOOK_ADVICE}")
-        if field == "grad_fn" and _is_users(self._caller()):
+        if field == "grad_fn" and self._asks_for_users():
             self.refuse("a compiled step has no autograd graph, so grad_fn and hooks on it are not supported")
+        if torch.is_grad_enabled() and (hook := saving_hook()):
+            self.refuse(hook)
         if name in ("backward", "grad"):
             self.refuse(f"{name}() is not supported inside loss_fn: return the loss, and quipc differentiates it")
         if (name, field) == ("__set__", "data"):
@@ -243,8 +249,13 @@ class TraceGuard(TorchFunctionMode):
                 self.refuse("switching requires_grad off inside the loss would be lost. Use detach()")
         if name in ("numpy", "__array__", "equal", "allclose"):
             self._refuse_data_dependence(name)
-        if (name in _HOST_READS or name in _BRANCHES) and not is_fake(args[0]):
+        if (name in _HOST_READS or name in _BRANCHES) and not _private.is_fake(args[0]):
             self._refuse_data_dependence(name)
+
+    def _asks_for_users(self) -> bool:
+        """`torch.autograd.graph` hands nodes out, and puts hooks on them."""
+        caller = self._caller()
+        return _is_users(caller) or caller.f_globals is vars(torch.autograd.graph)
 
     @staticmethod
     def _caller() -> FrameType:
@@ -262,7 +273,7 @@ class TraceGuard(TorchFunctionMode):
 
     def _resolve(self, tensor: torch.Tensor) -> torch.Tensor:
         """Handles real tensors, which reach the trace through closures and plain attributes."""
-        if is_fake(tensor):
+        if _private.is_fake(tensor):
             return tensor
         if id(tensor) in self._stand_ins:  # or export would take a parameter for a constant
             return self._stand_ins[id(tensor)]

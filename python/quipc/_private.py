@@ -1,6 +1,7 @@
 """Every private name of torch, transformers and PEFT that quipc uses. A release of theirs may change any of them."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -15,13 +16,14 @@ from torch._export.serde import schema, serialize
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import is_fake as is_fake
-from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
+from torch.autograd.function import FunctionMeta, _is_setup_context_defined
 from torch.export import ExportedProgram
 from torch.fx.experimental import proxy_tensor
 from torch.nn.modules import module as module_globals
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 Patch = contextlib.AbstractContextManager[object]
@@ -46,6 +48,11 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 def tensor_hooks(tensor: torch.Tensor) -> tuple[Hooks | None, ...]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], ...] | None:
+    """Those that autograd would now pack and unpack with."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 # Modules. These tables are the module's own, not copies.
@@ -142,19 +149,43 @@ def active_tracer() -> Any:
 # Interceptions
 
 
-def intercepting_functions(replacement: Callable[..., Any]) -> Patch:
-    """Makes `Function.apply(*args)` call `replacement(native, function, *args)`, where `native(*args)` is PyTorch's."""
+def intercepting_functions(is_wanted: Callable[[], bool], replacement: Callable[..., Any]) -> Patch:
+    """Gives `Function.apply(*args)` the result of `replacement(function, *args)`, called in the caller's grad mode.
 
-    def apply(function: Any, *args: Any) -> Any:
-        return replacement(vars(torch._C._FunctionBase)["apply"].__get__(None, function), function, *args)
+    `apply` cannot be replaced, as it may be native code that users have bound early. But in every call it asks the
+    class first for its kind of node, and then for its `forward`.
+    """
+    applying: dict[type, bool] = {}
 
-    # Users bind `Function.apply` early, but it looks up the native method behind it in every call.
-    return mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply))
+    def look_up(function: Any, name: str) -> Any:
+        if name == "_backward_cls" and is_wanted():
+            applying[function] = torch.is_grad_enabled()
+        elif name == "forward" and function in applying and is_wanted():
+            return functools.partial(forward, function, applying.pop(function))
+        return type.__getattribute__(function, name)
+
+    def forward(function: Any, is_grad_enabled: bool, *args: Any, **kwargs: Any) -> Any:
+        context, args = (None, args) if has_setup_context(function) else (args[0], args[1:])
+        with without_torch_function():  # export has not seen `apply` switch it off either
+            torch._C._set_grad_enabled(is_grad_enabled)
+        result = replacement(function, *args, **kwargs)
+        if context is not None:
+            tensors = [value for value in tree_leaves(result) if isinstance(value, torch.Tensor)]
+            context.mark_non_differentiable(*(tensor for tensor in tensors if not tensor.requires_grad))
+        return result
+
+    return mock.patch.object(FunctionMeta, "__getattribute__", look_up)
 
 
 def intercepting_ops(replacement: Callable[..., Any]) -> Patch:
     """Export records what `replacement(mode, op, args, kwargs)` does, or the op itself after NotImplemented."""
-    return mock.patch.object(proxy_tensor, "maybe_handle_decomp", replacement)
+    original = proxy_tensor.maybe_handle_decomp
+
+    def handle(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        result = replacement(mode, op, args, kwargs) if isinstance(op, OpOverload) else NotImplemented
+        return original(mode, op, args, kwargs) if result is NotImplemented else result
+
+    return mock.patch.object(proxy_tensor, "maybe_handle_decomp", handle)
 
 
 @contextlib.contextmanager
@@ -167,8 +198,10 @@ def intercepting_checkpoints(reentrant: Callable[..., Any]) -> Iterator[None]:
     def apply(function: Any, _preserves_random_state: bool, *args: object) -> Any:
         return reentrant(function, *args)
 
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else ""
     with (
-        mock.patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", run_once),
+        mock.patch.object(torch.utils.checkpoint, name, run_once),
         mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", apply),
     ):
         yield

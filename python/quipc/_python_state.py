@@ -8,15 +8,13 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
-import torch.utils.checkpoint
+import torch
 from torch import nn
 
+from quipc._private import MODULE_CACHES, intercepting_checkpoints
+
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
-# What a call sets up again whenever it is missing: the list of a recurrent layer's parameters, and the hooks with which
-# transformers collects hidden states. These are put back without a report.
-_CACHES = {"_flat_weights", "_flat_weight_refs", "_output_capturing_hooks_installed", "_forward_hooks"}
 _MISSING = object()
 
 TrainingModes = list[tuple[nn.Module, bool]]
@@ -47,7 +45,7 @@ class AttributeSnapshot:
             (f"{path}.{name}".lstrip("."), value, copy.copy(value))
             for path, _, attributes in self._modules
             for name, value in attributes.items()
-            if (name in _CACHES or name not in _MODULE_INTERNALS) and isinstance(value, list | dict | set | deque)
+            if (name in MODULE_CACHES or name not in _MODULE_INTERNALS) and isinstance(value, list | dict | set | deque)
         ]
 
     def restore(self) -> tuple[list[Attribute], list[str]]:
@@ -67,8 +65,8 @@ class AttributeSnapshot:
                 container.clear()
                 (container.update if isinstance(container, dict | set) else container.extend)(original)
         return (
-            [attribute for attribute in assigned if attribute.name not in _CACHES],
-            [path for path in edited if path.rpartition(".")[2] not in _CACHES],
+            [attribute for attribute in assigned if attribute.name not in MODULE_CACHES],
+            [path for path in edited if path.rpartition(".")[2] not in MODULE_CACHES],
         )
 
 
@@ -112,21 +110,13 @@ def in_modes(model: nn.Module, modes: TrainingModes | None) -> Iterator[None]:
         _apply_modes(before)
 
 
-@contextlib.contextmanager
-def without_recomputation() -> Iterator[None]:
+def without_recomputation() -> contextlib.AbstractContextManager[None]:
     """Makes checkpointing a plain call, which has the same gradients."""
 
-    def run_once(*args: object, **kwargs: object) -> Iterator[None]:
-        yield
-
-    def run_reentrant(function: Any, _preserves_random_state: bool, *args: object) -> Any:
+    def run_reentrant(function: Any, *args: object) -> Any:
         if any(isinstance(value, torch.Tensor) and value.requires_grad for value in args):
             return function(*args)
         with torch.no_grad():
             return function(*args)
 
-    with (
-        mock.patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", run_once),
-        mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", run_reentrant),
-    ):
-        yield
+    return intercepting_checkpoints(run_reentrant)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from quipc._private import tree_map_only
 from quipc._tensors import map_tensors
 
 # These take a second tensor from any device, or read only its type or shape.
@@ -93,9 +93,7 @@ def _forward_across_devices(forward: Callable[..., Any], /, *args: Any, **kwargs
     map_tensors(inputs.append, (args, kwargs))
     with devices_handled(), _Gathering():
         results = forward(*args, **kwargs)
-    return (
-        pytree.tree_map_only(torch.Tensor, lambda result: result.to(inputs[0].device), results) if inputs else results
-    )
+    return tree_map_only(torch.Tensor, lambda result: result.to(inputs[0].device), results) if inputs else results
 
 
 def run_across_devices(model: nn.Module) -> None:

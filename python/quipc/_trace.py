@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from quipc._batch import BatchLayout, Extent
 from quipc._errors import CompileError, warn
 from quipc._guard import TraceGuard, locate, refuse_backward_hooks
+from quipc._interceptions import prove_interceptions
+from quipc._private import FakeTensorMode
 from quipc._python_state import (
     Attribute,
     AttributeSnapshot,
@@ -255,6 +256,7 @@ def trace(
     `metrics` are those of the graphs that this one will be compiled with. `dynamic_shapes` has an entry, as
     `torch.export` takes it, for each tensor of the batch.
     """
+    prove_interceptions()
     tensors, outputs = objective.tensors, _Outputs(objective, metrics, is_evaluation=modes is None)
     tensors.check_usable()
     if modes is not None:

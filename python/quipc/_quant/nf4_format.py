@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from quipc._errors import Error
+from quipc._private import LOAD_IN_4BIT_KEY
 from quipc._quant import nf4
 from quipc._quant.ops import EncodedMatrix
 
@@ -26,7 +27,7 @@ def check_settings(settings: object) -> None:
     method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else None)
     if method != "bitsandbytes":
         kind = f"the quant_method {json.dumps(method)}"
-    elif not settings.get("load_in_4bit", settings.get("_load_in_4bit")):
+    elif not settings.get("load_in_4bit", settings.get(LOAD_IN_4BIT_KEY)):
         kind = "bitsandbytes' 8-bit format"
     elif (quant_type := settings.get("bnb_4bit_quant_type", "fp4")) != "nf4":
         kind = f"bitsandbytes' {quant_type}"

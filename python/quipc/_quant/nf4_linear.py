@@ -1,13 +1,15 @@
 """Linear layers whose frozen weight is NF4, and which PEFT takes for ordinary ones."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from quipc import _private
 from quipc._quant.ops import EncodedMatrix
 from quipc._tensors import map_tensors
 
@@ -32,7 +34,7 @@ class _DecodedWeight(torch.Tensor):
         if name == "data":
             return args[0]
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _private.without_subclass_torch_function():
                 return func(*args, **kwargs or {})
         is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         # torch.nn.init passes its tensor by keyword.
@@ -51,7 +53,7 @@ class _DecodedWeight(torch.Tensor):
         return tensor
 
 
-class NF4Layer(nn.Module):
+class NF4Layer(_private.ConvertingModule):
     """What a dense layer is given by `encode`, and loses again by `dequantize`."""
 
     dense_class: type[nn.Module]
@@ -63,7 +65,7 @@ class NF4Layer(nn.Module):
 
     def matrix(self) -> EncodedMatrix:
         return dataclasses.replace(
-            self.encoding, parts=[getattr(self, name) for name in PARTS if name in self._buffers]
+            self.encoding, parts=[getattr(self, name) for name in PARTS if name in _private.buffers_of(self)]
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -78,7 +80,7 @@ class NF4Layer(nn.Module):
         if torch.compiler.is_compiling():
             return self.decoded()
         shape, like = (self.encoding.rows, self.encoding.columns), self.weight_type
-        weight = torch.Tensor._make_wrapper_subclass(
+        weight = _private.make_wrapper_subclass(
             _DecodedWeight, shape[::-1] if isinstance(self, Conv1D) else shape, dtype=like.dtype, device=like.device
         )
         weight.layer = self
@@ -94,19 +96,19 @@ class NF4Layer(nn.Module):
     def dequantize(self) -> None:
         weight = nn.Parameter(self.decoded().contiguous(), requires_grad=False)
         for name in PARTS:
-            self._buffers.pop(name, None)
+            _private.buffers_of(self).pop(name, None)
         del self.weight_type, self.encoding
         self.__class__ = self.dense_class  # type: ignore[assignment]
         self.register_parameter("weight", weight)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+    @contextlib.contextmanager
+    def converting(self) -> Iterator[None]:
         """The scales move with the layer, but stay fp32 whatever type it is given."""
-        before: dict[str, Any] = dict(self._buffers)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        before = dict(self.named_buffers(recurse=False))
+        yield
         for name, part in before.items():
             if (after := getattr(self, name)).dtype != part.dtype:
-                self._buffers[name] = part.to(after.device)
-        return self
+                setattr(self, name, part.to(after.device))
 
 
 class NF4Linear(NF4Layer, nn.Linear):  # type: ignore[misc, override]

@@ -10,6 +10,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from quipc import _private
 from quipc._errors import Error
 from quipc._quant import nf4, nf4_format
 from quipc._quant.nf4_linear import ENCODED_CLASSES, PARTS, NF4Layer, encode
@@ -33,7 +34,7 @@ def _matrix_shape(layer: Any) -> tuple[int, int]:
 def _set_aside(model: nn.Module, name: str, value: object) -> dict[str, torch.Tensor]:
     """A layer stays dense until the model is loaded, with its codes beside a weight that takes no room."""
     layer = model.get_submodule(name.removesuffix(".weight"))
-    vars(layer)["_codes"] = value
+    vars(layer)["quipc_codes"] = value
     return {name: torch.empty(0)}
 
 
@@ -57,13 +58,13 @@ class _Gather(ConversionOps):  # type: ignore[misc]
 
 
 @register_quantizer(_METHOD)
-class NF4Quantizer(HfQuantizer):  # type: ignore[misc]
+class NF4Quantizer(_private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
     is_trainable = True
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def before_loading(self, model: Any) -> None:
         stored = self.quantization_config.stored
         skipped = self.get_modules_to_not_convert(
-            model, stored.get("llm_int8_skip_modules"), model._keep_in_fp32_modules
+            model, stored.get("llm_int8_skip_modules"), _private.modules_kept_in_fp32(model)
         )
         self.expected = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
         self.targets = {
@@ -90,9 +91,9 @@ class NF4Quantizer(HfQuantizer):  # type: ignore[misc]
     def get_weight_conversions(self) -> list[WeightConverter]:
         return [WeightConverter(list(nf4_format.NAMES), "weight", [_Gather()])] if self.pre_quantized else []
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+    def after_loading(self, model: Any) -> None:
         for path, layer in model.named_modules():
-            if (codes := vars(layer).pop("_codes", None)) is None:
+            if (codes := vars(layer).pop("quipc_codes", None)) is None:
                 continue
             if type(layer) not in ENCODED_CLASSES:
                 raise Error(f"{path} is quantized, but it is a {type(layer).__name__} and not a linear layer")
@@ -102,10 +103,7 @@ class NF4Quantizer(HfQuantizer):  # type: ignore[misc]
             encode(layer, matrix, self.expected.pop(f"{path}.weight")[1])
         self._check_dense_tensors(model)
         del self.expected, self.targets
-        conversions = getattr(model, "_weight_conversions", None) or []
-        model._weight_conversions = [
-            c for c in conversions if not isinstance(getattr(c, "operations", [0])[0], _Gather)
-        ]
+        _private.drop_weight_conversions(model, lambda c: isinstance(getattr(c, "operations", [0])[0], _Gather))
         model.is_loaded_in_4bit = True
         self._describe(model)
 
@@ -115,7 +113,7 @@ class NF4Quantizer(HfQuantizer):  # type: ignore[misc]
         for name, (shape, dtype) in self.expected.items():
             if tensors[name].shape != shape:
                 problems.append(wrong_shape(name, tensors[name].shape, shape))
-            elif tensors[name].dtype != dtype and should_convert_module(name, model._keep_in_fp32_modules):
+            elif tensors[name].dtype != dtype and should_convert_module(name, _private.modules_kept_in_fp32(model)):
                 tensors[name].data = tensors[name].data.to(dtype)
         refuse_any(problems)
 

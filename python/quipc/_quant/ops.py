@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from quipc._errors import Error
+from quipc._private import storage_identity
 from quipc._quant import e8p, nf4
 from quipc._quant import hadamard as transforms
 
@@ -83,10 +84,10 @@ class EncodedMatrix:
 
     def _saved_as_codes(self, weight: torch.Tensor) -> torch.autograd.graph.saved_tensors_hooks:
         # Autograd holds on to the hooks, so they must not refer to the weight.
-        storage = weight.untyped_storage()._cdata
+        storage = storage_identity(weight)
 
         def pack(saved: torch.Tensor) -> Callable[[], torch.Tensor]:
-            if saved.untyped_storage()._cdata != storage:
+            if storage_identity(saved) != storage:
                 return saved.detach
             return functools.partial(self._decode_view, saved.dtype, saved.shape, saved.stride())
 

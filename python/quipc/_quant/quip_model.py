@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotary_pos_emb, eager_attention_forward
 from transformers.models.mistral.modeling_mistral import MistralAttention
 
-from quipc import _progress
+from quipc import _private, _progress
 from quipc._errors import Error
 from quipc._quant import e8p, quip_save
 from quipc._quant.quip_linear import QuipLinear
@@ -40,15 +40,18 @@ class FusedAttention(LlamaAttention, MistralAttention):  # type: ignore[misc]
         hidden_states: torch.Tensor,
         position_embeddings: tuple[torch.Tensor, torch.Tensor],
         attention_mask: torch.Tensor | None = None,
-        past_key_values: Any = None,
+        cache: Any = None,
         **options: Any,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         parts = self.qkv_proj(hidden_states).split(self.qkv_proj.segments, dim=-1)
         query, key, value = (part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for part in parts)
         query, key = apply_rotary_pos_emb(query, key, *position_embeddings)
-        if past_key_values is not None:
-            key, value = past_key_values.update(key, value, self.layer_idx)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        cache = options.pop("past_key_values", cache)  # its name in earlier versions of transformers
+        if cache is not None:
+            key, value = cache.update(key, value, self.layer_idx, kwargs=options)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(
+            _private.attention_implementation(self.config), eager_attention_forward
+        )
         options |= {"dropout": self.attention_dropout if self.training else 0.0, "sliding_window": self.window}
         mixed, weights = attend(self, query, key, value, attention_mask, scaling=self.scaling, **options)
         return self.o_proj(mixed.flatten(-2)), weights
@@ -76,7 +79,8 @@ class NarrowEmbedding(nn.Embedding):
     """Keeps its table in the checkpoint's type, and gives rows in the type of the rest of the model."""
 
     def __init__(self, original: nn.Embedding) -> None:
-        super().__init__(original.num_embeddings, original.embedding_dim, original.padding_idx, _freeze=True)
+        super().__init__(original.num_embeddings, original.embedding_dim, original.padding_idx)
+        self.requires_grad_(False)
         # A buffer follows `model.to(dtype)`.
         self.row_type = nn.Buffer(torch.empty(()), persistent=False)
 

@@ -1,0 +1,66 @@
+"""A version of torch on which an interception would do nothing is refused by name."""
+
+import contextlib
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import eager
+import quipc
+from quipc import _guard, _interceptions, _private, _python_state
+
+
+def nothing(*args):
+    return contextlib.nullcontext()
+
+
+def only_one_kind(is_reentrant):
+    """Leaves the other kind of checkpointing as PyTorch has it."""
+
+    @contextlib.contextmanager
+    def intercept(reentrant):
+        before = dict(vars(torch.utils.checkpoint))
+        with _private.intercepting_checkpoints(reentrant), pytest.MonkeyPatch.context() as patch:
+            if is_reentrant:
+                for name, value in before.items():
+                    patch.setattr(torch.utils.checkpoint, name, value)
+            else:
+                patch.delattr(torch.utils.checkpoint.CheckpointFunction, "apply")
+            yield
+
+    return intercept
+
+
+BROKEN = {
+    "the backward of an autograd.Function": (_private, "intercepting_functions", nothing),
+    "the ops that PyTorch spells out": (_private, "intercepting_ops", nothing),
+    "checkpointing": (_python_state, "intercepting_checkpoints", only_one_kind(is_reentrant=True)),
+    "reentrant checkpointing": (_python_state, "intercepting_checkpoints", only_one_kind(is_reentrant=False)),
+    "hooks on saved tensors": (_private, "saved_tensor_hooks", lambda: None),
+    "hooks on autograd's nodes": (_guard.TraceGuard, "_asks_for_users", lambda self: False),
+    "gradient hooks": (torch.Tensor, "register_hook", lambda tensor, hook: None),
+    "reads of .data": (torch.Tensor, "data", property(lambda tensor: tensor, lambda tensor, value: None)),
+    "assignments to buffers": (_guard, "register_module_buffer_registration_hook", nothing),
+    "the checks of torch.distributions": (_private, "without_distribution_checks", nothing),
+    "a trace": (_private, "active_tracer", lambda: torch.renamed),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_an_interception_that_does_not_fire_refuses_the_version(name, monkeypatch):
+    _interceptions.prove_interceptions.cache_clear()
+    monkeypatch.setattr(*BROKEN[name])
+    message = f"torch {torch.__version__} is not supported: quipc cannot intercept {name}"
+    with pytest.raises(quipc.CompileError, match=re.escape(message)):
+        eager.compile_step(nn.Linear(2, 2), lambda model, x: model(x).sum(), torch.ones(2), "cpu")
+
+
+def test_a_missing_private_name_refuses_the_version():
+    program = "import torch, quipc; del torch._C._increment_version; quipc.compile"
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False).stderr
+    assert f"CompileError: torch {torch.__version__} is not supported" in said
+    assert "_increment_version" in said.splitlines()[-1]
