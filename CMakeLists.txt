@@ -22,6 +22,7 @@ option(QUIPC_BUILD_RUNTIME "Build the runtime and its back ends" ON)
 include_directories(include)
 include_directories(SYSTEM ${PROJECT_BINARY_DIR}/include)
 
+add_subdirectory(lib/Target)
 add_subdirectory(lib/Format)
 if(QUIPC_BUILD_RUNTIME)
   add_subdirectory(runtime)

@@ -41,7 +41,7 @@ class Case:
     @property
     def peer(self) -> "Case | None":
         name = PEERS.get(self.workload, self.workload)
-        sizes = tuple(size for size in self.sizes if size[0] not in ("gib", "kernels"))  # a peer has no budget
+        sizes = tuple(size for size in self.sizes if size[0] != "gib")  # a peer has no budget
         return Case(name, sizes) if name else None
 
     def __str__(self) -> str:

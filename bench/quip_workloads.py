@@ -8,12 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from quipc._budget import DRIVER_OVERHEAD
 from workloads import Batch, Workload
 
 GIB = 2**30
 HEAD_SIZE = 128
-KERNEL_BYTES = 80 * 2**10
 
 
 def soft_target_loss(model: nn.Module, batch: Batch) -> torch.Tensor:
@@ -32,10 +30,8 @@ def quip(
     batch: int = 1,
     length: int = 4096,
     streams_targets: bool = False,
-    kernels: int = 0,
 ) -> Workload:
-    """Llama-2-7B's shapes by default. Within `gib` must also be a batch on the GPU and the driver's own memory, which
-    grows with a graph of thousands of `kernels`."""
+    """Llama-2-7B's shapes by default. Within `gib` must also be a batch on the GPU."""
     from transformers import LlamaConfig
 
     from quipc._quant.quip_model import random_model
@@ -53,7 +49,7 @@ def quip(
     tokens, targets = torch.randint(vocabulary, (batch, length)), torch.randn(batch, length, vocabulary).softmax(-1)
     if streams_targets:  # from the host, as the recipe does
         targets = targets.cpu()
-    budget = int(gib * GIB) - DRIVER_OVERHEAD - kernels * KERNEL_BYTES - (0 if streams_targets else targets.nbytes)
+    budget = int(gib * GIB) - (0 if streams_targets else targets.nbytes)
     return Workload(random_model(config).train(), soft_target_loss, (tokens, targets), budget)
 
 
@@ -62,6 +58,6 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     # What their peers take, batch included. That leaves budgets just under 20 and 30 GiB.
     "quip-7b": functools.partial(quip, gib=20.2),
     "quip-7b-dense": functools.partial(quip, gib=30.3),
-    "quip-7b-8gib": functools.partial(quip, gib=8, streams_targets=True, kernels=2000),
-    "quip-70b": functools.partial(quip, gib=40, kernels=6000, **LLAMA_70B),
+    "quip-7b-8gib": functools.partial(quip, gib=8, streams_targets=True),
+    "quip-70b": functools.partial(quip, gib=40, **LLAMA_70B),
 }

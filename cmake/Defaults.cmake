@@ -28,6 +28,12 @@ if(QUIPC_LLVM_CONFIG AND NOT MLIR_DIR AND NOT DEFINED ENV{MLIR_DIR})
   set(MLIR_DIR ${libdir}/cmake/mlir CACHE PATH "The folder that holds MLIRConfig.cmake")
 endif()
 
-# pip puts the build's requirements on CMAKE_PREFIX_PATH.
-find_path(QUIPC_SITE_PACKAGES scipy_openblas32/lib
-  DOC "The Python site-packages folder that holds NVIDIA's and OpenBLAS's wheels")
+# pip installs the build's requirements apart from the environment, which may hold other versions or only some.
+if(SKBUILD)
+  execute_process(COMMAND_ERROR_IS_FATAL ANY OUTPUT_VARIABLE requirements COMMAND ${Python_EXECUTABLE} -c
+    "import importlib.metadata as m; print(m.distribution('nvidia-cudnn-frontend').locate_file(''), end='')")
+  set(QUIPC_SITE_PACKAGES ${requirements} CACHE PATH "The folder that holds NVIDIA's and OpenBLAS's wheels")
+  set(QUIPC_CUDA12_PACKAGES ${requirements} CACHE PATH "")
+endif()
+set(QUIPC_CUDA12_PACKAGES ${CMAKE_CURRENT_SOURCE_DIR}/.venv/cuda12-packages CACHE PATH
+  "The folder that holds CUDA 12's wheels")

@@ -1,7 +1,11 @@
 # What `cmake --install` copies. The tools find the rest from their own place, so
 # the folders have fixed names, the same as in the build tree.
 
+# All that is installed, without the tests.
+add_custom_target(quipc-product)
+
 if(QUIPC_BUILD_COMPILER)
+  add_dependencies(quipc-product quipc)
   install(TARGETS quipc RUNTIME DESTINATION bin)
 endif()
 
@@ -11,7 +15,8 @@ if(QUIPC_BUILD_RUNTIME)
   install(DIRECTORY include/quipc/Runtime DESTINATION include/quipc)
 
   # CMake would leave out the folders of wheels that lie within the checkout, as .venv's do.
-  foreach(backend quipc_cpu quipc_cuda)
+  set(backends quipc_cpu quipc_cuda quipc_cuda12)
+  foreach(backend IN LISTS backends)
     get_target_property(folders ${backend} LINK_LIBRARIES)
     list(FILTER folders INCLUDE REGEX "^/")
     list(TRANSFORM folders REPLACE "/[^/]*$" "")
@@ -21,7 +26,8 @@ if(QUIPC_BUILD_RUNTIME)
 
   set_target_properties(quipc_runtime PROPERTIES EXPORT_NAME runtime)
   install(TARGETS quipc_runtime EXPORT quipc LIBRARY DESTINATION lib INCLUDES DESTINATION include)
-  install(TARGETS quipc_cpu quipc_cuda quipc-train LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
+  install(TARGETS ${backends} quipc-train LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
+  add_dependencies(quipc-product quipc_runtime ${backends} quipc-train)
   file(GLOB frontend_licence ${QUIPC_SITE_PACKAGES}/nvidia_cudnn_frontend-*.dist-info/licenses/*)
   install(FILES ${frontend_licence} DESTINATION licenses/nvidia-cudnn-frontend)
   install(EXPORT quipc NAMESPACE quipc:: FILE quipcConfig.cmake DESTINATION lib/cmake/quipc)

@@ -298,7 +298,8 @@ private:
   const Arguments &args;
   int warpIndex = warp();
   unsigned turn = 0, tileTurn = 0;
-  float sums[sumCount];
+  /// Left undefined, they make CUDA 12's assembler wait after each product.
+  float sums[sumCount] = {};
   /// Half of `heldTile`, which shared memory has no room for yet.
   Fragment held[halfPanels * panelFragments];
   int2 heldTile;

@@ -3,7 +3,7 @@ add_library(QuipcPassBase INTERFACE)
 target_link_libraries(QuipcPassBase INTERFACE MLIRFuncDialect MLIRPass QuipcSupport)
 add_dependencies(QuipcPassBase QuipcPassesGenerated)
 
-# Format is added by the top level, because the runtime needs it without MLIR.
+# Format and Target are added by the top level, because the runtime needs them without MLIR.
 foreach(folder Support Analysis Import Transforms Autodiff Training Partition Products Fusion Lowering Memory Codegen Pipeline Inspect Library)
   add_subdirectory(${folder})
 endforeach()

@@ -12,7 +12,7 @@ config = globals()["config"]
 config.name = "quipc"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir", ".test", ".py"]
-config.excludes = ["Inputs", "lit.cfg.py", "python", "runtime"]
+config.excludes = ["Inputs", "cards", "lit.cfg.py", "python", "runtime"]
 config.test_source_root = str(Path(__file__).parent)
 config.substitutions.append(("%python", sys.executable))
 config.environment["PATH"] = os.pathsep.join([*config.tool_folders, os.environ["PATH"]])

@@ -1,5 +1,6 @@
 add_executable(quipc
-  quipc/quipc.cpp quipc/Compile.cpp quipc/Diagnostics.cpp quipc/Inspect.cpp quipc/Ops.cpp quipc/TrainingFlags.cpp)
+  quipc/quipc.cpp quipc/Cards.cpp quipc/Compile.cpp quipc/Diagnostics.cpp quipc/Inspect.cpp quipc/Ops.cpp
+  quipc/TrainingFlags.cpp)
 target_link_libraries(quipc PRIVATE QuipcImport QuipcInspect QuipcLibrary QuipcPipeline)
 
 add_executable(quipc-opt quipc-opt/quipc-opt.cpp)

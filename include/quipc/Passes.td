@@ -91,7 +91,7 @@ def SimplifyPass : FunctionPass<"quip-simplify"> {
 def SelectAttentionPass : ModulePass<"quip-select-attention"> {
   let summary = "Chooses the fused kernel or plain products for each attention";
   let options = [
-    Option<"gpuArch", "gpu-arch", "unsigned", "90", "The compute capability, as 90 for sm_90">
+    Option<"deterministic", "deterministic", "bool", "false", "Whether every run must give the same bits">
   ];
 }
 

@@ -1,6 +1,7 @@
 #include "quipc/Format/Verifier.h"
 
 #include "Checker.h"
+#include "quipc/Target/Cards.h"
 
 #include <map>
 #include <set>
@@ -208,9 +209,9 @@ private:
                    kernel->threads <= 1024),
               "CUDA cannot launch ", kernel->blocks, " blocks of ",
               kernel->threads, " threads");
-      constexpr uint32_t mostSharedBytes = 99 << 10;
-      require(kernel->shared_bytes <= mostSharedBytes, "not every card has ",
-              kernel->shared_bytes, " bytes of shared memory");
+      require(kernel->shared_bytes <= target::kPortableSharedBytes,
+              "not every card has ", kernel->shared_bytes,
+              " bytes of shared memory");
     }
   }
 

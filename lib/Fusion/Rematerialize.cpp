@@ -42,6 +42,7 @@ static bool copiesBuffer(Operation *op, StepEditor &editor) {
 static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
                              int64_t limit, bool fusesChains) {
   RecomputationProblem problem;
+  Roofline roofline(function);
   SmallVector<Operation *> ops;
   DenseMap<Value, unsigned> numbers;
   DenseSet<Value> inState = findStateValues(function);
@@ -69,7 +70,7 @@ static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
             {inState.contains(result) ? 0 : bytesOf(result), number});
       }
       bool accumulates = static_cast<bool>(getAccumulator(op->getResult(0)));
-      task.time = isa<ReadOp>(op) ? 0 : estimateTime(op, inputs);
+      task.time = isa<ReadOp>(op) ? 0 : estimateTime(op, inputs, roofline);
       // A running total has too many parts to add up again.
       task.canRepeat = (!accumulates || isHalf(elementOf(op->getResult(0)))) &&
                        !copiesBuffer(op, editor) &&

@@ -72,6 +72,12 @@ static bool fromJSON(const json::Value &value, DeviceSummary &plan,
     if (!fields || !fields.map(key, plan.fixedParts.back().bytes))
       return false;
   }
+  // The plans of format version 1 may lack it.
+  DeviceSummary::Part overhead{"code and graphs", 0};
+  if (!fields.mapOptional("overhead_bytes", overhead.bytes))
+    return false;
+  if (overhead.bytes > 0)
+    plan.fixedParts.push_back(overhead);
   std::vector<GeneralAttention> attentions;
   bool isValid = fields.map("target", plan.target) &&
                  fields.map("arena_bytes", plan.arenaBytes) &&
@@ -104,6 +110,7 @@ static Expected<PlanSummary> summarize(const json::Value &value,
   if (plan.devices.size() != devices)
     return createStringError("it must describe each device");
   if (!fields.map("precision", plan.precision) ||
+      !fields.map("gpu", plan.gpu) ||
       !fields.map("micro_batches", plan.microBatches) ||
       !fields.map("trainable", trainable) ||
       !fields.map("predicted_ms", plan.milliseconds) ||

@@ -71,6 +71,7 @@ struct SpanSummary {
 /// The fields of the artifact's plan.
 struct PlanSummary {
   std::string precision;
+  std::optional<std::string> gpu;
   uint64_t microBatches = 0, trainableTensors = 0, trainableElements = 0;
   double milliseconds = 0, bubble = 0;
   /// As many as the artifact has.

@@ -2,6 +2,7 @@
 
 #include "Report.h"
 #include "quipc/Support/Bytes.h"
+#include "quipc/Target/Cards.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -47,15 +48,15 @@ std::vector<std::string> quipc::describeStep(const Report &report) {
   auto sum = [&](uint64_t DeviceSummary::*field) {
     return sum_of(map_range(plan.devices, std::mem_fn(field)), uint64_t{0});
   };
-  std::string target = first.target;
+  std::string machine = first.target;
   if (report.artifact.target == fb::Target::Cuda)
-    target += formatv(" (sm_{0})", report.artifact.gpu_arch);
+    machine += formatv(" (sm_{0})", report.artifact.gpu_arch);
   if (plan.devices.size() > 1)
-    target += formatv(", {0} devices", plan.devices.size());
+    machine += formatv(", {0} devices", plan.devices.size());
   if (report.artifact.ranks > 1)
-    target += formatv(", {0} ranks", report.artifact.ranks);
+    machine += formatv(", {0} ranks", report.artifact.ranks);
   std::vector<std::string> lines = {
-      formatv("{0}, {1}, {2}; trains {3} with {4}", target, plan.precision,
+      formatv("{0}, {1}, {2}; trains {3} with {4}", machine, plan.precision,
               countOf(plan.microBatches, "micro-batch", "micro-batches"),
               countOf(plan.trainableTensors, "tensor", "tensors"),
               countOf(plan.trainableElements, "element", "elements")),
@@ -80,8 +81,9 @@ std::vector<std::string> quipc::describeStep(const Report &report) {
                     " the general path; the first is " +
                     first.generalAttentions.front());
   if (plan.stages.size() > 1)
-    lines.push_back(formatv("predicted with an H100 for each device: {0:F2} ms "
-                            "a step, {1:P1} of it waiting",
+    lines.push_back(formatv("predicted with one {0} for each device: {1:F2} ms "
+                            "a step, {2:P1} of it waiting",
+                            plan.gpu.value_or(target::getDefaultCard().name),
                             plan.milliseconds, plan.bubble));
   return lines;
 }

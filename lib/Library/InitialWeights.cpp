@@ -7,6 +7,7 @@
 #include "quipc/Import/StoredTensors.h"
 #include "quipc/Library/Library.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MemoryBuffer.h"
 
 using namespace llvm;
 using namespace quipc;
@@ -91,4 +92,36 @@ Expected<bool> quipc::writeInitialWeights(StringRef artifact, StringRef archive,
   if (Error error = replaceWeights(**unpacked, archive, path))
     return createFileError(path, std::move(error));
   return true;
+}
+
+/// No other program spells a header as `layOut` does.
+static bool holdsWeightsOf(StringRef artifact, StringRef weights) {
+  std::string defect;
+  auto unpacked = fb::readArtifact(artifact.data(), artifact.size(), defect);
+  std::optional<safetensors::Layout> layout =
+      unpacked ? safetensors::layOut(listWeights(*unpacked), defect)
+               : std::nullopt;
+  return layout && weights.starts_with(layout->start);
+}
+
+Error quipc::writeWeightsBeside(StringRef artifact, StringRef archive,
+                                StringRef path) {
+  Expected<bool> hasWeights = holdsStoredTensors(archive);
+  if (!hasWeights || !*hasWeights)
+    return hasWeights.takeError();
+  auto map = [](const Twine &name) {
+    auto file = MemoryBuffer::getFile(name, /*IsText=*/false,
+                                      /*RequiresNullTerminator=*/false);
+    return file ? std::move(*file) : MemoryBuffer::getMemBuffer("");
+  };
+  std::string beside = (path + ".safetensors").str();
+  if (std::unique_ptr<MemoryBuffer> weights = map(beside);
+      sys::fs::exists(beside) &&
+      !holdsWeightsOf(artifact, weights->getBuffer()) &&
+      !holdsWeightsOf(map(path)->getBuffer(), weights->getBuffer()))
+    return createStringError(
+        "the weights: '" + beside +
+        "' already exists, and is not what quipc wrote "
+        "for this artifact. Give -o another name, or move that file");
+  return writeInitialWeights(artifact, archive, beside).takeError();
 }

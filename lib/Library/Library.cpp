@@ -3,6 +3,7 @@
 #include "quipc/Library/Library.h"
 #include "Interface.h"
 #include "quipc/Codegen/Toolchain.h"
+#include "quipc/Target/Cuda.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
@@ -15,9 +16,10 @@
 using namespace llvm;
 using namespace quipc;
 
-/// Both back ends: a process has one runtime, which serves every library.
+/// All back ends: a process has one runtime, which serves every library.
 static constexpr StringLiteral kRuntimeLibraries[] = {
-    "libquipc_runtime.so", "libquipc_cpu.so", "libquipc_cuda.so"};
+    "libquipc_runtime.so", "libquipc_cpu.so", "libquipc_cuda.so",
+    "libquipc_cuda12.so"};
 static constexpr StringLiteral kRuntimeHeaders[] = {
     "quipc/Runtime/quipc.h", "quipc/Runtime/checkpoint.h",
     "quipc/Runtime/torch.h"};
@@ -34,8 +36,8 @@ Error quipc::checkLibraryName(StringRef name) {
         "with single '_' between words, and start with a letter");
   // Their files or symbols would hide those that the library itself needs.
   if (is_contained({"c", "stddef", "stdint", "features", "quipc", "quipc_cpu",
-                    "quipc_cuda", "quipc_runtime", "quipc_trainer",
-                    "quipc_result", "quipc_artifact"},
+                    "quipc_cuda", "quipc_cuda12", "quipc_runtime",
+                    "quipc_trainer", "quipc_result", "quipc_artifact"},
                    name))
     return createStringError("the name '" + name +
                              "' is taken: choose another with --name");
@@ -130,9 +132,11 @@ Expected<bool> quipc::writeLibrary(StringRef bytes,
   auto artifact = unpackArtifact(bytes);
   if (!artifact)
     return artifact.takeError();
-  Expected<std::vector<std::string>> dependencies = findDependencies(
-      options.installation + "/lib/libquipc_" +
-      ((*artifact)->target == fb::Target::Cuda ? "cuda.so" : "cpu.so"));
+  Expected<std::vector<std::string>> dependencies =
+      findDependencies(options.installation + "/lib/" +
+                       ((*artifact)->target == fb::Target::Cuda
+                            ? target::chooseCudaRelease()->backend
+                            : "libquipc_cpu.so"));
   if (!dependencies)
     return dependencies.takeError();
   LibraryText text = generateLibraryText(

@@ -2,12 +2,12 @@
 
 #include "BufferAssignment.h"
 #include "ScalarOps.h"
-#include "kernels/Arguments.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Stages.h"
+#include "quipc/Transforms/Costs.h"
 
 namespace quipc {
 #define GEN_PASS_DEF_CONVERTQUIPTOEXECPASS
@@ -21,55 +21,27 @@ using namespace quipc::quip;
 /// An all-reduce of at most this size can start while backward makes the next.
 static constexpr int64_t kBucketBytes = 32 << 20;
 
-// The libraries choose their algorithms at load, among those that fit these.
-
-/// Room to split a long inner dimension, which only small results need.
 static int64_t getWorkspaceBytes(MatmulOp op) {
-  int64_t splits = std::min<int64_t>(shapeOf(op.getLhs()).back() / 512 * 4, 32);
-  return std::min<int64_t>(splits * sizeof(float) * sizeOf(op), 16 << 20) +
-         4096;
+  return target::getProductWorkspaceBytes(sizeOf(op),
+                                          shapeOf(op.getLhs()).back());
 }
 
-/// Room for padded copies of the tensors, and for partial sums of the filter's
-/// gradient.
 static int64_t getWorkspaceBytes(ConvolutionOp op) {
   auto [input, filter, output] = op.getTensors();
-  int64_t bytes = std::min<int64_t>(64 * bytesOf(filter), 32 << 20) + 4096;
-  // cuDNN splits a small filter's gradient into many parts, and keeps tables of
-  // positions.
-  bytes += std::min<int64_t>(bytesOf(input) + bytesOf(output), 64 << 20);
-  int64_t channels = shapeOf(filter).back();
-  if (channels % 8 != 0 || shapeOf(output).back() % 8 != 0)
-    bytes += bytesOf(input) / channels * llvm::alignTo(channels, 8) +
-             2 * bytesOf(output);
-  return bytes;
+  return target::getWorkspaceBytes({bytesOf(input), bytesOf(filter),
+                                    bytesOf(output), shapeOf(filter).back(),
+                                    shapeOf(output).back()});
 }
 
-static int64_t getWorkspaceBytes(FusedAttentionOp, bool) { return 4096; }
+static int64_t getWorkspaceBytes(FusedAttentionOp, bool) {
+  return target::kLeastWorkspaceBytes;
+}
 
 static int64_t getWorkspaceBytes(FusedAttentionBackwardOp op,
                                  bool deterministic) {
-  using namespace hopper::attention;
-  ArrayRef<int64_t> query = shapeOf(op.getQuery()), key = shapeOf(op.getKey());
-  int64_t heads = query[0] * query[2], keyHeads = key[0] * key[2];
-  int64_t queries = llvm::alignTo(query[1], tileKeys),
-          keys = llvm::alignTo(key[1], tileKeys),
-          size = llvm::alignTo(query[3], hopper::panelColumns);
-  // The query's gradient and two numbers per row in f32, and a byte per tile of
-  // the bias.
-  int64_t bytes = heads * queries * (size + 2) * sizeof(float) +
-                  heads * (queries / tileQueries) * (keys / tileKeys) + 4096;
-  // The key's and the value's gradients before their parts are summed: for each
-  // head in 16 bits, or in f32 where blocks share a tile of keys.
-  if (keyHeads != heads)
-    bytes += 2 * heads * keys * size * sizeof(uint16_t);
-  else if (heads * keys / tileKeys < enoughJobs &&
-           queries / tileQueries / fewestSteps > 1)
-    bytes += 2 * heads * keys * size * sizeof(float);
-  // The gradient of the scores.
-  if (deterministic)
-    bytes += heads * queries * keys * sizeof(uint16_t);
-  return bytes;
+  return target::getBackwardWorkspaceBytes(
+      getCard(op).getGeneration(),
+      describeAttention(op, op.getBias(), deterministic));
 }
 
 namespace {

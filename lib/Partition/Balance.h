@@ -4,6 +4,7 @@
 #define QUIPC_LIB_PARTITION_BALANCE_H
 
 #include "ForwardPass.h"
+#include "quipc/Support/Roofline.h"
 
 namespace quipc {
 
@@ -16,6 +17,7 @@ struct Machine {
   int64_t devices, microBatches;
   /// None, or the bytes of each device.
   llvm::ArrayRef<int64_t> budgets;
+  Roofline roofline;
 };
 
 /// A pinned unit begins a stage on its device, and the units after it follow.

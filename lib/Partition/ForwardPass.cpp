@@ -120,7 +120,7 @@ void ForwardPass::chooseBeginnings() {
       size_t last = position;
       for (Operation *user : result.getUsers())
         last = std::max(last, positions.lookup(user));
-      auto time = static_cast<int64_t>(roofline::cross(bytesOf(result)));
+      auto time = static_cast<int64_t>(Roofline::cross(bytesOf(result)));
       crossing[position + 1] += time;
       crossing[last + 1] -= time;
     }
@@ -146,6 +146,7 @@ void ForwardPass::chooseBeginnings() {
 }
 
 void ForwardPass::estimateCosts() {
+  Roofline roofline(ops.empty() ? nullptr : ops.front());
   for (auto [number, unit] : llvm::enumerate(units)) {
     size_t end =
         number + 1 < units.size() ? units[number + 1].begin : ops.size();
@@ -153,15 +154,15 @@ void ForwardPass::estimateCosts() {
       if (isView(op))
         continue;
       bool isActive = trains(op->getResult(0));
-      double forward =
-          estimateTime(op, llvm::map_to_vector(op->getOperands(), stripViews));
+      double forward = estimateTime(
+          op, llvm::map_to_vector(op->getOperands(), stripViews), roofline);
       if (!isLibraryCall(op)) {
         unit.time += kFusedShare * forward * (isActive ? 3 : 1);
         continue;
       }
       double backward =
           isa<FusedAttentionOp>(op)
-              ? roofline::kAttentionBackward * isActive
+              ? Roofline::kAttentionBackward * isActive
               : trains(op->getOperand(0)) + trains(op->getOperand(1));
       unit.time += forward * (1 + backward);
       // Its result, and as much again for what the ops around it keep.

@@ -340,7 +340,8 @@ struct PartitionPass : quipc::impl::PartitionPassBase<PartitionPass> {
     if (devices > 1) {
       auto balanced =
           balanceStages(forward.units,
-                        {devices, StepEditor::getMicroBatches(train), *budgets},
+                        {devices, StepEditor::getMicroBatches(train), *budgets,
+                         Roofline(train)},
                         builder.getUnknownLoc());
       if (failed(balanced))
         return failure();

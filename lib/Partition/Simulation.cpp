@@ -2,7 +2,6 @@
 
 #include "quipc/Partition/Simulation.h"
 #include "dialects/Exec/ExecOps.h"
-#include "quipc/Support/Roofline.h"
 #include "quipc/Support/Stages.h"
 
 using namespace mlir;
@@ -18,7 +17,8 @@ static int64_t getBytes(Value view) {
              cast<MemRefType>(view.getType()).getElementTypeBitWidth(), 8);
 }
 
-static double estimateComputing(qexec::ConvolutionOp op) {
+static double estimateComputing(qexec::ConvolutionOp op,
+                                const Roofline &roofline) {
   bool isFilter = op.getComputed() == qexec::Computed::Filter;
   Value output = op.getComputed() == qexec::Computed::Output
                      ? op.getOutput()
@@ -27,12 +27,13 @@ static double estimateComputing(qexec::ConvolutionOp op) {
       (isFilter ? op.getOutput()
                 : op.getInputs()[op.getComputed() == qexec::Computed::Output])
           .getType());
-  return roofline::multiply(getElements(output),
-                            filter.getNumElements() / filter.getDimSize(0),
-                            filter.getElementType());
+  return roofline.multiply(getElements(output),
+                           filter.getNumElements() / filter.getDimSize(0),
+                           filter.getElementType());
 }
 
-double quipc::estimateCommandTime(Operation *command) {
+double quipc::estimateCommandTime(Operation *command,
+                                  const Roofline &roofline) {
   if (qexec::isLink(command))
     return 0;
   double moving = 0;
@@ -40,33 +41,36 @@ double quipc::estimateCommandTime(Operation *command) {
     if (auto type = dyn_cast<MemRefType>(operand.getType());
         type && (isa<qexec::LaunchOp>(command) ||
                  isa<FloatType>(type.getElementType())))
-      moving += roofline::move(
+      moving += roofline.move(
           std::min(getBytes(operand), qexec::getBufferOf(operand).getBytes()));
   if (isa<qexec::LaunchOp>(command))
-    return roofline::kLaunch + moving;
+    return Roofline::kLaunch + moving;
   double computing =
       TypeSwitch<Operation *, double>(command)
-          .Case([](qexec::MatmulOp op) {
+          .Case([&](qexec::MatmulOp op) {
             MemRefType rhs = op.getRhs().getType();
-            return roofline::multiply(getElements(op.getLhs()),
-                                      rhs.getShape().back(),
-                                      rhs.getElementType());
+            return roofline.multiply(getElements(op.getLhs()),
+                                     rhs.getShape().back(),
+                                     rhs.getElementType());
           })
-          .Case([](qexec::ConvolutionOp op) { return estimateComputing(op); })
-          .Case([](qexec::AttentionOp op) {
-            return roofline::attend(op.getInputs()[0], op.getInputs()[1],
-                                    op.getCausal()) *
-                   (op.isBackward() ? roofline::kAttentionBackward : 1);
+          .Case([&](qexec::ConvolutionOp op) {
+            return estimateComputing(op, roofline);
+          })
+          .Case([&](qexec::AttentionOp op) {
+            return roofline.attend(op.getInputs()[0], op.getInputs()[1],
+                                   op.getCausal()) *
+                   (op.isBackward() ? Roofline::kAttentionBackward : 1);
           })
           .Default(0.0);
-  return roofline::kLibraryLaunch + std::max(moving, computing);
+  return Roofline::kLibraryLaunch + std::max(moving, computing);
 }
 
 namespace {
 class Simulation {
 public:
   explicit Simulation(ModuleOp module)
-      : channels(getChannels(module)), queues(channels.size()) {}
+      : channels(getChannels(module)), queues(channels.size()),
+        roofline(module) {}
 
   void addDevice(func::FuncOp program) {
     Device &device = devices.emplace_back();
@@ -149,7 +153,7 @@ private:
                     .Default(true);
     if (runs) {
       device.beginnings.push_back(device.now);
-      device.now += estimateCommandTime(command);
+      device.now += estimateCommandTime(command, roofline);
     }
     return runs;
   }
@@ -163,7 +167,7 @@ private:
     double begin =
         reused < 0 ? device.now : std::max(device.now, queue.receipts[reused]);
     queue.messages.push_back(
-        {send, begin + roofline::cross(getBytes(send.getData()))});
+        {send, begin + Roofline::cross(getBytes(send.getData()))});
     return true;
   }
 
@@ -194,6 +198,7 @@ private:
   SmallVector<Channel> channels;
   std::vector<Queue> queues;
   std::vector<Device> devices;
+  Roofline roofline;
 };
 } // namespace
 

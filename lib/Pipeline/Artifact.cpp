@@ -336,7 +336,8 @@ LogicalResult quipc::writeArtifact(ModuleOp module,
   artifact.version = fb::FormatVersion::Current;
   artifact.target =
       options.target == Target::Cuda ? fb::Target::Cuda : fb::Target::Cpu;
-  artifact.gpu_arch = options.target == Target::Cuda ? options.gpuArch : 0;
+  artifact.gpu_arch =
+      options.target == Target::Cuda ? options.card.capability : 0;
   artifact.deterministic = options.deterministic;
   artifact.devices = options.devices;
   artifact.ranks = options.ranks;

@@ -34,6 +34,7 @@ static llvm::Error compileForGpu(ArrayRef<GpuProgram> programs,
   if (!nvrtc)
     return nvrtc.takeError();
   CodeCache cache;
+  std::string portable = "compute_" + std::to_string(target::kLeastCapability);
   while (artifact.code_objects.size() < programs.size())
     append(artifact.code_objects);
 
@@ -45,7 +46,7 @@ static llvm::Error compileForGpu(ArrayRef<GpuProgram> programs,
         llvm::Error error =
             take(nvrtc->compile(text, architecture, cache), code.binary);
         if (!error && hasPtx)
-          error = take(nvrtc->compile(text, "compute_80", cache), code.ptx);
+          error = take(nvrtc->compile(text, portable, cache), code.ptx);
         problems[number] = llvm::toString(std::move(error));
         return success(problems[number].empty());
       });
@@ -74,7 +75,8 @@ static LogicalResult addEpilogue(qexec::KernelOp op, fb::KernelT &kernel,
   FailureOr<std::string> text = emitJoinedProgram(op, epilogue.symbol);
   if (failed(text))
     return failure();
-  programs.push_back({std::move(*text), "sm_90a", false});
+  programs.push_back(
+      {std::move(*text), std::string(target::kOwnKernelsArchitecture), false});
   return success();
 }
 
@@ -98,10 +100,10 @@ LogicalResult quipc::addKernels(ModuleOp module, const CompileOptions &options,
       hostText += source->text;
       continue;
     }
-    kernel.awaits_producers = options.gpuArch >= 90;
+    kernel.awaits_producers = options.card.getGeneration().startsEarly;
     kernel.code_object = programs.size();
     programs.push_back({getPrelude(Target::Cuda) + source->text,
-                        "sm_" + std::to_string(options.gpuArch),
+                        "sm_" + std::to_string(options.card.capability),
                         options.includesPtx});
     if (failed(addEpilogue(op, kernel, programs)))
       return failure();

@@ -47,7 +47,7 @@ static StringRef findLargestTemporary(ModuleOp planned) {
 
 static LogicalResult refuse(ModuleOp planned, size_t device,
                             const CompileOptions &options) {
-  MemoryUse use = measureMemory(planned, options.target);
+  MemoryUse use = measureMemory(planned, options);
   int64_t least = roundUpBudget(use.getTotal());
   InFlightDiagnostic error = emitError(UnknownLoc::get(planned.getContext()));
   error << "the step does not fit in "
@@ -57,7 +57,7 @@ static LogicalResult refuse(ModuleOp planned, size_t device,
   error << ": the least that would do is " << least << " bytes ("
         << describeBytes(least)
         << "). With all the recomputation that helps, the room goes to";
-  std::array<std::pair<int64_t, StringRef>, 8> parts = {
+  std::array<std::pair<int64_t, StringRef>, 9> parts = {
       {{use.frozen, "frozen tensors"},
        {use.parameters, "trainable weights"},
        {use.gradients, "gradients"},
@@ -65,6 +65,7 @@ static LogicalResult refuse(ModuleOp planned, size_t device,
        {use.derived, "tensors derived from frozen ones"},
        {use.inputs, "inputs"},
        {use.links, "values on their way to other devices"},
+       {use.overhead, "the GPU's code, graphs and libraries"},
        {use.arena, "activations, which shrink with more micro-batches"}}};
   llvm::sort(parts, std::greater());
   for (auto [bytes, what] : parts)
@@ -115,7 +116,7 @@ public:
     if (failed(runPhases(*trial.packed, options, limits, Phase::Fuse,
                          Phase::Pack)))
       return failure();
-    trial.use = measureMemory(*trial.packed, options.target);
+    trial.use = measureMemory(*trial.packed, options);
     trial.excess = trial.use.getTotal() - budget;
     return trial;
   }

@@ -10,6 +10,7 @@
 #include "mlir/Pass/PassManager.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Roofline.h"
 #include "quipc/Support/Stages.h"
 
 using namespace mlir;
@@ -37,7 +38,7 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createLowerIndexChecksPass());
     addFunctionPass(createSimplifyPass());
     passes.addPass(createWeighMicroBatchesPass({options.sumsMicroBatches}));
-    passes.addPass(createSelectAttentionPass({options.gpuArch}));
+    passes.addPass(createSelectAttentionPass({options.deterministic}));
     passes.addPass(createLowerDropoutPass());
     addFunctionPass(createSimplifyPass());
     passes.addPass(createScaleLossPass());
@@ -82,7 +83,7 @@ static void addPasses(PassManager &passes, Phase phase,
   case Phase::Pack:
     passes.addPass(createLayOutStatePass());
     passes.addPass(createConvertQuipToExecPass({options.deterministic}));
-    if (options.gpuArch == 90 && !options.deterministic)
+    if (options.card.getGeneration().hasOwnKernels && !options.deterministic)
       passes.addPass(createJoinProductsPass());
     passes.addPass(createExpandProgramsPass());
     passes.addPass(
@@ -121,6 +122,7 @@ LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
     return emitError(UnknownLoc::get(module.getContext()),
                      "fp16 finds its loss scale by skipping steps that "
                      "overflow, so it needs skip_nonfinite");
+  module->setAttr(kCardAttr, Builder(module).getStringAttr(options.card.name));
   if (options.ranks > 1)
     module->setAttr(kRanksAttr,
                     Builder(module).getI64IntegerAttr(options.ranks));

@@ -7,12 +7,24 @@
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
 #include "quipc/Support/Stages.h"
+#include "quipc/Target/Libraries.h"
 
 using namespace mlir;
 using namespace quipc;
 namespace json = llvm::json;
 
-MemoryUse quipc::measureMemory(ModuleOp module, Target target) {
+static int64_t measureOverhead(ModuleOp module, int64_t ranks) {
+  int64_t commands = 0, rounding = 0;
+  for (func::FuncOp program : module.getOps<func::FuncOp>())
+    commands += static_cast<int64_t>(
+        llvm::range_size(program.getOps<qexec::CommandOpInterface>()));
+  for (quip::StateOp state : module.getOps<quip::StateOp>())
+    if (state.getSegment() >= kFirstModuleSegment)
+      rounding += target::getRoundingBytes(quip::bytesOf(state.getType()));
+  return target::getOverheadBytes(commands, ranks) + rounding;
+}
+
+MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
   MemoryUse use;
   std::array<int64_t, kFirstModuleSegment> segments = {};
   for (quip::StateOp state : module.getOps<quip::StateOp>()) {
@@ -32,17 +44,23 @@ MemoryUse quipc::measureMemory(ModuleOp module, Target target) {
   use.optimizer = segments[kStateSegment] - use.parameters - use.gradients;
   use.derived = segments[kDerivedSegment] + segments[kStatusSegment];
   // A GPU receives the next batch beside the present one.
-  use.inputs = segments[kInputsSegment] * (target == Target::Cuda ? 2 : 1);
+  use.inputs =
+      segments[kInputsSegment] * (options.target == Target::Cuda ? 2 : 1);
   use.links = getCount(module, kLinkBytesAttr, 0);
   use.arena = getCount(module, kArenaBytesAttr, 0);
+  if (options.target == Target::Cuda)
+    use.overhead = measureOverhead(module, options.ranks);
   return use;
 }
 
 double quipc::estimateWork(ModuleOp device) {
+  Roofline roofline(device);
   return llvm::sum_of(
       llvm::map_range(device.lookupSymbol<func::FuncOp>(kStepProgram)
                           .getOps<qexec::CommandOpInterface>(),
-                      estimateCommandTime));
+                      [&](Operation *command) {
+                        return estimateCommandTime(command, roofline);
+                      }));
 }
 
 std::vector<DeviceState> quipc::listStates(ModuleOp module) {
@@ -82,7 +100,7 @@ static json::Object describeDevice(ModuleOp module, size_t number,
           {"location", attention.getAs<StringAttr>("location").str()},
           {"reason", attention.getAs<StringAttr>("reason").str()}});
 
-  MemoryUse use = measureMemory(module, options.target);
+  MemoryUse use = measureMemory(module, options);
   auto step = module.lookupSymbol<func::FuncOp>(kStepProgram);
   return json::Object{
       {"target", options.target == Target::Cuda ? "cuda" : "cpu"},
@@ -97,6 +115,7 @@ static json::Object describeDevice(ModuleOp module, size_t number,
       {"derived_bytes", use.derived},
       {"input_bytes", use.inputs},
       {"link_bytes", use.links},
+      {"overhead_bytes", use.overhead},
       {"decoded_bytes", getCount(module, kDecodedBytesAttr, 0)},
       {"arena_bytes", use.arena},
       {"peak_live_bytes", getCount(module, kPeakLiveBytesAttr, 0)},
@@ -165,6 +184,8 @@ std::string quipc::describePlan(ModuleOp module,
       {"precision", module->getAttrOfType<StringAttr>(kPrecisionAttr).str()},
       {"micro_batches", getCount(module, kMicroBatchesAttr, 1)},
       {"ranks", options.ranks},
+      {"gpu", options.target == Target::Cuda ? json::Value(options.card.name)
+                                             : nullptr},
       {"dropout", module->hasAttr(kDropoutAttr)},
       {"trainable", listTrainable(module)},
       {"predicted_ms", toMilliseconds(timing.time)},

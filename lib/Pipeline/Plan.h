@@ -12,15 +12,15 @@ namespace quipc {
 struct MemoryUse {
   int64_t getTotal() const {
     return parameters + gradients + optimizer + frozen + derived + inputs +
-           links + arena;
+           links + overhead + arena;
   }
 
   int64_t parameters = 0, gradients = 0, optimizer = 0, frozen = 0, derived = 0,
-          inputs = 0, links = 0, arena = 0;
+          inputs = 0, links = 0, overhead = 0, arena = 0;
 };
 
 // These take a device's module whose buffers are packed.
-MemoryUse measureMemory(mlir::ModuleOp device, Target target);
+MemoryUse measureMemory(mlir::ModuleOp device, const CompileOptions &options);
 /// The step's work, without any waiting.
 double estimateWork(mlir::ModuleOp device);
 

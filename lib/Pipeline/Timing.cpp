@@ -33,6 +33,7 @@ static void addDevice(StepTiming &timing, func::FuncOp step,
   int64_t device = std::ssize(timing.devices),
           stages = std::ssize(timing.stages);
   StepTiming::Work &all = timing.devices.emplace_back();
+  Roofline roofline(step);
   SmallVector<ProgramPart> parts = getParts(step);
   const ProgramPart *part = parts.begin(), *spanned = nullptr;
   for (auto [number, command] :
@@ -40,7 +41,7 @@ static void addDevice(StepTiming &timing, func::FuncOp step,
     if (part + 1 != parts.end() &&
         part[1].firstCommand == static_cast<int64_t>(number))
       ++part;
-    double time = estimateCommandTime(command);
+    double time = estimateCommandTime(command, roofline);
     auto send = dyn_cast<qexec::SendOp>(*command);
     auto addTo = [&](StepTiming::Work &work) {
       work.time += time;

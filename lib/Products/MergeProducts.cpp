@@ -162,10 +162,11 @@ private:
     llvm::MapVector<std::tuple<Value, Type, Attribute, Kind, Kind>,
                     SmallVector<Layer>>
         alike;
+    Roofline roofline(train);
     for (MatmulOp product : train.getOps<MatmulOp>()) {
       std::optional<Layer> layer = matchLayer(product);
       if (layer && trained.contains(product) &&
-          estimateComputing(product) <= kLongestMerged &&
+          estimateComputing(product, roofline) <= kLongestMerged &&
           shapeOf(product).back() % kWidthMultiple == 0 &&
           uses[layer->weight.getDisplayName()] == 1 &&
           (!layer->bias || uses[layer->bias.getDisplayName()] == 1))

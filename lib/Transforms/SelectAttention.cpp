@@ -5,6 +5,7 @@
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Location.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Transforms/Costs.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -147,23 +148,17 @@ static void recognizeCausalMask(AttentionOp op) {
 
 /// Why cuDNN cannot run `op`, or empty. The CPU target follows the same rules,
 /// so that it runs the same program.
-static std::string findObstacle(AttentionOp op, unsigned gpuArch) {
-  int64_t headSize = shapeOf(op.getQuery())[3],
-          largestHead = gpuArch == 90 ? 256 : 128;
+static std::string findObstacle(AttentionOp op,
+                                const target::Generation &generation,
+                                bool deterministic) {
   if (!isHalf(elementOf(op)))
     return "fused attention needs a 16-bit type";
-  if (headSize % 8 != 0 || headSize > largestHead ||
-      headSize != shapeOf(op.getValue())[3])
-    return llvm::formatv(
-        "fused attention needs one head size, a multiple of 8 up to {0}",
-        largestHead);
-  if (shapeOf(op.getKey())[1] == 1)
-    return "fused attention needs more than one key";
   if (op.getMask() && isFloat(op.getMask()))
     return "fused attention takes boolean masks, not additive ones";
   if (op.getDropout().convertToDouble() == 1)
     return "fused attention cannot drop everything";
-  return "";
+  return target::findObstacle(
+      generation, describeAttention(op, op.getMask(), deterministic));
 }
 
 namespace {
@@ -257,6 +252,8 @@ struct SelectAttentionPass
   void runOnOperation() override {
     StepEditor editor(getOperation());
     Builder attributes(&getContext());
+    const target::Generation &generation =
+        getCard(getOperation()).getGeneration();
     SmallVector<Attribute> general;
     for (func::FuncOp function : editor.getLossFunctions()) {
       for (AttentionOp op :
@@ -264,7 +261,7 @@ struct SelectAttentionPass
         undoRepeatedHeads(op);
         preferBooleanMask(op);
         recognizeCausalMask(op);
-        std::string obstacle = findObstacle(op, gpuArch);
+        std::string obstacle = findObstacle(op, generation, deterministic);
         if (!obstacle.empty() && function.getName() == kTrainFunction)
           general.push_back(attributes.getDictionaryAttr(
               {{"location",

@@ -12,6 +12,7 @@ from quipc import _options
 from quipc._archive import Entry, serialize_graph, write_archive
 from quipc._batch import BatchLayout
 from quipc._budget import Budget, parse_budgets
+from quipc._cards import target_flags
 from quipc._compiler import Settings, add_graphs
 from quipc._errors import CompileError
 from quipc._load import load_model
@@ -54,6 +55,7 @@ def compile(
     *,
     precision: str | None = None,
     devices: Sequence[str | torch.device] | None = None,
+    gpu: str | None = None,
     micro_batches: int = 1,
     accumulate: str = "mean",
     clip_grad_norm: float | None = None,
@@ -76,11 +78,11 @@ def compile(
     tensors, rank_count = ModelTensors(model), count_ranks()
     ranks = Ranks(1 if tensors.first_on_meta else rank_count)
     with ranks.sharing_errors():
-        stages = _options.choose_devices(devices, may_be_absent=bool(tensors.first_on_meta))
+        stages = _options.choose_devices(devices, may_be_absent=bool(tensors.first_on_meta), gpu=gpu)
         precision = _options.choose_precision(precision, stages[0])
         objective = _objective(tensors, loss_fn, example_batch, precision, micro_batches, buckets, accumulate)
         flags = [
-            *_options.target_flags(stages),
+            *target_flags(stages, gpu, ranks),
             *_options.placement_flags(placement, model, len(stages)),
             f"--ranks={rank_count}",
             f"--precision={precision}",
@@ -94,7 +96,7 @@ def compile(
         settings = Settings(stages, flags, parse_budgets(memory_budget, len(stages)), seed)
         link = OptimizerLink(optimizer, tensors)
         if tensors.first_on_meta:
-            return PlanOnlyTrainer(objective, link, settings)
+            return PlanOnlyTrainer(objective, link, settings, gpu)
         return Trainer(objective, link, settings, ranks)
 
 
@@ -114,7 +116,7 @@ def export(
     Of `optimizer` it keeps the kind, the groups and their settings, but not the state.
     """
     tensors, modes = ModelTensors(model), training_modes(model)
-    precision = _options.choose_precision(precision, _options.choose_device(None))
+    precision = _options.choose_precision(precision, _options.choose_device(None if precision is None else ["cpu"]))
     objective = _objective(tensors, loss_fn, example_batch, precision, micro_batches, buckets)
     description = None if optimizer is None else OptimizerLink(optimizer, tensors).description
     largest, *smaller = objective.layout.declared_variants()

@@ -6,19 +6,20 @@ import socket
 from collections import Counter
 from fractions import Fraction
 from itertools import chain
-from pathlib import Path
 
 import torch
 
 from quipc._errors import CompileError
+from quipc._host_memory import available_bytes
 from quipc._memory import can_lend
 from quipc._plan import Plan
 from quipc._ranks import Ranks
 from quipc._tensors import ModelTensors
 
-# What a GPU needs beyond the plan: 2% of it for rounded allocations, and a fixed part for code and graphs.
+# The default budget leaves this share for the gaps in PyTorch's allocator, which holds the frozen tensors.
 PLAN_MARGIN = 0.02
-DRIVER_OVERHEAD = 128 * 2**20
+# And on the host this much for the kernels' code and the threads' memory, which only a GPU's plan counts.
+HOST_OVERHEAD = 128 * 2**20
 
 _UNITS = {
     "b": 1,
@@ -58,7 +59,7 @@ def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
+    return available_bytes()
 
 
 def _released_bytes(tensors: list[torch.Tensor], device: torch.device) -> int:
@@ -91,7 +92,8 @@ class Room:
         unread = [tensor for name, tensor in tensors.by_name.items() if name not in read]
         arriving = sum(tensor.nbytes for tensor in unread if tensor.device not in self._sharers)
         self._free = {
-            card: (_free_bytes(card) // everywhere[_identify(card)] - DRIVER_OVERHEAD) * count - arriving
+            card: (_free_bytes(card) // everywhere[_identify(card)] - HOST_OVERHEAD * (card.type == "cpu")) * count
+            - arriving
             for card, count in self._sharers.items()
         }
 

@@ -1,6 +1,5 @@
 """Finds and runs the native compiler."""
 
-import importlib.util
 import json
 import os
 import re
@@ -8,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from quipc import _cuda
 from quipc._errors import CompileError, Error, MemoryBudgetError
 
 _OVER_BUDGET = re.compile(r"the step does not fit in .*?the least that would do is (\d+) bytes", re.DOTALL)
@@ -20,15 +20,6 @@ def native_file(relative: str) -> Path:
     return path
 
 
-def _nvrtc_option() -> list[str]:
-    """Points at the NVRTC wheel that PyTorch depends on. CPU-only builds have none."""
-    spec = importlib.util.find_spec("nvidia")
-    for folder in (spec.submodule_search_locations or ()) if spec else ():
-        for library in Path(folder).glob("cu13/lib/libnvrtc.so.13"):
-            return [f"--nvrtc={library}"]
-    return []
-
-
 def run_compiler(archive: Path, options: list[str], budget: int | None) -> tuple[bytes, list[str]]:
     """Returns the compiler's output and its warnings."""
     output = archive.with_suffix(".out")
@@ -36,7 +27,7 @@ def run_compiler(archive: Path, options: list[str], budget: int | None) -> tuple
     if budget is not None:
         command.append(f"--memory-budget={budget}")
     process = subprocess.run(
-        [*command, "--diagnostics=json", *_nvrtc_option(), *options],
+        [*command, "--diagnostics=json", *_cuda.nvrtc_flags(), *options],
         capture_output=True,
         encoding="utf-8",
         errors="replace",
@@ -66,9 +57,11 @@ def main() -> None:
         from quipc._finetune.command import finetune
 
         sys.exit(finetune(arguments[1:]))
-    if arguments[:1] == ["compile"] and not any(a.lstrip("-").startswith("nvrtc") for a in arguments):
-        arguments[1:1] = _nvrtc_option()
     try:
+        if arguments[:1] == ["compile"] and not any(a.lstrip("-").startswith("nvrtc") for a in arguments):
+            arguments[1:1] = _cuda.nvrtc_flags()
+        if release := _cuda.find_release():
+            os.environ[_cuda.VARIABLE] = release.major
         os.execv(native_file("bin/quipc"), ["quipc", *arguments])
     except Error as error:
         sys.exit(f"quipc: error: {error}")

@@ -8,25 +8,34 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
+from quipc._cards import find_obstacle, is_present
 from quipc._errors import CompileError
 
 Device = str | torch.device
 
 
-def is_present(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
+def default_device_type() -> str:
+    """The CPU only on a machine that has no card to use."""
+    if obstacle := find_obstacle():
+        raise CompileError(
+            f"this machine has an NVIDIA GPU that PyTorch cannot use: {obstacle}. "
+            "To run on the CPU instead, name it as the device"
+        )
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _default_device() -> str:
-    if not torch.cuda.is_available():
+def _default_device(gpu: object) -> str:
+    if gpu is None and default_device_type() == "cpu":
         return "cpu"
     # A launcher may have hidden the other ranks' GPUs.
-    return f"cuda:{int(os.environ.get('LOCAL_RANK') or 0) % torch.cuda.device_count()}"
+    return f"cuda:{int(os.environ.get('LOCAL_RANK') or 0) % max(torch.cuda.device_count(), 1)}"
 
 
-def choose_devices(devices: Sequence[Device] | None, *, may_be_absent: bool = False) -> list[torch.device]:
+def choose_devices(
+    devices: Sequence[Device] | None, *, may_be_absent: bool = False, gpu: object = None
+) -> list[torch.device]:
     if devices is None:
-        devices = [_default_device()]
+        devices = [_default_device(gpu)]
     if not isinstance(devices, list | tuple) or not devices:
         raise CompileError(f'devices must be a list such as ["cuda:0"], not {devices!r}')
     chosen = [_parse_device(device, may_be_absent) for device in devices]
@@ -51,7 +60,8 @@ def _parse_device(name: Device, may_be_absent: bool) -> torch.device:
     if not is_present(device):
         if may_be_absent:
             return device
-        raise CompileError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} GPUs")
+        reason = find_obstacle() or f"PyTorch sees {torch.cuda.device_count()} GPUs"
+        raise CompileError(f"there is no device {device}: {reason}")
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
@@ -80,16 +90,6 @@ def check_integer(name: str, value: object, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise CompileError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)
-
-
-def target_flags(devices: list[torch.device]) -> list[str]:
-    flags = [f"--target={devices[0].type}", f"--devices={len(devices)}"]
-    present = [device for device in devices if device.type == "cuda" and is_present(device)]
-    if capabilities := set(map(torch.cuda.get_device_capability, present)):
-        major, minor = min(capabilities)
-        # The artifact never leaves these cards, so it needs PTX only if they differ.
-        flags += [f"--gpu-arch={major}{minor}", *switch_flags(ptx=len(capabilities) > 1)]
-    return flags
 
 
 def placement_flags(placement: object, model: nn.Module, devices: int) -> list[str]:

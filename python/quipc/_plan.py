@@ -47,6 +47,7 @@ class DevicePlan:
     decoded_bytes: int
     input_bytes: int
     link_bytes: int
+    overhead_bytes: int
     arena_bytes: int
     peak_live_bytes: int
     recomputed_ops: int
@@ -67,6 +68,7 @@ class DevicePlan:
             **({"  decoded weights": self.decoded_bytes} if self.decoded_bytes else {}),
             "inputs": self.input_bytes,
             **({"links": self.link_bytes} if self.link_bytes else {}),
+            **({"code and graphs": self.overhead_bytes} if self.overhead_bytes else {}),
             "arena": self.arena_bytes,
             "total": self.total_bytes,
         }
@@ -93,6 +95,7 @@ class DevicePlan:
 class Plan:
     """What a step trains and what it needs. Printing it gives a table."""
 
+    gpu: str | None
     precision: str
     micro_batches: int
     ranks: int
@@ -110,6 +113,7 @@ class Plan:
             f"{len(self.trainable)} trainable tensors with {elements:,} elements, "
             f"precision={self.precision}, micro_batches={self.micro_batches}"
         )
+        title += f", for the {self.gpu}" if self.gpu else ""
         lines = [title + (f", on each of {self.ranks} ranks" if self.ranks > 1 else "")]
         if len(self.devices) == 1:
             return "\n".join([*lines, str(self.devices[0])])

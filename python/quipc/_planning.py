@@ -3,10 +3,10 @@
 from typing import Any, NoReturn
 
 from quipc._budget import Room
+from quipc._cards import is_present, usable_bytes
 from quipc._compiler import Compiler, Settings, add_graphs, read_tensors
 from quipc._errors import CompileError, Error
 from quipc._optimizer import OptimizerLink
-from quipc._options import is_present
 from quipc._plan import parse_plan
 from quipc._python_state import training_modes
 from quipc._ranks import Ranks
@@ -17,17 +17,21 @@ from quipc._trainer import Trainer
 class PlanOnlyTrainer(Trainer):
     """Has a plan, and refuses all that needs values. It does not talk to other ranks."""
 
-    def __init__(self, objective: Objective, optimizer: OptimizerLink, settings: Settings) -> None:
+    def __init__(self, objective: Objective, optimizer: OptimizerLink, settings: Settings, gpu: str | None) -> None:
         tensors, alone = objective.tensors, Ranks()
         self._meta_tensor = tensors.first_on_meta
         compiler = Compiler(objective, optimizer.description, settings, alone)
         entries = add_graphs({}, objective, training_modes(tensors.model), objective.layout.declared_variants())
         if all(settings.budgets):
             compiler.set_budgets([0] * len(settings.devices))
-        elif all(map(is_present, settings.devices)):
+        elif gpu and (room := usable_bytes(gpu)):
+            compiler.set_budgets([room // settings.devices.count(device) for device in settings.devices])
+        elif not gpu and all(map(is_present, settings.devices)):
             compiler.set_budgets(Room(tensors, read_tensors(entries), settings.devices, alone).default_budgets())
         elif any(settings.budgets):
-            raise CompileError("a GPU that is absent has no default budget: give one for each device, or for none")
+            raise CompileError(
+                "a GPU that is absent has no default budget: name its card with `gpu`, or give a budget for each device"
+            )
         self._plan = parse_plan(compiler.compile(entries, "--emit=plan").decode())
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:

@@ -99,6 +99,16 @@ def note_stepped(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def gloo_group(store: Any, rank: int, count: int, timeout: Any, address: str | None) -> Any:
+    """Listens at that address, or else where Gloo chooses."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    if address is None:
+        return gloo(store, rank, count, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, count, options)
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

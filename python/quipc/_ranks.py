@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from quipc import _errors
+from quipc import _errors, _private
+from quipc._addresses import choose_address
 from quipc._errors import CompileError, Error
 
 _DEFAULT_TIMEOUT_SECONDS = 600
+_INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _POLL_INTERVAL = datetime.timedelta(seconds=0.1)
 # A message of this size, as those before each step are, takes one round.
 _SHORT_MESSAGE = 256
@@ -44,7 +45,7 @@ def _timeout() -> datetime.timedelta:
 def _launchers_store() -> tuple[Any, int]:
     """Leaves the default process group for the user to make."""
     store, rank, _ = next(rendezvous("env://", timeout=_timeout()))
-    return PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
+    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
 
 
 def digest(value: object) -> str:
@@ -64,21 +65,32 @@ class Ranks:
         if count > 1:
             with self._reaching_others():
                 store, self.rank = (
-                    (dist.distributed_c10d._get_default_store(), dist.get_rank())
-                    if dist.is_initialized()
-                    else _launchers_store()
+                    (_private.default_store(), dist.get_rank()) if dist.is_initialized() else _launchers_store()
                 )
-                self._store = PrefixStore(f"quipc/{next(_connections)}", store)
-                self._group = self._connect("host")
+                self._store = dist.PrefixStore(f"quipc/{next(_connections)}", store)
+                self._address = choose_address(self._store, self.rank, count)
+            self._group = self._connect("host")
 
     def _connect(self, name: str) -> Any:
-        return dist.ProcessGroupGloo(PrefixStore(name, self._store), self.rank, self.count, _timeout())
+        """Only once all ranks have arrived, so that a failure is the network's."""
+        store, interfaces = dist.PrefixStore(name, self._store), os.environ.get(_INTERFACE_VARIABLE)
+        try:
+            return _private.gloo_group(store, self.rank, self.count, _timeout(), None if interfaces else self._address)
+        except RuntimeError as error:
+            place = f"{_INTERFACE_VARIABLE}={interfaces}" if interfaces else self._address or "its host name"
+            raise _known_to_all(
+                Error(
+                    f"all {self.count} ranks are running, but Gloo cannot connect them; rank {self.rank} listens at "
+                    f"{place}. Set {_INTERFACE_VARIABLE} on each machine to an interface that the others can reach, "
+                    f"and check their firewalls. {error}"
+                )
+            ) from error
 
     @contextlib.contextmanager
     def _reaching_others(self) -> Iterator[None]:
         try:
             yield
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, OSError) as error:
             raise _known_to_all(
                 Error(
                     f"cannot reach all {self.count} ranks: one has died, or has not made the same call to quipc "
@@ -167,8 +179,8 @@ class Ranks:
 
     def all_reducer(self, devices: int) -> Callable[[int, torch.Tensor, int], None]:
         """For the CPU target, whose devices reduce at the same time. Takes a device, a tensor and a combiner."""
-        with self._reaching_others():
-            groups = [self._connect(f"device{device}") for device in range(devices)]
+        self.gather("compile")
+        groups = [self._connect(f"device{device}") for device in range(devices)]
         combiners = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MIN)
 
         def all_reduce(device: int, tensor: torch.Tensor, combiner: int) -> None:

@@ -1,6 +1,7 @@
 #include "core/Backend.h"
 
 #include "core/Error.h"
+#include "quipc/Target/Cuda.h"
 
 #include <dlfcn.h>
 #include <filesystem>
@@ -8,12 +9,19 @@
 namespace quipc::runtime {
 namespace {
 
+const char *nameBackend(fb::Target kind) {
+  if (kind == fb::Target::Cpu)
+    return "libquipc_cpu.so";
+  const target::CudaRelease *release = target::chooseCudaRelease();
+  requireArgument(release != nullptr, target::kBadCudaRelease);
+  return release->backend;
+}
+
 void *findEntry(fb::Target target, const char *symbol) {
   Dl_info core{};
   dladdr(reinterpret_cast<void *>(&findEntry), &core);
   std::filesystem::path path = core.dli_fname;
-  path.replace_filename(target == fb::Target::Cuda ? "libquipc_cuda.so"
-                                                   : "libquipc_cpu.so");
+  path.replace_filename(nameBackend(target));
 
   // Never closed: memory and results hold its code beyond any trainer.
   void *library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

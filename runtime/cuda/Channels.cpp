@@ -7,6 +7,7 @@ namespace quipc::runtime::cuda {
 namespace {
 
 constexpr size_t mostPatternBytes = 64 << 10;
+constexpr Seconds longestPatternWait(60);
 
 class Connector {
 public:
@@ -29,7 +30,7 @@ public:
   }
 
 private:
-  [[noreturn]] void refuse(const char *reason) const {
+  [[noreturn]] void refuse(const std::string &reason) const {
     throw Error(QUIPC_DEVICE_ERROR, "the link from ",
                 context.supervisor.nameOf(channel.sender), " to ",
                 context.supervisor.nameOf(channel.receiver),
@@ -73,6 +74,20 @@ private:
     return nullptr;
   }
 
+  /// A broken link may hang a copy instead of damaging it.
+  void awaitPattern(cudaStream_t stream) const {
+    Seconds patience = std::min(context.options.timeout, longestPatternWait);
+    cudaError_t state = cudaSuccess;
+    if (pollUntil(deadlineIn(patience), [&] {
+          return (state = cudaStreamQuery(stream)) != cudaErrorNotReady;
+        }))
+      return check(state, "test a link");
+    abandonDevices();
+    refuse(fb::concat(
+        "a copy across it has not ended after ", patience.count(),
+        " s. Start again with QUIPC_LINK=staged, which makes no peer copy"));
+  }
+
   static Memory allocateOn(const Gpu &gpu, size_t bytes) {
     DeviceScope scope(gpu.ordinal);
     return allocateOnDevice(bytes);
@@ -93,12 +108,12 @@ private:
         cudaStream_t stream = sender.stream.get();
         copyAndWait(outgoing.get(), pattern.data(), bytes, stream);
         sender.getServices().copy(slot, outgoing.get(), bytes, stream);
-        check(cudaStreamSynchronize(stream), "test a link");
+        awaitPattern(stream);
       }
       DeviceScope scope(receiver.ordinal);
       cudaStream_t stream = receiver.stream.get();
       receiver.getServices().copy(incoming.get(), slot, bytes, stream);
-      check(cudaStreamSynchronize(stream), "test a link");
+      awaitPattern(stream);
       copyAndWait(arrived.data(), incoming.get(), bytes, stream);
       if (arrived != pattern)
         return false;

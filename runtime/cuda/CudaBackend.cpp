@@ -122,7 +122,8 @@ private:
     forEachStage([&](size_t stage) {
       int ordinal = context.options.ordinals[stage];
       PartBuilder builder(context, image, *kernels.at(ordinal),
-                          channels.getWiring(), program, stage);
+                          channels.getWiring(), overflows[stage], program,
+                          stage);
       built.push_back(build(builder, stage));
     });
     return built;
@@ -188,6 +189,7 @@ private:
   Image image;
   Channels channels;
   std::map<int, OnDevice<Kernels>> kernels;
+  std::vector<Overflow> overflows{context.options.deviceCount()};
   std::map<const Program *, Graphs> graphs;
   /// A ring, whose places are the lanes' slots.
   std::vector<std::shared_ptr<Run>> runs;

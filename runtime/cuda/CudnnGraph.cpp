@@ -9,7 +9,7 @@ namespace quipc::runtime::cuda {
 namespace {
 
 namespace frontend = cudnn_frontend;
-using frontend::DataType_t;
+using frontend::DataType_t, frontend::NumericalNote_t;
 using Tensor = std::shared_ptr<frontend::graph::Tensor_attributes>;
 
 void checkFrontend(frontend::error_t error, const char *action) {
@@ -18,19 +18,56 @@ void checkFrontend(frontend::error_t error, const char *action) {
                 error.get_message());
 }
 
+DataType_t cudnnType(fb::DType dtype) {
+  switch (dtype) {
+  case fb::DType::F16:
+    return DataType_t::HALF;
+  case fb::DType::BF16:
+    return DataType_t::BFLOAT16;
+  case fb::DType::F64:
+    return DataType_t::DOUBLE;
+  default:
+    return DataType_t::FLOAT;
+  }
+}
+
 class GraphBuilder {
 public:
-  GraphBuilder(frontend::graph::Graph &graph, const AttentionProblem &problem)
-      : graph(graph), problem(problem) {}
+  GraphBuilder(frontend::graph::Graph &graph, const CudnnProblem &problem)
+      : graph(graph), problem(problem) {
+    DataType_t wide = problem.dtype == fb::DType::F64 ? DataType_t::DOUBLE
+                                                      : DataType_t::FLOAT;
+    graph.set_intermediate_data_type(wide)
+        .set_compute_data_type(wide)
+        .set_io_data_type(cudnnType(problem.dtype));
+  }
 
-  void build() {
-    graph.set_intermediate_data_type(DataType_t::FLOAT)
-        .set_compute_data_type(DataType_t::FLOAT)
-        .set_io_data_type(typeOf(Port::Query));
+  void operator()(const AttentionOptions &given) {
     if (has(Port::GradOutput))
-      addBackward();
+      addBackward(given);
     else
-      addForward();
+      addForward(given);
+  }
+
+  void operator()(const ConvolutionOptions &given) {
+    using namespace frontend::graph;
+    auto window = [&](auto options) {
+      return options.set_stride(given.stride)
+          .set_padding(given.padding)
+          .set_dilation(given.dilation);
+    };
+    if (given.computed == fb::Computed::Output)
+      output(graph.conv_fprop(input(Port::Input), input(Port::Filter),
+                              window(Conv_fprop_attributes())),
+             Port::Output);
+    else if (given.computed == fb::Computed::Input)
+      output(graph.conv_dgrad(input(Port::Output), input(Port::Filter),
+                              window(Conv_dgrad_attributes())),
+             Port::Input);
+    else
+      output(graph.conv_wgrad(input(Port::Output), input(Port::Input),
+                              window(Conv_wgrad_attributes())),
+             Port::Filter);
   }
 
 private:
@@ -47,7 +84,7 @@ private:
     case Port::Stats:
       return DataType_t::FLOAT;
     default:
-      return problem.bfloat16 ? DataType_t::BFLOAT16 : DataType_t::HALF;
+      return cudnnType(problem.dtype);
     }
   }
 
@@ -56,7 +93,8 @@ private:
     tensor.set_uid(static_cast<int64_t>(port))
         .set_data_type(typeOf(port))
         .set_dim(layout.shape)
-        .set_stride(layout.strides);
+        .set_stride(layout.strides)
+        .set_alignment(layout.alignment);
   }
 
   Tensor input(Port port) {
@@ -70,13 +108,13 @@ private:
   }
 
   template <typename Attributes>
-  Attributes sharedOptions() {
+  Attributes sharedOptions(const AttentionOptions &given) {
     Attributes options;
-    options.set_attn_scale(problem.scale).set_causal_mask(problem.causal);
+    options.set_attn_scale(given.scale).set_causal_mask(given.causal);
     if (has(Port::Bias))
       options.set_bias(input(Port::Bias));
     if (has(Port::Seed))
-      options.set_dropout(problem.dropout, input(Port::Seed),
+      options.set_dropout(given.dropout, input(Port::Seed),
                           input(Port::Offset));
     if (has(Port::KeyLengths))
       options.set_padding_mask(true)
@@ -85,8 +123,8 @@ private:
     return options;
   }
 
-  void addForward() {
-    auto options = sharedOptions<frontend::graph::SDPA_attributes>();
+  void addForward(const AttentionOptions &given) {
+    auto options = sharedOptions<frontend::graph::SDPA_attributes>(given);
     options.set_generate_stats(true);
     auto [result, stats] = graph.sdpa(input(Port::Query), input(Port::Key),
                                       input(Port::Value), options);
@@ -94,8 +132,9 @@ private:
     output(stats, Port::Stats);
   }
 
-  void addBackward() {
-    auto options = sharedOptions<frontend::graph::SDPA_backward_attributes>();
+  void addBackward(const AttentionOptions &given) {
+    auto options =
+        sharedOptions<frontend::graph::SDPA_backward_attributes>(given);
     options.set_deterministic_algorithm(problem.deterministic);
     auto [gradQuery, gradKey, gradValue] = graph.sdpa_backward(
         input(Port::Query), input(Port::Key), input(Port::Value),
@@ -107,50 +146,75 @@ private:
   }
 
   frontend::graph::Graph &graph;
-  const AttentionProblem &problem;
+  const CudnnProblem &problem;
 };
+
+/// What a plan must not do.
+std::vector<NumericalNote_t> listBarredNotes(const CudnnProblem &problem) {
+  std::vector<NumericalNote_t> notes;
+  if (std::holds_alternative<ConvolutionOptions>(problem.options))
+    notes = {NumericalNote_t::DOWN_CONVERT_INPUTS,
+             NumericalNote_t::REDUCED_PRECISION_REDUCTION, NumericalNote_t::FFT,
+             NumericalNote_t::WINOGRAD};
+  // They would round f32 to TF32.
+  if (problem.dtype == fb::DType::F32)
+    notes.push_back(NumericalNote_t::TENSOR_CORE);
+  if (problem.deterministic)
+    notes.push_back(NumericalNote_t::NONDETERMINISTIC);
+  return notes;
+}
 
 } // namespace
 
-CudnnGraph::CudnnGraph(cudnnHandle_t handle, const AttentionProblem &problem)
+CudnnGraph::CudnnGraph(const CudnnProblem &problem)
     : graph(std::make_shared<frontend::graph::Graph>()) {
-  GraphBuilder(*graph, problem).build();
-  const char *action = "run this attention";
-  checkFrontend(graph->validate(), action);
-  checkFrontend(graph->build_operation_graph(handle), action);
-  checkFrontend(graph->create_execution_plans({frontend::HeurMode_t::A}),
-                action);
-  if (problem.deterministic)
-    graph->deselect_numeric_notes(
-        {frontend::NumericalNote_t::NONDETERMINISTIC});
-  checkFrontend(graph->check_support(), action);
-  choosePlan(problem.workspaceBytes);
+  std::visit(GraphBuilder(*graph, problem), problem.options);
 }
 
-/// Takes the best-ranked plan that builds and fits.
-void CudnnGraph::choosePlan(uint64_t workspaceBytes) {
-  std::optional<int64_t> leastNeeded;
+CudnnGraph::CudnnGraph(cudnnHandle_t handle, const CudnnProblem &problem)
+    : CudnnGraph(problem) {
+  choosePlan(handle, problem);
+}
+
+CudnnGraph::CudnnGraph(const std::string &card, const CudnnProblem &problem)
+    : CudnnGraph(problem) {
+  auto properties = std::make_shared<frontend::DeviceProperties>();
+  checkFrontend(properties->deserialize({card.begin(), card.end()}),
+                "describe this card");
+  graph->set_device_properties(properties);
+  choosePlan(nullptr, problem);
+}
+
+void CudnnGraph::choosePlan(cudnnHandle_t handle, const CudnnProblem &problem) {
+  const char *action = std::holds_alternative<AttentionOptions>(problem.options)
+                           ? "run this attention"
+                           : "run this convolution";
+  checkFrontend(graph->validate(), action);
+  checkFrontend(graph->build_operation_graph(handle), action);
+  checkFrontend(graph->create_execution_plans(
+                    {frontend::HeurMode_t::A, frontend::HeurMode_t::FALLBACK}),
+                action);
+  graph->deselect_numeric_notes(listBarredNotes(problem));
   frontend::error_t failure(frontend::error_code_t::GRAPH_NOT_SUPPORTED,
                             "it offers no plan");
-  for (plan = 0; plan < graph->get_execution_plan_count(); ++plan) {
-    if (frontend::error_t built = graph->build_plan_at_index(plan);
+  for (int64_t index = 0; index < graph->get_execution_plan_count() &&
+                          workspaceBytes > problem.reservedBytes;
+       ++index) {
+    if (frontend::error_t built = graph->build_plan_at_index(index);
         built.is_bad()) {
       failure = built;
       continue;
     }
     int64_t needed = 0;
-    checkFrontend(graph->get_workspace_size_plan_at_index(plan, needed),
+    checkFrontend(graph->get_workspace_size_plan_at_index(index, needed),
                   "size its workspace");
-    if (std::cmp_less_equal(needed, workspaceBytes))
-      return;
-    leastNeeded = std::min(needed, leastNeeded.value_or(needed));
+    if (std::cmp_less(needed, workspaceBytes)) {
+      plan = index;
+      workspaceBytes = needed;
+    }
   }
-  if (leastNeeded)
-    throw Error(QUIPC_DEVICE_ERROR, "cuDNN needs ", *leastNeeded,
-                " bytes of workspace for this attention, and the artifact "
-                "reserves ",
-                workspaceBytes);
-  checkFrontend(failure, "run this attention");
+  if (plan < 0)
+    checkFrontend(failure, action);
 }
 
 void CudnnGraph::enqueue(cudnnHandle_t handle,
@@ -158,7 +222,7 @@ void CudnnGraph::enqueue(cudnnHandle_t handle,
                          void *workspace) const {
   checkFrontend(
       graph->execute_plan_at_index(handle, addresses, workspace, plan),
-      "launch this attention");
+      "launch this plan");
 }
 
 } // namespace quipc::runtime::cuda

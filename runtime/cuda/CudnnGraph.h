@@ -1,15 +1,13 @@
-// Hides cudnn_frontend, which is slow to compile, behind plain data.
+// Hides cudnn_frontend, which is slow to compile.
 
 #ifndef QUIPC_RUNTIME_CUDA_CUDNNGRAPH_H
 #define QUIPC_RUNTIME_CUDA_CUDNNGRAPH_H
 
-#include <compare>
-#include <cstdint>
+#include "cuda/CudnnProblem.h"
+
 #include <cudnn.h>
-#include <map>
 #include <memory>
 #include <unordered_map>
-#include <vector>
 
 namespace cudnn_frontend::graph {
 class Graph;
@@ -17,46 +15,16 @@ class Graph;
 
 namespace quipc::runtime::cuda {
 
-/// The values are cuDNN's tensor ids.
-enum class Port : uint8_t {
-  Query = 1,
-  Key,
-  Value,
-  Bias,
-  Seed,
-  Offset,
-  QueryLengths,
-  KeyLengths,
-  Output,
-  Stats,
-  GradOutput,
-  GradQuery,
-  GradKey,
-  GradValue,
-};
-
-/// In cuDNN's order of axes: [batch, heads, length, size].
-struct PortLayout {
-  std::vector<int64_t> shape, strides;
-
-  auto operator<=>(const PortLayout &) const = default;
-};
-
-/// The ports that are present choose the pass and its options.
-struct AttentionProblem {
-  std::map<Port, PortLayout> ports;
-  bool bfloat16, causal, deterministic;
-  float scale, dropout;
-  uint64_t workspaceBytes;
-
-  auto operator<=>(const AttentionProblem &) const = default;
-};
-
-/// One attention pass, built for the current device. Any handle of that device
-/// can run it.
+/// cuDNN's plan for one problem: the best-ranked one that fits the reserved
+/// workspace, or else the one that needs the least.
 class CudnnGraph {
 public:
-  CudnnGraph(cudnnHandle_t handle, const AttentionProblem &problem);
+  /// For the current device, any of whose handles can run it.
+  CudnnGraph(cudnnHandle_t handle, const CudnnProblem &problem);
+  /// For a card that need not be present, described in cuDNN's JSON.
+  CudnnGraph(const std::string &card, const CudnnProblem &problem);
+
+  uint64_t getWorkspaceBytes() const { return workspaceBytes; }
 
   /// On the handle's stream. `addresses` is keyed by port.
   void enqueue(cudnnHandle_t handle,
@@ -64,10 +32,12 @@ public:
                void *workspace) const;
 
 private:
-  void choosePlan(uint64_t workspaceBytes);
+  explicit CudnnGraph(const CudnnProblem &problem);
+  void choosePlan(cudnnHandle_t handle, const CudnnProblem &problem);
 
   std::shared_ptr<cudnn_frontend::graph::Graph> graph;
-  int64_t plan = 0;
+  int64_t plan = -1;
+  uint64_t workspaceBytes = UINT64_MAX;
 };
 
 } // namespace quipc::runtime::cuda

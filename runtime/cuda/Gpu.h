@@ -1,10 +1,10 @@
 #ifndef QUIPC_RUNTIME_CUDA_GPU_H
 #define QUIPC_RUNTIME_CUDA_GPU_H
 
-#include "cuda/AttentionLibrary.h"
-#include "cuda/ConvolutionLibrary.h"
+#include "cuda/CudnnLibrary.h"
 #include "cuda/Hopper.h"
 #include "cuda/MatmulLibrary.h"
+#include "cuda/PlainAttention.h"
 #include "cuda/ServiceKernels.h"
 
 namespace quipc::runtime::cuda {
@@ -18,7 +18,7 @@ struct Gpu {
   /// Not during a capture, the first time.
   const ServiceKernels &getServices() {
     if (!services)
-      services.emplace();
+      services.emplace(ordinal);
     return *services;
   }
 
@@ -27,9 +27,8 @@ struct Gpu {
   Stream stream = createStream();
   MatmulLibrary matmuls;
   Hopper hopper;
-  Cudnn cudnn;
-  AttentionLibrary attentions{ordinal, cudnn, stream.get()};
-  ConvolutionLibrary convolutions{cudnn};
+  CudnnLibrary cudnn{ordinal, stream.get()};
+  PlainAttention plainAttention{ordinal};
 
 private:
   std::optional<ServiceKernels> services;

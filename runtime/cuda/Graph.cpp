@@ -28,20 +28,9 @@ public:
 
   /// Returns the nodes with which the command ends; it may add any number.
   Nodes add(const Enqueue &enqueue, Nodes after) {
-    check(cudaStreamUpdateCaptureDependencies(stream, after.data(), nullptr,
-                                              after.size(),
-                                              cudaStreamSetCaptureDependencies),
-          "add a graph's edges");
+    setCaptureEnds(stream, std::move(after));
     enqueue(stream);
-    cudaStreamCaptureStatus status{};
-    const cudaGraphNode_t *last = nullptr;
-    // Must be asked for if there is any. Without it, edges are full ones.
-    const cudaGraphEdgeData *edgeData = nullptr;
-    size_t count = 0;
-    check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &last,
-                                   &edgeData, &count),
-          "find a graph's nodes");
-    return {last, last + count};
+    return getCaptureEnds(stream);
   }
 
   Graph finish() {

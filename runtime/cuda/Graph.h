@@ -1,12 +1,11 @@
 #ifndef QUIPC_RUNTIME_CUDA_GRAPH_H
 #define QUIPC_RUNTIME_CUDA_GRAPH_H
 
-#include "cuda/Support.h"
+#include "cuda/Edges.h"
 
 namespace quipc::runtime::cuda {
 
 using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
-using Nodes = std::vector<cudaGraphNode_t>;
 
 struct Task {
   Enqueue enqueue;

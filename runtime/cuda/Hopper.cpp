@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cuda.h>
 
 namespace quipc::runtime::cuda {
 
@@ -36,10 +35,6 @@ bool Hopper::canMap(const void *data, std::span<const Axis> axes) {
 }
 
 hopper::TensorMap Hopper::map(void *data, std::span<const Axis> axes) {
-  void *entry = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry,
-                                         12000, cudaEnableDefault, nullptr),
-        "find the driver's tensor maps");
   std::vector<cuuint64_t> extents, strides;
   std::vector<cuuint32_t> box, steps(axes.size(), 1);
   for (const Axis &axis : axes) {
@@ -49,15 +44,13 @@ hopper::TensorMap Hopper::map(void *data, std::span<const Axis> axes) {
     box.push_back(axis.box);
   }
   CUtensorMap made{};
-  if (CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-          entry)(&made, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes.size(), data,
-                 extents.data(), &strides[1], box.data(), steps.data(),
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))
-    throw Error(QUIPC_DEVICE_ERROR,
-                "cannot describe a tensor to the copy engine: error ",
-                static_cast<int>(result));
+  checkDriver(QUIPC_DRIVER(cuTensorMapEncodeTiled)(
+                  &made, CU_TENSOR_MAP_DATA_TYPE_UINT16, axes.size(), data,
+                  extents.data(), &strides[1], box.data(), steps.data(),
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+              "describe a tensor to the copy engine");
   return std::bit_cast<hopper::TensorMap>(made);
 }
 

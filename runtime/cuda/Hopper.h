@@ -14,8 +14,11 @@ public:
   /// They leave `spareSms` of its multiprocessors to other kernels.
   Hopper(int device, int spareSms) : device(device), spareSms(spareSms) {}
 
-  /// Whether the card can run them: their code is for sm_90 alone.
-  bool isPresent() const { return archOf(device) == hopperArch; }
+  /// Whether the card can run them, and the artifact was planned for them.
+  bool serves(const fb::ArtifactT &artifact) const {
+    return generationOf(device).hasOwnKernels &&
+           target::getGeneration(artifact.gpu_arch).hasOwnKernels;
+  }
   int countSms() const;
 
   /// Loads that code on first use.

@@ -81,7 +81,7 @@ public:
       if (!group.terms.empty())
         groups.push_back(std::move(group));
     }
-    if (groups.empty() || !gpu.hopper.isPresent())
+    if (groups.empty() || !gpu.hopper.serves(*image.artifact))
       return;
     // Only what writes to the arena alone can be tried. Its like follow it.
     for (const Group &group : groups)

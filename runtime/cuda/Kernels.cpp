@@ -1,37 +1,47 @@
 #include "cuda/Kernels.h"
 
+#include "cuda/Edges.h"
+
 namespace quipc::runtime::cuda {
-namespace {
 
-constexpr uint32_t ptxArch = 80;
-
-} // namespace
-
-uint32_t archOf(int device) {
+unsigned capabilityOf(int device) {
   return 10 * attributeOf(device, cudaDevAttrComputeCapabilityMajor) +
          attributeOf(device, cudaDevAttrComputeCapabilityMinor);
 }
 
+void unloadLibrary(CUlibrary library) {
+  QUIPC_DRIVER(cuLibraryUnload)(library);
+}
+
 Library loadLibrary(const void *code) {
-  cudaLibrary_t library = nullptr;
-  check(cudaLibraryLoadData(&library, code, nullptr, nullptr, 0, nullptr,
-                            nullptr, 0),
-        "load the kernels");
+  CUlibrary library = nullptr;
+  checkDriver(QUIPC_DRIVER(cuLibraryLoadData)(&library, code, nullptr, nullptr,
+                                              0, nullptr, nullptr, 0),
+              "load the kernels");
   return Library(library);
 }
 
+Library loadPortableCode(std::string_view name, int device) {
+  const void *cubin =
+      findOwnCode(fb::concat(name, "_sm_", capabilityOf(device) / 10 * 10));
+  return loadLibrary(cubin ? cubin
+                           : findOwnCode(fb::concat(name, "_compute_",
+                                                    target::kLeastCapability)));
+}
+
 cudaKernel_t findKernel(const Library &library, const char *symbol) {
-  cudaKernel_t kernel = nullptr;
-  check(cudaLibraryGetKernel(&kernel, library.get(), symbol), "load kernel '",
-        symbol, "'");
+  CUkernel kernel = nullptr;
+  checkDriver(QUIPC_DRIVER(cuLibraryGetKernel)(&kernel, library.get(), symbol),
+              fb::concat("load kernel '", symbol, "'"));
   return kernel;
 }
 
 void reserveSharedMemory(cudaKernel_t kernel, uint32_t bytes, int device) {
-  check(cudaKernelSetAttributeForDevice(
-            kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-            static_cast<int>(bytes), device),
-        "reserve ", bytes, " bytes of shared memory for a kernel");
+  checkDriver(
+      QUIPC_DRIVER(cuKernelSetAttribute)(
+          CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+          static_cast<int>(bytes), kernel, device),
+      fb::concat("reserve ", bytes, " bytes of shared memory for a kernel"));
 }
 
 void Launch::enqueue(void **parameters, cudaStream_t stream) const {
@@ -41,9 +51,9 @@ void Launch::enqueue(void **parameters, cudaStream_t stream) const {
   cudaLaunchAttribute startEarly{};
   startEarly.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   startEarly.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{dim3(blocks), dim3(threads),
-                            sharedBytes,  stream,
-                            &startEarly,  awaitsProducers ? 1U : 0U};
+  cudaLaunchConfig_t config{
+      dim3(blocks), dim3(threads), sharedBytes,
+      stream,       &startEarly,   awaitsProducers && hasEdgeData() ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");
 }
 
@@ -64,22 +74,23 @@ std::vector<void *> addressesOf(const Image &image, const fb::LaunchT &launch) {
 
 Kernels::Kernels(const fb::ArtifactT &artifact, int device)
     : libraries(artifact.code_objects.size()) {
-  uint32_t arch = archOf(device);
-  usesCubins = arch / 10 == artifact.gpu_arch / 10 && arch >= artifact.gpu_arch;
+  unsigned arch = capabilityOf(device);
+  usesCubins = target::runsCubin(arch, artifact.gpu_arch);
   auto load = [&](uint32_t number) {
     const fb::CodeObjectT &code = *artifact.code_objects[number];
-    if (!usesCubins && (arch < ptxArch || code.ptx.empty()))
+    if (!usesCubins && (arch < target::kLeastCapability || code.ptx.empty()))
       throw Error(QUIPC_DEVICE_ERROR, "the artifact was compiled for sm_",
                   artifact.gpu_arch, " and cuda:", device, " is sm_", arch,
-                  arch >= ptxArch ? ": compile it again for this card"
-                                  : ": quipc needs sm_80 or newer");
+                  arch >= target::kLeastCapability
+                      ? ": compile it again for this card"
+                      : ": quipc needs sm_80 or newer");
     if (!libraries[number])
       libraries[number] = usesCubins ? loadLibrary(code.binary.data())
                                      : loadLibrary(code.ptx.c_str());
   };
   for (const auto &kernel : artifact.kernels) {
     load(kernel->code_object);
-    if (kernel->epilogue && arch == hopperArch)
+    if (kernel->epilogue && target::getGeneration(arch).hasOwnKernels)
       load(kernel->epilogue->code_object);
     functions.push_back(find(kernel->code_object, kernel->symbol));
     // Static shared memory counts towards the default limit too.

@@ -1,20 +1,26 @@
 #ifndef QUIPC_RUNTIME_CUDA_KERNELS_H
 #define QUIPC_RUNTIME_CUDA_KERNELS_H
 
-#include "cuda/Support.h"
+#include "cuda/Driver.h"
+#include "quipc/Target/Cards.h"
 
 namespace quipc::runtime::cuda {
 
-using Library = Owned<cudaLibrary_t, cudaLibraryUnload>;
+void unloadLibrary(CUlibrary library);
+using Library = Owned<CUlibrary, unloadLibrary>;
 
 /// 90 for sm_90.
-uint32_t archOf(int device);
-constexpr uint32_t hopperArch = 90;
+unsigned capabilityOf(int device);
+inline const target::Generation &generationOf(int device) {
+  return target::getGeneration(capabilityOf(device));
+}
 
-/// What OwnCode.cmake has compiled under that name.
+/// What OwnCode.cmake has compiled under that name, or null.
 const void *findOwnCode(std::string_view name);
 /// From a cubin or PTX.
 Library loadLibrary(const void *code);
+/// The form of that own code which the device can run.
+Library loadPortableCode(std::string_view name, int device);
 cudaKernel_t findKernel(const Library &library, const char *symbol);
 
 void reserveSharedMemory(cudaKernel_t kernel, uint32_t bytes, int device);

@@ -3,8 +3,10 @@
 
 #include "cuda/MatmulLibrary.h"
 
+#include "cuda/Kernels.h"
 #include "cuda/Tuning.h"
 #include "quipc/Format/Layout.h"
+#include "quipc/Target/Libraries.h"
 
 #include <algorithm>
 #include <compare>
@@ -15,6 +17,8 @@ namespace quipc::runtime::cuda {
 namespace {
 
 constexpr int mostCandidates = 8;
+/// How far to look where the best-ranked algorithms are faulty.
+constexpr int mostRanked = 128;
 /// Below this many multiply-adds, a launch's own cost hides any difference.
 constexpr double leastTunedWork = 1 << 22;
 /// A product is repeated until it has done about this many, within limits.
@@ -140,6 +144,16 @@ Layout createLayout(const Operand &operand, int32_t batches) {
   return layout;
 }
 
+int32_t identify(const cublasLtMatmulAlgo_t &algorithm) {
+  int32_t number = 0;
+  size_t written = 0;
+  checkCublas(
+      cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_ID,
+                                           &number, sizeof number, &written),
+      "name an algorithm");
+  return number;
+}
+
 struct Addresses {
   void *a, *b, *addend, *d, *workspace;
 };
@@ -148,7 +162,7 @@ class Plan {
 public:
   /// `sms` is the number of multiprocessors to aim for, or 0 for all.
   Plan(cublasLtHandle_t handle, const Problem &problem, void *addend,
-       int32_t sms)
+       int32_t sms, const target::Generation &generation)
       : handle(handle), problem(problem),
         a(createLayout(problem.a, problem.batches)),
         b(createLayout(problem.b, problem.batches)),
@@ -168,7 +182,7 @@ public:
       setAttribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addend);
     }
     setAttribute(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, sms);
-    findCandidates();
+    findCandidates(generation);
   }
 
   /// Overwrites the result.
@@ -199,7 +213,7 @@ private:
     set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
   }
 
-  void findCandidates() {
+  void findCandidates(const target::Generation &generation) {
     cublasLtMatmulPreference_t created = nullptr;
     checkCublas(cublasLtMatmulPreferenceCreate(&created), "describe a product");
     Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>
@@ -218,11 +232,31 @@ private:
       prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
              CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 
-    candidates.resize(mostCandidates);
+    auto isFaulty = [&](const cublasLtMatmulHeuristicResult_t &candidate) {
+      return target::isFaultyAlgorithm(generation, cublasLtGetVersion(),
+                                       identify(candidate.algo));
+    };
+    rank(preference.get(), mostCandidates);
+    if (std::ranges::none_of(candidates, isFaulty))
+      return;
+    rank(preference.get(), mostRanked);
+    std::erase_if(candidates, isFaulty);
+    if (candidates.empty())
+      throw Error(QUIPC_DEVICE_ERROR, "on this card, cuBLAS before ",
+                  target::kFirstSoundCublas,
+                  " can compute this product only with an algorithm that may "
+                  "be wrong while another "
+                  "kernel runs: install a later nvidia-cublas, or a PyTorch "
+                  "that brings one");
+    candidates.resize(std::min<size_t>(candidates.size(), mostCandidates));
+  }
+
+  void rank(cublasLtMatmulPreference_t preference, int most) {
+    candidates.resize(most);
     int found = 0;
     cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-        handle, operation.get(), a.get(), b.get(), d.get(), d.get(),
-        preference.get(), mostCandidates, candidates.data(), &found);
+        handle, operation.get(), a.get(), b.get(), d.get(), d.get(), preference,
+        most, candidates.data(), &found);
     checkCublas(status == CUBLAS_STATUS_SUCCESS && found == 0
                     ? CUBLAS_STATUS_NOT_SUPPORTED
                     : status,
@@ -275,12 +309,14 @@ struct MatmulLibrary::State {
   cudaStream_t setupStream;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle{};
   int sms = 0;
+  const target::Generation *generation = nullptr;
   std::string setting{};
   std::map<Problem, Plan> plans{};
 
   void start() {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, device), "query cuda:", device);
+    generation = &generationOf(device);
     int all = properties.multiProcessorCount;
     sms = spareSms == 0 ? 0 : std::max(all - spareSms, all / 2);
     setting = fb::concat("cuBLASLt ", cublasLtGetVersion(), " ",
@@ -310,7 +346,8 @@ Enqueue MatmulLibrary::prepare(const Image &image, size_t device,
                       problem.workspaceBytes ? image.address(*matmul.workspace)
                                              : nullptr};
   auto [entry, isNew] = state->plans.try_emplace(
-      problem, state->handle.get(), problem, addresses.addend, state->sms);
+      problem, state->handle.get(), problem, addresses.addend, state->sms,
+      *state->generation);
   Plan &plan = entry->second;
   if (isNew && !problem.deterministic && workOf(problem) >= leastTunedWork) {
     Addresses trial = addresses;

@@ -113,7 +113,7 @@ void planJobs(Arguments &args, int sms) {
       std::max(args.batches * args.keyHeads * args.parts / unitsInRound, 1);
 }
 
-/// getWorkspaceBytes in lib/Lowering/ConvertQuipToExec.cpp bounds this need.
+/// target::getBackwardWorkspaceBytes bounds this need.
 void divideWorkspace(Arguments &args, std::span<std::byte> workspace) {
   size_t used = 0;
   auto take = [&]<typename Item>(Item *&items, int64_t count) {
@@ -138,7 +138,7 @@ void divideWorkspace(Arguments &args, std::span<std::byte> workspace) {
 
 Enqueue prepareOwnAttention(Hopper &card, const Image &image,
                             const fb::AttentionT &attention) {
-  if (!isSupported(image, attention) || !card.isPresent())
+  if (!isSupported(image, attention) || !card.serves(*image.artifact))
     return {};
   Arguments args = describeTensors(image, attention);
   int sms = card.countSms();

@@ -1,34 +1,41 @@
-# Compiles the runtime's own kernels, and makes `findOwnCode` know them by name.
+# Compiles the runtime's own kernels with a back end's NVRTC, and makes `findOwnCode` know them by name.
 
-add_executable(quipc-compile-kernels CompileKernels.cpp)
-set_target_properties(quipc-compile-kernels PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-quipc_link_wheel(quipc-compile-kernels nvidia/cu13 libnvrtc.so.13)
 file(GLOB kernel_headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/*.h)
 
 macro(quipc_own_code name source architecture)
-  add_custom_command(OUTPUT ${name}.inc
-    COMMAND ${CMAKE_COMMAND} -E env ASAN_OPTIONS=detect_leaks=0 $<TARGET_FILE:quipc-compile-kernels>
-            ${PROJECT_SOURCE_DIR}/${source} ${name}.inc ${architecture} ${ARGN}
-    DEPENDS quipc-compile-kernels ${PROJECT_SOURCE_DIR}/${source} ${kernel_headers} ../links/Protocol.h
+  add_custom_command(OUTPUT ${backend}/${name}.inc
+    COMMAND ${CMAKE_COMMAND} -E env ASAN_OPTIONS=detect_leaks=0 $<TARGET_FILE:${backend}-compile-kernels>
+            ${PROJECT_SOURCE_DIR}/${source} ${backend}/${name}.inc ${architecture} ${ARGN}
+    DEPENDS ${backend}-compile-kernels ${PROJECT_SOURCE_DIR}/${source} ${kernel_headers} ../links/Protocol.h
     VERBATIM)
-  target_sources(quipc_cuda PRIVATE ${name}.inc)
+  target_sources(${backend} PRIVATE ${backend}/${name}.inc)
   string(APPEND own_code_arrays "alignas(16) static const unsigned char ${name}[] = {\n#include \"${name}.inc\"\n};\n")
   string(APPEND own_code_entries "{\"${name}\", ${name}}, ")
 endmacro()
 
-quipc_own_code(services runtime/cuda/ServiceKernels.cu compute_80)
-foreach(type F16 BF16)
-  string(COMPARE EQUAL ${type} BF16 is_bf16)
-  foreach(along Depth Width)
-    quipc_own_code(products_${type}_${along} kernels/Products.cu sm_90a -DQUIPC_BF16=${is_bf16} -DQUIPC_RHS=${along})
+function(quipc_add_own_code backend cuda)
+  add_executable(${backend}-compile-kernels CompileKernels.cpp)
+  set_target_properties(${backend}-compile-kernels PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  quipc_link_cuda(${backend}-compile-kernels ${cuda} nvrtc)
+
+  # A driver reads no PTX that is newer than itself. Those of later cards are new enough.
+  foreach(architecture sm_80 sm_90 compute_80)
+    quipc_own_code(services_${architecture} runtime/cuda/ServiceKernels.cu ${architecture})
+    quipc_own_code(plain_attention_${architecture} kernels/PlainAttention.cu ${architecture})
   endforeach()
-  foreach(size 64 128)
-    foreach(has_bias 0 1)
-      quipc_own_code(attention_${type}_${size}_${has_bias} kernels/Attention.cu sm_90a
-        -DQUIPC_BF16=${is_bf16} -DQUIPC_HEAD_SIZE=${size} -DQUIPC_BIAS=${has_bias})
+  foreach(type F16 BF16)
+    string(COMPARE EQUAL ${type} BF16 is_bf16)
+    foreach(along Depth Width)
+      quipc_own_code(products_${type}_${along} kernels/Products.cu sm_90a -DQUIPC_BF16=${is_bf16} -DQUIPC_RHS=${along})
+    endforeach()
+    foreach(size 64 128)
+      foreach(has_bias 0 1)
+        quipc_own_code(attention_${type}_${size}_${has_bias} kernels/Attention.cu sm_90a
+          -DQUIPC_BF16=${is_bf16} -DQUIPC_HEAD_SIZE=${size} -DQUIPC_BIAS=${has_bias})
+      endforeach()
     endforeach()
   endforeach()
-endforeach()
 
-configure_file(OwnCode.cpp.in OwnCode.cpp @ONLY)
-target_sources(quipc_cuda PRIVATE OwnCode.cpp)
+  configure_file(OwnCode.cpp.in ${backend}/OwnCode.cpp @ONLY)
+  target_sources(${backend} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${backend}/OwnCode.cpp)
+endfunction()

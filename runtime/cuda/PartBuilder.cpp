@@ -46,17 +46,57 @@ void noteMemory(const Image &image, const fb::OperationUnion &operation,
 
 PartBuilder::PartBuilder(Context &context, const Image &image,
                          const Kernels &kernels, const Wiring &wiring,
-                         const Program &program, size_t stage)
+                         Overflow &overflow, const Program &program,
+                         size_t stage)
     : context(context), image(image), gpu(context.gpuOf(stage)),
       part(*program.parts[stage]), route(image, program, stage, wiring),
       rollCall(prepare(route.rollCall)), commands(part.commands.size()) {
-  // Attention first, since its plans are built while products are timed.
-  for (bool isAttention : {true, false})
-    for (size_t index = 0; index < commands.size(); ++index)
-      if ((part.commands[index]->operation.type == fb::Operation::Attention) ==
-          isAttention)
-        attempt(index, [&] { commands[index] = prepare(kernels, index); });
+  // These first, since cuDNN's plans are built while products are timed.
+  for (size_t index = 0; index < commands.size(); ++index)
+    attempt(index, [&] { prepareAttentionOrConvolution(index); });
+  for (size_t index = 0; index < commands.size(); ++index)
+    if (!commands[index] && !cudnnCalls.contains(index))
+      attempt(index, [&] { commands[index] = prepare(kernels, index); });
   joinCommands(gpu, image, kernels, part, commands);
+  prepareCudnnCalls(overflow);
+}
+
+void PartBuilder::prepareAttentionOrConvolution(size_t index) {
+  auto askCudnn = [&](const auto &operation) {
+    CudnnCall call = describeCall(operation, image.artifact->deterministic);
+    gpu.cudnn.planFor(call.problem);
+    cudnnCalls.emplace(index, std::move(call));
+  };
+  const fb::OperationUnion &operation = part.commands[index]->operation;
+  if (const fb::ConvolutionT *convolution = operation.AsConvolution())
+    askCudnn(*convolution);
+  if (const fb::AttentionT *attention = operation.AsAttention()) {
+    Enqueue &command = commands[index];
+    command = gpu.plainAttention.prepare(image, *attention);
+    if (!command)
+      command = prepareOwnAttention(gpu.hopper, image, *attention);
+    if (!command)
+      askCudnn(*attention);
+  }
+}
+
+void PartBuilder::prepareCudnnCalls(Overflow &overflow) {
+  size_t largest = 0;
+  for (const auto &[index, call] : cudnnCalls)
+    attempt(index, [&] {
+      size_t bytes = gpu.cudnn.planFor(call.problem).get().getWorkspaceBytes();
+      if (bytes > call.workspace->bytes()) {
+        overflowing.insert(index);
+        largest = std::max(largest, bytes);
+      }
+    });
+  if (largest > (overflow.empty() ? 0 : overflow.back().second))
+    overflow.emplace_back(allocateOnDevice(largest), largest);
+  for (const auto &[index, call] : cudnnCalls)
+    commands[index] = gpu.cudnn.prepare(image, call,
+                                        overflowing.contains(index)
+                                            ? overflow.back().first.get()
+                                            : image.address(*call.workspace));
 }
 
 void PartBuilder::attempt(size_t index,
@@ -79,12 +119,6 @@ Enqueue PartBuilder::prepare(const Kernels &kernels, size_t index) {
     return kernels.prepare(image, *launch);
   if (const fb::MatmulT *matmul = operation.AsMatmul())
     return gpu.matmuls.prepare(image, part.device, *matmul);
-  if (const fb::AttentionT *attention = operation.AsAttention()) {
-    Enqueue own = prepareOwnAttention(gpu.hopper, image, *attention);
-    return own ? own : gpu.attentions.prepare(image, *attention);
-  }
-  if (const fb::ConvolutionT *convolution = operation.AsConvolution())
-    return gpu.convolutions.prepare(image, *convolution);
   return prepare(route.moves[index]);
 }
 
@@ -109,7 +143,6 @@ void PartBuilder::enqueue(size_t index, cudaStream_t stream) const {
 }
 
 StageGraph PartBuilder::capture(const std::vector<Task> &tasks) const {
-  gpu.attentions.waitForPlans();
   HostCalls calls;
   GraphExec graph =
       buildGraph(tasks, part.name, gpu.stream.get(),
@@ -140,6 +173,11 @@ StageGraph PartBuilder::build() const {
     if (!route.moves[index].empty() && !std::exchange(hasMetLink, true))
       task.after.push_back(0);
     noteMemory(image, part.commands[index]->operation, task);
+    if (auto found = overflowing.find(index); found != overflowing.end()) {
+      task.workspace = {};
+      if (found != overflowing.begin())
+        task.after.push_back(*std::prev(found) + 1);
+    }
     tasks.push_back(std::move(task));
   }
   return capture(tasks);

@@ -4,6 +4,8 @@
 #include "cuda/Context.h"
 #include "cuda/ReplaceNodes.h"
 
+#include <set>
+
 namespace quipc::runtime::cuda {
 
 struct StageGraph {
@@ -12,13 +14,18 @@ struct StageGraph {
   protocol::Word linkCount;
 };
 
+/// A stage's workspace for the calls that need more on this card than the
+/// artifact reserves. The last is the largest; earlier graphs use the others.
+using Overflow = std::vector<std::pair<Memory, size_t>>;
+
 /// Turns one stage's part of a program into a graph. Nothing of the trainer may
 /// be running. Used only while the stage's GPU is current.
 class PartBuilder {
 public:
   /// Prepares every command, so that the capture itself needs no set-up.
   PartBuilder(Context &context, const Image &image, const Kernels &kernels,
-              const Wiring &wiring, const Program &program, size_t stage);
+              const Wiring &wiring, Overflow &overflow, const Program &program,
+              size_t stage);
 
   StageGraph build() const;
   /// A chain that reads the clock twice at its start, and after each command.
@@ -27,6 +34,8 @@ public:
   bool isJoinedToNext(size_t index) const { return !commands[index]; }
 
 private:
+  void prepareAttentionOrConvolution(size_t index);
+  void prepareCudnnCalls(Overflow &overflow);
   Enqueue prepare(const Kernels &kernels, size_t index);
   Enqueue prepare(const Moves &moves);
   /// Names the command in what `action` throws.
@@ -41,6 +50,9 @@ private:
   Route route;
   Enqueue rollCall;
   std::vector<Enqueue> commands;
+  std::map<size_t, CudnnCall> cudnnCalls;
+  /// These commands share the overflow, so each waits for the one before.
+  std::set<size_t> overflowing;
 };
 
 } // namespace quipc::runtime::cuda

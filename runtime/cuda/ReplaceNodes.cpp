@@ -28,16 +28,6 @@ Nodes listNodes(cudaGraph_t graph) {
   return nodes;
 }
 
-Nodes listNeighbours(auto list, cudaGraphNode_t node) {
-  size_t count = 0;
-  check(list(node, nullptr, nullptr, &count), action);
-  Nodes nodes(count);
-  std::vector<cudaGraphEdgeData> edges(count);
-  if (count != 0)
-    check(list(node, nodes.data(), edges.data(), &count), action);
-  return nodes;
-}
-
 class Replacer {
 public:
   Replacer(cudaGraph_t graph, const std::vector<Task> &tasks,
@@ -63,27 +53,19 @@ public:
       // They order one launch behind another, as the stream does anyway.
       else if (type == cudaGraphNodeTypeEventRecord ||
                type == cudaGraphNodeTypeWaitEvent)
-        retire(node, before(node));
+        retire(node, listDependencies(node));
     }
     return extractCalls(std::move(hosts));
   }
 
 private:
-  static Nodes before(cudaGraphNode_t node) {
-    return listNeighbours(cudaGraphNodeGetDependencies, node);
-  }
-  static Nodes behind(cudaGraphNode_t node) {
-    return listNeighbours(cudaGraphNodeGetDependentNodes, node);
-  }
-
   /// Whatever waited for the node waits for its heirs instead.
   void retire(cudaGraphNode_t node, const Nodes &heirs) {
-    for (cudaGraphNode_t later : behind(node)) {
-      Nodes awaited = before(later);
+    for (cudaGraphNode_t later : listDependents(node)) {
+      Nodes awaited = listDependencies(later);
       for (cudaGraphNode_t heir : heirs)
         if (std::ranges::find(awaited, heir) == awaited.end())
-          check(cudaGraphAddDependencies(graph, &heir, &later, nullptr, 1),
-                action);
+          addEdge(graph, heir, later);
     }
     check(cudaGraphDestroyNode(node), action);
     if (auto ender = enders.extract(node)) {
@@ -99,7 +81,9 @@ private:
   /// other.
   HostCalls extractCalls(Nodes hosts) {
     HostCalls calls;
-    auto isFree = [](cudaGraphNode_t node) { return before(node).empty(); };
+    auto isFree = [](cudaGraphNode_t node) {
+      return listDependencies(node).empty();
+    };
     for (auto next = hosts.end();
          (next = std::ranges::find_if(hosts, isFree)) != hosts.end();) {
       check(cudaGraphHostNodeGetParams(*next, &calls.emplace_back()), action);
@@ -112,7 +96,7 @@ private:
   void replaceMemset(cudaGraphNode_t node) {
     cudaMemsetParams memset{};
     check(cudaGraphMemsetNodeGetParams(node, &memset), action);
-    Nodes after = before(node);
+    Nodes after = listDependencies(node);
     std::optional<Nodes> earliest = findEarliestStart(node, memset, after);
     cudaGraphNode_t fill =
         gpu.getServices().addFill(graph, earliest.value_or(after), memset);
@@ -126,7 +110,8 @@ private:
   std::optional<uint32_t> findTask(cudaGraphNode_t node) const {
     if (enders.contains(node))
       return std::nullopt;
-    for (Nodes next = behind(node); !next.empty(); next = behind(next[0]))
+    for (Nodes next = listDependents(node); !next.empty();
+         next = listDependents(next[0]))
       if (auto ender = enders.find(next[0]); ender != enders.end())
         return ender->second;
     return std::nullopt;

@@ -22,8 +22,8 @@ void launch(cudaKernel_t kernel, unsigned blocks, unsigned threads,
 
 } // namespace
 
-ServiceKernels::ServiceKernels()
-    : library(loadLibrary(findOwnCode("services"))),
+ServiceKernels::ServiceKernels(int device)
+    : library(loadPortableCode("services", device)),
       signalKernel(findKernel(library, "quipc_signal")),
       copyKernel(findKernel(library, "quipc_copy")),
       fillKernel(findKernel(library, "quipc_fill")),

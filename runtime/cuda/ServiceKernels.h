@@ -9,7 +9,7 @@ namespace quipc::runtime::cuda {
 /// The kernels of ServiceKernels.cu.
 class ServiceKernels {
 public:
-  ServiceKernels();
+  explicit ServiceKernels(int device);
 
   void signal(Signal signal, cudaStream_t stream) const;
   /// Either side may be a peer's memory or the host's.

@@ -1,9 +1,15 @@
 #include "cuda/Support.h"
 
 #include <algorithm>
+#include <atomic>
 #include <thread>
 
 namespace quipc::runtime::cuda {
+
+static std::atomic<bool> areAbandoned;
+
+void abandonDevices() { areAbandoned = true; }
+bool areDevicesAbandoned() { return areAbandoned; }
 
 DeviceScope::DeviceScope(int device) : device(device), previous(device) {
   cudaGetDevice(&previous);
@@ -72,7 +78,7 @@ Memory allocateOnDevice(size_t bytes) {
         " bytes on cuda:", device);
   return {static_cast<std::byte *>(data), [device](std::byte *data) {
             DeviceScope scope(device);
-            cudaFree(data);
+            Deleter<cudaFree>()(data);
           }};
 }
 

@@ -24,9 +24,17 @@ void check(cudaError_t error, const Parts &...action) {
               "cannot ", action..., ": ", cudaGetErrorString(error));
 }
 
+/// Freeing anything would wait for a kernel that never ends, so from now on
+/// nothing is freed.
+void abandonDevices();
+bool areDevicesAbandoned();
+
 template <auto Destroy>
 struct Deleter {
-  void operator()(auto *handle) const { Destroy(handle); }
+  void operator()(auto *handle) const {
+    if (!areDevicesAbandoned())
+      Destroy(handle);
+  }
 };
 
 template <typename Handle, auto Destroy>

@@ -33,13 +33,13 @@ quip.state @q internal : tensor<1x2x4x8xbf16>
 quip.state @mask internal : tensor<1x1x4x4xbf16>
 quip.state @seed internal : tensor<i64>
 
-// A fixed order needs room for the gradient of the scores.
+// A fixed order needs room for the gradient of the scores, and none for sums of the queries'.
 // CHECK-LABEL: @attention
 // CHECK: qexec.attention ins({{.*}} d1 * 8 + d2 * 32 + d3)>>)
 // CHECK-SAME: bias(%{{.*}} : memref<1x1x4x4xbf16>) seed(%{{.*}} : memref<i64>)
 // CHECK-SAME: {causal, dropout = 5.000000e-01 : f64, scale = 2.500000e-01 : f64}
 // FREE: qexec.attention {{.*}} workspace(%{{.*}} : memref<71684xi8>) {causal
-// FIXED: qexec.attention {{.*}} workspace(%{{.*}} : memref<137220xi8>) {causal
+// FIXED: qexec.attention {{.*}} workspace(%{{.*}} : memref<71680xi8>) {causal
 func.func @attention() {
   %stored = quip.read @q : tensor<1x2x4x8xbf16>
   %mask = quip.read @mask : tensor<1x1x4x4xbf16>

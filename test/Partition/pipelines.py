@@ -51,7 +51,7 @@
 # RUN: quipc compile %t/six.pt2 --devices=3 --target=cpu -o %t/six.quip
 # RUN: quipc inspect %t/six.quip | FileCheck %s --check-prefix=TABLE
 # TABLE: cpu, 3 devices
-# TABLE: predicted with an H100 for each device: {{.*}} of it waiting
+# TABLE: predicted with one H100 for each device: {{.*}} of it waiting
 # TABLE: 1 1 {{.*}} ms 48.00 MiB layers.2 to 3
 # TABLE: Memory of device 2
 # RUN: quipc compile %t/six.pt2 --devices=3 --emit=dot | grep -c dashed | FileCheck %s --check-prefix=EDGES

@@ -1,7 +1,8 @@
 // What cuDNN declines runs as products, and the plan says where and why.
 
 // RUN: quipc-opt %s --quip-select-attention | FileCheck %s --check-prefixes=CHECK,SM90
-// RUN: quipc-opt %s --quip-select-attention=gpu-arch=80 | FileCheck %s --check-prefixes=CHECK,SM80
+// RUN: sed 's/^quip.state/module attributes {quip.card = "A100"} { &/' %s > %t && echo '}' >> %t
+// RUN: quipc-opt %t --quip-select-attention | FileCheck %s --check-prefixes=CHECK,SM80
 
 // CHECK: quip.general_attentions = [
 // CHECK-SAME: {location = "in wide at model.py:3", reason = "fused attention needs a 16-bit type"}

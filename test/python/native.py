@@ -1,6 +1,7 @@
 """Runs the native commands, and the libraries that they generate."""
 
 import ctypes
+import os
 import subprocess
 import zipfile
 from pathlib import Path
@@ -11,11 +12,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import quipc
+from quipc._cuda import nvrtc_flags
 
 PROGRAMS = Path(__file__).parent / "native_programs"
 BUILD = (Path(quipc.__file__).parent / "_native").resolve()
 QUIPC = BUILD / "bin/quipc"
-_NVRTC = Path(torch.__file__).parents[1] / "nvidia/cu13/lib/libnvrtc.so.13"
 CHECKPOINT_FILES = ("quipc-checkpoint.json", "weights.safetensors", "optimizer.safetensors", "extra.json")
 
 
@@ -41,7 +42,7 @@ def target_flags(device):
     if device == "cpu":
         return ["--target=cpu"]
     major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 0)
-    return [f"--gpu-arch={major}{minor}", *([f"--nvrtc={_NVRTC}"] if _NVRTC.exists() else [])]
+    return [f"--gpu={os.environ.get('QUIPC_GPU', f'sm_{major}{minor}')}", *nvrtc_flags()]
 
 
 def compile_archive(archive, output, *flags, device="cpu", tool=QUIPC):

@@ -27,6 +27,16 @@ def run(*command, **keywords):
     return process.stdout
 
 
+def link(source, destination):
+    """The test adds to the folder `nvidia`, so that must be its own."""
+    if destination.name != "nvidia":
+        destination.symlink_to(source)
+        return
+    destination.mkdir()
+    for part in source.iterdir():
+        (destination / part.name).symlink_to(part)
+
+
 def link_dependencies(distribution, extras, site_packages, linked):
     """In place of downloading gigabytes again."""
     for requirement in map(Requirement, distribution.requires or ()):
@@ -37,7 +47,7 @@ def link_dependencies(distribution, extras, site_packages, linked):
             assert requirement.specifier.contains(dependency.version, prereleases=True)
             for name in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
                 if not (site_packages / name).exists():
-                    (site_packages / name).symlink_to(dependency.locate_file(name))
+                    link(dependency.locate_file(name), site_packages / name)
             link_dependencies(dependency, requirement.extras, site_packages, linked)
 
 
@@ -55,12 +65,26 @@ def test_the_wheel_fine_tunes_a_model_away_from_the_checkout(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "LD_LIBRARY_PATH")}
     native = site_packages / "quipc/_native"
     binaries = [*native.glob("bin/*"), *native.glob("lib/*.so")]
-    assert {path.name for path in binaries} >= {"quipc", "libquipc_runtime.so", "libquipc_cpu.so", "libquipc_cuda.so"}
+    assert {path.name for path in binaries} >= {
+        "quipc",
+        "libquipc_runtime.so",
+        "libquipc_cpu.so",
+        "libquipc_cuda.so",
+        "libquipc_cuda12.so",
+    }
     for package in ("llvm-22-dev", "nvidia-cudnn-frontend"):
         assert "without limitation" in next((native / "licenses" / package).iterdir()).read_text()
     for binary in binaries:
         for name, place in re.findall(r"(\S+) => (\S+)", run("ldd", binary, env=environment)):
+            if (binary.name, place) == ("libquipc_cuda12.so", "not"):  # found, as this PyTorch is for CUDA 13
+                assert re.fullmatch(r"lib(cudart|cublasLt|nvrtc)\.so\.12", name)
+                continue
             assert place.startswith(str(home)) or SYSTEM_LIBRARIES.fullmatch(name), f"{binary.name} needs {name}"
+
+    # With the wheels that PyTorch's builds for CUDA 12 bring, the other back end finds all its libraries too.
+    for wheel in (ROOT / ".venv/cuda12-packages/nvidia").iterdir():
+        (site_packages / "nvidia" / wheel.name).symlink_to(wheel)
+    assert "not found" not in run("ldd", native / "lib/libquipc_cuda12.so", env=environment)
 
     model, data = finetuning.save_model(tmp_path / "model"), finetuning.write_texts(tmp_path / "texts.jsonl", 8)
     arguments = finetuning.arguments(model, data, "out", "--lora 2 --steps 2 --verify")

@@ -1,4 +1,4 @@
-#include "Fixture.h"
+#include "Pipeline.h"
 
 #include <algorithm>
 #include <cmath>
@@ -10,18 +10,20 @@ namespace {
 
 using fb::DType;
 
-constexpr int64_t batches = 2, heads = 4, keySize = 8;
+constexpr int64_t batches = 2, heads = 4;
 constexpr float scale = 0.75F;
 
 struct Case {
   const char *name;
   DType dtype = DType::F32;
-  int64_t queries = 70, keys = 70, keyHeads = heads, valueSize = 4;
+  int64_t queries = 70, keys = 70, keyHeads = heads, keySize = 8, valueSize = 4;
   bool causal = false;
   /// No bias if there are none.
   int64_t biasBatches = 0, biasHeads = 1;
   double biasOffset = 0;
   float dropout = 0;
+  uint32_t gpuArch = 0;
+  bool deterministic = false;
 };
 
 using Expected = std::map<Shape, double>;
@@ -42,13 +44,23 @@ public:
     if (test.biasBatches)
       fillBias();
     setSeed(1);
+    calls.artifact.deterministic = test.deterministic;
     addCommand(calls.step(), command());
-    fb::AttentionT backward = command();
-    backward.grad_output = gradOutput.view();
-    backward.grad_query = gradQuery.view();
-    backward.grad_key = gradKey.view();
-    backward.grad_value = gradValue.view();
-    addCommand(calls.step(), std::move(backward));
+    addBackward(gradQuery, gradKey, gradValue);
+  }
+
+  /// Another backward pass, which only waits for the forward pass. Returns its
+  /// gradient of the queries.
+  Array addBackwardBeside() {
+    Array beside = calls.output(test.dtype, query.shape);
+    addBackward(beside, calls.output(test.dtype, key.shape),
+                calls.output(test.dtype, value.shape));
+    calls.step().commands.back()->after = {0};
+    return beside;
+  }
+
+  double errorOfQueries(const Array &gradient) const {
+    return relativeError(gradient, wantGradQuery);
   }
 
   void setSeed(int64_t number) const {
@@ -96,6 +108,16 @@ public:
   }
 
 private:
+  void addBackward(const Array &ofQuery, const Array &ofKey,
+                   const Array &ofValue) {
+    fb::AttentionT backward = command();
+    backward.grad_output = gradOutput.view();
+    backward.grad_query = ofQuery.view();
+    backward.grad_key = ofKey.view();
+    backward.grad_value = ofValue.view();
+    addCommand(calls.step(), std::move(backward));
+  }
+
   static void forEachRow(int64_t length, int64_t headCount, const auto &visit) {
     for (int64_t batch = 0; batch < batches; ++batch)
       for (int64_t position = 0; position < length; ++position)
@@ -179,7 +201,8 @@ private:
   }
 
   Case test;
-  LibraryCalls calls;
+  LibraryCalls calls{test.gpuArch};
+  int64_t keySize = test.keySize;
   // The query is laid out heads first.
   Array query = calls.input(
       test.dtype, {batches, test.queries, heads, keySize},
@@ -202,7 +225,11 @@ private:
 
 class AttentionTest : public testing::TestWithParam<Case> {};
 
-TEST_P(AttentionTest, MatchesTheReference) { Problem(GetParam()).check(); }
+TEST_P(AttentionTest, MatchesTheReference) {
+  if (GetParam().gpuArch && countGpus() == 0)
+    GTEST_SKIP() << "no GPU";
+  Problem(GetParam()).check();
+}
 
 INSTANTIATE_TEST_SUITE_P(
     Cpu, AttentionTest,
@@ -219,6 +246,65 @@ INSTANTIATE_TEST_SUITE_P(
         Case{.name = "BF16", .dtype = DType::BF16, .biasBatches = 1},
         Case{.name = "F16", .dtype = DType::F16, .causal = true}),
     [](const auto &info) { return info.param.name; });
+
+// Whatever the GPU, these meet what a stored artifact does on another card.
+INSTANTIATE_TEST_SUITE_P(Cuda, AttentionTest,
+                         testing::Values(Case{.name = "NoWorkspace",
+                                              .dtype = DType::F16,
+                                              .keyHeads = 2,
+                                              .valueSize = 8,
+                                              .causal = true,
+                                              .gpuArch = 80},
+                                         Case{.name = "LargeHeads",
+                                              .dtype = DType::BF16,
+                                              .queries = 21,
+                                              .keys = 21,
+                                              .keyHeads = 2,
+                                              .keySize = 256,
+                                              .valueSize = 256,
+                                              .causal = true,
+                                              .gpuArch = 80},
+                                         Case{.name = "MoreKeys",
+                                              .dtype = DType::F16,
+                                              .queries = 5,
+                                              .keyHeads = 1,
+                                              .causal = true,
+                                              .gpuArch = 80},
+                                         Case{.name = "MoreQueries",
+                                              .dtype = DType::F16,
+                                              .keys = 5,
+                                              .causal = true,
+                                              .gpuArch = 80},
+                                         Case{.name = "DeterministicBias",
+                                              .dtype = DType::BF16,
+                                              .valueSize = 8,
+                                              .biasBatches = batches,
+                                              .biasOffset = -120,
+                                              .gpuArch = 100,
+                                              .deterministic = true},
+                                         Case{.name = "DeterministicDropout",
+                                              .dtype = DType::F16,
+                                              .keyHeads = 2,
+                                              .valueSize = 8,
+                                              .biasBatches = 1,
+                                              .biasHeads = heads,
+                                              .dropout = 0.3F,
+                                              .gpuArch = 100,
+                                              .deterministic = true}),
+                         [](const auto &info) { return info.param.name; });
+
+TEST(CudaAttention, PassesThatShareTheOverflowTakeTurns) {
+  if (countGpus() == 0)
+    GTEST_SKIP() << "no GPU";
+  Problem problem(
+      {.name = "", .dtype = DType::F16, .valueSize = 8, .gpuArch = 80});
+  std::vector<Array> gradients;
+  std::generate_n(std::back_inserter(gradients), 8,
+                  [&] { return problem.addBackwardBeside(); });
+  problem.check();
+  for (const Array &gradient : gradients)
+    EXPECT_LE(problem.errorOfQueries(gradient), 0x1p-11);
+}
 
 TEST(AttentionDropout, MasksFollowTheSeedAndAreIndependent) {
   Problem problem({.name = "", .valueSize = 70, .dropout = 0.25F});

@@ -6,7 +6,7 @@ add_compile_definitions(QUIPC_TEST_KERNELS="$<TARGET_FILE:quipc-test-kernels>")
 # These run in both programs: on real devices, and on the recording layer.
 add_library(quipc-stage-tests OBJECT Fixture.cpp Pipeline.cpp RanksTest.cpp StagesTest.cpp)
 target_link_libraries(quipc-stage-tests PUBLIC quipc_runtime QuipcFormat GTest::gtest)
-quipc_link_wheel(quipc-stage-tests nvidia/cu13 libcudart.so.13 libnvrtc.so.13)
+quipc_link_cuda(quipc-stage-tests 13 cudart nvrtc)
 
 add_executable(quipc-runtime-tests
   AttentionTest.cpp ConvolutionTest.cpp FileTest.cpp MatmulTest.cpp TrainerTest.cpp VerifierTest.cpp)

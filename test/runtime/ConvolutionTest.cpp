@@ -1,4 +1,4 @@
-#include "Fixture.h"
+#include "Pipeline.h"
 
 #include <array>
 #include <cmath>
@@ -52,12 +52,12 @@ void forEachProduct(const Geometry &geometry, const Visit &visit) {
   });
 }
 
-void checkConvolution(const Geometry &geometry, DType dtype,
-                      Computed computed) {
+void checkConvolution(const Geometry &geometry, DType dtype, Computed computed,
+                      uint32_t gpuArch) {
   // In the order of `Computed`.
   std::array shapes{geometry.output(), geometry.input, geometry.filter};
   auto written = static_cast<size_t>(computed);
-  LibraryCalls calls;
+  LibraryCalls calls(gpuArch);
   std::vector<Array> arrays;
   arrays.reserve(shapes.size());
   for (const Shape &shape : shapes)
@@ -92,11 +92,19 @@ class ConvolutionTest : public testing::TestWithParam<Geometry> {};
 TEST_P(ConvolutionTest, EqualsTheSumOfProducts) {
   for (DType dtype : {DType::F64, DType::F32, DType::BF16})
     for (Computed computed : fb::EnumValuesComputed())
-      checkConvolution(GetParam(), dtype, computed);
+      checkConvolution(GetParam(), dtype, computed, 0);
+}
+
+TEST_P(ConvolutionTest, EqualsItOnAGpuWithoutAWorkspace) {
+  if (countGpus() == 0)
+    GTEST_SKIP() << "no GPU";
+  for (DType dtype : {DType::F64, DType::F32, DType::BF16})
+    for (Computed computed : fb::EnumValuesComputed())
+      checkConvolution(GetParam(), dtype, computed, 80);
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    Cpu, ConvolutionTest,
+    Shapes, ConvolutionTest,
     testing::Values(
         Geometry{{2, 5, 6, 3}, {4, 3, 2, 3}, {1, 1}, {1, 0}, {1, 1}},
         Geometry{{1, 9, 8, 4}, {6, 2, 3, 2}, {3, 2}, {2, 3}, {2, 1}},

@@ -191,7 +191,9 @@ fb::ConvolutionT plainConvolution(std::unique_ptr<fb::ViewT> input,
 }
 
 // NOLINTNEXTLINE(bugprone-random-generator-seed): a failure must repeat.
-LibraryCalls::LibraryCalls() {
+LibraryCalls::LibraryCalls(uint32_t gpuArch) {
+  artifact.target = gpuArch ? fb::Target::Cuda : fb::Target::Cpu;
+  artifact.gpu_arch = gpuArch;
   addSegment(artifact, fb::SegmentKind::Arena, 0);
 }
 
@@ -226,7 +228,22 @@ Array LibraryCalls::input(fb::DType dtype, const Shape &shape, Shape strides) {
   return array;
 }
 
+void LibraryCalls::runStepOnGpu() {
+  Trainer trainer = createTrainer(artifact);
+  auto copyAll = [&](auto copy) {
+    for (size_t index = 0; index < buffers.size(); ++index)
+      succeed(copy(trainer.get(), index, 0, buffers[index].data(),
+                   buffers[index].size()));
+  };
+  copyAll(quipc_trainer_write);
+  succeed(quipc_trainer_refresh(trainer.get(), nullptr));
+  wait(run(trainer));
+  copyAll(quipc_trainer_read);
+}
+
 void LibraryCalls::runStep() {
+  if (artifact.target == fb::Target::Cuda)
+    return runStepOnGpu();
   std::vector<void *> lent;
   lent.reserve(buffers.size());
   for (std::vector<std::byte> &buffer : buffers)

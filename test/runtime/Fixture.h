@@ -95,7 +95,8 @@ fb::ConvolutionT plainConvolution(std::unique_ptr<fb::ViewT> input,
 /// An artifact of library calls, with the arrays that they work on.
 class LibraryCalls {
 public:
-  LibraryCalls();
+  /// For a GPU of that compute capability, or for the CPU.
+  explicit LibraryCalls(uint32_t gpuArch = 0);
 
   /// Filled with NaN; dense unless there are strides.
   Array output(fb::DType dtype, const Shape &shape, Shape strides = {});
@@ -110,6 +111,8 @@ public:
   fb::ArtifactT artifact = emptyArtifact();
 
 private:
+  void runStepOnGpu();
+
   std::vector<std::vector<std::byte>> buffers;
   std::mt19937 random;
 };

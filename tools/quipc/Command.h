@@ -39,6 +39,7 @@ struct Command {
   llvm::cl::SubCommand self;
 };
 
+std::unique_ptr<Command> createCardsCommand();
 std::unique_ptr<Command> createCompileCommand();
 std::unique_ptr<Command> createInspectCommand();
 std::unique_ptr<Command> createOpsCommand();

@@ -6,6 +6,7 @@
 #include "quipc/Import/Import.h"
 #include "quipc/Library/Library.h"
 #include "quipc/Pipeline/Pipeline.h"
+#include "quipc/Target/Cuda.h"
 #include "llvm/Support/FileSystem.h"
 
 using namespace mlir;
@@ -34,6 +35,11 @@ struct CompileCommand : Command {
   std::string getLibraryName() {
     return name.getNumOccurrences() > 0 ? name : deriveLibraryName(archive);
   }
+  std::optional<target::Card> findCard() {
+    return target::findCard(gpuArch.getNumOccurrences() > 0
+                                ? "sm_" + std::to_string(gpuArch)
+                                : gpu.getValue());
+  }
 
   Option<std::string> archive{this, "", "<model.pt2>", cl::Positional,
                               cl::Required};
@@ -60,10 +66,11 @@ struct CompileCommand : Command {
       cl::values(
           clEnumValN(Target::Cuda, "cuda", "An NVIDIA GPU (the default)"),
           clEnumValN(Target::Cpu, "cpu", "This kind of processor"))};
-  Option<unsigned> gpuArch{
-      this, "gpu-arch",
-      "The GPU's compute capability, as 90 (the default) for sm_90",
-      cl::init(90)};
+  Option<std::string> gpu{this, "gpu",
+                          "The card to plan for, as `quipc cards` names it",
+                          cl::init(target::getDefaultCard().name)};
+  Option<unsigned> gpuArch{this, "gpu-arch",
+                           "Instead, its compute capability, as 80 for sm_80"};
   Option<Precision> precision{
       this, "precision",
       "For an archive that does not say; bf16 for a GPU, else fp32",
@@ -106,8 +113,7 @@ struct CompileCommand : Command {
       "Freeze parameters that the loss does not depend on"};
   Option<bool> ptx{this, "ptx", "Include PTX, for other GPUs (the default)",
                    cl::init(true)};
-  Option<std::string> nvrtc{this, "nvrtc", "The NVRTC library",
-                            cl::init("libnvrtc.so.13")};
+  Option<std::string> nvrtc{this, "nvrtc", "The NVRTC library"};
 
   // For the Python package and for tests.
   Option<bool> verification{this, "verification-program",
@@ -160,10 +166,19 @@ LogicalResult CompileCommand::checkFlags(Location nowhere) {
         nowhere, "--memory-budget needs one number, or one for each device");
   if (keepDecoded && memoryBudgets.empty())
     return emitError(nowhere, "--keep-decoded needs --memory-budget");
-  if (gpuArch < 80)
+  if (gpu.getNumOccurrences() > 0 && gpuArch.getNumOccurrences() > 0)
+    return emitError(nowhere, "give --gpu or --gpu-arch, not both");
+  if (gpuArch.getNumOccurrences() > 0 && gpuArch < target::kLeastCapability)
     return emitError(
         nowhere,
         "quipc needs a GPU of compute capability 8.0 (--gpu-arch=80) or later");
+  if (!findCard())
+    return emitError(nowhere) << "the GPU '" << gpu
+                              << "' is not known: choose one that "
+                                 "`quipc cards` lists, or name its compute "
+                                 "capability, as sm_80 or later";
+  if (!target::chooseCudaRelease())
+    return emitError(nowhere, target::kBadCudaRelease);
   return success();
 }
 
@@ -200,9 +215,7 @@ llvm::Error CompileCommand::save(StringRef contents, Location nowhere) {
   bool isFile = path != "-" && (!llvm::sys::fs::exists(path) ||
                                 llvm::sys::fs::is_regular_file(path));
   if (output == Output::Artifact && isFile)
-    if (llvm::Error error =
-            writeInitialWeights(contents, archive, path + ".safetensors")
-                .takeError())
+    if (llvm::Error error = writeWeightsBeside(contents, archive, path))
       return error;
   return writeOutput(path, contents);
 }
@@ -223,7 +236,7 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
 
   CompileOptions options = {
       .target = target,
-      .gpuArch = gpuArch,
+      .card = *findCard(),
       .sumsMicroBatches = accumulation == Accumulation::Sum,
       .clipGradNorm = clipGradNorm,
       .devices = devices,
@@ -238,7 +251,8 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .allowUnused = allowUnused,
       .verificationProgram = verification,
       .includesPtx = ptx,
-      .nvrtcPath = nvrtc};
+      .nvrtcPath = nvrtc.empty() ? target::chooseCudaRelease()->nvrtc
+                                 : nvrtc.getValue()};
   std::string contents;
   llvm::raw_string_ostream buffer(contents);
   if (failed(runPipeline(*module, options, last)) ||

@@ -40,8 +40,8 @@ int main(int argc, char **argv) {
 
   llvm::InitLLVM llvm(argc, argv);
   // Each command is in the file of its name.
-  std::array commands = {createCompileCommand(), createInspectCommand(),
-                         createOpsCommand()};
+  std::array commands = {createCardsCommand(), createCompileCommand(),
+                         createInspectCommand(), createOpsCommand()};
   cl::HideUnrelatedOptions(Command::getCategory());
   for (const auto &command : commands)
     cl::HideUnrelatedOptions(Command::getCategory(), command->self);

@@ -35,6 +35,11 @@ llvm::Expected<bool> writeInitialWeights(llvm::StringRef artifact,
                                          llvm::StringRef archive,
                                          llvm::StringRef path);
 
+/// The same, for an artifact that is about to be written to `path`. The weights
+/// go beside it, but replace only those that were written for an artifact.
+llvm::Error writeWeightsBeside(llvm::StringRef artifact,
+                               llvm::StringRef archive, llvm::StringRef path);
+
 } // namespace quipc
 
 #endif // QUIPC_LIBRARY_LIBRARY_H

@@ -5,6 +5,7 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinOps.h"
+#include "quipc/Support/Roofline.h"
 
 namespace quipc {
 
@@ -12,7 +13,7 @@ namespace quipc {
 inline constexpr llvm::StringLiteral kMicroBatchAttr = "qexec.micro_batch";
 
 /// In nanoseconds. A link takes none of its device's time.
-double estimateCommandTime(mlir::Operation *command);
+double estimateCommandTime(mlir::Operation *command, const Roofline &roofline);
 
 /// When each command begins, for each device.
 using Timeline = std::vector<std::vector<double>>;

@@ -5,6 +5,7 @@
 
 #include "mlir/IR/BuiltinOps.h"
 #include "quipc/Codegen/Emitters.h"
+#include "quipc/Target/Cards.h"
 
 namespace quipc {
 
@@ -21,7 +22,7 @@ enum class Phase : uint8_t {
 
 struct CompileOptions {
   Target target = Target::Cuda;
-  unsigned gpuArch = 90;
+  target::Card card = target::getDefaultCard();
   bool sumsMicroBatches = false;
   /// 0 for none.
   double clipGradNorm = 0;

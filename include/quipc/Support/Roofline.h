@@ -1,51 +1,48 @@
-//===- Roofline.h - Rough times, in nanoseconds on an H100 ------*- C++ -*-===//
-//
-// They serve to compare choices, so only their ratios need to carry over to
-// other cards.
-//
-//===----------------------------------------------------------------------===//
+//===- Roofline.h - Rough times, in nanoseconds on one card -----*- C++ -*-===//
 
 #ifndef QUIPC_SUPPORT_ROOFLINE_H
 #define QUIPC_SUPPORT_ROOFLINE_H
 
 #include "mlir/IR/BuiltinTypes.h"
 #include "mlir/IR/Value.h"
+#include "quipc/Target/Cards.h"
 
-namespace quipc::roofline {
+namespace quipc {
 
-inline constexpr double kBytesPerNs = 2500, kLinkBytesPerNs = 25;
-inline constexpr double kLaunch = 1000, kLibraryLaunch = 3000,
-                        kLinkLatency = 10000;
-/// How many times as long as its forward pass attention's backward pass takes.
-inline constexpr double kAttentionBackward = 2.5;
+/// On a module: the name of the card that it is planned for. The CPU target has
+/// one too, so that it runs the same program.
+inline constexpr llvm::StringLiteral kCardAttr = "quip.card";
 
-inline double move(int64_t bytes) {
-  return static_cast<double>(bytes) / kBytesPerNs;
-}
+/// That of the nearest module around `op` that has one, or the default.
+target::Card getCard(mlir::Operation *op);
 
-inline double cross(int64_t bytes) {
-  return kLinkLatency + static_cast<double>(bytes) / kLinkBytesPerNs;
-}
+class Roofline {
+public:
+  static constexpr double kLinkBytesPerNs = 25;
+  static constexpr double kLaunch = 1000, kLibraryLaunch = 3000,
+                          kLinkLatency = 10000;
+  /// How many times as long as its forward pass attention's backward pass
+  /// takes.
+  static constexpr double kAttentionBackward = 2.5;
 
-/// For `elements` x `depth` multiplications and additions.
-inline double multiply(int64_t elements, int64_t depth, mlir::Type element) {
-  constexpr double kHalfFlopsPerNs = 650e3, kWideFlopsPerNs = 50e3;
-  return 2 * static_cast<double>(elements) * static_cast<double>(depth) /
-         (element.getIntOrFloatBitWidth() == 16 ? kHalfFlopsPerNs
-                                                : kWideFlopsPerNs);
-}
+  /// For the card that `op` is planned for.
+  explicit Roofline(mlir::Operation *op);
 
-/// For the forward pass, with [batch, length, heads, size] tensors.
-inline double attend(mlir::Value query, mlir::Value key, bool causal) {
-  constexpr double kFlopsPerNs = 400e3;
-  return (causal ? 2 : 4) *
-         static_cast<double>(
-             llvm::cast<mlir::ShapedType>(query.getType()).getNumElements()) *
-         static_cast<double>(
-             llvm::cast<mlir::ShapedType>(key.getType()).getDimSize(1)) /
-         kFlopsPerNs;
-}
+  static double cross(int64_t bytes) {
+    return kLinkLatency + static_cast<double>(bytes) / kLinkBytesPerNs;
+  }
+  double move(int64_t bytes) const {
+    return static_cast<double>(bytes) / bytesPerNs;
+  }
+  /// For `elements` x `depth` multiplications and additions.
+  double multiply(int64_t elements, int64_t depth, mlir::Type element) const;
+  /// For the forward pass, with [batch, length, heads, size] tensors.
+  double attend(mlir::Value query, mlir::Value key, bool causal) const;
 
-} // namespace quipc::roofline
+private:
+  double bytesPerNs, halfFlopsPerNs, wideFlopsPerNs, attentionFlopsPerNs;
+};
+
+} // namespace quipc
 
 #endif // QUIPC_SUPPORT_ROOFLINE_H

@@ -5,9 +5,11 @@
 
 #include <chrono>
 #include <cstring>
+#include <cuda.h>
 #include <dlfcn.h>
 #include <list>
 #include <map>
+#include <thread>
 
 namespace quipc::recording {
 namespace {
@@ -17,6 +19,10 @@ namespace protocol = runtime::protocol;
 struct Library : Object {
   std::list<Kernel> kernels;
 };
+
+CUresult driver(bool succeeded) {
+  return succeeded ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
+}
 
 Work copyKernel(void **arguments) {
   auto *destination = argument<void *>(arguments, 0);
@@ -28,6 +34,8 @@ Work copyKernel(void **arguments) {
   bool isPeer = from != currentGpu() && from != host;
   return [=] {
     tally().peerReads += isPeer;
+    if (isPeer && faults().peersHang)
+      std::this_thread::sleep_for(std::chrono::hours(1));
     if (isPeer ? faults().peersReadZeros
                : from == host && faults().hostReadsZeros)
       std::memset(destination, 0, bytes);
@@ -76,27 +84,42 @@ using namespace quipc::recording;
 // NOLINTBEGIN(readability-identifier-naming): NVIDIA's names.
 extern "C" {
 
-cudaError_t cudaLibraryLoadData(cudaLibrary_t *library, const void *,
-                                cudaJitOption *, void **, unsigned,
-                                cudaLibraryOption *, void **, unsigned) {
-  return outcome(create<Library>(library));
-}
-cudaError_t cudaLibraryUnload(cudaLibrary_t library) {
-  destroy(library);
+cudaError_t
+cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned,
+                                 unsigned long long,
+                                 cudaDriverEntryPointQueryResult *) {
+  *function = dlsym(RTLD_DEFAULT, name);
   return cudaSuccess;
 }
-cudaError_t cudaLibraryGetKernel(cudaKernel_t *kernel, cudaLibrary_t handle,
-                                 const char *name) {
+cudaError_t cudaDriverGetVersion(int *version) {
+  *version = CUDA_VERSION;
+  return cudaSuccess;
+}
+CUresult cuGetErrorString(CUresult, const char **text) {
+  *text = "a planted fault";
+  return CUDA_SUCCESS;
+}
+CUresult cuLibraryLoadData(CUlibrary *library, const void *, CUjit_option *,
+                           void **, unsigned, CUlibraryOption *, void **,
+                           unsigned) {
+  return driver(create<Library>(library));
+}
+CUresult cuLibraryUnload(CUlibrary library) {
+  destroy(library);
+  return CUDA_SUCCESS;
+}
+CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary handle,
+                            const char *name) {
   auto &library = use<Library>(handle);
   library.kernels.push_back({&library, name});
-  *kernel = reinterpret_cast<cudaKernel_t>(&library.kernels.back());
-  return outcome(!failsNow());
+  *kernel = reinterpret_cast<CUkernel>(&library.kernels.back());
+  return driver(!failsNow());
 }
-cudaError_t cudaKernelSetAttributeForDevice(cudaKernel_t kernel,
-                                            cudaFuncAttribute, int, int gpu) {
+CUresult cuKernelSetAttribute(CUfunction_attribute, int, CUkernel kernel,
+                              CUdevice gpu) {
   if (reinterpret_cast<Kernel *>(kernel)->library->gpu != gpu)
     misuse("another GPU's kernel");
-  return outcome(!failsNow());
+  return driver(!failsNow());
 }
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config,
                                 const void *function, void **arguments) {

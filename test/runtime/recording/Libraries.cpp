@@ -1,4 +1,4 @@
-// Stands in for cuBLASLt, cuDNN's convolutions and NCCL. Only NCCL computes.
+// Stands in for cuBLASLt, cuDNN and NCCL. Only NCCL computes.
 
 #include "../Meeting.h"
 #include "Objects.h"
@@ -35,6 +35,12 @@ struct CudnnHandle : Object {
   cudaStream_t stream = nullptr;
 };
 
+/// Any of cuDNN's descriptors. Only those of a run hold anything.
+struct Descriptor {
+  std::vector<void *> operands;
+  void *workspace = nullptr;
+};
+
 struct Communicator : Object {
   quipc::test::Meeting *meeting = nullptr;
 };
@@ -53,14 +59,22 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtHandle_t handle, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
     cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-    cublasLtMatmulPreference_t, int, cublasLtMatmulHeuristicResult_t *results,
-    int *count) {
+    cublasLtMatmulPreference_t, int most,
+    cublasLtMatmulHeuristicResult_t *results, int *count) {
   use(handle);
-  *count = 2;
-  results[0].algo.data[0] = 0;
-  results[1].algo.data[0] = 1;
+  *count = std::min(most, static_cast<int>(faults().algorithms.size()));
+  for (int index = 0; index < *count; ++index)
+    results[index].algo.data[0] = faults().algorithms[index];
   return cublas(!failsNow());
 }
+cublasStatus_t
+cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *algorithm,
+                                     cublasLtMatmulAlgoConfigAttributes_t,
+                                     void *number, size_t, size_t *) {
+  *static_cast<int32_t *>(number) = static_cast<int32_t>(algorithm->data[0]);
+  return cublas(!failsNow());
+}
+size_t cublasLtGetVersion() { return faults().cublasVersion; }
 /// Algorithm 0 is slow. Both leave a mark in the result.
 cublasStatus_t cublasLtMatmul(
     cublasLtHandle_t handle, cublasLtMatmulDesc_t, const void *, const void *a,
@@ -88,32 +102,59 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
   use<CudnnHandle>(handle).stream = stream;
   return cudnn(!failsNow());
 }
-cudnnStatus_t cudnnGetConvolutionForwardAlgorithm_v7(
-    cudnnHandle_t handle, cudnnTensorDescriptor_t, cudnnFilterDescriptor_t,
-    cudnnConvolutionDescriptor_t, cudnnTensorDescriptor_t, int, int *count,
-    cudnnConvolutionFwdAlgoPerf_t *results) {
-  use(handle);
-  *count = 1;
-  results[0] = {};
-  results[0].determinism = CUDNN_DETERMINISTIC;
-  return cudnn(!failsNow());
+cudnnStatus_t
+cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t,
+                             cudnnBackendDescriptor_t *descriptor) {
+  *descriptor = new Descriptor;
+  return CUDNN_STATUS_SUCCESS;
 }
-cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(
-    cudnnHandle_t handle, cudnnTensorDescriptor_t, cudnnFilterDescriptor_t,
-    cudnnConvolutionDescriptor_t, cudnnTensorDescriptor_t,
-    cudnnConvolutionFwdAlgo_t, size_t *bytes) {
-  use(handle);
-  *bytes = 0;
-  return cudnn(!failsNow());
+cudnnStatus_t
+cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t descriptor) {
+  delete static_cast<Descriptor *>(descriptor);
+  return CUDNN_STATUS_SUCCESS;
 }
-cudnnStatus_t cudnnConvolutionForward(
-    cudnnHandle_t handle, const void *, cudnnTensorDescriptor_t,
-    const void *input, cudnnFilterDescriptor_t, const void *filter,
-    cudnnConvolutionDescriptor_t, cudnnConvolutionFwdAlgo_t, void *, size_t,
-    const void *, cudnnTensorDescriptor_t, void *output) {
-  for (const void *operand : {input, filter, static_cast<const void *>(output)})
+cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t) {
+  return CUDNN_STATUS_SUCCESS;
+}
+cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor,
+                                       cudnnBackendAttributeName_t name,
+                                       cudnnBackendAttributeType_t,
+                                       int64_t count, const void *values) {
+  const auto *pointers = static_cast<void *const *>(values);
+  if (name == CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS)
+    static_cast<Descriptor *>(descriptor)
+        ->operands.assign(pointers, pointers + count);
+  else if (name == CUDNN_ATTR_VARIANT_PACK_WORKSPACE)
+    static_cast<Descriptor *>(descriptor)->workspace = *pointers;
+  else if (name == CUDNN_ATTR_OPERATIONGRAPH_HANDLE)
+    use(*pointers);
+  return CUDNN_STATUS_SUCCESS;
+}
+/// It offers one plan, without notes.
+cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t,
+                                       cudnnBackendAttributeName_t name,
+                                       cudnnBackendAttributeType_t type,
+                                       int64_t, int64_t *count, void *values) {
+  if (count)
+    *count = name == CUDNN_ATTR_ENGINEHEUR_RESULTS;
+  if (values && type == CUDNN_TYPE_INT32)
+    *static_cast<int32_t *>(values) = 0;
+  if (values && type == CUDNN_TYPE_INT64)
+    *static_cast<int64_t *>(values) =
+        name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE
+            ? faults().cudnnWorkspaceBytes
+            : 0;
+  return CUDNN_STATUS_SUCCESS;
+}
+cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle,
+                                  cudnnBackendDescriptor_t,
+                                  cudnnBackendDescriptor_t pack) {
+  const auto &[operands, workspace] = *static_cast<Descriptor *>(pack);
+  for (void *operand : operands)
     useMemory(operand);
-  return cudnn(cudaMemsetAsync(output, 0, sizeof(float),
+  if (ownerOf(workspace, faults().cudnnWorkspaceBytes) != currentGpu())
+    misuse("too small a workspace");
+  return cudnn(cudaMemsetAsync(operands[0], 0, sizeof(float),
                                use<CudnnHandle>(handle).stream) == cudaSuccess);
 }
 

@@ -19,6 +19,13 @@ struct Faults {
   bool hasNoPeerAccess = false;
   /// What a copy kernel reads from there comes back as zeros.
   bool peersReadZeros = false, hostReadsZeros = false;
+  bool peersHang = false;
+  /// What the GPUs, cuBLASLt and cuDNN are like.
+  int majorCapability = 9;
+  size_t cublasVersion = 130100;
+  /// Of the algorithms that cuBLASLt offers, in its order.
+  std::vector<int> algorithms{0, 1};
+  int64_t cudnnWorkspaceBytes = 0;
   /// NCCL waits in a capture for a rank that never connects.
   bool rankNeverConnects = false;
   /// The kernels on this GPU fault.

@@ -128,6 +128,53 @@ TEST_F(RecordingTest, APeerLinkThatReturnsZerosIsStagedOrRefused) {
                      "the link from stage 0 (cuda:0) to stage 1 (cuda:1)"));
 }
 
+TEST_F(RecordingTest, APeerLinkThatHangsIsRefusedInTime) {
+  auto create = [&] {
+    faults().peersHang = true;
+    pipeline.options.timeout_seconds = 0.1;
+    quipc_status status = tryCreate(pipeline);
+    std::cerr << quipc_last_error();
+    fs::remove_all(cache);
+    std::_Exit(status);
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(create(), testing::ExitedWithCode(QUIPC_DEVICE_ERROR),
+              "has not ended after 0.1 s.*QUIPC_LINK=staged");
+}
+
+TEST_F(RecordingTest, CallsThatNeedMoreThanTheArtifactReservesShareAWorkspace) {
+  addLibraryCalls(pipeline, 1);
+  addLibraryCalls(pipeline, 1);
+  start();
+  long allocations = tally().allocations.exchange(0);
+  faults().cudnnWorkspaceBytes = 2 << 20;
+  expectRightLoss(start());
+  EXPECT_EQ(tally().allocations, allocations + 1);
+}
+
+TEST_F(RecordingTest,
+       AnOldCublasNeverRunsItsFaultyAlgorithmBesideTensorMemory) {
+  constexpr int faulty = 66;
+  addLibraryCalls(pipeline, 1);
+  pipeline.artifact.deterministic = true;
+  auto choose = [&](int major, size_t version) {
+    faults().majorCapability = major;
+    faults().cublasVersion = version;
+    start();
+    return tally().algorithm.load();
+  };
+  faults().algorithms.assign(20, faulty);
+  faults().algorithms.push_back(1);
+  EXPECT_EQ(choose(9, 130100), faulty);
+  EXPECT_EQ(choose(12, 130100), faulty);
+  EXPECT_EQ(choose(10, 130101), faulty);
+  EXPECT_EQ(choose(10, 120804), 1);
+  EXPECT_EQ(choose(11, 130100), 1);
+  faults().algorithms.pop_back();
+  EXPECT_TRUE(failed(tryCreate(pipeline), QUIPC_DEVICE_ERROR,
+                     "cuBLAS before 13.1.1.3"));
+}
+
 TEST_F(RecordingTest, BrokenHostMemoryIsRefused) {
   faults().hostReadsZeros = true;
   EXPECT_TRUE(

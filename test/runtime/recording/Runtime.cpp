@@ -258,7 +258,9 @@ cudaError_t cudaSetDevice(int gpu) {
   return cudaSuccess;
 }
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int) {
-  *value = attribute == cudaDevAttrComputeCapabilityMajor ? 9 : 0;
+  *value = attribute == cudaDevAttrComputeCapabilityMajor
+               ? faults().majorCapability
+               : 0;
   return outcome(!failsNow());
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
@@ -334,6 +336,12 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   queueOf(stream).drain();
   return outcome(!failsNow());
+}
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return queueOf(stream).push([] {}).wait_for(std::chrono::seconds(
+             faults().peersHang ? 1 : 60)) == std::future_status::ready
+             ? outcome(!failsNow())
+             : cudaErrorNotReady;
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
                                 unsigned) {
