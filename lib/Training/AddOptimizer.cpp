@@ -29,6 +29,8 @@ using namespace quipc::quip;
 /// In elements: enough to align 16-bit tensors. The gaps stay zero.
 static constexpr int64_t kSlabAlignment = kBufferAlignment / 2;
 static constexpr int64_t kNoGroup = -1;
+/// The part of a refresh that an edit of the parameters alone needs.
+static constexpr StringLiteral kRoundingProgram = "round_parameters";
 
 /// A count for each of the module's parameters.
 static RankedTensorType getCounterType(StateOp parameter, Type element) {
@@ -89,9 +91,12 @@ public:
           b.binary<MinOp>(b.div(limit, b.add(decision.norm, 1e-6)), 1.0);
       factor = factor ? b.mul(factor, clipping) : clipping;
     }
-    for (auto &[key, family] : families)
+    for (auto &[key, family] : families) {
       if (int64_t group = std::get<0>(key); group != kNoGroup)
         buildFamilyUpdate(b, family, group, table, decision.applies, factor);
+      else if (factor) // For another optimizer to use.
+        scaleGradients(b, family.slabs[Role::Gradient], factor);
+    }
     commitBuffers(b, decision.applies);
   }
 
@@ -210,22 +215,48 @@ private:
 
   /// Follows the parameters after the user has written to them.
   void buildRefresh() {
-    Inserter b = Inserter::atEnd(
-        editor.appendFunction(kRefreshProgram, "follow_parameters"));
-    for (auto &[key, family] : families) {
-      Value parameters = b.read(family.slabs[Role::Parameter]);
+    func::FuncOp rounding =
+        editor.appendFunction(kRefreshProgram, kRoundingProgram);
+    Inserter b = Inserter::atEnd(rounding);
+    for (auto &[key, family] : families)
       if (StateOp copy = family.slabs[Role::WorkingCopy])
-        b.write(copy, round(b, parameters, family, copy));
-      // A master weight that still rounds to its parameter keeps its extra
-      // bits.
+        b.write(copy,
+                round(b, b.read(family.slabs[Role::Parameter]), family, copy));
+    auto builder = OpBuilder::atBlockEnd(editor.module.getBody());
+    ProgramOp::create(builder, b.location, kRoundingProgram,
+                      builder.getArrayAttr(SymbolRefAttr::get(rounding)));
+
+    Inserter start = Inserter::atEnd(
+        editor.appendFunction(kRefreshProgram, "widen_parameters"));
+    for (auto &[key, family] : families) {
       if (StateOp master = family.slabs[Role::Master]) {
-        Value precise = b.read(master);
-        Value isCurrent =
-            b.compare(Comparison::Eq, b.convert(precise, elementOf(parameters)),
-                      parameters);
-        b.write(master, b.select(isCurrent, precise, b.widen(parameters)));
+        Value precise = start.read(master);
+        Value isUnset = start.compare(Comparison::Eq, precise, 0.0);
+        Value widened = start.widen(start.read(family.slabs[Role::Parameter]));
+        start.write(master, start.select(isUnset, widened, precise));
       }
     }
+  }
+
+  /// A master weight counts where it still rounds to its parameter. Only the
+  /// update asks, so weights that were swapped out and back keep their bits.
+  static Value readWeights(Inserter &b, Family &family) {
+    Value parameters = b.read(family.slabs[Role::Parameter]);
+    StateOp master = family.slabs[Role::Master];
+    if (!master)
+      return parameters;
+    Value precise = b.read(master);
+    Value isCurrent = b.compare(
+        Comparison::Eq, b.convert(precise, elementOf(parameters)), parameters);
+    return b.select(isCurrent, precise, b.widen(parameters));
+  }
+
+  static void scaleGradients(Inserter &b, StateOp slab, Value factor) {
+    Value gradients = b.read(slab);
+    Value scaled = b.mul(gradients, b.convert(factor, elementOf(gradients)));
+    // The gaps must survive a factor that is NaN.
+    b.write(slab, b.select(b.compare(Comparison::Eq, gradients, 0.0), gradients,
+                           scaled));
   }
 
   StateOp declareHyperparameters(double clipGradNorm) {
@@ -252,7 +283,7 @@ private:
             stepCounts = family.slabs[Role::StepCount];
     StateOp weights = master ? master : family.slabs[Role::Parameter];
     UpdateState before = {
-        b.read(weights), {}, b.integer({}, types.getI1Type(), 1), {}};
+        readWeights(b, family), {}, b.integer({}, types.getI1Type(), 1), {}};
     for (Role moment : rule.getMoments())
       before.moments[moment] = b.read(family.slabs[moment]);
     Value counts = stepCounts ? b.read(stepCounts) : Value();

@@ -22,11 +22,10 @@ static Votes castVotes(StepEditor &editor, Inserter &b,
   Value zero = b.constant({}, f64, 0);
   Votes votes = {zero, zero, zero};
   for (StateOp state : gradients) {
-    Value gradient = b.read(state);
-    votes.squares =
-        b.add(votes.squares,
-              b.convert(b.reduceAll(ReduceKind::Sum, b.mul(gradient, gradient)),
-                        f64));
+    // In f32 the square of a finite gradient can overflow.
+    Value gradient = b.convert(b.read(state), f64);
+    votes.squares = b.add(
+        votes.squares, b.reduceAll(ReduceKind::Sum, b.mul(gradient, gradient)));
   }
   for (StateOp loss : editor.getStates(Role::Loss))
     if (skipNonfinite)

@@ -32,7 +32,7 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
   quip.state @fault index_fault : tensor<i64>
   quip.state @loss loss : tensor<f64>
 
-  // CHECK: quip.program "refresh" [@follow_parameters]
+  // CHECK: quip.program "refresh" [@round_parameters, @widen_parameters]
   // CHECK: quip.program "step" [@train, @update]
   // CHECK: quip.program "gradients" [@train]
   quip.program "refresh" []
@@ -56,11 +56,13 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
     return
   }
 
-  // CHECK-LABEL: func.func @follow_parameters
+  // CHECK-LABEL: func.func @round_parameters
   // CHECK: quip.write @working_copy_slab0
+  // CHECK: quip.program "round_parameters" [@round_parameters]
+  // CHECK-LABEL: func.func @widen_parameters
   // CHECK: %[[MASTER:.*]] = quip.read @master_slab0
-  // CHECK: %[[CURRENT:.*]] = quip.compare eq
-  // CHECK: quip.select %[[CURRENT]], %[[MASTER]]
+  // CHECK: %[[UNSET:.*]] = quip.compare eq
+  // CHECK: quip.select %[[UNSET]], %{{.*}}, %[[MASTER]]
 
   // The norm covers every gradient. Each write is gated, but for the status and the random counter.
   // CHECK-LABEL: func.func @update() {
@@ -91,6 +93,9 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
   // CHECK: quip.write @working_copy_slab0.internal, %[[ROUNDED]]
   // CHECK: quip.convert %[[APPLIES]] : tensor<i1> -> tensor<f32>
   // CHECK: quip.write @step_count_slab0
+  // CHECK: %[[MASTER:.*]] = quip.read @master_slab0
+  // CHECK: %[[CURRENT:.*]] = quip.compare eq
+  // CHECK: quip.select %[[CURRENT]], %[[MASTER]]
   // CHECK: quip.slice %{{.*}} dim 0 from 1 step 1 : tensor<2x8xf64>
   // CHECK: quip.write @max_second_moment_slab0
   // CHECK: quip.write @master_slab0
@@ -106,6 +111,7 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
   // CLIP: quip.write @grad_norm, %[[NORM]]
   // CLIP: quip.slice %{{.*}} dim 1 from 7
   // CLIP: quip.min
+  // CLIP: quip.write @gradient_slab2
 
   // A bad index still stops the update.
   // NO-SKIP-LABEL: func.func @update
