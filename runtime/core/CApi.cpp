@@ -105,6 +105,11 @@ quipc_status quipc_artifact_tensor_info(const quipc_artifact *artifact,
   });
 }
 
+int quipc_artifact_derives_from(const quipc_artifact *artifact, size_t tensor) {
+  return artifact && tensor < artifact->catalog->isSource.size() &&
+         artifact->catalog->isSource[artifact->catalog->firstReplica[tensor]];
+}
+
 const char *quipc_artifact_program_name(const quipc_artifact *artifact,
                                         size_t program) {
   return artifact && program < artifact->catalog->programs.size()
@@ -137,6 +142,10 @@ quipc_status quipc_trainer_reload(quipc_trainer *trainer,
         .reload(nonNull(artifact, "artifact").catalog, lent);
     trainer->artifact = *artifact;
   });
+}
+
+quipc_status quipc_trainer_lend(quipc_trainer *trainer, void *const *lent) {
+  return guarded([&] { nonNull(trainer, "trainer").lend(lent); });
 }
 
 void quipc_trainer_destroy(quipc_trainer *trainer) { delete trainer; }
@@ -204,6 +213,12 @@ quipc_status quipc_trainer_get_hyperparameter(quipc_trainer *trainer,
 quipc_status quipc_trainer_refresh(quipc_trainer *trainer,
                                    void *const *streams) {
   return guarded([&] { nonNull(trainer, "trainer").refresh(streams); });
+}
+
+quipc_status quipc_trainer_refresh_parameters(quipc_trainer *trainer,
+                                              void *const *streams) {
+  return guarded(
+      [&] { nonNull(trainer, "trainer").refreshParameters(streams); });
 }
 
 quipc_status quipc_trainer_run(quipc_trainer *trainer, const char *program,

@@ -5,8 +5,31 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 namespace quipc::runtime {
+namespace {
+
+/// Links, which pass on only what these have computed, add none.
+void addSegmentsRead(const fb::OperationUnion &operation,
+                     std::set<uint32_t> &segments) {
+  auto add = [&](const auto &...views) {
+    for (const fb::ViewT *view : {views.get()...})
+      if (view)
+        segments.insert(view->region->segment());
+  };
+  if (const fb::LaunchT *launch = operation.AsLaunch())
+    for (const fb::Region &operand : launch->operands)
+      segments.insert(operand.segment());
+  else if (const fb::MatmulT *call = operation.AsMatmul())
+    add(call->lhs, call->rhs, call->addend);
+  else if (const fb::AttentionT *call = operation.AsAttention())
+    add(call->query, call->key, call->value, call->bias);
+  else if (const fb::ConvolutionT *call = operation.AsConvolution())
+    add(call->input, call->filter, call->output);
+}
+
+} // namespace
 
 Catalog::Catalog(std::unique_ptr<const fb::ArtifactT> contents)
     : artifact(std::move(contents)), replicas(artifact->tensors.size()) {
@@ -30,6 +53,28 @@ Catalog::Catalog(std::unique_ptr<const fb::ArtifactT> contents)
                           std::vector<const fb::ProgramT *>(artifact->devices),
                           inputsOfVariant[variant], kind == stepProgram});
     programs[position->second].parts[part->device] = part.get();
+  }
+  findSources();
+}
+
+void Catalog::findSources() {
+  std::set<uint32_t> read;
+  if (const Program *refresh = findProgram(refreshProgram))
+    for (const fb::ProgramT *part : refresh->parts)
+      for (const auto &command : part->commands)
+        addSegmentsRead(command->operation, read);
+  std::set<std::string_view> rounded;
+  for (const auto &tensor : artifact->tensors)
+    if (tensor->role == fb::Role::WorkingCopy)
+      rounded.insert(tensor->name);
+
+  isSource.resize(artifact->tensors.size());
+  for (size_t index = 0; index < isSource.size(); ++index) {
+    const fb::TensorT &tensor = *artifact->tensors[index];
+    if (tensor.role == fb::Role::Parameter
+            ? rounded.contains(tensor.name)
+            : tensor.role == fb::Role::Frozen && read.contains(tensor.segment))
+      isSource[firstReplica[index]] = true;
   }
 }
 

@@ -10,6 +10,8 @@
 namespace quipc::runtime {
 
 constexpr std::string_view refreshProgram = "refresh";
+/// The part of a refresh that follows the parameters. Old artifacts lack it.
+constexpr std::string_view roundingProgram = "round_parameters";
 constexpr std::string_view stepProgram = "step";
 
 /// What all the devices run together under one name.
@@ -36,8 +38,13 @@ struct Catalog {
   std::shared_ptr<const fb::ArtifactT> artifact;
   std::vector<Program> programs;
   std::vector<size_t> firstReplica;
+  /// By first replica: whether a refresh derives something from that parameter
+  /// or frozen tensor.
+  std::vector<bool> isSource;
 
 private:
+  void findSources();
+
   std::vector<std::vector<size_t>> replicas;
 };
 

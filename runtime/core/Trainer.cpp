@@ -49,6 +49,17 @@ void Trainer::reload(const std::shared_ptr<const Catalog> &catalog,
   install(std::move(next), &image);
 }
 
+void Trainer::lend(void *const *lent) {
+  requireArgument(lent, "'lent' is null");
+  Image given = placeSegments(image.catalog, lent, nullptr, options, *backend);
+  needsRefresh = true;
+  // Its graphs hold the old addresses.
+  executable.reset();
+  for (size_t index = 0; index < given.segments.size(); ++index)
+    if (given.segments[index])
+      image.segments[index] = given.segments[index];
+}
+
 void Trainer::install(Image next, const Image *previous) {
   allocateMissing(next, previous, *backend);
   std::vector<const fb::TensorT *> nextHyperparameters;
@@ -156,11 +167,25 @@ void Trainer::recoverFromAbort() {
   supervisor.resume();
 }
 
+void Trainer::writeRank() {
+  auto rank = static_cast<int64_t>(options.rank);
+  for (const auto &tensor : image.artifact->tensors) {
+    if (tensor->role != fb::Role::Internal || tensor->name != "rank")
+      continue;
+    if (fb::tensorBytes(*tensor) != sizeof rank)
+      throw Error(QUIPC_INVALID_ARTIFACT, "'rank' must be one 64-bit integer");
+    drain();
+    backend->copy(image.segmentOf(*tensor).device, image.address(*tensor),
+                  &rank, sizeof rank);
+  }
+}
+
 void Trainer::refresh(void *const *streams) {
   needsRefresh = true;
   recoverFromAbort();
   if (!executable)
     install(image, nullptr);
+  writeRank();
   if (options.deviceCount() > 1) {
     synchronize(streams);
     fillReplicas(image, *backend);
@@ -177,6 +202,16 @@ void Trainer::refresh(void *const *streams) {
     submit(request, std::nullopt)->getMetrics();
   }
   needsRefresh = false;
+}
+
+void Trainer::refreshParameters(void *const *streams) {
+  const Program *program = image.catalog->findProgram(roundingProgram);
+  // Ranks check that they run every other program than "refresh" together.
+  if (!program || needsRefresh || options.ranks > 1)
+    return refresh(streams);
+  Request request = makeRequest(*program, {}, streams);
+  requireReady(executable->waitForRoom(request, deadlineIn(options.poll)));
+  submit(request, options.poll);
 }
 
 void Trainer::deliver(size_t index, const quipc_input &input) {
@@ -226,8 +261,8 @@ void Trainer::reportEarlierFault(size_t spared, const char *fate) {
 }
 
 const Program &Trainer::findRunnable(std::string_view name, size_t inputCount) {
-  requireArgument(name != refreshProgram,
-                  "'refresh' is run by quipc_trainer_refresh");
+  requireArgument(name != refreshProgram && name != roundingProgram, "'", name,
+                  "' is run by quipc_trainer_refresh");
   const Program *program = image.catalog->findProgram(name);
   if (!program)
     throw Error(QUIPC_INVALID_ARGUMENT, "the artifact has no program '", name,

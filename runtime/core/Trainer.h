@@ -16,12 +16,14 @@ public:
           const quipc_options &given);
 
   void reload(const std::shared_ptr<const Catalog> &catalog, void *const *lent);
+  void lend(void *const *lent);
   void setHyperparameter(size_t group, size_t column, double value);
   double getHyperparameter(size_t group, size_t column) const;
   void read(size_t tensor, size_t offset, std::span<std::byte> data);
   void write(size_t tensor, size_t offset, std::span<const std::byte> data);
 
   void refresh(void *const *streams);
+  void refreshParameters(void *const *streams);
   std::shared_ptr<Result> run(std::string_view name,
                               std::span<const quipc_input> inputs,
                               void *const *streams);
@@ -43,6 +45,7 @@ private:
   void drain();
   void synchronize(void *const *streams);
   void recoverFromAbort();
+  void writeRank();
   const Program &findRunnable(std::string_view name, size_t inputCount);
   Request makeRequest(const Program &program,
                       std::span<const quipc_input> inputs,

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
+#include <span>
 
 using namespace quipc;
 using namespace quipc::runtime;
@@ -35,15 +35,9 @@ public:
 
   /// This object's copy of the numbers.
   Tensor asTensor() {
-    auto *copy = reinterpret_cast<char *>(values.data());
-    return {{"F64", {static_cast<int64_t>(values.size() / columns), columns}},
-            values.size() * sizeof(double),
-            [=](uint64_t offset, void *data, size_t bytes) {
-              std::memcpy(data, copy + offset, bytes);
-            },
-            [=](uint64_t offset, const void *data, size_t bytes) {
-              std::memcpy(copy + offset, data, bytes);
-            }};
+    return viewHostMemory(
+        {"F64", {static_cast<int64_t>(values.size() / columns), columns}},
+        values.data());
   }
 
   bool hasNaN() const {
@@ -93,18 +87,71 @@ Digest writeText(std::string_view text, OutputFile file) {
   return file.finish();
 }
 
-void save(quipc_trainer *trainer, const Path &path, std::string_view extra) {
+using HostTensors = std::span<const quipc_host_tensor>;
+
+HostTensors spanOf(const quipc_host_tensor *tensors, size_t count) {
+  requireArgument(tensors || count == 0, "'held' is null");
+  for (const quipc_host_tensor &tensor : HostTensors(tensors, count)) {
+    requireArgument(tensor.name, "a held tensor has no name");
+    requireArgument(static_cast<unsigned>(tensor.dtype) <= QUIPC_F64 &&
+                        (tensor.shape || tensor.rank == 0) &&
+                        std::all_of(tensor.shape, tensor.shape + tensor.rank,
+                                    [](int64_t size) { return size >= 0; }),
+                    "the held tensor '", tensor.name,
+                    "' has no valid type and shape");
+  }
+  return {tensors, count};
+}
+
+void addHeld(Tensors &weights, const quipc_host_tensor &tensor) {
+  requireArgument(tensor.data, "the held tensor '", tensor.name, "' is null");
+  safetensors::Type type = {safetensors::dtypeName(tensor.dtype),
+                            {tensor.shape, tensor.shape + tensor.rank}};
+  requireArgument(
+      weights.emplace(tensor.name, viewHostMemory(type, tensor.data)).second,
+      "the checkpoint already holds '", tensor.name, "'");
+}
+
+void save(quipc_trainer *trainer, const Path &path, std::string_view extra,
+          HostTensors held) {
   requireArgument(extra.size() <= maxExtraBytes, "'extra' has over ",
                   maxExtraBytes, " bytes");
+  Manifest manifest;
+  Tensors weights = findWeights(trainer),
+          frozen = findTensors(trainer, {QUIPC_ROLE_FROZEN});
+  for (const quipc_host_tensor &tensor : held) {
+    addHeld(weights, tensor);
+    frozen.erase(tensor.name);
+    manifest.held.emplace_back(tensor.name);
+  }
+  manifest.frozen = identify(frozen, hasEvaluation(trainer));
+
   Hyperparameters hyperparameters(trainer);
   FolderWriter folder(path);
-  Manifest manifest = {
-      writeTensors(findWeights(trainer), folder.create(weightsFile)),
+  manifest.weights = writeTensors(weights, folder.create(weightsFile));
+  manifest.optimizer =
       writeTensors(findOptimizerState(trainer, hyperparameters),
-                   folder.create(optimizerFile)),
-      writeText(extra, folder.create(extraFile)), sampleFrozenTensors(trainer)};
+                   folder.create(optimizerFile));
+  manifest.extra = writeText(extra, folder.create(extraFile));
   writeText(printManifest(manifest), folder.create(manifestFile));
   folder.commit();
+}
+
+void checkFolder(quipc_trainer *trainer, const Path &path) {
+  FolderWriter folder(path);
+  Hyperparameters hyperparameters(trainer);
+  uint64_t bytes = 0;
+  for (const Tensors &tensors :
+       {findWeights(trainer), findOptimizerState(trainer, hyperparameters)})
+    for (const auto &[name, tensor] : tensors)
+      bytes += tensor.bytes;
+  // Some network file systems give no sizes.
+  std::error_code unknown;
+  std::filesystem::space_info space = std::filesystem::space(path, unknown);
+  if (!unknown && space.capacity > 0 && space.available < bytes)
+    throw Error(QUIPC_IO_ERROR, "cannot save to '", path.native(),
+                "': a checkpoint takes ", bytes, " bytes, and its disk has ",
+                space.available, " free");
 }
 
 InputFile openIntact(const FolderReader &folder, const char *name,
@@ -140,7 +187,33 @@ struct Part {
   Tensors tensors;
 };
 
-void load(quipc_trainer *trainer, const Path &path) {
+/// Decides which of the model's tensors `weights` fills, and returns those that
+/// must be as they were when it was saved.
+Tensors sortOutFrozen(quipc_trainer *trainer, Manifest &manifest,
+                      HostTensors held, Part &weights) {
+  Tensors frozen = findTensors(trainer, {QUIPC_ROLE_FROZEN}),
+          buffers = findTensors(trainer, {QUIPC_ROLE_BUFFER});
+  for (const quipc_host_tensor &tensor : held) {
+    frozen.erase(tensor.name);
+    manifest.frozen.tensors.erase(tensor.name);
+    if (tensor.data)
+      addHeld(weights.tensors, tensor);
+    else if (buffers.contains(tensor.name))
+      weights.tensors.erase(tensor.name);
+  }
+  for (const std::string &name : manifest.held) {
+    weights.tensors.insert(frozen.extract(name));
+    if (!weights.tensors.contains(name))
+      weights.header.erase(name);
+  }
+  // In another mode the saved run only read these.
+  for (const auto &[name, tensor] : buffers)
+    if (manifest.frozen.tensors.contains(name))
+      frozen.insert(weights.tensors.extract(name));
+  return frozen;
+}
+
+void load(quipc_trainer *trainer, const Path &path, HostTensors held) {
   FolderReader folder(path);
   Manifest manifest = readManifest(folder.open(manifestFile));
   Hyperparameters hyperparameters(trainer);
@@ -149,6 +222,7 @@ void load(quipc_trainer *trainer, const Path &path) {
                findWeights(trainer));
   Part state(openIntact(folder, optimizerFile, manifest.optimizer),
              findOptimizerState(trainer, hyperparameters));
+  Tensors frozen = sortOutFrozen(trainer, manifest, held, weights);
   // Only fp16 has a loss scale, and a run may go on in another precision.
   if (!state.header.contains(lossScaleName) ||
       !state.tensors.contains(lossScaleName)) {
@@ -162,7 +236,8 @@ void load(quipc_trainer *trainer, const Path &path) {
                   "' is of another ", what, ": ", *difference);
   };
   refuse("model", weights.findDifference());
-  refuse("model", findMismatch(sampleFrozenTensors(trainer), manifest.frozen));
+  refuse("model",
+         findMismatch(frozen, hasEvaluation(trainer), manifest.frozen));
   refuse("optimizer", state.findDifference());
   readTensors({{hyperparametersName, hyperparameters.asTensor()}}, state.file,
               state.header);
@@ -196,16 +271,38 @@ quipc_status quipc_trainer_load_weights(quipc_trainer *trainer,
 quipc_status quipc_trainer_save_checkpoint(quipc_trainer *trainer,
                                            const char *folder,
                                            const char *extra) {
+  return quipc_trainer_save_checkpoint_holding(trainer, folder, extra, nullptr,
+                                               0);
+}
+
+quipc_status quipc_trainer_save_checkpoint_holding(
+    quipc_trainer *trainer, const char *folder, const char *extra,
+    const quipc_host_tensor *held, size_t count) {
   return guarded([&] {
     save(&nonNull(trainer, "trainer"), &nonNull(folder, "folder"),
-         extra ? extra : "{}");
+         extra ? extra : "{}", spanOf(held, count));
+  });
+}
+
+quipc_status quipc_trainer_check_folder(quipc_trainer *trainer,
+                                        const char *folder) {
+  return guarded([&] {
+    checkFolder(&nonNull(trainer, "trainer"), &nonNull(folder, "folder"));
   });
 }
 
 quipc_status quipc_trainer_load_checkpoint(quipc_trainer *trainer,
                                            const char *folder) {
-  return guarded(
-      [&] { load(&nonNull(trainer, "trainer"), &nonNull(folder, "folder")); });
+  return quipc_trainer_load_checkpoint_holding(trainer, folder, nullptr, 0);
+}
+
+quipc_status quipc_trainer_load_checkpoint_holding(
+    quipc_trainer *trainer, const char *folder, const quipc_host_tensor *held,
+    size_t count) {
+  return guarded([&] {
+    load(&nonNull(trainer, "trainer"), &nonNull(folder, "folder"),
+         spanOf(held, count));
+  });
 }
 
 quipc_status quipc_checkpoint_extra(const char *folder, const char **extra) {

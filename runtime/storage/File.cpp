@@ -30,6 +30,17 @@ private:
   XXH3_state_t state{};
 };
 
+std::string hashPieces(uint64_t total, const ReadPiece &read) {
+  Hasher hasher;
+  std::string piece;
+  forEachPiece(total, [&](uint64_t offset, size_t bytes) {
+    piece.resize(bytes);
+    read(offset, piece.data(), bytes);
+    hasher.add(piece);
+  });
+  return hasher.finish();
+}
+
 void checkCall(int64_t result, const char *action, const Path &path) {
   if (result < 0)
     throw Error(QUIPC_IO_ERROR, "cannot ", action, " '", path.native(),
@@ -93,11 +104,9 @@ std::string InputFile::read(uint64_t offset, size_t bytes) const {
 }
 
 std::string InputFile::hash() const {
-  Hasher hasher;
-  forEachPiece(size, [&](uint64_t offset, size_t bytes) {
-    hasher.add(read(offset, bytes));
+  return hashPieces(size, [&](uint64_t offset, void *data, size_t bytes) {
+    read(offset, data, bytes);
   });
-  return hasher.finish();
 }
 
 safetensors::Header InputFile::readTensorHeader() const {

@@ -50,6 +50,12 @@ struct Digest {
   std::string hash;
 };
 
+using ReadPiece =
+    std::function<void(uint64_t offset, void *data, size_t bytes)>;
+
+/// The XXH3 hash of `total` bytes, in hexadecimal.
+std::string hashPieces(uint64_t total, const ReadPiece &read);
+
 class InputFile {
 public:
   explicit InputFile(const Path &path);

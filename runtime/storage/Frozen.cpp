@@ -3,6 +3,7 @@
 #include "quipc/Format/Message.h"
 
 #include <cstring>
+#include <set>
 
 namespace quipc::storage {
 namespace {
@@ -13,8 +14,13 @@ constexpr size_t windowElements = 8;
 /// In units of the last place of an f32 or f64.
 constexpr uint64_t roundingSlack = 16;
 
-/// Each export makes and numbers its own literals.
+/// The loss's own constants are code, and vary with the batch's shape.
 bool isLiteral(const std::string &name) {
+  return name.starts_with("literal_tensor_");
+}
+
+/// A tensor outside the model has only a number, which each export gives anew.
+bool isAnonymous(const std::string &name) {
   return name.find("lifted_tensor_") != std::string::npos ||
          name.ends_with('\'');
 }
@@ -34,60 +40,99 @@ std::vector<uint64_t> sampleElements(const Tensor &tensor) {
   return elements;
 }
 
-bool haveLikeValues(const FrozenSample &lhs, const FrozenSample &rhs) {
-  if (lhs.elements.size() != rhs.elements.size())
+bool haveLikeValues(const FrozenIdentity &ours, const FrozenIdentity &stored) {
+  if (!stored.hash.empty())
+    return ours.hash == stored.hash;
+  if (ours.sample.size() != stored.sample.size())
     return false;
-  bool isWide = lhs.type.starts_with("F32") || lhs.type.starts_with("F64");
+  bool isWide = ours.type.starts_with("F32") || ours.type.starts_with("F64");
   size_t unlike = 0;
-  for (size_t index = 0; index < lhs.elements.size(); ++index) {
-    auto [low, high] = std::minmax(lhs.elements[index], rhs.elements[index]);
+  for (size_t index = 0; index < ours.sample.size(); ++index) {
+    auto [low, high] = std::minmax(ours.sample[index], stored.sample[index]);
     unlike += high - low > (isWide ? roundingSlack : 0);
   }
   // A narrow value that was rounded the other way is rare.
-  return unlike <= lhs.elements.size() / 16;
+  return unlike <= ours.sample.size() / 16;
 }
 
-/// A tensor that `other` lacks, unless evaluation alone may account for it.
-const std::string *findSurplus(const FrozenSamples &samples,
-                               const FrozenSamples &other) {
-  if (samples.evaluates && !other.evaluates)
+/// Whether evaluation alone may account for a tensor that `other` lacks.
+bool mayHaveMore(const FrozenIdentities &one, const FrozenIdentities &other) {
+  return one.evaluates && !other.evaluates;
+}
+
+const std::string *findSurplus(const FrozenIdentities &one,
+                               const FrozenIdentities &other) {
+  if (mayHaveMore(one, other))
     return nullptr;
-  for (const auto &[name, sample] : samples.tensors)
-    if (!other.tensors.contains(name))
+  for (const auto &[name, identity] : one.tensors)
+    if (!isAnonymous(name) && !other.tensors.contains(name))
       return &name;
   return nullptr;
 }
 
+/// An anonymous tensor whose values `other` has under no name.
+const FrozenIdentity *findStranger(const FrozenIdentities &one,
+                                   const FrozenIdentities &other) {
+  std::set<std::pair<std::string_view, std::string_view>> known;
+  for (const auto &[name, identity] : other.tensors)
+    known.emplace(identity.type, identity.hash);
+  for (const auto &[name, identity] : one.tensors)
+    if (isAnonymous(name) && !known.contains({identity.type, identity.hash}))
+      return &identity;
+  return nullptr;
+}
+
+FrozenIdentities identify(const Tensors &frozen, bool evaluates, bool hashes) {
+  FrozenIdentities identities{evaluates, hashes, {}};
+  for (const auto &[name, tensor] : frozen)
+    if (!isLiteral(name))
+      identities.tensors[name] = {tensor.type.text(),
+                                  hashes ? hashPieces(tensor.bytes, tensor.read)
+                                         : "",
+                                  sampleElements(tensor)};
+  return identities;
+}
+
 } // namespace
 
-FrozenSamples sampleFrozenTensors(quipc_trainer *trainer) {
-  FrozenSamples samples;
+bool hasEvaluation(quipc_trainer *trainer) {
   const quipc_artifact *artifact = quipc_trainer_artifact(trainer);
   for (size_t index = 0;
        const char *name = quipc_artifact_program_name(artifact, index); ++index)
-    samples.evaluates |= std::string_view(name).starts_with("evaluate");
-  for (const auto &[name, tensor] : findTensors(trainer, {QUIPC_ROLE_FROZEN}))
-    if (!isLiteral(name))
-      samples.tensors[name] = {tensor.type.text(), sampleElements(tensor)};
-  return samples;
+    if (std::string_view(name).starts_with("evaluate"))
+      return true;
+  return false;
 }
 
-std::optional<std::string> findMismatch(const FrozenSamples &wanted,
-                                        const FrozenSamples &stored) {
+FrozenIdentities identify(const Tensors &frozen, bool evaluates) {
+  return identify(frozen, evaluates, /*hashes=*/true);
+}
+
+std::optional<std::string> findMismatch(const Tensors &frozen, bool evaluates,
+                                        const FrozenIdentities &stored) {
+  FrozenIdentities wanted = identify(frozen, evaluates, stored.isComplete);
   if (const std::string *name = findSurplus(wanted, stored))
     return fb::concat("its model has no frozen '", *name, "'");
   if (const std::string *name = findSurplus(stored, wanted))
     return fb::concat("the trainer has no frozen '", *name, "'");
-  for (const auto &[name, sample] : wanted.tensors) {
+  for (const auto &[name, identity] : wanted.tensors) {
     auto found = stored.tensors.find(name);
-    if (found == stored.tensors.end())
+    if (isAnonymous(name) || found == stored.tensors.end())
       continue;
-    if (found->second.type != sample.type)
-      return describeTypes(name, found->second.type, sample.type);
-    if (!haveLikeValues(found->second, sample))
+    if (found->second.type != identity.type)
+      return describeTypes(name, found->second.type, identity.type);
+    if (!haveLikeValues(identity, found->second))
       return fb::concat("its frozen '", name,
                         "' has other values than the trainer's");
   }
+  if (!stored.isComplete)
+    return std::nullopt;
+  if (const FrozenIdentity *stranger = mayHaveMore(wanted, stored)
+                                           ? findStranger(stored, wanted)
+                                           : findStranger(wanted, stored))
+    return fb::concat("the loss reads a frozen ", stranger->type,
+                      " outside the model, such as a teacher's weight, that "
+                      "differs from the saved run's. Restore it first");
   return std::nullopt;
 }
 

@@ -1,6 +1,4 @@
-// Tells base models apart by a few elements of each frozen tensor. A hash would
-// need all of them, and would refuse a table that another machine rounds
-// differently.
+// Tells base models apart by a hash of each frozen tensor.
 
 #ifndef QUIPC_RUNTIME_STORAGE_FROZEN_H
 #define QUIPC_RUNTIME_STORAGE_FROZEN_H
@@ -9,24 +7,30 @@
 
 namespace quipc::storage {
 
-struct FrozenSample {
+struct FrozenIdentity {
   /// As `F32[2, 3]`.
   std::string type;
-  /// Each element's bits.
-  std::vector<uint64_t> elements;
+  /// Of all its bytes. The first release's checkpoints have only the sample.
+  std::string hash;
+  /// The bits of a few elements, which that release requires.
+  std::vector<uint64_t> sample;
 };
 
-struct FrozenSamples {
+struct FrozenIdentities {
   /// Whether the artifact has an evaluation, which may read further tensors.
   bool evaluates = false;
-  std::map<std::string, FrozenSample> tensors;
+  /// Whether the tensors outside the model are among them, and all are hashed.
+  bool isComplete = true;
+  std::map<std::string, FrozenIdentity> tensors;
 };
 
-FrozenSamples sampleFrozenTensors(quipc_trainer *trainer);
+bool hasEvaluation(quipc_trainer *trainer);
 
-/// How the stored model differs from the trainer's, if it does.
-std::optional<std::string> findMismatch(const FrozenSamples &wanted,
-                                        const FrozenSamples &stored);
+FrozenIdentities identify(const Tensors &frozen, bool evaluates);
+
+/// How the stored model differs from the one with these tensors, if it does.
+std::optional<std::string> findMismatch(const Tensors &frozen, bool evaluates,
+                                        const FrozenIdentities &stored);
 
 } // namespace quipc::storage
 

@@ -25,12 +25,18 @@ Manifest parseFields(const Json &json) {
                         fields.at("xxh3").get<std::string>()};
   }
   manifest.frozen.evaluates = json.at("evaluates").get<bool>();
+  // The first release wrote neither this list nor any hash.
+  manifest.frozen.isComplete = json.contains("held");
+  if (manifest.frozen.isComplete)
+    manifest.held = json.at("held").get<std::vector<std::string>>();
   for (const auto &[name, fields] :
        json.at("frozen").get_ref<const Json::object_t &>()) {
-    FrozenSample &sample = manifest.frozen.tensors[name];
-    sample.type = fields.at("type").get<std::string>();
+    FrozenIdentity &identity = manifest.frozen.tensors[name];
+    identity.type = fields.at("type").get<std::string>();
+    if (manifest.frozen.isComplete)
+      identity.hash = fields.value("xxh3", "");
     for (const Json &element : fields.at("sample"))
-      sample.elements.push_back(toUnsigned(element));
+      identity.sample.push_back(toUnsigned(element));
   }
   return manifest;
 }
@@ -40,12 +46,15 @@ Manifest parseFields(const Json &json) {
 std::string printManifest(const Manifest &manifest) {
   Json json = {{"version", currentVersion},
                {"evaluates", manifest.frozen.evaluates},
-               {"frozen", Json::object()}};
+               {"frozen", Json::object()},
+               {"held", manifest.held}};
   for (auto [name, digest] : digests)
     json["files"][name] = {{"bytes", (manifest.*digest).bytes},
                            {"xxh3", (manifest.*digest).hash}};
-  for (const auto &[name, sample] : manifest.frozen.tensors)
-    json["frozen"][name] = {{"type", sample.type}, {"sample", sample.elements}};
+  for (const auto &[name, identity] : manifest.frozen.tensors)
+    json["frozen"][name] = {{"type", identity.type},
+                            {"xxh3", identity.hash},
+                            {"sample", identity.sample}};
   return json.dump() + "\n";
 }
 

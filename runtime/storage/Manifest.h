@@ -9,7 +9,9 @@ namespace quipc::storage {
 
 struct Manifest {
   Digest weights, optimizer, extra;
-  FrozenSamples frozen;
+  FrozenIdentities frozen;
+  /// The weights that training did not write, but the caller asked to keep.
+  std::vector<std::string> held;
 };
 
 std::string printManifest(const Manifest &manifest);

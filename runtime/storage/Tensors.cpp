@@ -1,6 +1,7 @@
 #include "storage/Tensors.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace quipc::storage {
 
@@ -25,6 +26,20 @@ Tensors findTensors(quipc_trainer *trainer,
         }};
   }
   return tensors;
+}
+
+Tensor viewHostMemory(safetensors::Type type, void *memory) {
+  uint64_t total = safetensors::elementBytes(type.dtype);
+  for (int64_t size : type.shape)
+    total *= size;
+  auto *start = static_cast<char *>(memory);
+  return {std::move(type), total,
+          [=](uint64_t offset, void *data, size_t bytes) {
+            std::memcpy(data, start + offset, bytes);
+          },
+          [=](uint64_t offset, const void *data, size_t bytes) {
+            std::memcpy(start + offset, data, bytes);
+          }};
 }
 
 Digest writeTensors(const Tensors &tensors, OutputFile file) {

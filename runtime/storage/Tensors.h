@@ -20,7 +20,7 @@ inline void check(quipc_status status) {
 struct Tensor {
   safetensors::Type type;
   uint64_t bytes;
-  std::function<void(uint64_t offset, void *data, size_t bytes)> read;
+  ReadPiece read;
   std::function<void(uint64_t offset, const void *data, size_t bytes)> write;
 };
 
@@ -32,6 +32,9 @@ using Tensors = std::map<std::string, Tensor>;
 Tensors findTensors(quipc_trainer *trainer,
                     std::initializer_list<quipc_role> roles,
                     const std::string &prefix = "");
+
+/// A tensor in the host's memory, which must outlive it.
+Tensor viewHostMemory(safetensors::Type type, void *memory);
 
 Digest writeTensors(const Tensors &tensors, OutputFile file);
 

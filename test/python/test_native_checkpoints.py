@@ -115,7 +115,7 @@ def test_other_manifests_are_refused(folder, tmp_path):
         assert_refused(trainer, checkpoint, message)
 
 
-def test_another_base_model_is_refused_but_not_its_rounding(folder, tmp_path):
+def test_a_base_model_that_differs_in_one_bit_is_refused(folder, tmp_path):
     trained(folder, 1).save(tmp_path / "checkpoint")
     weights = safetensors.torch.load_file(folder / "tagger.quip.safetensors")
 
@@ -124,8 +124,9 @@ def test_another_base_model_is_refused_but_not_its_rounding(folder, tmp_path):
         return GeneratedTrainer(folder / "lib", weights=tmp_path / "other.safetensors")
 
     embed = weights["embed.weight"]
-    with_embedding(embed.nextafter(embed + 1)).load(tmp_path / "checkpoint")
-    assert_refused(with_embedding(embed * 1.001), tmp_path / "checkpoint", "frozen 'embed.weight' has other values")
+    with_embedding(embed).load(tmp_path / "checkpoint")
+    embed.view(torch.int32)[1, 5] ^= 1
+    assert_refused(with_embedding(embed), tmp_path / "checkpoint", "frozen 'embed.weight' has other values")
 
 
 def test_another_model_or_optimizer_is_refused_by_name(folder, tmp_path):

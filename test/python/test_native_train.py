@@ -165,6 +165,25 @@ def test_bad_flags_are_refused(folder, command, tmp_path):
     assert "--save-every" in native.run(QUIPC, "train", "--help")
 
 
+def test_a_result_that_could_not_be_saved_is_refused_before_the_first_step(folder, command, tmp_path):
+    def assert_refused(message, *flags):
+        before = {path: path.read_bytes() for path in out.iterdir()}
+        process = native.attempt(*command, "--steps=3", *flags)
+        assert process.returncode == 1
+        assert message in process.stderr
+        assert not process.stdout
+        assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+    out = tmp_path / "out"
+    out.mkdir()
+    (out / "extra.json").write_text("precious")
+    assert_refused("extra.json is not part of a checkpoint")
+    (out / "extra.json").unlink()
+    native.run(*command, "--steps=1")
+    shutil.copy(folder / "tagger.quip.safetensors", out / "weights.safetensors")
+    assert_refused("would replace the input", "--overwrite", "--weights", out / "../out/weights.safetensors")
+
+
 def test_damaged_artifacts_are_refused(folder, command, tmp_path):
     sound, path = (folder / "tagger.quip").read_bytes(), tmp_path / "model.quip"
     command = *command[:2], path, *command[3:], "--steps=1"

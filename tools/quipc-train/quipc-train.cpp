@@ -60,7 +60,26 @@ Artifact loadArtifact(const std::string &path) {
   return owned;
 }
 
+void checkInputsSurvive(const Options &options) {
+  for (const char *name :
+       {storage::manifestFile, storage::weightsFile, storage::optimizerFile,
+        storage::extraFile, metricsFile}) {
+    for (const std::string *input : {&options.artifact, &options.weights,
+                                     &options.data, &options.evalData}) {
+      // A resumed run replaces its own weights in any case.
+      if (options.resume && input == &options.weights)
+        continue;
+      std::error_code absent;
+      requireArgument(!std::filesystem::equivalent(
+                          *input, Path(options.out) / name, absent),
+                      "the result's ", name, " would replace the input '",
+                      *input, "': choose another --out");
+    }
+  }
+}
+
 void checkOutput(const Options &options) {
+  checkInputsSurvive(options);
   if (options.resume || options.overwrite)
     return;
   for (const char *name : {storage::manifestFile, metricsFile})
@@ -95,6 +114,8 @@ Trainer createTrainer(const quipc_artifact *artifact, const Options &options) {
        options.lr && group < quipc_artifact_group_count(artifact); ++group)
     check(quipc_trainer_set_hyperparameter(trainer, group, QUIPC_LR,
                                            *options.lr));
+  // Or the steps would be lost.
+  check(quipc_trainer_check_folder(trainer, options.out.c_str()));
   return owned;
 }
 

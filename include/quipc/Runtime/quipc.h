@@ -48,10 +48,11 @@ typedef enum quipc_dtype {
   QUIPC_F64
 } quipc_dtype;
 
-/* The first eight are named after their parameter. */
+/* The first eight are named after their parameter. A step leaves the gradient
+ * of a parameter that is in no group unscaled and clipped. */
 typedef enum quipc_role {
   QUIPC_ROLE_PARAMETER,         /* trainable, in the module's type */
-  QUIPC_ROLE_MASTER,            /* f32 copy of a 16-bit parameter */
+  QUIPC_ROLE_MASTER,            /* f32; counts where it rounds to that */
   QUIPC_ROLE_WORKING_COPY,      /* 16-bit copy of an f32 parameter */
   QUIPC_ROLE_GRADIENT,          /* unscaled and unclipped; f32 or f64 */
   QUIPC_ROLE_FIRST_MOMENT,      /* exp_avg, or SGD's momentum_buffer */
@@ -190,6 +191,10 @@ QUIPC_API size_t quipc_artifact_group_count(const quipc_artifact *artifact);
 QUIPC_API size_t quipc_artifact_tensor_count(const quipc_artifact *artifact);
 QUIPC_API quipc_status quipc_artifact_tensor_info(
     const quipc_artifact *artifact, size_t tensor, quipc_tensor_info *info);
+/* Whether quipc_trainer_refresh computes something from this PARAMETER or
+ * FROZEN tensor, such as a 16-bit copy. */
+QUIPC_API int quipc_artifact_derives_from(const quipc_artifact *artifact,
+                                          size_t tensor);
 /* Null past the last program. */
 QUIPC_API const char *
 quipc_artifact_program_name(const quipc_artifact *artifact, size_t program);
@@ -212,6 +217,13 @@ QUIPC_API quipc_status quipc_trainer_create(const quipc_artifact *artifact,
 QUIPC_API quipc_status quipc_trainer_reload(quipc_trainer *trainer,
                                             const quipc_artifact *artifact,
                                             void *const *lent);
+
+/* Moves each FROZEN or BUFFER tensor that has an entry in `lent` to that
+ * memory, and copies no value. It waits for the queued runs, after which the
+ * earlier memory is not used again. Call quipc_trainer_refresh afterwards,
+ * which then builds the graphs anew. */
+QUIPC_API quipc_status quipc_trainer_lend(quipc_trainer *trainer,
+                                          void *const *lent);
 
 /* Waits for the trainer's queued work. */
 QUIPC_API void quipc_trainer_destroy(quipc_trainer *trainer);
@@ -257,6 +269,11 @@ quipc_trainer_get_hyperparameter(quipc_trainer *trainer, size_t group,
  * abort is final). Waits for the streams, and reports an index out of range. */
 QUIPC_API quipc_status quipc_trainer_refresh(quipc_trainer *trainer,
                                              void *const *streams);
+
+/* The part of quipc_trainer_refresh that is needed when only parameters were
+ * written, on all their replicas. It is queued as a run is. */
+QUIPC_API quipc_status quipc_trainer_refresh_parameters(quipc_trainer *trainer,
+                                                        void *const *streams);
 
 /* Queues "step", "gradients", "evaluate" or "gradients_without_dropout", or one
  * of them as "NAME:variant"; the CPU target runs it at once. `inputs` follow
