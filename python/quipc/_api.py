@@ -62,7 +62,7 @@ def compile(
     memory_budget: Budget | Sequence[Budget] = None,
     placement: Mapping[str, int] | None = None,
     buckets: Sequence[int] | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     deterministic: bool = False,
     skip_nonfinite: bool = True,
     allow_unused: bool = False,
@@ -92,7 +92,8 @@ def compile(
                 deterministic=deterministic, skip_nonfinite=skip_nonfinite, allow_unused=allow_unused
             ),
         ]
-        seed = _options.check_integer("seed", seed, -(2**63), 2**64 - 1)
+        if seed is not None:
+            seed = _options.check_integer("seed", seed, -(2**63), 2**64 - 1)
         settings = Settings(stages, flags, parse_budgets(memory_budget, len(stages)), seed)
         link = OptimizerLink(optimizer, tensors)
         if tensors.first_on_meta:

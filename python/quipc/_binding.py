@@ -2,21 +2,29 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
-from quipc._memory import ModelMemory, view
+from quipc import _private, _transfer
+from quipc._aliases import view
+from quipc._edits import Edits
+from quipc._errors import InputError
+from quipc._memory import ModelMemory
 from quipc._optimizer import OptimizerLink
 from quipc._ranks import Ranks
-from quipc._runtime import Artifact, Input, Peers, Role, new_nccl_id
+from quipc._runtime import Artifact, Input, Peers, Role, StepResult, Timing, new_nccl_id
 from quipc._tensors import ModelTensors
+from quipc._tripwire import editing_state
 
 
-@contextlib.contextmanager
-def editing_state() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+def refuse_inputs_with_gradients(names: list[str], tensors: list[torch.Tensor]) -> None:
+    for name, tensor in zip(names, tensors, strict=True):
+        if tensor.requires_grad:
+            raise InputError(
+                f"{name} requires a gradient, which a compiled step does not pass back to its batch. "
+                "Compute it inside loss_fn, or detach() it"
+            )
 
 
 def _find_peers(ranks: Ranks, devices: list[torch.device]) -> Peers:
@@ -48,13 +56,18 @@ class Binding:
     ) -> None:
         self._tensors, self._optimizer, self._devices, self._ranks = tensors, optimizer, devices, ranks
         self._ordinals = [device.index for device in devices if device.type == "cuda"]
-        self._memory = ModelMemory(artifact, tensors, devices, _find_peers(ranks, devices))
-        self.runtime = self._memory.runtime
+        with editing_state():
+            peers = _find_peers(ranks, devices)
+            self._memory = ModelMemory(artifact, tensors, devices, peers, guards_all=ranks.count > 1)
+            self.runtime = self._memory.runtime
+            optimizer.attach(self.runtime)
         self.homes = self._memory.homes
-        optimizer.attach(self.runtime)
+        self.edits = Edits(tensors)
+        # PyTorch's seed when last seen, if the masks follow that.
+        self._followed_seed: int | None = None
         # What this rank has edited and the others have not heard of.
         self._unshared: set[str] = set()
-        self._is_optimizer_unshared = False
+        self._is_optimizer_unshared = self._is_seed_unshared = False
 
     def views(self, role: Role) -> dict[str, torch.Tensor]:
         """Of each tensor's first replica."""
@@ -66,16 +79,16 @@ class Binding:
             view(self.runtime, index) for first in artifact.tensors(role).values() for index in artifact.replicas(first)
         ]
 
-    def streams(self) -> list[int]:
-        return list(map(torch._C._cuda_getCurrentRawStream, self._ordinals)) if self._ordinals else []
+    def _streams(self) -> list[int]:
+        return list(map(_private.current_raw_stream, self._ordinals)) if self._ordinals else []
 
-    def describe_inputs(self, tensors: list[torch.Tensor]) -> list[Input]:
+    def _describe_inputs(self, tensors: list[torch.Tensor]) -> list[Input]:
         """Replaces each tensor that the runtime cannot read where it is with a copy, which the list keeps alive."""
         inputs = []
         for position, tensor in enumerate(tensors):
             on_gpu = tensor.is_cuda and bool(self._ordinals)
             tensors[position] = tensor = (tensor if on_gpu else tensor.cpu()).contiguous()
-            stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) if on_gpu else 0
+            stream = _private.current_raw_stream(tensor.get_device()) if on_gpu else 0
             inputs.append((tensor.data_ptr(), tensor.nbytes, on_gpu, stream))
         return inputs
 
@@ -85,7 +98,16 @@ class Binding:
         for ordinal in self._ordinals:
             torch.cuda.current_stream(ordinal).synchronize()
 
-    def set_seed(self, seed: int) -> None:
+    def set_seed(self, seed: int | None) -> None:
+        """None follows `torch.manual_seed`. All ranks call this."""
+        self._followed_seed = torch.initial_seed() if seed is None else None
+        self._write_seed(self._ranks.gather("compile", torch.initial_seed() if seed is None else seed)[0])
+        if seed is None:  # a run that is compiled again must not repeat its masks
+            with editing_state():
+                for state in self.replicas(Role.RANDOM_STATE):
+                    state[1] = self._optimizer.earlier_steps
+
+    def _write_seed(self, seed: int) -> None:
         with editing_state():
             for state in self.replicas(Role.RANDOM_STATE):
                 state[0] = self._ranks.own_seed(seed)
@@ -99,53 +121,131 @@ class Binding:
             self.refresh()  # after a failure, back to the programs that it had
 
     def refresh(self) -> None:
-        self._tensors.follow_replacements()
-        self.runtime.wait()  # Ctrl-C can end this wait, but not those of PyTorch's copies
+        """Reads everything again."""
+        artifact = self.runtime.artifact
+        parameters = artifact.tensors(Role.PARAMETER)
+        self._updated = [*(name for name in parameters if name in self._optimizer.held), *artifact.tensors(Role.BUFFER)]
+        self._unheld = {
+            name: i for name, i in artifact.tensors(Role.GRADIENT).items() if name not in self._optimizer.held
+        }
+        self.runtime.needs_refresh = True
         with editing_state():
-            self._optimizer.adopt_state()
-            self._memory.adopt()
-        self.runtime.refresh(self.streams())
+            self._memory.suspect_all()
+            self._follow_model()
+            self._follow_optimizer()
+            self.edits.remember_originals(parameters)
+        with self.visit():
+            pass
 
     def follow_edits(self) -> None:
         """Runs before every step."""
-        is_optimizer_edited = self._optimizer.state_changed()
-        if is_optimizer_edited or self._memory.changed():
-            self._tensors.follow_replacements()
-            self._unshared |= self._memory.edited()
-            self._is_optimizer_unshared |= is_optimizer_edited
-            self.refresh()
+        if self._memory.changed():
+            with editing_state():
+                self._follow_model()
+        elif self._memory.exposed:
+            self._unshared |= self._memory.exposed
+        if self._optimizer.state.changed():
+            with editing_state():
+                self._follow_optimizer()
+        if self._followed_seed is not None and (seed := torch.default_generator.initial_seed()) != self._followed_seed:
+            self._followed_seed = seed
+            if self._ranks.count == 1:
+                self._write_seed(seed)
+            self._is_seed_unshared = self._ranks.rank == 0
 
-    def note_unseen_edits(self) -> None:
-        self._unshared, self._is_optimizer_unshared = set(self._tensors.by_name), True
+    def _follow_model(self) -> None:
+        self._unshared |= self._memory.follow()
+
+    def _follow_optimizer(self) -> None:
+        self._optimizer.state.adopt()
+        self._is_optimizer_unshared = True
+        self.runtime.needs_refresh |= len(self._devices) > 1  # which fills the replicas
+
+    @contextlib.contextmanager
+    def visit(self, written: Collection[str] = ()) -> Iterator[None]:
+        """Meanwhile the runtime has the model's values, and all that derives from them. It may change `written`."""
+        artifact = self.runtime.artifact
+        with editing_state(), self._memory.visit(written):
+            sources = self._memory.stale & artifact.sources
+            if self.runtime.needs_refresh or not sources <= artifact.tensors(Role.PARAMETER).keys():
+                self.runtime.refresh(self._streams())
+            elif sources:
+                self.runtime.refresh_parameters(self._streams())
+            self._memory.stale.clear()
+            yield
+
+    def run(self, program: str, tensors: list[torch.Tensor], written: Collection[str] = ()) -> StepResult:
+        inputs = self._describe_inputs(tensors)
+        if not self._memory.needs_visit and not self.runtime.needs_refresh:
+            return self.runtime.run(program, inputs, self._streams())
+        with self.visit(written):
+            return self.runtime.run(program, inputs, self._streams())
+
+    def step(self, program: str, tensors: list[torch.Tensor]) -> StepResult:
+        try:
+            result = self.run(program, tensors, self._updated)
+        finally:  # Ctrl-C, or an earlier batch's error, may come after the launch
+            self._memory.note_written(self._updated)
+            self._optimizer.note_step()
+        if self._unheld and not result.skipped:
+            self._deliver_gradients()
+        return result
+
+    def _deliver_gradients(self) -> None:
+        """Adds to `.grad`, as `backward` does, for the trainable tensors that the optimizer does not hold."""
+        with editing_state():
+            for name, index in self._unheld.items():
+                tensor, gradient = self._tensors.by_name[name], view(self.runtime, index)
+                if not tensor.requires_grad:
+                    continue
+                gradient = _transfer.move(gradient, tensor.device)
+                if tensor.grad is None:
+                    tensor.grad = torch.empty_like(tensor).copy_(gradient)
+                else:
+                    tensor.grad.add_(gradient)
+
+    def profile(self, program: str, tensors: list[torch.Tensor]) -> list[Timing]:
+        inputs = self._describe_inputs(tensors)
+        with self.visit():
+            return self.runtime.profile(program, inputs, self._streams())
 
     def unshared_edits(self) -> tuple[list[str], bool]:
-        """The model's tensors, and whether the optimizer's state is among them."""
-        return sorted(self._unshared - self._tensors.captured), self._is_optimizer_unshared
+        """The model's tensors that this rank may have edited, and whether the optimizer's state or the seed is."""
+        return sorted(self._unshared - self._tensors.captured), self._is_optimizer_unshared or self._is_seed_unshared
 
     def take_first_ranks(self, names: set[str], *, optimizer: bool) -> None:
-        """All ranks call this with the same arguments. It changes the memory that `refresh` has already adopted."""
-        self._unshared, self._is_optimizer_unshared = set(), False
-        masters, by_name = self.views(Role.MASTER), self._tensors.by_name
-        shared = [by_name[name] for name in sorted(names)] + [masters[name] for name in sorted(names & masters.keys())]
-        has_state = optimizer and any(self._ranks.gather("sharing the weights", self._optimizer.has_state()))
+        """All ranks call this with the same arguments."""
+        state, by_name = self._optimizer.state, self._tensors.by_name
+        seed = self._followed_seed if self._is_seed_unshared else None
+        self._unshared, self._is_optimizer_unshared, self._is_seed_unshared = set(), False, False
+        self.runtime.wait()
         with editing_state():
-            for tensor in shared + (self._optimizer.state_tensors() if has_state else []):
-                self._ranks.broadcast(tensor)
-            if has_state:
-                self._optimizer.publish_state()
-        self._memory.note_step()
-        self.refresh()
+            states, seeds = zip(*self._ranks.gather("sharing the weights", (state.exists(), seed)), strict=True)
+            if seeds[0] is not None:
+                self._write_seed(seeds[0])
+            weights = self._broadcast_differing({name: by_name[name] for name in sorted(names)})
+            masters = {name: master for name, master in state.masters().items() if optimizer or name in weights}
+            moments = state.tensors() if optimizer and any(states) else {}
+            if self._broadcast_differing(masters | moments) or len(set(states)) > 1:
+                state.publish()
+                self.runtime.needs_refresh = True
+            self._memory.stale.update(weights)
+            self._memory.note_written(weights)
 
-    def note_step(self) -> None:
-        self._memory.note_step()
-        self._optimizer.note_step()
+    def _broadcast_differing(self, tensors: dict[str, torch.Tensor]) -> list[str]:
+        """Most of what was touched was only read."""
+        everyones = self._ranks.gather("sharing the weights", list(map(_transfer.fingerprint, tensors.values())))
+        differing = [name for name, *prints in zip(tensors, *everyones, strict=True) if len(set(prints)) > 1]
+        for name in differing:
+            self._ranks.broadcast(tensors[name])
+        return differing
 
-    def note_loaded(self) -> None:
-        """The runtime has overwritten its tensors with a checkpoint's, which hold the first rank's seed."""
-        self._unshared, self._is_optimizer_unshared = set(), False
-        self._memory.note_step()
+    def note_loaded(self, names: Collection[str]) -> None:
+        """These tensors and the optimizer's state now have a checkpoint's values, with the first rank's seed."""
         with editing_state():
-            self._optimizer.publish_state()
+            self._memory.note_written(names)
+            self._optimizer.state.publish()
         for state in self.views(Role.RANDOM_STATE).values():
-            self.set_seed(int(state[0]))
+            self._write_seed(int(state[0]))
         self.refresh()
+        self._unshared, self._is_optimizer_unshared = set(), False

@@ -1,14 +1,16 @@
-"""Adds what only Python knows, `param_groups` and the caller's own data, to the runtime's checkpoints."""
+"""Adds what only Python knows, such as `param_groups` and edited tensors, to the runtime's checkpoints."""
 
 import json
 import os
 from typing import Any
 
-from quipc._binding import Binding, editing_state
+from quipc._binding import Binding
+from quipc._edits import Restoration
 from quipc._errors import Error
 from quipc._optimizer import OptimizerLink
 from quipc._ranks import Ranks, digest
-from quipc._runtime import checkpoint_text
+from quipc._runtime import Role, checkpoint_text
+from quipc._tripwire import editing_state
 
 Folder = str | os.PathLike[str]
 
@@ -24,14 +26,16 @@ def _encode(folder: Folder) -> bytes:
 
 
 def save(folder: Folder, extra: dict[str, Any], binding: Binding, optimizer: OptimizerLink, ranks: Ranks) -> None:
-    text = json.dumps({_KEY: {"version": _VERSION, "param_groups": optimizer.save_groups(), "extra": extra}})
-    binding.wait()
-    if ranks.rank == 0:
-        binding.runtime.save_checkpoint(_encode(folder), text.encode())
+    with binding.visit():
+        binding.wait()
+        if ranks.rank == 0:
+            held, record = binding.edits.save(binding.runtime.artifact)
+            saved = {"version": _VERSION, "param_groups": optimizer.save_groups(), "extra": extra, "edits": record}
+            binding.runtime.save_checkpoint(_encode(folder), json.dumps({_KEY: saved}).encode(), held)
     ranks.gather("save_checkpoint")
 
 
-def _read(folder: Folder, optimizer: OptimizerLink) -> dict[str, Any]:
+def _read(folder: Folder, binding: Binding, optimizer: OptimizerLink) -> tuple[dict[str, Any], Restoration]:
     text = checkpoint_text(_encode(folder))
     try:
         stored = json.loads(text)
@@ -40,22 +44,28 @@ def _read(folder: Folder, optimizer: OptimizerLink) -> dict[str, Any]:
             if saved["version"] > _VERSION:
                 raise Error("a newer version of quipc saved it")
             optimizer.check_groups(saved["param_groups"])
+        with editing_state():
+            return saved, binding.edits.prepare(saved.get("edits"), binding.runtime.artifact)
     except (Error, ValueError, TypeError, KeyError, AttributeError) as error:
         cause = error if isinstance(error, Error) else f"its extra data is damaged ({error!r})"
         raise Error(f"cannot load the checkpoint {folder}: {cause}") from error
-    return saved
 
 
 def load(folder: Folder, binding: Binding, optimizer: OptimizerLink, ranks: Ranks) -> dict[str, Any]:
     """Returns the `extra` that was saved."""
-    saved = _read(folder, optimizer)
     binding.wait()
+    saved, restoration = _read(folder, binding, optimizer)
     ranks.gather("load_checkpoint")
-    binding.runtime.load_checkpoint(_encode(folder))
+    artifact = binding.runtime.artifact
+    written = [*artifact.tensors(Role.PARAMETER), *artifact.tensors(Role.BUFFER)]
+    with binding.visit(written):
+        binding.wait()
+        binding.runtime.load_checkpoint(_encode(folder), restoration.for_runtime())
     with editing_state():
+        written += binding.edits.restore(restoration)
         optimizer.load_groups(saved.get("param_groups"))
-    binding.note_loaded()
+    binding.note_loaded(written)
     # On another machine the same path may hold another checkpoint.
-    if len(set(ranks.gather("load_checkpoint", digest([saved, optimizer.step_counts()])))) > 1:
+    if len(set(ranks.gather("load_checkpoint", digest([saved, optimizer.state.step_counts()])))) > 1:
         raise Error(f"the ranks found different checkpoints in {folder}: load one that all of them can read")
     return dict(saved.get("extra", {}))

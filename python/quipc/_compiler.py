@@ -30,7 +30,8 @@ class Settings:
     flags: list[str]
     # None is a device's default.
     budgets: list[int | None]
-    seed: int
+    # None follows torch.manual_seed.
+    seed: int | None
 
 
 def add_graphs(

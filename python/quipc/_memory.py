@@ -1,29 +1,28 @@
-"""Makes the model's tensors and the runtime's the same memory, and keeps them so."""
+"""Makes the model's tensors and the runtime's the same memory, and keeps them so.
+
+Each tensor has a *home*, where the runtime reads it, and normally lies there. Moving it home must go unseen: it may not
+part the tensor from an alias, nor overwrite what an alias of the home shows. Until it can move, a tensor is a *guest*,
+which is copied in before each call and out after each step.
+"""
 
 import contextlib
 import ctypes
-import operator
+import gc
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
-from quipc import _progress
-from quipc._errors import Error
+from quipc import _private, _progress, _transfer
+from quipc._aliases import Aliases, is_sole_holder, kept_alias, overlapping, view
+from quipc._errors import CompileError, Error, Restructured
 from quipc._runtime import Artifact, Peers, Role, Runtime
 from quipc._spread import run_across_devices
 from quipc._tensors import ModelTensors
+from quipc._watch import TensorWatch
 
 _LENT_ALIGNMENT = 16
-_version = operator.attrgetter("_version")
-_requires_grad = operator.attrgetter("requires_grad")
-_address = torch.Tensor.data_ptr
-
-
-def view(runtime: Runtime, index: int) -> torch.Tensor:
-    """A tensor with a storage of its own, which keeps the runtime's memory alive."""
-    return from_dlpack(runtime.dlpack(index))
+_MODEL_ROLES = (Role.PARAMETER, Role.FROZEN, Role.BUFFER)
 
 
 def can_lend(tensor: torch.Tensor, device: torch.device) -> bool:
@@ -42,8 +41,9 @@ def _park(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def parked_on_disk(tensors: list[torch.Tensor]) -> Iterator[None]:
-    """Clears the GPUs of these weights, for `adopt` to bring them back. An error does so too."""
-    parked = [(tensor, tensor.device) for tensor in tensors if tensor.numel()]
+    """Clears the GPUs of these weights, to be brought back as they move home. An error brings them back too."""
+    bound = Aliases({str(position): tensor for position, tensor in enumerate(tensors)}).bound
+    parked = [(t, t.device) for position, t in enumerate(tensors) if t.numel() and str(position) not in bound]
     try:
         for tensor, device in parked:
             try:
@@ -65,36 +65,77 @@ def destinations(artifact: Artifact, devices: list[torch.device]) -> dict[str, t
     """Where each of the model's tensors goes: to its first replica."""
     return {
         name: devices[artifact.devices[index]]
-        for role in (Role.PARAMETER, Role.FROZEN, Role.BUFFER)
+        for role in _MODEL_ROLES
         for name, index in artifact.tensors(role).items()
     }
 
 
-class ModelMemory:
-    """Creating it allocates, but leaves the model as it is until `adopt`."""
+def _set_aside(tensor: torch.Tensor) -> torch.Tensor:
+    try:
+        return tensor.clone()
+    except torch.OutOfMemoryError:
+        return tensor.cpu()
 
-    def __init__(self, artifact: Artifact, tensors: ModelTensors, devices: list[torch.device], peers: Peers) -> None:
-        self._tensors = tensors
-        self._devices = devices
-        # Where the runtime reads each tensor.
+
+def _point(tensor: torch.Tensor, memory: torch.Tensor) -> None:
+    tensor.data = memory
+    if tensor.grad is not None and tensor.grad.device != memory.device:
+        tensor.grad = _transfer.move(tensor.grad, memory.device)
+
+
+def _refuse_shared_writes(pairs: list[tuple[str, str]], artifact: Artifact) -> None:
+    """Within a step each tensor has memory of its own. Only the update, which comes last, may be seen by another."""
+    buffers, parameters = artifact.tensors(Role.BUFFER), artifact.tensors(Role.PARAMETER)
+    read = {name for role in _MODEL_ROLES for name in artifact.tensors(role)} if pairs else set()
+    for pair in map(set, pairs):
+        if pair <= read and (pair <= parameters.keys() or pair & buffers.keys()):
+            raise CompileError(
+                f"{' and '.join(sorted(pair))} are different tensors that share memory, which the step writes. "
+                "Keep one of them and take views of it inside forward, or clone one"
+            )
+
+
+class ModelMemory:
+    """Creating it allocates, but leaves the model as it is until `follow`. Use it inside `editing_state`."""
+
+    def __init__(
+        self, artifact: Artifact, tensors: ModelTensors, devices: list[torch.device], peers: Peers, *, guards_all: bool
+    ) -> None:
+        """With `guards_all` it reports every possible edit, and not only those that the runtime must hear of."""
+        self._tensors, self._devices, self._guards_all = tensors, devices, guards_all
         self.homes: dict[str, torch.Tensor] = {}
-        # Where other cards read a frozen one.
+        self._addresses: dict[str, int] = {}
+        # Where other cards read a frozen tensor.
         self._copies: dict[tuple[str, torch.device], torch.Tensor] = {}
-        self._bound: dict[str, torch.Tensor] = {}
+        # Tensors whose home was left to an alias once. They stay guests, as each time the graphs are built anew.
+        self._relocated: set[str] = set()
+        self._guests: set[str] = set()
+        # Guests whose home is in use, and cannot move either: it is put back as it was after each call.
+        self._crowded: set[str] = set()
+        # What may be written at any time, unseen.
+        self.exposed: set[str] = set()
+        # What may have been written since the runtime last took it up.
+        self.stale: set[str] = set()
+        self._watch = TensorWatch()
+        self._followed: Artifact | None = None
         self.runtime = Runtime(artifact, [device.index or 0 for device in devices], self._lend(artifact), peers)
         for name, index in artifact.tensors(Role.PARAMETER).items():
-            self.homes[name] = view(self.runtime, index)
+            self._set_home(name, view(self.runtime, index))
+
+    def _set_home(self, name: str, memory: torch.Tensor) -> None:
+        self.homes[name], self._addresses[name] = kept_alias(memory), memory.data_ptr()
 
     def _lend(self, artifact: Artifact) -> dict[int, torch.Tensor]:
+        _refuse_shared_writes(list(overlapping(self._tensors.by_name)), artifact)
         lent = {index: name for name, index in artifact.tensors(Role.BUFFER).items()}
         for name, first in artifact.tensors(Role.FROZEN).items():
             lent |= dict.fromkeys(artifact.replicas(first), name)
         return {index: self._memory_for(name, self._devices[artifact.devices[index]]) for index, name in lent.items()}
 
     def _memory_for(self, name: str, device: torch.device) -> torch.Tensor:
-        tensor = self._tensors.by_name[name].detach()
+        tensor = self._tensors.by_name[name]
         if name not in self.homes:
-            self.homes[name] = tensor if can_lend(tensor, device) else self._allocate(name, tensor, device)
+            self._set_home(name, tensor if can_lend(tensor, device) else self._allocate(name, tensor, device))
         if self.homes[name].device == device:
             return self.homes[name]
         if (name, device) not in self._copies:
@@ -109,82 +150,177 @@ class ModelMemory:
             raise Error(f"{device} has no room for {name}: {error}") from error
 
     def reload(self, artifact: Artifact) -> None:
-        self.runtime.reload(artifact, self._lend(artifact))
+        try:
+            self.runtime.reload(artifact, self._lend(artifact))
+        finally:
+            read = destinations(self.runtime.artifact, self._devices)
+            for name in self.homes.keys() - read.keys():
+                del self.homes[name]
+            self._copies = {key: copy for key, copy in self._copies.items() if key[0] in read}
+            self.suspect_all()
 
-    def adopt(self) -> None:
-        """Copies in each tensor that is not where the runtime reads it, and points it there."""
-        tensors, buffers = self._tensors, self.runtime.artifact.tensors(Role.BUFFER)
-        displaced = self._find_displaced()
-        # The first time, this is most of what loading takes.
-        for name in displaced if self._bound else _progress.counted("load", list(displaced)):
-            self.homes[name].data.copy_(displaced[name])
-            if name not in tensors.captured or name in buffers:
-                self._point(tensors.by_name[name], self.homes[name])
-        for (name, _), copy in self._copies.items():
-            copy.copy_(self.homes[name])
+    def suspect_all(self) -> None:
+        self._watch.stop({})
+
+    def changed(self) -> bool:
+        """Whether anything but this trainer may have touched the model. Runs before every step."""
+        return self._watch.changed() or self._tensors.any_replaced()
+
+    def follow(self) -> set[str]:
+        """Moves home each tensor that can. Returns those that may have been edited, which are then `stale`."""
+        self._tensors.follow_replacements()
+        self._check_types()
+        by_name, artifact = self._tensors.by_name, self.runtime.artifact
+        watched = dict(by_name) if self._guards_all else {name: by_name[name] for name in self.homes}
+        suspects = self._watch.stop(watched) | self.exposed
+        aliases = Aliases(by_name)
+        if aliases.exposed and self._followed is not artifact:  # an export leaves aliases among its garbage
+            _private.forget_last_export()
+            gc.collect()
+            aliases = Aliases(by_name)
+        _refuse_shared_writes(aliases.pairs, artifact)
+        if displaced := [name for name in self.homes if not self._is_home(name)]:
+            self._settle(displaced, aliases.bound)
+            aliases = Aliases(by_name)
+        self._guests = {name for name in displaced if not self._is_home(name)}
+        self._crowded = {name for name in self._guests if not is_sole_holder(self.homes[name])}
         self._move_unread()
-        if tensors.is_spread:
-            run_across_devices(tensors.model)
-        self._remember()
 
-    def _find_displaced(self) -> dict[str, torch.Tensor]:
-        storages = {home.untyped_storage().data_ptr() for home in self.homes.values()}
-        displaced = {}
+        guarded = set(watched) if self._guards_all else self._guests | artifact.sources | self._replicated()
+        self.exposed = (aliases.exposed & guarded) | self._crowded
+        suspects |= self.exposed
+        self.stale |= suspects
+        holders = [kept_alias(by_name[name]) if name not in self.homes else self.homes[name] for name in guarded]
+        self._watch.start(watched, guarded, holders + [kept_alias(by_name[name]) for name in self._guests])
+        self._followed = artifact
+        return suspects
+
+    def _check_types(self) -> None:
         for name, home in self.homes.items():
             tensor = self._tensors.by_name[name]
             if (tensor.shape, tensor.dtype) != (home.shape, home.dtype):
-                raise Error(
+                raise Restructured(
                     f"{name} was compiled as {home.dtype} of shape {list(home.shape)}, but is now "
                     f"{tensor.dtype} of shape {list(tensor.shape)}: compile again"
                 )
-            if tensor.data_ptr() != home.data_ptr() or not tensor.is_contiguous():
-                # Two tensors may have swapped places.
-                displaced[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
-        return displaced
+            if tensor.is_meta or not tensor.untyped_storage().nbytes():
+                raise Error(f"{name} has no values any more")
+
+    def _is_home(self, name: str) -> bool:
+        tensor = self._tensors.by_name[name]
+        return tensor.data_ptr() == self._addresses[name] and tensor.is_contiguous()
+
+    def _replicated(self) -> set[str]:
+        artifact = self.runtime.artifact
+        if len(self._devices) == 1:
+            return set()
+        tied = (name for name, index in artifact.tensors(Role.PARAMETER).items() if len(artifact.replicas(index)) > 1)
+        return {*tied, *(name for name, _ in self._copies)}
+
+    def _settle(self, displaced: list[str], bound: set[str]) -> None:
+        self.runtime.wait()  # Ctrl-C can end this wait, but not those of PyTorch's copies
+        by_name, parameters = self._tensors.by_name, self.runtime.artifact.tensors(Role.PARAMETER)
+        vacated = {_private.storage_identity(self.homes[name]) for name in displaced}
+        for name in displaced:
+            # Two tensors may have swapped places.
+            if name not in bound and _private.storage_identity(by_name[name]) in vacated:
+                _point(by_name[name], by_name[name].clone())
+        # `share_memory_` and `resize_` give a storage other memory.
+        lost = {name for name in displaced if self.homes[name].data_ptr() != self._addresses[name]}
+        for name in lost & parameters.keys():
+            self._set_home(name, view(self.runtime, parameters[name]))
+        lent = [name for name in displaced if name not in parameters]
+        self._relocate([name for name in lent if name in lost or not is_sole_holder(self.homes[name])])
+        # The first time, this is most of what loading takes.
+        for name in displaced if self._followed else _progress.counted("load", displaced):
+            if self._may_move(name, bound):
+                _transfer.copy(self.homes[name], by_name[name])
+                _point(by_name[name], self.homes[name])
+
+    def _may_move(self, name: str, bound: set[str]) -> bool:
+        home = self.homes[name]
+        if not is_sole_holder(home):
+            return False
+        if self._tensors.by_name[name].device != home.device:  # like `model.to`, which parts aliases too
+            return name not in self._tensors.captured
+        return name not in bound and name not in self._relocated
+
+    def _relocate(self, names: list[str]) -> None:
+        """Leaves the homes of these frozen tensors and buffers to whoever else has them."""
+        if not names:
+            return
+        old = {name: (self.homes[name], self._addresses[name]) for name in names}
+        try:
+            for name, (home, _) in old.items():
+                self._set_home(name, self._allocate(name, home, home.device))
+            self.runtime.lend(self._lend(self.runtime.artifact))
+        except Error:
+            for name, (home, address) in old.items():
+                self.homes[name], self._addresses[name] = home, address
+            raise
+        self._relocated.update(names)
 
     def _move_unread(self) -> None:
         """What the step never reads joins its neighbour, so that the model still runs eagerly."""
-        device = self._devices[0]
+        device, has_moved = self._devices[0], not self._followed
         for name, _, _ in self._tensors.slots:
             tensor = self._tensors.by_name[name]
-            if tensor.device not in self._devices:
-                self._point(tensor, tensor.to(device))
-            device = tensor.device
+            if tensor.device not in self._devices and name not in self.homes:
+                _point(tensor, _transfer.move(tensor, device))
+            device = self.homes.get(name, tensor).device
+        if (has_moved or len(self._devices) > 1) and self._tensors.is_spread:
+            run_across_devices(self._tensors.model)
 
-    @staticmethod
-    def _point(tensor: torch.Tensor, home: torch.Tensor) -> None:
-        tensor.data = home
-        if tensor.grad is not None and tensor.grad.device != home.device:
-            tensor.grad = tensor.grad.to(home.device)
+    @property
+    def needs_visit(self) -> bool:
+        return bool(self.stale or self.exposed or self._guests)
 
-    def _remember(self) -> None:
-        by_name, artifact = self._tensors.by_name, self.runtime.artifact
-        self._entries = self._tensors.watch()
-        self._parameters = [by_name[name] for name in self._tensors.parameters]
-        self._flags = list(map(_requires_grad, self._parameters))
-        self._bound = {name: by_name[name] for name in self.homes}
-        self._addresses = list(map(_address, self._bound.values()))
-        self._versioned = {name: tensor for name, tensor in self._bound.items() if not tensor.is_inference()}
-        self._versions = list(map(_version, self._versioned.values()))
-        self._written = [by_name[name] for role in (Role.PARAMETER, Role.BUFFER) for name in artifact.tensors(role)]
+    @contextlib.contextmanager
+    def visit(self, written: Collection[str]) -> Iterator[None]:
+        """Meanwhile each home and its replicas hold the tensor's values. Guests take back those that are `written`."""
+        by_name, homes = self._tensors.by_name, self.homes
+        self.stale |= self.exposed
+        crowded = {_private.storage_identity(homes[name]) for name in self._crowded}
+        arrivals = {name: by_name[name] for name in self._guests & self.stale}
+        for name, tensor in arrivals.items():
+            if _private.storage_identity(tensor) in crowded:
+                arrivals[name] = _set_aside(tensor)
+        occupants = {name: _set_aside(homes[name]) for name in self._crowded}
+        results: dict[str, torch.Tensor] = {}
+        try:
+            for name, tensor in arrivals.items():
+                _transfer.copy(homes[name], tensor)
+            self._update_replicas()
+            results = {name: homes[name] for name in self._guests.intersection(written)}
+            yield
+        finally:
+            # A guest that lies in a crowded home can take its result only once that has been put back.
+            for name in results:
+                if _private.storage_identity(by_name[name]) in crowded:
+                    results[name] = _set_aside(homes[name])
+                else:
+                    _transfer.copy(by_name[name].data, homes[name])
+            for name, occupant in occupants.items():
+                homes[name].copy_(occupant)
+            for name, result in results.items():
+                if result is not homes[name]:
+                    _transfer.copy(by_name[name].data, result)
 
-    def changed(self) -> bool:
-        """Whether anything but this trainer has touched the model. Runs before every step."""
-        return (
-            list(map(_version, self._versioned.values())) != self._versions
-            or list(map(_address, self._bound.values())) != self._addresses
-            or list(map(_requires_grad, self._parameters)) != self._flags
-            or self._entries.changed()
-        )
+    def _update_replicas(self) -> None:
+        artifact = self.runtime.artifact
+        if not (names := self._replicated() & self.stale):
+            return
+        self.runtime.wait()
+        for (name, _), copy in self._copies.items():
+            if name in names:
+                _transfer.update(copy, self.homes[name])
+        for name, first in artifact.tensors(Role.PARAMETER).items():
+            for index in artifact.replicas(first)[1:] if name in names else ():
+                _transfer.update(view(self.runtime, index), self.homes[name])
 
-    def edited(self) -> set[str]:
-        """The tensors that were written or replaced since `adopt`."""
+    def note_written(self, names: Collection[str]) -> None:
+        """Tells autograd, and other trainers that read these tensors."""
         by_name = self._tensors.by_name
-        moved = (name for name, old in zip(self._bound, self._addresses, strict=True) if _address(by_name[name]) != old)
-        versions = zip(self._versioned.items(), self._versions, strict=True)
-        return {*moved, *(name for (name, tensor), old in versions if _version(tensor) != old)}
-
-    def note_step(self) -> None:
-        """Tells autograd, and other trainers that read these tensors, that they were written."""
-        torch._C._increment_version(self._written)
-        self._versions = list(map(_version, self._versioned.values()))
+        with _private.without_subclass_torch_function():
+            _private.increment_version([by_name[name] for name in names])
+        self._watch.accept_versions()

@@ -1,36 +1,51 @@
 """Describes a PyTorch optimizer to the compiler, and keeps it in step with the runtime."""
 
 import dataclasses
-import inspect
 import math
 import operator
+import weakref
 from numbers import Real
 from typing import Any
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from quipc._errors import CompileError, Error
+from quipc import _private
+from quipc._errors import CompileError, Error, Restructured
 from quipc._guard import refuse_hooks
-from quipc._memory import view
-from quipc._runtime import HYPERPARAMETERS, Role, Runtime
-from quipc._tensors import EntryWatch, ModelTensors
+from quipc._optimizer_state import OptimizerState
+from quipc._runtime import HYPERPARAMETERS, Runtime
+from quipc._tensors import ModelTensors
 
 _SWITCHES = ("nesterov", "amsgrad", "maximize", "decoupled_weight_decay")
 _MOMENTUM, _DAMPENING = HYPERPARAMETERS.index("momentum"), HYPERPARAMETERS.index("dampening")
-_SGD_STATE = {"momentum_buffer": Role.FIRST_MOMENT}
-_ADAM_STATE = {
-    "step": Role.STEP_COUNT,
-    "exp_avg": Role.FIRST_MOMENT,
-    "exp_avg_sq": Role.SECOND_MOMENT,
-    "max_exp_avg_sq": Role.MAX_SECOND_MOMENT,
-}
+
+# SGD keeps no count of its own.
+_steps_taken: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+
+
+def _unwrap_pytorchs(step: Any) -> Any:
+    """Takes off PyTorch's own wrappers, such as a scheduler's. A user's may pose as one, but not in its globals."""
+    step = getattr(step, "__func__", step)
+    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        if not hasattr(step, "__wrapped__"):
+            return step
+        step = step.__wrapped__
+    return None
 
 
 def _kind(optimizer: Optimizer) -> str:
     for kind, base in (("sgd", SGD), ("adamw", AdamW), ("adam", Adam)):
-        if isinstance(optimizer, base) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(base.step):
+        stock = _unwrap_pytorchs(base.step)
+        if isinstance(optimizer, base) and stock and _unwrap_pytorchs(type(optimizer).step) is stock:
+            if (
+                _unwrap_pytorchs(optimizer.step) is not stock
+                or getattr(optimizer.step, "__self__", optimizer) is not optimizer
+            ):
+                raise CompileError(
+                    "optimizer.step was replaced by a function that would not run, as a compiled step never calls it. "
+                    "Put it back, and do the rest beside trainer.step()"
+                )
             return kind
     raise CompileError(
         f"the optimizer {type(optimizer).__name__} is not supported: use torch.optim.SGD, Adam or AdamW, "
@@ -85,12 +100,10 @@ class OptimizerLink:
         self._kind = _kind(optimizer)
         self._optimizer = optimizer
         self._tensors = tensors
-        refuse_hooks(
-            "the optimizer",
-            *(optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks),
-            *(_global_optimizer_pre_hooks, _global_optimizer_post_hooks),
-            advice="would not run, as optimizer.step() is never called. Call it yourself beside trainer.step()",
-        )
+        self._step_functions: tuple[object, ...] = ()
+        self.check_step()
+        self.state = OptimizerState(optimizer, tensors, is_adam=self._kind != "sgd")
+        self.earlier_steps = _steps_taken.setdefault(optimizer, 0)
         self._groups: list[_Group] = []
         compiled: list[dict[str, Any]] = []
         for index, group in enumerate(optimizer.param_groups):
@@ -103,21 +116,28 @@ class OptimizerLink:
                 **{switch: bool(group.get(switch)) for switch in _SWITCHES},
             }
             by_step_count: dict[float, list[str]] = {}
-            for name in self._trainable_names(index, group["params"]):
-                by_step_count.setdefault(self._step_count(name), []).append(name)
+            names = self._trainable_names(index, group["params"])
+            self.state.check(names, amsgrad=bool(group.get("amsgrad")))
+            for name, count in zip(names, self.state.step_counts_of(names), strict=True):
+                by_step_count.setdefault(count, []).append(name)
+                self.earlier_steps = max(self.earlier_steps, int(count))
             parts = dict(enumerate(by_step_count.values(), len(compiled)))
-            compiled += [{"parameters": names, **settings} for names in parts.values()]
+            compiled += [{"parameters": part, **settings} for part in parts.values()]
             self._groups.append(_Group(list(group["params"]), tuple(map(group.get, _SWITCHES)), numbers, parts))
         if not compiled:
             raise CompileError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
         self.description = {"kind": self._kind, "groups": compiled}
-        # The runtime's tensors: by parameter name, and then by key in optimizer.state.
-        self._state: dict[str, dict[str, torch.Tensor]] = {}
-        self._step_counts: dict[str, torch.Tensor] = {}
-        # An edit in place would reach only the first replica.
-        self._replicated: list[torch.Tensor] = []
-        self._unpublished: list[str] = []
-        self._check_state()
+        self.held = {name for group in compiled for name in group["parameters"]}
+
+    def check_step(self) -> None:
+        """Refuses Python code that `optimizer.step()` would run. Runs before every step."""
+        optimizer = self._optimizer
+        if any(hooks := _private.step_hooks(optimizer)):
+            advice = "would not run, as optimizer.step() is never called. Call it yourself beside trainer.step()"
+            refuse_hooks("the optimizer", *hooks, advice=advice)
+        if (functions := (type(optimizer).step, vars(optimizer).get("step"))) != self._step_functions:
+            _kind(optimizer)
+            self._step_functions = functions
 
     def _trainable_names(self, index: int, parameters: list[torch.Tensor]) -> list[str]:
         names: dict[str, None] = {}
@@ -135,120 +155,24 @@ class OptimizerLink:
                 )
         return list(names)
 
-    def _users_state(self, name: str) -> dict[str, Any]:
-        state = self._optimizer.state.get(self._tensors.by_name[name], {})
-        return {key: value for key, value in state.items() if value is not None}
-
-    def _step_count(self, name: str) -> float:
-        """SGD only tells a first step, which has no momentum buffer, from later ones."""
-        state = self._users_state(name)
-        return float("momentum_buffer" in state if self._kind == "sgd" else state.get("step", 0))
-
-    def _check_state(self) -> None:
-        for group, settings in zip(self._groups, self._optimizer.param_groups, strict=True):
-            keys = list(_SGD_STATE if self._kind == "sgd" else _ADAM_STATE)
-            if self._kind != "sgd" and not settings["amsgrad"]:
-                keys.remove("max_exp_avg_sq")
-            for name in (name for names in group.parts.values() for name in names):
-                state, shape = self._users_state(name), self._tensors.by_name[name].shape
-                for key in keys if state else ():
-                    if key not in state or (key != "step" and state[key].shape != shape):
-                        raise Error(f"the optimizer's {key} for {name} is missing or is not of shape {list(shape)}")
-
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        counts = runtime.artifact.tensors(Role.STEP_COUNT)
-        self._step_counts = {name: view(runtime, index).view(()) for name, index in counts.items()}
-        for key, role in (_SGD_STATE if self._kind == "sgd" else _ADAM_STATE).items():
-            for name, index in runtime.artifact.tensors(role).items():
-                tensor = self._step_counts[name] if role == Role.STEP_COUNT else view(runtime, index)
-                self._state.setdefault(name, {})[key] = tensor
-                if len(runtime.artifact.replicas(index)) > 1:
-                    self._replicated.append(tensor)
-
-    def state_changed(self) -> bool:
-        return (
-            self._optimizer.state is not self._watched_state
-            or self._watch.changed()
-            or self._count_writes() != self._writes
-        )
-
-    def _count_writes(self) -> int:
-        return sum([tensor._version for tensor in self._replicated])
-
-    def state_tensors(self) -> list[torch.Tensor]:
-        """All of the optimizer's state in the runtime."""
-        moments = [tensor for views in self._state.values() for key, tensor in views.items() if key != "step"]
-        return [*self._step_counts.values(), *moments]
-
-    def step_counts(self) -> list[float]:
-        """One for each compiled group that counts its steps."""
-        firsts = (names[0] for group in self._groups for names in group.parts.values())
-        return [self._step_counts[name].item() for name in firsts if name in self._step_counts]
-
-    def has_state(self) -> bool:
-        return len(self._unpublished) < len(self._state)
-
-    def publish_state(self) -> None:
-        """The reverse of `adopt_state`, for when the runtime's tensors have been overwritten."""
-        for name in self._state:
-            if name not in self._step_counts or self._step_counts[name].item():
-                self._publish(name)
-            else:
-                self._optimizer.state.pop(self._tensors.by_name[name], None)
-        self.adopt_state()
-
-    def adopt_state(self) -> None:
-        """Copies `optimizer.state` into the runtime, and leaves views of that memory in its place."""
-        self._check_state()
-        counts = {name: self._step_count(name) for name in self._state}
-        for group in self._groups:
-            for names in group.parts.values():
-                held = {counts[name]: name for name in names if name in counts}
-                if len(held) > 1:
-                    first, second, *_ = held.values()
-                    raise Error(
-                        f"the optimizer's state now has different step counts for {first} and {second}, "
-                        "which were equal when compiling: compile again"
-                    )
-        self._unpublished = []
-        for name, views in self._state.items():
-            state = self._users_state(name)
-            if all(state.get(key) is tensor for key, tensor in views.items()):
-                continue
-            if name in self._step_counts:
-                self._step_counts[name].fill_(counts[name])
-            for key in views.keys() - {"step"}:
-                if state:
-                    views[key].copy_(state[key])
-                else:
-                    views[key].zero_()
-            if state:
-                self._publish(name)
-            else:
-                self._unpublished.append(name)
-        self._watch_state()
-
-    def _publish(self, name: str) -> None:
-        self._optimizer.state[self._tensors.by_name[name]].update(self._state[name])
-
-    def _watch_state(self) -> None:
-        self._watched_state = state = self._optimizer.state
-        self._watch = EntryWatch([state, *state.values()])
-        self._writes = self._count_writes()
+        self.state.attach(runtime, [names for group in self._groups for names in group.parts.values()])
 
     def send_hyperparameters(self) -> None:
         """Also refuses changes to what was compiled in."""
         current = self._optimizer.param_groups
         if len(current) != len(self._groups):
-            raise Error("the optimizer's parameter groups were added to or removed after compiling: compile again")
+            raise Restructured(
+                "the optimizer's parameter groups were added to or removed after compiling: compile again"
+            )
         for index, (group, settings) in enumerate(zip(self._groups, current, strict=True)):
             parameters = settings["params"]
             if len(parameters) != len(group.parameters) or any(map(operator.is_not, parameters, group.parameters)):
-                raise Error(f"the tensors of parameter group {index} changed after compiling: compile again")
+                raise Restructured(f"the tensors of parameter group {index} changed after compiling: compile again")
             if tuple(map(settings.get, _SWITCHES)) != group.switches:
                 name = next(s for s, old in zip(_SWITCHES, group.switches, strict=True) if settings.get(s) != old)
-                raise Error(f"{name} of parameter group {index} changed after compiling: compile again")
+                raise Restructured(f"{name} of parameter group {index} changed after compiling: compile again")
             numbers = _numbers(settings)
             if numbers != group.numbers:
                 self._send(index, group, numbers)
@@ -256,11 +180,11 @@ class OptimizerLink:
     def _send(self, index: int, group: _Group, numbers: tuple[float, ...]) -> None:
         _check_numbers(index, numbers)
         # Without momentum PyTorch leaves the buffer alone and ignores dampening.
-        had_buffer = any(name in self._state for names in group.parts.values() for name in names)
+        had_buffer = any(map(self.state.has_moments, (name for names in group.parts.values() for name in names)))
         if numbers[_MOMENTUM] and not group.numbers[_MOMENTUM]:
-            raise Error(f"momentum of parameter group {index} changed from 0 after compiling: compile again")
+            raise Restructured(f"momentum of parameter group {index} changed from 0 after compiling: compile again")
         if had_buffer and numbers[_DAMPENING] and not numbers[_MOMENTUM]:
-            raise Error(f"momentum of parameter group {index}, which has dampening, became 0: compile again")
+            raise Restructured(f"momentum of parameter group {index}, which has dampening, became 0: compile again")
         for which, (new, old) in enumerate(zip(numbers, group.numbers, strict=True)):
             if new != old:
                 for part in group.parts:
@@ -300,10 +224,6 @@ class OptimizerLink:
                 settings[key] = _like(settings.get(key), value)
 
     def note_step(self) -> None:
-        # Schedulers warn unless they see this.
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]
-        if self._unpublished:  # as in PyTorch, state appears with the first step
-            for name in self._unpublished:
-                self._publish(name)
-            self._unpublished = []
-            self._watch_state()
+        _private.note_stepped(self._optimizer)
+        _steps_taken[self._optimizer] += 1
+        self.state.note_step()

@@ -31,7 +31,12 @@ Hooks = dict[Any, Any]
 
 # Tensors
 
-version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+# Descriptors, which pass by a subclass's `__getattribute__`.
+version: Callable[[torch.Tensor], int] = vars(torch._C.TensorBase)["_version"].__get__
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = vars(torch._C.TensorBase)["_base"].__get__
+# Takes a `storage_identity`, of a storage that must be alive.
+storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count
+TENSOR_HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 increment_version = torch._C._increment_version
 # Takes a GPU's index. PyTorch's builds for the CPU lack it.
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -60,6 +65,7 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], ...] | None:
 parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+unsaved_buffers_of: Callable[[nn.Module], set[str]] = operator.attrgetter("_non_persistent_buffers_set")
 # What a call sets up again whenever it is missing: the list of a recurrent layer's parameters, and the hooks with which
 # transformers collects hidden states.
 MODULE_CACHES = {"_flat_weights", "_flat_weight_refs", "_output_capturing_hooks_installed", "_forward_hooks"}
@@ -150,6 +156,11 @@ def serialize_program(program: ExportedProgram) -> bytes:
         torch_version=torch.__version__,
     )
     return serialize._to_json_bytes(exported)
+
+
+def forget_last_export() -> None:
+    """PyTorch keeps its graph, and with that an alias of each tensor that the model does not register."""
+    proxy_tensor._FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT.clear()
 
 
 def active_tracer() -> Any:

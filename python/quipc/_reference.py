@@ -11,14 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules.module import register_module_buffer_registration_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from quipc import _private, _transfer
 from quipc._draws import FixedDraws
 from quipc._errors import Error
 from quipc._python_state import AttributeSnapshot, TrainingModes, in_modes, without_recomputation
 from quipc._spread import Courier, devices_handled
 from quipc._tensors import map_tensors
 from quipc._trace import Objective
+from quipc._tripwire import trip_all
 
 _RECURRENCES = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 # Where each function that drops elements takes its probability.
@@ -71,13 +74,13 @@ class _SavedTensors:
         storage, dtype, device = tensor.untyped_storage(), tensor.dtype, tensor.device
         geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
         source = self._sources.get(storage)
-        if source is not None and tensor._version == 0:
+        if source is not None and _private.version(tensor) == 0:
             return lambda: source.to(dtype).as_strided(*geometry)
         kept = tensor.detach()
         is_full = device in self._limits and torch.cuda.memory_allocated(device) > self._limits[device]
         if is_full and storage.data_ptr() not in self._weights:
             # Several operations may save one value.
-            copies, key = self._offloaded.setdefault(storage, {}), (geometry, dtype, tensor._version)
+            copies, key = self._offloaded.setdefault(storage, {}), (geometry, dtype, _private.version(tensor))
             kept = copies[key] = copies[key] if key in copies else kept.cpu()
         return lambda: kept.to(device)
 
@@ -128,7 +131,7 @@ class _ReferenceMode(TorchFunctionMode):
             return self._call_widened(func, args, kwargs, self._wide)
         result = func(*args, **kwargs)
         if self._nudges and getattr(func, "__name__", "") in _PRODUCTS and _is_narrower(result.dtype, torch.float32):
-            with torch._C.DisableTorchFunction():  # or FixedDraws would fix these draws too
+            with _private.without_torch_function():  # or FixedDraws would fix these draws too
                 _nudge(result, self._nudges)
         return result
 
@@ -148,7 +151,7 @@ class _ReferenceMode(TorchFunctionMode):
             return widen(func(*args, **kwargs))
         if name in _CASTS:
             func, args = torch.Tensor.to, [args[0], torch.promote_types(torch.float32, wide)]
-        with torch._C._DisableAutocast():  # the model may enter autocast itself
+        with _private.without_autocast():  # the model may enter autocast itself
             return widen(func(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}))
 
 
@@ -190,7 +193,30 @@ def without_tf32() -> Iterator[None]:
 
 def _convert(tensor: torch.Tensor, wide: torch.dtype | None, *, copy: bool, device: Any = None) -> torch.Tensor:
     dtype = wide if wide is not None and _is_narrower(tensor.dtype, wide) else tensor.dtype
-    return tensor.detach().to(device or tensor.device, dtype, copy=copy, memory_format=torch.contiguous_format)
+    moved = _transfer.move(tensor.detach(), device or tensor.device)
+    return moved.to(dtype, copy=copy, memory_format=torch.contiguous_format)
+
+
+@contextlib.contextmanager
+def _restoring_modules() -> Iterator[None]:
+    """Takes back the tensors that are assigned to any module that runs, also outside the model."""
+    tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+
+    def remember(module: nn.Module, *_: object) -> None:
+        for table in (vars(module), _private.buffers_of(module)):
+            if id(table) not in tables:
+                tables[id(table)] = table, dict(table)
+
+    try:
+        with register_module_forward_pre_hook(remember), register_module_buffer_registration_hook(remember):
+            yield
+    finally:
+        for table, saved in tables.values():
+            for key in [key for key, value in table.items() if isinstance(value, torch.Tensor)]:
+                if key in saved:
+                    table[key] = saved[key]
+                else:
+                    del table[key]
 
 
 @dataclasses.dataclass
@@ -207,6 +233,10 @@ class Reference:
     loss_scale: float = 1.0
     # What is kept of a gradient.
     select: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
+    # What each part's loss and metrics are multiplied by.
+    weight: float = 1.0
+    # `parts` are those of this many ranks, in order. Each rank starts from the same buffers.
+    ranks: int = 1
 
     def run(self, wide: torch.dtype | None, sample: int = 0) -> Outcome:
         """In the type `wide`, or for None as the user's own loop would: under autocast, and for fp16 with a scale.
@@ -223,6 +253,7 @@ class Reference:
     def _run_once(self, wide: torch.dtype | None, nudges: torch.Generator | None, scale: float) -> Outcome:
         model = self.objective.tensors.model
         attributes = AttributeSnapshot(model)
+        trip_all()
         try:
             with (
                 torch.inference_mode(False),
@@ -266,15 +297,24 @@ class Reference:
         saved, courier = _SavedTensors(weights), Courier() if is_spread else None
         replacements = {id(tensors.by_name[name]): tensor for name, tensor in stand_ins.items()}
         mode = _ReferenceMode(replacements, wide, saved, nudges, courier)
-        for part in self.parts:
+        losses = []
+        for position, part in enumerate(self.parts):
+            if position and position % (len(self.parts) // self.ranks) == 0:
+                for name in self.written:
+                    stand_ins[name].data.copy_(self.homes[name])
             inputs = [_convert(tensor, wide, copy=True, device=tensors.device) for tensor in part]
             hooks = torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda load: load())
-            with tensors.replaced_by(stand_ins), self.objective.autocast(), hooks, FixedDraws(), mode:
+            autocast = self.objective.autocast()
+            with tensors.replaced_by(stand_ins), _restoring_modules(), autocast, hooks, FixedDraws(), mode:
                 loss, metrics = self.objective.compute(tensors.model, inputs)
             if loss.requires_grad:
                 with torch.autocast(tensors.device.type, enabled=False):
-                    scaled = loss.float() * scale if scale != 1 else loss
+                    factor = scale * self.weight
+                    scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor if factor != 1 else loss
                     torch.autograd.backward(scaled, inputs=[stand_ins[name] for name in tensors.trainable])
-            outcome.loss += loss.item()
-            outcome.metrics = {name: outcome.metrics.get(name, 0.0) + value.item() for name, value in metrics.items()}
+            losses.append(loss.item())
+            for name, value in metrics.items():
+                outcome.metrics[name] = outcome.metrics.get(name, 0.0) + self.weight * value.item()
+        # A part with no valid label adds nothing. Any other NaN still shows in the gradients.
+        outcome.loss = self.weight * sum([loss for loss in losses if not math.isnan(loss)] or losses)
         return outcome

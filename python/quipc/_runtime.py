@@ -88,6 +88,16 @@ class _Input(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_size_t), ("on_device", c_int), ("stream", c_void_p))
 
 
+class _HostTensor(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_int),
+        ("shape", POINTER(c_int64)),
+        ("rank", c_size_t),
+        ("data", c_void_p),
+    )
+
+
 class _Metrics(ctypes.Structure):
     _fields_ = (("loss", c_double), ("grad_norm", c_double), ("skipped", c_int))
 
@@ -127,20 +137,23 @@ def _library() -> ctypes.CDLL:
         "artifact_plan": (c_char_p, pointer),
         "artifact_tensor_count": (size, pointer),
         "artifact_tensor_info": (status, pointer, size, pointer),
+        "artifact_derives_from": (c_int, pointer, size),
         "nccl_id": (status, pointer),
         "trainer_create": (status, pointer, pointer, pointer),
         "trainer_reload": (status, pointer, pointer, pointer),
+        "trainer_lend": (status, pointer, pointer),
         "trainer_destroy": (None, pointer),
         "trainer_tensor_dlpack": (status, pointer, size, pointer),
         "trainer_set_hyperparameter": (status, pointer, size, c_int, c_double),
         "trainer_get_hyperparameter": (status, pointer, size, c_int, pointer),
         "trainer_refresh": (status, pointer, pointer),
+        "trainer_refresh_parameters": (status, pointer, pointer),
         "trainer_run": (status, pointer, c_char_p, pointer, size, pointer, pointer),
         "trainer_profile": (status, pointer, c_char_p, pointer, size, pointer, pointer, pointer),
         "trainer_wait": (status, pointer),
         "trainer_abort": (None, pointer),
-        "trainer_save_checkpoint": (status, pointer, c_char_p, c_char_p),
-        "trainer_load_checkpoint": (status, pointer, c_char_p),
+        "trainer_save_checkpoint_holding": (status, pointer, c_char_p, c_char_p, pointer, size),
+        "trainer_load_checkpoint_holding": (status, pointer, c_char_p, pointer, size),
         "checkpoint_extra": (status, c_char_p, pointer),
         "result_wait": (status, pointer, pointer),
         "result_metric": (status, pointer, c_char_p, pointer),
@@ -199,12 +212,16 @@ class Artifact(_Handle):
         self.devices: list[int] = []
         self._indices: dict[tuple[int, str], dict[str, int]] = {}
         self._replicas: dict[int, list[int]] = {}
+        # The parameters and frozen tensors from which a refresh derives something.
+        self.sources: set[str] = set()
         info = _TensorInfo()
         for index in range(self.tensor_count):
             _check(library.quipc_artifact_tensor_info(self.handle, index, byref(info)))
             self.devices.append(info.device)
             self._replicas.setdefault(info.first, []).append(index)
             self._indices.setdefault((info.role, info.variant.decode()), {})[info.name.decode()] = info.first
+            if library.quipc_artifact_derives_from(self.handle, index):
+                self.sources.add(info.name.decode())
 
     def tensors(self, role: Role, variant: str = "") -> dict[str, int]:
         """The index of the first replica of each tensor of that role, by name and in the artifact's order."""
@@ -296,6 +313,17 @@ def _addresses(artifact: Artifact, lent: dict[int, Any]) -> "ctypes.Array[c_void
     return addresses
 
 
+def _host_tensors(tensors: dict[str, Any]) -> tuple["ctypes.Array[_HostTensor]", int]:
+    """Each is contiguous and on the host, or None."""
+    array = (_HostTensor * len(tensors))()
+    for entry, (name, tensor) in zip(array, tensors.items(), strict=True):
+        entry.name = name.encode()
+        if tensor is not None:
+            entry.dtype, entry.data = DTYPES.index(str(tensor.dtype).removeprefix("torch.")), tensor.data_ptr()
+            entry.shape, entry.rank = (c_int64 * tensor.dim())(*tensor.shape), tensor.dim()
+    return array, len(array)
+
+
 def _is_exiting_on_interrupt() -> bool:
     return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not threading.main_thread().is_alive()
 
@@ -337,14 +365,20 @@ class Runtime(_Handle):
         self._take_up(artifact)
 
     def _take_up(self, artifact: Artifact) -> None:
-        self.artifact = artifact
+        self.artifact, self.needs_refresh = artifact, True
         self._metric_names = tuple(artifact.tensors(Role.METRIC))
 
     def reload(self, artifact: Artifact, lent: dict[int, Any]) -> None:
         self.wait()
         _check(self._library.quipc_trainer_reload(self._handle, artifact.handle, _addresses(artifact, lent)))
-        self._borrowed.extend(lent.values())
+        self._borrowed[1:] = lent.values()
         self._take_up(artifact)
+
+    def lend(self, lent: dict[int, Any]) -> None:
+        """Replaces all that was lent."""
+        _check(self._library.quipc_trainer_lend(self._handle, _addresses(self.artifact, lent)))
+        self._borrowed[1:] = lent.values()
+        self.needs_refresh = True
 
     def dlpack(self, index: int) -> object:
         """A capsule that the caller must consume."""
@@ -364,8 +398,13 @@ class Runtime(_Handle):
         _poll(self._library.quipc_trainer_wait, self._handle)
 
     def refresh(self, streams: Sequence[int]) -> None:
+        self.needs_refresh = True
         self.wait()
         _check(self._library.quipc_trainer_refresh(self._handle, self._streams(*streams)))
+        self.needs_refresh = False
+
+    def refresh_parameters(self, streams: Sequence[int]) -> None:
+        _poll(self._library.quipc_trainer_refresh_parameters, self._handle, self._streams(*streams))
 
     def _arguments(self, program: str, inputs: Sequence[Input], streams: Sequence[int]) -> tuple[Any, ...]:
         array = (_Input * len(inputs))(*inputs)  # type: ignore[misc]  # tuples convert, and faster
@@ -401,8 +440,8 @@ class Runtime(_Handle):
             for t in timings[: count.value]
         ]
 
-    def save_checkpoint(self, folder: bytes, text: bytes) -> None:
-        _check(self._library.quipc_trainer_save_checkpoint(self._handle, folder, text))
+    def save_checkpoint(self, folder: bytes, text: bytes, held: dict[str, Any]) -> None:
+        _check(self._library.quipc_trainer_save_checkpoint_holding(self._handle, folder, text, *_host_tensors(held)))
 
-    def load_checkpoint(self, folder: bytes) -> None:
-        _check(self._library.quipc_trainer_load_checkpoint(self._handle, folder))
+    def load_checkpoint(self, folder: bytes, held: dict[str, Any]) -> None:
+        _check(self._library.quipc_trainer_load_checkpoint_holding(self._handle, folder, *_host_tensors(held)))

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from quipc._private import tree_map_only
 from quipc._tensors import map_tensors
+from quipc._transfer import move
 
 # These take a second tensor from any device, or read only its type or shape.
 _ACROSS_DEVICES = {"to", "copy_", "type_as", "view_as", "reshape_as", "expand_as", "__get__", "__set__"}
@@ -50,7 +51,7 @@ class Courier:
             target = operands[0].device
         else:
             target = self._latest if self._latest in devices else devices[0]
-        return map_tensors(lambda tensor: tensor.to(target), (args, kwargs))  # type: ignore[no-any-return]
+        return map_tensors(lambda tensor: move(tensor, target), (args, kwargs))  # type: ignore[no-any-return]
 
 
 class _Gathering(TorchFunctionMode):
@@ -93,7 +94,7 @@ def _forward_across_devices(forward: Callable[..., Any], /, *args: Any, **kwargs
     map_tensors(inputs.append, (args, kwargs))
     with devices_handled(), _Gathering():
         results = forward(*args, **kwargs)
-    return tree_map_only(torch.Tensor, lambda result: result.to(inputs[0].device), results) if inputs else results
+    return tree_map_only(torch.Tensor, lambda result: move(result, inputs[0].device), results) if inputs else results
 
 
 def run_across_devices(model: nn.Module) -> None:

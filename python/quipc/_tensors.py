@@ -1,16 +1,20 @@
 """Names the tensors that a loss depends on, and knows where the model keeps them."""
 
 import contextlib
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from quipc import _private
+from quipc._aliases import overlapping
 from quipc._batch import check_representable
-from quipc._errors import CompileError, Error
+from quipc._errors import CompileError, Restructured
+from quipc._tripwire import trip_all
+from quipc._watch import EntryWatch
+
+_requires_grad = vars(torch.Tensor.__base__)["requires_grad"].__get__
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -24,21 +28,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
-def address(tensor: torch.Tensor) -> int:
-    """Like `data_ptr`, but each meta storage, which would start at 0, has a range of its own."""
-    return tensor.data_ptr() + (tensor.untyped_storage()._cdata << 64 if tensor.is_meta else 0)
-
-
-class EntryWatch:
-    """Notices, in nanoseconds for each, that entries of dictionaries were replaced, added or removed."""
-
-    def __init__(self, dictionaries: Iterable[dict[Any, Any]]) -> None:
-        # Live views need no hashing. The last item shows any change in the number of entries.
-        self._views: list[Iterable[object]] = [*(dictionary.values() for dictionary in dictionaries), [object()]]
-        self._values = list(chain.from_iterable(self._views))
-
-    def changed(self) -> bool:
-        return any(map(operator.is_not, chain.from_iterable(self._views), self._values))
+def _entries(table: dict[str, Any]) -> list[str]:
+    return [key for key, value in table.items() if value is not None]
 
 
 class ModelTensors:
@@ -52,6 +43,7 @@ class ModelTensors:
                 "quipc combines the ranks' gradients itself: leave out DistributedDataParallel, and pass the module "
                 "that it wraps"
             )
+        trip_all()
         self.model = model
         self.by_name: dict[str, torch.Tensor] = dict(model.named_parameters())
         self.parameters = list(self.by_name)
@@ -66,16 +58,24 @@ class ModelTensors:
         self.slots: list[tuple[str, dict[str, Any], str]] = [
             (self._names[id(tensor)], table, key)
             for module in model.modules()
-            for table in (module._parameters, module._buffers)
+            for table in (_private.parameters_of(module), _private.buffers_of(module))
             for key, tensor in table.items()
             if tensor is not None
         ]
         self._submodules = [
-            (f"{path}.{key}".lstrip("."), module._modules, key, child)
+            (f"{path}.{key}".lstrip("."), _private.children_of(module), key, child)
             for path, module in model.named_modules()
-            for key, child in module._modules.items()
+            for key, child in _private.children_of(module).items()
         ]
+        self._tables = [
+            (path, table, _entries(table))
+            for path, module in model.named_modules()
+            for table in (_private.parameters_of(module), _private.buffers_of(module), _private.children_of(module))
+        ]
+        self._remember()
         for name, tensor in self.by_name.items():
+            if "\0" in name:
+                raise CompileError(f"the name {name!r} holds a NUL character: rename it")
             if nn.parameter.is_lazy(tensor):
                 raise CompileError(f"{name} is not initialized: call the model once before compiling it")
         # With such a tensor the model can be planned and exported, but not run.
@@ -111,51 +111,75 @@ class ModelTensors:
         self.captured.add(name)
         return name
 
+    def recapture(self, name: str, tensor: torch.Tensor) -> None:
+        """The loss now reads this tensor under that name. The one that it replaces is left alone."""
+        if (old := self.by_name.get(name)) is tensor:
+            return
+        if self._names.get(id(old)) == name:
+            del self._names[id(old)]
+        self.by_name[name] = tensor
+        self._names.setdefault(id(tensor), name)
+        self.captured.add(name)
+        self._is_recaptured = True
+
     def check_usable(self) -> None:
+        """Also readies them for a trace."""
+        trip_all()
         for name, tensor in self.by_name.items():
             if problem := check_representable(tensor, needs_values=not self.first_on_meta):
                 raise CompileError(f"{name} {problem}")
 
     def check_no_shared_memory(self) -> None:
         """A trainable tensor moves into the runtime, which would silently part it from an alias."""
-        spans = []
-        for name, tensor in self.by_name.items():
-            if tensor.numel():
-                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-                start = address(tensor)
-                spans.append((start, start + (last + 1) * tensor.element_size(), name))
-        reaching: list[tuple[int, str]] = []
-        for start, end, name in sorted(spans):
-            reaching = [span for span in reaching if span[0] > start]
-            for _, other in reaching:
-                if name in self.trainable or other in self.trainable:
-                    raise CompileError(
-                        f"{other} and {name} are different tensors that share memory. To tie them, use one "
-                        "Parameter in both places and take views of it inside forward; otherwise clone one."
-                    )
-            reaching.append((end, name))
+        for first, second in overlapping(self.by_name):
+            if first in self.trainable or second in self.trainable:
+                raise CompileError(
+                    f"{first} and {second} are different tensors that share memory. To tie them, use one "
+                    "Parameter in both places and take views of it inside forward; otherwise clone one."
+                )
 
-    def watch(self) -> EntryWatch:
-        tables = [slot[1] for slot in self.slots] + [submodule[1] for submodule in self._submodules]
-        return EntryWatch({id(table): table for table in tables}.values())
+    def _remember(self) -> None:
+        self._watch = EntryWatch(table for _, table, _ in self._tables)
+        self._is_recaptured = False
+        self._parameters = [self.by_name[name] for name in self.parameters]
+        self._flags = [name in self.trainable for name in self.parameters]
+
+    def trainable_changed(self) -> bool:
+        """Whether other parameters require a gradient than when compiling. Runs before every step."""
+        with _private.without_subclass_torch_function():
+            return list(map(_requires_grad, self._parameters)) != self._flags
+
+    def check_same_trainable(self) -> None:
+        if self.trainable_changed():
+            name = next(n for n in self.parameters if self.by_name[n].requires_grad != (n in self.trainable))
+            raise Restructured(f"requires_grad of {name} changed after compiling: compile again")
+
+    def any_replaced(self) -> bool:
+        return self._is_recaptured or self._watch.changed()
 
     def follow_replacements(self) -> None:
-        """Takes up frozen tensors that were assigned anew, and refuses other changes of structure."""
+        """Takes up frozen tensors that were assigned anew. Any other change of structure is `Restructured`."""
+        if not self.any_replaced():
+            return
         for path, table, key, child in self._submodules:
             if table.get(key) is not child:
-                raise Error(f"the module {path} was replaced after compiling: compile again")
+                raise Restructured(f"the module {path} was replaced after compiling: compile again")
         current: dict[str, torch.Tensor] = {}
         for name, table, key in self.slots:
             tensor = table.get(key)
             if tensor is None or current.setdefault(name, tensor) is not tensor:
-                raise Error(f"{name} was removed or untied after compiling: compile again")
+                raise Restructured(f"{name} was removed or untied after compiling: compile again")
             if name in self.trainable and tensor is not self.by_name[name]:
-                raise Error(f"{name} was replaced after compiling: write into it with copy_(), or compile again")
-        for name in self.parameters:
-            if current[name].requires_grad != (name in self.trainable):
-                raise Error(f"requires_grad of {name} changed after compiling: compile again")
+                raise Restructured(f"{name} was replaced after compiling: compile again")
+        for path, table, keys in self._tables:
+            if _entries(table) != keys:
+                name = f"{path}.{next((key for key in _entries(table) if key not in keys), keys[0] if keys else '')}"
+                raise Restructured(f"{name.lstrip('.')} was added or moved after compiling: compile again")
+        if len(set(map(id, current.values()))) < len(current):
+            raise Restructured("tensors of the model were tied after compiling: compile again")
         self.by_name.update(current)
-        self._names = {id(tensor): name for name, tensor in self.by_name.items()}
+        self._names = {id(tensor): name for name, tensor in reversed(self.by_name.items())}
+        self._remember()
 
     @contextlib.contextmanager
     def replaced_by(self, stand_ins: dict[str, torch.Tensor]) -> Iterator[None]:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from quipc._aliases import address
 from quipc._batch import BatchLayout, Extent
 from quipc._errors import CompileError, warn
 from quipc._guard import TraceGuard, locate, refuse_backward_hooks
@@ -27,7 +28,7 @@ from quipc._python_state import (
     without_recomputation,
 )
 from quipc._spread import StayingOn, devices_handled
-from quipc._tensors import ModelTensors, address
+from quipc._tensors import ModelTensors
 
 MODULE_PREFIX = "model."
 NARROW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -237,9 +238,13 @@ def _name_placeholders(program: ExportedProgram, guard: TraceGuard, tensors: Mod
         tensor = registered.get(spec.target, program.constants.get(spec.target))
         if not isinstance(tensor, torch.Tensor):
             raise CompileError(f"the loss uses {spec.target}, which is not a tensor")
+        hint = spec.target.removeprefix(MODULE_PREFIX)
         if spec.target not in registered:
+            # Checkpoints tell by the name whether a tensor is the loss's own constant.
+            if _memory(tensor) not in originals and "lifted_tensor_" in hint:
+                hint = f"literal_tensor_{hint.rpartition('_')[2]}"
             tensor = originals.get(_memory(tensor), tensor)
-        names[spec.target] = tensors.capture(tensor, spec.target.removeprefix(MODULE_PREFIX))
+        names[spec.target] = tensors.capture(tensor, hint)
     return names
 
 

@@ -8,7 +8,7 @@ import torch
 from quipc import _checkpoint
 from quipc._archive import Entries
 from quipc._batch import Extent, Variant
-from quipc._binding import Binding, editing_state
+from quipc._binding import Binding, refuse_inputs_with_gradients
 from quipc._budget import Room
 from quipc._compiler import Compiler, Settings, add_graphs, read_tensors
 from quipc._errors import CompileError, Error, InputError, VerificationError
@@ -21,8 +21,9 @@ from quipc._python_state import TrainingModes, training_modes
 from quipc._ranks import Ranks, digest
 from quipc._reference import Reference, are_finite
 from quipc._report import Profile, VerificationReport
-from quipc._runtime import Artifact, Input, Role, StepResult
+from quipc._runtime import Artifact, Role, StepResult
 from quipc._trace import Objective
+from quipc._tripwire import editing_state
 from quipc._verify import compare
 
 _VERIFICATION_FLAG = "--verification-program"
@@ -60,7 +61,7 @@ class Trainer:
         self._take_up(entries, artifact)
         with editing_state(), parked_on_disk(room.in_the_way(self._plan, destinations(artifact, devices))):
             self._binding = Binding(artifact, tensors, optimizer, devices, ranks)
-            self._binding.set_seed(ranks.gather("compile", settings.seed)[0])
+            self._binding.set_seed(settings.seed)
         self._runtime = self._binding.runtime
         self.refresh()
         self._agree("compile")
@@ -80,15 +81,14 @@ class Trainer:
     def step(self, batch: Any) -> StepResult:
         """Queues forward, backward and update. The batch's memory may be reused at once."""
         try:  # a small model's step takes less time than a few context managers
+            self._optimizer.check_step()
             self._optimizer.send_hyperparameters()
             call = self._prepare("step", batch)
+            refuse_inputs_with_gradients(self._layout.names, call.given)
         except Exception as error:
             self._ranks.share(error)
             raise
-        try:
-            return self._run("step", call)
-        finally:  # Ctrl-C, or an earlier batch's error, may come after the launch
-            self._binding.note_step()
+        return self._binding.step(call.variant.of("step"), self._inputs(call))
 
     def gradients(self, batch: Any) -> dict[str, torch.Tensor]:
         """The unscaled and unclipped gradient of each trainable parameter, by name. Changes no state."""
@@ -126,13 +126,10 @@ class Trainer:
         """Times each command of a step alone. Changes no state."""
         with self._ranks.sharing_errors():
             call = self._prepare("profile", batch)
-        inputs, _alive = self._inputs(call)
-        timings = self._runtime.profile(call.variant.of("step"), inputs, self._binding.streams())
-        return build_profile(timings, self._devices)
+        return build_profile(self._binding.profile(call.variant.of("step"), self._inputs(call)), self._devices)
 
     def refresh(self) -> None:
-        """Reads the model and the optimizer's state again. Only edits through `.data`, and an abort, need this."""
-        self._binding.note_unseen_edits()
+        """Reads the model and the optimizer's state again. Only an abort, or a write to a raw address, needs this."""
         self._binding.refresh()
 
     def save_checkpoint(self, folder: _checkpoint.Folder) -> None:
@@ -183,6 +180,7 @@ class Trainer:
         tensors, extent = self._layout.flatten(batch)
         extents = self._agree(activity, extent)
         if kind == "train":
+            self._objective.tensors.check_same_trainable()
             self._follow_training_mode()
             if extents == self._alone_and_largest:
                 return _Call(self._largest, tensors, tensors)
@@ -208,15 +206,12 @@ class Trainer:
         if any(self._ranks.gather("padding", padding.check(reference, call.given, call.variant.extent.length))):
             self._ignores_padding.add(kind)
 
-    def _inputs(self, call: _Call) -> tuple[list[Input], list[torch.Tensor]]:
-        """Also returns the tensors that must stay alive until the runtime has taken them."""
+    def _inputs(self, call: _Call) -> list[torch.Tensor]:
         names = self._runtime.artifact.tensors(Role.INPUT, call.variant.name)
-        tensors = [call.padded[self._layout.positions[name]] for name in names]
-        return self._binding.describe_inputs(tensors), tensors
+        return [call.padded[self._layout.positions[name]] for name in names]
 
     def _run(self, program: str, call: _Call) -> StepResult:
-        inputs, _alive = self._inputs(call)
-        return self._runtime.run(call.variant.of(program), inputs, self._binding.streams())
+        return self._binding.run(call.variant.of(program), self._inputs(call))
 
     def _scales(self) -> list[torch.Tensor]:
         self._runtime.wait()

@@ -16,6 +16,7 @@ import torch
 
 import eager
 import native
+import quipc
 from native import QUIPC, pick
 
 FROZEN = sorted(Path(__file__).parent.glob("version_*"))
@@ -73,6 +74,9 @@ def test_a_new_trainer_opens_an_old_checkpoint(frozen):
     assert torch.equal(optimizer.state[model.head.bias]["exp_avg_sq"], state["second_moment/head.bias"])
     assert optimizer.state[model.head.bias]["step"] == SAVED_STEPS
     assert optimizer.param_groups[0]["lr"] == 0.1
+    model.embed.weight.data.mul_(1.001)
+    with pytest.raises(quipc.Error, match=r"frozen 'embed\.weight' has other values"):
+        trainer.load_checkpoint(frozen / "checkpoint")
 
 
 if __name__ == "__main__":

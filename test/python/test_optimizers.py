@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import io
 
 import pytest
 import torch
 from torch.optim import SGD, Adam, AdamW
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import eager
 import quipc
@@ -230,3 +232,152 @@ def test_optimizers_that_cannot_be_followed_are_refused():
     ]:
         with pytest.raises(quipc.CompileError, match=message):
             eager.compile_step(model, tiny.class_loss, tiny.samples(), "cpu", optimizer)
+
+
+def test_python_code_that_joins_the_optimizers_step_later_is_refused(tmp_path, monkeypatch):
+    pair = Pair("cpu", named("adamw")).compile()
+    optimizer = pair.optimizer
+    torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1.0)  # whose wrapper of step() is harmless
+    pair.step()
+    before, inner = eager.snapshot(pair.model, optimizer), optimizer.step
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *_: None):
+            with pytest.raises(quipc.Error, match="hook <lambda>"):
+                pair.trainer.step(tiny.samples())
+            pair.trainer.save_checkpoint(tmp_path)
+    for owner, step in [
+        (optimizer, lambda: inner()),
+        (optimizer, functools.wraps(inner)(lambda: inner())),
+        (optimizer, pair.twin_optimizer.step),
+        (AdamW, functools.wraps(AdamW.step)(lambda self: None)),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, "step", step)
+            with pytest.raises(quipc.Error, match=r"step was replaced|overriding step"):
+                pair.trainer.step(tiny.samples())
+    eager.assert_identical(eager.snapshot(pair.model, optimizer), before)
+    pair.step()
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_edits_of_the_state_are_followed_and_replaced_state_is_left_alone(device, stages):
+    def tied(model):
+        model[6].weight = model[4].weight
+        return eager.adamw(model)
+
+    pair = Pair(device, tied).compile(stages=stages, placement={"6": stages - 1})
+    pair.step(2)
+    for model, optimizer in pair.both:
+        optimizer.state[model[4].weight]["exp_avg"].data.mul_(-9)
+        optimizer.state[model[0].weight]["exp_avg"].data = torch.ones_like(model[0].weight)
+    pair.step(2)
+    kept = [optimizer.state_dict() for _, optimizer in pair.both]
+    for _, optimizer in pair.both:
+        optimizer.state.clear()
+    pair.step(2)
+    for saved, (_, optimizer) in zip(kept, pair.both, strict=True):
+        optimizer.load_state_dict(saved)
+    pair.step(2)
+
+    entry = pair.optimizer.state[pair.model[0].bias]
+    view, entry["exp_avg"] = entry["exp_avg"][:3], entry["exp_avg"].clone()
+    with pytest.raises(quipc.Error, match=r"exp_avg for 0\.bias was replaced while a view"):
+        pair.trainer.step(tiny.samples())
+    del view
+    pair.step()
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_finite_gradients_whose_squares_overflow_are_applied(device, limit):
+    model, batch = torch.nn.ParameterList([torch.zeros(2)]), torch.tensor([3e30, 4e30])
+    optimizer = eager.sgd(model, 1.0 if limit else 2e-31)
+    trainer = eager.compile_step(model, lambda m, x: (m[0] * x).sum(), batch, device, optimizer, clip_grad_norm=limit)
+    result = trainer.step(batch)
+    assert not result.skipped
+    assert result.grad_norm == pytest.approx(5e30)
+    assert model[0].tolist() == pytest.approx([-0.6, -0.8])
+
+
+@pytest.mark.parametrize(("precision", "stages", "tolerance"), [("fp32", 1, 1e-4), ("fp16", 2, 5e-3)])
+def test_a_second_optimizer_gets_its_gradients(device, precision, stages, tolerance):
+    pair = Pair(device, lambda model: SGD(model[1:].parameters(), lr=0.1))
+    pair.compile(precision=precision, stages=stages, micro_batches=2, clip_grad_norm=0.3)
+    others = [SGD(model[0].parameters(), lr=1.0, momentum=0.9) for model, _ in pair.both]
+    poisoned = tiny.samples()
+    poisoned[0][0, 0] = torch.inf
+    assert pair.trainer.step(poisoned).skipped
+    assert pair.model[0].weight.grad is None
+    total = 0
+    for index in range(4):  # two steps add up
+        batch = tiny.samples()
+        pair.trainer.step(batch)
+        pair.twin.zero_grad()
+        eager.loss_of(pair.twin, tiny.class_loss, batch).backward()
+        assert torch.nn.utils.clip_grad_norm_(pair.twin.parameters(), 0.3) > 0.3
+        pair.twin_optimizer.step()
+        total = total + pair.twin[0].weight.grad
+        eager.assert_close(pair.model[0].weight.grad, total, tolerance)
+        if index % 2:
+            pair.twin[0].weight.grad, total = total, 0
+            for other, (model, _) in zip(others, pair.both, strict=True):
+                model[0].bias.grad = None
+                other.step()
+                other.zero_grad()
+    eager.assert_close(eager.snapshot(pair.model), eager.snapshot(pair.twin), tolerance)
+    assert pair.model[4].weight.grad is None
+
+
+def test_a_batch_that_requires_a_gradient_is_refused():
+    pair, (inputs, labels) = Pair("cpu", named("sgd")).compile(), tiny.samples()
+    batch = (torch.nn.Linear(24, 24)(inputs), labels)
+    with pytest.raises(quipc.InputError, match=r"batch\[0\] requires a gradient"):
+        pair.trainer.step(batch)
+    eager.assert_close(pair.trainer.evaluate(batch), tiny.class_loss(pair.twin, batch))
+    pair.step()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("adamw-amsgrad", torch.bfloat16), ("sgd", torch.float16)])
+def test_the_state_of_16_bit_parameters_survives_state_dicts_and_other_trainers(device, name, dtype):
+    first, (inputs, labels) = tiny.mlp().to(dtype), tiny.samples()
+    batch = inputs.to(dtype), labels
+
+    def start():
+        model = eager.twin(first, device)
+        return model, OPTIMIZERS[name](model.parameters(), lr=1e-4)
+
+    def compile_step(model, optimizer):
+        return eager.compile_step(model, tiny.class_loss, batch, device, optimizer, deterministic=True)
+
+    def train(trainer, steps=5):
+        for _ in range(steps):
+            trainer.step(batch)
+
+    def save(*owners):
+        torch.save([owner.state_dict() for owner in owners], file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()))
+
+    unbroken, ours = start(), start()
+    train(compile_step(*unbroken), 20)
+    train(compile_step(*ours))
+    saved, ours = save(*ours), start()
+    for owner, state in zip(ours, saved, strict=True):
+        owner.load_state_dict(state)
+    trainer = compile_step(*ours)
+    train(trainer)
+    saved = save(*ours)
+    train(trainer)
+    for owner, state in reversed(list(zip(ours, saved, strict=True))):
+        owner.load_state_dict(state)
+        trainer.refresh()
+    train(trainer)
+    train(compile_step(*ours), 2)
+    train(trainer, 3)
+    eager.assert_identical(eager.snapshot(*ours), eager.snapshot(*unbroken))
+
+    model, optimizer = start()
+    optimizer.load_state_dict(saved[1])
+    eager.step(model, tiny.class_loss, batch, optimizer)

@@ -105,7 +105,6 @@ def test_no_16_bit_copy_of_a_weight_goes_stale(device):
         model.frozen.bias.mul_(20).neg_()
     assert_next_loss_is_current()
     model.body[6].weight.data.mul_(3)
-    trainer.refresh()
     assert_next_loss_is_current()
     model.body[6].weight.data = model.body[6].weight.data / 9
     assert_next_loss_is_current()

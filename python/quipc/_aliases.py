@@ -1,0 +1,109 @@
+"""Finds out whether anything else can reach a tensor's memory."""
+
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from quipc import _private
+from quipc._runtime import Runtime
+
+# By storage: the aliases that trainers hold, through which nothing is written unannounced.
+_kept: Counter[int] = Counter()
+_runtime_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+
+
+def view(runtime: Runtime, index: int) -> torch.Tensor:
+    """A tensor with a storage of its own, which keeps the runtime's memory alive."""
+    tensor = from_dlpack(runtime.dlpack(index))
+    _runtime_storages.add(tensor.untyped_storage())
+    return tensor
+
+
+def _forget(storage: int) -> None:
+    _kept[storage] -= 1
+    if not _kept[storage]:
+        del _kept[storage]
+
+
+def kept_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias for quipc alone, which `Aliases` does not count. It has a version counter of its own."""
+    alias, storage = tensor.data, _private.storage_identity(tensor)
+    _kept[storage] += 1
+    weakref.finalize(alias, _forget, storage)
+    return alias
+
+
+def _count_references(tensor: torch.Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+_UNSHARED_REFERENCES = _count_references(torch.empty(1, device="cpu"))
+
+
+def _is_foreign(tensor: torch.Tensor) -> bool:
+    """Whether its memory is within reach other than through tensors: of NumPy, a file, a process or a storage."""
+    if _count_references(tensor) > _UNSHARED_REFERENCES:
+        return True
+    storage = tensor.untyped_storage()
+    return (not storage.resizable() and storage not in _runtime_storages) or (tensor.is_cpu and storage.is_shared())
+
+
+def _count_holders(tensor: torch.Tensor) -> int:
+    """The tensors on its storage, whose Python object holds it too."""
+    return _private.storage_use_count(_private.storage_identity(tensor)) - 1
+
+
+def is_sole_holder(tensor: torch.Tensor) -> bool:
+    """Whether overwriting it changes nothing that anyone else can see."""
+    return _count_holders(tensor) == 1 and not _is_foreign(tensor)
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Like `data_ptr`, but each meta storage, which would start at 0, has a range of its own."""
+    return tensor.data_ptr() + (_private.storage_identity(tensor) << 64 if tensor.is_meta else 0)
+
+
+def overlapping(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str]]:
+    """The pairs whose ranges of addresses meet."""
+    spans = []
+    for name, tensor in tensors.items():
+        if tensor.numel():
+            start, size = address(tensor), tensor.nbytes
+            if not tensor.is_contiguous():
+                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+                size = (last + 1) * tensor.element_size()
+            spans.append((start, start + size, name))
+    reaching: list[tuple[int, str]] = []
+    for start, end, name in sorted(spans):
+        reaching = [span for span in reaching if span[0] > start]
+        yield from ((other, name) for _, other in reaching)
+        reaching.append((end, name))
+
+
+def with_bases(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """A view keeps its base alive, whether or not the user still has that."""
+    for tensor in tensors:
+        yield tensor
+        if (base := _private.base_of(tensor)) is not None:
+            yield base
+
+
+class Aliases:
+    """What else shares the memory of some tensors, at this moment. They may lie side by side in one storage."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.pairs = list(overlapping(tensors))
+        known = {id(tensor): _private.storage_identity(tensor) for tensor in with_bases(tensors.values())}
+        counts = Counter(known.values())
+        # Those that can be written with no use of the tensor itself, or of its base.
+        self.exposed = {name for pair in self.pairs for name in pair}
+        for name, tensor in tensors.items():
+            storage = known[id(tensor)]
+            if _count_holders(tensor) > counts[storage] + _kept[storage] or _is_foreign(tensor):
+                self.exposed.add(name)
+        # Those that cannot be given other memory without being parted from an alias.
+        self.bound = self.exposed | {name for name, tensor in tensors.items() if _private.base_of(tensor) is not None}

@@ -1,0 +1,84 @@
+"""Notices on the host, in microseconds, what may have changed since the last step."""
+
+import operator
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+
+from quipc import _private
+from quipc._aliases import with_bases
+from quipc._tripwire import Tripwire
+
+# Unlike a method or an attribute of the tensor itself, these do not set off its tripwire.
+_PROPERTIES = (torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.shape.__get__)  # type: ignore[attr-defined]
+
+
+class EntryWatch:
+    """Notices, in nanoseconds for each, that entries of dictionaries were replaced, added or removed."""
+
+    def __init__(self, dictionaries: Iterable[dict[Any, Any]]) -> None:
+        # Live views need no hashing. The last item shows any change in the number of entries.
+        self._views: list[Iterable[object]] = [*(dictionary.values() for dictionary in dictionaries), [object()]]
+        self._values = list(chain.from_iterable(self._views))
+
+    def changed(self) -> bool:
+        return any(map(operator.is_not, chain.from_iterable(self._views), self._values))
+
+
+class TensorWatch:
+    """Notices that tensors were given other memory or written in the usual way, and any use of the guarded ones."""
+
+    def __init__(self) -> None:
+        self._wire = Tripwire()
+        self._is_running = False
+
+    def start(self, tensors: dict[str, torch.Tensor], guarded: set[str], holders: Iterable[torch.Tensor]) -> None:
+        """Also watches how many tensors share the storage of each of `holders`, which it keeps."""
+        self._tensors, self._guarded, self._holders = tensors, guarded, list(holders)
+        self._all = list(tensors.values())
+        self._versioned = {name: tensor for name, tensor in tensors.items() if not tensor.is_inference()}
+        self._storages = list(map(_private.storage_identity, self._holders))
+        self._counts = list(map(_private.storage_use_count, self._storages))
+        self._places = self._read_places()
+        self.accept_versions()
+        self._wire.arm(with_bases(tensors[name] for name in guarded))
+        self._is_running = True
+
+    def _read_places(self) -> list[list[Any]]:
+        return [list(map(read, self._all)) for read in _PROPERTIES]
+
+    def _read_versions(self) -> list[int]:
+        return list(map(_private.version, self._versioned.values()))
+
+    def accept_versions(self) -> None:
+        with _private.without_subclass_torch_function():
+            self._versions = self._read_versions()
+
+    def changed(self) -> bool:
+        if self._wire.touched or not self._is_running:
+            return True
+        with _private.without_subclass_torch_function():
+            return (
+                self._read_versions() != self._versions
+                or self._read_places() != self._places
+                or list(map(_private.storage_use_count, self._storages)) != self._counts
+            )
+
+    def stop(self, current: dict[str, torch.Tensor]) -> set[str]:
+        """Lets go of the tensors. Returns those of `current` that are new or may have been written."""
+        if not self._is_running:
+            return set(current)
+        same = {name for name, tensor in self._tensors.items() if current.get(name) is tensor}
+        places = zip(
+            self._tensors, zip(*self._read_places(), strict=True), zip(*self._places, strict=True), strict=True
+        )
+        versions = zip(self._versioned, self._read_versions(), self._versions, strict=True)
+        same -= {name for name, new, old in chain(places, versions) if new != old}
+        touched = self._wire.touched
+        same -= {name for name in self._guarded if not touched.isdisjoint(map(id, with_bases([self._tensors[name]])))}
+        self._is_running = False
+        self._tensors, self._all, self._versioned, self._holders = {}, [], {}, []
+        self._wire.keep_only(with_bases(current.values()))
+        return current.keys() - same
