@@ -45,9 +45,13 @@ static bool fromJSON(const Json &json, GraphEntry &graph, Path path) {
   ObjectMapper fields(json, path);
   if (!fields || !fields.map("path", graph.path) ||
       !fields.map("tensors", graph.tensors) ||
-      !fields.map("micro_batches", microBatches))
+      !fields.map("micro_batches", microBatches) ||
+      !fields.mapOptional("unrolled", graph.unrolled) ||
+      !fields.mapOptional("unsplit_rows", graph.unsplitRows))
     return false;
   graph.microBatches = microBatches.value_or(0);
+  if (graph.unrolled < 1 || graph.unrolled > kMaxMicroBatches)
+    return reject(path.field("unrolled"), "expected a number of micro-batches");
   return !microBatches || checkMicroBatches(*microBatches, path);
 }
 
@@ -59,8 +63,20 @@ static bool isGraphName(StringRef name) {
           (!variant.empty() && llvm::all_of(variant, isWordCharacter)));
 }
 
+/// The micro-batches must hold the rows, and none may be empty.
+static bool checkUnsplitRows(const GraphEntry &graph, const Archive &archive,
+                             Path path) {
+  llvm::ArrayRef<int64_t> rows = graph.unsplitRows;
+  return rows.empty() ||
+         (archive.ranks && rows.size() == 2 && rows[1] > 0 &&
+          rows[1] <= rows[0] && countElements({rows[0], *archive.ranks}) &&
+          llvm::divideCeilSigned(rows[0], rows[1]) == graph.microBatches) ||
+         reject(path, "unsplit_rows does not fit micro_batches and ranks");
+}
+
 static bool adoptGraphs(std::map<std::string, GraphEntry> &graphs,
-                        Archive &archive, Path path) {
+                        const Archive &archive,
+                        std::vector<GraphEntry> &adopted, Path path) {
   if (!graphs.contains(kTrainFunction.str()) ||
       !llvm::all_of(llvm::make_first_range(graphs), isGraphName))
     return reject(
@@ -74,9 +90,11 @@ static bool adoptGraphs(std::map<std::string, GraphEntry> &graphs,
       graph.microBatches = archive.microBatches;
     if (graph.variant.empty() && graph.microBatches != archive.microBatches)
       return reject(path, "only a variant may have other micro_batches");
-    archive.graphs.push_back(std::move(graph));
+    if (!checkUnsplitRows(graph, archive, path))
+      return false;
+    adopted.push_back(std::move(graph));
   }
-  llvm::sort(archive.graphs, [](const GraphEntry &lhs, const GraphEntry &rhs) {
+  llvm::sort(adopted, [](const GraphEntry &lhs, const GraphEntry &rhs) {
     // "train" sorts after "eval".
     return std::tie(lhs.variant, rhs.name) < std::tie(rhs.variant, lhs.name);
   });
@@ -122,7 +140,7 @@ static bool areDistinctNames(const std::vector<std::string> &names) {
 
 static bool fromJSON(const Json &json, Archive &archive, Path path) {
   int64_t version = 0;
-  std::map<std::string, GraphEntry> graphs;
+  std::map<std::string, GraphEntry> graphs, unsplitGraphs;
   ObjectMapper fields(json, path);
   if (!fields || !fields.map("version", version))
     return false;
@@ -134,7 +152,9 @@ static bool fromJSON(const Json &json, Archive &archive, Path path) {
       !fields.map("inputs", archive.inputs) ||
       !fields.mapOptional("module_prefix", archive.modulePrefix) ||
       !fields.mapOptional("metrics", archive.metrics) ||
-      !fields.map("graphs", graphs) ||
+      !fields.mapOptional("shared_inputs", archive.sharedInputs) ||
+      !fields.map("ranks", archive.ranks) || !fields.map("graphs", graphs) ||
+      !fields.mapOptional("unsplit_graphs", unsplitGraphs) ||
       !fields.map("optimizer", archive.optimizer))
     return false;
   if (!llvm::is_contained({"fp32", "bf16", "fp16"}, archive.precision))
@@ -143,8 +163,13 @@ static bool fromJSON(const Json &json, Archive &archive, Path path) {
     return reject(path.field("inputs"), "expected distinct names");
   if (!areDistinctNames(archive.metrics))
     return reject(path.field("metrics"), "expected distinct names");
+  if (archive.ranks.value_or(1) < 1)
+    return reject(path.field("ranks"), "expected a positive number");
   return checkMicroBatches(archive.microBatches, path) &&
-         adoptGraphs(graphs, archive, path.field("graphs"));
+         adoptGraphs(graphs, archive, archive.graphs, path.field("graphs")) &&
+         (unsplitGraphs.empty() ||
+          adoptGraphs(unsplitGraphs, archive, archive.unsplitGraphs,
+                      path.field("unsplit_graphs")));
 }
 
 static bool fromJSON(const Json &json, Payload &payload, Path path) {
@@ -248,7 +273,8 @@ Expected<Archive> readArchive(StringRef path) {
   if (Error error = folder->parse(kManifestPath, archive))
     return std::move(error);
   llvm::StringMap<std::shared_ptr<ExportedProgram>> programs;
-  for (GraphEntry &graph : archive.graphs) {
+  for (GraphEntry &graph :
+       llvm::concat<GraphEntry>(archive.graphs, archive.unsplitGraphs)) {
     std::shared_ptr<ExportedProgram> &program = programs[graph.path];
     if (!program) {
       program = std::make_shared<ExportedProgram>();

@@ -22,6 +22,11 @@ struct GraphEntry {
   std::string path;
   /// 0 until the archive's own number takes its place.
   int64_t microBatches = 0;
+  /// The parts whose losses the graph adds up itself.
+  int64_t unrolled = 1;
+  /// For a graph of the unsplit batch: the rows of one rank's batch, and those
+  /// of a micro-batch.
+  std::vector<int64_t> unsplitRows;
   /// By the tensor's name in the graph's signature.
   std::map<std::string, TensorEntry> tensors;
   /// Shared by the graphs of one path.
@@ -47,11 +52,18 @@ struct Archive {
   std::string precision;
   int64_t microBatches = 1;
   std::vector<std::string> inputs;
+  /// Those without rows.
+  std::vector<std::string> sharedInputs;
   std::string modulePrefix;
   /// The names of the outputs after the loss.
   std::vector<std::string> metrics;
   /// The plain training graph comes first, and the variants last.
   std::vector<GraphEntry> graphs;
+  /// The same for the unsplit batch of `ranks` ranks, where `graphs` are those
+  /// of one part.
+  std::vector<GraphEntry> unsplitGraphs;
+  /// None if the archive does not say how many it was exported for.
+  std::optional<int64_t> ranks;
   std::optional<OptimizerEntry> optimizer;
 };
 

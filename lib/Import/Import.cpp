@@ -7,8 +7,11 @@
 #include "GraphImporter.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Parts.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FormatVariadic.h"
+
+#include <numeric>
 
 using namespace quipc;
 using namespace quipc::importer;
@@ -57,6 +60,7 @@ private:
   llvm::StringMap<StateOp> tensors;
   /// By variant.
   llvm::StringMap<SmallVector<StateOp>> inputs;
+  llvm::StringMap<ArrayRef<int64_t>> unsplitRows;
   /// The loss, and then the metrics.
   SmallVector<StateOp> results;
 };
@@ -105,13 +109,26 @@ StateOp ModuleImporter::declareInput(const GraphEntry &graph, size_t position,
       declare(states[position], Role::Input, archive.inputs[position], record);
   if (!state)
     return {};
-  if (isNew && graph.microBatches != 1)
-    state.setCopies(graph.microBatches);
   if (isNew && !graph.variant.empty())
     state.setVariant(graph.variant);
-  if (state.getCopies() != graph.microBatches)
+  if (llvm::is_contained(archive.sharedInputs, archive.inputs[position])) {
+    state->setAttr(kSharedInputAttr, builder.getUnitAttr());
+    return state;
+  }
+  if (isNew && graph.microBatches != 1)
+    state.setCopies(graph.microBatches);
+  ArrayRef<int64_t> rows = graph.unsplitRows, shape = record.layout.shape;
+  if (state.getCopies() != graph.microBatches ||
+      !llvm::equal(rows,
+                   unsplitRows.try_emplace(graph.variant, rows).first->second))
     refuse("the graphs of the variant '" + graph.variant +
            "' differ in micro_batches");
+  else if (!rows.empty() &&
+           (shape.empty() ||
+            shape.front() % (rows[0] / std::gcd(rows[0], rows[1]) *
+                             archive.ranks.value_or(1)) !=
+                0))
+    refuse("'" + archive.inputs[position] + "' cannot be split by rows");
   return state;
 }
 
@@ -282,6 +299,12 @@ LogicalResult ModuleImporter::run() {
     if (!graph.variant.empty())
       function->setAttr(kMicroBatchesAttr,
                         builder.getI64IntegerAttr(graph.microBatches));
+    if (graph.unrolled > 1)
+      function->setAttr(kUnrolledAttr,
+                        builder.getI64IntegerAttr(graph.unrolled));
+    if (!graph.unsplitRows.empty())
+      function->setAttr(kUnsplitRowsAttr,
+                        builder.getDenseI64ArrayAttr(graph.unsplitRows));
     symbols.insert(function);
     functions.push_back(function);
   }
@@ -307,6 +330,28 @@ LogicalResult ModuleImporter::run() {
   return success(problems.empty());
 }
 
+/// Leaves the archive the graphs that the options need, or says why it lacks
+/// them.
+static std::string chooseGraphs(Archive &archive,
+                                const ImportOptions &options) {
+  auto isUnsplit = [](const GraphEntry &graph) {
+    return !graph.unsplitRows.empty();
+  };
+  if (options.accumulation != Accumulation::Mean)
+    return llvm::any_of(archive.graphs, isUnsplit)
+               ? "holds no graph of a micro-batch"
+               : "";
+  if (archive.ranks.value_or(options.ranks) != options.ranks)
+    return llvm::formatv(
+        "was exported for ranks={0}, and a loss may depend on the size of the "
+        "ranks' joined batch. Export it with ranks={1}, or pass "
+        "--accumulate=average to average the ranks' own losses, as DDP does",
+        *archive.ranks, options.ranks);
+  if (!archive.unsplitGraphs.empty())
+    archive.graphs = std::move(archive.unsplitGraphs);
+  return "";
+}
+
 mlir::OwningOpRef<mlir::ModuleOp>
 quipc::importArchive(mlir::MLIRContext &context, StringRef path,
                      const ImportOptions &options) {
@@ -320,14 +365,21 @@ quipc::importArchive(mlir::MLIRContext &context, StringRef path,
   }
 
   Precision precision = options.precision.value_or(options.defaultPrecision);
-  if (archive->isPlain) {
-    mlir::emitWarning(unknown)
+  if (archive->isPlain && !options.allowsPlain) {
+    mlir::emitError(unknown)
         << path
         << " is a plain torch.export archive. torch.export drops the backward "
            "of a custom autograd.Function and tensor hooks, and turns "
-           "reentrant checkpointing into no_grad, all without a trace, so "
-           "gradients may differ from PyTorch's; quipc.export checks for these";
-  } else {
+           "reentrant checkpointing into no_grad, all without a trace. Export "
+           "it with quipc.export, or pass --allow-plain-export if the model "
+           "has none of these";
+    return {};
+  }
+  if (std::string lack = chooseGraphs(*archive, options); !lack.empty()) {
+    mlir::emitError(unknown) << path << " " << lack;
+    return {};
+  }
+  if (!archive->isPlain) {
     precision = static_cast<Precision>(
         llvm::find(kPrecisionNames, archive->precision) - kPrecisionNames);
     if (options.precision && options.precision != precision) {
@@ -341,6 +393,12 @@ quipc::importArchive(mlir::MLIRContext &context, StringRef path,
   mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(unknown);
   if (failed(ModuleImporter(*archive, *module, precision).run()))
     return {};
+  if (options.accumulation != Accumulation::Mean)
+    (*module)->setAttr(kAccumulateAttr,
+                       mlir::StringAttr::get(&context, options.accumulation ==
+                                                               Accumulation::Sum
+                                                           ? "sum"
+                                                           : "average"));
   return module;
 }
 

@@ -106,7 +106,8 @@ Error quipc::readStoredTensors(StringRef path, StoredTensorReceiver receive) {
   // The stored names are those of the training graph. What only other graphs
   // use is stored under its own name.
   llvm::StringSet<> seen;
-  for (const GraphEntry &graph : archive->graphs) {
+  for (const GraphEntry &graph :
+       llvm::concat<GraphEntry>(archive->graphs, archive->unsplitGraphs)) {
     for (const auto &[key, tensor] : graph.tensors) {
       if (!seen.insert(tensor.name).second)
         continue;

@@ -8,6 +8,7 @@
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Epilogue.h"
 #include "quipc/Support/Location.h"
+#include "quipc/Support/Parts.h"
 #include "quipc/Support/Stages.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -70,7 +71,7 @@ static void addTensors(ModuleOp module, ArrayRef<Segments> segments,
                        fb::ArtifactT &artifact) {
   DenseMap<Attribute, int32_t> inputs;
   for (auto [state, device] : listStates(module)) {
-    if (state.getRole() == quip::Role::Internal)
+    if (state.getRole() == quip::Role::Internal && !state->hasAttr(kRankAttr))
       continue;
     if (state.getRole() == quip::Role::Input)
       inputs.try_emplace(SymbolRefAttr::get(state), artifact.tensors.size());

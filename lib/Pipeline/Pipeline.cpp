@@ -35,9 +35,9 @@ static void addPasses(PassManager &passes, Phase phase,
 
   case Phase::Prepare:
     passes.addPass(createDeclareProgramsPass({options.verificationProgram}));
+    passes.addPass(createWeighMicroBatchesPass());
     passes.addPass(createLowerIndexChecksPass());
     addFunctionPass(createSimplifyPass());
-    passes.addPass(createWeighMicroBatchesPass({options.sumsMicroBatches}));
     passes.addPass(createSelectAttentionPass({options.deterministic}));
     passes.addPass(createLowerDropoutPass());
     addFunctionPass(createSimplifyPass());

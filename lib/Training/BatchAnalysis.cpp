@@ -1,128 +1,183 @@
 //===- BatchAnalysis.cpp - How values depend on a batch's rows ------------===//
 
 #include "BatchAnalysis.h"
-#include "dialects/Quip/QuantOps.h"
+#include "quipc/Support/Parts.h"
 
 using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 using Kind = BatchDependence::Kind;
 
-BatchAnalysis::BatchAnalysis(Value loss, StepEditor &editor) {
-  DenseSet<Operation *> needed = {loss.getDefiningOp()};
-  for (Operation &op : llvm::reverse(*loss.getParentBlock())) {
-    if (!needed.contains(&op))
-      continue;
-    ops.push_back(&op);
-    for (Value operand : op.getOperands())
-      needed.insert(operand.getDefiningOp());
-  }
-  std::reverse(ops.begin(), ops.end());
-  for (Operation *op : ops)
-    dependences[op->getResult(0)] = analyze(op, editor);
+BatchAnalysis::BatchAnalysis(func::FuncOp function, int64_t rows,
+                             StepEditor &editor)
+    : rows(rows), editor(editor) {
+  analyze(function.front());
 }
 
-static int64_t countBefore(Value value, int64_t dim) {
-  return ShapedType::getNumElements(shapeOf(value).take_front(dim));
-}
-
-/// The dimension that holds all the rows, perhaps merged with something else.
-std::optional<int64_t> BatchAnalysis::findRowDim(Value value) const {
-  int64_t sweeps = get(value).sweeps;
-  for (int64_t dim : llvm::seq(rankOf(value))) {
-    int64_t before = countBefore(value, dim),
-            through = before * shapeOf(value)[dim];
-    if (sweeps % before == 0 && through % (sweeps * rows) == 0 &&
-        (before == sweeps || through > sweeps))
-      return dim;
-  }
-  return std::nullopt;
-}
-
-bool BatchAnalysis::reducesRows(Operation *op) const {
+std::optional<ReduceKind> BatchAnalysis::getReduction(Value value) const {
+  Operation *op = value.getDefiningOp();
+  if (!operandStrides.contains(op) || get(value).kind == Kind::Rows ||
+      isa<CustomGradientOp>(op))
+    return std::nullopt;
   auto reduce = dyn_cast<ReduceOp>(op);
-  if (!reduce || get(reduce.getInput()).kind != Kind::Rows)
+  return reduce ? reduce.getKind() : ReduceKind::Sum;
+}
+
+void BatchAnalysis::analyze(Block &block) {
+  for (Operation &op : block) {
+    if (coupling || op.getNumResults() == 0)
+      continue;
+    LogicalResult isSeparate =
+        TypeSwitch<Operation *, LogicalResult>(&op)
+            .Case([&](ReadOp read) { return analyzeRead(read); })
+            .Case([&](CustomGradientOp custom) {
+              return analyzeCustomGradient(custom);
+            })
+            .Default([&](Operation *other) { return analyzeOp(other); });
+    if (failed(isSeparate) && !coupling)
+      coupling = &op;
+  }
+}
+
+LogicalResult BatchAnalysis::analyzeRead(ReadOp read) {
+  StateOp state = editor.getState(read);
+  BatchDependence &result = dependences[read];
+  result.needsModel =
+      state.getRole() != Role::Input && state.getRole() != Role::Frozen;
+  if (state.getRole() != Role::Input || state->hasAttr(kSharedInputAttr))
+    return success();
+  result.kind = Kind::Rows;
+  result.stride = sizeOf(read) / rows;
+  operandStrides[read] = {};
+  return success(rankOf(read) == 0 ? rows == 1
+                                   : shapeOf(read).front() % rows == 0);
+}
+
+/// Records `strides` if the operands that have rows have them there.
+bool BatchAnalysis::accept(Operation *op,
+                           const std::optional<PerOperand> &strides) {
+  if (!strides)
     return false;
-  std::optional<int64_t> dim = findRowDim(reduce.getInput());
-  return dim ? llvm::is_contained(reduce.getDims(), *dim) : sizeOf(reduce) == 1;
+  for (auto [operand, stride] : llvm::zip_equal(op->getOperands(), *strides))
+    if (get(operand).kind == Kind::Rows && stride != get(operand).stride)
+      return false;
+  operandStrides[op] = *strides;
+  return true;
 }
 
-/// The result's sweeps, unless the op mixes the rows of this operand.
-std::optional<int64_t> BatchAnalysis::followRows(OpOperand &operand) const {
+LogicalResult BatchAnalysis::followRows(OpOperand &operand,
+                                        BatchDependence &result) {
   Operation *op = operand.getOwner();
-  Value input = operand.get();
-  int64_t sweeps = get(input).sweeps;
-  if (isa<ReshapeOp, DropoutOp, CustomGradientOp>(op) ||
-      op->hasTrait<OpTrait::Elementwise>())
-    return sweeps;
-  std::optional<int64_t> found = findRowDim(input);
-  if (!found)
-    return std::nullopt;
+  Value output = op->getResult(0);
+  auto keepsRows = [&](int64_t stride) {
+    result.stride = stride;
+    return accept(op, findOperandStrides(op, stride, rows));
+  };
+  auto reducesRows = [&](std::optional<PerOperand> strides) {
+    result.kind = result.needsModel ? Kind::Total : Kind::Count;
+    result.passes += result.kind == Kind::Count;
+    return success(accept(op, strides));
+  };
 
-  int64_t dim = *found, last = rankOf(input) - 1;
-  unsigned number = operand.getOperandNumber();
-  bool mixes =
-      TypeSwitch<Operation *, bool>(op)
-          .Case<SliceOp, ConcatOp, ScatterAddOp>(
-              [&](auto along) { return along.getDim() == dim; })
-          .Case([&](GatherOp gather) {
-            return number == 0 && gather.getDim() == dim;
-          })
-          .Case<SoftmaxOp, LogSoftmaxOp, NormalizeOp, CumsumOp, HadamardOp>(
-              [&](auto) { return dim == last; })
-          .Case([&](MatmulOp) {
-            return (number == 0 && dim == last) ||
-                   (number == 1 && dim == last - 1);
-          })
-          .Case<AttentionOp, CrossEntropyOp, ConvolutionOp>(
-              [&](auto) { return dim != 0; })
-          .Default(false);
-  if (mixes)
-    return std::nullopt;
-  int64_t within = sweeps / countBefore(input, dim);
-  if (auto transpose = dyn_cast<TransposeOp>(op))
-    dim = llvm::find(transpose.getPermutation(), dim) -
-          transpose.getPermutation().begin();
-  return countBefore(op->getResult(0), dim) * within;
+  int64_t stride = get(operand.get()).stride;
+  if (isa<ReshapeOp>(op) || op->hasTrait<OpTrait::Elementwise>())
+    return success(keepsRows(stride) || rows == 1);
+  if (auto place = RowPlace::find(operand.get(), stride, rows)) {
+    if (std::optional<PerOperand> entries =
+            findReducedDims(operand, place->dim)) {
+      for (auto [entry, input] : llvm::zip_equal(*entries, op->getOperands()))
+        if (entry)
+          entry = RowPlace{*entry, place->inner}.getStride(input);
+      return reducesRows(entries);
+    }
+    SmallVector<RowPlace> candidates;
+    for (int64_t dim : llvm::seq(rankOf(output)))
+      candidates.push_back({dim, place->inner});
+    if (auto slice = dyn_cast<SliceOp>(op);
+        slice && place->inner % slice.getStep() == 0)
+      candidates.push_back({place->dim, place->inner / slice.getStep()});
+    if (llvm::any_of(candidates, [&](RowPlace candidate) {
+          return keepsRows(candidate.getStride(output));
+        }))
+      return success();
+  }
+
+  // A single row's dimension is easily lost among the others of size 1.
+  if (rows > 1 ||
+      (isa<MatmulOp>(op) && sizeOf(output) == 1 &&
+       llvm::all_of(op->getOperands().take_front(2),
+                    [&](Value side) { return get(side).kind == Kind::Rows; })))
+    return failure();
+  if (isa<ReduceOp>(op) && sizeOf(output) == 1)
+    return reducesRows(PerOperand{stride});
+  result.stride = sizeOf(output);
+  return success();
 }
 
-BatchDependence BatchAnalysis::analyze(Operation *op, StepEditor &editor) {
+LogicalResult BatchAnalysis::analyzeOp(Operation *op) {
   BatchDependence result;
-  if (auto read = dyn_cast<ReadOp>(op)) {
-    Role role = editor.getState(read).getRole();
-    result.isFromInputs = role == Role::Input || role == Role::Frozen;
-    if (role == Role::Input && rankOf(read) > 0) {
-      result.kind = Kind::Rows;
-      rows = shapeOf(read).front();
-    }
-    return result;
-  }
-
-  result.isFromInputs =
-      !isa<MatmulOp, ConvolutionOp, AttentionOp, DropoutOp>(op);
-  for (BatchDependence operand : llvm::map_range(
-           op->getOperands(), [&](Value value) { return get(value); })) {
-    result.kind = std::max(result.kind, operand.kind);
-    result.isFromInputs &= operand.isFromInputs;
-    result.usesCount |= operand.usesCount;
-  }
-  if (reducesRows(op)) {
-    result.kind =
-        result.isFromInputs && !result.usesCount ? Kind::Count : Kind::Total;
-    result.usesCount |= result.kind == Kind::Count;
-  }
-  if (result.kind != Kind::Rows)
-    return result;
-
-  std::optional<int64_t> agreed;
+  result.needsModel = isa<MatmulOp, ConvolutionOp, AttentionOp>(op);
+  OpOperand *withRows = nullptr;
+  bool usesTotal = false;
   for (OpOperand &operand : op->getOpOperands()) {
-    Kind kind = get(operand.get()).kind;
-    std::optional<int64_t> sweeps =
-        kind == Kind::Rows ? followRows(operand) : std::nullopt;
-    agreed = agreed ? agreed : sweeps;
-    if (!coupling && kind >= Kind::Total && (!sweeps || sweeps != agreed))
-      coupling = op;
+    BatchDependence input = get(operand.get());
+    result.kind = std::max(result.kind, input.kind);
+    result.needsModel |= input.needsModel;
+    result.passes = std::max(result.passes, input.passes);
+    usesTotal |= input.kind == Kind::Total;
+    if (!withRows && input.kind == Kind::Rows)
+      withRows = &operand;
   }
-  result.sweeps = agreed.value_or(1);
-  return result;
+  // The parts may have to agree on its key first.
+  if (isa<DropoutOp>(op) && result.isWhole())
+    result.passes = std::max(result.passes, 1U);
+  // The last three run only within a part.
+  if (usesTotal && (withRows || isa<AttentionOp, CheckIndexOp, DropoutOp>(op)))
+    return failure();
+  if (withRows && failed(followRows(*withRows, result)))
+    return failure();
+  dependences[op->getResult(0)] = result;
+  return success();
+}
+
+LogicalResult BatchAnalysis::analyzeCustomGradient(CustomGradientOp op) {
+  BatchDependence result = get(op.getValue());
+  for (Value operand : op->getOperands()) {
+    if (result.isWhole() && !get(operand).isWhole())
+      return failure();
+    result.needsModel |= get(operand).needsModel;
+    result.passes = std::max(result.passes, get(operand).passes);
+  }
+  dependences[op] = result;
+
+  // Each part has the whole gradient of a total, and a share of that of a whole
+  // value.
+  Block &body = *op.getBody();
+  BatchDependence gradient = result;
+  if (result.kind != Kind::Rows)
+    gradient.kind = result.isWhole() ? Kind::Total : Kind::Shared;
+  dependences[body.getArgument(0)] = gradient;
+  for (auto [argument, saved] :
+       llvm::zip_equal(body.getArguments().drop_front(), op.getSaved())) {
+    BatchDependence outside = get(saved);
+    dependences[argument] = outside;
+  }
+  for (Value argument : body.getArguments())
+    dependences[argument].needsModel = true;
+  analyze(body);
+
+  PerOperand strides(op->getNumOperands());
+  for (OpOperand &yielded : body.getTerminator()->getOpOperands()) {
+    unsigned number = yielded.getOperandNumber();
+    BatchDependence input = get(op.getInputs()[number]),
+                    given = get(yielded.get());
+    if (!input.isWhole() && !given.isWhole() &&
+        (input.kind == Kind::Total || given.kind == Kind::Total ||
+         (rows > 1 && input.stride != given.stride)))
+      return failure();
+    if (input.kind == Kind::Rows || given.kind == Kind::Rows)
+      strides[1 + number] = (input.isWhole() ? given : input).stride;
+  }
+  operandStrides[op] = strides;
+  return success();
 }

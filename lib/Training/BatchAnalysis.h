@@ -3,55 +3,66 @@
 #ifndef QUIPC_LIB_TRAINING_BATCHANALYSIS_H
 #define QUIPC_LIB_TRAINING_BATCHANALYSIS_H
 
+#include "Dimensions.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
 
 struct BatchDependence {
   enum class Kind : uint8_t {
-    /// The same for every batch.
+    /// The same whatever the rows hold.
     Shared,
-    /// Reduced over the rows from the inputs alone, as a count of labels is. It
-    /// can
-    /// be computed for the whole batch before the model runs.
+    /// From reductions over the rows that need no model, as a count of labels
+    /// is. Those can be taken over the whole batch before the model runs.
     Count,
-    /// Any other reduction over the rows.
+    /// From any other reduction over the rows.
     Total,
     /// Each element belongs to one row.
     Rows,
   };
 
+  /// Whether every part of the batch can know the unsplit batch's value.
+  bool isWhole() const { return kind <= Kind::Count; }
+
   Kind kind = Kind::Shared;
-  /// For Rows: in row-major order, the elements run through the rows this
-  /// often.
-  int64_t sweeps = 1;
-  bool isFromInputs = true;
-  bool usesCount = false;
+  /// For Rows: see RowPlace.
+  int64_t stride = 0;
+  bool needsModel = false;
+  /// How many passes over the whole batch's inputs must come first.
+  unsigned passes = 0;
 };
 
-/// Covers the values that a loss depends on.
+/// Follows the rows through a function, and through the backward passes that
+/// it holds. Rows that always stay together may count as one.
 class BatchAnalysis {
 public:
-  BatchAnalysis(mlir::Value loss, StepEditor &editor);
+  BatchAnalysis(mlir::func::FuncOp function, int64_t rows, StepEditor &editor);
 
   BatchDependence get(mlir::Value value) const {
     return dependences.lookup(value);
   }
-  /// Whether `op` turns rows into a count or a total.
-  bool reducesRows(mlir::Operation *op) const;
+  /// How `value`'s own op combines the rows, if it turns them into a count or a
+  /// total.
+  std::optional<quip::ReduceKind> getReduction(mlir::Value value) const;
 
-  /// In program order.
-  llvm::SmallVector<mlir::Operation *> ops;
-  /// The first op that lets one row affect another, or null.
+  int64_t rows;
+  /// For each op that sees rows, in program order, their stride in each
+  /// operand. An operand that is whole has one if the op takes it apart by
+  /// rows.
+  llvm::MapVector<mlir::Operation *, PerOperand> operandStrides;
+  /// The first op that lets one row affect another. The analysis ends there.
   mlir::Operation *coupling = nullptr;
-  /// The rows of one micro-batch.
-  int64_t rows = 1;
 
 private:
-  BatchDependence analyze(mlir::Operation *op, StepEditor &editor);
-  std::optional<int64_t> followRows(mlir::OpOperand &operand) const;
-  std::optional<int64_t> findRowDim(mlir::Value value) const;
+  void analyze(mlir::Block &block);
+  mlir::LogicalResult analyzeRead(quip::ReadOp read);
+  mlir::LogicalResult analyzeOp(mlir::Operation *op);
+  mlir::LogicalResult analyzeCustomGradient(quip::CustomGradientOp op);
+  mlir::LogicalResult followRows(mlir::OpOperand &operand,
+                                 BatchDependence &result);
+  bool accept(mlir::Operation *op, const std::optional<PerOperand> &strides);
 
+  StepEditor &editor;
   llvm::DenseMap<mlir::Value, BatchDependence> dependences;
 };
 

@@ -4,6 +4,7 @@
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
 #include "quipc/Support/Noise.h"
+#include "quipc/Support/Parts.h"
 #include "quipc/Transforms/StepEditor.h"
 
 #include <cmath>
@@ -17,9 +18,15 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
+static Value buildKey(Inserter &b, DropoutOp op, StepEditor &editor) {
+  auto common = op->getAttrOfType<FlatSymbolRefAttr>(kRandomKeyAttr);
+  return common ? b.read(editor.symbols.lookup<StateOp>(common.getAttr()))
+                : editor.buildRandomKey(b);
+}
+
 static Value buildNoise(DropoutOp op, StepEditor &editor) {
   Inserter b(op);
-  Value bits = StepEditor::buildRandomBits(b, editor.buildRandomKey(b),
+  Value bits = StepEditor::buildRandomBits(b, buildKey(b, op, editor),
                                            op.getStream(), shapeOf(op));
   // As many bits as convert exactly.
   int digits = elementOf(op).isF64() ? 53 : 24;
@@ -39,7 +46,7 @@ static Value buildDropout(DropoutOp op, StepEditor &editor) {
     return b.mul(op.getInput(), 0.0);
 
   // The bits are uniform over all of i64.
-  Value bits = StepEditor::buildRandomBits(b, editor.buildRandomKey(b),
+  Value bits = StepEditor::buildRandomBits(b, buildKey(b, op, editor),
                                            op.getStream(), shapeOf(op));
   auto threshold = static_cast<int64_t>(std::ldexp(probability - 0.5, 64));
   Value keeps = b.compare(Comparison::Ge, bits,
@@ -54,13 +61,14 @@ namespace {
 struct LowerDropoutPass : quipc::impl::LowerDropoutPassBase<LowerDropoutPass> {
   void runOnOperation() override {
     StepEditor editor(getOperation());
-    for (func::FuncOp function : editor.getLossFunctions()) {
+    for (func::FuncOp function :
+         llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
       for (DropoutOp op :
            llvm::make_early_inc_range(function.getOps<DropoutOp>())) {
         op.replaceAllUsesWith(buildDropout(op, editor));
         op.erase();
       }
-      if (function.getName() == kTrainFunction &&
+      if (function.getName().split('.').first == kTrainFunction &&
           !function.getOps<RandomBitsOp>().empty())
         getOperation()->setAttr(kDropoutAttr, UnitAttr::get(&getContext()));
     }

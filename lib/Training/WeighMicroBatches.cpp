@@ -1,18 +1,22 @@
-//===- WeighMicroBatches.cpp - Each micro-batch's share of the loss -------===//
+//===- WeighMicroBatches.cpp - Each part's share of the loss --------------===//
 //
-// A mean of the micro-batches' losses is not the batch's loss when they hold
-// different numbers of labels. So counts are taken over the whole batch first,
-// and each loss is rewritten so that the losses, and so their gradients, just
-// add up.
+// A mean of the parts' losses is not the batch's loss when they hold different
+// numbers of labels, or when the loss uses the batch's size. So the unsplit
+// batch's function is shrunk to one part, counts are taken over the whole batch
+// first, and the loss is rewritten so that the parts' losses, and so their
+// gradients, just add up. What cannot be rewritten so is refused.
 //
 //===----------------------------------------------------------------------===//
 
-#include "BatchAnalysis.h"
-#include "quipc/Analysis/Indexing.h"
+#include "OwnLosses.h"
+#include "Totals.h"
+#include "mlir/IR/Iterators.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Annotations.h"
+#include "quipc/Support/Parts.h"
+#include "llvm/ADT/StringExtras.h"
 
-#include <cmath>
+#include <numeric>
 
 namespace quipc {
 #define GEN_PASS_DEF_WEIGHMICROBATCHESPASS
@@ -24,218 +28,234 @@ using namespace quipc;
 using namespace quipc::quip;
 using Kind = BatchDependence::Kind;
 
-/// Another rank's micro-batches count as this one's do.
-static int64_t countShares(func::FuncOp function, StepEditor &editor) {
-  return StepEditor::getMicroBatches(function) * editor.getRanks();
+/// An index that only a count uses must still be reported.
+static void eraseDeadOpsButChecks(func::FuncOp function) {
+  function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
+    if (!isa<CheckIndexOp>(op) && op->getNumResults() > 0 && op->use_empty())
+      op->erase();
+  });
 }
 
-/// Looks through what turns a number of hits into a float.
-static Operation *skipWidening(Value value) {
-  auto convert = value.getDefiningOp<ConvertOp>();
-  bool isOfIntegers = convert && isFloat(value) && !isFloat(convert.getInput());
-  return (isOfIntegers ? stripReshapes(convert.getInput()) : value)
-      .getDefiningOp();
+static SmallVector<StateOp> findInputsWithRows(func::FuncOp function,
+                                               StepEditor &editor) {
+  StringRef name = function.getName(),
+            variant = name.drop_front(dropVariant(name).size()).substr(1);
+  return llvm::filter_to_vector(editor.getStates(Role::Input),
+                                [&](StateOp input) {
+                                  return input.getVariant() == variant &&
+                                         !input->hasAttr(kSharedInputAttr);
+                                });
 }
 
 namespace {
-class LossWeigher {
+/// Gives one function the results of the unsplit batch.
+class BatchMatcher {
 public:
-  LossWeigher(func::FuncOp function, WriteOp write, StepEditor &editor)
-      : function(function), write(write), editor(editor),
-        batch(write.getValue(), editor),
-        microBatches(static_cast<double>(countShares(function, editor))) {
-    for (Operation *op : batch.ops) {
-      Value value = op->getResult(0);
-      if (!batch.get(value).usesCount)
-        wholeBatch.map(value, value);
-      else if (batch.get(value).kind == Kind::Count && batch.reducesRows(op))
-        wholeBatch.map(value, countWholeBatch(cast<ReduceOp>(op)));
-    }
-  }
+  BatchMatcher(func::FuncOp function, StepEditor &editor)
+      : function(function), editor(editor), division(function, editor),
+        isUnsplit(function->hasAttr(kUnsplitRowsAttr)),
+        batch(function, countTracedRows(), editor),
+        totals(function, batch, division, editor) {}
 
-  void matchWholeBatch() {
-    if (batch.coupling)
-      warnOfAverage(batch.coupling,
-                    "this lets the rows of a batch affect each other");
-    Inserter b(write);
-    write.getValueMutable().assign(buildShare(b, write.getValue(), {}));
-  }
-
-  /// A micro-batch with nothing to count adds 0 instead of 0 / 0, unless all
-  /// are so.
-  void excuseEmptyMicroBatches() {
-    for (Operation *op : batch.ops) {
-      auto ratio = dyn_cast<DivOp>(op);
-      if (!ratio || batch.get(ratio.getRhs()).kind != Kind::Count)
+  LogicalResult run() {
+    if (failed(check()))
+      return failure();
+    if (isUnsplit && failed(split()))
+      return failure();
+    totals.countFirst();
+    for (auto [op, number] : termsOfBackward)
+      op->setOperand(number, totals.getShare(op->getOperand(number)));
+    for (WriteOp write : llvm::to_vector(function.getOps<WriteOp>())) {
+      if (!adding.contains(write)) {
+        totals.defer(write);
         continue;
-      Inserter b(op);
-      Value count = ratio.getRhs(),
-            isEmpty = b.compare(Comparison::Eq, count, 0.0);
-      ratio.getRhsMutable().assign(
-          b.select(isEmpty, b.cloneComputation(count, wholeBatch), count));
+      }
+      write.getValueMutable().assign(totals.getShare(write.getValue()));
+      write.setCombine(ReduceKind::Sum);
     }
+    return success();
   }
 
 private:
-  /// What a term is multiplied by on its way to the loss.
-  struct Scaling {
-    bool byCount = false;
-    bool byBatchSize = false;
-  };
-
-  Value countWholeBatch(ReduceOp count) {
-    if (!counter) {
-      counter = editor.prependFunction(function, "count");
-      counter->setAttr(kPerMicroBatchAttr,
-                       UnitAttr::get(function.getContext()));
-    }
-    std::string name =
-        llvm::formatv("count{0} of {1}", counts++, function.getName());
-    StateOp state = editor.addState(Role::Internal, name, count.getType());
-    bool isMean = count.getKind() == ReduceKind::Mean;
-    Inserter inCounter = Inserter::atEnd(counter);
-    inCounter.write(state, inCounter.cloneComputation(count, counterValues),
-                    isMean ? ReduceKind::Sum : count.getKind());
-    Inserter b(count);
-    return isMean ? b.div(b.read(state), microBatches) : b.read(state);
+  int64_t countTracedRows() {
+    if (isUnsplit)
+      return division.countRows();
+    int64_t rows = 0;
+    for (StateOp input : findInputsWithRows(function, editor))
+      rows = std::gcd(rows, input.getType().getRank() > 0
+                                ? input.getType().getDimSize(0)
+                                : 1);
+    return std::max<int64_t>(rows, 1);
   }
 
-  /// Builds a value whose sum over the micro-batches is `value` of the whole
-  /// batch.
-  Value buildShare(Inserter &b, Value value, Scaling scaling) {
-    Operation *op = value.getDefiningOp();
-    b.location = op->getLoc();
-    if (batch.get(value).kind <= Kind::Count)
-      return b.div(b.cloneComputation(value, wholeBatch), microBatches);
-    if (Operation *source = skipWidening(value); batch.reducesRows(source))
-      return buildShareOfRows(b, value, cast<ReduceOp>(source), scaling);
+  LogicalResult check();
+  LogicalResult split();
+  LogicalResult checkWrite(WriteOp write);
+  LogicalResult checkBackward(CustomGradientOp op);
+  Operation *findHiddenSize(Value value, bool isCounted);
 
-    SmallVector<unsigned, 2> terms = findTerms(op, scaling);
-    if (terms.empty() || batch.get(value).kind != Kind::Total) {
-      warnOfAverage(op,
-                    "the " + describeReport() +
-                        " is not a sum of means or of ratios to counts here");
-      return b.div(value, microBatches);
-    }
-    SmallVector<Value> operands;
-    for (OpOperand &operand : op->getOpOperands())
-      operands.push_back(llvm::is_contained(terms, operand.getOperandNumber())
-                             ? buildShare(b, operand.get(), scaling)
-                             : b.cloneComputation(operand.get(), wholeBatch));
-    Operation *share = b.builder.clone(*op);
-    share->setOperands(operands);
-    return share->getResult(0);
+  LogicalResult refuse(Operation *op, const Twine &cause,
+                       StringRef remedy = "") {
+    SmallVector<std::string, 2> parts;
+    if (division.microBatches > 1)
+      parts.push_back(std::to_string(division.microBatches) + " micro-batches");
+    if (division.ranks > 1)
+      parts.push_back(std::to_string(division.ranks) + " ranks");
+    return emitError(op->getLoc())
+           << cause << ", so " << llvm::join(parts, " on each of ")
+           << " cannot give the unsplit batch's result. "
+           << (remedy.empty() ? "Pass" : remedy)
+           << " accumulate=\"average\" to average the parts' own losses, as a "
+              "hand-written loop or DDP does";
   }
 
-  /// The operands in which `op` is linear, if the others need no model to
-  /// compute.
-  SmallVector<unsigned, 2> findTerms(Operation *op, Scaling &scaling) const {
-    auto reduce = dyn_cast<ReduceOp>(op);
-    bool adds = reduce && (reduce.getKind() == ReduceKind::Sum ||
-                           reduce.getKind() == ReduceKind::Mean);
-    if (adds || isView(op) ||
-        isa<AddOp, SubOp, NegOp, ConvertOp, ConcatOp, StopGradientOp>(op))
-      return llvm::all_of(op->getOperands(), isFloat)
-                 ? llvm::to_vector<2>(llvm::seq(op->getNumOperands()))
-                 : SmallVector<unsigned, 2>();
-    if (isa<SelectOp>(op) && batch.get(op->getOperand(0)).kind <= Kind::Count)
-      return {1, 2};
-    if (!isa<MulOp, DivOp>(op))
-      return {};
-
-    unsigned term =
-        isa<MulOp>(op) && batch.get(op->getOperand(0)).kind <= Kind::Count ? 1
-                                                                           : 0;
-    Value factor = op->getOperand(1 - term);
-    if (batch.get(factor).kind > Kind::Count)
-      return {};
-    scaling.byCount |= batch.get(factor).usesCount;
-    if (std::optional<double> number = matchNumber(factor)) {
-      double perRow = std::abs(isa<DivOp>(op) ? *number : 1 / *number) /
-                      static_cast<double>(batch.rows);
-      scaling.byBatchSize |=
-          perRow > 0.5 && std::abs(perRow - std::round(perRow)) < 1e-5 * perRow;
-    }
-    return {term};
-  }
-
-  /// `result` is that of `op`, as a float.
-  Value buildShareOfRows(Inserter &b, Value result, ReduceOp op,
-                         Scaling scaling) {
-    ReduceKind kind = op.getKind();
-    if (kind == ReduceKind::Max || kind == ReduceKind::Min) {
-      warnOfAverage(op, "this takes an extreme over the rows of a batch");
-      return b.div(result, microBatches);
-    }
-    // Rows that affect each other keep their own micro-batch's counts.
-    bool usesCount = batch.get(op).usesCount;
-    if (batch.coupling && usesCount)
-      return b.div(result, microBatches);
-
-    Value value = b.cloneComputation(result, wholeBatch);
-    if (kind == ReduceKind::Mean)
-      return b.div(value, microBatches);
-    if (scaling.byCount || usesCount)
-      return value;
-    // An export bakes in `x.shape[0]`, so it looks like any other number.
-    warn(op, llvm::formatv("this sum over the rows is divided by no count, so "
-                           "it is taken to be {0} over the "
-                           "micro-batches. Write .mean() for a mean, or pass "
-                           "accumulate=\"sum\" for a sum",
-                           scaling.byBatchSize
-                               ? "divided by the batch size, and is averaged"
-                               : "a plain sum, and is added"));
-    return scaling.byBatchSize ? b.div(value, microBatches) : value;
-  }
-
-  std::string describeReport() {
-    StateOp state = editor.getState(write);
-    return state.getRole() == Role::Metric
-               ? ("metric " + state.getDisplayName()).str()
-               : "loss";
-  }
-
-  void warnOfAverage(Operation *op, const Twine &cause) {
-    warn(op, cause + ", so it is computed per micro-batch and averaged, which "
-                     "differs from the unsplit batch");
-  }
-
-  void warn(Operation *op, const Twine &message) {
-    // The other functions would repeat it.
-    if (function.getName() == kTrainFunction)
-      emitWarning(op->getLoc(), message);
-  }
-
-  func::FuncOp function, counter;
-  WriteOp write;
+  func::FuncOp function;
   StepEditor &editor;
+  Division division;
+  bool isUnsplit;
   BatchAnalysis batch;
-  double microBatches;
-  unsigned counts = 0;
-  /// From values to the same with whole-batch counts, and to their clones in
-  /// `counter`.
-  IRMapping wholeBatch, counterValues;
+  Totals totals;
+  /// The writes whose values add up over the parts. The others are deferred.
+  DenseSet<WriteOp> adding;
+  /// The operands that give a backward pass a total, or take one from it.
+  SmallVector<std::pair<Operation *, unsigned>> termsOfBackward;
+  DenseSet<std::pair<Value, unsigned>> withoutSize;
 };
+} // namespace
 
+LogicalResult BatchMatcher::check() {
+  if (batch.coupling)
+    return refuse(batch.coupling,
+                  "this lets the rows of a batch affect each other");
+  for (CustomGradientOp op : function.getOps<CustomGradientOp>())
+    if (failed(checkBackward(op)))
+      return failure();
+  for (WriteOp write : function.getOps<WriteOp>())
+    if (failed(checkWrite(write)))
+      return failure();
+  return success();
+}
+
+LogicalResult BatchMatcher::checkBackward(CustomGradientOp op) {
+  SmallVector<OpOperand *> terms;
+  for (OpOperand &saved : op.getSavedMutable())
+    if (batch.get(saved.get()).kind == Kind::Total)
+      terms.push_back(&saved);
+  for (auto [input, gradient] : llvm::zip_equal(
+           op.getInputs(), op.getBody()->getTerminator()->getOpOperands()))
+    if (batch.get(input).isWhole() &&
+        batch.get(gradient.get()).kind != Kind::Rows)
+      terms.push_back(&gradient);
+  for (OpOperand *term : terms) {
+    if (Operation *nonlinear = totals.findNonlinear(term->get()))
+      return refuse(nonlinear, "this backward pass is not linear in what it "
+                               "gets from all the rows of a batch");
+    termsOfBackward.emplace_back(term->getOwner(), term->getOperandNumber());
+  }
+  return success();
+}
+
+LogicalResult BatchMatcher::checkWrite(WriteOp write) {
+  Value value = write.getValue();
+  StateOp state = editor.getState(write);
+  bool isLoss = state.getRole() == Role::Loss,
+       isReport = isLoss || state.getRole() == Role::Metric;
+  if (!isReport && batch.get(value).kind == Kind::Rows)
+    return refuse(value.getDefiningOp(),
+                  "this keeps the rows of a batch in a buffer");
+  Operation *nonlinear = totals.findNonlinear(value);
+  if (nonlinear && (isLoss || batch.get(value).kind == Kind::Rows))
+    return refuse(nonlinear, "here the loss is not a weighted sum over the "
+                             "rows of a batch");
+  if (Operation *suspect = isUnsplit ? nullptr : findHiddenSize(value, false))
+    return refuse(suspect,
+                  "the archive holds only one part's graph, which does not "
+                  "tell whether this is divided by the batch's size",
+                  "Export it again with quipc.export, pass accumulate=\"sum\" "
+                  "to add the parts' own losses, or pass");
+  if (isReport && !nonlinear)
+    adding.insert(write);
+  return success();
+}
+
+/// In the graph of one part, `len(x)` is a number like any other. Finds a sum
+/// over the rows that no count divides, or a term that is divided by that
+/// number.
+Operation *BatchMatcher::findHiddenSize(Value value, bool isCounted) {
+  Operation *op = value.getDefiningOp();
+  if (!withoutSize.insert({value, isCounted}).second)
+    return nullptr;
+  BatchDependence dependence = batch.get(value);
+  if (std::optional<ReduceKind> kind = batch.getReduction(value))
+    return kind == ReduceKind::Sum && dependence.kind == Kind::Total &&
+                   dependence.passes == 0 && !isCounted
+               ? op
+               : nullptr;
+  if (dependence.isWhole() && isa<DivOp>(op) && batch.rows > 1 &&
+      matchNumber(op->getOperand(1)) == static_cast<double>(batch.rows))
+    return op;
+  if (isa<MulOp, DivOp>(op))
+    isCounted |= llvm::any_of(op->getOperands(), [&](Value operand) {
+      return batch.get(operand).kind == Kind::Count;
+    });
+  for (Value operand : op->getOperands())
+    if (batch.get(operand).kind != Kind::Rows)
+      if (Operation *suspect = findHiddenSize(operand, isCounted))
+        return suspect;
+  return nullptr;
+}
+
+LogicalResult BatchMatcher::split() {
+  SmallVector<AttentionOp> drawing = llvm::filter_to_vector(
+      function.getOps<AttentionOp>(), [&](AttentionOp op) {
+        return !op.getDropout().isZero() && batch.get(op).isWhole();
+      });
+  splitRows(function, batch, division, editor);
+  DenseSet<Operation *> live = findLiveOps(function);
+  for (AttentionOp op : drawing)
+    if (live.contains(op))
+      return refuse(op, "this attention has dropout that all the rows of a "
+                        "batch share");
+  return success();
+}
+
+/// Only a step's writes reach the module.
+static void dropUncommittedWrites(func::FuncOp function, StepEditor &editor) {
+  for (WriteOp write : llvm::make_early_inc_range(function.getOps<WriteOp>()))
+    if (StateOp state = editor.getState(write);
+        state.getRole() == Role::Internal && !state->hasAttr(kCommitsToAttr))
+      write.erase();
+  eraseDeadOps(function);
+}
+
+namespace {
 struct WeighMicroBatchesPass
     : quipc::impl::WeighMicroBatchesPassBase<WeighMicroBatchesPass> {
   using Base::Base;
-
   void runOnOperation() override {
     StepEditor editor(getOperation());
+    auto accumulate =
+        getOperation()->getAttrOfType<StringAttr>(kAccumulateAttr);
+    // Functions share their inputs, so those shrink last.
+    DenseMap<StateOp, RankedTensorType> partsOfInputs;
     for (func::FuncOp function : editor.getLossFunctions()) {
-      if (countShares(function, editor) == 1)
-        continue;
-      for (WriteOp write : editor.getReportWrites(function)) {
-        write.setCombine(ReduceKind::Sum);
-        LossWeigher weigher(function, write, editor);
-        if (sum)
-          weigher.excuseEmptyMicroBatches();
-        else
-          weigher.matchWholeBatch();
+      Division division(function, editor);
+      if (accumulate) {
+        combineOwnLosses(function, accumulate == "average", editor);
+        if (division.ranks > 1)
+          shareFirstRanksBuffers(function, editor);
+      } else if (division.countParts() > 1) {
+        dropUncommittedWrites(function, editor);
+        if (failed(BatchMatcher(function, editor).run()))
+          return signalPassFailure();
       }
-      eraseDeadOps(function);
+      if (function->removeAttr(kUnsplitRowsAttr))
+        for (StateOp input : findInputsWithRows(function, editor))
+          partsOfInputs[input] = getPartOfInput(input, division);
+      eraseDeadOpsButChecks(function);
     }
+    for (auto [input, type] : partsOfInputs)
+      input.setType(type);
   }
 };
 } // namespace

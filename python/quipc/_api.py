@@ -34,7 +34,8 @@ def _objective(
     precision: str,
     micro_batches: int,
     buckets: Sequence[int] | None,
-    accumulate: str = "mean",
+    accumulate: str,
+    ranks: int,
 ) -> Objective:
     if not callable(loss_fn):
         raise CompileError(f"loss_fn must be a function of the model and a batch, not {type(loss_fn).__name__}")
@@ -42,7 +43,8 @@ def _objective(
         example,
         _options.check_integer("micro_batches", micro_batches, 1, 2**31 - 1),
         _options.check_buckets(buckets),
-        summed=_options.check_choice("accumulate", accumulate, ("mean", "sum")) == "sum",
+        _options.check_choice("accumulate", accumulate, ("mean", "average", "sum")),
+        _options.check_integer("ranks", ranks, 1, 2**20),
     )
     return Objective(tensors, loss_fn, layout, precision)
 
@@ -80,7 +82,9 @@ def compile(
     with ranks.sharing_errors():
         stages = _options.choose_devices(devices, may_be_absent=bool(tensors.first_on_meta), gpu=gpu)
         precision = _options.choose_precision(precision, stages[0])
-        objective = _objective(tensors, loss_fn, example_batch, precision, micro_batches, buckets, accumulate)
+        objective = _objective(
+            tensors, loss_fn, example_batch, precision, micro_batches, buckets, accumulate, rank_count
+        )
         flags = [
             *target_flags(stages, gpu, ranks),
             *_options.placement_flags(placement, model, len(stages)),
@@ -109,19 +113,27 @@ def export(
     *,
     precision: str | None = None,
     micro_batches: int = 1,
+    ranks: int = 1,
     buckets: Sequence[int] | None = None,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> None:
     """Writes the loss's training and evaluation graphs, with the weights if it has any, for `quipc compile`.
 
-    Of `optimizer` it keeps the kind, the groups and their settings, but not the state.
+    `ranks` is the number that `quipc compile --ranks` will be given. Of `optimizer` it keeps the kind, the groups
+    and their settings, but not the state.
     """
     tensors, modes = ModelTensors(model), training_modes(model)
     precision = _options.choose_precision(precision, _options.choose_device(None if precision is None else ["cpu"]))
-    objective = _objective(tensors, loss_fn, example_batch, precision, micro_batches, buckets)
+    part, whole = (
+        _objective(tensors, loss_fn, example_batch, precision, micro_batches, buckets, accumulate, ranks)
+        for accumulate in ("sum", "mean")
+    )
     description = None if optimizer is None else OptimizerLink(optimizer, tensors).description
-    largest, *smaller = objective.layout.declared_variants()
-    train = trace(objective, modes, largest.extent)
-    entries = {"train": Entry(serialize_graph(train, objective, largest.extent), largest.micro_batches)}
-    entries = add_graphs(add_graphs(entries, objective, modes, smaller), objective, None, [largest, *smaller])
-    write_archive(Path(path), objective, train, entries, description)
+    largest, *smaller = part.layout.declared_variants()
+    train = trace(part, modes, largest.extent)
+    entries = {"train": Entry(serialize_graph(train, part, largest.extent), largest)}
+    entries = add_graphs(add_graphs(entries, part, modes, smaller), part, None, [largest, *smaller])
+    # `quipc compile` chooses how the parts combine, so the archive has graphs for both ways.
+    variants = whole.layout.declared_variants() if micro_batches * ranks > 1 else []
+    unsplit = add_graphs(add_graphs({}, whole, modes, variants), whole, None, variants)
+    write_archive(Path(path), whole, train, entries, unsplit, description)

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch._export.serde import schema, serialize
 
-from quipc._batch import Extent
+from quipc import _private
+from quipc._batch import Extent, Variant
 from quipc._errors import CompileError, Error
-from quipc._padding import find_fills
 from quipc._trace import MODULE_PREFIX, Objective, Trace
 
 _MAIN_PATH = "models/model.json"
@@ -32,13 +31,11 @@ class Graph:
     metrics: tuple[str, ...]
     read_tensors: set[str]
     narrow_dtypes: frozenset[torch.dtype]
-    # What pads each input.
-    fills: list[int]
 
 
 class Entry(NamedTuple):
     graph: Graph
-    micro_batches: int
+    variant: Variant
 
 
 # By their names in the manifest: "train", "eval", "train:VARIANT" and "eval:VARIANT". The first is "train".
@@ -46,67 +43,64 @@ Entries = dict[str, Entry]
 
 
 def serialize_graph(trace: Trace, objective: Objective, extent: Extent) -> Graph:
-    program = trace.program
-    serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
     try:
-        graph_module = serializer.serialize(program.graph_module)
-    except serialize.SerializeError as error:
+        text = _private.serialize_program(trace.program)
+    except _private.SerializeError as error:
         raise CompileError(f"the exported loss cannot be serialized: {error}") from error
-    major, minor = schema.SCHEMA_VERSION
-    exported = schema.ExportedProgram(
-        graph_module=graph_module,
-        opset_version={"aten": torch._C._get_max_operator_version()},
-        range_constraints=serialize.serialize_range_constraints(program.range_constraints),
-        schema_version=schema.SchemaVersion(major=major, minor=minor),
-        verifiers=[verifier.dialect for verifier in program.verifiers],
-        torch_version=torch.__version__,
-    )
-    return Graph(
-        serialize._to_json_bytes(exported),
-        extent,
-        trace.names,
-        trace.metrics,
-        trace.read_tensors(),
-        trace.narrow_dtypes(),
-        find_fills(program, objective.layout),
-    )
+    return Graph(text, extent, trace.names, trace.metrics, trace.read_tensors(), trace.narrow_dtypes())
 
 
-def _paths(entries: Entries) -> dict[Graph, str]:
+def _paths(entries: Entries, unsplit: Entries) -> dict[Graph, str]:
     paths = {entries["train"].graph: _MAIN_PATH}
-    for name, entry in entries.items():
-        paths.setdefault(entry.graph, f"extra/quipc_{name.replace(':', '_')}.json")
+    for prefix, named in (("quipc", entries), ("quipc_unsplit", unsplit)):
+        for name, entry in named.items():
+            paths.setdefault(entry.graph, f"extra/{prefix}_{name.replace(':', '_')}.json")
     return paths
 
 
-def _manifest(objective: Objective, entries: Entries, optimizer: dict[str, Any] | None) -> str:
-    trainable, paths = objective.tensors.trainable, _paths(entries)
-    graphs = {
-        name: {
+def _describe_graphs(entries: Entries, paths: dict[Graph, str], objective: Objective) -> dict[str, Any]:
+    trainable, described = objective.tensors.trainable, {}
+    for name, (graph, variant) in entries.items():
+        fields = {
             "path": paths[graph],
             "tensors": {key: {"name": own, "trainable": own in trainable} for key, own in graph.names.items()},
-            **({"micro_batches": micro_batches} if ":" in name else {}),
+            "micro_batches": variant.micro_batches,
+            "unrolled": variant.unrolled,
         }
-        for name, (graph, micro_batches) in entries.items()
+        if variant.split_rows is not None:  # a batch of scalars counts as one row
+            fields["unsplit_rows"] = [variant.extent.rows or 1, variant.split_rows or 1]
+        described[name] = fields
+    return described
+
+
+def _manifest(objective: Objective, entries: Entries, unsplit: Entries, optimizer: dict[str, Any] | None) -> str:
+    paths = _paths(entries, unsplit)
+    optional = {
+        "unsplit_graphs": _describe_graphs(unsplit, paths, objective),
+        "metrics": entries["train"].graph.metrics,
+        "optimizer": optimizer,
     }
-    optional = {"metrics": entries["train"].graph.metrics, "optimizer": optimizer}
     manifest = {
         "version": 1,
         "precision": objective.precision,
         "micro_batches": objective.layout.micro_batches,
+        "ranks": objective.layout.ranks,
         "inputs": objective.layout.names,
+        "shared_inputs": objective.layout.shared_names,
         "module_prefix": MODULE_PREFIX,
-        "graphs": graphs,
+        "graphs": _describe_graphs(entries, paths, objective),
         **{key: value for key, value in optional.items() if value},
     }
     return json.dumps(manifest)
 
 
-def _write_graphs(path: Path, objective: Objective, entries: Entries, optimizer: dict[str, Any] | None) -> None:
+def _write_graphs(
+    path: Path, objective: Objective, entries: Entries, unsplit: Entries, optimizer: dict[str, Any] | None
+) -> None:
     with zipfile.ZipFile(path, "w") as archive:
-        for graph, inner_path in _paths(entries).items():
+        for graph, inner_path in _paths(entries, unsplit).items():
             archive.writestr(f"{path.stem}/{inner_path}", graph.text)
-        archive.writestr(f"{path.stem}/{_MANIFEST_PATH}", _manifest(objective, entries, optimizer))
+        archive.writestr(f"{path.stem}/{_MANIFEST_PATH}", _manifest(objective, entries, unsplit, optimizer))
 
 
 @contextlib.contextmanager
@@ -114,38 +108,43 @@ def temporary_archive(objective: Objective, entries: Entries, optimizer: dict[st
     """An archive without weights, in a folder of its own."""
     with tempfile.TemporaryDirectory(prefix="quipc-") as folder:
         path = Path(folder) / "model.pt2"
-        _write_graphs(path, objective, entries, optimizer)
+        _write_graphs(path, objective, entries, {}, optimizer)
         yield path
 
 
 def _write_with_weights(
-    path: Path, objective: Objective, train: Trace, entries: Entries, optimizer: dict[str, Any] | None
+    path: Path, objective: Objective, train: Trace, entries: Entries, unsplit: Entries, optimizer: dict[str, Any] | None
 ) -> None:
     """An archive that `torch.export.load` opens too."""
     tensors, program = objective.tensors, train.program
     if tensors.is_spread:  # the trace holds stand-ins
         for table in (program.state_dict, program.constants):
             table.update({key: tensors.by_name[name] for key, name in train.names.items() if key in table})
-    for name in {name for entry in entries.values() for name in entry.graph.names.values()} - {*train.names.values()}:
+    for name in {name for graph in _paths(entries, unsplit) for name in graph.names.values()} - {*train.names.values()}:
         program.constants[name] = tensors.by_name[name]
     extra_files = {
-        Path(inner).name: graph.text.decode() for graph, inner in _paths(entries).items() if inner != _MAIN_PATH
+        Path(inner).name: graph.text.decode()
+        for graph, inner in _paths(entries, unsplit).items()
+        if inner != _MAIN_PATH
     }
-    extra_files[Path(_MANIFEST_PATH).name] = _manifest(objective, entries, optimizer)
+    extra_files[Path(_MANIFEST_PATH).name] = _manifest(objective, entries, unsplit, optimizer)
     torch.export.save(program, path, extra_files=extra_files)
 
 
 def write_archive(
-    path: Path, objective: Objective, train: Trace, entries: Entries, optimizer: dict[str, Any] | None
+    path: Path, objective: Objective, train: Trace, entries: Entries, unsplit: Entries, optimizer: dict[str, Any] | None
 ) -> None:
-    """With the weights, if the model has them. Replaces `path` only once the new file is complete."""
+    """With the weights, if the model has them. Replaces `path` only once the new file is complete.
+
+    `entries` are the graphs of one micro-batch. `unsplit` are those of the whole batch, where that is more.
+    """
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".quipc-") as folder:
             partial = Path(folder) / "model.pt2"
             if objective.tensors.first_on_meta:
-                _write_graphs(partial, objective, entries, optimizer)
+                _write_graphs(partial, objective, entries, unsplit, optimizer)
             else:
-                _write_with_weights(partial, objective, train, entries, optimizer)
+                _write_with_weights(partial, objective, train, entries, unsplit, optimizer)
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             partial.replace(path)

@@ -33,9 +33,13 @@ class Variant(NamedTuple):
 
     # Empty for the largest.
     name: str
-    # What the graph is exported for, and how often it runs.
+    # What the graph is exported for, on each rank, and how often it runs.
     extent: Extent
     micro_batches: int
+    # The micro-batches whose losses the graph adds up itself, as the last is short.
+    unrolled: int = 1
+    # If the compiler splits the graph by rows, those of one micro-batch.
+    split_rows: int | None = None
 
     def of(self, program: str) -> str:
         return f"{program}:{self.name}" if self.name else program
@@ -84,15 +88,19 @@ class _Tensor(_Node):
     # Of dimension 0, for each row of the batch. It is 0 for a tensor that is the same for any number of rows.
     entries_per_row: int = 0
     has_length: bool = False
+    # Whether the ranks' tensors join on dimension 0, where otherwise they are the same.
+    is_joined: bool = False
 
     @property
     def has_rows(self) -> bool:
         return self.entries_per_row > 0
 
-    def shape_at(self, extent: Extent) -> tuple[int, ...]:
+    def shape_at(self, extent: Extent, ranks: int = 1) -> tuple[int, ...]:
         shape = list(self.shape)
         if self.has_rows:
             shape[0] = extent.rows * self.entries_per_row
+        if self.is_joined:
+            shape[0] *= ranks
         if self.has_length:
             shape[1] = extent.length
         return tuple(shape)
@@ -160,9 +168,13 @@ class _Mapping(_Node):
 class BatchLayout:
     """The structure, shapes and types of the example batch. It keeps none of its data."""
 
-    def __init__(self, example: object, micro_batches: int, buckets: Sequence[int], *, summed: bool) -> None:
-        """`buckets` ascend. `summed` says that the micro-batches' losses are added."""
-        self.micro_batches, self.buckets, self.summed = micro_batches, buckets, summed
+    def __init__(
+        self, example: object, micro_batches: int, buckets: Sequence[int], accumulate: str, ranks: int
+    ) -> None:
+        """`buckets` ascend."""
+        self.micro_batches, self.buckets, self.accumulate, self.ranks = micro_batches, buckets, accumulate, ranks
+        # Whether the loss is that of the whole batch of all ranks, and is traced so.
+        self.is_unsplit = accumulate == "mean"
         self._tensors: list[_Tensor] = []
         self._root = self._parse(example, "batch")
         self.names = [tensor.path for tensor in self._tensors]
@@ -173,13 +185,40 @@ class BatchLayout:
         self.positions = {name: position for position, name in enumerate(self.names)}
         self.has_length = [tensor.has_length for tensor in self._tensors]
         self._largest_shapes = [tensor.shape_at(self.largest) for tensor in self._tensors]
+        self._joinings = self._list_joinings()
+        self.try_next_joining()
+
+    @property
+    def shared_names(self) -> list[str]:
+        """The tensors that every micro-batch and rank sees whole."""
+        return [tensor.path for tensor in self._tensors if not tensor.is_joined]
+
+    def _list_joinings(self) -> list[list[bool]]:
+        """A tensor of another size may hold flattened labels or a second batch, or else class weights."""
+        with_rows = [tensor.has_rows for tensor in self._tensors]
+        if self.ranks == 1 or not self.is_unsplit:
+            return [with_rows]
+        any_size = [bool(tensor.shape) for tensor in self._tensors]
+        multiples = [bool(tensor.shape) and not tensor.shape[0] % max(self.largest.rows, 1) for tensor in self._tensors]
+        return list(map(list, dict.fromkeys(map(tuple, (any_size, multiples, with_rows)))))
+
+    def try_next_joining(self) -> bool:
+        """After the loss has failed on the ranks' joined batch, takes fewer of its tensors to have rows, if it can."""
+        if not self._joinings:
+            return False
+        for tensor, is_joined in zip(self._tensors, self._joinings.pop(0), strict=True):
+            tensor.is_joined = is_joined
+        return True
+
+    def keep_joining(self) -> None:
+        self._joinings.clear()
 
     def _find_rows(self) -> int:
         sizes = [tensor.shape[0] for tensor in self._tensors if tensor.shape] or [0]
-        if self.micro_batches > 1:  # every tensor is split, flattened labels too
+        if self.micro_batches > 1:  # every tensor but a scalar is split, flattened labels too
             rows = math.gcd(*sizes)
             for tensor in self._tensors:
-                tensor.entries_per_row = tensor.shape[0] // max(rows, 1)
+                tensor.entries_per_row = tensor.shape[0] // max(rows, 1) if tensor.shape else 0
             return rows
         rows = statistics.mode(sizes)  # the others, such as class weights, stay as they are
         for tensor in self._tensors:
@@ -219,8 +258,10 @@ class BatchLayout:
         raise InputError(f"{path} is {expected}, but a batch is a tensor, or a tuple, list or dict of tensors")
 
     def _check_divisible(self) -> None:
+        if not any(tensor.shape for tensor in self._tensors):
+            raise InputError(f"no tensor of the batch has rows to split into {self.micro_batches} micro-batches")
         for tensor in self._tensors:
-            if not tensor.shape or tensor.shape[0] % self.micro_batches:
+            if tensor.shape and tensor.shape[0] % self.micro_batches:
                 raise InputError(
                     f"{tensor.path} is {tensor.expected}, which cannot be split on dimension 0 "
                     f"into {self.micro_batches} equal micro-batches"
@@ -255,46 +296,61 @@ class BatchLayout:
         return 0
 
     def variant(self, extent: Extent) -> Variant:
-        """For a length that is a bucket."""
-        rows, size = extent.rows, self.micro_batch_rows
-        if extent == self.largest:
-            return Variant("", Extent(size, extent.length), self.micro_batches)
-        if self.summed and rows % size:
-            # Other parts would add up to another loss, so one graph holds them all, the short one too.
-            size = rows
-        else:
-            size = next(divisor for divisor in range(size, 0, -1) if rows % divisor == 0)
+        """The micro-batches have the example's size, but for a short last one."""
         sizes = zip(Extent._fields, extent, self.largest, strict=True)
         name = "_".join(f"{field}{value}" for field, value, largest in sizes if value != largest)
-        return Variant(name, Extent(size, extent.length), rows // size)
+        size = min(self.micro_batch_rows, extent.rows)
+        count = -(-extent.rows // size) if size else 1
+        if self.is_unsplit:
+            return Variant(name, extent, count, split_rows=size if count * self.ranks > 1 else None)
+        if count * size > extent.rows:
+            return Variant(name, extent, 1, unrolled=count)
+        return Variant(name, Extent(size, extent.length), count)
 
     def declared_variants(self) -> list[Variant]:
         """One for each bucket, from the largest down."""
         return [self.variant(Extent(self.largest.rows, length)) for length in reversed(self.buckets or [0])]
 
     def split(self, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        """Into micro-batches, of which the last may be short."""
-        if self._count_rows(tensors) <= self.micro_batch_rows:
+        """Into the batches that the loss is called with, of which the last may be short."""
+        rows = self._count_rows(tensors)
+        if self.is_unsplit or rows <= self.micro_batch_rows:
             return [list(tensors)]
-        pairs = zip(self._tensors, tensors, strict=True)
-        parts = [tensor.split(self.micro_batch_rows * node.entries_per_row) for node, tensor in pairs]
-        return list(map(list, zip(*parts, strict=True)))
+        size, pairs = self.micro_batch_rows, list(zip(self._tensors, tensors, strict=True))
+        return [
+            [
+                tensor[start * node.entries_per_row : (start + size) * node.entries_per_row]
+                if node.has_rows
+                else tensor
+                for node, tensor in pairs
+            ]
+            for start in range(0, rows, size)
+        ]
+
+    def fill_rows(self, tensors: list[torch.Tensor], variant: Variant) -> list[torch.Tensor]:
+        """Fills up a short last micro-batch with rows that the programs do not count. Real rows keep all finite."""
+        missing = variant.micro_batches * variant.split_rows - variant.extent.rows if variant.split_rows else 0
+        if not missing:
+            return tensors
+        return [
+            torch.cat([tensor, tensor[: missing * node.entries_per_row]]) if node.has_rows else tensor
+            for node, tensor in zip(self._tensors, tensors, strict=True)
+        ]
 
     def join(self, by_input: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
         """One batch from each input's tensors on all ranks."""
-        joined = []
-        for node, (first, *others) in zip(self._tensors, by_input, strict=True):
-            if not node.has_rows and not all(torch.equal(first, other) for other in others):
-                raise InputError(f"the ranks' batches cannot be joined: {node.path} differs, and has no rows to join")
-            joined.append(torch.cat([first, *others]) if node.has_rows and others else first)
-        return joined
+        pairs = zip(self._tensors, by_input, strict=True)
+        return [torch.cat(list(parts)) if node.is_joined and len(parts) > 1 else parts[0] for node, parts in pairs]
 
     def build(self, tensors: Iterable[torch.Tensor]) -> Any:
         return self._root.build(iter(tensors))
 
     def blanks(self, extent: Extent, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Distinct tensors to trace with: export would merge two inputs that are one tensor."""
-        return tuple(torch.empty(node.shape_at(extent), dtype=node.dtype, device=device) for node in self._tensors)
+        ranks = self.ranks if self.is_unsplit else 1
+        return tuple(
+            torch.empty(node.shape_at(extent, ranks), dtype=node.dtype, device=device) for node in self._tensors
+        )
 
     def describe(self) -> dict[str, str]:
         return {tensor.path: tensor.expected for tensor in self._tensors}

@@ -11,12 +11,12 @@ import torch
 from quipc import _progress
 from quipc._archive import Entries, Entry, Graph, serialize_graph, temporary_archive
 from quipc._batch import Variant
-from quipc._errors import warn
+from quipc._errors import CompileError, warn
 from quipc._native_tools import run_compiler
 from quipc._plan import Plan
 from quipc._python_state import TrainingModes
 from quipc._ranks import Ranks, digest
-from quipc._trace import Objective, trace, without_garbage_collection
+from quipc._trace import Objective, Trace, trace, without_garbage_collection
 
 # In a graph, these depend on the rank's GPU and on where its files lie.
 _LOCAL_KEYS = {"metadata", "device", "as_device", "module_call_graph", "torch_version"}
@@ -34,6 +34,25 @@ class Settings:
     seed: int | None
 
 
+def _trace_variant(
+    objective: Objective, modes: TrainingModes | None, variant: Variant, metrics: tuple[str, ...] | None
+) -> Trace:
+    while True:
+        try:
+            traced = trace(objective, modes, variant.extent, metrics)
+        except CompileError as error:
+            if objective.layout.try_next_joining():
+                continue
+            if variant.split_rows is None or not isinstance(error.__cause__, RuntimeError):
+                raise
+            raise CompileError(
+                f'{error}\nFor accumulate="mean" the loss is traced on the whole batch of all micro-batches and '
+                'ranks. If it takes only one part\'s rows, pass accumulate="average"'
+            ) from error
+        objective.layout.keep_joining()
+        return traced
+
+
 def add_graphs(
     entries: Entries, objective: Objective, modes: TrainingModes | None, variants: Sequence[Variant]
 ) -> Entries:
@@ -45,8 +64,8 @@ def add_graphs(
         if graph is None:
             metrics = entries["train"].graph.metrics if entries else None
             with without_garbage_collection():
-                graph = serialize_graph(trace(objective, modes, variant.extent, metrics), objective, variant.extent)
-        entries[variant.of(kind)] = Entry(graph, variant.micro_batches)
+                graph = serialize_graph(_trace_variant(objective, modes, variant, metrics), objective, variant.extent)
+        entries[variant.of(kind)] = Entry(graph, variant)
     return entries
 
 

@@ -14,13 +14,14 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from quipc import _private
 from quipc._errors import CompileError, package_of
 from quipc._expansions import RECURRENT_LAYERS, expanding, imported_ops, outside_autocast
+from quipc._experts import without_sorted_experts
 from quipc._functions import trace_function
 from quipc._python_state import Attribute
 from quipc._tensors import ModelTensors, map_tensors
@@ -133,6 +134,7 @@ class TraceGuard(TorchFunctionMode):
                 stack.enter_context(self._hiding(attribute))
             stack.enter_context(_private.intercepting_functions(self._is_tracing, self._apply_function))
             stack.enter_context(expanding())
+            stack.enter_context(without_sorted_experts())
             # Their checks of arguments branch on values, and only ever raise.
             stack.enter_context(_private.without_distribution_checks())
             stack.enter_context(self)
@@ -211,7 +213,7 @@ class TraceGuard(TorchFunctionMode):
             self._inside_operation = False
         for value in result if isinstance(result, tuple | list) else (result,):
             sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
-            if any(isinstance(size, _SYMBOLIC) for size in sizes):
+            if any(isinstance(size, _SYMBOLIC) and free_unbacked_symbols(size) for size in sizes):
                 self._refuse_data_dependence(name)
         map_tensors(self.check_no_custom_backward, result)
         if name == "rand":

@@ -240,6 +240,14 @@ attention_implementation: Callable[[Any], str] = operator.attrgetter("_attn_impl
 modules_kept_in_fp32: Callable[[Any], Any] = operator.attrgetter("_keep_in_fp32_modules")
 
 
+def apply_gate(experts: Any, projected: torch.Tensor) -> Any:
+    return experts._apply_gate(projected)
+
+
+def apply_post_expert_norm(experts: Any, outputs: torch.Tensor, owners: torch.Tensor) -> Any:
+    return experts._apply_post_expert_norm(outputs, owners)
+
+
 def drop_weight_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> None:
     """`save_pretrained` would undo them."""
     conversions = getattr(model, "_weight_conversions", None) or []

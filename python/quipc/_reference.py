@@ -231,8 +231,6 @@ class Reference:
     written: set[str]
     # For runs in fp16.
     loss_scale: float = 1.0
-    # What is kept of a gradient.
-    select: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
     # What each part's loss and metrics are multiplied by.
     weight: float = 1.0
     # `parts` are those of this many ranks, in order. Each rank starts from the same buffers.
@@ -285,7 +283,7 @@ class Reference:
 
         def collect(name: str, leaf: torch.Tensor) -> None:
             assert leaf.grad is not None
-            gradient, leaf.grad = self.select(leaf.grad.to_dense()).cpu(), None
+            gradient, leaf.grad = leaf.grad.to_dense().cpu(), None
             if scale != 1:
                 gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
             outcome.gradients[name] = outcome.gradients[name] + gradient if name in outcome.gradients else gradient

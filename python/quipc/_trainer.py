@@ -1,7 +1,7 @@
 """A compiled training step."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,10 +11,9 @@ from quipc._batch import Extent, Variant
 from quipc._binding import Binding, refuse_inputs_with_gradients
 from quipc._budget import Room
 from quipc._compiler import Compiler, Settings, add_graphs, read_tensors
-from quipc._errors import CompileError, Error, InputError, VerificationError
+from quipc._errors import Error, VerificationError
 from quipc._memory import destinations, parked_on_disk
 from quipc._optimizer import OptimizerLink
-from quipc._padding import Padding
 from quipc._plan import Plan, parse_plan
 from quipc._profile import build_profile
 from quipc._python_state import TrainingModes, training_modes
@@ -24,18 +23,10 @@ from quipc._report import Profile, VerificationReport
 from quipc._runtime import Artifact, Role, StepResult
 from quipc._trace import Objective
 from quipc._tripwire import editing_state
+from quipc._variants import Call, Variants
 from quipc._verify import compare
 
 _VERIFICATION_FLAG = "--verification-program"
-
-
-class _Call(NamedTuple):
-    """A batch that is ready to run."""
-
-    variant: Variant
-    # As the user gave them, and padded to the variant's length.
-    given: list[torch.Tensor]
-    padded: list[torch.Tensor]
 
 
 class Trainer:
@@ -52,8 +43,7 @@ class Trainer:
         self._compiler = Compiler(objective, optimizer.description, settings, ranks)
         self._flags: tuple[str, ...] = ()
         self._largest, self._alone_and_largest = self._layout.variant(self._layout.largest), [self._layout.largest]
-        # The kinds of graph, "train" or "eval", whose loss is known to ignore padding.
-        self._ignores_padding: set[str] = set()
+        self._variants = Variants(objective, ranks)
         entries = add_graphs({}, objective, self._modes, self._layout.declared_variants())
         room = Room(tensors, read_tensors(entries), devices, ranks)
         self._compiler.set_budgets(room.default_budgets())
@@ -114,7 +104,7 @@ class Trainer:
             if dropout and _VERIFICATION_FLAG not in self._flags:
                 self._recompile(self._entries, _VERIFICATION_FLAG)
             loss, gradients, scale = self._differentiate("gradients_without_dropout" if dropout else "gradients", call)
-            reference = self._reference(self._modes, self._reference_batches(call), scale)
+            reference = self._reference(self._variants.reference_batches(call), scale)
             narrow = self._entries["train"].graph.narrow_dtypes
             report = VerificationReport(*compare(loss, gradients, reference, narrow), dropout)
             if not all(comparison.passed for comparison in (report.loss, *report.gradients.values())):
@@ -176,41 +166,22 @@ class Trainer:
             self._binding.take_first_ranks(set().union(*names), optimizer=any(optimizers))
         return [Extent(*theirs) for theirs in extents]
 
-    def _prepare(self, activity: str, batch: Any, kind: str = "train") -> _Call:
+    def _prepare(self, activity: str, batch: Any, kind: str = "train") -> Call:
         tensors, extent = self._layout.flatten(batch)
         extents = self._agree(activity, extent)
         if kind == "train":
             self._objective.tensors.check_same_trainable()
             self._follow_training_mode()
             if extents == self._alone_and_largest:
-                return _Call(self._largest, tensors, tensors)
-        rows, lengths = zip(*extents, strict=True)
-        if len(set(rows)) > 1:
-            raise InputError(f"the ranks' batches have {list(rows)} rows, but all must have the same number")
-        bucket = self._layout.bucket_for(max(lengths))
-        variant = self._layout.variant(Extent(extent.rows, bucket))
-        if variant.of(kind) not in self._entries:
-            self._add_variant(variant, kind, extent)
-        if min(lengths) == bucket:
-            return _Call(variant, tensors, tensors)
-        padding = Padding(self._layout, self._entries[variant.of(kind)].graph.fills)
-        call = _Call(variant, tensors, padding.pad(tensors, bucket))
-        if kind not in self._ignores_padding:
-            self._check_padding(padding, call, kind)
-        return call
+                return Call(self._largest, tensors, tensors)
+        modes = self._modes if kind == "train" else None
+        return self._variants.fit(tensors, extents, modes, self._entries, self._add_variant)
 
-    def _check_padding(self, padding: Padding, call: _Call, kind: str) -> None:
-        # An index out of range is an error here, where in eager PyTorch it would end the use of the GPU.
-        self._run("gradients" if kind == "train" else "evaluate", call).loss  # noqa: B018
-        reference = self._reference(self._modes if kind == "train" else None, [], 1.0)
-        if any(self._ranks.gather("padding", padding.check(reference, call.given, call.variant.extent.length))):
-            self._ignores_padding.add(kind)
-
-    def _inputs(self, call: _Call) -> list[torch.Tensor]:
+    def _inputs(self, call: Call) -> list[torch.Tensor]:
         names = self._runtime.artifact.tensors(Role.INPUT, call.variant.name)
         return [call.padded[self._layout.positions[name]] for name in names]
 
-    def _run(self, program: str, call: _Call) -> StepResult:
+    def _run(self, program: str, call: Call) -> StepResult:
         return self._binding.run(call.variant.of(program), self._inputs(call))
 
     def _scales(self) -> list[torch.Tensor]:
@@ -222,7 +193,7 @@ class Trainer:
             for scale in self._scales():
                 scale.fill_(value)
 
-    def _differentiate(self, program: str, call: _Call) -> tuple[float, dict[str, torch.Tensor], float]:
+    def _differentiate(self, program: str, call: Call) -> tuple[float, dict[str, torch.Tensor], float]:
         """Returns the loss, gradients that the next run overwrites, and the largest scale at which they are finite."""
         views = self._binding.views(Role.GRADIENT)
         gradients = {name: views[name] for name in self._objective.tensors.parameters if name in views}
@@ -238,19 +209,13 @@ class Trainer:
             if scale != original:
                 self._set_loss_scale(original)
 
-    def _reference(self, modes: TrainingModes | None, parts: list[list[torch.Tensor]], scale: float) -> Reference:
-        written = set(self._runtime.artifact.tensors(Role.BUFFER))
-        return Reference(self._objective, modes, parts, self._binding.homes, written, scale)
-
-    def _reference_batches(self, call: _Call) -> list[list[torch.Tensor]]:
-        """The batches whose losses add up to the step's."""
-        self._ranks.gather("verify")
-        by_input = [
-            self._ranks.gather_tensor(tensor) for tensor in (call.padded if self._ranks.count > 1 else call.given)
-        ]
-        if self._layout.summed:
-            return [part for batch in zip(*by_input, strict=True) for part in self._layout.split(batch)]
-        return [self._layout.join(by_input)]
+    def _reference(self, parts: list[list[torch.Tensor]], scale: float) -> Reference:
+        written, layout = set(self._runtime.artifact.tensors(Role.BUFFER)), self._layout
+        weight = 1 / len(parts) if layout.accumulate == "average" else 1.0
+        ranks = 1 if layout.is_unsplit else layout.ranks
+        return Reference(
+            self._objective, self._modes, parts, self._binding.homes, written, scale, weight=weight, ranks=ranks
+        )
 
     def _follow_training_mode(self) -> None:
         if self._model.training == self._training:
@@ -263,20 +228,14 @@ class Trainer:
                 entries |= {name: entry for name, entry in old.items() if name.startswith("eval")}
             self._recompile(entries, *self._compiler.flags_that_keep(self._plan))
             self._modes, self._training = modes, True
-            self._ignores_padding.discard("train")
         elif self._plan.dropout or self._runtime.artifact.tensors(Role.BUFFER):
             self._compiler.warn_once(
                 "the model is in eval mode, but the step was compiled in train mode and stays in it"
             )
 
-    def _add_variant(self, variant: Variant, kind: str, extent: Extent) -> None:
-        try:
-            entries = add_graphs(self._entries, self._objective, self._modes if kind == "train" else None, [variant])
-        except CompileError as error:
-            if extent.rows < self._layout.largest.rows:
-                raise InputError(f"the step cannot be compiled for a batch of {extent.rows} rows: {error}") from error
-            raise
-        self._recompile(entries)
+    def _add_variant(self, entries: Entries, modes: TrainingModes | None, variant: Variant) -> Entries:
+        self._recompile(add_graphs(entries, self._objective, modes, [variant]))
+        return self._entries
 
     def _recompile(self, entries: Entries, *more_flags: str) -> None:
         artifact = Artifact(self._compiler.compile(entries, *self._flags, *more_flags))

@@ -51,9 +51,9 @@ def plain_archive(g, **second):
     return {"models/model.json": model, "data/weights/model_weights_config.json": {"config": config}}
 
 
-# RUN: %import %t/plain.pt2 --precision=bf16 2>%t/warning | FileCheck %s --check-prefix=PLAIN
-# RUN: FileCheck %s --check-prefix=WARNING < %t/warning
-# WARNING: warning: {{.*}}plain torch.export archive{{.*}}autograd.Function{{.*}}hooks{{.*}}checkpointing
+# RUN: not %import %t/plain.pt2 2>&1 | FileCheck %s --check-prefix=UNCHECKED
+# UNCHECKED: error: {{.*}}plain torch.export archive{{.*}}autograd.Function{{.*}}hooks{{.*}}--allow-plain-export
+# RUN: %import %t/plain.pt2 --allow-plain-export --precision=bf16 | FileCheck %s --check-prefix=PLAIN
 # PLAIN: quip.precision = "bf16"
 # PLAIN-NEXT: quip.state @a parameter
 # PLAIN-NEXT: quip.state @base frozen
@@ -62,8 +62,8 @@ def plain(g):
     return plain_archive(g)
 
 
-# RUN: %import %t/meta.pt2 | FileCheck %s --check-prefix=UNTIED
-# RUN: %import %t/disjoint.pt2 | FileCheck %s --check-prefix=UNTIED
+# RUN: %import %t/meta.pt2 --allow-plain-export | FileCheck %s --check-prefix=UNTIED
+# RUN: %import %t/disjoint.pt2 --allow-plain-export | FileCheck %s --check-prefix=UNTIED
 # UNTIED: quip.state @a parameter
 # UNTIED-NEXT: quip.state @b parameter
 @case
@@ -168,3 +168,42 @@ def variants(g):
 def vector_metric(g):
     g.outputs = [g.input("f32"), g.input("2xi64")]
     return g.archive(metrics=["hits"])
+
+
+# The graph of the unsplit batch serves the mean, and that of a micro-batch all else.
+# RUN: %import %t/unsplit.pt2 --ranks=2 | FileCheck %s --check-prefix=UNSPLIT
+# UNSPLIT: quip.state @x input {copies = 3 : si64} : tensor<12xf32>
+# UNSPLIT: quip.state @scale input {quip.shared} : tensor<f32>
+# UNSPLIT: quip.unsplit_rows = array<i64: 6, 2>
+# RUN: %import %t/unsplit.pt2 --accumulate=average | FileCheck %s --check-prefix=PART
+# PART: quip.accumulate = "average"
+# PART: quip.state @x input {copies = 3 : si64} : tensor<2xf32>
+# RUN: not %import %t/unsplit.pt2 2>&1 | FileCheck %s --check-prefix=OTHER-RANKS
+# OTHER-RANKS: was exported for ranks=2, {{.*}} Export it with ranks=1
+def unsplit_archive(g, rows, unsplit_rows):
+    whole = Graph()
+    for graph, size in ((g, 2), (whole, rows)):
+        graph.input(f"{size}xf32")
+        graph.input("f32")
+    graphs = {"train": {"path": "whole.json", "tensors": {}, "unsplit_rows": unsplit_rows}}
+    files = g.archive(micro_batches=3, ranks=2, inputs=["x", "scale"], shared_inputs=["scale"], unsplit_graphs=graphs)
+    return files | {"whole.json": whole.archive()["models/model.json"]}
+
+
+@case
+def unsplit(g):
+    return unsplit_archive(g, 12, [6, 2])
+
+
+# RUN: not %import %t/uneven.pt2 --ranks=2 2>&1 | FileCheck %s --check-prefix=UNEVEN
+# UNEVEN: 'x' cannot be split by rows
+@case
+def uneven(g):
+    return unsplit_archive(g, 10, [6, 2])
+
+
+# RUN: not %import %t/empty_part.pt2 --ranks=2 2>&1 | FileCheck %s --check-prefix=EMPTY-PART
+# EMPTY-PART: unsplit_rows does not fit micro_batches and ranks
+@case
+def empty_part(g):
+    return unsplit_archive(g, 12, [6, 3])

@@ -38,32 +38,40 @@
 # SGD: func.func @update
 # RUN: %{compile} --emit=mlir --verification-program | FileCheck %s --check-prefix=VERIFY
 # VERIFY: func.func @gradients_without_dropout
-# RUN: %{compile} --emit=mlir 2>&1 | FileCheck %s --check-prefix=MEAN
-# MEAN: warning: this sum over the rows
+# RUN: not quipc compile %t/summed.pt2 --emit=mlir 2>&1 | FileCheck %s --check-prefix=MEAN
+# MEAN: error: the archive holds only one part's graph
 # MEAN-NEXT: in head at model.py:4
-# RUN: %{compile} --emit=mlir --accumulate=sum -o %t/out 2>&1 | count 0
+# RUN: quipc compile %t/summed.pt2 --emit=mlir --accumulate=sum -o %t/out 2>&1 | count 0
+# RUN: quipc compile %t/summed.pt2 --emit=mlir --accumulate=average | not cmp -s - %t/out
 
-# RUN: %{compile} --emit=mlir --diagnostics=json -o %t/out 2>&1 | FileCheck %s --check-prefix=JSON
-# JSON: {"message":"this sum {{.*}} accumulate=\"sum\" for a sum\n  in head at model.py:4","severity":"warning"}
+# RUN: not quipc compile %t/summed.pt2 --emit=mlir --diagnostics=json 2>&1 | FileCheck %s --check-prefix=JSON
+# JSON: {"message":"the archive {{.*}} accumulate=\"sum\" {{.*}}\n  in head at model.py:4","severity":"error"}
 
 # The precision of an archive that does not say.
-# RUN: quipc compile %t/plain.pt2 --emit=mlir | FileCheck %s --check-prefix=PRECISION -DIS=bf16
-# RUN: quipc compile %t/plain.pt2 --emit=mlir --target=cpu | FileCheck %s --check-prefix=PRECISION -DIS=fp32
-# RUN: quipc compile %t/plain.pt2 --emit=mlir --precision=fp32 | FileCheck %s --check-prefix=PRECISION -DIS=fp32
+# DEFINE: %{plain} = quipc compile %t/plain.pt2 --allow-plain-export --emit=mlir
+# RUN: %{plain} | FileCheck %s --check-prefix=PRECISION -DIS=bf16
+# RUN: %{plain} --target=cpu | FileCheck %s --check-prefix=PRECISION -DIS=fp32
+# RUN: %{plain} --precision=fp32 | FileCheck %s --check-prefix=PRECISION -DIS=fp32
 # PRECISION: quip.precision = "[[IS]]"
 
 from archive import case, record
 
 
-def build(g):
+def build(g, reduction="mean"):
     w, x = g.parameter("w", "4x8xf32"), g.input("3x8xf32")
     g.at("model.head", ("model.py", 4))
-    g.outputs = [g.op("sum", "f32", g.op("linear", "3x4xf32", input=x, weight=w))]
+    g.outputs = [g.op(reduction, "f32", g.op("linear", "3x4xf32", input=x, weight=w))]
 
 
 @case
 def linear(g):
     build(g)
+    return g.archive(micro_batches=2)
+
+
+@case
+def summed(g):
+    build(g, "sum")
     return g.archive(micro_batches=2)
 
 

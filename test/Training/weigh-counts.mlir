@@ -1,7 +1,8 @@
 // A ratio to a count of labels, plus a penalty that is the same for every micro-batch.
 
 // RUN: quipc-opt %s --verify-diagnostics --quip-weigh-micro-batches | FileCheck %s --check-prefixes=CHECK,MEAN
-// RUN: quipc-opt %s --verify-diagnostics --quip-weigh-micro-batches=sum | FileCheck %s --check-prefixes=CHECK,SUM
+// RUN: sed 's/^module attributes {/&quip.accumulate = "sum", /' %s | quipc-opt --quip-weigh-micro-batches \
+// RUN:   | FileCheck %s --check-prefixes=CHECK,SUM
 // RUN: sed 's/micro_batches = 4/micro_batches = 1/' %s > %t.single
 // RUN: quipc-opt %t.single -o %t.before && quipc-opt %t.single --quip-weigh-micro-batches | diff - %t.before
 
@@ -22,10 +23,11 @@ module attributes {quip.micro_batches = 4} {
   // MEAN: %[[LOSS:.*]] = quip.add %[[RATIO]], %[[PENALTY]]
   //
   // A sum keeps each micro-batch's own count, unless that is zero.
-  // SUM: %[[WHOLE:.*]] = quip.read @"count0 of train.internal"
+  // SUM: quip.reduce sum
   // SUM: %[[OWN:.*]] = quip.reduce sum
   // SUM: %[[EMPTY:.*]] = quip.compare eq %[[OWN]]
-  // SUM: %[[COUNT:.*]] = quip.select %[[EMPTY]], %[[WHOLE]], %[[OWN]]
+  // SUM: quip.read @"count0 of train.internal"
+  // SUM: %[[COUNT:.*]] = quip.select %[[EMPTY]], %{{.*}}, %[[OWN]]
   // SUM: quip.div %{{.*}}, %[[COUNT]]
   // SUM-NOT: quip.div
   // SUM: %[[LOSS:.*]] = quip.add
@@ -49,5 +51,6 @@ module attributes {quip.micro_batches = 4} {
   // CHECK-LABEL: func.func @train.count() attributes {quip.per_micro_batch}
   // CHECK-NEXT: quip.read @valid
   // CHECK-NEXT: quip.reduce sum
-  // CHECK-NEXT: quip.write @"count0 of train.internal", %{{.*}} combine sum
+  // MEAN-NEXT: quip.write @"count0 of train.internal", %{{.*}} combine sum
+  // SUM: quip.write @"count0 of train.internal", %{{.*}} combine max
 }

@@ -1,6 +1,8 @@
+// Functions that were traced for one micro-batch. split-rows.mlir has those of the unsplit batch.
+
 // RUN: quipc-opt %s --split-input-file --verify-diagnostics --quip-weigh-micro-batches | FileCheck %s
 
-// Mixing within a row needs no warning.
+// Mixing within a row is no obstacle.
 // CHECK-LABEL: @mean
 // CHECK: %[[OWN:.*]] = quip.reduce mean
 // CHECK: %[[FOUR:.*]] = quip.constant dense<4.0
@@ -44,9 +46,6 @@ module @transposed_rows attributes {quip.micro_batches = 4} {
 
 // -----
 
-// CHECK-LABEL: @plain_sum
-// CHECK-NOT: quip.div
-// CHECK: combine sum
 module @plain_sum attributes {quip.micro_batches = 4} {
   quip.state @w parameter : tensor<3x3xf32>
   quip.state @x input {copies = 4 : si64} : tensor<3x3xf32>
@@ -55,7 +54,7 @@ module @plain_sum attributes {quip.micro_batches = 4} {
     %w = quip.read @w : tensor<3x3xf32>
     %x = quip.read @x : tensor<3x3xf32>
     %y = quip.matmul %x, %w : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
-    // expected-warning @below {{it is taken to be a plain sum, and is added}}
+    // expected-error @below {{does not tell whether this is divided by the batch's size}}
     %loss = quip.reduce sum %y [0, 1] : tensor<3x3xf32> -> tensor<1x1xf32>
     quip.write @loss, %loss : tensor<1x1xf32>
     return
@@ -64,10 +63,6 @@ module @plain_sum attributes {quip.micro_batches = 4} {
 
 // -----
 
-// CHECK-LABEL: @sum_over_batch_size
-// CHECK: %[[OWN:.*]] = quip.reduce sum
-// CHECK: %[[FOUR:.*]] = quip.constant dense<4.0
-// CHECK: quip.div %[[OWN]], %[[FOUR]]
 module @sum_over_batch_size attributes {quip.micro_batches = 4} {
   quip.state @w parameter : tensor<3x3xf32>
   quip.state @x input {copies = 4 : si64} : tensor<3x3xf32>
@@ -76,7 +71,7 @@ module @sum_over_batch_size attributes {quip.micro_batches = 4} {
     %w = quip.read @w : tensor<3x3xf32>
     %x = quip.read @x : tensor<3x3xf32>
     %y = quip.matmul %x, %w : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
-    // expected-warning @below {{it is taken to be divided by the batch size, and is averaged}}
+    // expected-error @below {{does not tell whether this is divided by the batch's size}}
     %sum = quip.reduce sum %y [0, 1] : tensor<3x3xf32> -> tensor<1x1xf32>
     %rows = quip.constant dense<3.0> : tensor<1x1xf32>
     %loss = quip.div %sum, %rows : tensor<1x1xf32>
@@ -87,10 +82,6 @@ module @sum_over_batch_size attributes {quip.micro_batches = 4} {
 
 // -----
 
-// CHECK-LABEL: @root_of_mean
-// CHECK: %[[OWN:.*]] = quip.sqrt
-// CHECK: %[[FOUR:.*]] = quip.constant dense<4.0
-// CHECK: quip.div %[[OWN]], %[[FOUR]]
 module @root_of_mean attributes {quip.micro_batches = 4} {
   quip.state @w parameter : tensor<3x3xf32>
   quip.state @x input {copies = 4 : si64} : tensor<3x3xf32>
@@ -100,7 +91,7 @@ module @root_of_mean attributes {quip.micro_batches = 4} {
     %x = quip.read @x : tensor<3x3xf32>
     %y = quip.matmul %x, %w : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
     %mean = quip.reduce mean %y [0, 1] : tensor<3x3xf32> -> tensor<1x1xf32>
-    // expected-warning @below {{the loss is not a sum of means or of ratios to counts here, so it is computed per micro-batch and averaged}}
+    // expected-error @below {{here the loss is not a weighted sum over the rows}}
     %loss = quip.sqrt %mean : tensor<1x1xf32>
     quip.write @loss, %loss : tensor<1x1xf32>
     return
@@ -109,10 +100,6 @@ module @root_of_mean attributes {quip.micro_batches = 4} {
 
 // -----
 
-// CHECK-LABEL: @extreme
-// CHECK: %[[OWN:.*]] = quip.reduce max
-// CHECK: %[[FOUR:.*]] = quip.constant dense<4.0
-// CHECK: quip.div %[[OWN]], %[[FOUR]]
 module @extreme attributes {quip.micro_batches = 4} {
   quip.state @w parameter : tensor<3x3xf32>
   quip.state @x input {copies = 4 : si64} : tensor<3x3xf32>
@@ -121,7 +108,7 @@ module @extreme attributes {quip.micro_batches = 4} {
     %w = quip.read @w : tensor<3x3xf32>
     %x = quip.read @x : tensor<3x3xf32>
     %y = quip.matmul %x, %w : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
-    // expected-warning @below {{this takes an extreme over the rows of a batch}}
+    // expected-error @below {{here the loss is not a weighted sum over the rows}}
     %loss = quip.reduce max %y [0, 1] : tensor<3x3xf32> -> tensor<1x1xf32>
     quip.write @loss, %loss : tensor<1x1xf32>
     return
@@ -130,7 +117,6 @@ module @extreme attributes {quip.micro_batches = 4} {
 
 // -----
 
-// CHECK-LABEL: @softmax_over_rows
 module @softmax_over_rows attributes {quip.micro_batches = 4} {
   quip.state @w parameter : tensor<3x3xf32>
   quip.state @x input {copies = 4 : si64} : tensor<3x3xf32>
@@ -140,7 +126,7 @@ module @softmax_over_rows attributes {quip.micro_batches = 4} {
     %x = quip.read @x : tensor<3x3xf32>
     %y = quip.matmul %x, %w : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
     %0 = quip.transpose %y [1, 0] : tensor<3x3xf32> -> tensor<3x3xf32>
-    // expected-warning @below {{this lets the rows of a batch affect each other}}
+    // expected-error @below {{this lets the rows of a batch affect each other}}
     %1 = quip.softmax %0 : tensor<3x3xf32>
     %loss = quip.reduce mean %1 [0, 1] : tensor<3x3xf32> -> tensor<1x1xf32>
     quip.write @loss, %loss : tensor<1x1xf32>
@@ -150,7 +136,6 @@ module @softmax_over_rows attributes {quip.micro_batches = 4} {
 
 // -----
 
-// CHECK-LABEL: @contrastive
 module @contrastive attributes {quip.micro_batches = 4} {
   quip.state @w parameter : tensor<3x3xf32>
   quip.state @x input {copies = 4 : si64} : tensor<3x3xf32>
@@ -160,7 +145,7 @@ module @contrastive attributes {quip.micro_batches = 4} {
     %x = quip.read @x : tensor<3x3xf32>
     %y = quip.matmul %x, %w : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
     %0 = quip.transpose %y [1, 0] : tensor<3x3xf32> -> tensor<3x3xf32>
-    // expected-warning @below {{this lets the rows of a batch affect each other}}
+    // expected-error @below {{this lets the rows of a batch affect each other}}
     %1 = quip.matmul %y, %0 : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
     %loss = quip.reduce mean %1 [0, 1] : tensor<3x3xf32> -> tensor<1x1xf32>
     quip.write @loss, %loss : tensor<1x1xf32>
@@ -170,7 +155,6 @@ module @contrastive attributes {quip.micro_batches = 4} {
 
 // -----
 
-// CHECK-LABEL: @batch_norm
 module @batch_norm attributes {quip.micro_batches = 4} {
   quip.state @w parameter : tensor<3x3xf32>
   quip.state @x input {copies = 4 : si64} : tensor<3x3xf32>
@@ -181,7 +165,7 @@ module @batch_norm attributes {quip.micro_batches = 4} {
     %y = quip.matmul %x, %w : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
     %0 = quip.reduce mean %y [0] : tensor<3x3xf32> -> tensor<1x3xf32>
     %1 = quip.broadcast %0 : tensor<1x3xf32> -> tensor<3x3xf32>
-    // expected-warning @below {{this lets the rows of a batch affect each other}}
+    // expected-error @below {{this lets the rows of a batch affect each other}}
     %2 = quip.sub %y, %1 : tensor<3x3xf32>
     %loss = quip.reduce mean %2 [0, 1] : tensor<3x3xf32> -> tensor<1x1xf32>
     quip.write @loss, %loss : tensor<1x1xf32>
@@ -215,21 +199,16 @@ module @input_statistics attributes {quip.micro_batches = 4} {
 
 // -----
 
-// It does not repeat training's warnings.
-// CHECK-LABEL: @evaluation
-// CHECK: %[[OWN:.*]] = quip.reduce max
-// CHECK: %[[FOUR:.*]] = quip.constant dense<4.0
-// CHECK: quip.div %[[OWN]], %[[FOUR]]
-module @evaluation attributes {quip.micro_batches = 4} {
-  quip.state @w parameter : tensor<3x3xf32>
-  quip.state @x input {copies = 4 : si64} : tensor<3x3xf32>
-  quip.state @loss loss : tensor<1x1xf32>
-  func.func @eval() attributes {quip.per_micro_batch} {
-    %w = quip.read @w : tensor<3x3xf32>
-    %x = quip.read @x : tensor<3x3xf32>
-    %y = quip.matmul %x, %w : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
-    %loss = quip.reduce max %y [0, 1] : tensor<3x3xf32> -> tensor<1x1xf32>
-    quip.write @loss, %loss : tensor<1x1xf32>
+module @penalty_over_rows attributes {quip.micro_batches = 4} {
+  quip.state @w parameter : tensor<1xf32>
+  quip.state @x input {copies = 4 : si64} : tensor<3xf32>
+  quip.state @loss loss : tensor<1xf32>
+  func.func @train() attributes {quip.per_micro_batch} {
+    %w = quip.read @w : tensor<1xf32>
+    %rows = quip.constant dense<3.0> : tensor<1xf32>
+    // expected-error @below {{does not tell whether this is divided by the batch's size}}
+    %loss = quip.div %w, %rows : tensor<1xf32>
+    quip.write @loss, %loss : tensor<1xf32>
     return
   }
 }

@@ -37,7 +37,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (diagnostic.getSeverity() == mlir::DiagnosticSeverity::Error)
       errors += diagnostic.str() + "\n";
   });
-  mlir::OwningOpRef<mlir::ModuleOp> module = importArchive(context, path, {});
+  mlir::OwningOpRef<mlir::ModuleOp> module =
+      importArchive(context, path, {.precision = {}, .allowsPlain = true});
   if (module ? failed(mlir::verify(*module)) : errors.empty()) {
     llvm::errs() << "neither a valid module nor a refusal: " << errors;
     std::abort();

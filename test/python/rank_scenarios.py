@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn import functional as F
 
 import eager
 import quipc
@@ -127,6 +128,58 @@ def dropout_and_checkpoints(device, folder):
     (folder / "file").touch()
     with pytest.raises(quipc.Error, match="on rank 0" if RANK else "file"):
         trainer.save_checkpoint(folder / "file")
+
+
+def sizes_and_buffers(device, folder):
+    def centred(model, batch):
+        y = model(batch["x"])
+        loss = F.cross_entropy(y - model.centre.clone(), batch["y"], batch["classes"]) + model.bias.sum() / len(y)
+        model.centre.lerp_(y.detach().mean(0), 0.5)
+        model.seen += len(y)
+        return loss + (y[:, 0] * torch.arange(len(y), device=y.device)).mean() * batch["weight"]
+
+    def build_centred():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(6, 5)
+        model.register_buffer("centre", torch.zeros(5))
+        model.register_buffer("seen", torch.zeros((), dtype=torch.int32))
+        return model
+
+    torch.manual_seed(1)
+    joined = {"x": torch.randn(8, 6), "y": torch.randint(5, (8,))}
+    shared = {"classes": torch.rand(5), "weight": torch.tensor(0.1)}
+    own = own_part(joined) | shared
+
+    model, twin = build_centred(), build_centred().to(device)
+    trainer = eager.compile_step(model, centred, own, device)
+    for _ in range(3):
+        eager.assert_close(trainer.step(own).loss, eager.step(twin, centred, joined | shared, eager.sgd(twin)))
+    eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
+    with pytest.raises(quipc.InputError, match="weight differs"):
+        trainer.step(own | {"weight": torch.tensor(float(RANK))})
+
+    model, twin = build_centred(), build_centred()
+    ddp = torch.nn.parallel.DistributedDataParallel(Calling(twin, centred))
+    trainer = eager.compile_step(model, centred, own, device, accumulate="average")
+    for _ in range(3):
+        trainer.step(own)
+        eager.step(ddp, lambda ddp, batch: ddp(batch), own, eager.sgd(twin))
+    trainer.verify(own)
+    for buffer in twin.buffers():  # as DDP's next call would
+        dist.broadcast(buffer, 0)
+    eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
+
+    with pytest.raises(quipc.CompileError, match=r"(?s)2 ranks cannot give.*rank_scenarios.py:\d+"):
+        eager.compile_step(build_centred(), lambda m, b: (m(b["x"]) @ m(b["x"]).T).logsumexp(1).mean(), own, device)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, model, function):
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, batch):
+        return self.function(self.model, batch)
 
 
 def different_programs(device, folder):

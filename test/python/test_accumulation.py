@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 import eager
 import tiny_models as tiny
@@ -74,3 +76,37 @@ def test_a_step_without_a_valid_label_is_skipped_and_reported(device, micro_batc
     assert trainer.step(rows_with_valid_labels([0, 0])).skipped
     eager.assert_identical(eager.snapshot(model, optimizer), before)
     assert not trainer.step(batch).skipped
+
+
+def contrastive(model, batch):
+    x, partner, scale = batch
+    return scale * F.cross_entropy(model(x) @ partner.T, torch.arange(len(x), device=x.device))
+
+
+def test_averaged_micro_batches_are_those_of_a_hand_written_loop(device):
+    """With batch norm, in-batch negatives, a scalar and a short last micro-batch."""
+
+    def averaged(model, batch):
+        parts = list(zip(batch[0].split(4), batch[1].split(4), strict=True))
+        return sum(contrastive(model, (*part, batch[2])) for part in parts) / len(parts)
+
+    model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 4))
+    twin = eager.twin(model, device)
+    batches = [(torch.randn(rows, 6), torch.randn(rows, 4), torch.rand(())) for rows in (12, 12, 7, 8)]
+    trainer = eager.compile_step(model, contrastive, batches[0], device, micro_batches=3, accumulate="average")
+    for batch in batches:
+        trainer.verify(batch)
+        eager.assert_close(trainer.step(batch).loss, eager.step(twin, averaged, batch, eager.sgd(twin)))
+        eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
+
+
+@pytest.mark.parametrize(("accumulate", "weight"), [("sum", 1), ("average", 0.5)])
+def test_a_short_micro_batch_without_a_valid_label_adds_nothing(accumulate, weight):
+    model, options = tiny.bigram(), {"micro_batches": 2, "accumulate": accumulate}
+    trainer = eager.compile_step(model, tiny.bigram_loss, rows_with_valid_labels([1] * 4), "cpu", **options)
+    for counts in ([5, 9, 0], [5, 9, 0, 0]):
+        batch = rows_with_valid_labels(counts)
+        loss, gradients = eager.gradients(model, tiny.bigram_loss, {name: rows[:2] for name, rows in batch.items()})
+        eager.assert_close(trainer.gradients(batch), {name: weight * value for name, value in gradients.items()})
+        eager.assert_close(trainer.step(batch).loss, weight * loss)
+    assert trainer.step(rows_with_valid_labels([0, 0, 0])).skipped

@@ -59,7 +59,7 @@ def test_a_batch_that_differs_from_the_example_is_refused_and_changes_nothing():
     ("example", "micro_batches", "message"),
     [
         ((torch.zeros(6, 24), torch.zeros(6)), 4, r"batch\[0\] .* \[6, 24\], which cannot be split .* into 4"),
-        ({"x": torch.zeros(4), "scale": torch.tensor(1.0)}, 2, "scale .* cannot be split"),
+        ({"scale": torch.tensor(1.0)}, 2, "no tensor of the batch has rows"),
         ({"x": torch.zeros(4).numpy()}, 1, "x is of type ndarray"),
         (torch.zeros(4, dtype=torch.complex64), 1, "unsupported type torch.complex64"),
     ],

@@ -34,7 +34,7 @@ import tiny_models as tiny
         ({"buckets": 8}, "buckets must be a list of lengths"),
         ({"buckets": [8, 0]}, "each bucket must be an integer from 1"),
         ({"micro_batches": 0}, "micro_batches must be an integer from 1"),
-        ({"accumulate": "max"}, "accumulate must be 'mean' or 'sum'"),
+        ({"accumulate": "max"}, "accumulate must be 'mean' or 'average' or 'sum'"),
         ({"clip_grad_norm": 0}, "clip_grad_norm must be a positive number"),
         ({"clip_grad_norm": float("nan")}, "clip_grad_norm must be a positive number"),
         ({"seed": 1.5}, "seed must be an integer"),

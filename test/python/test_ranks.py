@@ -13,7 +13,14 @@ import quipc
 import tiny_models as tiny
 
 # In the order in which they must run.
-SCENARIOS = ["without_a_process_group", "with_stages", "dropout_and_checkpoints", "different_programs", "a_rank_dies"]
+SCENARIOS = [
+    "without_a_process_group",
+    "with_stages",
+    "dropout_and_checkpoints",
+    "sizes_and_buffers",
+    "different_programs",
+    "a_rank_dies",
+]
 
 
 def test_two_ranks_train_as_one_process_on_the_joined_batch(device, tmp_path):

@@ -246,13 +246,16 @@ def plan_llama_7b():
     with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiny, "VOCABULARY", 32000)
         model, batch = tiny.llama(**sizes, **heads, tie_word_embeddings=False), tiny.tokens(1, 4096)
-    objective = _objective(ModelTensors(model), tiny.uncached_lm_loss, batch, "bf16", 1, None)
+    objective = _objective(ModelTensors(model), tiny.uncached_lm_loss, batch, "bf16", 1, None, "average", 1)
     entries = add_graphs({}, objective, training_modes(model), objective.layout.declared_variants())
 
     def plan(stages, micro_batches):
         objective.layout.micro_batches = micro_batches
-        with temporary_archive(objective, entries, {}) as archive:
-            return json.loads(run_compiler(archive, [f"--devices={stages}", "--emit=plan"], None)[0])
+        entry = entries["train"]._replace(variant=entries["train"].variant._replace(micro_batches=micro_batches))
+        with temporary_archive(objective, {"train": entry}, {}) as archive:
+            return json.loads(
+                run_compiler(archive, [f"--devices={stages}", "--accumulate=average", "--emit=plan"], None)[0]
+            )
 
     return plan
 

@@ -17,7 +17,6 @@ static constexpr int64_t kMostDevices = 64, kMostRanks = 1 << 20;
 
 namespace {
 enum class Output : uint8_t { Artifact, Library, Mlir, Cuda, Cpp, Dot, Plan };
-enum class Accumulation : uint8_t { Mean, Sum };
 enum class MessageFormat : uint8_t { Text, Json };
 
 struct CompileCommand : Command {
@@ -78,13 +77,19 @@ struct CompileCommand : Command {
                  clEnumValN(Precision::Bf16, "bf16", "As under CUDA autocast"),
                  clEnumValN(Precision::Fp16, "fp16",
                             "Likewise, with a dynamic loss scale"))};
+  Option<bool> allowPlainExport{
+      this, "allow-plain-export",
+      "Take a plain torch.export archive, of a model that has no custom "
+      "backward pass or gradient hook"};
   TrainingFlags training{this};
   Option<Accumulation> accumulation{
-      this, "accumulate", "How micro-batches combine",
+      this, "accumulate", "How micro-batches and ranks combine",
       cl::init(Accumulation::Mean),
       cl::values(
           clEnumValN(Accumulation::Mean, "mean",
                      "As the unsplit batch (the default)"),
+          clEnumValN(Accumulation::Average, "average",
+                     "Their losses are averaged"),
           clEnumValN(Accumulation::Sum, "sum", "Their losses are added"))};
   Option<double> clipGradNorm{this, "clip-grad-norm",
                               "Scale the gradients down to this norm"};
@@ -226,6 +231,9 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
     return failure();
 
   ImportOptions importOptions;
+  importOptions.accumulation = accumulation;
+  importOptions.ranks = ranks;
+  importOptions.allowsPlain = allowPlainExport;
   importOptions.defaultPrecision =
       target == Target::Cuda ? Precision::Bf16 : Precision::Fp32;
   if (precision.getNumOccurrences() > 0)
@@ -237,7 +245,6 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
   CompileOptions options = {
       .target = target,
       .card = *findCard(),
-      .sumsMicroBatches = accumulation == Accumulation::Sum,
       .clipGradNorm = clipGradNorm,
       .devices = devices,
       .placement = llvm::to_vector(placement),

@@ -12,12 +12,19 @@ namespace quipc {
 
 enum class Precision : uint8_t { Fp32, Bf16, Fp16 };
 
+/// How the losses of a batch's micro-batches and ranks combine.
+enum class Accumulation : uint8_t { Mean, Average, Sum };
+
 struct ImportOptions {
   /// Overrides the default; an archive exported for another precision is
   /// refused.
   std::optional<Precision> precision;
   /// For an archive that does not say.
   Precision defaultPrecision = Precision::Fp32;
+  Accumulation accumulation = Accumulation::Mean;
+  int64_t ranks = 1;
+  /// Accepts an archive that torch.export wrote without quipc's checks.
+  bool allowsPlain = false;
 };
 
 /// Gives a quip module, or null after reporting errors through the context.

@@ -2,6 +2,8 @@
 
 #include "Ops/Formulas.h"
 
+#include "quipc/Analysis/Indexing.h"
+
 namespace quipc::importer {
 
 static Value checkedAlong(Call &call, StringRef name, int64_t size) {
@@ -29,6 +31,27 @@ struct LinearIndex {
   Shape mergedShape;
   int64_t dim = 0;
   Value indices;
+  /// Whether the first index just counts through its dimension, as in
+  /// x[arange(len(x)), y]. That dimension is then not merged, but comes before
+  /// `dim`, and each of its positions has indices of its own.
+  bool isBatched = false;
+
+  /// Of the elements that the indices name in `merged`.
+  Shape getTakenShape() const {
+    return replaceDims(mergedShape, dim - isBatched, 1 + isBatched,
+                       shapeOf(indices));
+  }
+  /// The indices of a batched gather or scatter, before they are broadcast.
+  Value alignBatched(TensorBuilder &b) const {
+    int64_t batch = mergedShape[dim - 1];
+    Shape shape = lineShape(std::ssize(mergedShape), dim - 1, batch);
+    shape[dim] = sizeOf(indices) / batch;
+    return b.reshape(indices, shape);
+  }
+  Shape getBatchedShape() const {
+    return replaceDims(mergedShape, dim, 1,
+                       sizeOf(indices) / mergedShape[dim - 1]);
+  }
 
   Value merge(TensorBuilder &b, Value x) const {
     return b.reshape(b.transpose(x, permutation), mergedShape);
@@ -43,6 +66,18 @@ struct LinearIndex {
 static bool isMask(Tensor *index) {
   return index &&
          (isBoolType(index->element) || index->element.isUnsignedInteger());
+}
+
+/// Whether `index` counts to `size` along the first dimension of all `indices`.
+static bool countsThrough(Call &call, Tensor *index, int64_t size) {
+  for (Tensor *other : call.tensors("indices"))
+    if (other && (other->rank() > index->rank() ||
+                  (other->rank() == index->rank() && other->rank() > 0 &&
+                   other->shape.front() > size)))
+      return false;
+  return index->rank() > 0 && index->shape.front() == size &&
+         LinearValues().getForm(call.read(index)) ==
+             getVariables(index->shape).front();
 }
 
 static FailureOr<LinearIndex> linearize(Call &call) {
@@ -65,6 +100,12 @@ static FailureOr<LinearIndex> linearize(Call &call) {
         !broadcastShapes(shapeOf(linear.indices), index->shape))
       return call.error("the indices' shapes do not broadcast");
     int64_t size = self->shape[dim];
+    if (indexed.empty() && countsThrough(call, index, size)) {
+      linear.isBatched = true;
+      linear.indices = b.integer(index->shape, b.builder.getI64Type(), 0);
+      indexed.push_back(dim);
+      continue;
+    }
     Value wrapped = wrapIndices(b, call.read(index), size);
     linear.indices =
         linear.indices
@@ -85,8 +126,9 @@ static FailureOr<LinearIndex> linearize(Call &call) {
   linear.permutation = replaceDims(linear.permutation, linear.dim, 0, indexed);
   for (int64_t dim : linear.permutation)
     linear.permutedShape.push_back(self->shape[dim]);
-  linear.mergedShape =
-      replaceDims(linear.permutedShape, linear.dim, count, positions);
+  linear.dim += linear.isBatched;
+  linear.mergedShape = replaceDims(linear.permutedShape, linear.dim,
+                                   count - linear.isBatched, positions);
   return linear;
 }
 
@@ -94,8 +136,14 @@ static LogicalResult importIndex(Call &call) {
   FailureOr<LinearIndex> linear = linearize(call);
   if (failed(linear))
     return failure();
-  return call.give(take(call.b, linear->merge(call.b, call.value("self")),
-                        linear->dim, linear->indices));
+  TensorBuilder &b = call.b;
+  Value merged = linear->merge(b, call.value("self"));
+  if (!linear->isBatched)
+    return call.give(take(b, merged, linear->dim, linear->indices));
+  Value indices =
+      b.broadcast(linear->alignBatched(b), linear->getBatchedShape());
+  return call.give(b.reshape(b.gather(merged, indices, linear->dim),
+                             linear->getTakenShape()));
 }
 
 //===----------------------------------------------------------------------===//
@@ -131,14 +179,32 @@ static Value scatterReplace(TensorBuilder &b, Value input, Value indices,
   return b.select(b.compare(Comparison::Ge, last, 0.0), chosen, input);
 }
 
+static LogicalResult expectFit(Call &call, Value updates, Dims taken) {
+  if (broadcastsTo(shapeOf(updates), taken))
+    return success();
+  return call.error("values of shape " + describe(shapeOf(updates)) +
+                    " do not fit " + describe(taken));
+}
+
+static FailureOr<Value> putBatched(Call &call, Value merged,
+                                   const LinearIndex &linear, Value updates,
+                                   bool accumulate) {
+  TensorBuilder &b = call.b;
+  if (failed(expectFit(call, updates, linear.getTakenShape())))
+    return failure();
+  updates = b.reshape(b.broadcast(updates, linear.getTakenShape()),
+                      linear.getBatchedShape());
+  return (accumulate ? scatterAdd : scatterReplace)(
+      b, merged, linear.alignBatched(b), updates, linear.dim);
+}
+
 /// The inverse of `take`. `updates` broadcasts to the shape that it gives.
 static FailureOr<Value> put(Call &call, Value input, int64_t dim, Value indices,
                             Value updates, bool accumulate) {
   TensorBuilder &b = call.b;
   Shape taken = replaceDims(shapeOf(input), dim, 1, shapeOf(indices));
-  if (!broadcastsTo(shapeOf(updates), taken))
-    return call.error("values of shape " + describe(shapeOf(updates)) +
-                      " do not fit " + describe(taken));
+  if (failed(expectFit(call, updates, taken)))
+    return failure();
   int64_t count = sizeOf(indices);
   updates = b.reshape(b.broadcast(updates, taken),
                       replaceDims(shapeOf(input), dim, 1, count));
@@ -181,9 +247,12 @@ static LogicalResult importIndexPut(Call &call) {
   FailureOr<LinearIndex> linear = linearize(call);
   if (failed(linear))
     return failure();
+  bool accumulate = call.flag("accumulate");
   FailureOr<Value> result =
-      put(call, linear->merge(b, x), linear->dim, linear->indices, values,
-          call.flag("accumulate"));
+      linear->isBatched
+          ? putBatched(call, linear->merge(b, x), *linear, values, accumulate)
+          : put(call, linear->merge(b, x), linear->dim, linear->indices, values,
+                accumulate);
   return failed(result) ? failure() : call.give(linear->unmerge(b, *result));
 }
 
