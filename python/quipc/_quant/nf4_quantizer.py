@@ -85,6 +85,11 @@ class NF4Quantizer(_private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         return 0.5 if param_name in self.targets else param.element_size()
 
+    def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype | None) -> Any:
+        """Codes and their scales keep the types that they were stored in."""
+        is_gathered = any(isinstance(operation, _Gather) for operation in getattr(converter, "operations", ()))
+        return None if is_gathered else super().get_new_dtype(converter, param, dtype)
+
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize()
 
