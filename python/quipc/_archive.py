@@ -15,6 +15,8 @@ import torch
 from quipc import _private
 from quipc._batch import Extent, Variant
 from quipc._errors import CompileError, Error
+from quipc._state.number_input import with_number_input
+from quipc._state.numbers import INPUT_NAME
 from quipc._trace import MODULE_PREFIX, Objective, Trace
 
 _MAIN_PATH = "models/model.json"
@@ -31,6 +33,7 @@ class Graph:
     metrics: tuple[str, ...]
     read_tensors: set[str]
     narrow_dtypes: frozenset[torch.dtype]
+    numbers: str | None
 
 
 class Entry(NamedTuple):
@@ -47,7 +50,7 @@ def serialize_graph(trace: Trace, objective: Objective, extent: Extent) -> Graph
         text = _private.serialize_program(trace.program)
     except _private.SerializeError as error:
         raise CompileError(f"the exported loss cannot be serialized: {error}") from error
-    return Graph(text, extent, trace.names, trace.metrics, trace.read_tensors(), trace.narrow_dtypes())
+    return Graph(text, extent, trace.names, trace.metrics, trace.read_tensors(), trace.narrow_dtypes(), trace.numbers)
 
 
 def _paths(entries: Entries, unsplit: Entries) -> dict[Graph, str]:
@@ -73,6 +76,10 @@ def _describe_graphs(entries: Entries, paths: dict[Graph, str], objective: Objec
     return described
 
 
+def _number_inputs(entries: Entries) -> list[str]:
+    return [INPUT_NAME] if any(entry.graph.numbers for entry in entries.values()) else []
+
+
 def _manifest(objective: Objective, entries: Entries, unsplit: Entries, optimizer: dict[str, Any] | None) -> str:
     paths = _paths(entries, unsplit)
     optional = {
@@ -85,8 +92,8 @@ def _manifest(objective: Objective, entries: Entries, unsplit: Entries, optimize
         "precision": objective.precision,
         "micro_batches": objective.layout.micro_batches,
         "ranks": objective.layout.ranks,
-        "inputs": objective.layout.names,
-        "shared_inputs": objective.layout.shared_names,
+        "inputs": objective.layout.names + _number_inputs(entries),
+        "shared_inputs": objective.layout.shared_names + _number_inputs(entries),
         "module_prefix": MODULE_PREFIX,
         "graphs": _describe_graphs(entries, paths, objective),
         **{key: value for key, value in optional.items() if value},
@@ -99,7 +106,8 @@ def _write_graphs(
 ) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for graph, inner_path in _paths(entries, unsplit).items():
-            archive.writestr(f"{path.stem}/{inner_path}", graph.text)
+            text = with_number_input(graph.text, graph.numbers) if _number_inputs(entries) else graph.text
+            archive.writestr(f"{path.stem}/{inner_path}", text)
         archive.writestr(f"{path.stem}/{_MANIFEST_PATH}", _manifest(objective, entries, unsplit, optimizer))
 
 

@@ -107,6 +107,14 @@ class Binding:
                 for state in self.replicas(Role.RANDOM_STATE):
                     state[1] = self._optimizer.earlier_steps
 
+    def take_over(self, previous: "Binding") -> None:
+        """What lies in neither the model nor the optimizer. Call it before the first `refresh`."""
+        self.edits.originals = previous.edits.originals
+        for role in (Role.RANDOM_STATE, Role.LOSS_SCALE):
+            for state in previous.views(role).values():
+                for replica in self.replicas(role):
+                    _transfer.copy(replica, state)
+
     def _write_seed(self, seed: int) -> None:
         with editing_state():
             for state in self.replicas(Role.RANDOM_STATE):

@@ -1,6 +1,7 @@
 """Traces the backward of an `autograd.Function`, of which `torch.export` keeps only the forward."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
@@ -32,7 +33,7 @@ class _Context(FunctionCtx):
     """What forward and backward get as `ctx`."""
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
+        self.needs_input_grad, self.materialize_grads = needs_input_grad, True
         self.saved_tensors = self.to_save = self.dirty_tensors = self.non_differentiable = ()
 
 
@@ -71,7 +72,14 @@ def _pair_gradients(
     ]
 
 
-def trace_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any], refuse: Refuse) -> Any:
+def trace_function(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    refuse: Refuse,
+    in_backward: Callable[[], AbstractContextManager[None]],
+    require_used: Callable[[Sequence[torch.Tensor]], None],
+) -> Any:
     """Stands in for `function.apply(*args, **kwargs)`."""
     if any(map(_needs_gradient, kwargs.values())):
         refuse(f"{function.__name__}.apply gets a tensor by keyword: pass it by position")
@@ -94,11 +102,14 @@ def trace_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any], r
     ]
     if places:
         varying = [outputs[place] for place in places]
-        gradients = [torch.zeros_like(value) if isinstance(value, torch.Tensor) else None for value in outputs]
+        gradients = [
+            torch.zeros_like(value) if isinstance(value, torch.Tensor) and context.materialize_grads else None
+            for value in outputs
+        ]
         unknowns = torch.ops.quipc.begin_backward(varying)
         for place, unknown in zip(places, unknowns, strict=True):
             gradients[place] = unknown
-        with torch.no_grad():
+        with torch.no_grad(), in_backward():
             results = _run_backward(function, context, gradients, varying[0].device)
             pairs = _pair_gradients(function.__name__, args, results, refuse)
         # The op takes no empty list, and no gradient passes a detached input.
@@ -108,4 +119,6 @@ def trace_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any], r
         linked = torch.ops.quipc.end_backward(varying, unknowns, *map(list, zip(*pairs, strict=True)))
         for place, value in zip(places, linked, strict=True):
             outputs[place] = value
+        if len(linked) > 1 and not context.materialize_grads:
+            require_used(linked)
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]

@@ -1,12 +1,12 @@
 """Refuses, while the loss is traced, what `torch.export` would silently drop or freeze."""
 
 import contextlib
-import inspect
+import functools
 import linecache
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 from unittest import mock
@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.overrides import TorchFunctionMode
@@ -23,7 +24,7 @@ from quipc._errors import CompileError, package_of
 from quipc._expansions import RECURRENT_LAYERS, expanding, imported_ops, outside_autocast
 from quipc._experts import without_sorted_experts
 from quipc._functions import trace_function
-from quipc._python_state import Attribute
+from quipc._hooks import HOOK_ADVICE, name_and_place, saving_hook
 from quipc._tensors import ModelTensors, map_tensors
 
 _BRANCH = (
@@ -38,43 +39,10 @@ _DYNAMIC_SHAPE = (
     "the shape of this result depends on a tensor's values. Keep the shape fixed: mask with torch.where, "
     "or use ignore_index, instead of selecting elements"
 )
-_HOOK_ADVICE = (
-    "would not run in a compiled step. Remove it; to scale a gradient by s, write x * s + (x * (1 - s)).detach()"
-)
 _HOST_READS = {"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__", "equal", "allclose"}
 _BRANCHES = {"__bool__", "is_nonzero", "__contains__"}
+_HOOKING_MODULES = ("torch.autograd.graph", "torch.utils.hooks", "torch.nn.modules.module")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def _name_and_place(function: Any) -> str:
-    function = inspect.unwrap(getattr(function, "hook", function))
-    code = getattr(function, "__code__", None)
-    return f"{function.__name__} ({code.co_filename}:{code.co_firstlineno})" if code else repr(function)
-
-
-def refuse_hooks(owner: str, *tables: dict[Any, Any] | None, advice: str = _HOOK_ADVICE) -> None:
-    for table in tables:
-        for hook in (table or {}).values():
-            raise CompileError(f"the hook {_name_and_place(hook)} on {owner} {advice}")
-
-
-def refuse_backward_hooks(tensors: ModelTensors) -> None:
-    refuse_hooks("all modules", *_private.global_backward_hooks())
-    for path, module in tensors.model.named_modules():
-        refuse_hooks(path or "the model", *_private.backward_hooks(module))
-    for name in sorted(tensors.trainable):
-        refuse_hooks(name, *_private.tensor_hooks(tensors.by_name[name]))
-
-
-def saving_hook() -> str | None:
-    """What is wrong with the active hooks on saved tensors. Those of `save_on_cpu` change no value."""
-    pack, *_ = _private.saved_tensor_hooks() or [None]
-    if pack is None or getattr(pack, "__qualname__", "").startswith(f"{torch.autograd.graph.save_on_cpu.__name__}."):
-        return None
-    return (
-        f"the hook {_name_and_place(pack)} on saved tensors would not run in a compiled step, which saves them "
-        "itself. Remove it; memory_budget= bounds their memory"
-    )
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -96,6 +64,19 @@ def locate(model: nn.Module, frames: list[tuple[FrameType, int]], message: str) 
     return message
 
 
+class Observer:
+    """Hears what the guard does for the loss. This one ignores it."""
+
+    def unreported(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def note_function(self, function: type) -> None:
+        pass
+
+    def in_backward(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
 class TraceGuard(TorchFunctionMode):
     """Sees every PyTorch call of the loss function. Use it through `watching`."""
 
@@ -107,6 +88,10 @@ class TraceGuard(TorchFunctionMode):
         self._inside_operation = False
         self._last_uniform: torch.Tensor | None = None
         self._stand_ins: dict[int, torch.Tensor] = {}
+        self.observer = Observer()
+        # Tensors whose .data may be assigned, as they are the trace's own and have no gradient.
+        self.copies: list[torch.Tensor] = []
+        self._must_be_used: list[tuple[Any, Any, list[tuple[FrameType, int]]]] = []
         self._traced_functions: set[type] = set()
         # Kept because the model's own code may catch the exception and carry on differently.
         self.refusal: CompileError | None = None
@@ -119,10 +104,12 @@ class TraceGuard(TorchFunctionMode):
         raise self.refusal
 
     @contextlib.contextmanager
-    def watching(self, unreadable: list[Attribute]) -> Iterator[None]:
-        """Enter this inside the trace. `unreadable` attributes must be written before they are read."""
+    def watching(self) -> Iterator[None]:
+        """Enter this inside the trace."""
         tensors = self._tensors
         self._stand_ins = {id(tensors.by_name[name]): table[key] for name, table, key in tensors.slots}
+        for name, table, key in tensors.slots:  # export leaves out the attributes that users put on tensors
+            vars(table[key]).update(vars(tensors.by_name[name]) | vars(table[key]))
         self._tracer = _private.active_tracer()
         # Its own traces skip every function that is not called `forward`, loss_fn included.
         self._tracer.record_stack_traces = False
@@ -130,8 +117,6 @@ class TraceGuard(TorchFunctionMode):
             stack.enter_context(register_module_buffer_registration_hook(self._on_buffer_assigned))
             for name in ("manual_seed", "set_rng_state"):
                 stack.enter_context(self._forbidding(name))
-            for attribute in unreadable:
-                stack.enter_context(self._hiding(attribute))
             stack.enter_context(_private.intercepting_functions(self._is_tracing, self._apply_function))
             stack.enter_context(expanding())
             stack.enter_context(without_sorted_experts())
@@ -155,7 +140,28 @@ class TraceGuard(TorchFunctionMode):
 
     def _apply_function(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         self._traced_functions.add(function)
-        return trace_function(function, *map_tensors(self._resolve, (args, kwargs)), self.refuse)
+        self.observer.note_function(function)
+        args, kwargs = map_tensors(self._resolve, (args, kwargs))
+        require_used = functools.partial(self._require_used, function)
+        return trace_function(function, args, kwargs, self.refuse, self.observer.in_backward, require_used)
+
+    def _require_used(self, function: Any, results: Sequence[torch.Tensor]) -> None:
+        frames = list(traceback.walk_stack(sys._getframe()))
+        self._must_be_used += [
+            (get_proxy_slot(result, self._tracer).proxy.node, function, frames) for result in results
+        ]
+
+    def check_results_used(self, loss: torch.Tensor) -> None:
+        """A traced backward gets zeros for a result without a path to the loss, also where it has asked for None."""
+        pending, reached = [get_proxy_slot(loss, self._tracer).proxy.node] if self._must_be_used else [], set()
+        while pending:
+            if (node := pending.pop()) not in reached and node.target is not torch.ops.aten.detach.default:
+                reached.add(node)
+                pending += node.all_input_nodes
+        for node, function, frames in self._must_be_used:
+            if node not in reached:
+                message = "calls set_materialize_grads(False), and the loss does not use one of its results"
+                self.refuse(f"{function.__name__} {message}. Leave that call out, and take zeros", frames)
 
     def check_no_custom_backward(self, tensor: torch.Tensor) -> None:
         """Catches the result of a custom op, whose backward runs out of the trace's sight."""
@@ -171,33 +177,18 @@ class TraceGuard(TorchFunctionMode):
         if self._is_tracing() and value is not _private.buffers_of(module).get(name):
             self.refuse(f"assigning to the buffer {name} would be lost. Write into it with self.{name}.copy_(...)")
 
-    def _hiding(self, attribute: Attribute) -> contextlib.AbstractContextManager[object]:
-        """Puts a descriptor on the class, which shows until the instance is assigned its own value."""
-        owner, refuse = type(attribute.module), self.refuse
-        shadowed = inspect.getattr_static(owner, attribute.name, None)
-
-        class Unassigned:
-            def __get__(self, instance: object, kind: type) -> object:
-                if instance is not None and vars(instance) is vars(attribute.module):
-                    refuse(
-                        f"the attribute {attribute.path} carries Python state from one call to the next, which a "
-                        "compiled step would freeze. Keep it in a buffer and update that in place; if it is a "
-                        "cache, call the model once before compiling"
-                    )
-                if shadowed is None:
-                    raise AttributeError(attribute.name)
-                return shadowed.__get__(instance, kind) if hasattr(shadowed, "__get__") else shadowed
-
-        vars(attribute.module).pop(attribute.name, None)
-        return mock.patch.object(owner, attribute.name, Unassigned(), create=True)
-
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}  # without an ATen overload
+        return self.observer.unreported(self._call, func, args, kwargs or {})
+
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0]  # without an ATen overload
         field = func.__self__.__name__ if name in ("__get__", "__set__") else None  # type: ignore[attr-defined]
         if field == "data" and name == "__get__":
             func = torch.Tensor.detach  # export does not record .data
+        if field == "data" and name == "__set__" and any(args[0] is copy for copy in self.copies):
+            func, field = torch.Tensor.copy_, None
         self._check_call(name, field, args, kwargs)
         if self._compares_uniform_with_zero(name, args):
             func, args = torch.tensor, (False,)
@@ -236,7 +227,7 @@ class TraceGuard(TorchFunctionMode):
         if torch.is_inference_mode_enabled():
             self.refuse("export does not record inference_mode, so gradients would pass it. Use torch.no_grad")
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
-            self.refuse(f"the gradient hook {_name_and_place(args[1])} {_HOOK_ADVICE}")
+            self.refuse(f"the gradient hook {name_and_place(args[1])} {HOOK_ADVICE}")
         if field == "grad_fn" and self._asks_for_users():
             self.refuse("a compiled step has no autograd graph, so grad_fn and hooks on it are not supported")
         if torch.is_grad_enabled() and (hook := saving_hook()):
@@ -255,9 +246,9 @@ class TraceGuard(TorchFunctionMode):
             self._refuse_data_dependence(name)
 
     def _asks_for_users(self) -> bool:
-        """`torch.autograd.graph` hands nodes out, and puts hooks on them."""
+        """These parts of PyTorch hand nodes out, or put hooks on them."""
         caller = self._caller()
-        return _is_users(caller) or caller.f_globals is vars(torch.autograd.graph)
+        return _is_users(caller) or caller.f_globals.get("__name__") in _HOOKING_MODULES
 
     @staticmethod
     def _caller() -> FrameType:

@@ -13,6 +13,7 @@ from quipc import _private
 from quipc._errors import CompileError, unsupported_torch
 from quipc._expansions import imported_ops
 from quipc._guard import TraceGuard
+from quipc._hooks import without_global_hooks
 from quipc._python_state import without_recomputation
 from quipc._tensors import ModelTensors
 
@@ -87,7 +88,7 @@ class _Probe(nn.Module):
         self.guard, self.report = TraceGuard(ModelTensors(self)), report
 
     def forward(self) -> torch.Tensor:
-        with self.guard.watching([]):
+        with self.guard.watching():
             for name, trial in _trials(self, self.guard).items():
                 try:
                     if not trial():
@@ -103,7 +104,7 @@ def prove_interceptions() -> None:
     imported_ops()  # a failure of this is no fault of PyTorch's
     missed: list[str] = []
     try:
-        with torch.inference_mode(False), torch.enable_grad(), without_recomputation():
+        with torch.inference_mode(False), torch.enable_grad(), without_recomputation(), without_global_hooks():
             torch.export.export(_Probe(missed.append), (), strict=False)
     except (AttributeError, TypeError) as error:
         missed.append(f"a trace ({type(error).__name__}: {error})")

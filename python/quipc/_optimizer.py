@@ -12,7 +12,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from quipc import _private
 from quipc._errors import CompileError, Error, Restructured
-from quipc._guard import refuse_hooks
+from quipc._hooks import refuse_hooks
 from quipc._optimizer_state import OptimizerState
 from quipc._runtime import HYPERPARAMETERS, Runtime
 from quipc._tensors import ModelTensors
@@ -128,6 +128,10 @@ class OptimizerLink:
             raise CompileError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
         self.description = {"kind": self._kind, "groups": compiled}
         self.held = {name for group in compiled for name in group["parameters"]}
+
+    def renewed(self, tensors: ModelTensors) -> "OptimizerLink":
+        """For the optimizer and the model as they are now."""
+        return OptimizerLink(self._optimizer, tensors)
 
     def check_step(self) -> None:
         """Refuses Python code that `optimizer.step()` would run. Runs before every step."""

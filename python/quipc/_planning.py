@@ -7,7 +7,7 @@ from quipc._cards import is_present, usable_bytes
 from quipc._compiler import Compiler, Settings, add_graphs, read_tensors
 from quipc._errors import CompileError, Error
 from quipc._optimizer import OptimizerLink
-from quipc._plan import parse_plan
+from quipc._plan import Plan, parse_plan
 from quipc._python_state import training_modes
 from quipc._ranks import Ranks
 from quipc._trace import Objective
@@ -33,6 +33,10 @@ class PlanOnlyTrainer(Trainer):
                 "a GPU that is absent has no default budget: name its card with `gpu`, or give a budget for each device"
             )
         self._plan = parse_plan(compiler.compile(entries, "--emit=plan").decode())
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise Error(

@@ -10,7 +10,6 @@ from unittest import mock
 import torch
 import torch.utils.checkpoint
 from torch import nn
-from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._decomp import decomposition_table as decomposition_table
 from torch._export.serde import schema, serialize
 from torch._ops import OpOverload as OpOverload
@@ -66,13 +65,20 @@ parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_par
 buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 unsaved_buffers_of: Callable[[nn.Module], set[str]] = operator.attrgetter("_non_persistent_buffers_set")
-# What a call sets up again whenever it is missing: the list of a recurrent layer's parameters, and the hooks with which
-# transformers collects hidden states.
-MODULE_CACHES = {"_flat_weights", "_flat_weight_refs", "_output_capturing_hooks_installed", "_forward_hooks"}
+CHILDREN_KEY = "_modules"
+MODULE_TABLE_KEYS = ("_parameters", "_buffers", CHILDREN_KEY)
+# A recurrent layer lists its parameters again whenever they are others.
+RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
+# A call may add to these, as transformers does to collect hidden states.
+FORWARD_HOOKS_KEY = "_forward_hooks"
 
 
 def backward_hooks(module: nn.Module) -> tuple[Hooks, ...]:
     return module._backward_hooks, module._backward_pre_hooks
+
+
+def global_forward_hooks() -> tuple[Hooks, ...]:
+    return module_globals._global_forward_hooks, module_globals._global_forward_pre_hooks
 
 
 def global_backward_hooks() -> tuple[Hooks, ...]:
@@ -236,6 +242,8 @@ def without_distribution_checks() -> Patch:
 
 # Keys of a configuration's dictionary.
 COMMIT_HASH_KEY, NAME_OR_PATH_KEY, LOAD_IN_4BIT_KEY = "_commit_hash", "_name_or_path", "_load_in_4bit"
+# For `cached_file`.
+NONE_IF_MISSING: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
 attention_implementation: Callable[[Any], str] = operator.attrgetter("_attn_implementation")
 modules_kept_in_fp32: Callable[[Any], Any] = operator.attrgetter("_keep_in_fp32_modules")
 

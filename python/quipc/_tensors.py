@@ -74,8 +74,8 @@ class ModelTensors:
         ]
         self._remember()
         for name, tensor in self.by_name.items():
-            if "\0" in name:
-                raise CompileError(f"the name {name!r} holds a NUL character: rename it")
+            if "\0" in name or name.encode(errors="ignore").decode() != name:
+                raise CompileError(f"the name {name!r} holds a NUL character or a lone surrogate: rename it")
             if nn.parameter.is_lazy(tensor):
                 raise CompileError(f"{name} is not initialized: call the model once before compiling it")
         # With such a tensor the model can be planned and exported, but not run.
@@ -120,7 +120,7 @@ class ModelTensors:
         self.by_name[name] = tensor
         self._names.setdefault(id(tensor), name)
         self.captured.add(name)
-        self._is_recaptured = True
+        self.is_recaptured = True
 
     def check_usable(self) -> None:
         """Also readies them for a trace."""
@@ -140,7 +140,7 @@ class ModelTensors:
 
     def _remember(self) -> None:
         self._watch = EntryWatch(table for _, table, _ in self._tables)
-        self._is_recaptured = False
+        self.is_recaptured = False
         self._parameters = [self.by_name[name] for name in self.parameters]
         self._flags = [name in self.trainable for name in self.parameters]
 
@@ -155,7 +155,7 @@ class ModelTensors:
             raise Restructured(f"requires_grad of {name} changed after compiling: compile again")
 
     def any_replaced(self) -> bool:
-        return self._is_recaptured or self._watch.changed()
+        return self.is_recaptured or self._watch.changed()
 
     def follow_replacements(self) -> None:
         """Takes up frozen tensors that were assigned anew. Any other change of structure is `Restructured`."""

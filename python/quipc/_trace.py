@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,19 +16,21 @@ from torch.export.graph_signature import InputKind
 
 from quipc._aliases import address
 from quipc._batch import BatchLayout, Extent
-from quipc._errors import CompileError, warn
-from quipc._guard import TraceGuard, locate, refuse_backward_hooks
+from quipc._errors import CompileError
+from quipc._guard import TraceGuard, locate
+from quipc._hooks import refuse_backward_hooks, without_global_hooks
 from quipc._interceptions import prove_interceptions
 from quipc._private import FakeTensorMode
 from quipc._python_state import (
-    Attribute,
     AttributeSnapshot,
-    GeneratorSnapshot,
     TrainingModes,
     in_modes,
     without_recomputation,
 )
 from quipc._spread import StayingOn, devices_handled
+from quipc._state.assumptions import Assumptions
+from quipc._state.modes import on_copies
+from quipc._state.recording import Recording, redo, undo
 from quipc._tensors import ModelTensors
 
 MODULE_PREFIX = "model."
@@ -45,6 +48,8 @@ class Objective:
     loss_fn: LossFunction
     layout: BatchLayout
     precision: str
+    # Where a trace notes what it takes from Python's state, if anyone is to follow that.
+    assumptions: Assumptions | None = None
 
     def autocast(self) -> torch.autocast:
         dtype = NARROW_DTYPES.get(self.precision)
@@ -68,6 +73,8 @@ class Trace:
     metrics: tuple[str, ...]
     # The 16-bit types of ops that eager PyTorch runs under autocast, and the graph does not.
     avoided_dtypes: set[torch.dtype]
+    # The placeholder of the numbers that vary, if the graph reads any.
+    numbers: str | None
 
     def narrow_dtypes(self) -> frozenset[torch.dtype]:
         dtypes = {
@@ -154,41 +161,45 @@ class _Outputs:
         return [loss, *(metrics[name] if name in metrics else loss.new_full((), math.nan) for name in self.metrics)]
 
 
+class _Export(NamedTuple):
+    program: ExportedProgram
+    guard: TraceGuard
+    recording: Recording
+
+
 def _export(
-    outputs: _Outputs, extent: Extent, unreadable: list[Attribute], dynamic_shapes: Sequence[Any] | None
-) -> tuple[ExportedProgram, TraceGuard, list[Attribute]]:
-    """Also returns the module attributes that the loss assigns."""
+    outputs: _Outputs, extent: Extent, assumptions: Assumptions, dynamic_shapes: Sequence[Any] | None
+) -> _Export:
     objective = outputs.objective
     model = objective.tensors.model
     guard, attributes = TraceGuard(objective.tensors), AttributeSnapshot(model)
-    assigned: list[Attribute] = []
+    recording = guard.observer = Recording(objective.tensors, objective.loss_fn, assumptions, guard.refuse)
     moves = StayingOn(objective.tensors.device) if objective.tensors.is_spread else contextlib.nullcontext()
 
     def compute(traced_model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        generators = GeneratorSnapshot()
-        try:
-            with moves, guard.watching(unreadable):
-                loss, *metrics = outputs.compute(traced_model, inputs)
-            guard.check_no_custom_backward(loss)
-        finally:
-            assigned[:], edited = attributes.restore()
-            drawn = generators.restore()
-        if edited:
-            raise CompileError(
-                f"the loss edits the Python container {edited[0]}, which a compiled step would not do. Keep state "
-                "in a buffer and update that in place; if it is a cache, call the model once before compiling"
-            )
-        if drawn:
-            raise CompileError(
-                f"the loss draws from {drawn[0]}, so every compiled step would repeat one draw. "
-                "Draw outside loss_fn, and pass the result as a tensor of the batch"
-            )
+        def run() -> list[torch.Tensor]:
+            if outputs.is_evaluation:
+                recording.switch_to_eval_mode()
+            return outputs.compute(traced_model, inputs)
+
+        copies = on_copies(objective.tensors) if outputs.is_evaluation else contextlib.nullcontext([])
+        with global_hooks(), copies as guard.copies, moves, guard.watching():
+            loss, *metrics = recording.run(run)
+        guard.check_no_custom_backward(loss)
+        if not outputs.is_evaluation:
+            guard.check_results_used(loss)
         return (loss, *metrics) if metrics else loss
 
     inputs = objective.layout.blanks(extent, objective.tensors.device)
     shapes = None if dynamic_shapes is None else (tuple(dynamic_shapes),)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), objective.autocast(), without_recomputation():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            objective.autocast(),
+            without_recomputation(),
+            without_global_hooks() as global_hooks,
+        ):
             program = torch.export.export(_Loss(model, compute), inputs, dynamic_shapes=shapes, strict=False)
     except CompileError:
         raise
@@ -201,7 +212,47 @@ def _export(
     if guard.refusal:
         raise guard.refusal
     program.example_inputs = None  # as large as a micro-batch, and of no use to anyone
-    return program, guard, assigned
+    return _Export(program, guard, recording)
+
+
+def _is_same_program(first: ExportedProgram, second: ExportedProgram) -> bool:
+    def code(program: ExportedProgram) -> list[str]:
+        return [module.code for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+
+    def is_same(ours: Any, theirs: Any) -> bool:
+        return _memory(ours) == _memory(theirs) or (ours.dtype == theirs.dtype and torch.equal(ours, theirs))
+
+    return (
+        code(first) == code(second)
+        and first.constants.keys() == second.constants.keys()
+        and all(is_same(value, second.constants[name]) for name, value in first.constants.items())
+    )
+
+
+def _export_steady(export: Callable[[], _Export], assumptions: Assumptions) -> _Export:
+    """The loss may fill a cache or note that it has warned, if its next call then computes the same and is done."""
+    conditions = dict(assumptions.tape.conditions)
+    first = export()
+    while first.recording.refine():
+        assumptions.tape.conditions = dict(conditions)
+        first = export()
+    if not (advances := first.recording.advances()):
+        return first
+    first.recording.refuse_traced(advances)
+    changes = first.recording.lasting_changes()
+    redo(changes)
+    try:
+        second = None
+        with contextlib.suppress(CompileError):
+            second = export()
+        if second and (further := second.recording.advances()):
+            second.recording.refuse_advance(further[0])
+        if not second or not _is_same_program(first.program, second.program):
+            first.recording.refuse_advance(advances[0])
+    except BaseException:
+        undo(changes)
+        raise
+    return second
 
 
 def _on_one_device(tensors: ModelTensors) -> contextlib.AbstractContextManager[None]:
@@ -223,7 +274,17 @@ def _memory(tensor: torch.Tensor) -> tuple[object, ...]:
     return address(tensor), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _name_placeholders(program: ExportedProgram, guard: TraceGuard, tensors: ModelTensors) -> dict[str, str]:
+def _find_placeholder(program: ExportedProgram, constant: torch.Tensor) -> str | None:
+    for spec in program.graph_signature.input_specs:
+        tensor = program.constants.get(spec.target or "")
+        if isinstance(tensor, torch.Tensor) and _memory(tensor) == _memory(constant):
+            return spec.arg.name
+    return None
+
+
+def _name_placeholders(
+    program: ExportedProgram, guard: TraceGuard, tensors: ModelTensors, numbers: str | None
+) -> dict[str, str]:
     model = tensors.model
     registered = {
         **dict(model.named_parameters(MODULE_PREFIX[:-1], remove_duplicate=False)),
@@ -233,7 +294,7 @@ def _name_placeholders(program: ExportedProgram, guard: TraceGuard, tensors: Mod
     originals = {_memory(tensor): tensor for tensor in guard.captured.values()}
     names = {}
     for spec in program.graph_signature.input_specs:
-        if spec.kind == InputKind.USER_INPUT or spec.target is None:
+        if spec.kind == InputKind.USER_INPUT or spec.target is None or spec.arg.name == numbers:
             continue
         tensor = registered.get(spec.target, program.constants.get(spec.target))
         if not isinstance(tensor, torch.Tensor):
@@ -266,14 +327,14 @@ def trace(
     tensors.check_usable()
     if modes is not None:
         refuse_backward_hooks(tensors)
-    with in_modes(tensors.model, modes), _on_one_device(tensors), devices_handled():
-        program, guard, assigned = _export(outputs, extent, [], dynamic_shapes)
-        if assigned:
-            # An attribute that is always written before it is read only carries a value within one call.
-            _export(outputs, extent, assigned, dynamic_shapes)
-            paths = ", ".join(attribute.path for attribute in assigned)
-            warn(f"the loss assigns module attributes that compiled steps will not update: {paths}")
-    names = _name_placeholders(program, guard, tensors)
+    assumptions = objective.assumptions or Assumptions()
+    given_modes = contextlib.nullcontext() if modes is None else in_modes(tensors.model, modes)
+    with given_modes, _on_one_device(tensors), devices_handled():
+        export = functools.partial(_export, outputs, extent, assumptions, dynamic_shapes)
+        program, guard, recording = _export_steady(export, assumptions)
+    recording.keep()
+    numbers = _find_placeholder(program, assumptions.tape.input)
+    names = _name_placeholders(program, guard, tensors, numbers)
     tensors.check_usable()
     tensors.check_no_shared_memory()
-    return Trace(program, names, outputs.metrics or (), guard.avoided_dtypes)
+    return Trace(program, names, outputs.metrics or (), guard.avoided_dtypes, numbers)

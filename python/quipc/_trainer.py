@@ -1,7 +1,10 @@
 """A compiled training step."""
 
+import dataclasses
 import math
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -9,24 +12,32 @@ from quipc import _checkpoint
 from quipc._archive import Entries
 from quipc._batch import Extent, Variant
 from quipc._binding import Binding, refuse_inputs_with_gradients
-from quipc._budget import Room
-from quipc._compiler import Compiler, Settings, add_graphs, read_tensors
-from quipc._errors import Error, VerificationError
+from quipc._compiler import Settings
+from quipc._errors import Error, Restructured, VerificationError
+from quipc._hooks import GradientHooks
 from quipc._memory import destinations, parked_on_disk
 from quipc._optimizer import OptimizerLink
-from quipc._plan import Plan, parse_plan
+from quipc._plan import Plan
 from quipc._profile import build_profile
-from quipc._python_state import TrainingModes, training_modes
+from quipc._programs import Compiled, Programs
+from quipc._python_state import training_modes
 from quipc._ranks import Ranks, digest
 from quipc._reference import Reference, are_finite
 from quipc._report import Profile, VerificationReport
-from quipc._runtime import Artifact, Role, StepResult
+from quipc._runtime import Role, StepResult
+from quipc._state.numbers import INPUT_NAME
+from quipc._tensors import ModelTensors
 from quipc._trace import Objective
 from quipc._tripwire import editing_state
 from quipc._variants import Call, Variants
 from quipc._verify import compare
+from quipc._versions import Version
 
-_VERIFICATION_FLAG = "--verification-program"
+Result = TypeVar("Result")
+
+_VERIFICATION_FLAG, _WITHOUT_DROPOUT = "--verification-program", "gradients_without_dropout"
+# How the runtime says that an artifact lays its state out in another way.
+_STATE_DIFFERS = "cannot reload"
 
 
 class Trainer:
@@ -35,32 +46,47 @@ class Trainer:
     With several ranks, all of them call each method but `refresh`, in the same order.
     """
 
+    # That of the call at hand.
+    _version: Version
+
     def __init__(self, objective: Objective, optimizer: OptimizerLink, settings: Settings, ranks: Ranks) -> None:
-        tensors, devices = objective.tensors, settings.devices
-        self._objective, self._layout, self._model = objective, objective.layout, tensors.model
-        self._optimizer, self._devices, self._ranks = optimizer, devices, ranks
-        self._modes, self._training = training_modes(self._model), self._model.training
-        self._compiler = Compiler(objective, optimizer.description, settings, ranks)
-        self._flags: tuple[str, ...] = ()
+        self._layout, self._settings, self._devices, self._ranks = objective.layout, settings, settings.devices, ranks
         self._largest, self._alone_and_largest = self._layout.variant(self._layout.largest), [self._layout.largest]
-        self._variants = Variants(objective, ranks)
-        entries = add_graphs({}, objective, self._modes, self._layout.declared_variants())
-        room = Room(tensors, read_tensors(entries), devices, ranks)
-        self._compiler.set_budgets(room.default_budgets())
-        artifact = Artifact(self._compiler.compile(entries))
-        self._take_up(entries, artifact)
-        with editing_state(), parked_on_disk(room.in_the_way(self._plan, destinations(artifact, devices))):
-            self._binding = Binding(artifact, tensors, optimizer, devices, ranks)
-            self._binding.set_seed(settings.seed)
-        self._runtime = self._binding.runtime
-        self.refresh()
+        self._variants_by_version: weakref.WeakKeyDictionary[Version, Variants] = weakref.WeakKeyDictionary()
+        self._cache: list[Compiled] = []
+        self._start(objective, optimizer)
         self._agree("compile")
+
+    def _start(self, objective: Objective, optimizer: OptimizerLink, previous: Binding | None = None) -> None:
+        """Changes nothing unless it succeeds."""
+        tensors, devices = objective.tensors, self._devices
+        programs = Programs(objective, optimizer, self._settings, self._ranks, self._cache)
+        artifact, plan = programs.loaded.artifact, programs.loaded.plan
+        with editing_state(), parked_on_disk(programs.room.in_the_way(plan, destinations(artifact, devices))):
+            binding = Binding(artifact, tensors, optimizer, devices, self._ranks)
+            binding.set_seed(self._settings.seed)
+            if previous:
+                binding.take_over(previous)
+        self._objective, self._optimizer, self._programs = objective, optimizer, programs
+        self._binding, self._runtime = binding, binding.runtime
+        binding.refresh()
+        programs.versions.accept_changes()
+        with editing_state():
+            self._hooks = GradientHooks(tensors)
         torch.cuda.empty_cache()  # the weights' old memory
+
+    def _restart(self) -> None:
+        self._ranks.gather("a change of the model's or the optimizer's structure")
+        self._binding.wait()
+        tensors = ModelTensors(self._objective.tensors.model)
+        self._start(
+            dataclasses.replace(self._objective, tensors=tensors), self._optimizer.renewed(tensors), self._binding
+        )
 
     @property
     def plan(self) -> Plan:
         """What the step trains, and the memory and kernels that it takes."""
-        return self._plan
+        return self._programs.loaded.plan
 
     @property
     def loss_scale(self) -> float:
@@ -72,13 +98,14 @@ class Trainer:
         """Queues forward, backward and update. The batch's memory may be reused at once."""
         try:  # a small model's step takes less time than a few context managers
             self._optimizer.check_step()
-            self._optimizer.send_hyperparameters()
             call = self._prepare("step", batch)
             refuse_inputs_with_gradients(self._layout.names, call.given)
         except Exception as error:
             self._ranks.share(error)
             raise
-        return self._binding.step(call.variant.of("step"), self._inputs(call))
+        result = self._binding.step(call.variant.of("step"), self._inputs(call))
+        self._version.assumptions.apply_effects()
+        return result
 
     def gradients(self, batch: Any) -> dict[str, torch.Tensor]:
         """The unscaled and unclipped gradient of each trainable parameter, by name. Changes no state."""
@@ -91,7 +118,9 @@ class Trainer:
         """The loss in eval mode. Changes no state. The first call compiles."""
         with self._ranks.sharing_errors():
             call = self._prepare("evaluate", batch, kind="eval")
-        return self._run("evaluate", call).loss
+        loss = self._run("evaluate", call).loss
+        self._version.assumptions.apply_effects()
+        return loss
 
     def verify(self, batch: Any) -> VerificationReport:
         """Compares the loss and every gradient with eager PyTorch's. Changes no state.
@@ -100,12 +129,12 @@ class Trainer:
         """
         with self._ranks.sharing_errors():
             call = self._prepare("verify", batch)
-            dropout = self._plan.dropout
-            if dropout and _VERIFICATION_FLAG not in self._flags:
-                self._recompile(self._entries, _VERIFICATION_FLAG)
-            loss, gradients, scale = self._differentiate("gradients_without_dropout" if dropout else "gradients", call)
-            reference = self._reference(self._variants.reference_batches(call), scale)
-            narrow = self._entries["train"].graph.narrow_dtypes
+            dropout = self.plan.dropout
+            if dropout:
+                self._programs.require(self._version, self._load, _VERIFICATION_FLAG)
+            loss, gradients, scale = self._differentiate(_WITHOUT_DROPOUT if dropout else "gradients", call)
+            reference = self._reference(self._variants().reference_batches(call), scale)
+            narrow = self._version.entries["train"].graph.narrow_dtypes
             report = VerificationReport(*compare(loss, gradients, reference, narrow), dropout)
             if not all(comparison.passed for comparison in (report.loss, *report.gradients.values())):
                 raise VerificationError(str(report))
@@ -120,7 +149,7 @@ class Trainer:
 
     def refresh(self) -> None:
         """Reads the model and the optimizer's state again. Only an abort, or a write to a raw address, needs this."""
-        self._binding.refresh()
+        self._restarting(lambda: self._binding.refresh())
 
     def save_checkpoint(self, folder: _checkpoint.Folder) -> None:
         """Writes all that training has changed. However it ends, the folder holds its earlier checkpoint or this."""
@@ -132,57 +161,87 @@ class Trainer:
 
     def _save_checkpoint(self, folder: _checkpoint.Folder, extra: dict[str, Any]) -> None:
         with self._ranks.sharing_errors():
-            self._optimizer.send_hyperparameters()
+            self._restarting(self._follow_for_checkpoint)
             self._agree("save_checkpoint")
-            self._follow_training_mode()
             _checkpoint.save(folder, extra, self._binding, self._optimizer, self._ranks)
 
     def _load_checkpoint(self, folder: _checkpoint.Folder) -> dict[str, Any]:
         with self._ranks.sharing_errors():
+            self._restarting(self._follow_for_checkpoint)
             self._agree("load_checkpoint")
-            self._follow_training_mode()
             return _checkpoint.load(folder, self._binding, self._optimizer, self._ranks)
 
     def _agree(self, activity: str, extent: Extent = Extent(0, 0)) -> list[Extent]:  # noqa: B008
-        """Takes up edits, and makes sure that all ranks do the same to the same weights. Returns their extents."""
-        self._binding.follow_edits()
+        """Makes sure that all ranks do the same to the same weights. Returns their extents."""
         if self._ranks.count == 1:
             return [extent]
         mine = (
             extent,
             self._runtime.runs,
             digest(self._optimizer.hyperparameters()),
-            self._model.training or self._training,
             *self._binding.unshared_edits(),
         )
-        extents, runs, hyperparameters, modes, names, optimizers = zip(*self._ranks.gather(activity, mine), strict=True)
+        extents, runs, hyperparameters, names, optimizers = zip(*self._ranks.gather(activity, mine), strict=True)
         if len(set(runs)) > 1:
             raise Error("an earlier call was interrupted on only some of the ranks: start again from a checkpoint")
         if len(set(hyperparameters)) > 1:
             raise Error("the ranks' param_groups hold different numbers: step the scheduler on every rank")
-        if len(set(modes)) > 1:
-            raise Error("only some ranks have called model.train()")
         if any(names) or any(optimizers):
             self._binding.take_first_ranks(set().union(*names), optimizer=any(optimizers))
         return [Extent(*theirs) for theirs in extents]
 
-    def _prepare(self, activity: str, batch: Any, kind: str = "train") -> Call:
-        tensors, extent = self._layout.flatten(batch)
-        extents = self._agree(activity, extent)
-        if kind == "train":
-            self._objective.tensors.check_same_trainable()
-            self._follow_training_mode()
-            if extents == self._alone_and_largest:
-                return Call(self._largest, tensors, tensors)
-        modes = self._modes if kind == "train" else None
-        return self._variants.fit(tensors, extents, modes, self._entries, self._add_variant)
+    def _restarting(self, action: Callable[..., Result], *args: Any) -> Result:
+        try:
+            return action(*args)
+        except Restructured:
+            pass  # or a failure below would be reported as following from this
+        self._restart()
+        return action(*args)
 
-    def _inputs(self, call: Call) -> list[torch.Tensor]:
+    def _follow_training(self) -> None:
+        self._optimizer.send_hyperparameters()
+        self._binding.follow_edits()
+        self._objective.tensors.check_same_trainable()
+
+    def _follow_for_checkpoint(self) -> None:
+        self._programs.versions.recapture_untraced()
+        self._follow_training()
+
+    def _prepare(self, activity: str, batch: Any, kind: str = "train") -> Call:
+        """Takes up all that has changed since the last call, and compiles if it must."""
+        return self._restarting(self._prepare_once, activity, batch, kind)
+
+    def _prepare_once(self, activity: str, batch: Any, kind: str) -> Call:
+        tensors, extent = self._layout.flatten(batch)
+        if kind == "train":
+            self._follow_training()
+            self._hooks.refuse_any()
+        else:
+            self._binding.follow_edits()
+        self._version = self._programs.select(kind, self._load)
+        if self._objective.tensors.is_recaptured:
+            self._binding.follow_edits()
+        extents = self._agree(activity, extent)
+        if kind == "train" and extents == self._alone_and_largest:
+            return Call(self._largest, tensors, tensors)
+        modes = training_modes(self._objective.tensors.model) if kind == "train" else None
+        return self._variants().fit(tensors, extents, modes, self._version.entries, self._add_variant)
+
+    def _variants(self) -> Variants:
+        """What is proven about padding holds for one version."""
+        if self._version not in self._variants_by_version:
+            objective = dataclasses.replace(self._objective, assumptions=self._version.assumptions)
+            self._variants_by_version[self._version] = Variants(objective, self._ranks)
+        return self._variants_by_version[self._version]
+
+    def _inputs(self, call: Call, *, has_dropout: bool = True) -> list[torch.Tensor]:
         names = self._runtime.artifact.tensors(Role.INPUT, call.variant.name)
-        return [call.padded[self._layout.positions[name]] for name in names]
+        tape, positions = self._version.assumptions.tape, self._layout.positions
+        numbers = tape.input if has_dropout else tape.input_without_dropout()
+        return [numbers if name == INPUT_NAME else call.padded[positions[name]] for name in names]
 
     def _run(self, program: str, call: Call) -> StepResult:
-        return self._binding.run(call.variant.of(program), self._inputs(call))
+        return self._binding.run(call.variant.of(program), self._inputs(call, has_dropout=program != _WITHOUT_DROPOUT))
 
     def _scales(self) -> list[torch.Tensor]:
         self._runtime.wait()
@@ -213,39 +272,23 @@ class Trainer:
         written, layout = set(self._runtime.artifact.tensors(Role.BUFFER)), self._layout
         weight = 1 / len(parts) if layout.accumulate == "average" else 1.0
         ranks = 1 if layout.is_unsplit else layout.ranks
-        return Reference(
-            self._objective, self._modes, parts, self._binding.homes, written, scale, weight=weight, ranks=ranks
-        )
+        modes = training_modes(self._objective.tensors.model)
+        return Reference(self._objective, modes, parts, self._binding.homes, written, scale, weight=weight, ranks=ranks)
 
-    def _follow_training_mode(self) -> None:
-        if self._model.training == self._training:
-            return
-        if self._model.training:
-            # Pretrained models load in eval mode, and loops call train() only after compiling.
-            modes, old = training_modes(self._model), self._entries
-            entries = add_graphs({}, self._objective, modes, self._layout.declared_variants())
-            if entries["train"].graph.metrics == old["train"].graph.metrics:
-                entries |= {name: entry for name, entry in old.items() if name.startswith("eval")}
-            self._recompile(entries, *self._compiler.flags_that_keep(self._plan))
-            self._modes, self._training = modes, True
-        elif self._plan.dropout or self._runtime.artifact.tensors(Role.BUFFER):
-            self._compiler.warn_once(
-                "the model is in eval mode, but the step was compiled in train mode and stays in it"
-            )
+    def _add_variant(self, entries: Entries, variant: Variant) -> None:
+        self._version.entries = entries
+        self._programs.extend(self._version, [variant], self._load)
+        self._binding.follow_edits()
 
-    def _add_variant(self, entries: Entries, modes: TrainingModes | None, variant: Variant) -> Entries:
-        self._recompile(add_graphs(entries, self._objective, modes, [variant]))
-        return self._entries
-
-    def _recompile(self, entries: Entries, *more_flags: str) -> None:
-        artifact = Artifact(self._compiler.compile(entries, *self._flags, *more_flags))
+    def _load(self, compiled: Compiled) -> None:
         try:
-            self._binding.reload(artifact)
+            self._binding.reload(compiled.artifact)
+        except Error as error:
+            if not str(error).startswith(_STATE_DIFFERS):
+                raise
+            self._cache.clear()
+            raise Restructured(str(error)) from error
         finally:
-            if self._runtime.artifact is artifact:
-                self._flags += more_flags
-                self._take_up(entries, artifact)
+            if self._runtime.artifact is compiled.artifact:
+                self._programs.loaded = compiled
         self._ranks.gather("compile")
-
-    def _take_up(self, entries: Entries, artifact: Artifact) -> None:
-        self._entries, self._plan = entries, parse_plan(artifact.plan)

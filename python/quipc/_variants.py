@@ -1,13 +1,12 @@
 """Chooses the programs that a batch runs in, and fits the batch to them."""
 
 import logging
-import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from quipc._archive import Entries, Graph
+from quipc._archive import Entries
 from quipc._batch import Extent, Variant
 from quipc._errors import CompileError, InputError
 from quipc._padding.judge import Padding
@@ -29,10 +28,12 @@ class Call(NamedTuple):
 
 
 class Variants:
+    """For one kind of graph and one state of Python."""
+
     def __init__(self, objective: Objective, ranks: Ranks) -> None:
         self._objective, self._layout, self._ranks = objective, objective.layout, ranks
-        # By the rows that were traced. A proof holds for as long as a graph of the same Python state is in use.
-        self._paddings: weakref.WeakKeyDictionary[Graph, dict[int, Padding]] = weakref.WeakKeyDictionary()
+        # By the rows that were traced.
+        self._paddings: dict[int, Padding] = {}
 
     def fit(
         self,
@@ -40,7 +41,7 @@ class Variants:
         extents: Sequence[Extent],
         modes: TrainingModes | None,
         entries: Entries,
-        add: Callable[[Entries, TrainingModes | None, Variant], Entries],
+        add: Callable[[Entries, Variant], None],
     ) -> Call:
         """`extents` are those of all ranks, and `modes` of None is evaluation. `add` compiles one more variant."""
         kind, (rows, lengths) = "eval" if modes is None else "train", zip(*extents, strict=True)
@@ -49,9 +50,8 @@ class Variants:
         self._check_shared(tensors)
         variant = self._layout.variant(Extent(rows[0], self._layout.bucket_for(max(lengths))))
         given = padded = tensors
-        paddings = self._find_paddings(entries, kind)
         if min(lengths) < variant.extent.length:
-            traced = variant.extent.rows
+            traced, paddings = variant.extent.rows, self._paddings
             padding = paddings.get(traced) or paddings.setdefault(traced, Padding(self._objective, modes, traced))
             length, bucket = lengths[self._ranks.rank], variant.extent.length
             problem = padding.find_problem(tensors, length, bucket) if length < bucket else None
@@ -63,17 +63,12 @@ class Variants:
                 given = padded if len(set(lengths)) > 1 else tensors
         if variant.of(kind) not in entries:
             try:
-                entries = add(self._without_oldest(entries), modes, variant)
+                add(self._without_oldest(entries), variant)
             except CompileError as error:
                 if rows[0] < self._layout.largest.rows:
                     raise InputError(f"the step cannot be compiled for a batch of {rows[0]} rows: {error}") from error
                 raise
-        self._paddings[entries[variant.of(kind)].graph] = paddings
         return Call(variant, given, self._layout.fill_rows(padded, variant))
-
-    def _find_paddings(self, entries: Entries, kind: str) -> dict[int, Padding]:
-        graphs = (entry.graph for name, entry in entries.items() if name.startswith(kind))
-        return next((self._paddings[graph] for graph in graphs if graph in self._paddings), {})
 
     def _check_shared(self, tensors: Sequence[torch.Tensor]) -> None:
         for name in self._layout.shared_names if self._layout.is_unsplit and self._ranks.count > 1 else ():

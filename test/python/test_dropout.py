@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import eager
-import quipc
 import tiny_models as tiny
 
 
@@ -110,8 +109,7 @@ def test_a_model_compiled_in_eval_mode_gains_dropout_with_train(device):
     model.train()
     assert trainer.step(batch).loss != trainer.step(batch).loss
     model.eval()
-    with pytest.warns(quipc.CompileWarning, match="compiled in train mode"):
-        trainer.step(batch)
+    eager.assert_close(trainer.step(batch).loss, eager.loss_of(model, tiny.class_loss, batch))
 
 
 def test_deterministic_training_repeats_bit_for_bit(device, monkeypatch):

@@ -109,6 +109,7 @@ def test_the_users_backward_gives_the_gradient(device):
         "clipped": lambda x: (Sign.apply(x) * x, Sign.apply(x.T, 0.5)),
         "affine": lambda x, m, s, positive: (Affine.apply(x, m, s), Affine.apply(positive.detach(), m, s)),
         "several_results": lambda x, y: (*Largest.apply(x), Largest.apply(y)[3]),
+        "unfilled": lambda x: torch.mul(*Unfilled.apply(x)),
         "nested": lambda x, y: Nested.apply(x, y) * x,
         "no_gradient": lambda x: (Opaque.apply(x) * x, Round.apply(3 * x.detach()) * x),
         "under_no_grad": lambda x: torch.no_grad()(Round.apply)(x) * x,
@@ -172,6 +173,17 @@ class Miscounted(Reverse):
         return gradient
 
 
+class Unfilled(Function):
+    @staticmethod
+    def forward(context, x):
+        context.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(context, first, second):
+        return first if second is None else -first * second
+
+
 @torch.library.custom_op("tests::double", mutates_args=())
 def double(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
@@ -187,6 +199,7 @@ REFUSED = {
     "branch": (lambda x, total: Branching.apply(x), "a branch on a tensor's value"),
     "dropout": (lambda x, total: Dropping.apply(x), "cannot pass the gradient through dropout"),
     "miscounted": (lambda x, total: Miscounted.apply(x, 1), "Miscounted.backward returns 1 gradients for 2 inputs"),
+    "unused result": (lambda x, total: Unfilled.apply(x)[0], r"Unfilled calls set_materialize_grads\(False\)"),
     "custom op": (lambda x, total: double(x), "tests_double.* is opaque"),
     "custom op without a gradient": (lambda x, total: x * double(total), r"tests\.double.* is opaque"),
 }

@@ -192,26 +192,20 @@ def test_updates_too_small_for_a_bf16_parameter_add_up_in_its_master_copy(device
     assert model[0].tolist() == [1 - 2**-6] * 8
 
 
-def test_changes_to_what_was_compiled_in_are_errors():
+def test_changes_to_what_was_compiled_in_compile_again():
     pair = Pair("cpu", lambda model: SGD(model[1:].parameters(), lr=0.1)).compile()
-    before, group = eager.snapshot(pair.model), pair.optimizer.param_groups[0]
-    for change, message in [
-        ({"nesterov": True}, "nesterov of parameter group 0 changed"),
-        ({"maximize": True}, "maximize of parameter group 0 changed"),
-        ({"momentum": 0.9}, "momentum of parameter group 0 changed from 0"),
-        ({"lr": float("nan")}, "lr of parameter group 0 is nan"),
-        ({"params": group["params"][1:]}, "tensors of parameter group 0 changed"),
-    ]:
-        original = dict(group)
-        group.update(change)
-        with pytest.raises(quipc.Error, match=message):
-            pair.trainer.step(tiny.samples())
-        group.update(original)
-    pair.optimizer.add_param_group({"params": pair.model[0].parameters()})
-    with pytest.raises(quipc.Error, match="parameter groups were added"):
+    for change in ({"momentum": 0.9}, {"nesterov": True}, {"maximize": True}):
+        pair.set(0, **change)
+        pair.step(2)
+    before = eager.snapshot(pair.model)
+    pair.set(0, lr=float("nan"))
+    with pytest.raises(quipc.Error, match="lr of parameter group 0 is nan"):
         pair.trainer.step(tiny.samples())
-    pair.optimizer.param_groups.pop()
     eager.assert_identical(eager.snapshot(pair.model), before)
+    pair.set(0, lr=0.01)
+    for model, optimizer in pair.both:
+        model.zero_grad()
+        optimizer.add_param_group({"params": model[0].parameters()})
     pair.step()
 
 

@@ -123,20 +123,25 @@ def test_replaced_and_swapped_tensors_are_taken_up(device):
     eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
 
 
-def test_changes_to_the_models_structure_are_errors():
+def test_changes_to_the_models_structure_are_followed_or_are_errors():
     model, batch = Tracker(), tiny.samples()
     trainer = eager.compile_step(model, tiny.class_loss, batch, "cpu")
     for owner, attribute, value, message in [
-        (model.frozen.bias, "requires_grad", True, "requires_grad of frozen.bias changed"),
-        (model.body[0].bias, "requires_grad", False, "requires_grad of body.0.bias changed"),
-        (model.body[0], "bias", nn.Parameter(torch.zeros(64)), "body.0.bias was replaced"),
-        (model.body[0].bias, "data", torch.zeros(3), r"body.0.bias was compiled as torch.float32 of shape \[64\]"),
-        (model, "frozen", nn.Identity(), "the module frozen was replaced"),
+        (model.frozen.bias, "requires_grad", True, None),
+        (model.body[0].bias, "requires_grad", False, None),
+        (model.body[0], "bias", nn.Parameter(torch.zeros(64)), "is not a parameter of the model"),
+        (model.body[0].bias, "data", torch.zeros(3), "in body.0: the loss could not be exported"),
+        (model, "frozen", nn.Tanh(), None),
     ]:
         original = getattr(owner, attribute)
         setattr(owner, attribute, value)
-        with pytest.raises(quipc.Error, match=message):
-            trainer.step(batch)
+        if message:
+            with pytest.raises(quipc.Error, match=message):
+                trainer.step(batch)
+        else:
+            eager.assert_close(
+                trainer.gradients(batch), eager.gradients(eager.twin(model, "cpu"), tiny.class_loss, batch)[1]
+            )
         setattr(owner, attribute, original)
     trainer.verify(batch)
 

@@ -244,8 +244,7 @@ def test_an_attribute_that_only_carries_a_value_within_the_call_works(device):
         return mean_square(model, x) + model[1].memory
 
     model, batch = wrap(keep_penalty), torch.randn(3, 4)
-    with pytest.warns(quipc.CompileWarning, match=r"will not update: 1\.memory"):
-        trainer = compile_model(model, loss_fn, device)
+    trainer = compile_model(model, loss_fn, device)
     assert model[1].memory is None
     eager.assert_close(trainer.gradients(batch), eager.gradients(model, loss_fn, batch)[1])
 

@@ -13,17 +13,7 @@ import eager
 import quipc
 import tiny_models as tiny
 from quipc import _progress
-
-
-class Counter:
-    """Counts a loss function's calls, which are exports unless the eager reference runs."""
-
-    def __init__(self, loss_fn):
-        self.loss_fn, self.calls = loss_fn, 0
-
-    def __call__(self, model, batch):
-        self.calls += 1
-        return self.loss_fn(model, batch)
+from twins import counting_work
 
 
 def rows_of(batch, rows):
@@ -31,14 +21,15 @@ def rows_of(batch, rows):
 
 
 def test_a_short_last_batch_is_weighed_as_itself_and_reads_no_stale_row(device):
-    model, data, loss_fn = tiny.SkippingMlp(1), tiny.samples(10), Counter(tiny.class_loss)
+    model, data = tiny.SkippingMlp(1), tiny.samples(10)
     twin = eager.twin(model, device)
-    trainer = eager.compile_step(model, loss_fn, rows_of(data, slice(4)), device, micro_batches=2)
-    for start in (0, 4, 8, 0, 8):
-        batch = rows_of(data, slice(start, start + 4))
-        eager.assert_close(trainer.step(batch).loss, eager.step(twin, tiny.class_loss, batch, eager.sgd(twin)))
-        eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
-    assert loss_fn.calls == 2
+    with counting_work() as work:
+        trainer = eager.compile_step(model, tiny.class_loss, rows_of(data, slice(4)), device, micro_batches=2)
+        for start in (0, 4, 8, 0, 8):
+            batch = rows_of(data, slice(start, start + 4))
+            eager.assert_close(trainer.step(batch).loss, eager.step(twin, tiny.class_loss, batch, eager.sgd(twin)))
+            eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
+    assert work.exports == 2
 
     odd = data[0][:3], torch.tensor([5, -100, 7])
     eager.assert_close(trainer.gradients(odd), eager.gradients(twin, tiny.class_loss, odd)[1])

@@ -10,16 +10,22 @@ import quipc
 import tiny_models as tiny
 
 
+def when_traced(traced, otherwise):
+    """Makes the step differ from eager PyTorch. The trace does not read what `otherwise` does."""
+    return traced if torch.compiler.is_exporting() else otherwise()
+
+
 class Drifting:
-    """A loss that is changed after compiling, which is a fault that only `verify` can see."""
+    """A loss whose eager form can be changed, which is a fault that only `verify` can see."""
 
     def __init__(self):
         self.gradient_scale, self.offset = 1.0, 0.0
 
     def __call__(self, model, batch):
         hidden = model[:4](batch[0]).float()
-        hidden = hidden * self.gradient_scale + (hidden * (1 - self.gradient_scale)).detach()
-        return F.cross_entropy(model[4:](hidden), batch[1]) + self.offset
+        scale, offset = when_traced((1.0, 0.0), lambda: (self.gradient_scale, self.offset))
+        hidden = hidden * scale + (hidden * (1 - scale)).detach()
+        return F.cross_entropy(model[4:](hidden), batch[1]) + offset
 
 
 @pytest.mark.parametrize(("precision", "fault"), [("fp32", 3e-4), ("bf16", 0.03)])
@@ -54,7 +60,8 @@ def test_a_mathematically_zero_gradient_passes_but_a_tiny_wrong_one_does_not(dev
     def loss_fn(model, x):
         query, key = model["query"](x), model["key"](x)
         attended = (query @ key.mT / 8).softmax(-1) @ x  # a key's bias shifts a whole row of scores
-        return attended.float().square().mean() + scale * model["faint"](x).float().square().mean()
+        weight = when_traced(1e-8, lambda: scale)
+        return attended.float().square().mean() + weight * model["faint"](x).float().square().mean()
 
     model, batch = nn.ModuleDict({name: nn.Linear(64, 64) for name in ("query", "key", "faint")}), torch.randn(4, 9, 64)
     trainer = eager.compile_step(model, loss_fn, batch, device, precision=precision)
@@ -65,10 +72,11 @@ def test_a_mathematically_zero_gradient_passes_but_a_tiny_wrong_one_does_not(dev
 
 
 def test_f64_decides_when_pytorchs_own_fp32_is_off(device):
-    shift = 0.0
+    shift = traced_shift = 0.0
 
     def loss_fn(model, batch):
-        return F.cross_entropy(model[4:](model[:4](batch[0]) + shift - shift), batch[1])
+        offset = when_traced(traced_shift, lambda: shift)
+        return F.cross_entropy(model[4:](model[:4](batch[0]) + offset - offset), batch[1])
 
     model, batch = tiny.mlp(), tiny.samples()
     trainer = eager.compile_step(model, loss_fn, batch, device)
@@ -77,7 +85,8 @@ def test_f64_decides_when_pytorchs_own_fp32_is_off(device):
     assert "f64" in comparison.rule
     assert comparison.error < 1e-5
 
-    trainer = eager.compile_step(model, loss_fn, batch, device)  # now the step rounds them too
+    traced_shift = shift  # now the step rounds them too
+    trainer = eager.compile_step(model, loss_fn, batch, device)
     shift = 2.0**14
     comparison = trainer.verify(batch).gradients["4.weight"]
     assert 1e-4 < comparison.error < comparison.tolerance < 1e-2
@@ -90,8 +99,9 @@ def test_a_gradient_that_one_channel_dominates_does_not_fail_by_chance(device):
     stretch = 1.0
 
     def loss_fn(model, x):
+        factor = when_traced(1.0, lambda: stretch)
         for layer, gain in zip(model["layers"], model["gains"], strict=True):
-            x = layer[1:](layer[0](x * stretch) / stretch) * (1 + gain * emphasis.to(x.device))
+            x = layer[1:](layer[0](x * factor) / factor) * (1 + gain * emphasis.to(x.device))
         return x.float().square().mean()
 
     # Each gain's error is then nearly one number, which is twice PyTorch's three times in ten.

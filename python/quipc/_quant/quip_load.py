@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from quipc._errors import Error
+from quipc._private import NONE_IF_MISSING
 from quipc._quant import quip_model
 from quipc._quant.problems import refuse_any, wrong_shape
 from quipc._quant.quip_linear import QuipLinear
@@ -31,7 +32,7 @@ _VARIANTS = {
 
 
 def _find(source: str, file: str) -> str | None:
-    path: str | None = cached_file(source, file, _raise_exceptions_for_missing_entries=False)
+    path: str | None = cached_file(source, file, **NONE_IF_MISSING)
     return path
 
 

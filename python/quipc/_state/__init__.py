@@ -1,0 +1,1 @@
+"""Follows the Python state that a loss reads and writes. docs/state.md has the rules and the method."""

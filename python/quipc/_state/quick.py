@@ -1,0 +1,123 @@
+"""Sees in microseconds that places still hold the very objects that they held. Every loop here runs in native code."""
+
+import collections
+import ctypes
+import gc
+import operator
+import types
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any
+
+from torch import nn
+
+from quipc import _private
+from quipc._state import places
+from quipc._state.places import MISSING, Place, is_a
+
+Fact = tuple[Place, Any]
+
+
+class _Items:
+    """Of dictionaries, one by one."""
+
+    def __init__(self, items: Sequence[tuple[Any, Any, Any]]) -> None:
+        self._dictionaries, self._keys, self._values = zip(*items, strict=True) if items else ((), (), ())
+
+    def changed(self) -> bool:
+        return any(map(operator.is_not, map(dict.get, self._dictionaries, self._keys, repeat(MISSING)), self._values))
+
+
+def _addresses(objects: tuple[object, ...]) -> bytes:
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, tuple.__itemsize__ * len(objects))
+
+
+def _are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class _Wholes:
+    """All values of some dictionaries. That is several times faster than looking a third of them up."""
+
+    def __init__(self, dictionaries: list[Any]) -> None:
+        # Some versions of Python show the collector an object's attributes only by way of the object.
+        self.dictionaries = [d for d in dictionaries if _are_identical(gc.get_referents(d), list(d.values()))]
+        # Kept, so that no other object gets one of the addresses.
+        self._values = [gc.get_referents(dictionary) for dictionary in self.dictionaries]
+        self._addresses = _addresses(tuple(gc.get_referents(*self.dictionaries)))
+
+    def changed(self) -> bool:
+        return _addresses(tuple(gc.get_referents(*self.dictionaries))) != self._addresses
+
+    def unchanged(self) -> list[Any]:
+        pairs = zip(self.dictionaries, self._values, strict=True)
+        return [dictionary for dictionary, values in pairs if _are_identical(gc.get_referents(dictionary), values)]
+
+
+def _says_empty(place: Place, value: Any) -> bool:
+    is_builtin = type(place.owner) in (dict, collections.OrderedDict, list, set)
+    return is_builtin and place.access is places.MEASURE and place.key in (bool, len, list) and not value
+
+
+def _getter(place: Place, value: Any) -> Callable[[Any, Any], Any]:
+    if (
+        value is not MISSING
+        and place.access is places.FIELD
+        and is_a(place.owner, (types.CellType, types.FunctionType))
+    ):
+        return getattr
+    return operator.getitem if value is not MISSING and type(place.owner) is list else place.access.get
+
+
+class QuickCheck:
+    def __init__(self, facts: Sequence[Fact]) -> None:
+        empty = {id(place.owner): place.owner for place, value in facts if _says_empty(place, value)}
+        self._empty = list(empty.values())
+        self._items: list[tuple[Any, Any, Any]] = []
+        objects: dict[Callable[..., Any], list[tuple[Any, Any, Any]]] = collections.defaultdict(list)
+        measures: dict[Callable[..., Any], list[tuple[Any, Any]]] = collections.defaultdict(list)
+        # Most of a model's state is in these, and nobody renames their keys.
+        of_modules = {}
+        for place, value in facts:
+            access, owner, key = place.access, place.owner, place.key
+            if access is places.NAMESPACE and is_a(owner, nn.Module):
+                of_modules[id(value)] = value
+            if access is places.ITEM and id(owner) in of_modules and key in _private.MODULE_TABLE_KEYS and value:
+                of_modules[id(value)] = value
+            if access.put is None or id(owner) in empty or is_a(owner, (tuple, frozenset)):
+                continue
+            if access is places.MEASURE:
+                measures[key].append((owner, value))
+            elif access is places.ITEM:
+                self._items.append((owner, key, value))
+            elif access is places.CLASS_ATTRIBUTE:  # a class shows only a proxy of its dictionary, which is slow
+                self._items.append((gc.get_referents(vars(owner))[0], key, value))
+            else:
+                objects[_getter(place, value)].append((owner, key, value))
+        self._objects = [(get, *zip(*group, strict=True)) for get, group in objects.items()]
+        self._measures = [(function, *map(list, zip(*group, strict=True))) for function, group in measures.items()]
+        self._all_items = _Items(self._items)
+        self._watch([] if self._all_items.changed() else list(of_modules.values()))
+
+    def _watch(self, dictionaries: list[Any]) -> None:
+        self._wholes = _Wholes(dictionaries)
+        covered = set(map(id, self._wholes.dictionaries))
+        self._other_items = _Items([item for item in self._items if id(item[0]) not in covered])
+
+    def passes(self) -> bool:
+        if self._wholes.changed():
+            if self._all_items.changed():
+                return False
+            self._watch(self._wholes.unchanged())  # the others have attributes that change and that nobody read
+        try:
+            if any(self._empty) or self._other_items.changed():
+                return False
+            for get, owners, keys, values in self._objects:
+                if any(map(operator.is_not, map(get, owners, keys), values)):
+                    return False
+            for function, owners, values in self._measures:
+                if list(map(function, owners)) != values:
+                    return False
+        except (AttributeError, LookupError, RuntimeError, ValueError):
+            return False
+        return True

@@ -1,0 +1,231 @@
+"""Runs the loss under a recorder, undoes what it did to Python's state, and refuses what a step would freeze."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from quipc import _private
+from quipc._guard import Observer
+from quipc._state import places
+from quipc._state.assumptions import Assumptions, Site
+from quipc._state.bytecode import Interpreter
+from quipc._state.effects import Effect, template_of
+from quipc._state.events import events_for
+from quipc._state.number_ops import Constructors
+from quipc._state.numbers import Impostor, lifting_functions
+from quipc._state.places import Place, is_a, is_plain, is_same
+from quipc._state.recorder import Change, Recorder
+from quipc._tensors import ModelTensors
+
+Result = TypeVar("Result")
+Frames = list[tuple[FrameType, int]]
+# Takes the message, and optionally the frames that it is about, innermost first.
+Refuse = Callable[..., NoReturn]
+
+
+def _substitute(site: Site, value: Any, stack: contextlib.ExitStack) -> None:
+    owner = site.place.owner
+    if site.parent is None:
+        stack.callback(site.place.put, site.place.get())
+        site.place.put(value)
+    else:
+        items = list(_current(site.parent))
+        items[site.place.key] = value
+        _substitute(site.parent, tuple.__new__(type(owner), items), stack)
+
+
+def _current(site: Site) -> Any:
+    """What the site holds, with the stand-ins that are in place so far."""
+    return site.place.get() if site.parent is None else _current(site.parent)[site.place.key]
+
+
+def _frames(change: Change) -> Frames:
+    frame, line = change.where
+    frames = [(frame, line)] if frame else []
+    while frame and (frame := frame.f_back):
+        frames.append((frame, frame.f_lineno))
+    return frames
+
+
+def _is_renewal(change: Change) -> bool:
+    """Whether a container gave way to a new one with what it held at first, as after `self.outputs = []`."""
+    old, new = change.before, change.after
+    if change.place.access is places.CONTENTS or type(old) is not type(new) or type(old) not in (list, set, dict):
+        return False
+    if type(old) is dict:
+        return places.has_same_contents([*old, *old.values()], [*new, *new.values()])
+    return places.has_same_contents(old, list(new))
+
+
+def redo(changes: list[Change]) -> None:
+    for change in changes:
+        change.place.put(change.after)
+
+
+def undo(changes: list[Change]) -> None:
+    for change in reversed(changes):
+        change.place.put(change.before)
+
+
+class Recording(Observer):
+    """Of one export."""
+
+    def __init__(self, tensors: ModelTensors, loss_fn: object, assumptions: Assumptions, refuse: Refuse) -> None:
+        self._tensors, self._model, self._loss_fn = tensors, tensors.model, loss_fn
+        self._assumptions, self._refuse = assumptions, refuse
+        self._changes: list[Change] = []
+        # What switching to eval mode has left in each place.
+        self._scaffolding: dict[Place, Any] = {}
+        self._read_in_backward: dict[Place, tuple[Any, str]] = {}
+
+    def run(self, function: Callable[[], Result]) -> Result:
+        assumptions = self._assumptions
+        with contextlib.ExitStack() as stack:
+            if assumptions.sites:
+                stack.enter_context(lifting_functions(assumptions.converters))
+                stack.enter_context(Constructors())
+            for index, site in assumptions.sites.items():
+                _substitute(site, assumptions.tape.stand_in(index), stack)
+            real = {id(table[key]): self._tensors.by_name[name] for name, table, key in self._tensors.slots}
+            recorder = self._recorder = Recorder(self._model, self._loss_fn, real, self._refuse)
+            recorder.outermost = sys._getframe()
+            self._events = events_for(Interpreter(recorder))
+            try:
+                with self._events.reporting():
+                    result = function()
+                self._check_backward_reads()
+            finally:
+                self._changes = recorder.changes()
+                undo(self._changes)
+                recorder.clear_spoilt_caches()
+        return result
+
+    def unreported(self, function: Callable[..., Result], *args: Any) -> Result:
+        """For PyTorch's own work, which is most of a trace."""
+        return self._events.unreported(function, *args)  # type: ignore[no-any-return]
+
+    def switch_to_eval_mode(self) -> None:
+        """Until the trace ends."""
+        self.unreported(self._recorder.attribute, self._model, "eval")
+        self._model.eval()
+        self._scaffolding = {change.place: change.after for change in self.unreported(self._recorder.changes)}
+
+    def note_function(self, function: type) -> None:
+        """quipc itself looks up the methods of an autograd.Function."""
+        for name in ("forward", "setup_context", "backward", "vjp"):
+            self.unreported(self._recorder.class_attribute, function, name)
+
+    @contextlib.contextmanager
+    def in_backward(self) -> Iterator[None]:
+        previous, self._recorder.witness = self._recorder.witness, self._read_in_backward
+        try:
+            yield
+        finally:
+            self._recorder.witness = previous
+
+    def _check_backward_reads(self) -> None:
+        """A backward is traced right after its forward, but PyTorch runs it after the whole loss."""
+        for place, (value, name) in self._read_in_backward.items():
+            if place.access is not places.MEASURE and not is_same(value, place.get()):
+                self._refuse(
+                    f"the backward of an autograd.Function reads {name}, which is state that the loss changes. "
+                    "Pass the value to apply(), and keep it in ctx; or keep it in a buffer that only forward updates"
+                )
+
+    def refine(self) -> bool:
+        """Returns whether another trace would be right, or let more vary, and prepares for that."""
+        assumptions, tape, is_refined = self._assumptions, self._assumptions.tape, False
+        if exposed := self._recorder.exposed_impostors:
+            for impostor in exposed:
+                assumptions.stop_varying(
+                    tape.sources(impostor.index) if is_a(impostor, Impostor) else assumptions.sites
+                )
+            return True
+        for variables in tape.converters:
+            if not any(variables is known for known in assumptions.converters):
+                assumptions.converters.append(variables)
+                is_refined = True
+        sites = {site.place for site in assumptions.sites.values()}
+        for place, (value, name) in self._recorder.reads.items():
+            is_table = id(value) in self._recorder.indexed_by_impostors and place.access.put is not None
+            if (
+                is_table
+                and place not in sites
+                and place not in assumptions.fixed_places
+                and not is_a(place.owner, tuple)
+            ):
+                assumptions.sites[tape.variable(value)], is_refined = Site(place, name), True
+        return is_refined
+
+    def advances(self) -> list[Change]:
+        """The changes that the loss's next call would see."""
+        reached = Assumptions().add(self._recorder.anchors, self._recorder.reads) if self._has_read_changes() else ()
+        return [change for change in self._own_changes() if change.was_read and id(change.place.owner) in reached]
+
+    def lasting_changes(self) -> list[Change]:
+        return [change for change in self._own_changes() if not self._recorder.holds_traced_values(change.after)]
+
+    def _has_read_changes(self) -> bool:
+        return any(change.was_read for change in self._own_changes())
+
+    def _own_changes(self) -> list[Change]:
+        def is_scaffolding(change: Change) -> bool:
+            is_whole = change.place.access is places.CONTENTS
+            return change.place in self._scaffolding and (
+                is_whole or is_same(self._scaffolding[change.place], change.after)
+            )
+
+        renewed = {id(change.before) for change in self._changes if change.was_read and _is_renewal(change)}
+        return [
+            change
+            for change in self._changes
+            if not is_scaffolding(change)
+            and change.place.key not in _private.RECURRENT_CACHES
+            and not renewed & {id(change.before), id(change.place.owner)}
+        ]
+
+    def refuse_traced(self, changes: list[Change]) -> None:
+        for change in changes:
+            if self._recorder.holds_traced_values(change.after):
+                self.refuse_advance(change)
+
+    def refuse_advance(self, change: Change) -> NoReturn:
+        place = change.place
+        if place.access is places.CONTENTS:
+            what = "container"
+        else:
+            what = "attribute" if "." in change.name and not change.name.endswith("]") else "variable"
+        self._refuse(
+            f"the {what} {change.name} carries Python state from one call to the next, which a compiled step would "
+            "freeze. Change it outside loss_fn, or keep it in a buffer and update that in place; if it is a cache, "
+            "call the model once before compiling",
+            _frames(change),
+        )
+
+    def keep(self) -> None:
+        """Adds to the assumptions, once the export is over."""
+        recorder, assumptions, tables = self._recorder, self._assumptions, self._tensors.slots
+        reads = {Place(places.ITEM, table, key): (table[key], name) for name, table, key in tables} | recorder.reads
+        reads[Place(places.MEASURE, torch, _default_dtype)] = (None, "the default dtype")
+        reached = assumptions.add([*recorder.anchors, torch, *(table for _, table, _ in tables)], reads)
+        own_tables = {id(table) for _, table, _ in tables}
+        for change in self._own_changes():
+            if id(change.place.owner) not in reached or change.place.access is places.RESULT:
+                continue
+            if id(change.place.owner) in own_tables and not is_same(change.before, change.after):
+                self.refuse_advance(change)
+            if id(change.place.owner) not in own_tables:
+                template = template_of(change.after, change.name, self._is_lasting, recorder.holds_traced_values)
+                assumptions.effects[change.place] = Effect(change.place, template)
+        assumptions.tape.run()
+
+    def _is_lasting(self, value: Any) -> bool:
+        return is_plain(value) or self._recorder.knows(value)
+
+
+def _default_dtype(_: object) -> torch.dtype:
+    return torch.get_default_dtype()
