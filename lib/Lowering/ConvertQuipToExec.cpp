@@ -33,8 +33,10 @@ static int64_t getWorkspaceBytes(ConvolutionOp op) {
                                     shapeOf(output).back()});
 }
 
-static int64_t getWorkspaceBytes(FusedAttentionOp, bool) {
-  return target::kLeastWorkspaceBytes;
+static int64_t getWorkspaceBytes(FusedAttentionOp op, bool deterministic) {
+  return target::getForwardWorkspaceBytes(
+      getCard(op).getGeneration(),
+      describeAttention(op, op.getBias(), deterministic));
 }
 
 static int64_t getWorkspaceBytes(FusedAttentionBackwardOp op,

@@ -30,7 +30,8 @@ static constexpr int64_t kTradedFraction = 6;
 
 /// Leaves a little room for the programs that are added later, such as
 /// evaluation.
-static int64_t roundUpBudget(int64_t bytes) {
+static int64_t roundUpBudget(const MemoryUse &use) {
+  int64_t bytes = use.getTotal() + use.graphs;
   return static_cast<int64_t>(llvm::alignTo(bytes + bytes / 1000 + 4096, 4096));
 }
 
@@ -48,7 +49,7 @@ static StringRef findLargestTemporary(ModuleOp planned) {
 static LogicalResult refuse(ModuleOp planned, size_t device,
                             const CompileOptions &options) {
   MemoryUse use = measureMemory(planned, options);
-  int64_t least = roundUpBudget(use.getTotal());
+  int64_t least = roundUpBudget(use);
   InFlightDiagnostic error = emitError(UnknownLoc::get(planned.getContext()));
   error << "the step does not fit in "
         << describeBytes(options.memoryBudgets[device]);
@@ -218,11 +219,11 @@ public:
       : prepared(prepared), options(options) {}
 
   FailureOr<FittedModule> run() {
-    if (failed(planAll(
-            {}, [](DeviceSearch &search, size_t) { return search.plan({}); })))
+    if (failed(planPlainly()))
       return failure();
     if (fits())
       return finish();
+    int64_t plainExcess = findWorst().excess;
 
     // The last stage has the output head, so the chunks serve its device.
     size_t last = getStageDevices(prepared).back();
@@ -264,14 +265,23 @@ public:
       return failure();
     if (fits())
       return finish();
-    Trial *worst =
-        llvm::max_element(trials, [](const Trial &lhs, const Trial &rhs) {
-          return lhs.excess < rhs.excess;
-        });
-    return refuse(*worst->packed, worst - trials.begin(), options);
+    // On a GPU, a small step's further kernels take more room than they save.
+    if (plainExcess < findWorst().excess && failed(planPlainly()))
+      return failure();
+    Trial &worst = findWorst();
+    return refuse(*worst.packed, &worst - trials.begin(), options);
   }
 
 private:
+  Trial &findWorst() {
+    return *std::ranges::max_element(trials, {}, &Trial::excess);
+  }
+
+  LogicalResult planPlainly() {
+    return planAll(
+        {}, [](DeviceSearch &search, size_t) { return search.plan({}); });
+  }
+
   bool fits() const { return llvm::all_of(trials, std::mem_fn(&Trial::fits)); }
 
   LogicalResult

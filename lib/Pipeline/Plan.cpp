@@ -7,21 +7,21 @@
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
 #include "quipc/Support/Stages.h"
-#include "quipc/Target/Libraries.h"
+#include "quipc/Target/Overhead.h"
 
 using namespace mlir;
 using namespace quipc;
 namespace json = llvm::json;
 
-static int64_t measureOverhead(ModuleOp module, int64_t ranks) {
-  int64_t commands = 0, rounding = 0;
+static void addOverhead(MemoryUse &use, ModuleOp module, int64_t ranks) {
   for (func::FuncOp program : module.getOps<func::FuncOp>())
-    commands += static_cast<int64_t>(
-        llvm::range_size(program.getOps<qexec::CommandOpInterface>()));
+    use.graphs += target::getGraphBytes(
+        program.getName(), static_cast<int64_t>(llvm::range_size(
+                               program.getOps<qexec::CommandOpInterface>())));
+  use.overhead = target::getFixedOverheadBytes(ranks) + use.graphs;
   for (quip::StateOp state : module.getOps<quip::StateOp>())
     if (state.getSegment() >= kFirstModuleSegment)
-      rounding += target::getRoundingBytes(quip::bytesOf(state.getType()));
-  return target::getOverheadBytes(commands, ranks) + rounding;
+      use.overhead += target::getRoundingBytes(quip::bytesOf(state.getType()));
 }
 
 MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
@@ -48,8 +48,8 @@ MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
       segments[kInputsSegment] * (options.target == Target::Cuda ? 2 : 1);
   use.links = getCount(module, kLinkBytesAttr, 0);
   use.arena = getCount(module, kArenaBytesAttr, 0);
-  if (options.target == Target::Cuda)
-    use.overhead = measureOverhead(module, options.ranks);
+  if (options.target == Target::Cuda && options.countsOverhead)
+    addOverhead(use, module, options.ranks);
   return use;
 }
 

@@ -17,6 +17,8 @@ struct MemoryUse {
 
   int64_t parameters = 0, gradients = 0, optimizer = 0, frozen = 0, derived = 0,
           inputs = 0, links = 0, overhead = 0, arena = 0;
+  /// The part of the overhead that grows with each program.
+  int64_t graphs = 0;
 };
 
 // These take a device's module whose buffers are packed.

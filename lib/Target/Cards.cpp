@@ -19,12 +19,14 @@ const Generation &quipc::target::getGeneration(unsigned capability) {
   static constexpr Generation kBlackwell{
       .startsEarly = true,
       .hasTensorMemory = true,
-      .attention = {.isAlwaysDeterministic = false, .storesScores = false}};
+      .attention = {.isAlwaysDeterministic = false,
+                    .storesScores = false,
+                    .storesDropout = true}};
   static constexpr Generation kBlackwellRtx{.startsEarly = true};
   static constexpr Generation kUnknown{
       .startsEarly = true,
       .hasTensorMemory = true,
-      .attention = {.isAlwaysDeterministic = false}};
+      .attention = {.isAlwaysDeterministic = false, .storesDropout = true}};
   switch (capability / 10) {
   case 8:
     return kAmpere;

@@ -4,11 +4,13 @@
 #include "kernels/Arguments.h"
 
 #include <algorithm>
+#include <climits>
 
 using namespace quipc;
 using namespace quipc::target;
 
 static constexpr int64_t kHalfBytes = 2, kFloatBytes = 4;
+static constexpr int64_t kLeastWorkspaceBytes = 4096;
 
 static int64_t roundUp(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -30,6 +32,16 @@ std::string target::findObstacle(const Generation &generation,
   return "";
 }
 
+int64_t target::getForwardWorkspaceBytes(const Generation &generation,
+                                         const Attention &attention) {
+  constexpr int64_t kTile = 128;
+  if (!attention.hasDropout || !generation.attention.storesDropout)
+    return kLeastWorkspaceBytes;
+  return kLeastWorkspaceBytes + attention.batches * attention.heads *
+                                    roundUp(attention.queries, kTile) *
+                                    roundUp(attention.keys, kTile) / CHAR_BIT;
+}
+
 int64_t target::getBackwardWorkspaceBytes(const Generation &generation,
                                           const Attention &attention) {
   using namespace hopper::attention;
@@ -40,7 +52,8 @@ int64_t target::getBackwardWorkspaceBytes(const Generation &generation,
           size = roundUp(attention.size, hopper::panelColumns);
   bool isGrouped = attention.keyHeads != attention.heads;
   // Two numbers for each row.
-  int64_t bytes = heads * queries * 2 * kFloatBytes + kLeastWorkspaceBytes;
+  int64_t bytes = heads * queries * 2 * kFloatBytes +
+                  getForwardWorkspaceBytes(generation, attention);
   // The key's and the value's gradients for each head, before they are summed.
   int64_t partsOfKeys = 2 * heads * keys * size;
   if (isGrouped)
@@ -82,19 +95,6 @@ int64_t target::getWorkspaceBytes(const Convolution &convolution) {
   if (inputChannels % 8 != 0 || outputChannels % 8 != 0)
     bytes += input / inputChannels * roundUp(inputChannels, 8) + 2 * output;
   return bytes;
-}
-
-int64_t target::getOverheadBytes(int64_t commands, int64_t ranks) {
-  constexpr int64_t kCodeBytes = 64 << 20, kBytesPerCommand = 80 << 10,
-                    kNcclBytes = 1'600'000'000;
-  return kCodeBytes + commands * kBytesPerCommand +
-         (ranks > 1 ? kNcclBytes : 0);
-}
-
-/// Small allocations share a page.
-int64_t target::getRoundingBytes(int64_t bytes) {
-  constexpr int64_t kPageBytes = 2 << 20;
-  return bytes > kPageBytes / 2 ? roundUp(bytes, kPageBytes) - bytes : 0;
 }
 
 /// NVIDIA's release note 5807900.

@@ -24,8 +24,6 @@ DataType_t cudnnType(fb::DType dtype) {
     return DataType_t::HALF;
   case fb::DType::BF16:
     return DataType_t::BFLOAT16;
-  case fb::DType::F64:
-    return DataType_t::DOUBLE;
   default:
     return DataType_t::FLOAT;
   }
@@ -35,10 +33,8 @@ class GraphBuilder {
 public:
   GraphBuilder(frontend::graph::Graph &graph, const CudnnProblem &problem)
       : graph(graph), problem(problem) {
-    DataType_t wide = problem.dtype == fb::DType::F64 ? DataType_t::DOUBLE
-                                                      : DataType_t::FLOAT;
-    graph.set_intermediate_data_type(wide)
-        .set_compute_data_type(wide)
+    graph.set_intermediate_data_type(DataType_t::FLOAT)
+        .set_compute_data_type(DataType_t::FLOAT)
         .set_io_data_type(cudnnType(problem.dtype));
   }
 

@@ -1,33 +1,12 @@
 #include "cuda/CudnnLibrary.h"
 
-#include <semaphore>
-
 namespace quipc::runtime::cuda {
 namespace {
-
-/// Each has a handle of its own, since a handle serves one thread at a time.
-constexpr int mostPlanners = 8;
 
 void checkCudnn(cudnnStatus_t status, const char *action) {
   if (status != CUDNN_STATUS_SUCCESS)
     throw Error(QUIPC_DEVICE_ERROR, "cuDNN cannot ", action, ": ",
                 cudnnGetErrorString(status));
-}
-
-CudnnLibrary::Handle createHandle() {
-  cudnnHandle_t created = nullptr;
-  checkCudnn(cudnnCreate(&created), "start");
-  return CudnnLibrary::Handle(created);
-}
-
-CudnnGraph buildPlan(int device, const CudnnProblem &problem) {
-  static std::counting_semaphore planners(mostPlanners);
-  planners.acquire();
-  std::unique_ptr<decltype(planners),
-                  decltype([](auto *held) { held->release(); })>
-      turn(&planners);
-  check(cudaSetDevice(device), "use cuda:", device);
-  return {createHandle().get(), problem};
 }
 
 } // namespace
@@ -45,11 +24,17 @@ void *CudnnLibrary::constant(const std::vector<int32_t> &values) {
 
 const std::shared_future<CudnnGraph> &
 CudnnLibrary::planFor(const CudnnProblem &problem) {
-  if (!handle)
-    handle = createHandle();
+  if (!handle) {
+    cudnnHandle_t created = nullptr;
+    checkCudnn(cudnnCreate(&created), "start");
+    handle.reset(created);
+  }
   std::shared_future<CudnnGraph> &plan = plans[problem];
   if (!plan.valid())
-    plan = std::async(std::launch::async, buildPlan, device, problem);
+    plan = std::async(std::launch::async, [this, problem] {
+      check(cudaSetDevice(device), "use cuda:", device);
+      return CudnnGraph(handle.get(), problem);
+    });
   return plan;
 }
 

@@ -12,8 +12,6 @@ namespace quipc::runtime::cuda {
 /// a plan.
 class CudnnLibrary {
 public:
-  using Handle = Owned<cudnnHandle_t, cudnnDestroy>;
-
   /// The stream outlives the library, and is idle during `prepare`.
   CudnnLibrary(int device, cudaStream_t setupStream)
       : device(device), setupStream(setupStream) {}
@@ -29,8 +27,8 @@ private:
 
   int device;
   cudaStream_t setupStream;
-  /// Made only for the programs that need one.
-  Handle handle;
+  /// Made only for the programs that need one. Planning does not change it.
+  Owned<cudnnHandle_t, cudnnDestroy> handle;
   std::map<CudnnProblem, std::shared_future<CudnnGraph>> plans;
   std::map<std::vector<int32_t>, Memory> constants;
 };

@@ -106,6 +106,10 @@ CudnnCall describeCall(const fb::AttentionT &attention, bool deterministic) {
 
 CudnnCall describeCall(const fb::ConvolutionT &convolution,
                        bool deterministic) {
+  // cudnn_frontend would scale it by an f32 that cuDNN reads as an f64.
+  if (convolution.input->dtype == fb::DType::F64)
+    throw Error(QUIPC_DEVICE_ERROR,
+                "cuDNN has no algorithm for this F64 convolution");
   CudnnCall call{{ConvolutionOptions{convolution.computed, convolution.stride,
                                      convolution.padding, convolution.dilation},
                   convolution.input->dtype, deterministic,

@@ -14,7 +14,10 @@ void *findDriverFunction(const char *name);
 
 /// Nothing links the driver, so that the back end loads without one.
 #define QUIPC_DRIVER(function)                                                 \
-  (reinterpret_cast<decltype(&(function))>(findDriverFunction(#function)))
+  ([] {                                                                        \
+    static void *const found = findDriverFunction(#function);                  \
+    return reinterpret_cast<decltype(&(function))>(found);                     \
+  }())
 
 /// Throws "cannot <action>: <the driver's reason>".
 void checkDriver(CUresult result, const std::string &action);

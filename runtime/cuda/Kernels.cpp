@@ -48,13 +48,19 @@ void Launch::enqueue(void **parameters, cudaStream_t stream) const {
   if (blocks == 0)
     return;
   // A capture turns this into programmatic edges from the kernels before it.
-  cudaLaunchAttribute startEarly{};
-  startEarly.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  startEarly.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{
-      dim3(blocks), dim3(threads), sharedBytes,
-      stream,       &startEarly,   awaitsProducers && hasEdgeData() ? 1U : 0U};
-  check(cudaLaunchKernelExC(&config, kernel, parameters), "launch a kernel");
+  CUlaunchAttribute startEarly{};
+  startEarly.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  startEarly.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{
+      blocks,      1,
+      1,           threads,
+      1,           1,
+      sharedBytes, stream,
+      &startEarly, awaitsProducers && hasEdgeData() ? 1U : 0U};
+  checkDriver(
+      QUIPC_DRIVER(cuLaunchKernelEx)(
+          &config, reinterpret_cast<CUfunction>(kernel), parameters, nullptr),
+      "launch a kernel");
 }
 
 void Launch::enqueue(std::vector<void *> parameters,

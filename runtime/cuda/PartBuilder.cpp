@@ -2,6 +2,7 @@
 
 #include "cuda/Joins.h"
 #include "cuda/OwnAttention.h"
+#include "quipc/Target/Overhead.h"
 
 #include <utility>
 
@@ -155,7 +156,8 @@ StageGraph PartBuilder::capture(const std::vector<Task> &tasks) const {
 
 StageGraph PartBuilder::build() const {
   std::vector<Task> tasks{{rollCall, {}}};
-  bool hasMetLink = false;
+  bool hasMetLink = false,
+       isChain = target::runsAsChain(part.name, std::ssize(commands));
   for (size_t index = 0; index < commands.size(); ++index) {
     Task task{[this, index](cudaStream_t stream) { enqueue(index, stream); },
               {}};
@@ -173,6 +175,10 @@ StageGraph PartBuilder::build() const {
     if (!route.moves[index].empty() && !std::exchange(hasMetLink, true))
       task.after.push_back(0);
     noteMemory(image, part.commands[index]->operation, task);
+    if (isChain) {
+      task.after = {static_cast<uint32_t>(index)};
+      task.workspace = {};
+    }
     if (auto found = overflowing.find(index); found != overflowing.end()) {
       task.workspace = {};
       if (found != overflowing.begin())

@@ -48,13 +48,19 @@ cudaGraphNode_t ServiceKernels::addFill(cudaGraph_t graph,
                                             : memset.value;
   std::array<void *, 4> parameters{static_cast<void *>(&memset.dst),
                                    &memset.pitch, &bytes, &word};
-  cudaKernelNodeParams fill{
-      fillKernel,        dim3(blocksFor(bytes), memset.height),
-      dim3(copyThreads), 0,
-      parameters.data(), nullptr};
+  CUDA_KERNEL_NODE_PARAMS fill{.gridDimX =
+                                   static_cast<unsigned>(blocksFor(bytes)),
+                               .gridDimY = static_cast<unsigned>(memset.height),
+                               .gridDimZ = 1,
+                               .blockDimX = copyThreads,
+                               .blockDimY = 1,
+                               .blockDimZ = 1,
+                               .kernelParams = parameters.data(),
+                               .kern = fillKernel};
   cudaGraphNode_t node = nullptr;
-  check(cudaGraphAddKernelNode(&node, graph, after.data(), after.size(), &fill),
-        "replace a memset");
+  checkDriver(QUIPC_DRIVER(cuGraphAddKernelNode)(&node, graph, after.data(),
+                                                 after.size(), &fill),
+              "replace a memset");
   return node;
 }
 

@@ -19,7 +19,7 @@ def soft_targets(g):
 
 
 # The chunks of a head read other labels, but run the same kernel.
-# RUN: quipc compile %t/chunked.pt2 --target=cpu --precision=bf16 --memory-budget=8000000 --emit=mlir \
+# RUN: quipc compile %t/chunked.pt2 --count-overhead=false --memory-budget=8000000 --emit=mlir \
 # RUN:   | FileCheck %s --check-prefix=CHUNKS
 # CHUNKS: qexec.kernel @[[KERNEL:row[0-9]+_[0-9][0-9]+x2048]] rows
 # CHUNKS-NOT: qexec.kernel @row{{[0-9]+_[0-9][0-9]+}}x2048

@@ -34,6 +34,15 @@ def _repeatable(request, monkeypatch):
         monkeypatch.setenv("QUIPC_CPU_SHUFFLE", str(zlib.crc32(request.node.name.encode()) % 100_000 + 1))
 
 
+@pytest.fixture
+def buffers_alone(monkeypatch):
+    """A GPU's budget leaves out code and graphs, beside which a tiny model would gain nothing by recomputing."""
+    from quipc import _api
+
+    counting = _api.target_flags
+    monkeypatch.setattr(_api, "target_flags", lambda *arguments: [*counting(*arguments), "--count-overhead=false"])
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """The name of a device, for `quipc.compile(devices=[device])` and `Tensor.to`."""

@@ -14,6 +14,8 @@ import eager
 import quipc
 import tiny_models as tiny
 
+pytestmark = pytest.mark.usefixtures("buffers_alone")
+
 # Another fusion rounds to bf16 at other places. A wrong mask or a lost chunk is off by tens of percent.
 TOLERANCES = {"fp32": 1e-5, "bf16": 2**-6}
 

@@ -90,6 +90,19 @@ def test_a_gpus_budget_counts_code_graphs_and_nccl(tmp_path):
     assert "code, graphs" in native.refusal(native.QUIPC, "compile", tmp_path / "a.pt2", "--emit=plan", short)
 
 
+def test_the_least_budget_is_not_that_of_kernels_that_take_more_than_they_save():
+    def plan(budget):
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(8, 2048))
+        batch = torch.ones(2048, 8), torch.ones(2048, dtype=torch.long)
+        return quipc.compile(model, tiny.class_loss, batch, eager.sgd(model), gpu="L4", memory_budget=budget).plan
+
+    with pytest.raises(quipc.MemoryBudgetError) as refusal:
+        plan(1)
+    assert refusal.value.least_bytes < 1.1 * plan(None).devices[0].total_bytes
+    assert plan(refusal.value.least_bytes).devices[0].head_chunks == 1
+
+
 MEMINFO = {"proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {64 * GIB // 1024} kB\nHugePages_Total: 0\n"}
 
 

@@ -13,9 +13,7 @@ import tiny_models as tiny
 
 pytestmark = [pytest.mark.cuda, pytest.mark.exclusive]
 
-MIB, GIB = 2**20, 2**30
-# As docs/python.md states it.
-DRIVER_OVERHEAD = 128 * MIB
+GIB = 2**30
 
 
 def free_bytes():
@@ -39,8 +37,8 @@ def test_the_memory_used_is_the_plans_and_stays_flat(budget):
     assert (trainer.plan.devices[0].recomputed_ops > 0) == bool(budget)
     for run in (trainer.step, trainer.evaluate):
         run(batch)
-        used, planned = before - free_bytes(), trainer.plan.devices[0].total_bytes
-        assert 0.98 * planned <= used <= 1.02 * planned + DRIVER_OVERHEAD
+        used, (plan,) = before - free_bytes(), trainer.plan.devices
+        assert 0.98 * (plan.total_bytes - plan.overhead_bytes) <= used <= plan.total_bytes <= plan.memory_budget
         for _ in range(40):
             trainer.step(batch)
             run(batch)

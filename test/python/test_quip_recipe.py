@@ -139,6 +139,7 @@ def test_eager_pytorch_keeps_no_decoded_weight(device, tmp_path, monkeypatch):
     assert len(storages) == 16
 
 
+@pytest.mark.usefixtures("buffers_alone")
 def test_dense_weights_are_kept_only_as_far_as_a_budget_allows(device, tmp_path):
     (model, weight_bytes), x = deep_stack(tmp_path, device), torch.randn(4, 256)
     _, expected = eager.gradients(model, stack_loss, x)

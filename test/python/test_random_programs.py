@@ -128,6 +128,7 @@ def choose_options(rng, seed, device, model):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.usefixtures("buffers_alone")
 def test_a_random_program_matches_pytorch(device, seed):
     torch.manual_seed(seed)
     rng = random.Random(seed)

@@ -67,6 +67,7 @@ def test_any_number_of_stages_gives_pytorchs_loss_gradients_and_update(device, k
     trainer.verify(batch)
 
 
+@pytest.mark.usefixtures("buffers_alone")
 def test_dropout_and_a_budget_change_nothing_across_stages(device):
     model, batch = tiny.SkippingMlp(6, dropout=0.3), tiny.samples(1024)
 

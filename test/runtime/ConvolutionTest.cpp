@@ -98,9 +98,11 @@ TEST_P(ConvolutionTest, EqualsTheSumOfProducts) {
 TEST_P(ConvolutionTest, EqualsItOnAGpuWithoutAWorkspace) {
   if (countGpus() == 0)
     GTEST_SKIP() << "no GPU";
-  for (DType dtype : {DType::F64, DType::F32, DType::BF16})
+  for (DType dtype : {DType::F32, DType::BF16})
     for (Computed computed : fb::EnumValuesComputed())
       checkConvolution(GetParam(), dtype, computed, 80);
+  EXPECT_THROW(checkConvolution(GetParam(), DType::F64, Computed::Output, 80),
+               std::runtime_error);
 }
 
 INSTANTIATE_TEST_SUITE_P(

@@ -123,6 +123,10 @@ struct CompileCommand : Command {
   // For the Python package and for tests.
   Option<bool> verification{this, "verification-program",
                             "Add a program without dropout", cl::Hidden};
+  Option<bool> countOverhead{
+      this, "count-overhead",
+      "Count a GPU's code and graphs, which dwarf a tiny model", cl::Hidden,
+      cl::init(true)};
   Option<MessageFormat> messages{
       this,
       "diagnostics",
@@ -252,6 +256,7 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .memoryBudgets = memoryBudgets.size() == 1
                            ? SmallVector<int64_t>(devices, memoryBudgets[0])
                            : llvm::to_vector(memoryBudgets),
+      .countsOverhead = countOverhead,
       .keepsDecoded = keepDecoded,
       .deterministic = deterministic,
       .skipNonfinite = skipNonfinite,

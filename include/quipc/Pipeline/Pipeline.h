@@ -33,6 +33,8 @@ struct CompileOptions {
   int64_t ranks = 1;
   /// For all of a device's memory in the plan: none, or one for each device.
   llvm::SmallVector<int64_t> memoryBudgets;
+  /// Whether that includes a GPU's code and graphs.
+  bool countsOverhead = true;
   /// Whether a budget's spare room goes to decoded weights.
   bool keepsDecoded = false;
   bool deterministic = false;

@@ -33,6 +33,8 @@ struct AttentionTraits {
   bool isAlwaysDeterministic = true;
   /// Whether it stores the gradient of the scores, or else sums in f32.
   bool storesScores = true;
+  /// Whether each pass stores dropout's mask, a bit for each score.
+  bool storesDropout = false;
 };
 
 /// What the cards of one major compute capability share.

@@ -22,8 +22,8 @@ struct Attention {
 std::string findObstacle(const Generation &generation,
                          const Attention &attention);
 
-inline constexpr int64_t kLeastWorkspaceBytes = 4096;
-
+int64_t getForwardWorkspaceBytes(const Generation &generation,
+                                 const Attention &attention);
 int64_t getBackwardWorkspaceBytes(const Generation &generation,
                                   const Attention &attention);
 
@@ -36,12 +36,6 @@ struct Convolution {
 };
 
 int64_t getWorkspaceBytes(const Convolution &convolution);
-
-/// What a device takes beside its segments: code, the libraries' handles, the
-/// graphs of that many commands, and with several ranks NCCL's buffers.
-int64_t getOverheadBytes(int64_t commands, int64_t ranks);
-/// What the driver adds to an allocation of that size.
-int64_t getRoundingBytes(int64_t bytes);
 
 /// Whether that cuBLASLt, by `cublasLtGetVersion`, may give a wrong product
 /// with this algorithm while another kernel runs.

@@ -5,7 +5,6 @@
 
 #include <chrono>
 #include <cstring>
-#include <cuda.h>
 #include <dlfcn.h>
 #include <list>
 #include <map>
@@ -19,10 +18,6 @@ namespace protocol = runtime::protocol;
 struct Library : Object {
   std::list<Kernel> kernels;
 };
-
-CUresult driver(bool succeeded) {
-  return succeeded ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
-}
 
 Work copyKernel(void **arguments) {
   auto *destination = argument<void *>(arguments, 0);
@@ -88,7 +83,9 @@ cudaError_t
 cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned,
                                  unsigned long long,
                                  cudaDriverEntryPointQueryResult *) {
-  *function = dlsym(RTLD_DEFAULT, name);
+  *function = dlsym(RTLD_DEFAULT, (name + std::string("_v2")).c_str());
+  if (!*function)
+    *function = dlsym(RTLD_DEFAULT, name);
   return cudaSuccess;
 }
 cudaError_t cudaDriverGetVersion(int *version) {
@@ -121,15 +118,15 @@ CUresult cuKernelSetAttribute(CUfunction_attribute, int, CUkernel kernel,
     misuse("another GPU's kernel");
   return driver(!failsNow());
 }
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config,
-                                const void *function, void **arguments) {
-  const auto &[library, name] = *static_cast<const Kernel *>(function);
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function,
+                          void **arguments, void **) {
+  const auto &[library, name] = *reinterpret_cast<const Kernel *>(function);
   use(library);
-  return outcome(enqueue(
-      config->stream, name == "quipc_copy"     ? copyKernel(arguments)
-                      : name == "quipc_signal" ? signalKernel(arguments)
-                      : name == "quipc_stamp"  ? stampKernel(arguments)
-                                               : testKernel(name, arguments)));
+  return driver(enqueue(config->hStream,
+                        name == "quipc_copy"     ? copyKernel(arguments)
+                        : name == "quipc_signal" ? signalKernel(arguments)
+                        : name == "quipc_stamp" ? stampKernel(arguments)
+                                                : testKernel(name, arguments)));
 }
 
 } // extern "C"

@@ -5,6 +5,7 @@
 
 #include "Machine.h"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <functional>
 #include <source_location>
@@ -67,6 +68,10 @@ Value argument(void **arguments, size_t index) {
 
 inline cudaError_t outcome(bool succeeded) {
   return succeeded ? cudaSuccess : cudaErrorUnknown;
+}
+
+inline CUresult driver(bool succeeded) {
+  return succeeded ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
 }
 
 constexpr int host = -1, unknown = -2;

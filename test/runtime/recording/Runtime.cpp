@@ -460,10 +460,10 @@ cudaError_t cudaGraphHostNodeGetParams(cudaGraphNode_t node,
   return outcome(!failsNow());
 }
 /// Only for the fill kernel.
-cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t *, cudaGraph_t graph,
-                                   const cudaGraphNode_t *after, size_t count,
-                                   const cudaKernelNodeParams *fill) {
-  use(static_cast<const Kernel *>(fill->func)->library);
+CUresult cuGraphAddKernelNode(cudaGraphNode_t *, cudaGraph_t graph,
+                              const cudaGraphNode_t *after, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS *fill) {
+  use(reinterpret_cast<const Kernel *>(fill->kern)->library);
   useMemory(argument<void *>(fill->kernelParams, 0));
   std::list<Node> &chain = use<Graph>(graph).nodes;
   chain.insert(count ? std::next(nodeOf(*after).position()) : chain.begin(),
@@ -471,7 +471,7 @@ cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t *, cudaGraph_t graph,
                   tally().filledBytes += bytes;
                 },
                 std::nullopt, &chain});
-  return outcome(!failsNow());
+  return driver(!failsNow());
 }
 cudaError_t cudaGraphDestroyNode(cudaGraphNode_t node) {
   nodeOf(node).chain->erase(nodeOf(node).position());
