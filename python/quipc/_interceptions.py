@@ -28,7 +28,7 @@ class _Reversed(torch.autograd.Function):
         return -gradient
 
 
-_bound_early = _Reversed.apply
+_bound_early: Any = _Reversed.apply
 
 
 def _records(op: str, action: Callable[[], object]) -> bool:

@@ -22,7 +22,7 @@ class AttributeSnapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = [(vars(module), dict(vars(module))) for module in model.modules()]
-        self._containers = [
+        self._containers: list[tuple[Any, Any]] = [
             (value, copy.copy(value))
             for _, attributes in self._modules
             for name, value in attributes.items()

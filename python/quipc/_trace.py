@@ -182,7 +182,7 @@ def _export(
                 recording.switch_to_eval_mode()
             return outputs.compute(traced_model, inputs)
 
-        copies = on_copies(objective.tensors) if outputs.is_evaluation else contextlib.nullcontext([])
+        copies = on_copies(objective.tensors, is_wanted=outputs.is_evaluation)
         with global_hooks(), copies as guard.copies, moves, guard.watching():
             loss, *metrics = recording.run(run)
         guard.check_no_custom_backward(loss)
@@ -278,7 +278,7 @@ def _find_placeholder(program: ExportedProgram, constant: torch.Tensor) -> str |
     for spec in program.graph_signature.input_specs:
         tensor = program.constants.get(spec.target or "")
         if isinstance(tensor, torch.Tensor) and _memory(tensor) == _memory(constant):
-            return spec.arg.name
+            return str(spec.arg.name)
     return None
 
 

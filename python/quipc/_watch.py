@@ -1,6 +1,7 @@
 """Notices on the host, in microseconds, what may have changed since the last step."""
 
-import operator
+import ctypes
+import gc
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
@@ -15,16 +16,21 @@ from quipc._tripwire import Tripwire
 _PROPERTIES = (torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.shape.__get__)  # type: ignore[attr-defined]
 
 
+def _addresses(objects: tuple[object, ...]) -> bytes:
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, tuple.__itemsize__ * len(objects))
+
+
 class EntryWatch:
     """Notices, in nanoseconds for each, that entries of dictionaries were replaced, added or removed."""
 
     def __init__(self, dictionaries: Iterable[dict[Any, Any]]) -> None:
-        # Live views need no hashing. The last item shows any change in the number of entries.
-        self._views: list[Iterable[object]] = [*(dictionary.values() for dictionary in dictionaries), [object()]]
-        self._values = list(chain.from_iterable(self._views))
+        # The collector lists their values faster than any loop. Those are kept, so that none gives up its address.
+        self._dictionaries = tuple(dictionaries)
+        self._values = tuple(gc.get_referents(*self._dictionaries))
+        self._addresses = _addresses(self._values)
 
     def changed(self) -> bool:
-        return any(map(operator.is_not, chain.from_iterable(self._views), self._values))
+        return _addresses(tuple(gc.get_referents(*self._dictionaries))) != self._addresses
 
 
 class TensorWatch:

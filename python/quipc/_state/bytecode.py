@@ -277,7 +277,7 @@ def _is(shadow: _Shadow, instruction: dis.Instruction) -> None:
     POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE
 """)
 def _test(shadow: _Shadow, instruction: dis.Instruction) -> None:
-    shadow.recorder.measure(*shadow.pop(1), bool)
+    shadow.recorder.measure(shadow.pop(1)[0], bool)
     if not instruction.opname.startswith("POP_JUMP"):
         shadow.push(UNKNOWN)
 

@@ -9,7 +9,6 @@ import random
 import time
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy
@@ -102,7 +101,7 @@ def _new_generator(recorder: Recorder, *args: Any) -> Any:
     return _escape(recorder, *args)
 
 
-_FUNCTIONS: dict[int, tuple[Callable[..., Any], range]] = {
+_FUNCTIONS: dict[int, tuple[Any, range]] = {
     id(function): (model, range(least, most + 1))
     for functions, model, least, most in [
         ([getattr], _get_attribute, 2, 3),

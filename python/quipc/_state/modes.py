@@ -16,9 +16,9 @@ def _overrides_modes(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def on_copies(tensors: ModelTensors) -> Iterator[list[torch.Tensor]]:
+def on_copies(tensors: ModelTensors, *, is_wanted: bool) -> Iterator[list[torch.Tensor]]:
     """In the graph, gives each module with such an override, and those inside it, copies of their tensors."""
-    overriding = filter(_overrides_modes, tensors.model.modules())
+    overriding = filter(_overrides_modes, tensors.model.modules() if is_wanted else ())
     reachable = {id(tensor) for module in overriding for tensor in (*module.parameters(), *module.buffers())}
     saved = [(name, table, key, table[key]) for name, table, key in tensors.slots if id(table[key]) in reachable]
     copies = {name: tensor.detach().clone() for name, _, _, tensor in saved if tensor.is_floating_point()}

@@ -79,7 +79,7 @@ def _comparison_rule(op: Callable[[Any, Any], Tensor]) -> Callable[..., Any]:
     return lambda input, other: op(input, _beside(input, other)) if is_a(input, Tensor) else NotImplemented
 
 
-for _op, _names in {
+_ARITHMETIC: dict[Any, str] = {
     torch.add: "add",
     torch.sub: "sub subtract",
     torch.mul: "mul multiply",
@@ -87,7 +87,8 @@ for _op, _names in {
     torch.floor_divide: "floordiv floor_divide",
     torch.remainder: "mod remainder",
     torch.pow: "pow",
-}.items():
+}
+for _op, _names in _ARITHMETIC.items():
     _rule(_names)(_binary_rule(_op))
     _rule(" ".join(f"r{name}" for name in _names.split()))(_binary_rule(_op, is_reflected=True))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
@@ -220,7 +221,7 @@ def _feature_dropout(input: Tensor, p: Varying, train: bool) -> Any:
 
 
 @_rule("bernoulli")
-def _bernoulli(input: Tensor, p: Varying) -> Any:
+def _bernoulli(input: Tensor, p: Any) -> Any:
     return (torch.rand(input.shape, dtype=torch.float32, device=input.device) < p).to(input.dtype)
 
 
@@ -267,7 +268,8 @@ def _batch_norm(input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any,
 def _attention(query: Tensor, *args: Any, scale: Any = None, **kwargs: Any) -> Any:
     if not _varies(scale):
         return NotImplemented
-    return functional.scaled_dot_product_attention(query * scale, *args, scale=1.0, **kwargs)
+    kwargs["scale"] = 1.0
+    return functional.scaled_dot_product_attention(query * scale, *args, **kwargs)
 
 
 def _find_rule(name: str) -> tuple[Callable[..., Any] | None, bool]:

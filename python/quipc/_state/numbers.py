@@ -91,6 +91,9 @@ class Varying(Impostor):
             return lambda: self.tape.apply(type(self.value).item, self)
         return getattr(self.pin(), name)
 
+    def __divmod__(self: Any, other: Any) -> Any:
+        return self // other, self % other
+
     def __round__(self, *digits: Any) -> Any:
         return self.tape.apply(round, self, *digits)
 
@@ -127,7 +130,6 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Varying, f"__{_name}__", _binary(getattr(operator, _name)))
 for _function in (operator.neg, operator.pos, operator.abs, operator.invert, math.floor, math.ceil, math.trunc):
     setattr(Varying, f"__{_function.__name__}__", _unary(_function))
-Varying.__divmod__ = lambda self, other: (self // other, self % other)  # type: ignore[method-assign]
 
 
 class Table(Impostor):

@@ -60,7 +60,7 @@ def namespace(value: object) -> Any:
     """The dictionary of an object's own attributes, or None."""
     base = threading.local if is_a(value, threading.local) else object
     try:
-        found = base.__getattribute__(value, "__dict__")  # type: ignore[arg-type]
+        found = base.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
         return None
     return found if is_a(found, dict) else None

@@ -1,7 +1,6 @@
 """Sees in microseconds that places still hold the very objects that they held. Every loop here runs in native code."""
 
 import collections
-import ctypes
 import gc
 import operator
 import types
@@ -14,6 +13,7 @@ from torch import nn
 from quipc import _private
 from quipc._state import places
 from quipc._state.places import MISSING, Place, is_a
+from quipc._watch import EntryWatch
 
 Fact = tuple[Place, Any]
 
@@ -22,36 +22,15 @@ class _Items:
     """Of dictionaries, one by one."""
 
     def __init__(self, items: Sequence[tuple[Any, Any, Any]]) -> None:
-        self._dictionaries, self._keys, self._values = zip(*items, strict=True) if items else ((), (), ())
+        self._dictionaries, self._keys, self._values = ([item[column] for item in items] for column in range(3))
 
     def changed(self) -> bool:
         return any(map(operator.is_not, map(dict.get, self._dictionaries, self._keys, repeat(MISSING)), self._values))
 
 
-def _addresses(objects: tuple[object, ...]) -> bytes:
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, tuple.__itemsize__ * len(objects))
-
-
-def _are_identical(first: Sequence[object], second: Sequence[object]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
-class _Wholes:
-    """All values of some dictionaries. That is several times faster than looking a third of them up."""
-
-    def __init__(self, dictionaries: list[Any]) -> None:
-        # Some versions of Python show the collector an object's attributes only by way of the object.
-        self.dictionaries = [d for d in dictionaries if _are_identical(gc.get_referents(d), list(d.values()))]
-        # Kept, so that no other object gets one of the addresses.
-        self._values = [gc.get_referents(dictionary) for dictionary in self.dictionaries]
-        self._addresses = _addresses(tuple(gc.get_referents(*self.dictionaries)))
-
-    def changed(self) -> bool:
-        return _addresses(tuple(gc.get_referents(*self.dictionaries))) != self._addresses
-
-    def unchanged(self) -> list[Any]:
-        pairs = zip(self.dictionaries, self._values, strict=True)
-        return [dictionary for dictionary, values in pairs if _are_identical(gc.get_referents(dictionary), values)]
+def _shows_values(dictionary: dict[Any, Any]) -> bool:
+    """To the collector, which in some versions of Python finds an object's attributes only by way of the object."""
+    return list(map(id, gc.get_referents(dictionary))) == list(map(id, dictionary.values()))
 
 
 def _says_empty(place: Place, value: Any) -> bool:
@@ -94,21 +73,26 @@ class QuickCheck:
                 self._items.append((gc.get_referents(vars(owner))[0], key, value))
             else:
                 objects[_getter(place, value)].append((owner, key, value))
-        self._objects = [(get, *zip(*group, strict=True)) for get, group in objects.items()]
-        self._measures = [(function, *map(list, zip(*group, strict=True))) for function, group in measures.items()]
+        self._objects: list[Any] = [(get, *zip(*group, strict=True)) for get, group in objects.items()]
+        self._measures: list[Any] = [
+            (function, *map(list, zip(*group, strict=True))) for function, group in measures.items()
+        ]
         self._all_items = _Items(self._items)
-        self._watch([] if self._all_items.changed() else list(of_modules.values()))
+        self._watch([] if self._all_items.changed() else list(filter(_shows_values, of_modules.values())))
 
     def _watch(self, dictionaries: list[Any]) -> None:
-        self._wholes = _Wholes(dictionaries)
-        covered = set(map(id, self._wholes.dictionaries))
+        """Comparing all of their values is several times faster than looking a third of them up."""
+        self._wholes = EntryWatch(dictionaries)
+        self._each_whole = [(dictionary, EntryWatch([dictionary])) for dictionary in dictionaries]
+        covered = set(map(id, dictionaries))
         self._other_items = _Items([item for item in self._items if id(item[0]) not in covered])
 
     def passes(self) -> bool:
         if self._wholes.changed():
             if self._all_items.changed():
                 return False
-            self._watch(self._wholes.unchanged())  # the others have attributes that change and that nobody read
+            # The others have attributes that change and that the loss does not read.
+            self._watch([dictionary for dictionary, watch in self._each_whole if not watch.changed()])
         try:
             if any(self._empty) or self._other_items.changed():
                 return False

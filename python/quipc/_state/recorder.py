@@ -1,11 +1,9 @@
-"""Records what a trace reads of the objects that were there before it, and what it writes to them.
+"""Works out which places an operation on objects reads or writes, without running any of the user's code.
 
-Those objects are *known*: the anchors, which are the model, the loss function, classes and modules, and whatever was
-read from a known object. The trace's own objects are looked into too, but nothing is recorded of them.
+The trace's own objects are looked into too, but nothing is recorded of them.
 """
 
 import collections.abc
-import dataclasses
 import functools
 import gc
 import io
@@ -22,6 +20,7 @@ from torch import nn
 
 from quipc import _private
 from quipc._state import places
+from quipc._state.ledger import KeysBut, Ledger
 from quipc._state.numbers import Impostor, holds_traced_values, is_impostor
 from quipc._state.places import MISSING, UNKNOWN, Place, is_a, is_plain, is_python_class, namespace
 from quipc._state.scope import Scope, is_followed, scope_of
@@ -48,27 +47,6 @@ class Awaited(NamedTuple):
         return code.co_name in self.function if isinstance(self.function, tuple) else code is self.function
 
 
-@dataclasses.dataclass(eq=False)
-class Change:
-    place: Place
-    name: str
-    before: Any
-    # The frame that made it, and its line.
-    where: tuple[FrameType, int]
-    after: Any = MISSING
-    # Whether the trace read the place first, so that the next call would see the change.
-    was_read: bool = False
-
-
-class _KeysBut(NamedTuple):
-    """Gives a dictionary's keys, without those that the trace wrote."""
-
-    written: frozenset[Any]
-
-    def __call__(self, dictionary: dict[Any, Any]) -> list[Any]:
-        return [key for key in dictionary if key not in self.written]
-
-
 def is_followed_function(value: Any) -> bool:
     return type(value) is types.FunctionType and is_followed(value.__globals__.get("__name__"))
 
@@ -81,7 +59,7 @@ def _is_key(value: Any) -> bool:
     """Whether it can be looked up without running the user's code."""
     if type(value) is tuple:
         return all(map(_is_key, value))
-    kind = type(value)
+    kind: Any = type(value)
     return is_plain(value) or (
         value is not UNKNOWN and kind.__hash__ is object.__hash__ and kind.__eq__ is object.__eq__
     )
@@ -91,41 +69,29 @@ def _is_data_descriptor(value: Any) -> bool:
     return _find(type(value).__mro__, "__set__") is not MISSING
 
 
-class Recorder:
+class Recorder(Ledger):
     def __init__(
         self, model: nn.Module, loss_fn: object, real: dict[int, torch.Tensor], refuse: Callable[[str], NoReturn]
     ) -> None:
         """`real` has the model's tensors, by the ids of what stands for them in the trace."""
         self._real = real
+        super().__init__()
         self.refuse = refuse
-        # The frames that run the current instruction, and the whole trace.
-        self.frame: Any = None
+        # The frame that runs the whole trace.
         self.outermost: FrameType | None = None
-        self.anchors: list[Any] = []
-        # Each place's first value and its name, in order.
-        self.reads: dict[Place, tuple[Any, str]] = {}
-        # The stand-ins whose identity or class was asked for.
+        # The stand-ins for numbers whose identity or class was asked for, and the sequences that one has indexed.
         self.exposed_impostors: list[Any] = []
         self.indexed_by_impostors: set[int] = set()
-        # If set, it gets every read of a known object, also of what the trace has written.
-        self.witness: dict[Place, tuple[Any, str]] | None = None
-        self._known: dict[int, tuple[Any, str]] = {}
-        # The dictionaries whose keys are attributes, and the modules among their owners.
-        self._namespaces: set[int] = set()
+        # By the ids of their attributes' dictionaries.
         self._modules: dict[int, nn.Module] = {}
-        self._cells: dict[str, list[Any]] = collections.defaultdict(list)
+        self._cells: dict[str, list[Place]] = collections.defaultdict(list)
+        # The caches of functools, by the ids of their functions' code.
         self._cached: dict[int, Any] = {}
         self._spoilt_caches: list[Any] = []
         self._escaped: set[int] = set()
         # The escaped objects that have attributes. An unknown value may be any of them.
         self._loose: list[Any] = []
         self._loose_progress: dict[tuple[str, bool], int] = {}
-        # What the trace may have written, what it certainly has, and the containers that it has emptied.
-        self._remembered: dict[Place, Change] = {}
-        self._copies: dict[int, Change] = {}
-        self._overwritten: set[Place] = set()
-        self._cleared: set[int] = set()
-        self._enumerated: set[int] = set()
         for path, module in model.named_modules():
             self.anchors.append(module)
             self._meet(module, path or "model", is_shallow=True)
@@ -134,23 +100,6 @@ class Recorder:
             self._known.setdefault(id(tensor), (tensor, "a tensor of the model"))
 
     # Meeting objects
-
-    def _anchor(self, value: Any, name: str) -> None:
-        if id(value) not in self._known and not is_plain(value):
-            self.anchors.append(value)
-            self._meet(value, name)
-
-    def anchor_globals(self, variables: dict[str, Any]) -> None:
-        self._namespaces.add(id(variables))
-        self._anchor(variables, "")
-
-    def knows(self, value: Any) -> bool:
-        return id(value) in self._known
-
-    def _is_known(self, value: Any) -> bool:
-        if is_a(value, (type, types.ModuleType)) and id(value) not in self._known:
-            self._anchor(value, value.__name__ if is_a(value, type) else vars(value).get("__name__", "a module"))
-        return id(value) in self._known
 
     def _meet(self, value: Any, name: str, *, is_shallow: bool = False) -> None:
         if id(value) in self._known or value is MISSING or is_plain(value):
@@ -236,36 +185,6 @@ class Recorder:
 
     # Reading
 
-    def _name(self, place: Place) -> str:
-        owner, key = self._known[id(place.owner)][1], place.key
-        if not isinstance(key, str | int):
-            return owner
-        if place.access is places.ELEMENT or (place.access is places.ITEM and id(place.owner) not in self._namespaces):
-            return f"{owner}[{key!r}]"
-        return owner if key in _private.MODULE_TABLE_KEYS else f"{owner}.{key}".lstrip(".")
-
-    def _is_written(self, place: Place, value: Any) -> bool:
-        if place in self._overwritten or id(place.owner) in self._cleared:
-            return True
-        if place in self._remembered:
-            return self._remembered[place].before is not value
-        if (copy := self._copies.get(id(place.owner))) is None:
-            return False
-        return place.access is not places.ITEM or copy.before.get(place.key, MISSING) is not value
-
-    def read(self, place: Place, name: str | None = None) -> Any:
-        value = place.get()
-        if self.witness is not None and self._is_known(place.owner):
-            self.witness.setdefault(place, (value, name or self._name(place)))
-        if self._is_known(place.owner) and place not in self.reads and not self._is_written(place, value):
-            name = name or self._name(place)
-            self.reads[place] = value, name
-            if place.access is not places.MEASURE:
-                if place.access is places.ITEM and place.key in _private.MODULE_TABLE_KEYS:
-                    self._namespaces.add(id(value))
-                self._meet(value, name)
-        return value
-
     def item(self, owner: Any, key: Any) -> Any:
         """Of a dictionary."""
         if _is_key(key):
@@ -306,19 +225,13 @@ class Recorder:
             self._enumerated.add(id(value))
             self.read(Place(places.MEASURE, value, function))
 
-    def _written_keys(self, dictionary: Any) -> frozenset[Any]:
-        if id(dictionary) not in self._known:
-            return frozenset()
-        items = (Place(places.ITEM, dictionary, key) for key in dict.keys(dictionary))
-        return frozenset(place.key for place in items if self._is_written(place, place.get()))
-
     def _read_contents(self, container: Any) -> list[Any]:
         if id(container) not in self._known or id(container) in self._cleared:
             return []
         self._enumerated.add(id(container))
         if is_a(container, dict):
             written = self._written_keys(container)
-            keys = Place(places.MEASURE, container, _KeysBut(written) if written else list)
+            keys = Place(places.MEASURE, container, KeysBut(written) if written else list)
             self.reads.setdefault(keys, (keys.get(), self._name(keys)))
             return [self.read(Place(places.ITEM, container, key)) for key in list(dict.keys(container))]
         if is_a(container, places.SEQUENCES):
@@ -494,35 +407,6 @@ class Recorder:
 
     # Writing
 
-    def write(self, place: Place, name: str | None = None, *, is_certain: bool = True) -> None:
-        if not self._is_known(place.owner):
-            return
-        if place not in self._remembered:
-            copy = self._copies.get(id(place.owner))
-            if copy and place.access is not places.ITEM:
-                return
-            before = copy.before.get(place.key, MISSING) if copy else place.get()
-            self._remembered[place] = Change(place, name or self._name(place), before, self._where())
-        if is_certain:
-            self._overwritten.add(place)
-
-    def _where(self) -> tuple[FrameType, int]:
-        return self.frame, self.frame.f_lineno if self.frame else 0
-
-    def expect_edits(self, container: Any) -> None:
-        if (
-            id(container) in self._known
-            and id(container) not in self._copies
-            and not is_a(container, (tuple, frozenset))
-        ):
-            place = Place(places.CONTENTS, container, None)
-            self._copies[id(container)] = Change(place, self._name(place), place.get(), self._where())
-
-    def clear(self, container: Any) -> None:
-        self.expect_edits(container)
-        if id(container) in self._known:
-            self._cleared.add(id(container))
-
     def store_item(self, owner: Any, key: Any) -> None:
         if is_a(owner, dict):
             if _is_key(key):
@@ -551,42 +435,6 @@ class Recorder:
                 self.write(Place(places.FIELD, owner, name), is_certain=is_certain and (is_direct or is_native))
             elif not _is_data_descriptor(found) and (attributes := self._namespace(owner)) is not None:
                 self.write(Place(places.ITEM, attributes, name), is_certain=is_certain and (is_direct or is_native))
-
-    def changes(self) -> list[Change]:
-        """All that the trace has written so far, also where that left the value as it was."""
-        found = dict(self._remembered)
-        for copy in self._copies.values():
-            container = copy.place.owner
-            if is_a(container, dict):
-                for key in [*copy.before, *dict.keys(container)]:
-                    place = Place(places.ITEM, container, key)
-                    if place not in found:
-                        found[place] = Change(place, self._name(place), copy.before.get(key, MISSING), copy.where)
-            elif id(container) in self._cleared or not places.has_same_contents(container, copy.before):
-                found[copy.place] = copy
-        changes = []
-        for place, change in found.items():
-            after, is_whole = place.get(), place.access is places.CONTENTS
-            if is_whole:
-                is_changed = not places.has_same_contents(place.owner, change.before)
-            else:
-                is_changed = not places.is_same(change.before, after)
-            was_read = place in self.reads
-            if is_whole or change.before is MISSING or after is MISSING:
-                was_read |= self._was_counted(place)
-            if is_changed or (not was_read and (is_whole or place in self._overwritten)):
-                changes.append(dataclasses.replace(change, after=after, was_read=was_read))
-        return changes
-
-    def _was_counted(self, place: Place) -> bool:
-        """Whether the trace read the size or the keys of the place's container, before it wrote the place."""
-        if id(place.owner) not in self._enumerated:
-            return False
-        measures = [read.key for read in self.reads if read.owner is place.owner and read.access is places.MEASURE]
-        return any(type(measure) is not _KeysBut or place.key not in measure.written for measure in measures)
-
-    def holds_traced_values(self, value: Any) -> bool:
-        return holds_traced_values(value, self._known)
 
     def clear_spoilt_caches(self) -> None:
         for cached in self._spoilt_caches:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
@@ -15,10 +16,11 @@ from quipc._state.assumptions import Assumptions, Site
 from quipc._state.bytecode import Interpreter
 from quipc._state.effects import Effect, template_of
 from quipc._state.events import events_for
+from quipc._state.ledger import Change, Witness
 from quipc._state.number_ops import Constructors
 from quipc._state.numbers import Impostor, lifting_functions
 from quipc._state.places import Place, is_a, is_plain, is_same
-from quipc._state.recorder import Change, Recorder
+from quipc._state.recorder import Recorder
 from quipc._tensors import ModelTensors
 
 Result = TypeVar("Result")
@@ -43,12 +45,9 @@ def _current(site: Site) -> Any:
     return site.place.get() if site.parent is None else _current(site.parent)[site.place.key]
 
 
-def _frames(change: Change) -> Frames:
-    frame, line = change.where
-    frames = [(frame, line)] if frame else []
-    while frame and (frame := frame.f_back):
-        frames.append((frame, frame.f_lineno))
-    return frames
+def _frames(where: tuple[FrameType, int]) -> Frames:
+    """The callers have moved on since, so only the first line is exact."""
+    return [where, *traceback.walk_stack(where[0].f_back)] if where[0] and where[0].f_back else []
 
 
 def _is_renewal(change: Change) -> bool:
@@ -80,7 +79,7 @@ class Recording(Observer):
         self._changes: list[Change] = []
         # What switching to eval mode has left in each place.
         self._scaffolding: dict[Place, Any] = {}
-        self._read_in_backward: dict[Place, tuple[Any, str]] = {}
+        self._read_in_backward: Witness = {}
 
     def run(self, function: Callable[[], Result]) -> Result:
         assumptions = self._assumptions
@@ -129,11 +128,12 @@ class Recording(Observer):
 
     def _check_backward_reads(self) -> None:
         """A backward is traced right after its forward, but PyTorch runs it after the whole loss."""
-        for place, (value, name) in self._read_in_backward.items():
+        for place, (value, name, where) in self._read_in_backward.items():
             if place.access is not places.MEASURE and not is_same(value, place.get()):
                 self._refuse(
                     f"the backward of an autograd.Function reads {name}, which is state that the loss changes. "
-                    "Pass the value to apply(), and keep it in ctx; or keep it in a buffer that only forward updates"
+                    "Pass the value to apply(), and keep it in ctx; or keep it in a buffer that only forward updates",
+                    _frames(where),
                 )
 
     def refine(self) -> bool:
@@ -203,7 +203,7 @@ class Recording(Observer):
             f"the {what} {change.name} carries Python state from one call to the next, which a compiled step would "
             "freeze. Change it outside loss_fn, or keep it in a buffer and update that in place; if it is a cache, "
             "call the model once before compiling",
-            _frames(change),
+            _frames(change.where),
         )
 
     def keep(self) -> None:
