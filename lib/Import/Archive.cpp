@@ -31,6 +31,7 @@ static bool fromJSON(const Json &json, TensorEntry &tensor, Path path) {
   ObjectMapper fields(json, path);
   return fields && fields.map("name", tensor.name) &&
          fields.map("trainable", tensor.trainable) &&
+         fields.mapOptional("outside", tensor.outside) &&
          (!tensor.name.empty() || reject(path, "expected a name"));
 }
 

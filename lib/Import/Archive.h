@@ -11,6 +11,8 @@ struct TensorEntry {
   /// Tied tensors share it.
   std::string name;
   bool trainable = false;
+  /// See `kOutsideAttr`.
+  bool outside = false;
 };
 
 class ZipFolder;

@@ -7,6 +7,7 @@
 #include "GraphImporter.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Outside.h"
 #include "quipc/Support/Parts.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -153,9 +154,11 @@ ModuleImporter::declareStates(const GraphEntry &graph) {
         state = declareInput(graph, position, *record);
     } else if (auto entry = graph.tensors.find(spec.name);
                entry != graph.tensors.end()) {
-      const auto &[name, trainable] = entry->second;
+      const auto &[name, trainable, outside] = entry->second;
       state = declare(tensors[name], trainable ? Role::Parameter : Role::Frozen,
                       name, *record);
+      if (state && trainable && outside)
+        state->setAttr(kOutsideAttr, builder.getUnitAttr());
     } else if (!record->isEmpty()) {
       refuse("the manifest does not list the tensor '" + spec.name + "'");
     }

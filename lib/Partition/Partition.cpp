@@ -12,6 +12,7 @@
 #include "quipc/Passes.h"
 #include "quipc/Support/Location.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Outside.h"
 #include "quipc/Support/Stages.h"
 
 namespace quipc {
@@ -78,6 +79,8 @@ private:
                                       weight.getType());
     replica.setDevice(device);
     replica->setAttr(kReplicaOfAttr, SymbolRefAttr::get(weight));
+    if (Attribute outside = weight->getAttr(kOutsideAttr))
+      replica->setAttr(kOutsideAttr, outside);
     replicas[{weight, device}] = replica;
   }
 

@@ -10,6 +10,7 @@
 #include "quipc/Passes.h"
 #include "quipc/Support/Bundles.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Outside.h"
 #include "quipc/Transforms/Costs.h"
 #include "quipc/Transforms/StepEditor.h"
 #include "llvm/ADT/StringExtras.h"
@@ -106,7 +107,9 @@ private:
     if (auto convert = value.getDefiningOp<ConvertOp>())
       value = convert.getInput();
     StateOp state = editor.getStateRead(value);
-    return state && state.getRole() == Role::Parameter ? state : StateOp();
+    bool isMovable = state && state.getRole() == Role::Parameter &&
+                     !state->hasAttr(kOutsideAttr);
+    return isMovable ? state : StateOp();
   }
 
   std::optional<Layer> matchLayer(MatmulOp product) {

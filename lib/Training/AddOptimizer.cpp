@@ -14,6 +14,7 @@
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Bundles.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Outside.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -68,12 +69,13 @@ public:
   void build(double clipGradNorm, bool skipNonfinite) {
     for (StateOp gradient : editor.getStates(Role::Gradient))
       members[{gradient.getDisplayName(), Role::Gradient}] = gradient;
+    SmallVector<StateOp> outside = freezeOutsideParameters();
     for (auto &[key, family] : findFamilies())
       layOut(std::make_from_tuple<FamilyKey>(key), family);
     useWorkingCopies();
     buildRefresh();
 
-    SmallVector<StateOp> gradients, counted;
+    SmallVector<StateOp> gradients = outside, counted;
     for (auto &[key, family] : families) {
       gradients.push_back(family.slabs[Role::Gradient]);
       if (!std::make_from_tuple<FamilyKey>(key).areReplicas)
@@ -85,6 +87,9 @@ public:
     Inserter b = Inserter::atEnd(decision.update);
     Value table = b.read(declareHyperparameters(clipGradNorm)),
           factor = decision.unscaling;
+    if (factor)
+      for (StateOp gradient : outside)
+        scaleGradients(b, gradient, factor);
     if (clipGradNorm > 0) {
       Value limit = getHyperparameter(b, table, 0, Hyperparameter::MaxGradNorm);
       Value clipping =
@@ -103,6 +108,21 @@ public:
 private:
   using Families =
       llvm::MapVector<std::tuple<int64_t, Type, Rounding, unsigned>, Family>;
+
+  /// Returns their gradients.
+  SmallVector<StateOp> freezeOutsideParameters() {
+    SmallVector<StateOp> gradients;
+    for (StateOp parameter : editor.getStates(Role::Parameter)) {
+      if (!parameter->removeAttr(kOutsideAttr))
+        continue;
+      parameter->removeAttr(kReplicaOfAttr);
+      parameter.setRole(Role::Frozen);
+      if (StateOp gradient =
+              members.lookup({parameter.getDisplayName(), Role::Gradient}))
+        gradients.push_back(gradient);
+    }
+    return gradients;
+  }
 
   /// The parameter is null if `convert` rounds none.
   std::pair<StateOp, Rounding> matchRounding(ConvertOp convert) {

@@ -61,12 +61,18 @@ def _paths(entries: Entries, unsplit: Entries) -> dict[Graph, str]:
     return paths
 
 
+def _describe_tensor(objective: Objective, name: str) -> dict[str, Any]:
+    if objective.tensors.is_outside_trainable(name):
+        return {"name": name, "trainable": True, "outside": True}
+    return {"name": name, "trainable": name in objective.tensors.trainable}
+
+
 def _describe_graphs(entries: Entries, paths: dict[Graph, str], objective: Objective) -> dict[str, Any]:
-    trainable, described = objective.tensors.trainable, {}
+    described = {}
     for name, (graph, variant) in entries.items():
         fields = {
             "path": paths[graph],
-            "tensors": {key: {"name": own, "trainable": own in trainable} for key, own in graph.names.items()},
+            "tensors": {key: _describe_tensor(objective, own) for key, own in graph.names.items()},
             "micro_batches": variant.micro_batches,
             "unrolled": variant.unrolled,
         }

@@ -54,6 +54,9 @@ class ModelTensors:
                 self.by_name[name] = buffer
         # Tensors that the model does not register: plain attributes, closures and literals.
         self.captured: set[str] = set()
+        # Whether those that require a gradient are to get it, and by id() those that the loss has led back to.
+        self.serves_outsiders = False
+        self._leaves: dict[int, torch.Tensor] = {}
         # The name of each place that holds a parameter or buffer; a tied tensor has several.
         self.slots: list[tuple[str, dict[str, Any], str]] = [
             (self._names[id(tensor)], table, key)
@@ -110,6 +113,20 @@ class ModelTensors:
         self.by_name[name], self._names[id(tensor)] = tensor, name
         self.captured.add(name)
         return name
+
+    def note_leaves(self, loss: torch.Tensor) -> None:
+        """Takes a training loss that is being traced. Only tensors outside the model are then real."""
+        with _private.without_torch_function():
+            pending, seen = [loss.grad_fn if self.serves_outsiders else None], set()
+            while pending:
+                if (node := pending.pop()) is not None and node not in seen:
+                    seen.add(node)
+                    pending += [source for source, _ in node.next_functions]
+                    if (leaf := getattr(node, "variable", None)) is not None and not _private.is_fake(leaf):
+                        self._leaves[id(leaf)] = leaf
+
+    def is_outside_trainable(self, name: str) -> bool:
+        return name in self.captured and id(self.by_name[name]) in self._leaves
 
     def recapture(self, name: str, tensor: torch.Tensor) -> None:
         """The loss now reads this tensor under that name. The one that it replaces is left alone."""

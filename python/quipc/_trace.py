@@ -188,6 +188,7 @@ def _export(
         guard.check_no_custom_backward(loss)
         if not outputs.is_evaluation:
             guard.check_results_used(loss)
+            objective.tensors.note_leaves(loss)
         return (loss, *metrics) if metrics else loss
 
     inputs = objective.layout.blanks(extent, objective.tensors.device)

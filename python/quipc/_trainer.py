@@ -60,6 +60,7 @@ class Trainer:
     def _start(self, objective: Objective, optimizer: OptimizerLink, previous: Binding | None = None) -> None:
         """Changes nothing unless it succeeds."""
         tensors, devices = objective.tensors, self._devices
+        tensors.serves_outsiders = True
         programs = Programs(objective, optimizer, self._settings, self._ranks, self._cache)
         artifact, plan = programs.loaded.artifact, programs.loaded.plan
         with editing_state(), parked_on_disk(programs.room.in_the_way(plan, destinations(artifact, devices))):

@@ -123,5 +123,22 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
 
 // -----
 
+// A tensor outside the model keeps its memory, and its gradient is not part of the norm.
+// CHECK: quip.state @critic frozen : tensor<2xf32>
+// CHECK-LABEL: func.func @update() {
+// CHECK-NOT: @critic
+// CLIP-LABEL: func.func @update
+// CLIP-NOT: @critic
+module attributes {quip.optimizer = {kind = "sgd", groups = [{parameters = [@own]}]}} {
+  quip.state @own parameter : tensor<2xf32>
+  quip.state @critic parameter {quip.outside} : tensor<2xf32>
+  quip.state @critic.gradient gradient {label = "critic"} : tensor<2xf32>
+  func.func @train() attributes {quip.per_micro_batch} {
+    return
+  }
+}
+
+// -----
+
 // expected-error @below {{the module has no quip.optimizer}}
 module {}

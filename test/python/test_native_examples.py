@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import native
+import quipc
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TORCH = Path(torch.__file__).parent
@@ -58,8 +59,14 @@ def test_the_libtorch_example_learns(device, archive, prefix, tmp_path):
 
 def test_the_adapter_agrees_with_autograd(device, archive, tmp_path):
     library = native.compile_archive(archive, tmp_path / "lib", "--emit=lib", device=device)
+    example = runpy.run_path(str(EXAMPLES / "export_classifier.py"))
+    batch = {"points": torch.zeros(64, 2), "labels": torch.zeros(64, dtype=torch.int64)}
+    quipc.export(example["build_model"](), example["loss_fn"], batch, tmp_path / "rounded.pt2", precision="bf16")
+    rounded = native.compile_archive(tmp_path / "rounded.pt2", tmp_path / "rounded", "--emit=lib", device=device)
     flags = f"-isystem{TORCH}/include", f"-L{TORCH}/lib", f"-L{library}", f"-Wl,--no-as-needed,-rpath,{TORCH}/lib"
     libraries = "-ltorch", "-ltorch_cpu", "-lc10", "-lquipc_runtime"
     source = native.PROGRAMS / "check_adapter.cpp"
-    program = native.link_program(source, tmp_path / "check", {"classifier": library}, *flags, *libraries)
+    program = native.link_program(
+        source, tmp_path / "check", {"classifier": library, "rounded": rounded}, *flags, *libraries
+    )
     assert native.run(program) == f"passed on {device}\n"

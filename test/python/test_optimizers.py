@@ -325,6 +325,46 @@ def test_a_second_optimizer_gets_its_gradients(device, precision, stages, tolera
     assert pair.model[4].weight.grad is None
 
 
+@pytest.mark.parametrize(
+    ("precision", "stages", "tolerance"), [("fp32", 1, 1e-4), ("fp32", 2, 1e-4), ("fp16", 1, 5e-3)]
+)
+def test_trainable_tensors_outside_the_model_get_their_gradients(device, precision, stages, tolerance):
+    def build():
+        torch.manual_seed(1)
+        model, outside = tiny.mlp().to(device), torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(3))
+        left, right, teacher = outside.to(device)
+        outside.temperature = torch.nn.Parameter(torch.ones(64, device=device))
+
+        def loss_fn(model, batch):
+            hidden = model[:4](batch[0]) * outside.temperature
+            logits = model[4:](hidden) * outside.temperature
+            with torch.no_grad():
+                target = teacher(logits)
+            return torch.nn.functional.cross_entropy(left(logits) * right(logits) + target, batch[1])
+
+        return model, outside, loss_fn, eager.sgd(model), eager.sgd(outside, 1.0)
+
+    model, outside, loss_fn, optimizer, other = build()
+    twin, twin_outside, twin_loss, twin_optimizer, twin_other = build()
+    options = {"clip_grad_norm": 0.01, "micro_batches": 2, "placement": {"4": stages - 1}}
+    trainer = eager.compile_step(model, loss_fn, tiny.samples(), device, optimizer, precision, stages, **options)
+    assert trainer.plan.trainable.keys() == dict(model.named_parameters()).keys()
+    for batch in [tiny.samples() for _ in range(3)]:
+        for each in (other, twin_other, twin_optimizer):
+            each.zero_grad()
+        result = trainer.step(batch)
+        eager.loss_of(twin, twin_loss, batch).backward()
+        eager.assert_close(result.grad_norm, torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.01), tolerance)
+        gradients = [
+            {n: p.grad for n, p in o.named_parameters() if p.grad is not None} for o in (outside, twin_outside)
+        ]
+        eager.assert_close(*gradients, tolerance)
+        for each in (other, twin_other, twin_optimizer):
+            each.step()
+        trainer.evaluate(batch)
+    trainer.verify(batch)
+
+
 def test_a_batch_that_requires_a_gradient_is_refused():
     pair, (inputs, labels) = Pair("cpu", named("sgd")).compile(), tiny.samples()
     batch = (torch.nn.Linear(24, 24)(inputs), labels)

@@ -140,6 +140,29 @@ TEST_F(TrainerTest, UsesLentMemory) {
   EXPECT_TRUE(refused(tryCreate(lent.data()), "lent for Parameter 'weight'"));
 }
 
+TEST_F(TrainerTest, MovesToOtherLentMemory) {
+  alignas(16) std::array<double, 2> memory{3};
+  std::array<void *, 7> lent{nullptr, &memory[1]};
+  EXPECT_TRUE(refused(quipc_trainer_lend(trainer.get(), nullptr), "is null"));
+  EXPECT_TRUE(
+      refused(quipc_trainer_lend(trainer.get(), lent.data()), "not aligned"));
+  EXPECT_EQ(step(), 1);
+  lent[Factor] = memory.data();
+  succeed(quipc_trainer_lend(trainer.get(), lent.data()));
+  EXPECT_TRUE(refused(tryRun("step", &input, 1), "must succeed before a run"));
+  // With no program of its own, this is a whole refresh.
+  succeed(quipc_trainer_refresh_parameters(trainer.get(), nullptr));
+  EXPECT_EQ(step(), 6);
+}
+
+TEST_F(TrainerTest, KnowsWhatARefreshReads) {
+  EXPECT_FALSE(quipc_artifact_derives_from(load(model).get(), Factor));
+  addLaunch(model, *model.programs[0], "storeSeven", {{Module, 0, 8}});
+  EXPECT_TRUE(quipc_artifact_derives_from(load(model).get(), Factor));
+  EXPECT_FALSE(quipc_artifact_derives_from(load(model).get(), Weight));
+  EXPECT_FALSE(quipc_artifact_derives_from(load(model).get(), 99));
+}
+
 TEST_F(TrainerTest, SaysWhyItCannotBeCreated) {
   EXPECT_TRUE(refused(tryCreate(nullptr, 1), "only device 0"));
   model.kernels[0]->symbol = "absent";

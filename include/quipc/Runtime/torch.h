@@ -11,6 +11,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <stdexcept>
@@ -108,7 +109,8 @@ public:
     return run("evaluate", batch);
   }
 
-  /// These three give views of the trainer's memory, which keep it alive.
+  /// These three give views of the trainer's memory, which keep it alive. The
+  /// next run sees what is written to one.
   NamedTensors parameters() const { return view(QUIPC_ROLE_PARAMETER); }
   /// Unscaled and unclipped after `backward`, until the next run.
   NamedTensors gradients() const { return view(QUIPC_ROLE_GRADIENT); }
@@ -119,6 +121,12 @@ public:
       if (info.role != role || info.first != index)
         continue;
       std::shared_ptr<DLManagedTensor> memory = borrow(index);
+      if (isReplicated(index))
+        viewsOfOthers.push_back(memory);
+      else if (quipc_artifact_derives_from(quipc_trainer_artifact(trainer),
+                                           index))
+        (role == QUIPC_ROLE_PARAMETER ? viewsOfParameters : viewsOfOthers)
+            .push_back(memory);
       void *data = static_cast<char *>(memory->dl_tensor.data) +
                    memory->dl_tensor.byte_offset;
       views[info.name] = at::from_blob(
@@ -130,7 +138,7 @@ public:
     return views;
   }
 
-  /// Needed after writing to a view.
+  /// Needed after an abort, and after writing through the C API.
   void refresh() {
     std::vector<void *> streams = getStreams();
     detail::callUntilDone(
@@ -138,6 +146,35 @@ public:
   }
 
 private:
+  using Views = std::vector<std::weak_ptr<DLManagedTensor>>;
+
+  /// Gradients are only ever read from the first replica.
+  bool isReplicated(size_t first) const {
+    return tensors[first].role != QUIPC_ROLE_GRADIENT &&
+           std::any_of(tensors.begin() + first + 1, tensors.end(),
+                       [&](const auto &info) { return info.first == first; });
+  }
+
+  /// Whether any of them has been in use since the last call.
+  static bool wereUsed(Views &views) {
+    bool any = !views.empty();
+    views.erase(std::remove_if(views.begin(), views.end(),
+                               [](const auto &view) { return view.expired(); }),
+                views.end());
+    return any;
+  }
+
+  /// Nothing tells of a write through a view, so each that lives is suspect.
+  void followViews(const std::vector<void *> &streams) {
+    bool parameters = wereUsed(viewsOfParameters);
+    if (wereUsed(viewsOfOthers))
+      refresh();
+    else if (parameters)
+      detail::callUntilDone([&] {
+        return quipc_trainer_refresh_parameters(trainer, streams.data());
+      });
+  }
+
   std::shared_ptr<DLManagedTensor> borrow(size_t index) const {
     void *managed = nullptr;
     detail::callUntilDone(
@@ -202,6 +239,7 @@ private:
                         detail::getCurrentStream(kept.device())});
     }
     std::vector<void *> streams = getStreams();
+    followViews(streams);
     quipc_result *result = nullptr;
     detail::callUntilDone([&] {
       return quipc_trainer_run(trainer, program.c_str(), inputs.data(),
@@ -214,6 +252,8 @@ private:
   std::vector<quipc_tensor_info> tensors;
   std::vector<at::Device> devices;
   std::map<std::string, std::vector<size_t>> inputsOfVariants = {{"", {}}};
+  /// Those of tensors that the trainer derives something from, or replicates.
+  mutable Views viewsOfParameters, viewsOfOthers;
 };
 
 } // namespace quipc

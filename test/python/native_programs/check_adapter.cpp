@@ -2,6 +2,7 @@
 
 #include "classifier.h"
 #include "quipc/Runtime/torch.h"
+#include "rounded.h"
 
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/linear.h>
@@ -39,8 +40,8 @@ static at::Tensor computeLoss(NamedTensors weights, NamedTensors batch) {
 }
 
 static void expectLoss(const quipc::TorchResult &result,
-                       const at::Tensor &expected) {
-  expect(std::abs(result.wait().loss / expected.item<double>() - 1) < 1e-5,
+                       const at::Tensor &expected, double tolerance = 1e-5) {
+  expect(std::abs(result.wait().loss / expected.item<double>() - 1) < tolerance,
          "libtorch's loss");
 }
 
@@ -87,7 +88,28 @@ static void checkRefusal(quipc::TorchTrainer &trainer, NamedTensors batch,
   expect(false, message);
 }
 
+/// Under autocast the products read 16-bit copies of the weights.
+static void checkWritesToViews() {
+  rounded_trainer *handle;
+  if (rounded_create(nullptr, nullptr, &handle) != QUIPC_OK)
+    throw std::runtime_error(rounded_last_error());
+  quipc::TorchTrainer trainer(rounded_runtime(handle));
+  auto expectCurrent = [&](const NamedTensors &weights) {
+    NamedTensors batch = drawBatch(weights.at("0.bias").device());
+    expectLoss(trainer.evaluate(batch), computeLoss(weights, batch), 0.02);
+  };
+  trainer.parameters().at("2.weight").mul_(9);
+  expectCurrent(copyOf(trainer.parameters()));
+  NamedTensors views = trainer.parameters();
+  for (double factor : {-1, 4}) {
+    views["2.weight"].mul_(factor);
+    expectCurrent(views);
+  }
+  rounded_destroy(handle);
+}
+
 int main() try {
+  checkWritesToViews();
   classifier_trainer *handle;
   if (classifier_create(nullptr, nullptr, &handle) != QUIPC_OK)
     throw std::runtime_error(classifier_last_error());
