@@ -44,7 +44,7 @@ def _count_references(tensor: torch.Tensor) -> int:
 _UNSHARED_REFERENCES = _count_references(torch.empty(1, device="cpu"))
 
 
-def _is_foreign(tensor: torch.Tensor) -> bool:
+def is_foreign(tensor: torch.Tensor) -> bool:
     """Whether its memory is within reach other than through tensors: of NumPy, a file, a process or a storage."""
     if _count_references(tensor) > _UNSHARED_REFERENCES:
         return True
@@ -59,7 +59,7 @@ def _count_holders(tensor: torch.Tensor) -> int:
 
 def is_sole_holder(tensor: torch.Tensor) -> bool:
     """Whether overwriting it changes nothing that anyone else can see."""
-    return _count_holders(tensor) == 1 and not _is_foreign(tensor)
+    return _count_holders(tensor) == 1 and not is_foreign(tensor)
 
 
 def address(tensor: torch.Tensor) -> int:
@@ -103,7 +103,7 @@ class Aliases:
         self.exposed = {name for pair in self.pairs for name in pair}
         for name, tensor in tensors.items():
             storage = known[id(tensor)]
-            if _count_holders(tensor) > counts[storage] + _kept[storage] or _is_foreign(tensor):
+            if _count_holders(tensor) > counts[storage] + _kept[storage] or is_foreign(tensor):
                 self.exposed.add(name)
         # Those that cannot be given other memory without being parted from an alias.
         self.bound = self.exposed | {name for name, tensor in tensors.items() if _private.base_of(tensor) is not None}

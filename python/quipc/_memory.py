@@ -168,6 +168,12 @@ class ModelMemory:
 
     def follow(self) -> set[str]:
         """Moves home each tensor that can. Returns those that may have been edited, which are then `stale`."""
+        suspects = None if self._tensors.any_replaced() else self._watch.resume(self.exposed)
+        suspects = (self._survey() if suspects is None else suspects) | self.exposed
+        self.stale |= suspects
+        return suspects
+
+    def _survey(self) -> set[str]:
         self._tensors.follow_replacements()
         self._check_types()
         by_name, artifact = self._tensors.by_name, self.runtime.artifact
@@ -188,8 +194,6 @@ class ModelMemory:
 
         guarded = set(watched) if self._guards_all else self._guests | artifact.sources | self._replicated()
         self.exposed = (aliases.exposed & guarded) | self._crowded
-        suspects |= self.exposed
-        self.stale |= suspects
         holders = [kept_alias(by_name[name]) if name not in self.homes else self.homes[name] for name in guarded]
         self._watch.start(watched, guarded, holders + [kept_alias(by_name[name]) for name in self._guests])
         self._followed = artifact

@@ -31,7 +31,7 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def editing_state() -> Iterator[None]:
-    """For quipc's own work on tensors. It sets off no tripwire, or two trainers would keep alarming each other."""
+    """For quipc's own work, whose lookups set off no tripwire: two trainers would keep alarming each other."""
     was_unnoticed, _thread.is_unnoticed = getattr(_thread, "is_unnoticed", False), True
     try:
         with torch.inference_mode(False), torch.no_grad(), _private.without_subclass_torch_function():
@@ -66,7 +66,7 @@ def _armed_class(plain: Any) -> type:
         return plain.__getattribute__(tensor, name)
 
     def put(tensor: torch.Tensor, name: str, value: object) -> None:
-        if name != "grad" and not getattr(_thread, "is_unnoticed", False):
+        if name != "grad":  # one trainer's moving a tensor concerns the others too
             _trip(tensor)
         with _private.without_subclass_torch_function():
             plain.__setattr__(tensor, name, value)
@@ -111,7 +111,11 @@ class Tripwire:
         wanted = {id(tensor): tensor for tensor in tensors}
         self.keep_only(wanted.values())
         self.tensors.update(wanted)
-        self.touched.clear()
-        for tensor in wanted.values():
-            if type(tensor) not in _plain_classes:
+        self.touched = set(wanted)
+        self.rearm()
+
+    def rearm(self) -> None:
+        while self.touched:
+            tensor = self.tensors.get(self.touched.pop())
+            if tensor is not None and type(tensor) not in _plain_classes:
                 object.__setattr__(tensor, "__class__", _armed_class(type(tensor)))

@@ -9,11 +9,15 @@ from typing import Any
 import torch
 
 from quipc import _private
-from quipc._aliases import with_bases
+from quipc._aliases import is_foreign, with_bases
 from quipc._tripwire import Tripwire
 
 # Unlike a method or an attribute of the tensor itself, these do not set off its tripwire.
-_PROPERTIES = (torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.shape.__get__)  # type: ignore[attr-defined]
+_PROPERTIES = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    *(vars(torch.Tensor.__base__)[name].__get__ for name in ("shape", "dtype")),
+)
 
 
 def _addresses(objects: tuple[object, ...]) -> bytes:
@@ -34,29 +38,38 @@ class EntryWatch:
 
 
 class TensorWatch:
-    """Notices that tensors were given other memory or written in the usual way, and any use of the guarded ones."""
+    """Notices any use of some tensors, and new aliases of the guarded ones among them.
+
+    Version counters show the writes of other trainers, and of extensions that look up no attribute.
+    """
 
     def __init__(self) -> None:
         self._wire = Tripwire()
         self._is_running = False
 
     def start(self, tensors: dict[str, torch.Tensor], guarded: set[str], holders: Iterable[torch.Tensor]) -> None:
-        """Also watches how many tensors share the storage of each of `holders`, which it keeps."""
+        """It keeps `holders`, and watches how many tensors share the storage of each."""
         self._tensors, self._guarded, self._holders = tensors, guarded, list(holders)
-        self._all = list(tensors.values())
         self._versioned = {name: tensor for name, tensor in tensors.items() if not tensor.is_inference()}
         self._storages = list(map(_private.storage_identity, self._holders))
         self._counts = list(map(_private.storage_use_count, self._storages))
         self._places = self._read_places()
-        self.accept_versions()
-        self._wire.arm(with_bases(tensors[name] for name in guarded))
+        self._names_by_id: dict[int, list[str]] = {}
+        for name, tensor in tensors.items():
+            for armed in with_bases([tensor]):
+                self._names_by_id.setdefault(id(armed), []).append(name)
+        self._versions = self._read_versions()
+        self._wire.arm(with_bases(tensors.values()))
         self._is_running = True
 
     def _read_places(self) -> list[list[Any]]:
-        return [list(map(read, self._all)) for read in _PROPERTIES]
+        return [list(map(read, self._tensors.values())) for read in _PROPERTIES]
 
     def _read_versions(self) -> list[int]:
         return list(map(_private.version, self._versioned.values()))
+
+    def _has_other_aliases(self) -> bool:
+        return list(map(_private.storage_use_count, self._storages)) != self._counts
 
     def accept_versions(self) -> None:
         with _private.without_subclass_torch_function():
@@ -66,25 +79,30 @@ class TensorWatch:
         if self._wire.touched or not self._is_running:
             return True
         with _private.without_subclass_torch_function():
-            return (
-                self._read_versions() != self._versions
-                or self._read_places() != self._places
-                or list(map(_private.storage_use_count, self._storages)) != self._counts
-            )
+            return self._read_versions() != self._versions or self._has_other_aliases()
+
+    def _find_used(self) -> set[str]:
+        versions = zip(self._versioned, self._read_versions(), self._versions, strict=True)
+        touched = (name for key in list(self._wire.touched) for name in self._names_by_id.get(key, ()))
+        return {*touched, *(name for name, new, old in versions if new != old)}
+
+    def resume(self, exposed: set[str]) -> set[str] | None:
+        """If the tensors were only used where they lie, returns those, and goes on. `exposed` are known aliased."""
+        if not self._is_running or self._has_other_aliases() or self._read_places() != self._places:
+            return None
+        used = self._find_used()
+        if any(is_foreign(self._tensors[name]) for name in (used & self._guarded) - exposed):
+            return None
+        self._versions = self._read_versions()
+        self._wire.rearm()
+        return used
 
     def stop(self, current: dict[str, torch.Tensor]) -> set[str]:
         """Lets go of the tensors. Returns those of `current` that are new or may have been written."""
         if not self._is_running:
             return set(current)
-        same = {name for name, tensor in self._tensors.items() if current.get(name) is tensor}
-        places = zip(
-            self._tensors, zip(*self._read_places(), strict=True), zip(*self._places, strict=True), strict=True
-        )
-        versions = zip(self._versioned, self._read_versions(), self._versions, strict=True)
-        same -= {name for name, new, old in chain(places, versions) if new != old}
-        touched = self._wire.touched
-        same -= {name for name in self._guarded if not touched.isdisjoint(map(id, with_bases([self._tensors[name]])))}
+        same = {name for name, tensor in self._tensors.items() if current.get(name) is tensor} - self._find_used()
         self._is_running = False
-        self._tensors, self._all, self._versioned, self._holders = {}, [], {}, []
+        self._tensors, self._versioned, self._holders = {}, {}, []
         self._wire.keep_only(with_bases(current.values()))
         return current.keys() - same
