@@ -34,6 +34,7 @@ class Graph:
     read_tensors: set[str]
     narrow_dtypes: frozenset[torch.dtype]
     numbers: str | None
+    outsiders: frozenset[str]
 
 
 class Entry(NamedTuple):
@@ -50,7 +51,8 @@ def serialize_graph(trace: Trace, objective: Objective, extent: Extent) -> Graph
         text = _private.serialize_program(trace.program)
     except _private.SerializeError as error:
         raise CompileError(f"the exported loss cannot be serialized: {error}") from error
-    return Graph(text, extent, trace.names, trace.metrics, trace.read_tensors(), trace.narrow_dtypes(), trace.numbers)
+    read, narrow = trace.read_tensors(), trace.narrow_dtypes()
+    return Graph(text, extent, trace.names, trace.metrics, read, narrow, trace.numbers, trace.outsiders)
 
 
 def _paths(entries: Entries, unsplit: Entries) -> dict[Graph, str]:
@@ -61,18 +63,17 @@ def _paths(entries: Entries, unsplit: Entries) -> dict[Graph, str]:
     return paths
 
 
-def _describe_tensor(objective: Objective, name: str) -> dict[str, Any]:
-    if objective.tensors.is_outside_trainable(name):
-        return {"name": name, "trainable": True, "outside": True}
-    return {"name": name, "trainable": name in objective.tensors.trainable}
-
-
 def _describe_graphs(entries: Entries, paths: dict[Graph, str], objective: Objective) -> dict[str, Any]:
+    def describe(name: str) -> dict[str, Any]:
+        if name in entries["train"].graph.outsiders:
+            return {"name": name, "trainable": True, "outside": True}
+        return {"name": name, "trainable": name in objective.tensors.trainable}
+
     described = {}
     for name, (graph, variant) in entries.items():
         fields = {
             "path": paths[graph],
-            "tensors": {key: _describe_tensor(objective, own) for key, own in graph.names.items()},
+            "tensors": {key: describe(own) for key, own in graph.names.items()},
             "micro_batches": variant.micro_batches,
             "unrolled": variant.unrolled,
         }

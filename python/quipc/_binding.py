@@ -9,7 +9,7 @@ import torch
 from quipc import _private, _transfer
 from quipc._aliases import view
 from quipc._edits import Edits
-from quipc._errors import InputError
+from quipc._errors import InputError, Restructured
 from quipc._memory import ModelMemory
 from quipc._optimizer import OptimizerLink
 from quipc._ranks import Ranks
@@ -109,7 +109,7 @@ class Binding:
 
     def take_over(self, previous: "Binding") -> None:
         """What lies in neither the model nor the optimizer. Call it before the first `refresh`."""
-        self.edits.originals = previous.edits.originals
+        self.edits.originals, self._followed_seed = previous.edits.originals, previous._followed_seed
         for role in (Role.RANDOM_STATE, Role.LOSS_SCALE):
             for state in previous.views(role).values():
                 for replica in self.replicas(role):
@@ -207,7 +207,9 @@ class Binding:
                 if not tensor.requires_grad:
                     continue
                 gradient = _transfer.move(gradient, tensor.device)
-                if tensor.grad is None:
+                if any(getattr(tensor, hooks) for hooks in _private.TENSOR_HOOK_ATTRIBUTES):
+                    tensor.backward(gradient.to(tensor.dtype, copy=True))
+                elif tensor.grad is None:
                     tensor.grad = torch.empty_like(tensor).copy_(gradient)
                 else:
                     tensor.grad.add_(gradient)
@@ -236,6 +238,7 @@ class Binding:
             moments = state.tensors() if optimizer and any(states) else {}
             if self._broadcast_differing(masters | moments) or len(set(states)) > 1:
                 state.publish()
+                state.adopt()
                 self.runtime.needs_refresh = True
             self._memory.stale.update(weights)
             self._memory.note_written(weights)
@@ -255,5 +258,6 @@ class Binding:
             self._optimizer.state.publish()
         for state in self.views(Role.RANDOM_STATE).values():
             self._write_seed(int(state[0]))
-        self.refresh()
+        with contextlib.suppress(Restructured):  # by its step counts, which the next call finds again
+            self.refresh()
         self._unshared, self._is_optimizer_unshared = set(), False

@@ -60,7 +60,8 @@ def load(folder: Folder, binding: Binding, optimizer: OptimizerLink, ranks: Rank
     written = [*artifact.tensors(Role.PARAMETER), *artifact.tensors(Role.BUFFER)]
     with binding.visit(written):
         binding.wait()
-        binding.runtime.load_checkpoint(_encode(folder), restoration.for_runtime())
+        # The runtime has a row of numbers for each step count of a group, and those may have parted since.
+        binding.runtime.load_checkpoint(_encode(folder), restoration.for_runtime(), hyperparameters=not saved)
     with editing_state():
         written += binding.edits.restore(restoration)
         optimizer.load_groups(saved.get("param_groups"))

@@ -218,7 +218,7 @@ class OptimizerLink:
         """Once the runtime has loaded a checkpoint. One that Python did not save has only the runtime's numbers."""
         for index, (group, settings) in enumerate(zip(self._groups, self._optimizer.param_groups, strict=True)):
             values = {key: value for key, value in (saved[index] if saved else {}).items() if type(value) is not bool}
-            if group.parts:
+            if group.parts and not saved:
                 part = next(iter(group.parts))
                 held = {name: self._runtime.hyperparameter(part, which) for which, name in enumerate(HYPERPARAMETERS)}
                 group.numbers = tuple(held.values())

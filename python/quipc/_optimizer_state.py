@@ -148,12 +148,12 @@ class OptimizerState:
     def publish(self) -> None:
         """The reverse of `adopt`, for when the runtime's tensors have been overwritten."""
         counts = _read_numbers(self._counts[name].home for name in self._slots)
-        for name, count in zip(self._slots, counts, strict=True):
-            if count:
+        for (name, slots), count in zip(self._slots.items(), counts, strict=True):
+            if count or any(slot.home.any() for slot in slots.values()):
                 self._publish(name)
             else:
                 self._optimizer.state.pop(self._tensors.by_name[name], None)
-        self.adopt()
+        self._is_watching = False
 
     def adopt(self) -> None:
         """Copies `optimizer.state` into the runtime, and leaves views of that memory in its place."""

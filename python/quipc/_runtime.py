@@ -153,7 +153,7 @@ def _library() -> ctypes.CDLL:
         "trainer_wait": (status, pointer),
         "trainer_abort": (None, pointer),
         "trainer_save_checkpoint_holding": (status, pointer, c_char_p, c_char_p, pointer, size),
-        "trainer_load_checkpoint_holding": (status, pointer, c_char_p, pointer, size),
+        "trainer_load_checkpoint_holding": (status, pointer, c_char_p, pointer, size, c_int),
         "checkpoint_extra": (status, c_char_p, pointer),
         "result_wait": (status, pointer, pointer),
         "result_metric": (status, pointer, c_char_p, pointer),
@@ -443,5 +443,6 @@ class Runtime(_Handle):
     def save_checkpoint(self, folder: bytes, text: bytes, held: dict[str, Any]) -> None:
         _check(self._library.quipc_trainer_save_checkpoint_holding(self._handle, folder, text, *_host_tensors(held)))
 
-    def load_checkpoint(self, folder: bytes, held: dict[str, Any]) -> None:
-        _check(self._library.quipc_trainer_load_checkpoint_holding(self._handle, folder, *_host_tensors(held)))
+    def load_checkpoint(self, folder: bytes, held: dict[str, Any], *, hyperparameters: bool) -> None:
+        load = self._library.quipc_trainer_load_checkpoint_holding
+        _check(load(self._handle, folder, *_host_tensors(held), hyperparameters))

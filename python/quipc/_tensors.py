@@ -28,6 +28,17 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value
 
 
+def gradient_leaves(loss: torch.Tensor) -> list[torch.Tensor]:
+    """Those whose `.grad` a backward pass would set."""
+    with _private.without_torch_function():
+        pending, seen = [loss.grad_fn], set[Any]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
 def _entries(table: dict[str, Any]) -> list[str]:
     return [key for key, value in table.items() if value is not None]
 
@@ -54,9 +65,8 @@ class ModelTensors:
                 self.by_name[name] = buffer
         # Tensors that the model does not register: plain attributes, closures and literals.
         self.captured: set[str] = set()
-        # Whether those that require a gradient are to get it, and by id() those that the loss has led back to.
+        # Whether those that require a gradient are to get it. Outside Python nothing could use it.
         self.serves_outsiders = False
-        self._leaves: dict[int, torch.Tensor] = {}
         # The name of each place that holds a parameter or buffer; a tied tensor has several.
         self.slots: list[tuple[str, dict[str, Any], str]] = [
             (self._names[id(tensor)], table, key)
@@ -114,19 +124,10 @@ class ModelTensors:
         self.captured.add(name)
         return name
 
-    def note_leaves(self, loss: torch.Tensor) -> None:
-        """Takes a training loss that is being traced. Only tensors outside the model are then real."""
-        with _private.without_torch_function():
-            pending, seen = [loss.grad_fn if self.serves_outsiders else None], set()
-            while pending:
-                if (node := pending.pop()) is not None and node not in seen:
-                    seen.add(node)
-                    pending += [source for source, _ in node.next_functions]
-                    if (leaf := getattr(node, "variable", None)) is not None and not _private.is_fake(leaf):
-                        self._leaves[id(leaf)] = leaf
-
-    def is_outside_trainable(self, name: str) -> bool:
-        return name in self.captured and id(self.by_name[name]) in self._leaves
+    def find_outsiders(self, leaves: list[torch.Tensor]) -> frozenset[str]:
+        """The tensors outside the model that are to get a gradient, of a traced loss's `gradient_leaves`."""
+        names = (self.name_of(leaf) for leaf in leaves if self.serves_outsiders)
+        return frozenset(name for name in names if name is not None and name in self.captured)
 
     def recapture(self, name: str, tensor: torch.Tensor) -> None:
         """The loss now reads this tensor under that name. The one that it replaces is left alone."""

@@ -31,7 +31,7 @@ from quipc._spread import StayingOn, devices_handled
 from quipc._state.assumptions import Assumptions
 from quipc._state.modes import on_copies
 from quipc._state.recording import Recording, redo, undo
-from quipc._tensors import ModelTensors
+from quipc._tensors import ModelTensors, gradient_leaves
 
 MODULE_PREFIX = "model."
 NARROW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -75,6 +75,8 @@ class Trace:
     avoided_dtypes: set[torch.dtype]
     # The placeholder of the numbers that vary, if the graph reads any.
     numbers: str | None
+    # The tensors outside the model that get a gradient.
+    outsiders: frozenset[str]
 
     def narrow_dtypes(self) -> frozenset[torch.dtype]:
         dtypes = {
@@ -165,6 +167,7 @@ class _Export(NamedTuple):
     program: ExportedProgram
     guard: TraceGuard
     recording: Recording
+    leaves: list[torch.Tensor]
 
 
 def _export(
@@ -174,6 +177,7 @@ def _export(
     model = objective.tensors.model
     guard, attributes = TraceGuard(objective.tensors), AttributeSnapshot(model)
     recording = guard.observer = Recording(objective.tensors, objective.loss_fn, assumptions, guard.refuse)
+    leaves: list[torch.Tensor] = []
     moves = StayingOn(objective.tensors.device) if objective.tensors.is_spread else contextlib.nullcontext()
 
     def compute(traced_model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | tuple[torch.Tensor, ...]:
@@ -188,7 +192,7 @@ def _export(
         guard.check_no_custom_backward(loss)
         if not outputs.is_evaluation:
             guard.check_results_used(loss)
-            objective.tensors.note_leaves(loss)
+            leaves[:] = gradient_leaves(loss)
         return (loss, *metrics) if metrics else loss
 
     inputs = objective.layout.blanks(extent, objective.tensors.device)
@@ -213,7 +217,7 @@ def _export(
     if guard.refusal:
         raise guard.refusal
     program.example_inputs = None  # as large as a micro-batch, and of no use to anyone
-    return _Export(program, guard, recording)
+    return _Export(program, guard, recording, leaves)
 
 
 def _is_same_program(first: ExportedProgram, second: ExportedProgram) -> bool:
@@ -332,10 +336,10 @@ def trace(
     given_modes = contextlib.nullcontext() if modes is None else in_modes(tensors.model, modes)
     with given_modes, _on_one_device(tensors), devices_handled():
         export = functools.partial(_export, outputs, extent, assumptions, dynamic_shapes)
-        program, guard, recording = _export_steady(export, assumptions)
+        program, guard, recording, leaves = _export_steady(export, assumptions)
     recording.keep()
     numbers = _find_placeholder(program, assumptions.tape.input)
     names = _name_placeholders(program, guard, tensors, numbers)
     tensors.check_usable()
     tensors.check_no_shared_memory()
-    return Trace(program, names, outputs.metrics or (), guard.avoided_dtypes, numbers)
+    return Trace(program, names, outputs.metrics or (), guard.avoided_dtypes, numbers, tensors.find_outsiders(leaves))

@@ -182,6 +182,11 @@ struct Part {
     return std::nullopt;
   }
 
+  void leaveOut(const std::string &name) {
+    header.erase(name);
+    tensors.erase(name);
+  }
+
   InputFile file;
   safetensors::Header header;
   Tensors tensors;
@@ -213,7 +218,8 @@ Tensors sortOutFrozen(quipc_trainer *trainer, Manifest &manifest,
   return frozen;
 }
 
-void load(quipc_trainer *trainer, const Path &path, HostTensors held) {
+void load(quipc_trainer *trainer, const Path &path, HostTensors held,
+          bool withHyperparameters) {
   FolderReader folder(path);
   Manifest manifest = readManifest(folder.open(manifestFile));
   Hyperparameters hyperparameters(trainer);
@@ -225,10 +231,10 @@ void load(quipc_trainer *trainer, const Path &path, HostTensors held) {
   Tensors frozen = sortOutFrozen(trainer, manifest, held, weights);
   // Only fp16 has a loss scale, and a run may go on in another precision.
   if (!state.header.contains(lossScaleName) ||
-      !state.tensors.contains(lossScaleName)) {
-    state.header.erase(lossScaleName);
-    state.tensors.erase(lossScaleName);
-  }
+      !state.tensors.contains(lossScaleName))
+    state.leaveOut(lossScaleName);
+  if (!withHyperparameters)
+    state.leaveOut(hyperparametersName);
 
   auto refuse = [&](const char *what, std::optional<std::string> difference) {
     if (difference)
@@ -239,8 +245,9 @@ void load(quipc_trainer *trainer, const Path &path, HostTensors held) {
   refuse("model",
          findMismatch(frozen, hasEvaluation(trainer), manifest.frozen));
   refuse("optimizer", state.findDifference());
-  readTensors({{hyperparametersName, hyperparameters.asTensor()}}, state.file,
-              state.header);
+  if (withHyperparameters)
+    readTensors({{hyperparametersName, hyperparameters.asTensor()}}, state.file,
+                state.header);
   if (hyperparameters.hasNaN())
     refuse("optimizer", "one of its hyperparameters is NaN");
 
@@ -293,15 +300,16 @@ quipc_status quipc_trainer_check_folder(quipc_trainer *trainer,
 
 quipc_status quipc_trainer_load_checkpoint(quipc_trainer *trainer,
                                            const char *folder) {
-  return quipc_trainer_load_checkpoint_holding(trainer, folder, nullptr, 0);
+  return quipc_trainer_load_checkpoint_holding(trainer, folder, nullptr, 0,
+                                               /*hyperparameters=*/1);
 }
 
 quipc_status quipc_trainer_load_checkpoint_holding(
     quipc_trainer *trainer, const char *folder, const quipc_host_tensor *held,
-    size_t count) {
+    size_t count, int hyperparameters) {
   return guarded([&] {
     load(&nonNull(trainer, "trainer"), &nonNull(folder, "folder"),
-         spanOf(held, count));
+         spanOf(held, count), hyperparameters != 0);
   });
 }
 

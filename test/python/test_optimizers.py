@@ -228,6 +228,30 @@ def test_optimizers_that_cannot_be_followed_are_refused():
             eager.compile_step(model, tiny.class_loss, tiny.samples(), "cpu", optimizer)
 
 
+def test_resetting_one_layers_state_is_followed_and_checkpoints_cross_it(device, tmp_path):
+    pair, saved = Pair(device, named("adamw")).compile(), {}
+
+    def save(name):
+        pair.trainer.save_checkpoint(tmp_path / name)
+        saved[name] = copy.deepcopy([owner.state_dict() for owner in pair.both[1]])
+
+    pair.step(3)
+    save("together")
+    for model, optimizer in pair.both:
+        for value in optimizer.state[model[4].weight].values():
+            value.zero_()
+        optimizer.state[model[0].weight]["step"].data.zero_()
+    pair.set(0, lr=3e-3)
+    save("apart")
+    pair.step(2)
+    for name in ("together", "apart"):
+        pair.trainer.load_checkpoint(tmp_path / name)
+        for owner, state in zip(pair.both[1], saved[name], strict=True):
+            owner.load_state_dict(state)
+        pair.step(2)
+        pair.compile()  # with the step counts as they now are
+
+
 def test_python_code_that_joins_the_optimizers_step_later_is_refused(tmp_path, monkeypatch):
     pair = Pair("cpu", named("adamw")).compile()
     optimizer = pair.optimizer
@@ -334,6 +358,7 @@ def test_trainable_tensors_outside_the_model_get_their_gradients(device, precisi
         model, outside = tiny.mlp().to(device), torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(3))
         left, right, teacher = outside.to(device)
         outside.temperature = torch.nn.Parameter(torch.ones(64, device=device))
+        left.bias.register_hook(torch.neg)
 
         def loss_fn(model, batch):
             hidden = model[:4](batch[0]) * outside.temperature

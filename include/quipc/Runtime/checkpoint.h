@@ -53,10 +53,11 @@ QUIPC_API quipc_status quipc_trainer_save_checkpoint_holding(
 
 /* Leaves the FROZEN tensors that `held` names to the caller, and fills each
  * `data` from the checkpoint's weights. Null `data` is for a FROZEN or BUFFER
- * tensor that is not among those, and that the caller has checked itself. */
+ * tensor that is not among those, and that the caller has checked itself.
+ * Without `hyperparameters` those too are the caller's to check and to set. */
 QUIPC_API quipc_status quipc_trainer_load_checkpoint_holding(
     quipc_trainer *trainer, const char *folder, const quipc_host_tensor *held,
-    size_t count);
+    size_t count, int hyperparameters);
 
 /* The text that was saved with a checkpoint; "{}" if there was none. It is
  * valid until this thread calls this function again. */
