@@ -25,6 +25,7 @@ from quipc._expansions import RECURRENT_LAYERS, expanding, imported_ops, outside
 from quipc._experts import without_sorted_experts
 from quipc._functions import trace_function
 from quipc._hooks import HOOK_ADVICE, name_and_place, saving_hook
+from quipc._state.scope import Scope, scope_of
 from quipc._tensors import ModelTensors, map_tensors
 
 _BRANCH = (
@@ -46,7 +47,9 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _is_users(frame: FrameType) -> bool:
-    return package_of(frame) not in ("torch", "quipc", "contextlib")
+    return (
+        package_of(frame) not in ("torch", "quipc") and scope_of(frame.f_globals.get("__name__")) is not Scope.STANDARD
+    )
 
 
 def locate(model: nn.Module, frames: list[tuple[FrameType, int]], message: str) -> str:

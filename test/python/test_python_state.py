@@ -14,6 +14,7 @@ import time
 import types
 import warnings
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,6 +146,12 @@ def local_settings():
     return local
 
 
+def matched(owner):
+    match owner:
+        case Settings(own=value):
+            return value
+
+
 def generate(owner):
     yield owner.own
 
@@ -162,6 +169,7 @@ NUMBERS = {
     "getitem": attribute(Settings, lambda owner: owner["own"], "own"),
     "through native code": attribute(Settings, lambda owner: max([owner], key=id).own, "own"),
     "generator": attribute(Settings, lambda owner: next(generate(owner)), "own"),
+    "match": attribute(Settings, matched, "own"),
     "slots": attribute(Slotted, lambda owner: owner.weight, "weight"),
     "asdict": attribute(Slotted, lambda owner: dataclasses.asdict(owner)["weight"], "weight"),
     "thread-local": attribute(local_settings, lambda owner: owner.weight, "weight"),
@@ -555,6 +563,8 @@ ADVANCING = {
     "numpy": generator(np.random.default_rng, lambda source: source.beta(1, 1), lambda s: s.bit_generator.state),
     "random": generator(random.Random, lambda source: source.uniform(0, 1), random.Random.getstate),
     "torch": generator(torch.Generator, lambda source: torch.rand((), generator=source), torch.Generator.get_state),
+    "file": lambda: (lambda: len(Path(__file__).read_text()), list, "reads a file"),
+    "thread": lambda: (lambda: threading.Thread(name="t").start(), list, "starts a thread"),
     "unseeded": lambda: (lambda: np.random.default_rng().random(), list, "seeds at random"),
     "clock": lambda: (lambda: time.time() % 1, list, "clock"),
 }

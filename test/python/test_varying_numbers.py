@@ -42,9 +42,14 @@ USES = {
     "where": lambda x, a, n: torch.where(x > 0, x, a) + x.where(x < 0, a) + x.masked_fill(x > 0, a),
     "assignment": lambda x, a, n: assign(x, a),
     "lerp": lambda x, a, n: torch.lerp(x, x.cos(), a).addcmul(x, x, value=a),
-    "activations": lambda x, a, n: F.leaky_relu(x, a) + F.softplus(x, a),
+    "activations": lambda x, a, n: F.leaky_relu(x, a) + F.softplus(x, a) + F.hardtanh(x, -a, a),
     "constructors": lambda x, a, n: x * torch.tensor(a) * x.new_tensor([a, 1, n]) + torch.full_like(x, a),
     "smoothing": lambda x, a, n: F.cross_entropy(x, CLASSES.to(x.device), label_smoothing=a),
+    "robust losses": lambda x, a, n: F.smooth_l1_loss(x, x.cos(), beta=a) + F.huber_loss(x, -x, "sum", delta=a),
+    "margins": lambda x, a, n: (
+        F.margin_ranking_loss(x[0], x[1], x[2].sign(), a) + F.triplet_margin_loss(x, -x, x.sin(), a)
+    ),
+    "distribution": lambda x, a, n: torch.distributions.Normal(0.5, a).log_prob(x),
     "attention": lambda x, a, n: F.scaled_dot_product_attention(x[None], x[None], x[None], scale=a),
     "warm-up": lambda x, a, n: x * min(1, n / 3) * max(0.3, a),
     "math": lambda x, a, n: x * math.exp(-n / 10) * cos(math.pi * a) * round(a, 1) * abs(-a),
@@ -101,6 +106,40 @@ def test_a_branch_on_a_number_compiles_each_side_once():
             run.step()
 
     assert assert_same_loop(loop) == Work(exports=2, compiles=1)
+
+
+def test_an_element_of_an_array_varies():
+    def loop(run):
+        weights = np.zeros(2)
+        run.start(mlp(), lambda m, b: mse(m, b) + weights[1] * m(b[0]).abs().mean())
+        for weights[1] in (0, 0.1, 0.2, 0.3):
+            run.step()
+
+    assert assert_same_loop(loop) == Work(exports=1, compiles=1)
+
+
+DRAWS = {
+    "normal_": (lambda x, a: torch.empty_like(x).normal_(std=a), lambda a: (0, a)),
+    "normal": (lambda x, a: torch.normal(a, 2 * a, x.shape, device=x.device), lambda a: (a, 2 * a)),
+    "uniform_": (lambda x, a: torch.empty_like(x).uniform_(0, a), lambda a: (a / 2, a / 12**0.5)),
+    "bernoulli_": (lambda x, a: torch.empty_like(x).bernoulli_(a), lambda a: (a, (a - a * a) ** 0.5)),
+}
+
+
+def test_the_parameters_of_draws_vary(device):
+    def loss_fn(model, x):
+        draws = {name: draw(x, model.a) for name, (draw, _) in DRAWS.items()}
+        return model(x).mean(), {f"{name} {i}": (d.mean(), d.std())[i] for name, d in draws.items() for i in (0, 1)}
+
+    model, batch = nn.Linear(2, 1), torch.ones(10000, 2)
+    model.a = 0.9
+    with counting_work() as work:
+        trainer = eager.compile_step(model, loss_fn, batch, device)
+        for model.a in (0.2, 0.6):
+            expected = {f"{name} {i}": moments(model.a)[i] for name, (_, moments) in DRAWS.items() for i in (0, 1)}
+            assert trainer.step(batch).metrics == pytest.approx(expected, abs=0.03)
+    assert work.compiles == 2
+    trainer.verify(batch)
 
 
 def test_batch_norms_momentum_varies():

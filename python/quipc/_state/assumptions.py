@@ -106,6 +106,8 @@ class Comparison:
         elif place.access is places.MEASURE:
             if _are_equal(old, now):
                 now = old
+            elif place.key is places.table_bytes and id(place.owner) in self._sites:
+                self.changed_numbers.append(self._sites[id(place.owner)])
             else:
                 self.differences.append(read.name)
         elif not _is_object(read):

@@ -257,6 +257,12 @@ def _store_subscript(shadow: _Shadow, instruction: dis.Instruction) -> None:
         shadow.recorder.escape(owner)
 
 
+@_handles("MATCH_CLASS")
+def _match_class(shadow: _Shadow, instruction: dis.Instruction) -> None:
+    shadow.recorder.expose(shadow.pop(3)[0])
+    shadow.push(UNKNOWN)
+
+
 @_handles("CONTAINS_OP")
 def _contains(shadow: _Shadow, instruction: dis.Instruction) -> None:
     key, owner = shadow.pop(2)

@@ -3,6 +3,7 @@
 import contextvars
 import datetime
 import inspect
+import io
 import operator
 import os
 import random
@@ -91,6 +92,13 @@ def _read_clock(recorder: Recorder, *_: Any) -> Any:
     recorder.refuse("the loss reads the clock, which a compiled step would not do again. Read it outside loss_fn")
 
 
+def _use_file(recorder: Recorder, *_: Any) -> Any:
+    recorder.refuse(
+        "the loss opens or reads a file, which a compiled step would not do again. Do that outside loss_fn; "
+        "if it fills a cache, call the model once before compiling"
+    )
+
+
 def _draw(recorder: Recorder, *_: Any) -> Any:
     recorder.refuse_draw("the system's random source")
 
@@ -116,6 +124,7 @@ _FUNCTIONS: dict[int, tuple[Any, range]] = {
         ([str], _text, 1, 1),
         ([super], _super, 1, 2),
         (_CLOCKS, _read_clock, 0, 0),
+        ([open], _use_file, 1, 8),
         ([os.urandom], _draw, 1, 1),
         (_SEEDED_AT_RANDOM, _new_generator, 0, 1),
     ]
@@ -167,6 +176,10 @@ def _call_native_method(recorder: Recorder, owner: Any, name: str, args: list[An
             recorder.write(place)
     elif is_a(owner, type) and issubclass(owner, datetime.date) and name in ("now", "utcnow", "today"):
         _read_clock(recorder)
+    elif is_a(owner, io.IOBase) and name.startswith("read") and recorder.knows(owner):
+        _use_file(recorder)
+    elif name in ("start_new_thread", "start_joinable_thread"):
+        recorder.refuse("the loss starts a thread, whose work a trace does not see. Do it in loss_fn's own thread")
     elif not is_a(owner, types.ModuleType):
         recorder.escape(owner)
     return _escape(recorder, *args)

@@ -225,13 +225,16 @@ def _bernoulli(input: Tensor, p: Any) -> Any:
     return (torch.rand(input.shape, dtype=torch.float32, device=input.device) < p).to(input.dtype)
 
 
+@_rule("normal_")
+def _fill_normal(input: Tensor, mean: Any = 0, std: Any = 1) -> Any:
+    return torch.randn_like(input) * std + mean
+
+
 @_rule("normal")
-def _normal(input: Any, *parameters: Any, **named: Any) -> Any:
-    """Only the method, which fills its tensor."""
-    if not is_a(input, Tensor) or not named.keys() <= {"mean", "std"} or len(parameters) + len(named) != 2:
-        return NotImplemented
-    given = dict(zip(("mean", "std"), parameters, strict=False)) | named
-    return torch.randn_like(input) * given["std"] + given["mean"]
+def _normal(mean: Any, std: Any, size: Any = None, *, dtype: Any = None, device: Any = None) -> Any:
+    like = next((value for value in (mean, std) if is_a(value, Tensor)), None)
+    noise = torch.randn(pinned(size), dtype=dtype, device=device) if like is None else torch.randn_like(like)
+    return (noise * std + mean).detach()
 
 
 @_rule("uniform")
@@ -248,6 +251,50 @@ def _cross_entropy(input: Tensor, target: Tensor, weight: Any, reduction: int, i
         torch.ops.aten.cross_entropy_loss(input, target, weight, reduction, pinned(ignored), s) for s in (0, 1)
     )
     return sharp * (1 - smoothing) + flat * smoothing
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    """It takes ATen's number for none, mean or sum."""
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+@_rule("smooth_l1_loss")
+def _smooth_l1(input: Tensor, target: Tensor, reduction: int, beta: Any) -> Any:
+    return _reduced(functional.smooth_l1_loss(input / beta, target / beta, reduction="none"), reduction) * beta
+
+
+@_rule("huber_loss")
+def _huber(input: Tensor, target: Tensor, reduction: int, delta: Any) -> Any:
+    return _smooth_l1(input, target, reduction, delta) * delta
+
+
+@_rule("margin_ranking_loss")
+def _margin_ranking(first: Tensor, second: Tensor, target: Tensor, margin: Any, reduction: int) -> Any:
+    return _reduced((margin - target * (first - second)).clamp_min(0), reduction)
+
+
+@_rule("triplet_margin_loss")
+def _triplet_margin(anchor: Tensor, positive: Tensor, negative: Tensor, margin: Any, *options: Any) -> Any:
+    p, eps, swap, reduction = pinned(options)
+    near, far = (torch.pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
+    if swap:
+        far = torch.minimum(far, torch.pairwise_distance(positive, negative, p, eps))
+    return _reduced((margin + near - far).clamp_min(0), reduction)
+
+
+@_rule("hardtanh")
+def _hardtanh(input: Tensor, low: Any, high: Any) -> Any:
+    """It passes no gradient at a bound."""
+    low, high = _beside(input, low), _beside(input, high)
+    return torch.where(input <= low, low, torch.where(input >= high, high, input))
+
+
+@_rule("broadcast_tensors")
+def _broadcast(*values: Any) -> Any:
+    """torch.distributions takes a stand-in for a tensor, and hands it to this."""
+    like = next((value for value in values if is_a(value, Tensor)), None)
+    dtype, device = (torch.get_default_dtype(), "cpu") if like is None else (like.dtype, like.device)
+    return torch.broadcast_tensors(*(_scalar(value, dtype, device) if _varies(value) else value for value in values))
 
 
 @_rule("batch_norm")
@@ -278,7 +325,7 @@ def _find_rule(name: str) -> tuple[Callable[..., Any] | None, bool]:
         name = name.strip("_")
         is_in_place = name not in _RULES and name.startswith("i")
         return _RULES.get(name[1:] if is_in_place else name), is_in_place
-    return _RULES.get(name.removesuffix("_")), name.endswith("_")
+    return _RULES.get(name) or _RULES.get(name.removesuffix("_")), name.endswith("_")
 
 
 def call_torch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -179,6 +179,11 @@ def array_bytes(values: Any) -> tuple[object, ...]:
     return values.shape, values.dtype, values.tobytes()
 
 
+def table_bytes(values: Any) -> tuple[object, ...]:
+    """Tells an array of which only single numbers were read, so that those may vary."""
+    return array_bytes(values)
+
+
 def has_same_contents(container: Any, contents: Any) -> bool:
     """`contents` is what CONTENTS gave earlier."""
     if is_a(container, ARRAYS):

@@ -204,6 +204,9 @@ class Recorder(Ledger):
             return value
         if is_a(owner, places.SEQUENCES) and type(key) is int:
             return self.read(Place(places.ELEMENT, owner, key))
+        if type(owner) is numpy.ndarray and owner.ndim == 1 and type(key) is int:
+            self.read(Place(places.MEASURE, owner, places.table_bytes))
+            return UNKNOWN
         if is_a(owner, (list, tuple, numpy.ndarray)) and is_a(key, Impostor) and id(owner) in self._known:
             self.indexed_by_impostors.add(id(owner))
         self.escape(owner)
@@ -265,7 +268,10 @@ class Recorder(Ledger):
     def expose(self, owner: Any) -> None:
         """Any of its attributes may be read."""
         self.escape(owner)
-        if self._is_known(owner):
+        if owner is UNKNOWN:
+            for candidate in self._new_candidates("__dict__", is_store=False):
+                self.expose(candidate)
+        elif self._is_known(owner):
             for kind in owner.__mro__ if is_a(owner, type) else type(owner).__mro__:
                 for name, found in list(vars(kind).items()) if is_python_class(kind) and kind is not nn.Module else ():
                     if not name.startswith("__") and (type(found) is types.MemberDescriptorType or is_plain(found)):
