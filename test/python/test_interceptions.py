@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import subprocess
 import sys
 
 import pytest
@@ -53,14 +52,15 @@ BROKEN = {
 @pytest.mark.parametrize("name", BROKEN)
 def test_an_interception_that_does_not_fire_refuses_the_version(name, monkeypatch):
     _interceptions.prove_interceptions.cache_clear()
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile switches it off
     monkeypatch.setattr(*BROKEN[name])
     message = f"torch {torch.__version__} is not supported: quipc cannot intercept {name}"
     with pytest.raises(quipc.CompileError, match=re.escape(message)):
         eager.compile_step(nn.Linear(2, 2), lambda model, x: model(x).sum(), torch.ones(2), "cpu")
 
 
-def test_a_missing_private_name_refuses_the_version():
-    program = "import torch, quipc; del torch._C._increment_version; quipc.compile"
-    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False).stderr
-    assert f"CompileError: torch {torch.__version__} is not supported" in said
-    assert "_increment_version" in said.splitlines()[-1]
+def test_a_missing_private_name_refuses_the_version(monkeypatch):
+    monkeypatch.delattr(torch._C, "_increment_version")
+    monkeypatch.delitem(sys.modules, "quipc._private")
+    with pytest.raises(quipc.CompileError, match=rf"torch {re.escape(torch.__version__)} is not .*_increment_version"):
+        quipc.compile  # noqa: B018
