@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from quipc import _options
+from quipc import _options, _private
 from quipc._errors import Error
 from quipc._quant.problems import refuse_any, wrong_shape
 
@@ -104,7 +104,7 @@ def _resolve(name: str | os.PathLike[str]) -> str:
 def _has(source: str, *files: str) -> bool:
     from transformers.utils import cached_file
 
-    return any(cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in files)
+    return any(cached_file(source, file, **_private.NONE_IF_MISSING) for file in files)
 
 
 def _read_settings(source: str) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _read_settings(source: str) -> dict[str, Any]:
     if not _has(source, "config.json"):
         raise Error("it has no config.json")
     settings, _ = PreTrainedConfig.get_config_dict(source)
-    return {key: value for key, value in settings.items() if key != "_commit_hash"}
+    return {key: value for key, value in settings.items() if key != _private.COMMIT_HASH_KEY}
 
 
 def _parse(source: str, settings: dict[str, Any]) -> Any:
@@ -132,11 +132,19 @@ def _parse(source: str, settings: dict[str, Any]) -> Any:
     return config
 
 
+def _attention_options(config: Any) -> dict[str, str]:
+    """transformers' SDPA path leaves out the cap on attention scores, which Gemma 2 was trained with."""
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
+    return {"attn_implementation": "eager"} if is_capped else {}
+
+
 def _build_on_meta(config: Any, dtype: torch.dtype) -> Any:
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+        return AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=False, **_attention_options(config)
+        ).eval()
 
 
 @contextlib.contextmanager
@@ -177,6 +185,7 @@ def _stream(source: str, config: Any, device: torch.device, dtype: torch.dtype, 
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
+            **_attention_options(config),
             **options,
         )
     missing = [f"{name} is missing" for name in sorted(report["missing_keys"])]
