@@ -276,3 +276,18 @@ class LoadingHooks:
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         self.after_loading(model)
+
+
+# PEFT
+
+
+def peft_adapts(model: Any, layer_name: str) -> bool:
+    """PEFT refuses some layers of Mamba models, whose fused kernels would pass over an adapter."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, layer_name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True

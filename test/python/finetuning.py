@@ -1,6 +1,7 @@
 """Tiny model folders and data for `quipc finetune`, and ways to run it."""
 
 import functools
+import itertools
 import json
 import multiprocessing
 import random
@@ -124,3 +125,42 @@ def after_call(patch, owner, name, action):
         return result
 
     patch.setattr(owner, name, wrapper)
+
+
+def encode(path, tokenizer, length=400, splits=("train",), **options):
+    """The corpus of a file, a folder or a data set, and the encoder that made it."""
+    from quipc._finetune.corpus import read_corpus
+    from quipc._finetune.documents import Encoder
+    from quipc._finetune.sources import find_source
+
+    encoder = Encoder(tokenizer, max(VOCABULARY, len(tokenizer or ())), length, **options)
+    corpus = read_corpus([find_source(str(path), splits)], encoder, length, lambda _: None)
+    encoder.columns.check_all_were_found()
+    return corpus, encoder
+
+
+def runs_of(tokens, tokenizer):
+    """Pairs of whether a stretch has labels, and of its labels' or else its tokens' text."""
+    pairs = []
+    for token, label in tokens.tolist():
+        pairs += [(True, label)] * (label != -100) + [(False, token)] * (label != token)
+    return [(key, tokenizer.decode([t for _, t in run])) for key, run in itertools.groupby(pairs, lambda p: p[0])]
+
+
+def marked(tokens, tokenizer):
+    """The text, with the labels in braces."""
+    return "".join(f"{{{text}}}" if is_labelled else text for is_labelled, text in runs_of(tokens, tokenizer))
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(name, arguments, identity="abc123xyz"):
+    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool(name, *required, **parameters):
+    properties = {key: {"type": kind, "description": f"The {key}"} for key, kind in parameters.items()}
+    schema = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "description": "Works the lighthouse", "parameters": schema}}

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import finetuning
 import quipc
 from finetuning import finetune, logged
-from quipc._finetune import models
+from quipc._finetune import models, saving
 from quipc._finetune.loop import Loop
 
 
@@ -37,18 +37,19 @@ def out(tmp_path):
 def seen(monkeypatch):
     """The batches of each step, the initial weights that train, and the logits just before saving."""
     seen = {"batches": []}
-    save = models.Learner.save
+    save = saving.Saver.save
 
-    def note_logits(learner, folder):
-        seen["logits"] = finetuning.probe_logits(learner.model)
-        save(learner, folder)
+    def note_logits(saver, folder):
+        seen["logits"] = finetuning.probe_logits(saver._learner.model)
+        saver._learner.model.train()
+        save(saver, folder)
 
     def note_weights(learner, *_):
         seen["initial"] = {name: weight.detach().cpu().clone() for name, weight in learner.trainable.items()}
 
     finetuning.after_call(monkeypatch, quipc.Trainer, "step", lambda _, batch: seen["batches"].append(batch))
     finetuning.after_call(monkeypatch, models.Learner, "make_optimizer", note_weights)
-    monkeypatch.setattr(models.Learner, "save", note_logits)
+    monkeypatch.setattr(saving.Saver, "save", note_logits)
     return seen
 
 
@@ -259,9 +260,8 @@ def test_the_quip_recipe_follows_pytorch(base, tmp_path, texts, out, seen, devic
         norms.append(float(torch.nn.utils.get_total_norm([p.grad for p in trained.values()])))
         optimizer.step()
     assert_follows(out, losses, norms)
-    # The format holds 16 bits.
     saved = finetuning.probe_logits(quipc.load_model(out, device="cpu"))
-    assert np.linalg.norm(saved - seen["logits"]) < 5e-3 * np.linalg.norm(saved)
+    np.testing.assert_allclose(saved, seen["logits"], atol=1e-4, equal_nan=False)
     assert (out / "tokenizer.json").exists()
 
 
@@ -275,23 +275,11 @@ def test_a_dry_run_plans_without_weights_and_splits_a_batch_that_does_not_fit(ba
     assert not out.exists()
 
 
-def test_an_existing_out_is_replaced_only_when_asked(base, texts, out, capsys):
-    shutil.copytree(base, out)
-    (out / "notes.txt").write_text("mine")
-    before = {path.name: path.read_bytes() for path in out.iterdir()}
-    for model, options, message in [
-        (base, "", "--overwrite"),
-        (base, "--resume", "no checkpoint"),
-        (out, "--overwrite", "which this run reads"),
-        (base, "--overwrite --lora 2 --lora-targets q_proj,qproj", "'qproj'"),
-    ]:
-        assert finetune(model, texts, out, options) == 1
-        assert message in capsys.readouterr().err
-        assert {path.name: path.read_bytes() for path in out.iterdir()} == before
-    assert finetune(base, texts, out, "--overwrite --lora 2 --steps 1 --validation 0") == 0
-    names = {path.name for path in out.iterdir()}
-    assert names >= {"notes.txt", "adapter_model.safetensors"}
-    assert not names & {"config.json", "model.safetensors"}
+def test_a_dry_run_plans_for_a_card_by_its_name(base, texts, out, capsys):
+    assert finetune(base, texts, out, "--dry-run --lora 2 --gpu A100", "1") == 0
+    assert "Plan for cuda:0" in capsys.readouterr().out
+    assert finetune(base, texts, out, "--dry-run --gpu B7", "1") == 1
+    assert "B7" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -316,7 +304,18 @@ def test_options_that_cannot_work_are_refused_before_loading(base, texts, out, o
 
 @pytest.mark.parametrize(
     "options",
-    ["--steps 0", "--lr nan", "--steps 1 --epochs 1", "--merge", "--quantize nf4", "--lora-dropout 0", "--warmup 1.5"],
+    [
+        "--steps 0",
+        "--lr nan",
+        "--steps 1 --epochs 1",
+        "--merge",
+        "--quantize nf4",
+        "--lora-dropout 0",
+        "--warmup 1.5",
+        "--gpu A100",
+        "--columns text",
+        "--date today",
+    ],
 )
 def test_mistakes_in_the_options_are_usage_errors(options, capsys):
     with pytest.raises(SystemExit, match="2"):

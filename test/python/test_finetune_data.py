@@ -14,10 +14,12 @@ from pyarrow import parquet
 
 import finetuning
 import quipc
-from quipc._finetune import rows
+from finetuning import marked
+from quipc._finetune import arrow, rows, tables
 from quipc._finetune.batches import BatchShape, Rows, TrainingBatches, choose_buckets, split
-from quipc._finetune.corpus import read_corpus
-from quipc._finetune.documents import IGNORED, Encoder
+from quipc._finetune.documents import Encoder
+from quipc._finetune.fields import Columns
+from quipc._finetune.layouts import IGNORED
 
 PAIRS = [
     {"prompt": 'Wind, "fresh";\tsea?\n', "completion": "Modéré | calm"},
@@ -39,7 +41,7 @@ def tokenizer():
 
 @pytest.fixture
 def read(tmp_path, tokenizer):
-    def read(content, name="data.jsonl", length=200, tokenizer=tokenizer):
+    def read(content, name="data.jsonl", length=200, tokenizer=tokenizer, columns=None):
         path = tmp_path / name
         if name.endswith(".parquet") and isinstance(content, list):
             parquet.write_table(pyarrow.Table.from_pylist(content), path)
@@ -47,17 +49,9 @@ def read(tmp_path, tokenizer):
             finetuning.write_rows(path, content)
         else:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_corpus([path], Encoder(tokenizer, finetuning.VOCABULARY, length), length, lambda _: None)
+        return finetuning.encode(path, tokenizer, length, columns=Columns(columns))[0]
 
     return read
-
-
-def marked(tokens, tokenizer):
-    """The text, with the labelled parts in braces."""
-    is_labelled = tokens[:, 1] != IGNORED
-    assert (tokens[is_labelled, 0] == tokens[is_labelled, 1]).all()
-    runs = np.split(tokens, np.flatnonzero(np.diff(is_labelled)) + 1)
-    return "".join(("%s" if run[0, 1] == IGNORED else "{%s}") % tokenizer.decode(run[:, 0].tolist()) for run in runs)
 
 
 def as_csv(records, delimiter=",", names=None):
@@ -82,6 +76,8 @@ SAVED_FORMS = {
     "titled.csv": "Lighthouse, November\n\n" + as_csv(PAIRS, "|") + "\n\n",
     "joined.csv": as_csv(PAIRS[:1]) + as_csv(PAIRS[1:]),
     "spaced.csv": as_csv(PAIRS).replace(",completion", ", completion").replace(",M", ", M").replace('?,"', '?, "'),
+    "wrapped.json": json.dumps({"version": 1, "data": PAIRS}),
+    "indexed.csv": as_csv([{"": "0", **pair} for pair in PAIRS]),
     "tabs.tsv": as_csv(PAIRS, "\t"),
     "columns.parquet": [{"Prompt": pair["prompt"], "completion": pair["completion"], "id": 3} for pair in PAIRS],
 }
@@ -124,8 +120,8 @@ BAD_FILES = [
     ("a.jsonl", '{"input_ids": [1, 2.5]}', r"input_ids\[1\] is 2.5"),
     ("a.jsonl", '{"input_ids": [1, 2], "labels": [-100, -1]}', r"labels\[1\] is -1"),
     ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "labels has 1 items, but input_ids has 2"),
-    ("a.jsonl", '{"messages": [{"role": "gpt", "content": "a"}]}', "line 1, message 1: its role .* not 'gpt'"),
-    ("a.jsonl", '{"messages": [{"from": "human", "value": "a"}]}', "needs role and content, but it has from, value"),
+    ("a.jsonl", '{"messages": [{"role": "cook", "content": "a"}]}', "line 1, message 1: its role .* not 'cook'"),
+    ("a.jsonl", '{"messages": [{"who": "human", "said": "a"}]}', "needs role and content, but it has who, said"),
     ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "its content must be text"),
     ("a.jsonl", "\n\n", "there are no rows"),
     ("a.json", "[\n" + GOOD + ",\n" + GOOD + ",\n{}]", "line 6: it needs"),
@@ -141,6 +137,29 @@ BAD_FILES = [
     ("a.parquet", [{"text": "a"}, {"text": None}], "a.parquet, row 2: it needs"),
     ("a.parquet", [{"body": "a"}], "needs the columns .* but it has body"),
     ("a.parquet", GOOD, "a.parquet cannot be read"),
+    ("a.csv", "question,answer,kind\nWhat?,It,text\nWho?,He,code\n", "it needs a header"),
+    ("a.csv", "question,answer\n\nWhat?,text\n\nWho?,He\n", "it needs a header"),
+    ("a.csv", "question,answer\nprompt,completion\nWho?,He\n", "it needs a header"),
+    ("a.csv", "question,answer\nName two,code;text\nWho?,He\n", "it needs a header"),
+    ("a.csv", ",word\n0,text\n1,code\n", "it needs a header"),
+    ("a.csv", "word\ntext\ncode\n", "it needs a header"),
+    ("a.tsv", 'text\n"Come in\nand sit."\n', "line 2: a quote opens here"),
+    ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td"\ne\t"f\ng"\n', "line 2: a quote opens here"),
+    ("a.csv", "prompt,completion\n\"[{'role': 'user'}\n {'role': 'user'}]\",a\n", "prompt must be a list in JSON"),
+    ("a.jsonl", '{"input_ids": [1, 2], "completion_mask": [1]}', "completion_mask has 1 items"),
+    ("a.jsonl", '{"input_ids": [1, 2], "loss_mask": [1, 2]}', r"loss_mask\[1\] is 2"),
+    ("a.jsonl", '{"input_ids": [1, 2], "seq_lengths": [3]}', "seq_lengths add up to 3"),
+    ("a.jsonl", '{"text": "a", "assistant_masks": [1]}', "assistant_masks, which needs input_ids"),
+    ("a.jsonl", '{"text": "a", "weight": 0.5}', "weight, which must be 0 or 1"),
+    ("a.jsonl", '{"text": "a", "images": ["a.png"]}', "images, but only text"),
+    ("a.jsonl", '{"prompt": "a", "completion": "b", "label": 1}', "label, which must be true .* --columns label="),
+    ("a.jsonl", '{"prompt": "a", "completion": "b", "label": false}', "left out, because their label is false"),
+    ("a.jsonl", '{"prompt": "a", "completion": "b", "system": "c"}', "system, which only a chat can hold"),
+    ("a.jsonl", '{"conversations": [], "chosen": "a", "rejected": "b"}', "chosen, as preference data"),
+    ("a.jsonl", '{"messages": [{"role": "assistant", "content": "a", "weight": 2}]}', "its weight must be 0 or 1"),
+    ("a.jsonl", '{"messages": ' + "[" * 700 + "]" * 700 + "}", "nested too deeply: a row may have 100 levels"),
+    ("a.csv", "messages\n" + "[" * 5000 + "]" * 5000, "line 2: it is nested too deeply"),
+    ("a.jsonl", json.dumps({"messages": [DIALOGUE[1]] * 10_001}), "too many messages: 10,001"),
     ("a.xlsx", "", "its name must end in one of"),
 ]
 
@@ -193,66 +212,81 @@ def test_plain_text_is_one_document_cut_into_rows(read, tokenizer, monkeypatch):
     assert tokenizer.decode(np.concatenate([corpus[i][:, 0] for i in range(len(corpus))])) == f"<s>{text}</s>"
 
 
-def test_only_the_assistants_turns_have_labels(read, tokenizer):
-    start = "<s><|turn|>system\nthe lamp</s>\n<|turn|>user\nassistant</s>\n<|turn|>assistant\n"
-    end = "\n<|turn|>user\noil?</s>\n<|turn|>assistant\n{sixty gallons</s>}\n"
-    respelled = [{"Role": m["role"].title(), "content": [{"type": "text", "text": m["content"]}]} for m in DIALOGUE]
-    corpus = read(
-        [
-            {"messages": DIALOGUE, "prompt": "a column that chat data sets have too"},
-            {"messages": respelled},
-            {"prompt": DIALOGUE[:4], "completion": DIALOGUE[4:]},
-            {"messages": [*DIALOGUE[:2], {**DIALOGUE[2], "weight": 0}, *DIALOGUE[3:]]},
-        ]
-    )
-    both, last = start + "{assistant</s>}" + end, start + "assistant</s>" + end
-    assert [marked(corpus[index], tokenizer) for index in range(4)] == [both, both, last, last]
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['Say it\t"Come in', "Oil?\tsixty", 'End it\tand sit."'],
+        ['Say it\t"Come in"', "Oil?\tsixty"],
+        ['Say it\t"Come in," he said', 'Size?\t5" wide'],
+    ],
+)
+def test_quotes_in_plain_tsv_are_text(read, tokenizer, lines):
+    corpus = read("\n".join(["prompt\tcompletion", *lines]), "a.tsv")
+    expected = ["<s>{}{{{}</s>}}".format(*line.split("\t")) for line in lines]
+    assert [marked(corpus[index], tokenizer) for index in range(len(corpus))] == expected
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+def test_a_row_beyond_the_limit_is_refused(read, monkeypatch, name):
+    for module in (rows, tables, arrow):
+        monkeypatch.setattr(module, "MOST_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(rows, "_BLOCK_CHARACTERS", 64)
+    records = [{"text": "lamp\n" * 150}] * 3
+    assert len(read(as_csv(records) if name == "a.csv" else records, name)) == 3
+    records.append({"text": "lamp\n" * 300})
+    with pytest.raises(quipc.InputError, match=r"(line 4|line 455|row 4): it is too long"):
+        read(as_csv(records) if name == "a.csv" else records, name)
+
+
+@pytest.mark.parametrize("word", ["lamp ", "é", " " * 40 + "oil"])
+def test_only_the_beginning_of_a_long_row_is_tokenized(read, tokenizer, monkeypatch, word):
+    expected, sizes = tokenizer(word * 2000).input_ids[:50], []
+    finetuning.after_call(monkeypatch, Encoder, "_tokenize", lambda _, texts: sizes.extend(map(len, texts)))
+    corpus = read([{"text": word * 100_000}, {"prompt": word * 100_000, "completion": "a"}], length=50)
+    assert corpus[0][:, 0].tolist() == expected
+    assert (corpus.truncated, corpus.labels_cut_off) == (1, 1)
+    assert sum(sizes) < 10_000
+
+
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "loss_mask"])
+def test_a_mask_beside_ids_chooses_the_labels(read, mask):
+    row = {"input_ids": [5, 6, 7, 8], mask: [0, 0, 1, 1]}
+    assert read([row], tokenizer=None)[0][:, 1].tolist() == [-100, -100, 7, 8]
+    assert read([row | {"labels": [5, 6, -100, 8]}], tokenizer=None)[0][:, 1].tolist() == [-100, -100, -100, 8]
 
 
 @pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        pytest.param(
-            "{% for m in messages[1:] %}{% if m.role == 'user' %}[I]{{ messages[0].content if loop.revindex <= 2 }}"
-            "{{ m.content }}[/I]{% else %}{{ m.content }} </s>{% endif %}{% endfor %}",
-            "[I]assistant[/I]{assistant </s>}[I]the lampoil?[/I]{sixty gallons </s>}",
-            id="system text moves to the last turn",
-        ),
-        pytest.param(
-            "{% for m in messages[1:] %}{{ m.role[0] }}:{{ '<think/>' if loop.last and m.role == 'assistant' }}"
-            "{{ m.content }}</s>{% endfor %}{{ 'a:' if add_generation_prompt }}",
-            "u:assistant</s>a:{assistant</s>}u:oil?</s>a:{<think/>sixty gallons</s>}",
-            id="only the last turn thinks",
-        ),
-    ],
+    "marks", [{"seq_lengths": [2, 3]}, {"position_ids": [0, 1, 0, 1, 2]}, {"attention_mask": [1, 1, 2, 2, 2]}], ids=str
 )
-def test_templates_that_rewrite_earlier_turns(read, template, expected):
-    tokenizer = finetuning.tokenizer()
-    tokenizer.chat_template = template
-    assert marked(read([{"messages": DIALOGUE}], tokenizer=tokenizer)[0], tokenizer) == expected
+def test_a_row_that_was_packed_is_its_documents(read, marks):
+    corpus = read([{"input_ids": [5, 6, 7, 8, 9], **marks}], tokenizer=None)
+    assert [corpus[index][:, 1].tolist() for index in range(len(corpus))] == [[-100, 6], [-100, 8, 9]]
 
 
-def test_a_tool_call_is_labelled_through_the_token_that_ends_it(read):
-    tokenizer = finetuning.tokenizer()
-    tokenizer.chat_template = (
-        "{{ tools[0].name }}{% for m in messages %}<|turn|>"
-        "{{ m.tool_calls[0].name ~ '<s>' if m.tool_calls is defined else m.content ~ '</s>' }}{% endfor %}"
-    )
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "dip"}]}
-    messages = [DIALOGUE[3], call, {"role": "tool", "content": "60"}, DIALOGUE[4]]
-    corpus = read([{"messages": messages, "tools": [{"name": "dip"}]}], "a.parquet", tokenizer=tokenizer)
-    expected = "dip<|turn|>oil?</s><|turn|>{dip<s>}<|turn|>60</s><|turn|>{sixty gallons</s>}"
-    assert marked(corpus[0], tokenizer) == expected
+@pytest.mark.parametrize(
+    "column", [{"label": [True, False]}, {"kto_tag": ["TRUE", "False"]}, {"weight": [1, 0]}], ids=str
+)
+def test_rows_that_are_marked_as_bad_are_left_out_and_counted(read, column):
+    ((name, values),) = column.items()
+    records = [pair | {name: value} for pair, value in zip(PAIRS, values, strict=True)]
+    for corpus in (read(records), read(records, "a.parquet"), read(as_csv(records), "a.csv")):
+        assert corpus.digest == read(PAIRS[:1]).digest
+        assert f"1 left out because their {name} is" in str(corpus)
+    assert len(read(records, columns={name: ""})) == 2
 
 
-def test_a_missing_or_refusing_template_and_a_missing_tokenizer(read):
-    tokenizer = finetuning.tokenizer()
-    for template, message in [(None, "--chat-template"), ("{{ raise_exception('no system') }}", "line 1: .*no system")]:
-        tokenizer.chat_template = template
+def test_columns_maps_names_and_chooses_the_layout(read):
+    records = [{"Question": pair["prompt"], "prompt": pair["completion"], "input_ids": [1]} for pair in PAIRS]
+    columns = {"prompt": "question", "completion": "prompt"}
+    for content, name in [(records, "a.jsonl"), (records, "a.parquet"), (as_csv(records), "a.csv")]:
+        assert read(content, name, columns=columns).digest == read(PAIRS).digest
+    for wrong, message in [
+        ({"prompt": "query"}, "needs query and completion"),
+        ({"question": "prompt"}, "question is no field"),
+        ({"system": "persona"}, "no row has that column"),
+    ]:
         with pytest.raises(quipc.InputError, match=message):
-            read([{"messages": DIALOGUE}], tokenizer=tokenizer)
-    with pytest.raises(quipc.InputError, match="--tokenizer"):
-        read([{"text": "a"}], tokenizer=None)
+            read(PAIRS, columns=wrong)
 
 
 def test_given_ids_keep_their_labels_and_lose_their_padding(read):

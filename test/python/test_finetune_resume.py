@@ -1,20 +1,28 @@
 """`quipc finetune` when it is interrupted, resumed, or run as several ranks."""
 
+import dataclasses
+import datetime
 import itertools
+import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import finetuning
 import quipc
 from finetuning import finetune, logged
-from quipc._finetune import loop
+from quipc._finetune import loop, resuming
+from quipc._finetune.settings import Settings
 
 # 9 steps an epoch, with dropout, shuffling and a schedule.
 OPTIONS = "--steps 20 --batch-size 4 --lr 3e-3 --warmup 3 --validation 4 --validate-every 5 --keep-best --deterministic"
@@ -111,6 +119,67 @@ def test_another_run_is_refused_by_its_difference(base, texts, tmp_path, capsys)
         assert finetune(model, data, out, f"{options} --resume {more}") == 1
         assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
+
+
+def test_every_option_is_accounted_for_when_resuming():
+    groups = resuming.FIXED, resuming.FIXED_IN_EFFECT, resuming.NOTICED, resuming.NOTICED_IN_EFFECT, resuming.FREE
+    assert sorted(itertools.chain(*groups)) == sorted(field.name for field in dataclasses.fields(Settings))
+
+
+def test_a_run_resumes_on_another_day_and_tells_what_changes(base, tmp_path, capsys):
+    out, template = tmp_path / "out", tmp_path / "dated.jinja"
+    template.write_text("{{ strftime_now('%d %B %Y') }}" + finetuning.CHAT_TEMPLATE)
+    chats = [{"instruction": text, "output": text} for text in finetuning.sentences(8, 4)]
+    data, options = finetuning.write_rows(tmp_path / "a.jsonl", chats), f"--chat-template {template} --validation 2"
+    assert finetune(base, data, out, f"{options} --date 2001-02-03 --steps 2 --lr 10 --keep-best") == 0
+    capsys.readouterr()
+
+    options += " --steps 3 --resume --clip-grad-norm 2"
+    assert finetune(base, data, out, f"{options} --date 2001-02-04") == 1
+    assert "the digest of the tokenized data" in capsys.readouterr().err
+    shutil.rmtree(out / "best")
+    assert finetune(base, data, out, f"{options} --keep-best") == 1
+    printed = capsys.readouterr()
+    assert "best weights" in printed.err
+    assert max(logged(out, "loss")) == 2
+    for text in ("03 February 2001", "--clip-grad-norm was 1.0 and is now 2.0", "--steps was 2 and is now 3"):
+        assert text in printed.out
+
+
+def close_the_output(patch, number):
+    reader, writer = os.pipe()
+    os.close(reader)
+    sys.stdout, sys.stderr = (os.fdopen(os.dup(writer), "w") for _ in range(2))
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal_after_steps(patch, 2, number)
+
+
+def test_a_hangup_saves_though_nothing_can_be_printed(base, texts, tmp_path):
+    arguments = base, texts, tmp_path / "out", "--steps 9 --validate-every 1 --save-every 0"
+    assert exit_status(arguments, close_the_output, signal.SIGHUP) == 129
+    assert (tmp_path / "out/checkpoint/quipc-checkpoint.json").exists()
+    assert max(logged(tmp_path / "out", "loss")) == 2
+
+
+def test_a_run_of_version_1_goes_on_as_it_would_have(tmp_path, capsys):
+    """Its template writes the date and no stop token, and a chat has a null argument: all are now read otherwise."""
+    stored = shutil.copytree(Path(__file__).with_name("finetune_version_1"), tmp_path / "stored")
+    base, data, out = stored / "base", stored / "chats.jsonl", stored / "run"
+    unbroken = json.loads((stored / "unbroken.json").read_text())
+    day = datetime.datetime.fromisoformat(unbroken["date"]).timestamp()
+    os.utime(out / "finetune.json", (day, day))
+    options = unbroken["options"]
+
+    other = finetuning.write_rows(tmp_path / "other.jsonl", list(map(json.loads, data.read_text().splitlines()[::-1])))
+    assert finetune(base, other, out, f"{options} --steps 6 --resume") == 1
+    assert "the digest of the tokenized data" in capsys.readouterr().err
+    for steps in (5, 6):  # the second finds a record of today's version
+        assert finetune(base, data, out, f"{options} --steps {steps} --resume") == 0
+    np.testing.assert_allclose(list(logged(out, "loss").values()), unbroken["losses"], rtol=1e-5)
+    found, wanted = (
+        load_file(path) for path in (out / "adapter/adapter_model.safetensors", stored / "unbroken.safetensors")
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-4)
 
 
 def test_two_ranks_under_torchrun_continue_as_one_process_would(tmp_path, texts, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from quipc._finetune.corpus import Corpus
-from quipc._finetune.documents import IGNORED
+from quipc._finetune.layouts import IGNORED
 
 Indices = NDArray[np.int64]
 

@@ -1,91 +1,183 @@
-"""Renders conversations with the tokenizer's chat template, and finds the assistant's turns in the text."""
+"""Renders a chat, refuses it if the template drops a part, and finds what the model must say in the text."""
 
-import os.path
+import bisect
+import contextlib
+import dataclasses
+import datetime
+import functools
+import json
+from collections.abc import Collection
 from typing import Any
 
-from quipc._finetune.rows import Row, make_row
+from quipc._finetune import parts
+from quipc._finetune.fields import REASONING_FIELDS, Row
+from quipc._finetune.messages import RARE_ROLES, Chat, Message, function_of
+from quipc._finetune.parts import MarkedChat, Part, Rendering
+from quipc._finetune.replies import ReplyFinder, Span
+from quipc._finetune.template import Template, TemplateRefusal
 
-Message = dict[str, Any]
-# Where a text's labels begin and end, in characters.
-Span = tuple[int, int]
+EARLIER_REASONING = "earlier turns' reasoning left out by the chat template"
+UNLISTED_TOOLS = "lists of tools left out by the chat template, which writes only their calls"
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-# A character for private use, so no real reply begins or ends like it.
-_PLACEHOLDER = "\U0010fffd"
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every key that any has, and templates test which are there."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+_TEMPLATES_KEPT = 64
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_ADVICE = "Use a template that writes it (--chat-template), or take it out of the data"
 
 
-def _shared_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071  # characters are what is meant
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    text: str
+    marked: MarkedChat
+    rendering: Rendering
+    # The parts that the template drops by design, and the others.
+    excused: list[Part]
+    lost: list[Part]
 
 
-def _read_message(place: str, value: Any) -> Message:
-    if not isinstance(value, dict):
-        Row(place, {}).reject(f"it must be an object with role and content, not {value!r:.40}")
-    row = make_row(place, _without_nulls(value).items())
-    role, content = row.fields.get("role"), row.fields.get("content", "" if "tool_calls" in row.fields else None)
-    if role is None or content is None:
-        row.reject(f"it needs role and content, but it has {', '.join(row.fields) or 'nothing'}")
-    if (role := str(role).strip().lower()) not in _ROLES:
-        row.reject(f"its role must be one of {', '.join(_ROLES)}, not {role!r}")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        row.reject(f"its content must be text, not {content!r:.40}")
-    return {**row.fields, "role": role, "content": content}
+def _describe_turn(chat: Chat, index: int) -> str:
+    turn = chat.turns[index]
+    role, content = turn.message["role"], turn.message.get("content")
+    if role != "assistant":
+        return f"{turn.origin}, {'a tool result' if RARE_ROLES.get(role, role) == 'tool' else f'a {role} message'}"
+    calls = len(turn.message.get("tool_calls", ()))
+    if calls:
+        return (
+            f"{turn.origin}, with {'a tool call' if calls == 1 else f'{calls} tool calls'}{' and text' * bool(content)}"
+        )
+    return f"{turn.origin}, an assistant message"
 
 
-def read_messages(row: Row, name: str) -> list[Message]:
-    values = row.fields[name]
-    if not isinstance(values, list):
-        row.reject(f"{name} must be a list of messages, not {values!r:.40}")
-    return [_read_message(f"{row.place}, message {number}", value) for number, value in enumerate(values, 1)]
+def _describe_part(chat: Chat, part: Part) -> str:
+    if part.kind == parts.TOOL:
+        return f"the tool {function_of(chat.tools[part.index])['name']} in tools"
+    if part.kind == parts.DOCUMENT:
+        return f"document {part.index + 1} in documents"
+    turn = chat.turns[part.index]
+    if part.kind == parts.CONTENT and turn.message["role"] != "assistant":
+        return _describe_turn(chat, part.index)
+    beside = " beside the tool call" * ("tool_calls" in turn.message)
+    names = {
+        parts.CONTENT: f"the content{beside}",
+        parts.REASONING: "the reasoning",
+        parts.CALL: f"the tool call {part.text:.40}",
+        parts.ARGUMENTS: f"the tool call's arguments ({part.text:.40})",
+    }
+    return f"{names[part.kind]} in {turn.origin}"
 
 
-class Conversation:
-    def __init__(self, tokenizer: Any, row: Row, messages: list[Message]) -> None:
-        if not tokenizer.chat_template:
-            row.reject("it holds messages, but the tokenizer has no chat template. Pass one with --chat-template")
-        self._tokenizer = tokenizer
-        self._row = row
-        self._messages = messages
-        self._tools = _without_nulls(row.fields.get("tools")) or None
-        self.text = self._render(messages) if messages else ""
+def _with_usual_roles(chat: Chat) -> Chat:
+    return chat.with_messages([m | {"role": RARE_ROLES.get(m["role"], m["role"])} for m in chat.messages])
 
-    def _render(self, messages: list[Message], *, as_prompt: bool = False) -> str:
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, tools=self._tools, add_generation_prompt=as_prompt, tokenize=False
-                )
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            self._row.reject(f"the chat template refuses it: {error}")
 
-    def replies(self, first: int = 0) -> list[Span]:
-        """The assistant's turns from message `first` on, less the token that ends each."""
-        return [
-            self._find(index)
-            for index, message in enumerate(self._messages)
-            if index >= first and message["role"] == "assistant" and message.get("weight") != 0
-            if message["content"].strip() or message.get("tool_calls")
-        ]
+def _find_refused(template: Template, chat: Chat) -> int | None:
+    """The turn from which on the template refuses the chat, or None if it is for the tools."""
+    roles = [message["role"] for message in chat.messages]
 
-    def _find(self, index: int) -> Span:
-        """A reply is what changes when it is replaced. Rendering turn by turn fails where later turns alter earlier."""
-        before, after = self._messages[:index], self._messages[index + 1 :]
-        other = self._render([*before, {"role": "assistant", "content": _PLACEHOLDER}, *after])
-        if _PLACEHOLDER not in other:
-            self._row.reject(f"the chat template leaves out message {index + 1}, so it cannot be trained on")
-        start = _shared_length(self.text, other)
-        end = len(self.text) - _shared_length(self.text[start:][::-1], other[start:][::-1])
-        # The model must also write whatever the template puts between its prompt and the content.
-        if before and self.text.startswith(prompt := self._render(before, as_prompt=True)):
-            start = min(start, len(prompt)) if prompt != self._render(before) else start
-        return start, end
+    def is_refused(count: int) -> bool:
+        return template.follow(dataclasses.replace(chat, turns=chat.turns[:count]), []) is None
+
+    # Some templates take no chat without a question.
+    least = roles.index("user") + 1 if "user" in roles else 1
+    count = least + bisect.bisect_left(range(least, len(roles)), True, key=is_refused)
+    if count > least:
+        return count - 1
+    if chat.tools and template.follow(Chat(chat.turns[:least]), []):
+        return None
+    is_question_taken = least > 1 and template.follow(Chat(chat.turns[least - 1 : least]), [])
+    return least - 2 if is_question_taken else least - 1
+
+
+def _follow(template: Template, chat: Chat, row: Row) -> _Outcome:
+    text = template.render(chat)
+    last = max((i for i, message in enumerate(chat.messages) if message["role"] in ("user", "assistant")), default=0)
+    outcomes = []
+    for sparingly in (False, True):
+        marked = MarkedChat(chat, sparingly=sparingly)
+        if not (rendering := template.follow(marked.chat, marked.parts)):
+            continue
+        excused, lost = [], []
+        has_no_list = all(marked.parts[mark.part].kind != parts.TOOL for mark in rendering.marks)
+        for part in rendering.dropped():
+            is_earlier = part.kind == parts.REASONING and part.index < last
+            is_unlisted = part.kind == parts.TOOL and has_no_list and template.writes_calls
+            (excused if is_earlier or is_unlisted else lost).append(part)
+        outcomes.append(_Outcome(text, marked, rendering, excused, lost))
+        if rendering.text == text and not lost:
+            return outcomes[-1]
+    losing = [outcome for outcome in outcomes if outcome.lost]
+    if not losing:
+        row.reject("the chat template writes other text around messages when they change, so the replies are not found")
+    return losing[0]
+
+
+class ChatReader:
+    """`stops` are the tokens at which the model's generation ends."""
+
+    def __init__(self, tokenizer: Any, stops: Collection[int], now: datetime.datetime) -> None:
+        @functools.lru_cache(_TEMPLATES_KEPT)
+        def prepare(variables: str, has_tools: bool) -> tuple[Template, ReplyFinder]:
+            template = Template(tokenizer, now, json.loads(variables), has_tools=has_tools)
+            return template, ReplyFinder(template, tokenizer, stops)
+
+        self._prepare = prepare
+        self._has_template = bool(tokenizer.chat_template)
+
+    def read(self, row: Row, chat: Chat, variables: dict[str, Any]) -> tuple[str, list[Span]]:
+        if not self._has_template:
+            row.reject("it holds a chat, but the tokenizer has no chat template. Pass one with --chat-template")
+        if not chat.turns:
+            return "", []
+        template, finder = self._choose_template(chat, variables)
+        chat = template.adapt(chat, row)
+        outcome = _render(template, chat, row)
+        reasoning_turns = {part.index for part in outcome.excused if part.kind == parts.REASONING}
+        row.notes[EARLIER_REASONING] += len(reasoning_turns)
+        row.notes[UNLISTED_TOOLS] += any(part.kind == parts.TOOL for part in outcome.excused)
+        return outcome.text, finder.find(outcome.marked, outcome.rendering, row)
+
+    def _choose_template(self, chat: Chat, variables: dict[str, Any]) -> tuple[Template, ReplyFinder]:
+        """Some write reasoning only when they are told that the model thinks."""
+
+        def prepare(switch: dict[str, bool]) -> tuple[Template, ReplyFinder]:
+            return self._prepare(json.dumps(switch | variables, default=str), bool(chat.tools))
+
+        plain = prepare({})
+        if not any(map(_has_reasoning, chat.messages)) or plain[0].writes_reasoning:
+            return plain
+        others = (prepare({name: True}) for name in _THINKING_SWITCHES)
+        return next((other for other in others if other[0].writes_reasoning), plain)
+
+
+def _has_reasoning(message: Message) -> bool:
+    has_tags = parts.THINK_END in (message.get("content") or "")
+    return message["role"] == "assistant" and (has_tags or any(map(message.get, REASONING_FIELDS)))
+
+
+def _render(template: Template, chat: Chat, row: Row) -> _Outcome:
+    if any(message["role"] in RARE_ROLES for message in chat.messages):
+        with contextlib.suppress(TemplateRefusal):
+            if not (outcome := _follow(template, chat, row)).lost:
+                return outcome
+    usual = _with_usual_roles(chat)
+    try:
+        outcome = _follow(template, usual, row)
+    except TemplateRefusal as refusal:
+        index = _find_refused(template, usual)
+        # It may trip over a part that it has left out earlier.
+        with contextlib.suppress(TemplateRefusal):
+            earlier = _follow(template, dataclasses.replace(usual, turns=usual.turns[: index or 0]), row)
+            _refuse_loss(row, chat, [part for part in earlier.lost if part.turn >= 0])
+        refused = "its tools" if index is None else _describe_turn(chat, index)
+        row.reject(f"the chat template refuses {refused}: {refusal}")
+    _refuse_loss(row, chat, outcome.lost)
+    return outcome
+
+
+def _refuse_loss(row: Row, chat: Chat, lost: list[Part]) -> None:
+    """Each kind of part is named once. A call that is gone says all about its arguments."""
+    kinds: dict[tuple[str, str], Part] = {}
+    for part in lost:
+        role = chat.turns[part.index].message["role"] if part.turn >= 0 else ""
+        kinds.setdefault((parts.CALL if part.kind == parts.ARGUMENTS else part.kind, role), part)
+    if named := ", and ".join(_describe_part(chat, part) for part in kinds.values()):
+        row.reject(f"the chat template leaves out {named}. {_ADVICE}")

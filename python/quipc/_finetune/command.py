@@ -5,11 +5,17 @@ import sys
 from collections.abc import Sequence
 
 from quipc._errors import Error
-from quipc._finetune.settings import parse_settings
+from quipc._finetune.interruptions import surviving_closed_output
+from quipc._finetune.settings import Settings, parse_settings
 
 
 def finetune(arguments: Sequence[str]) -> int:
     settings = parse_settings(arguments)
+    with surviving_closed_output():
+        return _run(settings)
+
+
+def _run(settings: Settings) -> int:
     try:
         from quipc._finetune.job import run_job
 

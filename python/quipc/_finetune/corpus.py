@@ -5,13 +5,13 @@ import collections
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from quipc._errors import Error, InputError
-from quipc._finetune.documents import IGNORED, Document, Encoder, Tokens
-from quipc._finetune.rows import read_rows
+from quipc._finetune.documents import Document, Encoder, Tokens
+from quipc._finetune.layouts import IGNORED
+from quipc._finetune.sources import Source
 
 _ROWS_BETWEEN_REPORTS = 256
 
@@ -21,6 +21,8 @@ class Corpus:
 
     def __init__(self, documents: Iterable[Document], length: int, report: Callable[[int], None]) -> None:
         self.layouts: collections.Counter[str] = collections.Counter()
+        self.left_out: collections.Counter[str] = collections.Counter()
+        self.notes: collections.Counter[str] = collections.Counter()
         self.truncated = self.label_free = self.labels_cut_off = self.labels = 0
         self._digest = hashlib.sha256()
         starts = array.array("q", [0])
@@ -44,11 +46,16 @@ class Corpus:
         self._digest.update(starts)
 
     def _admit(self, document: Document, length: int) -> Tokens | None:
-        self.layouts[document.layout] += 1
+        if document.layout:
+            self.layouts[document.layout] += 1
+        if document.left_out:
+            self.left_out[document.left_out] += 1
+            return None
+        self.notes += document.notes
         is_labelled = document.tokens[:, 1] != IGNORED
         if not is_labelled[:length].any():
             self.label_free += 1
-            self.labels_cut_off += bool(is_labelled.any())
+            self.labels_cut_off += document.has_label
             return None
         self.truncated += len(document.tokens) > length
         self.labels += int(is_labelled[:length].sum())
@@ -69,19 +76,27 @@ class Corpus:
     def __str__(self) -> str:
         rows = ", ".join(f"{count:,} rows of {layout}" for layout, count in self.layouts.items())
         cut_off = f" ({self.labels_cut_off:,} of them because --seq-len cuts it off)" if self.labels_cut_off else ""
-        return (
-            f"{rows}; {self.truncated:,} truncated; {self.label_free:,} left out for having no label{cut_off}; "
-            f"{len(self._tokens):,} tokens with {self.labels:,} labels"
-        )
+        counts = [
+            rows,
+            f"{self.truncated:,} truncated",
+            f"{self.label_free:,} left out for having no label{cut_off}",
+            *(f"{count:,} left out because {reason}" for reason, count in self.left_out.items()),
+            *(f"{count:,} {note}" for note, count in self.notes.items()),
+            f"{len(self._tokens):,} tokens with {self.labels:,} labels",
+        ]
+        return "; ".join(counts)
 
 
-def read_corpus(paths: Sequence[Path], encoder: Encoder, length: int, report: Callable[[int], None]) -> Corpus:
+def read_corpus(sources: Sequence[Source], encoder: Encoder, length: int, report: Callable[[int], None]) -> Corpus:
     """Reads every row, so that a bad one is found before training."""
-    corpus = Corpus((document for path in paths for document in encoder.encode(read_rows(path))), length, report)
+    documents = (document for source in sources for document in encoder.encode(source.rows(encoder.columns)))
+    corpus = Corpus(documents, length, report)
     if not len(corpus):
-        names = ", ".join(map(str, paths))
+        names = ", ".join(source.name for source in sources)
         if not corpus.layouts:
             raise InputError(f"{names}: there are no rows")
+        if not corpus.label_free:
+            raise InputError(f"{names}: all rows are left out, because {' or '.join(corpus.left_out)}")
         advice = "Raise --seq-len" if corpus.labels_cut_off else "Each is empty, or lacks a reply or a completion"
         raise InputError(f"{names}: none of the {corpus.label_free:,} rows has a label to train on. {advice}")
     return corpus

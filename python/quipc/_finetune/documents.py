@@ -1,34 +1,43 @@
 """Turns rows into tokens and labels."""
 
+import collections
 import dataclasses
+import datetime
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quipc._errors import InputError
-from quipc._finetune.chat import Conversation, Span, read_messages
-from quipc._finetune.rows import LAYOUTS, WANTED, Passage, Row
+from quipc._finetune.chat import ChatReader
+from quipc._finetune.fields import Columns, Passage, Row
+from quipc._finetune.layouts import IGNORED, GivenTokens, PlainText, Reading
+from quipc._finetune.replies import Span
 
-# The label of a token that the loss leaves out, as in transformers.
-IGNORED = -100
 # A row for each token: its id, and its label.
 Tokens = NDArray[np.int32]
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 1 << 20
+# Only the beginning of a long text is tokenized. Cutting it may change its last tokens, so there are some to spare.
+_CHARACTERS_PER_TOKEN, _SPARE_TOKENS = 8, 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Document:
-    # What the row held, such as "messages".
-    layout: str
+    # What the row held, such as "messages". A row's further documents have none.
+    layout: str | None
+    # They may end anywhere past the length limit.
     tokens: Tokens
+    has_label: bool
+    notes: collections.Counter[str]
+    # Why the row is not to be learned.
+    left_out: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class _Text:
+class Text:
     layout: str
     row: Row
     text: str
@@ -37,45 +46,53 @@ class _Text:
     is_chat: bool = False
 
 
-def _string(row: Row, name: str) -> str:
-    value = row.fields[name]
-    if not isinstance(value, str):
-        row.reject(f"{name} must be text, not {value!r:.40}")
-    return value
-
-
-def _integers(row: Row, name: str, length: int | None = None) -> NDArray[Any]:
-    values = row.fields[name]
-    if not isinstance(values, list):
-        row.reject(f"{name} must be a list of integers, not {values!r:.40}")
-    for position, value in enumerate(values):
-        if type(value) is not int or abs(value) >= 2**31:
-            row.reject(f"{name}[{position}] is {value!r:.40}, which is not a 32-bit integer")
-    if length not in (None, len(values)):
-        row.reject(f"{name} has {len(values)} items, but input_ids has {length}")
-    return np.array(values, np.int32)
-
-
 class Encoder:
-    """`tokenizer` is None for a model that has none, which only `input_ids` can train."""
+    """`tokenizer` is None for a model that has none, which only `input_ids` can train.
 
-    def __init__(self, tokenizer: Any, vocabulary_size: int, length: int) -> None:
+    `stops` are the tokens at which the model's generation ends. An adapter cannot add to them, so with
+    `has_fixed_stops` one of them follows any other token that ends a reply.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary_size: int,
+        length: int,
+        *,
+        columns: Columns | None = None,
+        stops: Collection[int] = (),
+        has_fixed_stops: bool = False,
+        now: datetime.datetime | None = None,
+    ) -> None:
+        self.columns = columns or Columns()
+        # The tokens that end a reply or a text in the data so far, and the columns that play no part.
+        self.stops_used: set[int] = set()
+        self.unused_columns: dict[str, None] = {}
         self._tokenizer = tokenizer
         self._vocabulary_size = vocabulary_size
         self._length = length
+        self._now = now or datetime.datetime.now()
         if tokenizer is not None:
-            self._added_tokens = set(tokenizer.added_tokens_decoder)
             probe = tokenizer("a", return_special_tokens_mask=True)
             self._opening = probe["input_ids"][: probe["special_tokens_mask"].index(0)]
             self._closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            self._fixed_stops = [*(token for token in self._closing if token in stops), *stops] * has_fixed_stops
+            self._chats = ChatReader(tokenizer, [*self._closing, *stops], self._now)
 
     def encode(self, rows: Iterable[Row | Passage]) -> Iterator[Document]:
         for is_plain, group in itertools.groupby(rows, key=lambda row: isinstance(row, Passage)):
             items: Iterator[Any] = group
             if is_plain:
                 yield from self._cut_passages(items)
-            while parsed := [self._parse(row) for row in itertools.islice(items, _ROWS_AT_ONCE)]:
-                yield from self._tokenize_together(parsed)
+            waiting: list[Text | Document] = []
+            size = 0
+            for item in itertools.chain.from_iterable(map(self._parse, items)):
+                waiting.append(item)
+                size += len(item.text if isinstance(item, Text) else item.tokens)
+                if len(waiting) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
+                    yield from self._tokenize_together(waiting)
+                    waiting, size = [], 0
+            yield from self._tokenize_together(waiting)
 
     def _need_tokenizer(self, place: str) -> None:
         if self._tokenizer is None:
@@ -87,6 +104,7 @@ class Encoder:
             self._need_tokenizer(passage.place)
             new = self._tokenizer(passage.text, add_special_tokens=False, verbose=False)["input_ids"]
             opening, closing = self._missing_ends(new)
+            self.stops_used.update(self._closing)
             ids += opening * passage.is_first + new + closing * passage.is_last
             end = len(ids) if passage.is_last else len(ids) - len(ids) % self._length
             for start in range(0, end, self._length):
@@ -101,72 +119,84 @@ class Encoder:
             [] if ids[-1:] == self._closing else self._closing,
         )
 
-    def _parse(self, row: Row) -> _Text | Document:
-        layout = next((names for names in LAYOUTS if row.fields.keys() >= set(names)), None)
-        if layout is None:
-            row.reject(f"it needs {WANTED}, but it has {', '.join(row.fields) or 'no values'}")
-        if layout == ("input_ids",):
-            return self._read_ids(row)
+    def _choose_layout(self, row: Row) -> tuple[str, ...]:
+        layouts = self.columns.layouts(row.fields)
+        if not layouts:
+            row.reject(f"it needs {self.columns.wanted}, but it has {', '.join(row.fields) or 'no values'}")
+        # Some data sets have each chat written out as well, which is all that a model without a template can take.
+        is_written_out = layouts[-1] == ("text",) and layouts[0][0].startswith(("conversation", "instruction"))
+        return layouts[-1 if is_written_out and not getattr(self._tokenizer, "chat_template", None) else 0]
+
+    def _parse(self, row: Row) -> list[Text] | list[Document]:
+        layout = self._choose_layout(row)
+        name, reading = " and ".join(layout), Reading(row, layout)
+        if reason := reading.reason_to_leave_out():
+            return [Document(name, np.empty((0, 2), np.int32), False, row.notes, reason)]
+        content = reading.read()
+        self.unused_columns.update(dict.fromkeys(reading.unused))
+        if isinstance(content, GivenTokens):
+            return self._take_tokens(row, content)
         self._need_tokenizer(row.place)
-        name = " and ".join(layout)
-        if layout == ("text",):
-            text = _string(row, "text")
-            return _Text(name, row, text, [(0, len(text))] if text.strip() else [])
-        if layout == ("messages",) or isinstance(row.fields["prompt"], list):
-            *prompt, replies = (read_messages(row, column) for column in layout)
-            context = list(itertools.chain(*prompt))
-            conversation = Conversation(self._tokenizer, row, context + replies)
-            return _Text(name, row, conversation.text, conversation.replies(len(context)), is_chat=True)
-        question, answer = _string(row, "prompt"), _string(row, "completion")
-        text = question + answer
-        return _Text(name, row, text, [(len(question), len(text))] if answer.strip() else [])
+        if isinstance(content, PlainText):
+            return [self._plain(name, row, content)]
+        return [Text(name, row, *self._chats.read(row, content, reading.variables), is_chat=True)]
 
-    def _read_ids(self, row: Row) -> Document:
-        ids = _integers(row, "input_ids")
-        labels = _integers(row, "labels", len(ids)) if "labels" in row.fields else ids
-        if "attention_mask" in row.fields:
-            self._document("input_ids", row, ids, labels)  # a message gives positions as the file has them
-            kept = _integers(row, "attention_mask", len(ids)) != 0
-            ids, labels = ids[kept], labels[kept]
-        return self._document("input_ids", row, ids, labels)
+    def _plain(self, layout: str, row: Row, content: PlainText) -> Text:
+        text = content.prompt + content.completion
+        self.stops_used.update(self._closing)
+        return Text(layout, row, text, [Span(len(content.prompt), len(text))] if content.completion.strip() else [])
 
-    def _tokenize_together(self, items: list[_Text | Document]) -> Iterator[Document]:
-        texts = [item for item in items if isinstance(item, _Text)]
+    def _take_tokens(self, row: Row, given: GivenTokens) -> list[Document]:
+        self._document("input_ids", row, given.ids, given.labels)  # a message gives positions as the file has them
+        first, *others = (self._document("input_ids", row, given.ids[k], given.labels[k]) for k in given.documents)
+        return [first, *(dataclasses.replace(other, layout=None) for other in others)]
+
+    def _tokenize(self, texts: list[str]) -> list[Any]:
+        return self._tokenizer(texts, add_special_tokens=False, verbose=False).encodings if texts else []
+
+    def _tokenize_together(self, items: list[Text | Document]) -> Iterator[Document]:
+        texts = [item for item in items if isinstance(item, Text)]
         for each in texts:
             try:
                 each.text.encode()
             except UnicodeEncodeError as error:
                 each.row.reject(f"it holds {each.text[error.start]!a}, which is half of a character")
-        encodings: Iterator[Any] = iter(())
-        if texts:
-            encodings = iter(
-                self._tokenizer([t.text for t in texts], add_special_tokens=False, verbose=False).encodings
-            )
+        enough = self._length + _SPARE_TOKENS
+        encodings = iter(self._tokenize([each.text[: enough * _CHARACTERS_PER_TOKEN] for each in texts]))
         for item in items:
-            yield self._label(item, next(encodings)) if isinstance(item, _Text) else item
+            if isinstance(item, Document):
+                yield item
+                continue
+            encoding, characters = next(encodings), enough * _CHARACTERS_PER_TOKEN
+            while len(encoding) < enough and characters < len(item.text):
+                characters *= 2
+                (encoding,) = self._tokenize([item.text[:characters]])
+            yield self._label(item, encoding)
 
-    def _label(self, item: _Text, encoding: Any) -> Document:
-        """The whole text is tokenized at once, and a token is labelled if any of it lies in a labelled span."""
-        ids = encoding.ids
+    def _spans(self, item: Text, encoding: Any) -> list[Span]:
+        return item.labelled
+
+    def _label(self, item: Text, encoding: Any) -> Document:
+        """The text is tokenized as one, and a token is labelled if any of it lies in a labelled span."""
+        opening, closing = ([], []) if item.is_chat else self._missing_ends(encoding.ids)
+        ids, labels = encoding.ids, [IGNORED] * len(encoding)
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        is_labelled = np.zeros(len(ids), bool)
-        for start, end in item.labelled:
-            first, last = np.searchsorted(ends, start, "right"), int(np.searchsorted(starts, end))
-            if item.is_chat and ends[last - 1] <= end:  # otherwise the reply has an ending of its own
-                last = self._through_end_of_turn(item.text, encoding, last)
-            is_labelled[first:last] = True
-        opening, closing = ([], []) if item.is_chat else self._missing_ends(ids)
-        tokens = np.array(opening + ids + closing, np.int32)
-        mask = np.concatenate([[False] * len(opening), is_labelled, [bool(item.labelled)] * len(closing)])
-        return self._document(item.layout, item.row, tokens, np.where(mask, tokens, IGNORED))
-
-    def _through_end_of_turn(self, text: str, encoding: Any, end: int) -> int:
-        """The special token that follows a reply is how the model learns to stop."""
-        ids, offsets = encoding.ids, encoding.offsets
-        for index in range(end, len(ids)):
-            if text[slice(*offsets[index])].strip():
-                return index + 1 if ids[index] in self._added_tokens else end
-        return end
+        for span in self._spans(item, encoding):
+            first, last = int(np.searchsorted(ends, span.start, "right")), int(np.searchsorted(starts, span.end))
+            labels[first:last] = ids[first:last]
+            if span.stop is None:
+                continue
+            self.stops_used.add(span.stop)
+            is_unknown = span.stop not in (*self._closing, *self._fixed_stops)
+            missing = [span.stop] * (not span.is_stop_written) + (self._fixed_stops[:1] if is_unknown else [])
+            if last == len(ids):
+                ids, labels = ids + missing, labels + missing
+            elif missing:
+                labels[last] = missing[-1]
+        ids = opening + ids + closing
+        labels = [IGNORED] * len(opening) + labels + (closing if item.labelled else [IGNORED] * len(closing))
+        document = self._document(item.layout, item.row, np.array(ids, np.int32), np.array(labels, np.int32))
+        return dataclasses.replace(document, has_label=True) if item.labelled and len(ids) > self._length else document
 
     def _document(self, layout: str, row: Row, ids: NDArray[Any], labels: NDArray[Any]) -> Document:
         for name, values in (("input_ids", ids), ("labels", np.where(labels == IGNORED, 0, labels))):
@@ -175,4 +205,4 @@ class Encoder:
                 row.reject(f"{subject} {values[position]}, but the model has {self._vocabulary_size} tokens")
         tokens = np.stack([ids, labels], axis=1).astype(np.int32)
         tokens[:1, 1] = IGNORED  # nothing comes before it, or only another document
-        return Document(layout, tokens)
+        return Document(layout, tokens, bool((tokens[:, 1] != IGNORED).any()), row.notes)

@@ -2,10 +2,8 @@
 
 import contextlib
 import datetime
-import io
 import itertools
 import math
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +16,8 @@ from rich.text import Text
 
 from quipc import _progress
 from quipc._errors import CompileWarning
-from quipc._finetune.documents import IGNORED, Tokens
+from quipc._finetune.documents import Tokens
+from quipc._finetune.layouts import IGNORED
 
 _STAGES = {"read": "Reading the weights", "export": "Exporting", "compile": "Compiling", "load": "Loading"}
 _SECONDS_BETWEEN_LINES = 10
@@ -36,8 +35,6 @@ def duration(seconds: float) -> str:
 
 class Feedback:
     def __init__(self, *, quiet: bool) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
         self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
@@ -116,10 +113,12 @@ class Feedback:
             yield lambda done: update(done, f"{done:,} {unit}")
 
     def show_sample(self, tokens: Tokens, tokenizer: Any) -> None:
-        runs = [
-            (is_labelled, [token for token, _ in run])
-            for is_labelled, run in itertools.groupby(tokens.tolist(), lambda pair: pair[1] != IGNORED)
-        ]
+        shown = []
+        for token, label in tokens.tolist():
+            # A reply's last label may be a stop token, where the text goes on with something else.
+            is_other = tokenizer is not None and label not in (IGNORED, token)
+            shown += [(True, label), (False, token)] if is_other else [(label != IGNORED, token)]
+        runs = [(key, [token for _, token in run]) for key, run in itertools.groupby(shown, lambda pair: pair[0])]
         sample = Text("A row, with the tokens that have a label in [[ ]]:\n")
         for is_labelled, ids in runs[:_SAMPLE_RUNS]:
             text = _printable(tokenizer.decode(ids) if tokenizer is not None else f" {' '.join(map(str, ids))} ")

@@ -22,8 +22,13 @@ class Hardware:
         """Only one rank prints and writes."""
         return self.ranks.rank == 0
 
+    @property
+    def home(self) -> torch.device:
+        """Where a whole model is loaded. No one of several devices may have room for it."""
+        return self.devices[0] if len(set(self.devices)) == 1 else torch.device("cpu")
 
-def _name_devices(option: str | None) -> list[str] | None:
+
+def _name_devices(option: str | None, gpu: str | None) -> list[str] | None:
     if option is None:
         return None
     if not option.isdecimal():
@@ -32,14 +37,13 @@ def _name_devices(option: str | None) -> list[str] | None:
     if count < 1:
         raise Error("--devices takes a count above 0, or a list such as cuda:0,cuda:1")
     first = int(os.environ.get("LOCAL_RANK", 0)) * count
-    return [f"cuda:{first + index}" if torch.cuda.is_available() else "cpu" for index in range(count)]
+    is_cpu = gpu is None and _options.default_device_type() == "cpu"
+    return ["cpu" if is_cpu else f"cuda:{first + index}" for index in range(count)]
 
 
 def find_hardware(settings: Settings) -> Hardware:
-    devices, ranks = (
-        _options.choose_devices(_name_devices(settings.devices), may_be_absent=settings.dry_run),
-        count_ranks(),
-    )
+    names, ranks = _name_devices(settings.devices, settings.gpu), count_ranks()
+    devices = _options.choose_devices(names, may_be_absent=settings.dry_run, gpu=settings.gpu)
     if settings.batch_size % ranks:
         raise Error(f"--batch-size counts the rows of all ranks, and {settings.batch_size} is no multiple of {ranks}")
     if devices[0].type == "cuda" and not settings.dry_run:

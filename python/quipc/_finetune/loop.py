@@ -1,11 +1,9 @@
 """Steps, validates and saves checkpoints."""
 
 import collections
-import contextlib
 import dataclasses
 import math
-import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from quipc._errors import Error
 from quipc._finetune.data import Data
 from quipc._finetune.feedback import Feedback, duration
 from quipc._finetune.hardware import Hardware
+from quipc._finetune.interruptions import Interruption
 from quipc._finetune.metrics import MetricsLog, Speedometer
 from quipc._finetune.models import Tensors
 from quipc._finetune.output import OutputFolder
@@ -41,6 +40,9 @@ class Schedule:
     validate_every: int
     early_stop: int
     keep_best: bool
+
+    def as_settings(self) -> dict[str, Any]:
+        return {"schedule" if name == "decay" else name: value for name, value in vars(self).items()}
 
 
 def make_schedule(settings: Settings, data: Data) -> Schedule:
@@ -72,27 +74,6 @@ class Position:
     best_loss: float | None = None
     best_step: int | None = None
     validations_since_best: int = 0
-
-
-class Interruption:
-    """Notes the first SIGINT or SIGTERM, so that the run can stop between steps. A second Ctrl-C acts at once."""
-
-    def __init__(self) -> None:
-        self.signal = 0
-
-    def _note(self, number: int, _: object) -> None:
-        if self.signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.signal = self.signal or number
-
-    @contextlib.contextmanager
-    def caught(self) -> Iterator[None]:
-        previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +126,9 @@ class Loop:
             raise Error(f"{self._folder.checkpoint} was not written by this version of quipc finetune") from error
         if position.step > self._schedule.steps:
             raise Error(f"the checkpoint is at step {position.step}, and the run has only {self._schedule.steps}")
+        if self._schedule.keep_best and self._hardware.is_leader and position.best_step not in (None, position.step):
+            assert position.best_step is not None
+            self._folder.check_best(position.best_step, self._weights)
         self._feedback.say(f"Resuming after step {position.step:,}")
         return position
 
@@ -172,6 +156,8 @@ class Loop:
         self._log, position, schedule = log, self.position, self._schedule
         if self._data.validation and position.step == 0:
             self._validate()
+        elif schedule.keep_best and self._hardware.is_leader and position.best_step == position.step:
+            self._folder.save_best(position.step, self._weights)  # the checkpoint has them, if best/ no longer does
         ahead = _STEPS_AHEAD[self._hardware.devices[0].type]
         with self._feedback.bar("Training", schedule.steps) as update:
             self._show: Callable[[int, str], None] = update

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,14 @@ class MetricsLog:
         self._file = (folder / METRICS_FILE).open("ab", buffering=0)
         self._file.truncate(min(kept_bytes, self._file.tell()))
         self._board: Any = None
+        self.board_files: set[Path] = set()
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(folder / TENSORBOARD_FOLDER, purge_step=first_step, flush_secs=10)
+            suffix = f".{uuid.uuid4().hex[:8]}"
+            board = folder / TENSORBOARD_FOLDER
+            self._board = SummaryWriter(board, purge_step=first_step, flush_secs=10, filename_suffix=suffix)
+            self.board_files = set(board.glob(f"*{suffix}"))
 
     def write(self, step: int, **values: float) -> None:
         # JSON has no NaN.
@@ -75,17 +80,20 @@ class MetricsLog:
             self._board.close()
 
 
-def plot_losses(folder: Path) -> str:
-    """Draws the plot's file, and returns the training curve as a line of text."""
-    from matplotlib.figure import Figure
-
+def read_losses(folder: Path) -> list[dict[int, float]]:
+    """Those of training and of validation, by their steps."""
     curves: dict[str, dict[int, float]] = {"loss": {}, "validation_loss": {}}
     with (folder / METRICS_FILE).open() as file:
         for record in map(json.loads, file):
             for name, curve in curves.items():
                 if record.get(name) is not None:
                     curve[record["step"]] = record[name]
-    training, validation = curves.values()
+    return list(curves.values())
+
+
+def plot_losses(training: dict[int, float], validation: dict[int, float], path: Path) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss")
     axes.plot(list(training), list(training.values()), linewidth=1, label="training")
@@ -93,7 +101,10 @@ def plot_losses(folder: Path) -> str:
         axes.plot(list(validation), list(validation.values()), marker="o", label="validation")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(folder / PLOT_FILE, dpi=120)
+    figure.savefig(path, dpi=120)
+
+
+def sparkline(training: dict[int, float]) -> str:
     if not training:
         return ""
     parts = np.array_split(list(training.values()), min(len(training), _SPARK_COLUMNS))

@@ -1,9 +1,8 @@
-"""Loads what is to be trained, and gives its loss, its optimizer and its saved form."""
+"""Loads what is to be trained, and gives its loss and its optimizer."""
 
-import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +11,27 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 
+from quipc import _private
 from quipc._errors import Error
-from quipc._finetune.documents import IGNORED
+from quipc._finetune import adapters
+from quipc._finetune.failures import explained
+from quipc._finetune.layouts import IGNORED
 from quipc._finetune.settings import Settings
 from quipc._load import load_model
+from quipc._quant.nf4_linear import NF4Layer
 
-ADAPTER_FOLDER = "adapter"
-
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 # The recipe trains SU and SV at 1e-4, and the norms and the head at 1e-5.
 _QUIP_SCALE_RATE = 10
 # What may differ between two copies of one model.
-_INCIDENTAL_CONFIG = ("_name_or_path", "transformers_version", "dtype", "quantization_config")
+_INCIDENTAL_CONFIG = (_private.NAME_OR_PATH_KEY, "transformers_version", "dtype", "quantization_config")
 _FINGERPRINT_ELEMENTS = 64
 
 Tensors = dict[str, torch.Tensor]
 
 
-@contextlib.contextmanager
-def explained(action: str) -> Iterator[None]:
-    """transformers, PEFT, tokenizers and safetensors share no base class of errors."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"cannot {action}: {error}") from error
-
-
-def _anchored(name: str) -> str:
+def anchored(name: str) -> str:
     """An adapter records its base model's name, which must hold in any working folder."""
     folder = Path(name).expanduser()
     return str(folder.absolute()) if folder.is_dir() else name
@@ -50,13 +40,10 @@ def _anchored(name: str) -> str:
 def load_tokenizer(settings: Settings) -> Any:
     """None if there is none. A QuIP# checkpoint leaves its tokenizer to the model that it was made from."""
     for name in map(
-        _anchored, filter(None, [settings.tokenizer] if settings.tokenizer else [settings.model, settings.teacher])
+        anchored, filter(None, [settings.tokenizer] if settings.tokenizer else [settings.model, settings.teacher])
     ):
         with explained(f"load the tokenizer of {name}"):
-            files = (
-                transformers.utils.cached_file(name, f, _raise_exceptions_for_missing_entries=False)
-                for f in _TOKENIZER_FILES
-            )
+            files = (transformers.utils.cached_file(name, f, **_private.NONE_IF_MISSING) for f in _TOKENIZER_FILES)
             if not any(files):  # transformers would make an empty tokenizer
                 continue
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -77,7 +64,7 @@ def _is_quip(config: Any) -> bool:
 
 def read_config(settings: Settings) -> Any:
     """Refuses a method that does not suit the model, before any weight is read."""
-    config = load_model(_anchored(settings.model), device="meta").config
+    config = load_model(anchored(settings.model), device="meta").config
     if settings.teacher and not _is_quip(config):
         raise Error(f"--teacher is for a QuIP# checkpoint, and the config.json of {settings.model} has no quip_params")
     if settings.lora and _is_quip(config):
@@ -89,6 +76,19 @@ def read_config(settings: Settings) -> Any:
         if sizes[0] != sizes[1]:
             raise Error(f"the teacher has {sizes[0]} tokens, but the model has {sizes[1]}")
     return config
+
+
+def listed(tokens: int | list[int] | None) -> list[int]:
+    return [] if tokens is None else [tokens] if isinstance(tokens, int) else list(tokens)
+
+
+def read_stops(settings: Settings, config: Any) -> list[int]:
+    """The tokens at which the model's generation ends."""
+    try:
+        generation = transformers.GenerationConfig.from_pretrained(anchored(settings.model))
+    except OSError:  # there is no such file
+        generation = transformers.GenerationConfig.from_model_config(config)
+    return [token for token in listed(generation.eos_token_id) if 0 <= token < config.get_text_config().vocab_size]
 
 
 def describe_config(config: Any) -> dict[str, Any]:
@@ -113,26 +113,6 @@ def _distillation_loss(pair: nn.ModuleDict, batch: Tensors) -> torch.Tensor:
     losses = F.cross_entropy(_logits(pair["student"], batch), probabilities, reduction="none")
     counts = (batch["targets"].flatten() != IGNORED).float()
     return (losses * counts).sum() / counts.sum()
-
-
-def _with_lora(model: Any, settings: Settings) -> Any:
-    import peft
-
-    assert settings.lora
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora,
-        lora_dropout=settings.lora_dropout or 0.0,
-        target_modules=settings.lora_targets or "all-linear",
-        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
-    )
-    # PEFT is content if any one of them matches.
-    for target in settings.lora_targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
-            raise Error(f"--lora-targets names {target!r}, but the model has no such module")
-    with explained("add the adapter"):
-        return peft.get_peft_model(model, config)
 
 
 def _see_earlier_documents(model: Any) -> bool:
@@ -160,37 +140,56 @@ def _fingerprint(*models: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
+def _with_teacher(
+    settings: Settings, model: nn.Module, device: torch.device, precision: str
+) -> tuple[nn.Module, Callable[[Any, Tensors], torch.Tensor]]:
+    """What the loss takes, and the loss."""
+    if not settings.teacher:
+        return model, _next_token_loss
+    teacher = load_model(settings.teacher, device=device, dtype=DTYPES[precision]).requires_grad_(False)
+    return nn.ModuleDict({"student": model, "teacher": teacher}), _distillation_loss
+
+
+def load_trained(
+    settings: Settings, folder: Path, device: torch.device, precision: str
+) -> tuple[nn.Module, Callable[[Any, Tensors], torch.Tensor]]:
+    return _with_teacher(settings, load_model(folder, device=device), device, precision)
+
+
 class Learner:
     """A model in train mode. `root` is what the loss takes: the model, with its teacher if it has one."""
 
-    def __init__(self, settings: Settings, config: Any, device: torch.device, precision: str) -> None:
+    def __init__(self, settings: Settings, config: Any, device: torch.device, precision: str, version: int) -> None:
+        """`version` is that of the record with which the run began."""
         self._settings = settings
-        self._is_quip = _is_quip(config)
+        self.is_quip = _is_quip(config)
         # Weights that train are kept and saved whole, as 16 bits would round small updates away.
-        default = None if self._is_quip else _DTYPES[precision] if settings.lora else torch.float32
-        dtype = _DTYPES[settings.dtype] if settings.dtype else default
-        self.model = load_model(_anchored(settings.model), device=device, dtype=dtype, quantize=settings.quantize)
-        loaded = {"student": self.model}
-        if settings.teacher:
-            loaded["teacher"] = load_model(settings.teacher, device=device, dtype=_DTYPES[precision])
-            loaded["teacher"].requires_grad_(False)
-        self.fingerprint = _fingerprint(*loaded.values())
-        if settings.pack and not settings.dry_run and any(map(_see_earlier_documents, loaded.values())):
+        default = None if self.is_quip else DTYPES[precision] if settings.lora else torch.float32
+        dtype = DTYPES[settings.dtype] if settings.dtype else default
+        self.model = load_model(anchored(settings.model), device=device, dtype=dtype, quantize=settings.quantize)
+        self.root, self.loss_fn = _with_teacher(settings, self.model, device, precision)
+        loaded = list(self.root.children()) if settings.teacher else [self.model]
+        self.fingerprint = _fingerprint(*loaded)
+        self.dense_elements: int = sum(p.numel() for p in self.model.parameters()) + sum(
+            layer.weight.numel() for layer in self.model.modules() if isinstance(layer, NF4Layer)
+        )
+        if settings.pack and not settings.dry_run and any(map(_see_earlier_documents, loaded)):
             raise Error(
                 f"documents in one row would see each other in this {config.model_type} model: leave out --pack"
             )
         if settings.lora:
+            targets = settings.lora_targets or (
+                adapters.ALL_LINEAR if version == 1 else adapters.default_targets(anchored(settings.model))
+            )
             torch.manual_seed(settings.seed)
-            self.model = _with_lora(self.model, settings)
+            self.root = self.model = adapters.with_lora(self.model, settings, targets)
         self.model.train()
-        self.root: nn.Module = nn.ModuleDict(loaded) if settings.teacher else self.model
-        self.loss_fn = _distillation_loss if settings.teacher else _next_token_loss
         self.trainable: Tensors = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         groups: dict[tuple[float, bool], list[torch.Tensor]] = {}
         for name, parameter in self.trainable.items():
-            rate = _QUIP_SCALE_RATE if self._is_quip and name.endswith((".SU", ".SV")) else 1
+            rate = _QUIP_SCALE_RATE if self.is_quip and name.endswith((".SU", ".SV")) else 1
             groups.setdefault((rate, parameter.dim() > 1), []).append(parameter)
         lr, decay = self._settings.lr, self._settings.weight_decay
         return torch.optim.AdamW(
@@ -199,13 +198,3 @@ class Learner:
                 for (rate, is_matrix), parameters in sorted(groups.items())
             ]
         )
-
-    def save(self, folder: Path) -> None:
-        """Merging ends the model's training."""
-        model = self.model
-        if self._settings.merge:
-            model.save_pretrained(folder / ADAPTER_FOLDER)
-            model = model.merge_and_unload()
-            if getattr(model.config, "quantization_config", None):
-                model.dequantize()
-        model.save_pretrained(folder)

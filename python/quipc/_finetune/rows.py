@@ -1,119 +1,76 @@
 """Streams the rows of data files, each with the place that it came from."""
 
-import contextlib
-import csv
-import dataclasses
+import functools
 import io
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pyarrow
-import pyarrow.parquet
 
 from quipc._errors import InputError
-
-# A row is read by the first of these that it has.
-LAYOUTS = (("input_ids",), ("messages",), ("prompt", "completion"), ("text",))
-WANTED = "text, prompt and completion, messages or input_ids"
-_LIST_COLUMNS = ("input_ids", "labels", "attention_mask", "messages", "tools")
-_COLUMNS = {*_LIST_COLUMNS, *itertools.chain(*LAYOUTS)}
+from quipc._finetune import arrow, tables
+from quipc._finetune.fields import MOST_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Columns, Passage, Row
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _BLOCK_CHARACTERS = 1 << 20
-_HEADER_SEARCH_LINES = 20
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _BETWEEN_JSON_ROWS = re.compile(r"[\s,\ufeff]*")
 # An error this close to the end of what has been read may be only a literal or an escape that was cut.
 _LONGEST_JSON_TOKEN = 16
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "instances")
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    place: str
-    fields: dict[str, Any]
-
-    def reject(self, problem: str) -> NoReturn:
-        raise InputError(f"{self.place}: {problem}")
+def _format(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
 
 
-@dataclasses.dataclass(frozen=True)
-class Passage:
-    """A part of a plain text file, which is one document."""
-
-    place: str
-    text: str
-    is_first: bool
-    is_last: bool
+def is_readable(path: Path) -> bool:
+    return _format(path) in _READERS
 
 
-def read_rows(path: Path) -> Iterator[Row | Passage]:
-    suffix = (path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
-    if path.is_dir():
-        raise InputError(f"{path} is a folder: name its files, as in {path}/*.jsonl")
-    if suffix not in _READERS:
+def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row | Passage]:
+    if not is_readable(path):
         raise InputError(f"{path}: its name must end in one of {', '.join(_READERS)}, which tells its format")
     try:
-        yield from _READERS[suffix](path)
+        yield from _READERS[_format(path)](path, columns or Columns())
     except FileNotFoundError as error:
         raise InputError(f"{path}: there is no such file") from error
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
 
 
-def column_name(spelling: str) -> str:
-    """`Input IDs`, `input-ids` and `inputIds` are all `input_ids`."""
-    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", spelling.strip()).lower()
-
-
-def make_row(place: str, items: Iterable[tuple[str, Any]]) -> Row:
-    """Null is the same as absent."""
-    row = Row(place, {})
-    for spelling, value in items:
-        name = column_name(spelling)
-        if name in row.fields and name in _COLUMNS:
-            row.reject(f"it has {name} twice")
-        if value is not None:
-            row.fields[name] = value
-    return row
-
-
-def _has_layout(names: Iterable[str]) -> bool:
-    columns = set(map(column_name, names))
-    return any(columns.issuperset(layout) for layout in LAYOUTS)
-
-
-@contextlib.contextmanager
-def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Bytes that are not UTF-8 pass, so that `_checked` can name their line."""
-    codec = _COMPRESSIONS.get(path.suffix.lower())
+def _pieces(path: Path, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
+    """Bytes that are not UTF-8 pass the decoder, so that their line can be named."""
+    codec, line = _COMPRESSIONS.get(path.suffix.lower()), 1
     with path.open("rb") as file:
         stream = pyarrow.CompressedInputStream(file, codec) if codec else file
         with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
-            yield text
-
-
-def _checked(path: Path, pieces: Iterable[str]) -> Iterator[str]:
-    line = 1
-    for piece in pieces:
-        if match := _NOT_TEXT.search(piece):
-            line += piece.count("\n", 0, match.start())
-            found = "a NUL character, as in UTF-16" if match[0] == "\0" else f"the byte {ord(match[0]) & 0xFF:#x}"
-            raise InputError(f"{path}, line {line}: it is not UTF-8 text, as it has {found}. Save the file as UTF-8")
-        line += piece.count("\n")
-        yield piece
+            while piece := read(text):
+                if match := _NOT_TEXT.search(piece):
+                    line += piece.count("\n", 0, match.start())
+                    byte = ord(match[0]) & 0xFF
+                    found = f"the byte {byte:#x}" if byte else "a NUL character, as in UTF-16"
+                    raise InputError(f"{path}, line {line}: it is not UTF-8 text, as it has {found}. Save it as UTF-8")
+                if len(piece) > MOST_ROW_CHARACTERS:
+                    raise InputError(f"{path}, line {line}: {TOO_LONG}")
+                line += piece.count("\n")
+                yield piece
 
 
 def _blocks(path: Path) -> Iterator[str]:
     """Each ends with a line, unless that is very long."""
-    with _open_text(path) as file:
-        yield from _checked(path, iter(lambda: file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS), ""))
+    return _pieces(path, lambda file: file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS))
 
 
-def _read_text(path: Path) -> Iterator[Passage]:
+def _lines(path: Path) -> Iterator[str]:
+    return _pieces(path, lambda file: file.readline(MOST_ROW_CHARACTERS + 1))
+
+
+def _read_text(path: Path, _: Columns) -> Iterator[Passage]:
     """Blank lines before and after the text are no part of it."""
     blocks = itertools.dropwhile(str.isspace, _blocks(path))
     held, is_first = re.sub(r"\A\s*\n", "", next(blocks, "")), True
@@ -143,7 +100,9 @@ class _JsonScanner:
     def _read_more(self) -> bool:
         """Doubles what is left, as a value that was cut is parsed again from its start."""
         left = self._text[self._position :]
-        more = "".join(itertools.islice(self._blocks, 1 + len(left) // _BLOCK_CHARACTERS))
+        if (room := MOST_ROW_CHARACTERS - len(left)) < 0:
+            raise InputError(f"{self.place}: {TOO_LONG}")
+        more = "".join(itertools.islice(self._blocks, 1 + min(len(left), room) // _BLOCK_CHARACTERS))
         if more:
             self._text, self._position = left + more, 0
         return bool(more)
@@ -176,13 +135,27 @@ class _JsonScanner:
                         f"near {self._text[max(self._position, error.pos - 20) : error.pos + 20]!r}"
                     ) from error
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{self.place}: it cannot be read as JSON: {error}") from error
+                cause = TOO_DEEP if isinstance(error, RecursionError) else error
+                raise InputError(f"{self.place}: it cannot be read as JSON: {cause}") from error
             else:
+                if end - self._position > MOST_ROW_CHARACTERS:
+                    raise InputError(f"{self.place}: {TOO_LONG}")
                 self._advance(end)
                 return value
 
 
-def _read_json(path: Path) -> Iterator[Row]:
+def _wrapped_rows(row: Row, columns: Columns) -> Iterable[Row]:
+    """The rows of an object such as {"data": [...]}, or else the row itself."""
+    names = [name for name in _WRAPPERS if isinstance(row.fields.get(name), list)]
+    if len(names) != 1 or columns.layouts(row.fields):
+        return [row]
+    items = row.fields[names[0]]
+    if not all(isinstance(item, dict) for item in items):
+        return [row]
+    return (columns.make_row(f"{row.place}, {names[0]}[{index}]", item.items()) for index, item in enumerate(items))
+
+
+def _read_json(path: Path, columns: Columns) -> Iterator[Row]:
     scanner, in_array = _JsonScanner(path), False
     while character := scanner.peek():
         place = scanner.place
@@ -190,76 +163,21 @@ def _read_json(path: Path) -> Iterator[Row]:
             in_array = not in_array
             scanner.skip()
         elif isinstance(value := scanner.take(), dict):
-            yield make_row(place, value.items())
+            yield from _wrapped_rows(columns.make_row(place, value.items()), columns)
         else:
-            raise InputError(f"{place}: a row must be a JSON object with {WANTED}, not {json.dumps(value)[:40]}")
+            raise InputError(f"{place}: a row must be a JSON object with {columns.wanted}, not {value!r:.40}")
     if in_array:
         raise InputError(f"{scanner.place}: the file ends before its array does, so it may have been cut short")
 
 
-def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, list[str], dict[str, Any]]:
-    """The line, the names and the dialect. Titles above the header are passed over."""
-    first = ""
-    for number, line in enumerate(itertools.islice(lines, _HEADER_SEARCH_LINES), 1):
-        first = first or line.strip()
-        for separator in ",;\t|":
-            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            if _has_layout(names):
-                # One column has no separator, and a space after one is part of the text unless the header has it too.
-                delimiter = separator if len(names) > 1 else "\0"
-                is_spaced = line.count(f"{separator} ") == len(names) - 1 > 0
-                return number, names, {"delimiter": delimiter, "skipinitialspace": is_spaced}
-    raise InputError(f"{path}, line 1: it needs a header that names {WANTED}, but it begins with {first[:80]!r}")
+def _read_table(path: Path, columns: Columns) -> Iterator[Row]:
+    return tables.read(path, functools.partial(_lines, path), columns)
 
 
-def _parse_lists(row: Row) -> Row:
-    for name in row.fields.keys() & _LIST_COLUMNS:
-        try:
-            row.fields[name] = json.loads(row.fields[name])
-        except (ValueError, RecursionError):
-            row.reject(f"{name} must be a list in JSON, not {row.fields[name][:40]!r}")
-    return row
-
-
-def _read_csv(path: Path) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)
-    with _open_text(path) as file:
-        lines = _checked(path, file)
-        header_line, names, dialect = _find_header(path, lines)
-        reader = csv.reader(lines, strict=True, **dialect)
-        while True:
-            place = f"{path}, line {header_line + reader.line_num + 1}"
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                raise InputError(f"{place}: its quotes do not match: {error}") from error
-            # Files that were joined repeat their header.
-            if not "".join(cells).strip() or [cell.strip("\ufeff ") for cell in cells] == names:
-                continue
-            if len(cells) < len(names) - names.count("") or any(cells[len(names) :]):
-                raise InputError(
-                    f"{place}: it has {len(cells)} fields, but the header has {len(names)}. "
-                    f"A field that holds {dialect['delimiter']!r} or a line break needs double quotes"
-                )
-            items = zip(names, cells, strict=False)
-            yield _parse_lists(make_row(place, ((n, c) for n, c in items if c or column_name(n) not in _LIST_COLUMNS)))
-
-
-def _read_parquet(path: Path) -> Iterator[Row]:
-    with pyarrow.parquet.ParquetFile(path, buffer_size=_BLOCK_CHARACTERS) as file:
-        names = file.schema_arrow.names
-        if not _has_layout(names):
-            raise InputError(f"{path}: it needs the columns {WANTED}, but it has {', '.join(names)}")
-        batches = file.iter_batches(1024, columns=[name for name in names if column_name(name) in _COLUMNS])
-        for number, fields in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-            yield make_row(f"{path}, row {number}", fields.items())
-
-
-_READERS: dict[str, Callable[[Path], Iterator[Row | Passage]]] = {
+_READERS: dict[str, Callable[[Path, Columns], Iterator[Row | Passage]]] = {
     **dict.fromkeys((".txt", ".text", ".md"), _read_text),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_json),
-    **dict.fromkeys((".csv", ".tsv"), _read_csv),
-    ".parquet": _read_parquet,
+    **dict.fromkeys((".csv", ".tsv"), _read_table),
+    ".parquet": arrow.read_parquet,
+    **dict.fromkeys((".arrow", ".feather"), arrow.read_ipc),
 }

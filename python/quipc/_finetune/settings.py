@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import datetime
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,10 +19,12 @@ class Settings:
     """None leaves a value to the model, the data or the devices."""
 
     model: str
-    data: list[Path]
+    data: list[str]
+    columns: dict[str, str]
     out: Path | None
     tokenizer: str | None
     chat_template: Path | None
+    date: datetime.date | None
     seq_len: int | None
     pack: bool
     buckets: list[int] | None
@@ -44,11 +47,12 @@ class Settings:
     allow_unused: bool
     teacher: str | None
     validation: float | None
-    validation_data: list[Path] | None
+    validation_data: list[str] | None
     validate_every: int | None
     keep_best: bool | None
     early_stop: int | None
     devices: str | None
+    gpu: str | None
     memory_budget: list[str] | None
     micro_batches: int | None
     precision: str | None
@@ -109,6 +113,20 @@ _probability = _number(float, "0 or more, and below 1", lambda value: 0 <= value
 _amount = _number(float, "a fraction below 1, or a whole number", lambda v: 0 <= v < 1 or (v > 0 and v.is_integer()))
 
 
+def _pair(text: str) -> tuple[str, str]:
+    field, is_pair, column = text.partition("=")
+    if not (field and is_pair):
+        raise argparse.ArgumentTypeError(f"must be FIELD=COLUMN, as in prompt=question, not {text!r}")
+    return field, column
+
+
+def _date(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a date such as 2026-01-31, not {text!r}") from None
+
+
 def resolve_amount(amount: float, total: int) -> int:
     """An amount below 1 is a share of the total."""
     return int(amount * total + 1e-9 if amount < 1 else amount)
@@ -116,14 +134,22 @@ def resolve_amount(amount: float, total: int) -> int:
 
 def _add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
-    files: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE"}
-    add("--data", required=True, **files, help="text, JSON Lines, JSON, CSV or Parquet")
+    files: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "SOURCE"}
+    add("--data", required=True, **files, help="a file, a folder, or a Hub data set as NAME[:SUBSET][:SPLIT]")
+    add(
+        "--columns",
+        type=_list_of(_pair),
+        action="extend",
+        metavar="FIELD=COLUMN,...",
+        help="such as prompt=question,completion=answer; FIELD= leaves a column out",
+    )
     add("--seq-len", type=_length, metavar="N", help=f"most tokens in a row (default: {DEFAULT_LENGTH})")
     add("--pack", action="store_true", help="put several documents in a row; they do not see each other")
     add("--buckets", type=_list_of(_length), metavar="N,N", help="lengths to pad to (default: chosen from the data)")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the files' order")
     add("--tokenizer", metavar="MODEL", help="default: the model's, or else the teacher's")
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, in place of the tokenizer's")
+    add("--date", type=_date, metavar="YYYY-MM-DD", help="for templates that write it (default: the run's first day)")
 
     group = parser.add_argument_group("validation")
     add, source = group.add_argument, group.add_mutually_exclusive_group().add_argument
@@ -152,7 +178,12 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--lora", type=_count, metavar="RANK", help="train a PEFT adapter")
     add("--lora-alpha", type=_positive, metavar="X", help="default: twice the rank")
     add("--lora-dropout", type=_probability, metavar="X", help="default: 0")
-    add("--lora-targets", type=_list_of(str), metavar="NAME,NAME", help="default: all linear layers but the head")
+    add(
+        "--lora-targets",
+        type=_list_of(str),
+        metavar="NAME,NAME",
+        help="default: the linear layers that text runs through, but the head",
+    )
     add("--quantize", choices=("nf4",), help="hold the base model in 4 bits, under --lora")
     add("--allow-unused", action="store_true", help="leave weights alone that text does not reach, as for images")
     add("--teacher", metavar="MODEL", help="distil a QuIP# checkpoint from this model, with that recipe's defaults")
@@ -161,10 +192,15 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
 def _add_running_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("devices").add_argument
     add("--devices", metavar="N|LIST", help="pipeline stages of each rank: a count, or a list such as cuda:0,cuda:1")
+    add("--gpu", metavar="NAME", help="the card that --dry-run plans for, such as A100")
     add("--memory-budget", type=_list_of(str), metavar="SIZE", help="such as 20GiB; one, or one for each device")
     add("--micro-batches", type=_count, metavar="N", help="parts of a rank's batch (default: as few as fit)")
     add("--precision", choices=("bf16", "fp16", "fp32"), help="default: bf16 on a GPU, fp32 on the CPU")
-    add("--dtype", choices=("bf16", "fp16", "fp32"), help="of the model as it is loaded and saved")
+    add(
+        "--dtype",
+        choices=("bf16", "fp16", "fp32"),
+        help="of the model as it is loaded and saved (default: saved in fp32)",
+    )
     add("--deterministic", action="store_true", help="the same bits in every run on one kind of GPU")
 
     group = parser.add_argument_group("output")
@@ -173,7 +209,7 @@ def _add_running_options(parser: argparse.ArgumentParser) -> None:
     add("--merge", action="store_true", help="save a whole model with the adapter merged in")
     add("--save-every", type=_whole, default=500, metavar="STEPS", help="0: only when interrupted (default: 500)")
     existing("--resume", action="store_true", help="go on from the checkpoint in --out")
-    existing("--overwrite", action="store_true", help="replace an earlier run or model in --out")
+    existing("--overwrite", action="store_true", help="replace the files of an earlier run in --out")
     add("--tensorboard", action="store_true", help="also log to tensorboard/ in --out")
     add("--verify", action="store_true", help="first compare the loss and every gradient with PyTorch's")
     add("--dry-run", action="store_true", help="check the data and print the plan, without loading weights")
@@ -190,6 +226,8 @@ def _find_conflict(given: argparse.Namespace) -> str | None:
         "--quantize needs --lora: quantized weights cannot be trained": given.quantize and not given.lora,
         "--teacher trains a QuIP# checkpoint's own scales, and cannot go with --lora": given.teacher and given.lora,
         "--verify needs weights, which --dry-run does not load": given.verify and given.dry_run,
+        "--gpu needs --dry-run: a real run uses the card that it finds": given.gpu and not given.dry_run,
+        "--columns names a field twice": len(dict(given.columns or ())) < len(given.columns or ()),
         "--pack fills rows to one length, and cannot go with --buckets": given.pack and given.buckets,
         "the longest of --buckets must equal --seq-len": given.buckets
         and given.seq_len not in (None, max(given.buckets)),
@@ -200,7 +238,7 @@ def _find_conflict(given: argparse.Namespace) -> str | None:
 def parse_settings(arguments: Sequence[str]) -> Settings:
     parser = argparse.ArgumentParser(
         "quipc finetune",
-        usage="%(prog)s MODEL --data FILE --out DIR [options]",
+        usage="%(prog)s MODEL --data SOURCE --out DIR [options]",
         description="Fine-tunes a causal language model, and saves a folder that transformers or PEFT loads.",
         allow_abbrev=False,
     )
@@ -212,6 +250,7 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     if conflict := _find_conflict(given):
         parser.error(conflict)
     defaults = _QUIP_RECIPE if given.teacher else _LORA_DEFAULTS if given.lora else _DEFAULTS
+    given.columns = dict(given.columns or ())
     if given.buckets:
         given.buckets, given.seq_len = sorted(set(given.buckets)), max(given.buckets)
     values: dict[str, Any] = {
