@@ -1,5 +1,6 @@
 """Compiles the graphs of Python's present state, unless it has compiled them before."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,10 @@ class Compiled(NamedTuple):
         return all(self.entries.get(name) == entry for name, entry in entries.items())
 
 
+def _graphs_in(cache: list[Compiled]) -> Iterator[Graph]:
+    return (entry.graph for compiled in cache for entry in compiled.entries.values())
+
+
 class Programs:
     """For one structure of the model and the optimizer."""
 
@@ -45,7 +50,7 @@ class Programs:
         self._compiler = Compiler(objective, optimizer.description, settings, ranks)
         self._training = set(self._tensors.trainable), optimizer.description
         self._flags: list[str] = []
-        self.versions = Versions(objective, self._graphs)
+        self.versions = Versions(objective, functools.partial(_graphs_in, cache))
         # The version of each kind whose graphs the loaded artifact is known to hold.
         self._present: dict[str, Version] = {}
         # For each kind: what caused its latest calls to compile, and how many did.
@@ -57,9 +62,6 @@ class Programs:
             self.loaded = self._find(entries, {}) or self._compile(entries)
 
         self.versions.extend(self.versions.select("train"), self._layout.declared_variants(), compile_first)
-
-    def _graphs(self) -> Iterator[Graph]:
-        return (entry.graph for compiled in self._cache for entry in compiled.entries.values())
 
     def _describe(self, names: set[str]) -> dict[str, object]:
         by_name = self._tensors.by_name
@@ -106,6 +108,7 @@ class Programs:
 
     def extend(self, version: Version, variants: Sequence[Variant], load: Callable[[Compiled], None]) -> None:
         self.versions.extend(version, variants, lambda entries: self._provide(version, entries, load))
+        self._tensors.release(self.versions.captured_names() | self.loaded.tensors.keys())
 
     def require(self, version: Version, load: Callable[[Compiled], None], *flags: str) -> None:
         self._provide(version, version.entries, load, *flags)

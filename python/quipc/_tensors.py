@@ -1,7 +1,7 @@
 """Names the tensors that a loss depends on, and knows where the model keeps them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,12 @@ from quipc._tripwire import trip_all
 from quipc._watch import EntryWatch
 
 _requires_grad = vars(torch.Tensor.__base__)["requires_grad"].__get__
+
+
+def which_require_grad(tensors: Iterable[torch.Tensor]) -> list[bool]:
+    """Faster than the attribute of a tensor with a tripwire."""
+    with _private.without_subclass_torch_function():
+        return list(map(_requires_grad, tensors))
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -140,6 +146,13 @@ class ModelTensors:
         self.captured.add(name)
         self.is_recaptured = True
 
+    def release(self, kept: set[str]) -> None:
+        """Lets go of the other captured tensors."""
+        for name in self.captured - kept:
+            del self.by_name[name]
+        self.captured &= kept
+        self._names = {id(tensor): name for name, tensor in reversed(self.by_name.items())}
+
     def check_usable(self) -> None:
         """Also readies them for a trace."""
         trip_all()
@@ -164,8 +177,7 @@ class ModelTensors:
 
     def trainable_changed(self) -> bool:
         """Whether other parameters require a gradient than when compiling. Runs before every step."""
-        with _private.without_subclass_torch_function():
-            return list(map(_requires_grad, self._parameters)) != self._flags
+        return which_require_grad(self._parameters) != self._flags
 
     def check_same_trainable(self) -> None:
         if self.trainable_changed():

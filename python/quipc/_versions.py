@@ -57,6 +57,9 @@ class Versions:
                 return version
         return self._new_version(kind)
 
+    def captured_names(self) -> set[str]:
+        return {name for version in itertools.chain(*self._versions.values()) for name in version.assumptions.captured}
+
     def fit_together(self, evaluation: Version) -> bool:
         """Whether it can be compiled with the latest training graphs."""
         return evaluation.metrics() == self._versions["train"][0].metrics()
@@ -119,7 +122,7 @@ class Versions:
             if graph not in graphs:
                 graphs[graph] = self._intern(graph, captured)
             entries[name] = traced[name]._replace(graph=graphs[graph])
-        version.assumptions.captured = captured
+        version.assumptions.capture(captured)
         self.recapture(version)
         return entries
 
@@ -128,18 +131,20 @@ class Versions:
         by_name, outside = self._tensors.by_name, self._tensors.captured
         tensors = {key: by_name[name] for key, name in graph.names.items() if name in outside}
 
+        def roles(graph: Graph) -> dict[str, str | bool]:
+            """The model's tensors by name, and of the others whether they get a gradient."""
+            return {key: name in graph.outsiders if key in tensors else name for key, name in graph.names.items()}
+
+        def is_free(name: str, tensor: torch.Tensor) -> bool:
+            is_alike = name not in by_name or (name in outside and _is_alike(by_name[name], tensor))
+            return is_alike and captured.get(name, tensor) is tensor
+
         def fits(known: Graph) -> bool:
-            if known.text != graph.text or known.metrics != graph.metrics:
-                return False
-            if any(known.names[key] != name for key, name in graph.names.items() if key not in tensors):
+            if (known.text, known.metrics, roles(known)) != (graph.text, graph.metrics, roles(graph)):
                 return False
             renamed = {known.names[key]: tensor for key, tensor in tensors.items()}
-            return all(
-                renamed[name] is tensor
-                and captured.get(name, tensor) is tensor
-                and (name not in by_name or (name in outside and _is_alike(by_name[name], tensor)))
-                for name, tensor in ((known.names[key], tensor) for key, tensor in tensors.items())
-            )
+            is_consistent = all(renamed[known.names[key]] is tensor for key, tensor in tensors.items())
+            return is_consistent and all(itertools.starmap(is_free, renamed.items()))
 
         chosen = next(filter(fits, self._known_graphs()), graph)
         captured.update({chosen.names[key]: tensor for key, tensor in tensors.items()})

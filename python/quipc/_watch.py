@@ -3,7 +3,6 @@
 import ctypes
 import gc
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 import torch

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -301,9 +302,10 @@ def test_what_the_loss_does_not_read_costs_nothing():
     assert assert_same_loop(loop) == Work()
 
 
-def test_modes_are_followed_and_going_back_compiles_nothing(device):
+@pytest.mark.parametrize("stages", [1, 2])
+def test_modes_are_followed_and_going_back_compiles_nothing(device, stages):
     def loop(run):
-        model = run.start(mlp(nn.BatchNorm1d(8)), lambda m, b: mse(m, b) * (2 if m.training else 1))
+        model = run.start(mlp(nn.BatchNorm1d(8)), lambda m, b: mse(m, b) * (2 if m.training else 1), stages=stages)
         for _ in range(2):
             for change in (model[1].eval, model.eval, model.train):
                 change()
@@ -374,6 +376,56 @@ def test_a_rebound_teacher_or_tensor_needs_no_export(device):
         run.step()
 
     assert assert_same_loop(loop, device) == Work(exports=1, compiles=1)
+
+
+def test_teachers_that_the_loop_has_dropped_are_freed():
+    state, batch, weights = types.SimpleNamespace(teacher=mlp(), phase="a"), rows(), []
+
+    def loss_fn(model, batch):
+        return F.mse_loss(model(batch[0]), state.teacher(batch[0]).detach()) * len(state.phase)
+
+    trainer = eager.compile_step(mlp(), loss_fn, batch, "cpu")
+    for state.phase in "bbbbb":
+        weights.append(weakref.ref(state.teacher[0].weight))
+        state.teacher = mlp()
+        trainer.step(batch)
+    gc.collect()
+    # The first one's graph is kept for a return to the first phase.
+    assert [weight() is None for weight in weights[1:]] == [True] * 4
+
+
+def test_starting_anew_keeps_the_random_counter_and_the_loss_scale(device):
+    def run(is_restructured):
+        torch.manual_seed(0)
+        model, batch = mlp(nn.Dropout(0.5), nn.Identity()), rows()
+        trainer = eager.compile_step(model, lambda m, b: 100 * mse(m, b), batch, device, eager.sgd(model, 0), "fp16")
+        for _ in range(3):
+            trainer.step(batch)
+        if is_restructured:
+            model[2] = nn.Identity()
+        return trainer.step(batch).loss, trainer.loss_scale
+
+    expected = run(is_restructured=False)
+    assert expected[1] < 2**14
+    assert run(is_restructured=True) == expected
+
+
+def test_a_critic_outside_the_model_may_be_unfrozen_and_rebound(device):
+    def loop(run):
+        critic = nn.Linear(3, 1).to(device).requires_grad_(False)
+        run.start(mlp(), lambda model, batch: critic(model(batch[0])).square().mean())
+        run.step()
+        critic.requires_grad_(True)
+        for _ in range(2):
+            run.step()
+            run.evaluate()
+            run.losses.append(critic.weight.grad.clone())
+            critic = nn.Linear(3, 1).to(device)
+        critic.requires_grad_(False)
+        run.step()
+        assert critic.weight.grad is None
+
+    assert_same_loop(loop, device)
 
 
 def test_a_changed_structure_is_followed_with_the_optimizers_state(device):

@@ -21,6 +21,7 @@ from quipc._state.numbers import Impostor, Tape, can_replace
 from quipc._state.places import MISSING, Place, is_a, is_number, is_plain, is_python_class, is_same
 from quipc._state.quick import QuickCheck
 from quipc._state.scope import is_followed
+from quipc._tensors import which_require_grad
 
 # All that a trace can learn of these is recorded.
 _TRANSPARENT = {
@@ -57,7 +58,7 @@ class Site(NamedTuple):
 
 def _stands_for(old: Any, new: Any) -> bool:
     if is_a(old, torch.Tensor):
-        facts = operator.attrgetter("shape", "dtype", "requires_grad", "layout")
+        facts = operator.attrgetter("shape", "dtype", "is_leaf", "layout")
         return is_a(new, torch.Tensor) and facts(old) == facts(new)
     if type(new) is not type(old):
         return False
@@ -154,9 +155,14 @@ class Assumptions:
         self.effects: dict[Place, Effect] = {}
         # The tensors outside the model that the graphs read, by name.
         self.captured: dict[str, torch.Tensor] = {}
+        self._captured_flags: list[bool] = []
         self._anchors: dict[int, Any] = {}
         self._reads: list[_Read] = []
         self._index()
+
+    def capture(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.captured = tensors
+        self._captured_flags = which_require_grad(self.captured.values())
 
     def stop_varying(self, indices: Iterable[int]) -> None:
         """For the traces to come, which will hold only for the present values."""
@@ -222,6 +228,11 @@ class Assumptions:
 
     def hold(self) -> bool:
         """Also brings the tape's input, the effects and the captured tensors up to date."""
+        return self._reads_hold() and (
+            not self.captured or which_require_grad(self.captured.values()) == self._captured_flags
+        )
+
+    def _reads_hold(self) -> bool:
         if self._quick.passes():
             if not self._volatile:
                 return True
