@@ -51,10 +51,10 @@ def _save_with_hooks(x: torch.Tensor) -> None:
 
 
 def _runs_plainly(x: torch.Tensor, *, use_reentrant: bool) -> bool:
-    seen = []
+    seen, hooks = [], _private.saved_tensor_hooks()
 
     def function(y: torch.Tensor) -> torch.Tensor:
-        seen.append(torch.is_grad_enabled() and _private.saved_tensor_hooks() is None)
+        seen.append(torch.is_grad_enabled() and _private.saved_tensor_hooks() == hooks)
         return y
 
     checkpoint(function, x, use_reentrant=use_reentrant)

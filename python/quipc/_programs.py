@@ -13,6 +13,7 @@ from quipc._optimizer import OptimizerLink
 from quipc._plan import Plan, parse_plan
 from quipc._ranks import Ranks
 from quipc._runtime import Artifact
+from quipc._state.assumptions import Assumptions
 from quipc._trace import Objective
 from quipc._versions import Version, Versions
 
@@ -43,9 +44,16 @@ class Programs:
     """For one structure of the model and the optimizer."""
 
     def __init__(
-        self, objective: Objective, optimizer: OptimizerLink, settings: Settings, ranks: Ranks, cache: list[Compiled]
+        self,
+        objective: Objective,
+        optimizer: OptimizerLink,
+        settings: Settings,
+        ranks: Ranks,
+        previous: "Programs | None",
     ) -> None:
-        """Compiles the step. `cache` has the latest first, and may serve other structures too."""
+        """Compiles the step. It takes over the artifacts and the varying numbers of the `previous` structure."""
+        # The latest comes first.
+        cache: list[Compiled] = previous._cache if previous else []
         self._layout, self._tensors, self._ranks, self._cache = objective.layout, objective.tensors, ranks, cache
         self._compiler = Compiler(objective, optimizer.description, settings, ranks)
         self._training = set(self._tensors.trainable), optimizer.description
@@ -61,7 +69,11 @@ class Programs:
             self._compiler.set_budgets(self.room.default_budgets())
             self.loaded = self._find(entries, {}) or self._compile(entries)
 
-        self.versions.extend(self.versions.select("train"), self._layout.declared_variants(), compile_first)
+        first = Version("train", Assumptions(previous.versions.varying_sites() if previous else ()), [])
+        self.versions.extend(first, self._layout.declared_variants(), compile_first)
+
+    def forget_artifacts(self) -> None:
+        self._cache.clear()
 
     def _describe(self, names: set[str]) -> dict[str, object]:
         by_name = self._tensors.by_name

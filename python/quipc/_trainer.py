@@ -46,6 +46,8 @@ class Trainer:
     With several ranks, all of them call each method but `refresh`, in the same order.
     """
 
+    _programs: Programs
+    _binding: Binding
     # That of the call at hand.
     _version: Version
 
@@ -53,21 +55,20 @@ class Trainer:
         self._layout, self._settings, self._devices, self._ranks = objective.layout, settings, settings.devices, ranks
         self._largest, self._alone_and_largest = self._layout.variant(self._layout.largest), [self._layout.largest]
         self._variants_by_version: weakref.WeakKeyDictionary[Version, Variants] = weakref.WeakKeyDictionary()
-        self._cache: list[Compiled] = []
         self._start(objective, optimizer)
         self._agree("compile")
 
-    def _start(self, objective: Objective, optimizer: OptimizerLink, previous: Binding | None = None) -> None:
+    def _start(self, objective: Objective, optimizer: OptimizerLink, *, is_restart: bool = False) -> None:
         """Changes nothing unless it succeeds."""
         tensors, devices = objective.tensors, self._devices
         tensors.serves_outsiders = True
-        programs = Programs(objective, optimizer, self._settings, self._ranks, self._cache)
+        programs = Programs(objective, optimizer, self._settings, self._ranks, self._programs if is_restart else None)
         artifact, plan = programs.loaded.artifact, programs.loaded.plan
         with editing_state(), parked_on_disk(programs.room.in_the_way(plan, destinations(artifact, devices))):
             binding = Binding(artifact, tensors, optimizer, devices, self._ranks)
             binding.set_seed(self._settings.seed)
-            if previous:
-                binding.take_over(previous)
+            if is_restart:
+                binding.take_over(self._binding)
         self._objective, self._optimizer, self._programs = objective, optimizer, programs
         self._binding, self._runtime = binding, binding.runtime
         binding.refresh()
@@ -80,9 +81,8 @@ class Trainer:
         self._ranks.gather("a change of the model's or the optimizer's structure")
         self._binding.wait()
         tensors = ModelTensors(self._objective.tensors.model)
-        self._start(
-            dataclasses.replace(self._objective, tensors=tensors), self._optimizer.renewed(tensors), self._binding
-        )
+        objective = dataclasses.replace(self._objective, tensors=tensors)
+        self._start(objective, self._optimizer.renewed(tensors), is_restart=True)
 
     @property
     def plan(self) -> Plan:
@@ -287,7 +287,7 @@ class Trainer:
         except Error as error:
             if not str(error).startswith(_STATE_DIFFERS):
                 raise
-            self._cache.clear()
+            self._programs.forget_artifacts()
             raise Restructured(str(error)) from error
         finally:
             if self._runtime.artifact is compiled.artifact:

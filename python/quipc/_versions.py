@@ -57,6 +57,10 @@ class Versions:
                 return version
         return self._new_version(kind)
 
+    def varying_sites(self) -> list[Site]:
+        versions = itertools.chain(*self._versions.values())
+        return [site for version in versions for site in version.assumptions.compare().variable_sites.values()]
+
     def captured_names(self) -> set[str]:
         return {name for version in itertools.chain(*self._versions.values()) for name in version.assumptions.captured}
 

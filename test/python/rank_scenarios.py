@@ -182,6 +182,26 @@ class Calling(torch.nn.Module):
         return self.function(self.model, batch)
 
 
+def python_state(device, folder):
+    def loss_fn(model, x):
+        return (model[0] * x).mean() * weight * (1 if model.training else 2)
+
+    model, batch, weight = torch.nn.ParameterList([torch.zeros(1)]), torch.ones(2, 1), 0.0
+    trainer = eager.compile_step(model, loss_fn, batch, device, accumulate="average")
+    for step in (1, 2):
+        weight = step + RANK / 2
+        eager.assert_close(trainer.gradients(batch)["0"], [step + 0.25])
+    model.train(bool(RANK))
+    with pytest.raises(quipc.Error, match="rank 0 is at a change of mode or of other Python state, but rank 1 at step"):
+        trainer.step(batch)
+    model.eval()
+    eager.assert_close(trainer.gradients(batch)["0"], [4.5])
+    model.train()
+    model.append(torch.zeros(1, device=device))
+    model[1].requires_grad_(False)
+    eager.assert_close(trainer.gradients(batch)["0"], [2.25])
+
+
 def different_programs(device, folder):
     batch = own_part(joined_batch(0))
     for model, function, options, message in [

@@ -18,6 +18,7 @@ SCENARIOS = [
     "with_stages",
     "dropout_and_checkpoints",
     "sizes_and_buffers",
+    "python_state",
     "different_programs",
     "a_rank_dies",
 ]
