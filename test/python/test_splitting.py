@@ -52,6 +52,11 @@ class FusedLoss(torch.autograd.Function):
         return tuple(gradient * saved for saved in ctx.saved_tensors)
 
 
+class TwoOutputs(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, y: (y.clone(), y.sum(1)))
+    backward = staticmethod(lambda ctx, own, summed: 2 * own + summed[:, None])
+
+
 def positions(y):
     return torch.arange(len(y), device=y.device)
 
@@ -74,6 +79,7 @@ SEPARABLE = {
     "learned weight": lambda m, y, b: y.square().mean() * (-m[0].bias[0]).exp() + m[0].bias[0],
     "state of the batch's size": lambda m, y, b: (m[0].bias[:CLASSES].expand(len(y), -1).sin() * y).mean(),
     "clipped gradient": lambda m, y, b: ClipGradient.apply(y).square().mean(),
+    "two outputs": lambda m, y, b: sum(output.sin().mean() for output in TwoOutputs.apply(y)),
     "fused loss": lambda m, y, b: FusedLoss.apply(y, m[0].weight[:CLASSES]),
 }
 

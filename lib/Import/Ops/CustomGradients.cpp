@@ -15,6 +15,8 @@
 #include "mlir/IR/IRMapping.h"
 #include "llvm/ADT/SetVector.h"
 
+#include <numeric>
+
 namespace quipc::importer {
 
 /// No fold sees through a copy, and no other rule makes one.
@@ -32,9 +34,13 @@ static LogicalResult beginBackward(Call &call) {
 }
 
 namespace {
-/// Several outputs, as the one value that the dialect's op has.
+/// Several outputs, as the one value that the dialect's op has. They lie side
+/// by side, so that rows that they all have stay rows.
 struct Packing {
-  explicit Packing(ArrayRef<Tensor *> outputs) : outputs(outputs) {}
+  explicit Packing(ArrayRef<Tensor *> outputs) : outputs(outputs) {
+    for (Tensor *output : outputs)
+      rows = std::gcd(rows, output->shape.empty() ? 1 : output->shape.front());
+  }
 
   Value pack(Call &call) const {
     if (outputs.size() == 1)
@@ -47,9 +53,9 @@ struct Packing {
                             [&](Tensor *output) {
                               return call.b.reshape(
                                   call.b.convert(call.read(output), element),
-                                  product(output->shape));
+                                  {rows, product(output->shape) / rows});
                             }),
-        0);
+        1);
   }
 
   SmallVector<Value> unpack(TensorBuilder &b, Value packed) const {
@@ -58,9 +64,9 @@ struct Packing {
     SmallVector<Value> parts;
     int64_t start = 0;
     for (Tensor *output : outputs) {
-      int64_t size = product(output->shape);
+      int64_t size = product(output->shape) / rows;
       parts.push_back(
-          b.convert(b.reshape(b.slice(packed, 0, start, size), output->shape),
+          b.convert(b.reshape(b.slice(packed, 1, start, size), output->shape),
                     output->element));
       start += size;
     }
@@ -68,6 +74,7 @@ struct Packing {
   }
 
   ArrayRef<Tensor *> outputs;
+  int64_t rows = 0;
 };
 
 /// The ops that lead from the outputs' gradients to the inputs', and what else

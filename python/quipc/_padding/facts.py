@@ -118,7 +118,7 @@ class Value:
     def with_elements_of(self, source: "Value") -> "Value":
         """For one that only rearranges `source`."""
         self.fill, self.sign, self.is_binary = source.fill, source.sign, source.is_binary
-        self.bounds, self.hides, self.is_cut = source.bounds, source.hides, source.is_cut
+        self.bounds, self.hides = source.bounds, source.hides
         return self
 
     def forget(self) -> None:

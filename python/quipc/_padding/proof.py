@@ -24,6 +24,9 @@ from quipc._padding.symbolic import Formula, Op, Program, Tensor
 
 # The arguments that may depend on the length, as a result's shape says all that they do.
 _SIZE_ARGUMENTS = {"size", "sizes", "shape", "end", "length", "repeats"}
+# Their schemas do not say so.
+_MAY_RETURN_OPERAND = {"dropout", "feature_dropout", "type_as"}
+_UNKNOWN = "is not known to keep the padding apart"
 
 # A formula's size or constant value. None if it is neither.
 Meaning = Size | float | None
@@ -77,7 +80,7 @@ class _Prover:
         arguments = {key: self.resolve(argument) for key, argument in op.arguments.items()}
         call = Call(name, op.target, arguments, list(map(self.define, op.results)), self.assumed_counts)
         alias = schema.arguments[0].alias_info if schema.arguments else None
-        base = call.operand if alias and isinstance(call.operand, Value) else None
+        base = call.operand if (alias or name in _MAY_RETURN_OPERAND) and isinstance(call.operand, Value) else None
         writes = bool(alias and alias.is_write)
 
         problem = next(filter(None, (value.memory.problem for value in call.tensors)), None)
@@ -92,12 +95,12 @@ class _Prover:
                 value.forget()
                 value.hides |= call.result.hides
                 value.is_undefined |= call.result.is_undefined
-            call.result.is_cut = base.is_cut
         for result in call.results:
             if base and (writes or not problem):
                 result.memory = base.memory
             elif base:  # a write through this view would reach it
                 result.memory.aliases = [base.memory, *base.memory.aliases]
+            result.is_cut = base is not None and (result.is_cut or base.is_cut)
             result.memory.values.append(result)
             result.memory.problem = result.memory.problem or problem
             if result.dtype == torch.bool:
@@ -118,16 +121,16 @@ def _apply(call: Call, op: Op) -> None:
     if RULES.get(call.name) not in (RULES["add"], RULES["to"]):
         require(not any(value.is_undefined for value in call.tensors), "takes a value whose padding may be NaN")
     try:
-        require(call.name in RULES, "is not known to keep the padding apart")
         RULES[call.name](call)
-    except UnprovenError:
+    # A rule that fails has met an overload, or a constant, that it was not written for.
+    except (UnprovenError, LookupError, TypeError, ValueError, RuntimeError) as error:
         if growing or any(factors):
-            raise
+            raise (error if isinstance(error, UnprovenError) else UnprovenError(_UNKNOWN)) from None
         for result in call.results:
             result.forget()
             result.hides = any(value.hides for value in call.tensors)
     for result in call.results:
-        require(sorted(result.axes) == growing_dims(result.shape), "is not known to keep the padding apart")
+        require(sorted(result.axes) == growing_dims(result.shape), _UNKNOWN)
     # Only `torch.tensor(1.0)` and its like are sure to keep their value.
     if call.name in ("lift_fresh_copy", "lift_fresh") and (literal := op.arguments["self"].literal) is not None:
         call.result.with_fill(literal)
