@@ -23,9 +23,25 @@ def LowerIndexChecksPass : ModulePass<"quip-lower-index-checks"> {
 }
 
 def WeighMicroBatchesPass : ModulePass<"quip-weigh-micro-batches"> {
-  let summary = "Rewrites each micro-batch's loss as its share of the step's loss";
-  let options = [Option<"sum", "sum", "bool", "false",
-                        "Add the losses, instead of matching the unsplit batch">];
+  let summary = "Rewrites each part's loss as its share of the step's loss";
+  let description = [{
+    A part is one micro-batch of one rank. A function with `quip.unsplit_rows`
+    is that of the whole batch, and is first shrunk to one part. With 4 parts,
+
+        %sum = quip.reduce sum %y [0] : tensor<8xf32> -> tensor<1xf32>
+        %loss = quip.add %sum, %penalty
+        quip.write @loss, %loss
+
+    becomes
+
+        %sum = quip.reduce sum %y [0] : tensor<2xf32> -> tensor<1xf32>
+        %share = quip.div %penalty, %four
+        %loss = quip.add %sum, %share
+        quip.write @loss, %loss combine sum
+
+    With `quip.accumulate` on the module, the parts' own losses are averaged or
+    added instead.
+  }];
 }
 
 def LowerDropoutPass : ModulePass<"quip-lower-dropout"> {

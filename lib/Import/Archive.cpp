@@ -47,12 +47,10 @@ static bool fromJSON(const Json &json, GraphEntry &graph, Path path) {
   if (!fields || !fields.map("path", graph.path) ||
       !fields.map("tensors", graph.tensors) ||
       !fields.map("micro_batches", microBatches) ||
-      !fields.mapOptional("unrolled", graph.unrolled) ||
+      !fields.mapOptional("continues", graph.continues) ||
       !fields.mapOptional("unsplit_rows", graph.unsplitRows))
     return false;
   graph.microBatches = microBatches.value_or(0);
-  if (graph.unrolled < 1 || graph.unrolled > kMaxMicroBatches)
-    return reject(path.field("unrolled"), "expected a number of micro-batches");
   return !microBatches || checkMicroBatches(*microBatches, path);
 }
 
@@ -75,6 +73,21 @@ static bool checkUnsplitRows(const GraphEntry &graph, const Archive &archive,
          reject(path, "unsplit_rows does not fit micro_batches and ranks");
 }
 
+static bool checkContinuations(const std::map<std::string, GraphEntry> &graphs,
+                               Path path) {
+  std::set<std::string> continued;
+  for (const auto &[name, graph] : graphs) {
+    std::string first = name.substr(0, name.find(kVariantSeparator)) +
+                        kVariantSeparator + graph.continues;
+    if (!graph.continues.empty() &&
+        (!StringRef(name).contains(kVariantSeparator) ||
+         !graphs.contains(first) || !graphs.at(first).continues.empty() ||
+         !continued.insert(first).second))
+      return reject(path, "a variant must continue another, and do so alone");
+  }
+  return true;
+}
+
 static bool adoptGraphs(std::map<std::string, GraphEntry> &graphs,
                         const Archive &archive,
                         std::vector<GraphEntry> &adopted, Path path) {
@@ -84,6 +97,8 @@ static bool adoptGraphs(std::map<std::string, GraphEntry> &graphs,
         path, "expected train, and optionally eval, train:NAME and eval:NAME");
   if (graphs.size() > kMaxGraphs)
     return reject(path, "more graphs than the limit of 512");
+  if (!checkContinuations(graphs, path))
+    return false;
   for (auto &[name, graph] : graphs) {
     graph.name = name;
     graph.variant = StringRef(name).split(kVariantSeparator).second;

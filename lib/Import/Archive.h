@@ -24,8 +24,8 @@ struct GraphEntry {
   std::string path;
   /// 0 until the archive's own number takes its place.
   int64_t microBatches = 0;
-  /// The parts whose losses the graph adds up itself.
-  int64_t unrolled = 1;
+  /// The variant whose batch has this graph's as its short last micro-batch.
+  std::string continues;
   /// For a graph of the unsplit batch: the rows of one rank's batch, and those
   /// of a micro-batch.
   std::vector<int64_t> unsplitRows;

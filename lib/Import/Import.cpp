@@ -106,12 +106,14 @@ StateOp ModuleImporter::declareInput(const GraphEntry &graph, size_t position,
   SmallVector<StateOp> &states = inputs[graph.variant];
   states.resize(archive.inputs.size());
   bool isNew = !states[position];
-  StateOp state =
-      declare(states[position], Role::Input, archive.inputs[position], record);
+  bool isLast = !graph.continues.empty();
+  StateOp state = declare(
+      states[position], Role::Input,
+      archive.inputs[position] + (isLast ? " (last micro-batch)" : ""), record);
   if (!state)
     return {};
   if (isNew && !graph.variant.empty())
-    state.setVariant(graph.variant);
+    state.setVariant(isLast ? graph.continues : graph.variant);
   if (llvm::is_contained(archive.sharedInputs, archive.inputs[position])) {
     state->setAttr(kSharedInputAttr, builder.getUnitAttr());
     return state;
@@ -302,14 +304,20 @@ LogicalResult ModuleImporter::run() {
     if (!graph.variant.empty())
       function->setAttr(kMicroBatchesAttr,
                         builder.getI64IntegerAttr(graph.microBatches));
-    if (graph.unrolled > 1)
-      function->setAttr(kUnrolledAttr,
-                        builder.getI64IntegerAttr(graph.unrolled));
     if (!graph.unsplitRows.empty())
       function->setAttr(kUnsplitRowsAttr,
                         builder.getDenseI64ArrayAttr(graph.unsplitRows));
     symbols.insert(function);
     functions.push_back(function);
+  }
+
+  for (auto [function, graph] : llvm::zip(functions, archive.graphs)) {
+    if (graph.continues.empty())
+      continue;
+    StringRef kind = StringRef(graph.name).split(kVariantSeparator).first;
+    function->setAttr(kContinuesAttr, builder.getUnitAttr());
+    symbols.lookup(kind.str() + kVariantSeparator + graph.continues)
+        ->setAttr(kContinuedByAttr, mlir::SymbolRefAttr::get(function));
   }
 
   std::vector<std::vector<Placeholder>> placeholders;
@@ -344,14 +352,19 @@ static std::string chooseGraphs(Archive &archive,
     return llvm::any_of(archive.graphs, isUnsplit)
                ? "holds no graph of a micro-batch"
                : "";
+  if (!archive.unsplitGraphs.empty())
+    archive.graphs = std::move(archive.unsplitGraphs);
+  if (llvm::any_of(archive.graphs, [](const GraphEntry &graph) {
+        return !graph.continues.empty();
+      }))
+    return "holds the graph of a short micro-batch, which is not for "
+           "--accumulate=mean";
   if (archive.ranks.value_or(options.ranks) != options.ranks)
     return llvm::formatv(
         "was exported for ranks={0}, and a loss may depend on the size of the "
         "ranks' joined batch. Export it with ranks={1}, or pass "
         "--accumulate=average to average the ranks' own losses, as DDP does",
         *archive.ranks, options.ranks);
-  if (!archive.unsplitGraphs.empty())
-    archive.graphs = std::move(archive.unsplitGraphs);
   return "";
 }
 

@@ -103,6 +103,8 @@ public:
   }
 
   void appendCalls(func::FuncOp callee) {
+    // A receive overtakes only the work of its own function.
+    backwardWork = nullptr;
     Phases phases = findPhases(callee);
     std::vector<IRMapping> mappings(callee->hasAttr(kPerMicroBatchAttr)
                                         ? StepEditor::getMicroBatches(callee)

@@ -10,6 +10,7 @@
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Parts.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -215,7 +216,8 @@ struct SplitDevicesPass : quipc::impl::SplitDevicesPassBase<SplitDevicesPass> {
     ChannelTable table(editor);
     for (func::FuncOp function : editor.getLossFunctions()) {
       lowerTransfers(function, stageDevices, table);
-      if (dropVariant(function.getName()) != kEvalFunction)
+      if (dropVariant(function.getName()) != kEvalFunction &&
+          !function->hasAttr(kContinuedByAttr))
         sumTiedGradients(function, editor, table);
     }
     keepUnreadInputs(editor);

@@ -1,8 +1,10 @@
 //===- DeclarePrograms.cpp - The entry points of a training step ----------===//
 
+#include "OwnLosses.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
 #include "quipc/Support/Manifest.h"
+#include "quipc/Support/Parts.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -35,6 +37,9 @@ static func::FuncOp cloneWithoutDropout(func::FuncOp train,
   for (AttentionOp op : clone.getOps<AttentionOp>())
     if (!op.getDropout().isZero())
       op.setDropout(never);
+  if (func::FuncOp last = findContinuation(train, editor))
+    clone->setAttr(kContinuedByAttr,
+                   SymbolRefAttr::get(cloneWithoutDropout(last, editor)));
   return clone;
 }
 
@@ -67,6 +72,8 @@ static void stageBufferWrites(StringRef kind, ArrayRef<func::FuncOp> functions,
     for (ReadOp read : function.getOps<ReadOp>())
       if (StateOp copy = copies.lookup(editor.getState(read)))
         read.setState(copy.getSymName());
+    if (function->hasAttr(kContinuesAttr))
+      continue;
     Inserter b =
         Inserter::atEnd(editor.prependFunction(function, "copy_buffers"));
     for (auto [buffer, copy] : copies)
@@ -90,13 +97,18 @@ struct DeclareProgramsPass
 
     auto builder = OpBuilder::atBlockEnd(getOperation().getBody());
     auto declare = [&](StringRef kind, func::FuncOp function) {
+      SmallVector<Attribute, 2> functions = {SymbolRefAttr::get(function)};
+      if (Attribute last = function->getAttr(kContinuedByAttr))
+        functions.push_back(last);
       ProgramOp::create(builder, builder.getUnknownLoc(),
                         renameKind(function, kind),
-                        builder.getArrayAttr(SymbolRefAttr::get(function)));
+                        builder.getArrayAttr(functions));
     };
     ProgramOp::create(builder, builder.getUnknownLoc(), kRefreshProgram,
                       builder.getArrayAttr({}));
     for (func::FuncOp function : editor.getLossFunctions()) {
+      if (function->hasAttr(kContinuesAttr))
+        continue;
       if (dropVariant(function.getName()) == kEvalFunction) {
         declare(kEvaluateProgram, function);
         continue;

@@ -1,6 +1,10 @@
 //===- LowerAccumulation.cpp - Totals over micro-batches and ranks --------===//
 
+#include "SplitRows.h"
 #include "quipc/Passes.h"
+#include "quipc/Support/Annotations.h"
+#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Parts.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -25,7 +29,8 @@ static void addToTotal(WriteOp write, ReduceKind kind, StateOp state) {
 }
 
 static void lowerAccumulation(func::FuncOp function, StepEditor &editor) {
-  bool repeats = StepEditor::getMicroBatches(function) > 1;
+  bool repeats = StepEditor::getMicroBatches(function) > 1,
+       continues = function->hasAttr(kContinuesAttr);
   llvm::MapVector<StateOp, ReduceKind> totals;
   for (WriteOp write : function.getOps<WriteOp>()) {
     std::optional<ReduceKind> kind = write.getCombine();
@@ -35,19 +40,71 @@ static void lowerAccumulation(func::FuncOp function, StepEditor &editor) {
     StateOp state = editor.getState(write);
     totals[state.getSlab() ? editor.symbols.lookup<StateOp>(*state.getSlab())
                            : state] = *kind;
-    if (repeats)
+    if (repeats || continues)
       addToTotal(write, *kind, state);
   }
-  if (repeats && !totals.empty()) {
+  if (repeats && !continues && !totals.empty()) {
     Inserter b = Inserter::atEnd(editor.prependFunction(function, "reset"));
     for (auto [state, kind] : totals)
       b.write(state, b.identity(kind, state.getType().getShape(),
                                 state.getType().getElementType()));
   }
+  // The function that continues these sums reduces them.
+  if (function->hasAttr(kContinuedByAttr))
+    totals.remove_if(
+        [](const auto &total) { return total.second == ReduceKind::Sum; });
   if (editor.getRanks() > 1 && !totals.empty()) {
     Inserter b = Inserter::atEnd(editor.followFunction(function, "all_reduce"));
     for (auto [state, kind] : totals)
       AllReduceOp::create(b.builder, b.location, kind, state.getSymName());
+  }
+}
+
+/// Gives all ranks the first one's buffers after `function`, as DDP does before
+/// the next forward pass.
+static void shareFirstRanksBuffers(func::FuncOp function, StepEditor &editor) {
+  // One all-reduce for each type, to which the other ranks add zeros.
+  llvm::MapVector<Type, SmallVector<StateOp>> byType;
+  Builder types(function);
+  for (StateOp copy : editor.getStates(Role::Internal)) {
+    Type element = copy.getType().getElementType();
+    if (!isa<FloatType>(element))
+      element = types.getI64Type();
+    if (copy->hasAttr(kCommitsToAttr))
+      byType[isHalf(element) ? types.getF32Type() : element].push_back(copy);
+  }
+  if (byType.empty())
+    return;
+
+  // Each goes right after `function`, so they run in the opposite order.
+  Inserter take =
+      Inserter::atEnd(editor.followFunction(function, "take_buffers"));
+  Inserter reduce =
+      Inserter::atEnd(editor.followFunction(function, "reduce_buffers"));
+  Inserter offer =
+      Inserter::atEnd(editor.followFunction(function, "offer_buffers"));
+  Value isFirst = offer.compare(Comparison::Eq, readRank(offer, editor), 0.0);
+  for (auto &[element, copies] : byType) {
+    int64_t size = 0;
+    for (StateOp copy : copies)
+      size += copy.getType().getNumElements();
+    StateOp slab = editor.addState(Role::Internal, "buffers",
+                                   RankedTensorType::get({size}, element));
+    AllReduceOp::create(reduce.builder, reduce.location, ReduceKind::Sum,
+                        slab.getSymName());
+    int64_t start = 0;
+    for (StateOp copy : copies) {
+      StateOp part = editor.addState(Role::Internal, copy.getDisplayName(),
+                                     copy.getType().clone(element));
+      part.setSlab(slab.getSymName());
+      part.setStart(
+          std::exchange(start, start + copy.getType().getNumElements()));
+      offer.write(
+          part,
+          offer.select(isFirst, offer.convert(offer.read(copy), element), 0.0));
+      take.write(
+          copy, take.convert(take.read(part), copy.getType().getElementType()));
+    }
   }
 }
 
@@ -56,6 +113,12 @@ struct LowerAccumulationPass
     : quipc::impl::LowerAccumulationPassBase<LowerAccumulationPass> {
   void runOnOperation() override {
     StepEditor editor(getOperation());
+    // For the unsplit batch, all ranks compute the same buffers anyway.
+    if (editor.getRanks() > 1 && getOperation()->hasAttr(kAccumulateAttr))
+      for (func::FuncOp function : editor.getLossFunctions())
+        if (dropVariant(function.getName()) == kTrainFunction &&
+            !function->hasAttr(kContinuedByAttr))
+          shareFirstRanksBuffers(function, editor);
     for (func::FuncOp function :
          llvm::to_vector(getOperation().getOps<func::FuncOp>()))
       lowerAccumulation(function, editor);

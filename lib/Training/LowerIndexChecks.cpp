@@ -3,6 +3,7 @@
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Annotations.h"
+#include "quipc/Support/Parts.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -66,6 +67,8 @@ struct LowerIndexChecksPass
 
     // A run must not report what another program left behind.
     for (auto [function, faults] : llvm::zip_equal(functions, written)) {
+      if (function->hasAttr(kContinuesAttr))
+        continue;
       Inserter b = Inserter::atEnd(function);
       for (StateOp fault : editor.getStates(Role::IndexFault))
         if (!faults.contains(fault))

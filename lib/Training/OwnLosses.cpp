@@ -3,9 +3,7 @@
 #include "OwnLosses.h"
 #include "Totals.h"
 #include "quipc/Analysis/Indexing.h"
-#include "quipc/Support/Annotations.h"
 #include "quipc/Support/Parts.h"
-#include "quipc/Support/Stages.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -37,99 +35,69 @@ static SmallVector<DivOp> findRatios(func::FuncOp function,
   return ratios;
 }
 
-static void excuseEmptyParts(func::FuncOp function, int64_t unrolled,
+static void excuseEmptyParts(ArrayRef<func::FuncOp> functions,
                              StepEditor &editor) {
-  // Unrolled parts have run the same lines. A part of one row may have more
-  // such ratios than the others, so they are matched by line and then by turn.
-  llvm::MapVector<Location, SmallVector<DivOp>> lines;
-  for (DivOp ratio : findRatios(function, editor))
-    lines[ratio.getLoc()].push_back(ratio);
-  SmallVector<std::pair<DivOp, StateOp>> excused;
-  Counters counters(function, editor);
-  for (ArrayRef<DivOp> ratios : llvm::make_second_range(lines)) {
-    int64_t turns = std::ssize(ratios) / unrolled;
-    if (turns * unrolled != std::ssize(ratios))
-      continue;
-    for (int64_t turn : llvm::seq(turns)) {
-      Inserter b = Inserter::atEnd(function);
-      Value largest;
-      for (int64_t part : llvm::seq(unrolled)) {
-        Value count = stripViews(ratios[part * turns + turn]->getOperand(1));
-        count = b.unary<AbsOp>(b.reshape(count, {}));
-        largest = largest ? b.binary<MaxOp>(largest, count) : count;
-      }
-      StateOp state = counters.count(largest, ReduceKind::Max, 1);
-      for (int64_t part : llvm::seq(unrolled))
-        excused.emplace_back(ratios[part * turns + turn], state);
+  // A ratio is known in both functions by its line, and its turn on that line.
+  llvm::MapVector<std::pair<Location, unsigned>,
+                  SmallVector<std::pair<DivOp, StateOp>, 2>>
+      ratios;
+  for (func::FuncOp function : functions) {
+    Counters counters(function, functions.front(), editor);
+    DenseMap<Location, unsigned> turns;
+    for (DivOp ratio : findRatios(function, editor)) {
+      Inserter b(ratio);
+      Value count = b.unary<AbsOp>(b.reshape(stripViews(ratio.getRhs()), {}));
+      ratios[{ratio.getLoc(), turns[ratio.getLoc()]++}].emplace_back(
+          ratio, counters.count(count, ReduceKind::Max, 1));
     }
   }
-  for (auto [ratio, state] : excused) {
-    Inserter b(ratio);
-    Value count = ratio.getRhs();
-    ratio.getRhsMutable().assign(
-        b.select(b.compare(Comparison::Eq, count, 0.0),
-                 b.convert(b.read(state), elementOf(count)), count));
+  for (auto &alike : llvm::make_second_range(ratios)) {
+    for (DivOp ratio : llvm::make_first_range(alike)) {
+      Inserter b(ratio);
+      Value count = ratio.getRhs(), largest;
+      for (StateOp state : llvm::make_second_range(alike)) {
+        Value own = b.convert(b.read(state), elementOf(count));
+        largest = largest ? b.binary<MaxOp>(largest, own) : own;
+      }
+      ratio.getRhsMutable().assign(
+          b.select(b.compare(Comparison::Eq, count, 0.0), largest, count));
+    }
   }
+}
+
+/// Its micro-batch has the number 0, as the first one has.
+static void useOtherStreams(func::FuncOp continuation) {
+  constexpr int64_t kBeyondAllStreams = int64_t(1) << 32;
+  for (Operation &op : continuation.front())
+    TypeSwitch<Operation *>(&op).Case<DropoutOp, AttentionOp>([](auto draw) {
+      draw.setStream(draw.getStream() + kBeyondAllStreams);
+    });
+}
+
+func::FuncOp quipc::findContinuation(func::FuncOp function,
+                                     StepEditor &editor) {
+  auto name = function->getAttrOfType<FlatSymbolRefAttr>(kContinuedByAttr);
+  return name ? editor.symbols.lookup<func::FuncOp>(name.getAttr())
+              : func::FuncOp();
 }
 
 void quipc::combineOwnLosses(func::FuncOp function, bool averages,
                              StepEditor &editor) {
-  int64_t unrolled = getCount(function, kUnrolledAttr, 1),
-          parts = Division(function, editor).countParts() * unrolled;
+  SmallVector<func::FuncOp, 2> functions = {function};
+  if (func::FuncOp last = findContinuation(function, editor))
+    useOtherStreams(functions.emplace_back(last));
+  int64_t parts = 0;
+  for (func::FuncOp own : functions)
+    parts += Division(own, editor).countParts();
   if (parts == 1)
     return;
-  excuseEmptyParts(function, unrolled, editor);
-  for (WriteOp write : editor.getReportWrites(function)) {
-    write.setCombine(ReduceKind::Sum);
-    if (averages)
-      write.getValueMutable().assign(
-          Inserter(write).div(write.getValue(), static_cast<double>(parts)));
-  }
-}
-
-void quipc::shareFirstRanksBuffers(func::FuncOp function, StepEditor &editor) {
-  // One all-reduce for each type, to which the other ranks add zeros.
-  llvm::MapVector<Type, SmallVector<StateOp>> byType;
-  Builder types(function);
-  for (WriteOp write : function.getOps<WriteOp>()) {
-    StateOp copy = editor.getState(write);
-    Type element = copy.getType().getElementType();
-    if (!isa<FloatType>(element))
-      element = types.getI64Type();
-    if (copy->hasAttr(kCommitsToAttr))
-      byType[isHalf(element) ? types.getF32Type() : element].push_back(copy);
-  }
-  if (byType.empty())
-    return;
-
-  // Each goes right after `function`, so they run in the opposite order.
-  Inserter take =
-      Inserter::atEnd(editor.followFunction(function, "take_buffers"));
-  Inserter reduce =
-      Inserter::atEnd(editor.followFunction(function, "reduce_buffers"));
-  Inserter offer =
-      Inserter::atEnd(editor.followFunction(function, "offer_buffers"));
-  Value isFirst = offer.compare(Comparison::Eq, readRank(offer, editor), 0.0);
-  for (auto &[element, copies] : byType) {
-    int64_t size = 0;
-    for (StateOp copy : copies)
-      size += copy.getType().getNumElements();
-    StateOp slab = editor.addState(Role::Internal, "buffers",
-                                   RankedTensorType::get({size}, element));
-    AllReduceOp::create(reduce.builder, reduce.location, ReduceKind::Sum,
-                        slab.getSymName());
-    int64_t start = 0;
-    for (StateOp copy : copies) {
-      StateOp part = editor.addState(Role::Internal, copy.getDisplayName(),
-                                     copy.getType().clone(element));
-      part.setSlab(slab.getSymName());
-      part.setStart(
-          std::exchange(start, start + copy.getType().getNumElements()));
-      offer.write(
-          part,
-          offer.select(isFirst, offer.convert(offer.read(copy), element), 0.0));
-      take.write(
-          copy, take.convert(take.read(part), copy.getType().getElementType()));
+  excuseEmptyParts(functions, editor);
+  for (func::FuncOp own : functions) {
+    for (WriteOp write : editor.getReportWrites(own)) {
+      write.setCombine(ReduceKind::Sum);
+      if (averages)
+        write.getValueMutable().assign(
+            Inserter(write).div(write.getValue(), static_cast<double>(parts)));
     }
   }
 }

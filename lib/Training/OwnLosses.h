@@ -7,14 +7,16 @@
 
 namespace quipc {
 
-/// Makes `function`'s loss and metrics add up, or average, over the parts. A
-/// part with nothing to count adds 0 instead of 0 / 0, unless all are so.
+/// The function for the short micro-batch that follows those of `function`, or
+/// null.
+mlir::func::FuncOp findContinuation(mlir::func::FuncOp function,
+                                    StepEditor &editor);
+
+/// Makes the loss and the metrics of `function`, and of its continuation, add
+/// up or average over the parts. A part with nothing to count adds 0 instead of
+/// 0 / 0, unless all are so.
 void combineOwnLosses(mlir::func::FuncOp function, bool averages,
                       StepEditor &editor);
-
-/// Gives all ranks the first one's values of the buffers that `function` has
-/// written, as DDP does before the next forward pass.
-void shareFirstRanksBuffers(mlir::func::FuncOp function, StepEditor &editor);
 
 } // namespace quipc
 

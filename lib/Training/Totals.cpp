@@ -31,9 +31,11 @@ static Operation *getOpAfter(Value value) {
 Counters::Pass &Counters::getPass(unsigned pass) {
   while (passes.size() < pass) {
     func::FuncOp added = editor.prependFunction(
-        function,
+        first,
         passes.empty() ? "count" : "count" + std::to_string(passes.size() + 1));
     added->setAttr(kPerMicroBatchAttr, UnitAttr::get(function.getContext()));
+    if (Attribute count = function->getAttr(kMicroBatchesAttr))
+      added->setAttr(kMicroBatchesAttr, count);
     // `quip-split-devices` must meet a state's readers before its writer.
     if (!passes.empty())
       added->moveBefore(passes.back().function);
@@ -82,7 +84,7 @@ Value Totals::weigh(Value value, ReduceKind &kind) {
 }
 
 void Totals::countFirst() {
-  Counters counters(function, editor);
+  Counters counters(function, function, editor);
   DenseSet<Operation *> live = findLiveOps(function);
   for (Operation *op :
        llvm::to_vector(llvm::make_pointer_range(function.front()))) {

@@ -12,8 +12,10 @@ namespace quipc {
 /// Functions that run over all parts' inputs before a loss function does.
 class Counters {
 public:
-  Counters(mlir::func::FuncOp function, StepEditor &editor)
-      : function(function), editor(editor) {}
+  /// They count for `function`, and run before `first`.
+  Counters(mlir::func::FuncOp function, mlir::func::FuncOp first,
+           StepEditor &editor)
+      : function(function), first(first), editor(editor) {}
 
   /// A new state that combines `value` over all parts. Later passes may read
   /// what earlier ones have counted; the first is pass 1.
@@ -29,7 +31,7 @@ private:
   Pass &getPass(unsigned pass);
   quip::StateOp addState(mlir::Value value);
 
-  mlir::func::FuncOp function;
+  mlir::func::FuncOp function, first;
   StepEditor &editor;
   std::deque<Pass> passes;
   quip::StateOp key;

@@ -231,7 +231,6 @@ static void dropUncommittedWrites(func::FuncOp function, StepEditor &editor) {
 namespace {
 struct WeighMicroBatchesPass
     : quipc::impl::WeighMicroBatchesPassBase<WeighMicroBatchesPass> {
-  using Base::Base;
   void runOnOperation() override {
     StepEditor editor(getOperation());
     auto accumulate =
@@ -241,9 +240,8 @@ struct WeighMicroBatchesPass
     for (func::FuncOp function : editor.getLossFunctions()) {
       Division division(function, editor);
       if (accumulate) {
-        combineOwnLosses(function, accumulate == "average", editor);
-        if (division.ranks > 1)
-          shareFirstRanksBuffers(function, editor);
+        if (!function->hasAttr(kContinuesAttr))
+          combineOwnLosses(function, accumulate == "average", editor);
       } else if (division.countParts() > 1) {
         dropUncommittedWrites(function, editor);
         if (failed(BatchMatcher(function, editor).run()))

@@ -75,7 +75,7 @@ def _describe_graphs(entries: Entries, paths: dict[Graph, str], objective: Objec
             "path": paths[graph],
             "tensors": {key: describe(own) for key, own in graph.names.items()},
             "micro_batches": variant.micro_batches,
-            "unrolled": variant.unrolled,
+            "continues": variant.continues,
         }
         if variant.split_rows is not None:  # a batch of scalars counts as one row
             fields["unsplit_rows"] = [variant.extent.rows or 1, variant.split_rows or 1]

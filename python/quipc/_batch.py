@@ -15,6 +15,8 @@ from quipc._runtime import DTYPES
 
 _CONSTANT_TYPES = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 _DTYPES = {getattr(torch, name) for name in DTYPES}
+# The compiler adds this to the names of a short last micro-batch's inputs.
+_OF_LAST = " (last micro-batch)"
 _SHAPE_ADVICE = (
     "A batch may have fewer rows than the example, and with buckets=[...] another length on dimension 1, "
     "if all its tensors agree on them; nothing else may differ."
@@ -36,10 +38,16 @@ class Variant(NamedTuple):
     # What the graph is exported for, on each rank, and how often it runs.
     extent: Extent
     micro_batches: int
-    # The micro-batches whose losses the graph adds up itself, as the last is short.
-    unrolled: int = 1
     # If the compiler splits the graph by rows, those of one micro-batch.
     split_rows: int | None = None
+    # The rows of a short last micro-batch that needs a graph of its own, and for that one the others' variant.
+    last_rows: int = 0
+    continues: str = ""
+
+    def with_last(self) -> list["Variant"]:
+        """All whose graphs a batch runs through."""
+        last = Variant(f"{self.name}_last", self.extent._replace(rows=self.last_rows), 1, continues=self.name)
+        return [self, last] if self.last_rows else [self]
 
     def of(self, program: str) -> str:
         return f"{program}:{self.name}" if self.name else program
@@ -182,7 +190,9 @@ class BatchLayout:
             self._check_divisible()
         self.largest = Extent(self._find_rows(), self._find_length())
         self.micro_batch_rows = self.largest.rows // micro_batches
-        self.positions = {name: position for position, name in enumerate(self.names)}
+        self.positions = {
+            name: position for position, name in enumerate([*self.names, *(name + _OF_LAST for name in self.names)])
+        }
         self.has_length = [tensor.has_length for tensor in self._tensors]
         self._largest_shapes = [tensor.shape_at(self.largest) for tensor in self._tensors]
         self._joinings = self._list_joinings()
@@ -303,39 +313,37 @@ class BatchLayout:
         count = -(-extent.rows // size) if size else 1
         if self.is_unsplit:
             return Variant(name, extent, count, split_rows=size if count * self.ranks > 1 else None)
-        if count * size > extent.rows:
-            return Variant(name, extent, 1, unrolled=count)
-        return Variant(name, Extent(size, extent.length), count)
+        last_rows = extent.rows % size if size else 0
+        return Variant(name, Extent(size, extent.length), count - bool(last_rows), last_rows=last_rows)
 
     def declared_variants(self) -> list[Variant]:
         """One for each bucket, from the largest down."""
         return [self.variant(Extent(self.largest.rows, length)) for length in reversed(self.buckets or [0])]
 
-    def split(self, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        """Into the batches that the loss is called with, of which the last may be short."""
-        rows = self._count_rows(tensors)
-        if self.is_unsplit or rows <= self.micro_batch_rows:
-            return [list(tensors)]
-        size, pairs = self.micro_batch_rows, list(zip(self._tensors, tensors, strict=True))
+    def _take_rows(self, tensors: Sequence[torch.Tensor], start: int, end: int) -> list[torch.Tensor]:
         return [
-            [
-                tensor[start * node.entries_per_row : (start + size) * node.entries_per_row]
-                if node.has_rows
-                else tensor
-                for node, tensor in pairs
-            ]
-            for start in range(0, rows, size)
+            tensor[start * node.entries_per_row : end * node.entries_per_row] if node.has_rows else tensor
+            for node, tensor in zip(self._tensors, tensors, strict=True)
         ]
 
-    def fill_rows(self, tensors: list[torch.Tensor], variant: Variant) -> list[torch.Tensor]:
-        """Fills up a short last micro-batch with rows that the programs do not count. Real rows keep all finite."""
+    def split(self, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        """Into micro-batches, of which the last may be short."""
+        size = max(self.micro_batch_rows, 1)
+        return [
+            self._take_rows(tensors, start, start + size) for start in range(0, self._count_rows(tensors) or 1, size)
+        ]
+
+    def arrange(self, tensors: list[torch.Tensor], variant: Variant) -> list[torch.Tensor]:
+        """As the variant's programs take them, at their `positions`."""
+        if variant.last_rows:
+            full = variant.micro_batches * variant.extent.rows
+            return self._take_rows(tensors, 0, full) + self._take_rows(tensors, full, full + variant.last_rows)
         missing = variant.micro_batches * variant.split_rows - variant.extent.rows if variant.split_rows else 0
         if not missing:
             return tensors
-        return [
-            torch.cat([tensor, tensor[: missing * node.entries_per_row]]) if node.has_rows else tensor
-            for node, tensor in zip(self._tensors, tensors, strict=True)
-        ]
+        # The programs do not count these rows. Copies of real ones keep everything finite.
+        triples = zip(self._tensors, tensors, self._take_rows(tensors, 0, missing), strict=True)
+        return [torch.cat([tensor, filler]) if node.has_rows else tensor for node, tensor, filler in triples]
 
     def join(self, by_input: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
         """One batch from each input's tensors on all ranks."""

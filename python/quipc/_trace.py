@@ -149,12 +149,6 @@ class _Outputs:
     is_evaluation: bool
 
     def compute(self, model: nn.Module, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        first, *others = (self._of_micro_batch(model, part) for part in self.objective.layout.split(inputs))
-        for outputs in others:
-            first = [total.double() + output for total, output in zip(first, outputs, strict=True)]
-        return first
-
-    def _of_micro_batch(self, model: nn.Module, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         loss, metrics = self.objective.compute(model, inputs)
         if self.metrics is None:
             self.metrics = tuple(metrics)

@@ -239,7 +239,7 @@ class Trainer:
         names = self._runtime.artifact.tensors(Role.INPUT, call.variant.name)
         tape, positions = self._version.assumptions.tape, self._layout.positions
         numbers = tape.input if has_dropout else tape.input_without_dropout()
-        return [numbers if name == INPUT_NAME else call.padded[positions[name]] for name in names]
+        return [numbers if name.startswith(INPUT_NAME) else call.padded[positions[name]] for name in names]
 
     def _run(self, program: str, call: Call) -> StepResult:
         return self._binding.run(call.variant.of(program), self._inputs(call, has_dropout=program != _WITHOUT_DROPOUT))
@@ -278,7 +278,7 @@ class Trainer:
 
     def _add_variant(self, entries: Entries, variant: Variant) -> None:
         self._version.entries = entries
-        self._programs.extend(self._version, [variant], self._load)
+        self._programs.extend(self._version, variant.with_last(), self._load)
         self._binding.follow_edits()
 
     def _load(self, compiled: Compiled) -> None:

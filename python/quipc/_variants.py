@@ -51,15 +51,15 @@ class Variants:
         variant = self._layout.variant(Extent(rows[0], self._layout.bucket_for(max(lengths))))
         given = padded = tensors
         if min(lengths) < variant.extent.length:
-            traced, paddings = variant.extent.rows, self._paddings
-            padding = paddings.get(traced) or paddings.setdefault(traced, Padding(self._objective, modes, traced))
+            paddings = [self._padding_for(own.extent.rows, modes) for own in variant.with_last()]
             length, bucket = lengths[self._ranks.rank], variant.extent.length
-            problem = padding.find_problem(tensors, length, bucket) if length < bucket else None
+            problems = (padding.find_problem(tensors, length, bucket) for padding in paddings if length < bucket)
+            problem = next(filter(None, problems), None)
             if problem := next(filter(None, self._ranks.gather("padding", problem)), None):
                 variant = self._layout.variant(extents[0])
                 self._announce_unpadded(lengths, problem, is_new=variant.of(kind) not in entries)
             elif length < bucket:
-                padded = padding.pad(tensors, bucket)
+                padded = paddings[0].pad(tensors, bucket)
                 given = padded if len(set(lengths)) > 1 else tensors
         if variant.of(kind) not in entries:
             try:
@@ -68,7 +68,12 @@ class Variants:
                 if rows[0] < self._layout.largest.rows:
                     raise InputError(f"the step cannot be compiled for a batch of {rows[0]} rows: {error}") from error
                 raise
-        return Call(variant, given, self._layout.fill_rows(padded, variant))
+        return Call(variant, given, self._layout.arrange(padded, variant))
+
+    def _padding_for(self, rows: int, modes: TrainingModes | None) -> Padding:
+        if rows not in self._paddings:
+            self._paddings[rows] = Padding(self._objective, modes, rows)
+        return self._paddings[rows]
 
     def _check_shared(self, tensors: Sequence[torch.Tensor]) -> None:
         for name in self._layout.shared_names if self._layout.is_unsplit and self._ranks.count > 1 else ():
@@ -91,8 +96,12 @@ class Variants:
 
     def _without_oldest(self, entries: Entries) -> Entries:
         buckets = self._layout.buckets or [0]
-        unpadded = [name for name, entry in entries.items() if entry.variant.extent.length not in buckets]
-        return {name: entry for name, entry in entries.items() if name not in unpadded[:-_MOST_UNPADDED_VARIANTS]}
+        owners = {name: entry.variant.continues or entry.variant.name for name, entry in entries.items()}
+        unpadded = dict.fromkeys(
+            owners[name] for name, entry in entries.items() if entry.variant.extent.length not in buckets
+        )
+        dropped = list(unpadded)[:-_MOST_UNPADDED_VARIANTS]
+        return {name: entry for name, entry in entries.items() if owners[name] not in dropped}
 
     def reference_batches(self, call: Call) -> list[list[torch.Tensor]]:
         """The batches whose losses make up the step's, rank by rank."""

@@ -207,3 +207,11 @@ def uneven(g):
 @case
 def empty_part(g):
     return unsplit_archive(g, 12, [6, 3])
+
+
+# RUN: not %import %t/continues_nothing.pt2 --accumulate=sum 2>&1 | FileCheck %s --check-prefix=CONTINUES
+# CONTINUES: a variant must continue another
+@case
+def continues_nothing(g):
+    plain = {"path": "models/model.json", "tensors": {}}
+    return g.archive(graphs={"train": plain, "train:last": plain | {"continues": "absent"}})

@@ -126,29 +126,3 @@ module @shared_attention attributes {quip.micro_batches = 2} {
     return
   }
 }
-
-// -----
-
-// Averaged ranks end a step with the first one's buffers.
-// CHECK-LABEL: module @buffers
-// CHECK: quip.program "step" [@train, @train.offer_buffers, @train.reduce_buffers, @train.take_buffers]
-// CHECK: %[[TWO:.*]] = quip.constant dense<2.0
-// CHECK: quip.div %{{.*}}, %[[TWO]]
-// CHECK: func.func @train.take_buffers
-// CHECK: quip.write @copy
-// CHECK: quip.all_reduce sum @buffers.internal
-// CHECK: quip.read @rank.internal
-// CHECK: quip.select
-module @buffers attributes {quip.accumulate = "average", quip.ranks = 2} {
-  quip.state @centre buffer : tensor<1xf32>
-  quip.state @copy internal {quip.commits_to = @centre} : tensor<1xf32>
-  quip.state @x input : tensor<1xf32>
-  quip.state @loss loss : tensor<1xf32>
-  quip.program "step" [@train]
-  func.func @train() attributes {quip.per_micro_batch} {
-    %x = quip.read @x : tensor<1xf32>
-    quip.write @copy, %x : tensor<1xf32>
-    quip.write @loss, %x : tensor<1xf32>
-    return
-  }
-}

@@ -25,8 +25,8 @@ module attributes {quip.micro_batches = 4} {
   // A sum keeps each micro-batch's own count, unless that is zero.
   // SUM: quip.reduce sum
   // SUM: %[[OWN:.*]] = quip.reduce sum
-  // SUM: %[[EMPTY:.*]] = quip.compare eq %[[OWN]]
   // SUM: quip.read @"count0 of train.internal"
+  // SUM: %[[EMPTY:.*]] = quip.compare eq %[[OWN]]
   // SUM: %[[COUNT:.*]] = quip.select %[[EMPTY]], %{{.*}}, %[[OWN]]
   // SUM: quip.div %{{.*}}, %[[COUNT]]
   // SUM-NOT: quip.div

@@ -202,6 +202,26 @@ def python_state(device, folder):
     eager.assert_close(trainer.gradients(batch)["0"], [2.25])
 
 
+def short_averaged_batch(device, folder):
+    """On two stages that share a weight."""
+    model, twin, batch = build(0), eager.twin(build(0), device), joined_batch(0)
+    for owner in (model, twin):
+        owner[0].register_buffer("last", torch.zeros((), dtype=torch.int64, device=owner[0].weight.device))
+
+    def noting(model, batch):
+        model[0].last.copy_(batch["input_ids"].sum())
+        return tiny.bigram_loss(model, batch)
+
+    def averaged(model, batch):
+        parts = [slice(4, 6), slice(6, 7), slice(0, 2), slice(2, 3)]  # rank 0's last one leaves its buffer
+        return sum(noting(model, {name: tensor[part] for name, tensor in batch.items()}) for part in parts) / 4
+
+    options = {"stages": 2, "placement": {"2": 1}, "micro_batches": 2, "accumulate": "average"}
+    trainer = eager.compile_step(model, noting, own_part(batch), device, **options)
+    eager.assert_close(trainer.step(own_part(batch, 3)).loss, eager.step(twin, averaged, batch, eager.sgd(twin)))
+    eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
+
+
 def different_programs(device, folder):
     batch = own_part(joined_batch(0))
     for model, function, options, message in [

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import eager
+import quipc
 import tiny_models as tiny
 
 
@@ -83,7 +84,8 @@ def contrastive(model, batch):
     return scale * F.cross_entropy(model(x) @ partner.T, torch.arange(len(x), device=x.device))
 
 
-def test_averaged_micro_batches_are_those_of_a_hand_written_loop(device):
+@pytest.mark.parametrize("stages", [1, 2])
+def test_averaged_micro_batches_are_those_of_a_hand_written_loop(device, stages):
     """With batch norm, in-batch negatives, a scalar and a short last micro-batch."""
 
     def averaged(model, batch):
@@ -92,8 +94,12 @@ def test_averaged_micro_batches_are_those_of_a_hand_written_loop(device):
 
     model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 4))
     twin = eager.twin(model, device)
-    batches = [(torch.randn(rows, 6), torch.randn(rows, 4), torch.rand(())) for rows in (12, 12, 7, 8)]
-    trainer = eager.compile_step(model, contrastive, batches[0], device, micro_batches=3, accumulate="average")
+    batches = [
+        (torch.randn(rows, 6), torch.randn(rows, 4), torch.rand(()))
+        for rows in ((12, 7, 8) if stages == 1 else (12, 10, 12))
+    ]
+    options = {"stages": stages, "micro_batches": 3, "accumulate": "average"}
+    trainer = eager.compile_step(model, contrastive, batches[0], device, **options)
     for batch in batches:
         trainer.verify(batch)
         eager.assert_close(trainer.step(batch).loss, eager.step(twin, averaged, batch, eager.sgd(twin)))
@@ -110,3 +116,17 @@ def test_a_short_micro_batch_without_a_valid_label_adds_nothing(accumulate, weig
         eager.assert_close(trainer.gradients(batch), {name: weight * value for name, value in gradients.items()})
         eager.assert_close(trainer.step(batch).loss, weight * loss)
     assert trainer.step(rows_with_valid_labels([0, 0, 0])).skipped
+
+
+def test_a_short_last_micro_batch_has_its_own_masks_and_its_own_index_checks(device):
+    def loss_fn(model, batch):
+        return F.dropout(model(batch), 0.5).sum()
+
+    model, rows = nn.Embedding(4, 256), torch.arange(4)
+    trainer = eager.compile_step(model, loss_fn, rows, device, micro_batches=2, accumulate="sum")
+    assert len(trainer.gradients(rows[:3])["weight"][:3].unique(dim=0)) == 3
+    trainer.verify(rows[:3])
+    for bad in ([9, 1, 2], [0, 1, 9]):
+        with pytest.raises(quipc.InputError, match="batch"):
+            trainer.gradients(torch.tensor(bad))
+    assert not trainer.step(rows[:3]).skipped

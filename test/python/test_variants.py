@@ -47,7 +47,7 @@ def test_a_short_window_adds_the_micro_batches_that_it_has(device, stages):
     def summed(model, batch):
         return sum(tiny.class_loss(model, part) for part in zip(*(tensor.split(2) for tensor in batch), strict=True))
 
-    for rows in (4, 3) if stages == 1 else (2,):
+    for rows in (4, 3) if stages == 1 else (5,):
         batch = rows_of(data, slice(rows))
         loss, expected = eager.gradients(model, summed, batch)
         eager.assert_close(trainer.gradients(batch), expected)

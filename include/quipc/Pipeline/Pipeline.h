@@ -23,7 +23,6 @@ enum class Phase : uint8_t {
 struct CompileOptions {
   Target target = Target::Cuda;
   target::Card card = target::getDefaultCard();
-  bool sumsMicroBatches = false;
   /// 0 for none.
   double clipGradNorm = 0;
   int64_t devices = 1;

@@ -18,9 +18,11 @@ inline constexpr llvm::StringLiteral kAccumulateAttr = "quip.accumulate";
 /// On a function that was traced for the unsplit batch of all ranks: the rows
 /// of one rank's batch, and those of a micro-batch.
 inline constexpr llvm::StringLiteral kUnsplitRowsAttr = "quip.unsplit_rows";
-/// On a function that adds up this many parts' losses itself, as they differ in
-/// size.
-inline constexpr llvm::StringLiteral kUnrolledAttr = "quip.unrolled";
+/// On a function whose batch ends in a short micro-batch: the function for that
+/// one, which runs next and adds to the same totals.
+inline constexpr llvm::StringLiteral kContinuedByAttr = "quip.continued_by";
+/// On that other function.
+inline constexpr llvm::StringLiteral kContinuesAttr = "quip.continues";
 /// On an input without rows, which every part sees whole.
 inline constexpr llvm::StringLiteral kSharedInputAttr = "quip.shared";
 
