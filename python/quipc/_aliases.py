@@ -1,9 +1,12 @@
 """Finds out whether anything else can reach a tensor's memory."""
 
+import contextlib
+import os
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -13,13 +16,22 @@ from quipc._runtime import Runtime
 
 # By storage: the aliases that trainers hold, through which nothing is written unannounced.
 _kept: Counter[int] = Counter()
-_runtime_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+# Memory that PyTorch did not allocate, but that only its tensors can reach.
+_claimed: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+_maps_weights: "weakref.WeakKeyDictionary[torch.UntypedStorage, bool]" = weakref.WeakKeyDictionary()
+# Where the JSON of a safetensors file begins.
+_HEADER_OFFSET = 8
+
+
+def claim(tensors: Iterable[torch.Tensor]) -> None:
+    """Says that nothing else has kept the memory that these were made from."""
+    _claimed.update(tensor.untyped_storage() for tensor in tensors)
 
 
 def view(runtime: Runtime, index: int) -> torch.Tensor:
     """A tensor with a storage of its own, which keeps the runtime's memory alive."""
     tensor = from_dlpack(runtime.dlpack(index))
-    _runtime_storages.add(tensor.untyped_storage())
+    claim([tensor])
     return tensor
 
 
@@ -44,12 +56,27 @@ def _count_references(tensor: torch.Tensor) -> int:
 _UNSHARED_REFERENCES = _count_references(torch.empty(1, device="cpu"))
 
 
+def _is_mapped_weight(storage: torch.UntypedStorage) -> bool:
+    """Whether it lies in a private mapping of a safetensors file, as `from_pretrained` leaves weights on the host."""
+    if storage not in _maps_weights:
+        _maps_weights[storage], start = False, storage.data_ptr()
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, permissions, *_, path = line.split(maxsplit=5)
+            low, high = (int(end, 16) for end in span.split(b"-"))
+            if low <= start < high and permissions.endswith(b"p") and path.startswith(b"/"):
+                with contextlib.suppress(OSError), Path(os.fsdecode(path)).open("rb") as file:
+                    _maps_weights[storage] = file.read(_HEADER_OFFSET + 1)[_HEADER_OFFSET:] == b"{"
+    return _maps_weights[storage]
+
+
 def is_foreign(tensor: torch.Tensor) -> bool:
     """Whether its memory is within reach other than through tensors: of NumPy, a file, a process or a storage."""
     if _count_references(tensor) > _UNSHARED_REFERENCES:
         return True
     storage = tensor.untyped_storage()
-    return (not storage.resizable() and storage not in _runtime_storages) or (tensor.is_cpu and storage.is_shared())
+    if tensor.is_cpu and storage.is_shared():
+        return True
+    return not (storage.resizable() or storage in _claimed or (tensor.is_cpu and _is_mapped_weight(storage)))
 
 
 def _count_holders(tensor: torch.Tensor) -> int:
@@ -59,12 +86,15 @@ def _count_holders(tensor: torch.Tensor) -> int:
 
 def is_sole_holder(tensor: torch.Tensor) -> bool:
     """Whether overwriting it changes nothing that anyone else can see."""
-    return _count_holders(tensor) == 1 and not is_foreign(tensor)
+    # Each tensor that is read from a mapped file has a storage of its own.
+    return _count_holders(tensor) == 1 and not is_foreign(tensor) and not _maps_weights.get(tensor.untyped_storage())
 
 
 def address(tensor: torch.Tensor) -> int:
     """Like `data_ptr`, but each meta storage, which would start at 0, has a range of its own."""
-    return tensor.data_ptr() + (_private.storage_identity(tensor) << 64 if tensor.is_meta else 0)
+    if tensor.is_meta or _private.is_fake(tensor):
+        return (_private.storage_identity(tensor) << 64) + int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.data_ptr()
 
 
 def overlapping(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str]]:

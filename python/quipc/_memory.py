@@ -117,6 +117,8 @@ class ModelMemory:
         # What may have been written since the runtime last took it up.
         self.stale: set[str] = set()
         self._watch = TensorWatch()
+        self._written_names: Collection[str] | None = None
+        self._written: list[torch.Tensor] = []
         self._followed: Artifact | None = None
         self.runtime = Runtime(artifact, [device.index or 0 for device in devices], self._lend(artifact), peers)
         for name, index in artifact.tensors(Role.PARAMETER).items():
@@ -174,6 +176,7 @@ class ModelMemory:
         return suspects
 
     def _survey(self) -> set[str]:
+        self._written_names, self._written = None, []
         self._tensors.follow_replacements()
         self._check_types()
         by_name, artifact = self._tensors.by_name, self.runtime.artifact
@@ -324,7 +327,6 @@ class ModelMemory:
 
     def note_written(self, names: Collection[str]) -> None:
         """Tells autograd, and other trainers that read these tensors."""
-        by_name = self._tensors.by_name
-        with _private.without_subclass_torch_function():
-            _private.increment_version([by_name[name] for name in names])
-        self._watch.accept_versions()
+        if names is not self._written_names:
+            self._written_names, self._written = names, [self._tensors.by_name[name] for name in names]
+        self._watch.note_written(self._written)

@@ -83,6 +83,7 @@ class OptimizerState:
         self._masters: dict[str, _Slot] = {}
         self._unpublished: list[str] = []
         self._wire, self._is_watching = Tripwire(), False
+        self._watched_state: dict[Any, Any] = {}
 
     def _entry(self, name: str) -> dict[str, Any]:
         entry = self._optimizer.state.get(self._tensors.by_name[name], {})

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 from unittest import mock
@@ -43,6 +44,14 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
+
+
+def is_dynamo_compiling() -> bool:
+    """Unlike `torch.compiler.is_compiling`, also while it looks into why its guards have failed."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch._dynamo.convert_frame":
+        frame = frame.f_back
+    return frame is not None
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

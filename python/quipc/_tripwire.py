@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from quipc import _private
 
@@ -26,6 +27,8 @@ _HARMLESS = {
 
 _wires: "weakref.WeakSet[Tripwire]" = weakref.WeakSet()
 _plain_classes: dict[type, type] = {}
+# torch.compile would compile again whenever their class changes. They count as touched for good.
+_never_armed: Any = WeakIdKeyDictionary()
 _thread = threading.local()
 
 
@@ -43,6 +46,8 @@ def editing_state() -> Iterator[None]:
 def _trip(tensor: torch.Tensor) -> None:
     if plain := _plain_classes.get(type(tensor)):
         object.__setattr__(tensor, "__class__", plain)
+        if _private.is_dynamo_compiling():
+            _never_armed[tensor] = True
         for wire in list(_wires):
             if id(tensor) in wire.tensors:
                 wire.touched.add(id(tensor))
@@ -115,7 +120,10 @@ class Tripwire:
         self.rearm()
 
     def rearm(self) -> None:
-        while self.touched:
-            tensor = self.tensors.get(self.touched.pop())
-            if tensor is not None and type(tensor) not in _plain_classes:
+        touched, self.touched = self.touched, set()
+        for key in touched & self.tensors.keys():
+            tensor = self.tensors[key]
+            if _never_armed and tensor in _never_armed:
+                self.touched.add(key)
+            elif type(tensor) not in _plain_classes:
                 object.__setattr__(tensor, "__class__", _armed_class(type(tensor)))

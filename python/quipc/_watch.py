@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -58,6 +59,7 @@ class TensorWatch:
             for armed in with_bases([tensor]):
                 self._names_by_id.setdefault(id(armed), []).append(name)
         self._versions = self._read_versions()
+        self._written: list[torch.Tensor] | None = None
         self._wire.arm(with_bases(tensors.values()))
         self._is_running = True
 
@@ -70,9 +72,13 @@ class TensorWatch:
     def _has_other_aliases(self) -> bool:
         return list(map(_private.storage_use_count, self._storages)) != self._counts
 
-    def accept_versions(self) -> None:
-        with _private.without_subclass_torch_function():
-            self._versions = self._read_versions()
+    def note_written(self, tensors: list[torch.Tensor]) -> None:
+        """Advances their versions, and expects that. It is fastest with the same list each time."""
+        if tensors is not self._written:
+            written = set(map(id, tensors))
+            self._written, self._increments = tensors, [id(tensor) in written for tensor in self._versioned.values()]
+        _private.increment_version(tensors)
+        self._versions = list(map(operator.add, self._versions, self._increments))
 
     def changed(self) -> bool:
         if self._wire.touched or not self._is_running:
@@ -102,6 +108,6 @@ class TensorWatch:
             return set(current)
         same = {name for name, tensor in self._tensors.items() if current.get(name) is tensor} - self._find_used()
         self._is_running = False
-        self._tensors, self._versioned, self._holders = {}, {}, []
+        self._tensors, self._versioned, self._holders, self._written = {}, {}, [], None
         self._wire.keep_only(with_bases(current.values()))
         return current.keys() - same

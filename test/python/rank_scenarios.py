@@ -74,6 +74,10 @@ def matches_one_process(device, folder, stages=1):
     if RANK == 0:
         model.load_state_dict(twin.state_dict())
     step_both(batch, own_part(batch))
+    # The first rank's edits through `.data` reach the other, whose own are undone.
+    twin[0].weight.data.mul_(0.5)
+    (model[1][0].weight if RANK else model[0].weight).data.mul_(0.5)
+    step_both(batch, own_part(batch))
     if stages == 1:
         eager.assert_close(trainer.evaluate(own_part(batch)), eager.loss_of(twin, tiny.bigram_loss, batch))
         refuses_calls_that_differ(trainer, optimizer, own_part(batch))

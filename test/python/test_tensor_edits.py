@@ -12,7 +12,9 @@ from torch.nn import functional as F
 
 import eager
 import quipc
+import tiny_models as tiny
 from quipc import _transfer
+from quipc._aliases import Aliases
 from quipc._runtime import Runtime
 
 BF16_TOLERANCE = 0.02
@@ -293,6 +295,17 @@ def test_an_untouched_model_costs_no_refresh_and_trainable_weights_a_small_one(d
     assert count(lambda: side.model.mean.data.zero_()) == []
 
 
+@pytest.mark.parametrize("loader", ["transformers"])
+def test_loaded_weights_have_no_alias(loader, tmp_path):
+    original = tiny.llama(num_hidden_layers=1)
+    original.save_pretrained(tmp_path)
+    model = quipc.load_model(tmp_path, device="cpu") if loader == "quipc" else type(original).from_pretrained(tmp_path)
+    assert not Aliases(dict(model.named_parameters())).bound
+    kept = model.model.norm.weight.detach().numpy()
+    assert Aliases(dict(model.named_parameters())).bound == {"model.norm.weight"}
+    del kept
+
+
 def test_watched_tensors_behave_as_ordinary_ones(device):
     side = Side(Net(), device, "bf16").compile()
     weight, angles = side.model.head.weight, side.model.angles
@@ -318,14 +331,26 @@ def test_watched_tensors_behave_as_ordinary_ones(device):
     assert type(weight) is nn.Parameter
 
 
-def test_torch_compile_runs_the_model_between_steps(device):
-    graphs = []
-    side = Side(Net(), device, "bf16").compile()
-    fast = torch.compile(side.model.hidden, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    x = torch.randn(3, 16, device=device)
-    for _ in range(12):
-        side.step()
-        torch.testing.assert_close(fast(x), side.model.hidden(x))
+@pytest.mark.parametrize("is_early", [True, False])
+def test_torch_compile_runs_and_edits_the_model_between_steps(device, is_early):
+    def flip(model, x):
+        model.head.weight.data.mul_(-1)
+        return model.hidden(x) * model.angles
+
+    def before(side):
+        torch.compiler.reset()
+        graphs.clear()
+        fast = torch.compile(flip, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        if is_early:
+            fast(side.model, x)
+        return fast
+
+    def loop(side, fast):
+        for _ in range(10):
+            yield from (side.step(), fast(side.model, x))
+
+    graphs, x = [], torch.randn(3, 16, device=device)
+    assert_like_pytorch(loop, device, "bf16", before)
     assert len(graphs) <= 2
 
 
