@@ -30,7 +30,7 @@ from quipc._python_state import (
 from quipc._spread import StayingOn, devices_handled
 from quipc._state.assumptions import Assumptions
 from quipc._state.modes import on_copies
-from quipc._state.recording import Recording, redo, undo
+from quipc._state.recording import Recording
 from quipc._tensors import ModelTensors, gradient_leaves
 
 MODULE_PREFIX = "model."
@@ -228,30 +228,25 @@ def _is_same_program(first: ExportedProgram, second: ExportedProgram) -> bool:
     )
 
 
-def _export_steady(export: Callable[[], _Export], assumptions: Assumptions) -> _Export:
-    """The loss may fill a cache or note that it has warned, if its next call then computes the same and is done."""
+def _export_steady(export: Callable[[], _Export], assumptions: Assumptions) -> list[_Export]:
+    """Gives two if the first call fills a cache or notes that it has warned, and the next computes the same."""
     conditions = dict(assumptions.tape.conditions)
     first = export()
     while first.recording.refine():
         assumptions.tape.conditions = dict(conditions)
         first = export()
     if not (advances := first.recording.advances()):
-        return first
+        return [first]
     first.recording.refuse_traced(advances)
-    changes = first.recording.lasting_changes()
-    redo(changes)
-    try:
-        second = None
-        with contextlib.suppress(CompileError):
-            second = export()
-        if second and (further := second.recording.advances()):
-            second.recording.refuse_advance(further[0])
-        if not second or not _is_same_program(first.program, second.program):
-            first.recording.refuse_advance(advances[0])
-    except BaseException:
-        undo(changes)
-        raise
-    return second
+    first.recording.set_up()
+    second = None
+    with contextlib.suppress(CompileError):
+        second = export()
+    if second and (further := second.recording.advances()):
+        second.recording.refuse_advance(further[0])
+    if not second or not _is_same_program(first.program, second.program):
+        first.recording.refuse_advance(advances[0])
+    return [first, second]
 
 
 def _on_one_device(tensors: ModelTensors) -> contextlib.AbstractContextManager[None]:
@@ -328,10 +323,13 @@ def trace(
         refuse_backward_hooks(tensors)
     assumptions = objective.assumptions or Assumptions()
     given_modes = contextlib.nullcontext() if modes is None else in_modes(tensors.model, modes)
-    with given_modes, _on_one_device(tensors), devices_handled():
-        export = functools.partial(_export, outputs, extent, assumptions, dynamic_shapes)
-        program, guard, recording, leaves = _export_steady(export, assumptions)
-    recording.keep()
+    with assumptions.set_up.done():
+        with given_modes, _on_one_device(tensors), devices_handled():
+            export = functools.partial(_export, outputs, extent, assumptions, dynamic_shapes)
+            *earlier, (program, guard, recording, leaves) = _export_steady(export, assumptions)
+        for first_call in earlier:
+            first_call.recording.keep_reads()
+        recording.keep()
     numbers = _find_placeholder(program, assumptions.tape.input)
     names = _name_placeholders(program, guard, tensors, numbers)
     tensors.check_usable()

@@ -636,6 +636,26 @@ def test_state_that_the_loss_advances_is_refused_and_left_as_it_was(name):
     assert read() == before
 
 
+def test_what_the_first_call_sets_up_is_set_up_by_the_first_step():
+    def loop(run):
+        state = types.SimpleNamespace(initial=1.0, weight=None)
+
+        def loss_fn(model, batch):
+            if state.weight is None:
+                state.weight = state.initial
+            return mse(model, batch) * state.weight
+
+        run.start(mlp(), loss_fn)
+        assert state.weight is None
+        state.initial = 0.5
+        run.step()
+        assert state.weight == 0.5
+        for state.weight in (0.2, 0.3, 0.4):
+            run.step()
+
+    assert assert_same_loop(loop).compiles == 2
+
+
 def test_a_cached_function_keeps_nothing_of_the_trace():
     def loop(run):
         mask = functools.cache(lambda size: torch.ones(size, size).tril())

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from quipc._state import places
-from quipc._state.effects import Effect
+from quipc._state.effects import Effect, SetUp
 from quipc._state.number_ops import call_torch
 from quipc._state.numbers import Impostor, Tape, can_replace
 from quipc._state.places import MISSING, Place, is_a, is_number, is_plain, is_python_class, is_same
@@ -151,6 +151,8 @@ class Assumptions:
         self.sites = {self.tape.variable(site.place.get()): site for site in writable.values()}
         # The globals in which `float`, `int` and the functions of `math` must take stand-ins.
         self.converters: list[dict[str, Any]] = []
+        # The reads are of the state after this.
+        self.set_up = SetUp()
         self.fixed_places: set[Place] = set()
         self.effects: dict[Place, Effect] = {}
         # The tensors outside the model that the graphs read, by name.
@@ -199,9 +201,10 @@ class Assumptions:
 
     def accept_changes(self) -> None:
         """For what quipc itself has done to the model since the trace."""
-        for read in self._reads:
-            read.value = read.place.get()
-        self._index()
+        with self.set_up.done():
+            for read in self._reads:
+                read.value = read.place.get()
+            self._index()
 
     def _index(self) -> None:
         steady = [read for read in self._reads if not read.is_volatile]
@@ -213,6 +216,10 @@ class Assumptions:
 
     def compare(self) -> Comparison:
         """The thorough check."""
+        with self.set_up.done():
+            return self._compare()
+
+    def _compare(self) -> Comparison:
         by_owner = collections.defaultdict(list)
         for read in self._reads:
             by_owner[id(read.place.owner)].append(read)
@@ -228,6 +235,12 @@ class Assumptions:
 
     def hold(self) -> bool:
         """Also brings the tape's input, the effects and the captured tensors up to date."""
+        if self.set_up.writes:
+            with self.set_up.done():
+                return self._hold()
+        return self._hold()
+
+    def _hold(self) -> bool:
         return self._reads_hold() and (
             not self.captured or which_require_grad(self.captured.values()) == self._captured_flags
         )
@@ -241,7 +254,7 @@ class Assumptions:
                 comparison.visit(read)
             if comparison.is_same():
                 return self._take_up(comparison)
-        comparison = self.compare()
+        comparison = self._compare()
         return comparison.is_same() and self._take_up(comparison)
 
     def _take_up(self, comparison: Comparison) -> bool:
@@ -275,5 +288,7 @@ class Assumptions:
             self._index()
 
     def apply_effects(self) -> None:
+        if self.set_up.writes:
+            self.set_up.do()
         for effect in self.effects.values():
             effect.apply()

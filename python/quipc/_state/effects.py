@@ -1,10 +1,11 @@
 """What a loss stores for the code around it, and does not read in its next call."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from quipc._errors import Error
-from quipc._state.places import Place
+from quipc._state.places import CONTENTS, Place, has_same_contents, is_same
 
 
 class _NotKeptError(Error, AttributeError):
@@ -63,6 +64,52 @@ class Effect(NamedTuple):
 
     def apply(self) -> None:
         self.place.put(_build(self.template))
+
+
+class Write(NamedTuple):
+    place: Place
+    before: Any
+    after: Any
+
+    def is_undone(self) -> bool:
+        if self.place.access is CONTENTS:
+            return has_same_contents(self.place.owner, self.before)
+        return is_same(self.before, self.place.get())
+
+
+class SetUp:
+    """What the loss writes only in its first call, and reads in later ones. The first step writes it too."""
+
+    def __init__(self) -> None:
+        self.writes: list[Write] = []
+
+    def add(self, writes: list[Write]) -> None:
+        """Only inside `done`."""
+        self.writes += writes
+        for write in writes:
+            write.place.put(write.after)
+
+    def _redo(self) -> None:
+        writes, self.writes = self.writes, []
+        if all(write.is_undone() for write in writes):  # or the user has called the loss, or has changed these
+            self.add(writes)
+
+    @contextlib.contextmanager
+    def done(self) -> Iterator[None]:
+        """For a while. What is added meanwhile is kept only if nothing is raised."""
+        self._redo()
+        kept = list(self.writes)
+        try:
+            yield
+            kept = self.writes
+        finally:
+            for write in reversed(self.writes):
+                write.place.put(write.before)
+            self.writes = kept
+
+    def do(self) -> None:
+        self._redo()
+        self.writes = []
 
 
 def template_of(value: Any, name: str, is_known: Callable[[Any], bool], is_traced: Callable[[Any], bool]) -> Any:

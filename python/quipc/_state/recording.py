@@ -14,7 +14,7 @@ from quipc._guard import Observer
 from quipc._state import places
 from quipc._state.assumptions import Assumptions, Site
 from quipc._state.bytecode import Interpreter
-from quipc._state.effects import Effect, template_of
+from quipc._state.effects import Effect, Write, template_of
 from quipc._state.events import events_for
 from quipc._state.ledger import Change, Witness
 from quipc._state.number_ops import Constructors
@@ -60,16 +60,6 @@ def _is_renewal(change: Change) -> bool:
     return places.has_same_contents(old, list(new))
 
 
-def redo(changes: list[Change]) -> None:
-    for change in changes:
-        change.place.put(change.after)
-
-
-def undo(changes: list[Change]) -> None:
-    for change in reversed(changes):
-        change.place.put(change.before)
-
-
 class Recording(Observer):
     """Of one export."""
 
@@ -99,7 +89,8 @@ class Recording(Observer):
                 self._check_backward_reads()
             finally:
                 self._changes = recorder.changes()
-                undo(self._changes)
+                for change in reversed(self._changes):
+                    change.place.put(change.before)
                 recorder.clear_spoilt_caches()
         return result
 
@@ -166,8 +157,17 @@ class Recording(Observer):
         reached = Assumptions().add(self._recorder.anchors, self._recorder.reads) if self._has_read_changes() else ()
         return [change for change in self._own_changes() if change.was_read and id(change.place.owner) in reached]
 
-    def lasting_changes(self) -> list[Change]:
-        return [change for change in self._own_changes() if not self._recorder.holds_traced_values(change.after)]
+    def set_up(self) -> None:
+        """Takes the trace for a first call, which the later ones follow."""
+        lasting = (change for change in self._own_changes() if not self._recorder.holds_traced_values(change.after))
+        self._assumptions.set_up.add([Write(change.place, change.before, change.after) for change in lasting])
+
+    def keep_reads(self) -> set[int]:
+        """Once the export is over. Returns the ids of the objects that they reach."""
+        recorder, tables = self._recorder, self._tensors.slots
+        reads = {Place(places.ITEM, table, key): (table[key], name) for name, table, key in tables} | recorder.reads
+        reads[Place(places.MEASURE, torch, _default_dtype)] = (None, "the default dtype")
+        return self._assumptions.add([*recorder.anchors, torch, *(table for _, table, _ in tables)], reads)
 
     def _has_read_changes(self) -> bool:
         return any(change.was_read for change in self._own_changes())
@@ -208,11 +208,8 @@ class Recording(Observer):
 
     def keep(self) -> None:
         """Adds to the assumptions, once the export is over."""
-        recorder, assumptions, tables = self._recorder, self._assumptions, self._tensors.slots
-        reads = {Place(places.ITEM, table, key): (table[key], name) for name, table, key in tables} | recorder.reads
-        reads[Place(places.MEASURE, torch, _default_dtype)] = (None, "the default dtype")
-        reached = assumptions.add([*recorder.anchors, torch, *(table for _, table, _ in tables)], reads)
-        own_tables = {id(table) for _, table, _ in tables}
+        recorder, assumptions, reached = self._recorder, self._assumptions, self.keep_reads()
+        own_tables = {id(table) for _, table, _ in self._tensors.slots}
         for change in self._own_changes():
             if id(change.place.owner) not in reached or change.place.access is places.RESULT:
                 continue
