@@ -43,6 +43,9 @@ def _graphs_in(cache: list[Compiled]) -> Iterator[Graph]:
 class Programs:
     """For one structure of the model and the optimizer."""
 
+    # The latest comes first.
+    _cache: list[Compiled]
+
     def __init__(
         self,
         objective: Objective,
@@ -52,8 +55,7 @@ class Programs:
         previous: "Programs | None",
     ) -> None:
         """Compiles the step. It takes over the artifacts and the varying numbers of the `previous` structure."""
-        # The latest comes first.
-        cache: list[Compiled] = previous._cache if previous else []
+        cache = previous._cache if previous else []
         self._layout, self._tensors, self._ranks, self._cache = objective.layout, objective.tensors, ranks, cache
         self._compiler = Compiler(objective, optimizer.description, settings, ranks)
         self._training = set(self._tensors.trainable), optimizer.description
