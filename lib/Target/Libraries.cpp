@@ -49,7 +49,8 @@ int64_t target::getBackwardWorkspaceBytes(const Generation &generation,
   int64_t heads = attention.batches * attention.heads,
           queries = roundUp(attention.queries, tileKeys),
           keys = roundUp(attention.keys, tileKeys),
-          size = roundUp(attention.size, hopper::panelColumns);
+          size = roundUp(attention.size,
+                         generation.hasOwnKernels ? hopper::panelColumns : 8);
   bool isGrouped = attention.keyHeads != attention.heads;
   // Two numbers for each row.
   int64_t bytes = heads * queries * 2 * kFloatBytes +

@@ -78,12 +78,15 @@ def test_a_step_is_one_launch_on_each_device(link, monkeypatch):
     model, batch = tiny.llama(num_hidden_layers=8), tiny.tokens(8, 128)
     trainer = on_stages(model, tiny.lm_loss, batch, 8, "bf16", micro_batches=8)
     trainer.verify(batch)
+    trainer.step(batch)  # PyTorch has had the weights in its hands, so this one also refreshes their copies
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         assert not any(result.skipped for result in [trainer.step(batch) for _ in range(3)])
     # `profile.events()` merges calls of one name that overlap, as those of the launching threads do.
     calls = collections.Counter(event.name() for event in profile.profiler.kineto_results.events())
     assert calls["cudaGraphLaunch"] == 3 * 8
-    assert not [name for name in calls if name.startswith(("cudaGraphInstantiate", "cudaLaunch", "cudaMalloc"))]
+    assert not [
+        name for name in calls if name.startswith(("cudaGraphInstantiate", "cudaLaunch", "cuLaunch", "cudaMalloc"))
+    ]
 
 
 def test_pytorch_may_free_memory_and_load_kernels_while_stages_wait():
