@@ -69,7 +69,7 @@ class Edits:
                 continue
             if name in artifact.tensors(Role.BUFFER):
                 types[name] = _type_of(tensor)
-            elif _transfer.fingerprint(tensor) != self.originals[name]:
+            elif _transfer.fingerprint(tensor) != self.originals.get(name):
                 held[name], types[name] = tensor.detach().cpu().contiguous(), _type_of(tensor)
             elif name not in parameters and tensor.numel() <= _SMALL_BUFFER:
                 small[name] = [_type_of(tensor), base64.b64encode(_transfer.bytes_of(tensor)).decode()]
@@ -97,7 +97,7 @@ class Edits:
             if len(data) != ours.nbytes:
                 raise ValueError(f"{name} has {len(data)} bytes")
             saved = restoration.small[name] = torch.frombuffer(data, dtype=ours.dtype).view(ours.shape)
-            is_known = _transfer.fingerprint(saved) in (self.originals[name], _transfer.fingerprint(ours))
+            is_known = _transfer.fingerprint(saved) in (self.originals.get(name), _transfer.fingerprint(ours))
             is_rounded = id(ours) in computed and _differs_only_by_rounding(saved, ours)
             if name in artifact.tensors(Role.FROZEN) and not is_known and not is_rounded:
                 raise Error(f"it is of another model: its frozen '{name}' has other values than the trainer's")

@@ -110,6 +110,7 @@ class ModelMemory:
         # Tensors whose home was left to an alias once. They stay guests, as each time the graphs are built anew.
         self._relocated: set[str] = set()
         self._guests: set[str] = set()
+        self._has_written_guests = False
         # Guests whose home is in use, and cannot move either: it is put back as it was after each call.
         self._crowded: set[str] = set()
         # What may be written at any time, unseen.
@@ -193,6 +194,7 @@ class ModelMemory:
             aliases = Aliases(by_name)
         self._guests = {name for name in displaced if not self._is_home(name)}
         self._crowded = {name for name in self._guests if not is_sole_holder(self.homes[name])}
+        self._has_written_guests = not self._guests <= artifact.tensors(Role.FROZEN).keys()
         self._move_unread()
 
         guarded = set(watched) if self._guards_all else self._guests | artifact.sources | self._replicated()
@@ -280,7 +282,7 @@ class ModelMemory:
 
     @property
     def needs_visit(self) -> bool:
-        return bool(self.stale or self.exposed or self._guests)
+        return bool(self.stale or self.exposed or self._has_written_guests)
 
     @contextlib.contextmanager
     def visit(self, written: Collection[str]) -> Iterator[None]:

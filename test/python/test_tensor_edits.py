@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import random
 
 import pytest
 import torch
@@ -244,6 +245,38 @@ def test_weights_may_become_views_of_a_vector_of_each_other_or_of_themselves(dev
         yield from (side.step() for _ in range(3))
 
     assert_like_pytorch(loop, device)
+
+
+@pytest.mark.parametrize(("precision", "stages"), [("fp32", 2), ("bf16", 1)])
+def test_random_assignments_and_aliases_end_as_in_pytorch(device, precision, stages):
+    def loop(side, _):
+        model, choices = side.model, random.Random(stages)
+        tensors = [model.hidden.weight, model.head.bias, model.frozen.weight, model.mean, model.angles]
+        kept = [[] for _ in tensors]
+        for _ in range(250):
+            position, factor = choices.randrange(len(tensors)), choices.choice([-1, -0.5, 0.5, 2])
+            tensor, aliases = tensors[position], kept[position]
+            match choices.randrange(9):
+                case 0:
+                    aliases.append(tensor.data)
+                case 1:
+                    tensor.data = (tensor.data * factor).tanh()
+                case 2 if aliases:
+                    tensor.data = choices.choice(aliases)
+                case 3 if aliases:
+                    choices.choice(aliases).mul_(factor).tanh_()
+                case 4 if aliases:
+                    yield aliases.pop(choices.randrange(len(aliases))).clone()
+                case 5:
+                    tensor.data.mul_(factor).tanh_()
+                case 6:
+                    yield side.evaluate()
+                case 7:
+                    yield side.step()
+        yield from (alias for aliases in kept for alias in aliases)
+
+    # On several GPUs an assignment may also move a tensor, which parts it from its aliases.
+    assert_like_pytorch(loop, device, precision, stages=stages if torch.cuda.device_count() < 2 else 1)
 
 
 def test_tensors_that_share_what_a_step_writes_are_refused():
