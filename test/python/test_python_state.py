@@ -448,6 +448,23 @@ def test_a_changed_structure_is_followed_with_the_optimizers_state(device):
     assert assert_same_loop(loop, device).compiles == 4
 
 
+def test_a_write_is_seen_after_python_has_specialized_it():
+    model, batch, holder = mlp(), rows(), Settings()
+
+    def write(value):
+        global WEIGHT
+        holder.own = WEIGHT = value
+
+    write(1.0)
+    trainer = eager.compile_step(model, lambda m, b: mse(m, b) + holder.own + WEIGHT, batch, "cpu", eager.sgd(model, 0))
+    loss = trainer.step(batch).loss
+    for _ in range(3000):
+        write(1.0)
+    trainer.step(batch)
+    write(2.0)
+    eager.assert_close(trainer.step(batch).loss, loss + 2)
+
+
 def test_a_shared_module_is_followed():
     def loop(run):
         shared = nn.LeakyReLU(0.5)

@@ -1,8 +1,10 @@
 """Sees in microseconds that places still hold the very objects that they held. Every loop here runs in native code."""
 
 import collections
+import ctypes
 import gc
 import operator
+import sys
 import types
 from collections.abc import Callable, Sequence
 from itertools import repeat
@@ -16,6 +18,26 @@ from quipc._state.places import MISSING, Place, is_a
 from quipc._watch import EntryWatch
 
 Fact = tuple[Place, Any]
+
+# Up to Python 3.12 a dictionary has a stamp behind its size, which each write renews (PEP 509).
+_HAS_STAMPS = sys.version_info < (3, 13)
+_STAMP_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
+_CALM_CHECKS = 16
+
+
+class _StampWatch:
+    """Unlike an EntryWatch it touches none of the values, which would crowd the processor's cache."""
+
+    def __init__(self, dictionaries: list[Any]) -> None:
+        self._dictionaries = dictionaries
+        self._stamps = [ctypes.c_uint64.from_address(id(dictionary) + _STAMP_OFFSET) for dictionary in dictionaries]
+        self._seen = b"".join(self._stamps)
+
+    def changed(self) -> bool:
+        return b"".join(self._stamps) != self._seen
+
+
+_Watch = _StampWatch if _HAS_STAMPS else EntryWatch
 
 
 class _Items:
@@ -78,21 +100,34 @@ class QuickCheck:
             (function, *map(list, zip(*group, strict=True))) for function, group in measures.items()
         ]
         self._all_items = _Items(self._items)
-        self._watch([] if self._all_items.changed() else list(filter(_shows_values, of_modules.values())))
+        # The checks since a watched dictionary last changed, and the ids of those that did.
+        self._calm, self._changed_last = 0, set[int]()
+        if _HAS_STAMPS:
+            watched = list({id(dictionary): dictionary for dictionary, _, _ in self._items}.values())
+        else:
+            watched = list(filter(_shows_values, of_modules.values()))
+        self._watch([] if self._all_items.changed() else watched)
 
     def _watch(self, dictionaries: list[Any]) -> None:
-        """Comparing all of their values is several times faster than looking a third of them up."""
-        self._wholes = EntryWatch(dictionaries)
-        self._each_whole = [(dictionary, EntryWatch([dictionary])) for dictionary in dictionaries]
+        """Watching them as a whole is several times faster than looking a third of their keys up."""
+        self._wholes = _Watch(dictionaries)
+        self._each_whole = [(dictionary, _Watch([dictionary])) for dictionary in dictionaries]
         covered = set(map(id, dictionaries))
         self._other_items = _Items([item for item in self._items if id(item[0]) not in covered])
 
+    def _watch_again(self) -> None:
+        """Leaves out those that keep changing in keys that the loss does not read, such as the loop's globals."""
+        changed = {id(dictionary) for dictionary, watch in self._each_whole if watch.changed()}
+        restless, self._changed_last = changed & self._changed_last if self._calm < _CALM_CHECKS else (), changed
+        self._watch([dictionary for dictionary, _ in self._each_whole if id(dictionary) not in restless])
+        self._calm = 0
+
     def passes(self) -> bool:
+        self._calm += 1
         if self._wholes.changed():
             if self._all_items.changed():
                 return False
-            # The others have attributes that change and that the loss does not read.
-            self._watch([dictionary for dictionary, watch in self._each_whole if not watch.changed()])
+            self._watch_again()
         try:
             if any(self._empty) or self._other_items.changed():
                 return False
