@@ -63,6 +63,8 @@ class Programs:
         self.versions = Versions(objective, functools.partial(_graphs_in, cache))
         # The version of each kind whose graphs the loaded artifact is known to hold.
         self._present: dict[str, Version] = {}
+        # The training graphs that are known to lay the state out as the runtime has it.
+        self._loadable: set[Graph] = set()
         # For each kind: what caused its latest calls to compile, and how many did.
         self._streaks: dict[str, tuple[str, int]] = {}
 
@@ -74,9 +76,6 @@ class Programs:
         first = Version("train", Assumptions(previous.versions.varying_sites() if previous else ()), [])
         self.versions.extend(first, self._layout.declared_variants(), compile_first)
 
-    def forget_artifacts(self) -> None:
-        self._cache.clear()
-
     def _describe(self, names: set[str]) -> dict[str, object]:
         by_name = self._tensors.by_name
         return {name: (by_name[name].shape, by_name[name].dtype) for name in names if name in by_name}
@@ -86,6 +85,7 @@ class Programs:
             compiled
             for compiled in self._cache
             if compiled.has(needed)
+            and ("train" in needed or compiled.entries["train"].graph in self._loadable)
             and compiled.flags.issuperset(flags)
             and compiled.training == self._training
             and compiled.tensors == self._describe(set(compiled.tensors))
@@ -129,6 +129,7 @@ class Programs:
 
     def _provide(self, version: Version, entries: Entries, load: Callable[[Compiled], None], *flags: str) -> None:
         if not (self.loaded.has(entries) and self.loaded.flags.issuperset(flags)):
+            self._loadable.add(self.loaded.entries["train"].graph)
             others = self._companions(version.kind, entries)
             compiled = self._find(entries, others, *flags)
             number = None if compiled is None else compiled.number

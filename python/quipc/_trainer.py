@@ -287,7 +287,6 @@ class Trainer:
         except Error as error:
             if not str(error).startswith(_STATE_DIFFERS):
                 raise
-            self._programs.forget_artifacts()
             raise Restructured(str(error)) from error
         finally:
             if self._runtime.artifact is compiled.artifact:

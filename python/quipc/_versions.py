@@ -37,6 +37,8 @@ class Versions:
         self._objective, self._tensors, self._known_graphs = objective, objective.tensors, known_graphs
         # The latest comes first.
         self._versions: dict[str, list[Version]] = {"train": [], "eval": []}
+        # Those of a version whose artifact may yet turn out to need a new start.
+        self._newest_sites: list[Site] = []
         # The tensors outside the model, as the trainer was last told of them.
         self._captured: dict[str, torch.Tensor] | None = None
 
@@ -59,7 +61,8 @@ class Versions:
 
     def varying_sites(self) -> list[Site]:
         versions = itertools.chain(*self._versions.values())
-        return [site for version in versions for site in version.assumptions.compare().variable_sites.values()]
+        found = [site for version in versions for site in version.assumptions.compare().variable_sites.values()]
+        return [*found, *self._newest_sites]
 
     def captured_names(self) -> set[str]:
         return {name for version in itertools.chain(*self._versions.values()) for name in version.assumptions.captured}
@@ -80,6 +83,7 @@ class Versions:
             if version is self.latest(kind):
                 numbers = comparison.changed_numbers or comparison.variable_sites.values()
                 causes = comparison.differences or [site.name for site in numbers]
+        self._newest_sites = sites
         return Version(kind, Assumptions(sites), causes)
 
     def recapture(self, version: Version) -> None:

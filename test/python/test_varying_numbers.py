@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import eager
 import quipc
+import tiny_models as tiny
 from twins import Work, assert_same_loop, counting_work, mlp, mse, refusal, rows
 
 SCHEDULE, CLASSES = np.linspace(0.1, 0.9, 10), torch.tensor([0, 1, 2, -100, 1, 2, 0, 0])
@@ -96,6 +97,34 @@ def test_an_annealed_weight_with_micro_batches_stages_evaluation_and_a_short_bat
         run.verify()
 
     assert assert_same_loop(loop, device).compiles <= 5
+
+
+def test_padding_is_judged_for_every_value_of_a_weight():
+    def loop(run):
+        weight, batch = 0.0, tiny.tokens(4, 16)
+        short = {name: tensor[:, :5] for name, tensor in batch.items()}
+
+        def loss_fn(model, batch):
+            return tiny.bigram_loss(model, batch) + weight * model(batch["input_ids"]).logsumexp(-1).square().mean()
+
+        run.start(tiny.bigram(), loss_fn, batch=batch, buckets=[16])
+        for weight in (0.0, 0.1, 0.0, 0.2):  # noqa: B007
+            run.step(batch=short)
+
+    assert_same_loop(loop)
+
+
+def test_adapters_numbers_vary_although_that_changes_the_trainers_memory(device):
+    def loop(run):
+        model = tiny.lora(tiny.llama(num_hidden_layers=1), lora_dropout=1e-12)
+        run.start(model, tiny.uncached_lm_loss, eager.sgd(model, 0), tiny.tokens(2, 8), precision="bf16")
+        for scaling in (8.0, 0.5, 16.0):
+            for module in model.modules():
+                if hasattr(module, "lora_A"):
+                    module.scaling["default"], module.lora_dropout["default"].p = scaling, scaling * 1e-12
+            run.step()
+
+    assert assert_same_loop(loop, device, tolerance=5e-3) == Work(exports=2, compiles=1)
 
 
 def test_a_branch_on_a_number_compiles_each_side_once():
