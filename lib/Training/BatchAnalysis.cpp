@@ -73,7 +73,7 @@ LogicalResult BatchAnalysis::followRows(OpOperand &operand,
     result.stride = stride;
     return accept(op, findOperandStrides(op, stride, rows));
   };
-  auto reducesRows = [&](std::optional<PerOperand> strides) {
+  auto reducesRows = [&](const std::optional<PerOperand> &strides) {
     result.kind = result.needsModel ? Kind::Total : Kind::Count;
     result.passes += result.kind == Kind::Count;
     return success(accept(op, strides));

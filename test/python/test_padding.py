@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import eager
+import families
 import tiny_models as tiny
 from quipc._batch import BatchLayout
 from quipc._padding.judge import Padding
@@ -148,6 +149,11 @@ def test_what_sees_padding_is_not_padded(name):
 def test_a_stock_model_with_eager_attention_is_proven():
     model = tiny.llama(num_hidden_layers=1, attn_implementation="eager")
     assert_proven_and_true(model, tiny.lm_loss, [tiny.tokens(2, 9, "right")])
+
+
+def test_a_mixture_of_experts_is_proven_on_both_sides_of_its_sliding_window():
+    model = families.stock("ForCausalLM", "mixtral", **families.TOKENS | families.DECODER, sliding_window=8)
+    assert_proven_and_true(model, tiny.lm_loss, [tiny.tokens(2, 5), tiny.tokens(2, 10)])
 
 
 def test_a_weight_that_warms_up_never_lets_padding_count(device, logged):

@@ -157,6 +157,33 @@ def test_a_random_program_matches_pytorch(device, seed):
     torch.testing.assert_close(trainable, updated, rtol=1e-9, atol=1e-11)
 
 
+def test_a_random_program_on_a_split_batch_is_right_or_refused():
+    def program(seed):
+        def loss_fn(weights, x):
+            rng, x = random.Random(seed), x * weights[0]
+            for _ in range(3):
+                x = apply_random_op(x, weights[0], rng)
+            return x.sin().mean() + x.cos().sum() / 7
+
+        return loss_fn
+
+    compiled = 0
+    for seed in SEEDS:
+        torch.manual_seed(seed)
+        weights, loss_fn = nn.ParameterList([torch.randn(3, 4, dtype=torch.float64)]), program(seed)
+        batch, optimizer = torch.randn(12, 3, 4, dtype=torch.float64), torch.optim.SGD(weights.parameters())
+        try:
+            trainer = quipc.compile(weights, loss_fn, batch, optimizer, devices=["cpu"], micro_batches=2 + seed % 3)
+            for rows in (batch, batch[: 7 + seed % 4]):
+                (expected,) = torch.autograd.grad(loss_fn(weights, rows), weights[0])
+                torch.testing.assert_close(trainer.gradients(rows)["0"], expected, rtol=1e-9, atol=1e-11)
+                compiled += 1
+        except quipc.Error as error:
+            if "cannot give the unsplit batch's result" not in str(error):
+                raise
+    assert compiled
+
+
 @pytest.mark.parametrize("seed", [37, 71, 141, *SEEDS[::3]])
 def test_a_random_program_compiles_for_a_gpu_without_one(seed, tmp_path):
     """The first seeds sum long columns of 8-byte numbers."""

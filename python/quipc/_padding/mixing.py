@@ -91,7 +91,8 @@ def _statistic(call: Call) -> None:
         require(len(dims) == 1 and source.shape[min(dims)].factor == 1, "counts the elements of several rows")
     for result in call.results:
         _reduce("argmax" if call.name == "argmax" else "amax", source, result, dims)
-        result.sign = Sign.ANY
+        is_element = result is call.result and call.name in ("max", "min", "amin", "topk", "sort")
+        result.sign = source.sign if is_element else Sign.ANY
     return None
 
 
@@ -101,6 +102,7 @@ def _softmax(call: Call) -> None:
     (dim,) = source.wrap(call.arguments["dim"])
     result.axes, result.sign = {other: axis.bare() for other, axis in source.axes.items()}, Sign.NOT_NEGATIVE
     if dim not in source.axes:
+        result.sign = Sign.POSITIVE
         return _require_finite([source])
     axis = source.axes[dim]
     require(is_hidden(axis.padding), _UNMASKED)

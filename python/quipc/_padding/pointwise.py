@@ -203,6 +203,8 @@ def pointwise(call: Call) -> None:
     result.is_binary = name == "mul" and all(isinstance(side, Value) and side.is_binary for side in arguments.values())
     if name in ("add", "sub"):
         _shift(call)
+    elif name == "ge" and arguments["other"] == 0 and call.operand.sign:
+        result.with_fill(True)
     elif name in _COMPARISONS:
         _compare_positions(call)
 

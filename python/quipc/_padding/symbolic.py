@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from quipc import _private
 from quipc._expansions import RECURRENT_LAYERS
 
+_aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = {"site-packages", "dist-packages"}
@@ -145,16 +147,21 @@ class SymbolicGraph:
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
         if node.target is operator.getitem:
             return args[0][args[1]]
+        # Whether export records a slice of everything depends on what it has learnt of the length.
+        takes_all = node.target is _aten.slice.Tensor and tuple(args[2:]) in ((), (0, sys.maxsize))
+        if (takes_all and not kwargs) or node.target is _aten.alias.default:
+            return args[0]
         for position, body in enumerate(args):
             if isinstance(body, GraphModule):  # a region of autocast or no_grad
                 return self._inline(body, args[position + 1 :])
         result = self._describe(node.meta.get("val"))
         results = [item for item in (result if isinstance(result, list) else [result]) if isinstance(item, Tensor)]
         if results:
-            parameters = _private.schema_of(node.target).arguments
+            target: Any = node.target
+            parameters = _private.schema_of(target).arguments
             arguments = {parameter.name: parameter.default_value for parameter in parameters}
             arguments |= dict(zip(arguments, args, strict=False)) | kwargs
-            self._ops.append(Op(node.target, arguments, results, node.meta.get("stack_trace") or ""))
+            self._ops.append(Op(target, arguments, results, node.meta.get("stack_trace") or ""))
         return result
 
 

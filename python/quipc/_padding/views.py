@@ -94,7 +94,7 @@ def _select(call: Call) -> None:
 
 @rule("split split_with_sizes chunk unbind flip roll")
 def _along_other_dims(call: Call) -> None:
-    source, dims = call.operand, call.arguments.get("dim", call.arguments.get("dims"))
+    source, dims = call.operand, call.arguments.get("dim", call.arguments.get("dims", []))
     require_fixed(source, range(source.rank) if dims == [] else dims)
     for result in call.results:
         give_axes(result.with_elements_of(source), axes_of(source))
