@@ -162,7 +162,15 @@ class Binding:
             self._is_seed_unshared = self._ranks.rank == 0
 
     def _follow_model(self) -> None:
+        self._may_train_others = True
         self._unshared |= self._memory.follow()
+
+    def check_same_trainable(self) -> None:
+        """After `follow_edits`, which notices any setting of `requires_grad`."""
+        if self._may_train_others:
+            with editing_state():
+                self._tensors.check_same_trainable()
+            self._may_train_others = False
 
     def _follow_optimizer(self) -> None:
         self._optimizer.state.adopt()

@@ -10,6 +10,7 @@ import ctypes
 import gc
 import tempfile
 from collections.abc import Collection, Iterator
+from itertools import chain
 
 import torch
 
@@ -181,7 +182,8 @@ class ModelMemory:
         self._tensors.follow_replacements()
         self._check_types()
         by_name, artifact = self._tensors.by_name, self.runtime.artifact
-        watched = dict(by_name) if self._guards_all else {name: by_name[name] for name in self.homes}
+        names = by_name if self._guards_all else chain(self.homes, self._tensors.parameters)
+        watched = {name: by_name[name] for name in names}
         suspects = self._watch.stop(watched) | self.exposed
         aliases = Aliases(by_name)
         if aliases.exposed and self._followed is not artifact:  # an export leaves aliases among its garbage

@@ -20,8 +20,15 @@ from quipc._tensors import ModelTensors
 _SWITCHES = ("nesterov", "amsgrad", "maximize", "decoupled_weight_decay")
 _MOMENTUM, _DAMPENING = HYPERPARAMETERS.index("momentum"), HYPERPARAMETERS.index("dampening")
 
-# SGD keeps no count of its own.
-_steps_taken: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _History:
+    """Of an optimizer under all its trainers. SGD keeps no count of its own."""
+
+    steps: int = 0
+
+
+_histories: "weakref.WeakKeyDictionary[Optimizer, _History]" = weakref.WeakKeyDictionary()
 
 
 def _unwrap_pytorchs(step: Any) -> Any:
@@ -103,7 +110,8 @@ class OptimizerLink:
         self._step_functions: tuple[object, ...] = ()
         self.check_step()
         self.state = OptimizerState(optimizer, tensors, is_adam=self._kind != "sgd")
-        self.earlier_steps = _steps_taken.setdefault(optimizer, 0)
+        self._history = _histories.setdefault(optimizer, _History())
+        self.earlier_steps = self._history.steps
         self._groups: list[_Group] = []
         compiled: list[dict[str, Any]] = []
         for index, group in enumerate(optimizer.param_groups):
@@ -229,5 +237,5 @@ class OptimizerLink:
 
     def note_step(self) -> None:
         _private.note_stepped(self._optimizer)
-        _steps_taken[self._optimizer] += 1
+        self._history.steps += 1
         self.state.note_step()

@@ -172,17 +172,11 @@ class ModelTensors:
     def _remember(self) -> None:
         self._watch = EntryWatch(table for _, table, _ in self._tables)
         self.is_recaptured = False
-        self._parameters = [self.by_name[name] for name in self.parameters]
-        self._flags = [name in self.trainable for name in self.parameters]
-
-    def trainable_changed(self) -> bool:
-        """Whether other parameters require a gradient than when compiling. Runs before every step."""
-        return which_require_grad(self._parameters) != self._flags
 
     def check_same_trainable(self) -> None:
-        if self.trainable_changed():
-            name = next(n for n in self.parameters if self.by_name[n].requires_grad != (n in self.trainable))
-            raise Restructured(f"requires_grad of {name} changed after compiling: compile again")
+        for name in self.parameters:
+            if self.by_name[name].requires_grad != (name in self.trainable):
+                raise Restructured(f"requires_grad of {name} changed after compiling: compile again")
 
     def any_replaced(self) -> bool:
         return self.is_recaptured or self._watch.changed()

@@ -202,7 +202,7 @@ class Trainer:
     def _follow_training(self) -> None:
         self._optimizer.send_hyperparameters()
         self._binding.follow_edits()
-        self._objective.tensors.check_same_trainable()
+        self._binding.check_same_trainable()
 
     def _follow_for_checkpoint(self) -> None:
         self._programs.versions.recapture_untraced()

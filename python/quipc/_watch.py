@@ -40,7 +40,7 @@ class EntryWatch:
 class TensorWatch:
     """Notices any use of some tensors, and new aliases of the guarded ones among them.
 
-    Version counters show the writes of other trainers, and of extensions that look up no attribute.
+    Their version counters show the writes of other trainers, and of extensions that look up no attribute.
     """
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class TensorWatch:
     def start(self, tensors: dict[str, torch.Tensor], guarded: set[str], holders: Iterable[torch.Tensor]) -> None:
         """It keeps `holders`, and watches how many tensors share the storage of each."""
         self._tensors, self._guarded, self._holders = tensors, guarded, list(holders)
-        self._versioned = {name: tensor for name, tensor in tensors.items() if not tensor.is_inference()}
+        self._versioned = {name: tensors[name] for name in guarded if not tensors[name].is_inference()}
         self._storages = list(map(_private.storage_identity, self._holders))
         self._counts = list(map(_private.storage_use_count, self._storages))
         self._places = self._read_places()
