@@ -197,13 +197,12 @@ Value Totals::buildShare(Value value) {
 // After the parts have run
 //===----------------------------------------------------------------------===//
 
-/// `buffer` is the one that the value is for, if any.
-Value Totals::buildDeferred(Value value, Attribute buffer, IRMapping &clones) {
+Value Totals::buildDeferred(Value value, WriteOp write, IRMapping &clones) {
   if (Value known = clones.lookupOrNull(value))
     return known;
   Operation *op = value.getDefiningOp();
   if (auto custom = dyn_cast<CustomGradientOp>(op)) {
-    Value plain = buildDeferred(custom.getValue(), buffer, clones);
+    Value plain = buildDeferred(custom.getValue(), write, clones);
     clones.map(value, plain);
     return plain;
   }
@@ -211,19 +210,20 @@ Value Totals::buildDeferred(Value value, Attribute buffer, IRMapping &clones) {
   Inserter after = Inserter::atEnd(finish);
   if (batch.get(value).isWhole() ? isa<ConstantOp, BroadcastOp>(op) : !kind) {
     for (Value operand : op->getOperands())
-      buildDeferred(operand, buffer, clones);
+      buildDeferred(operand, write, clones);
     return after.cloneComputation(value, clones);
   }
 
   // Whole values pass through a state too, as the weights that they come from
-  // may lie on another device.
-  Inserter during = Inserter::atEnd(function);
+  // may lie on another device. They come last, as a buffer's first write
+  // chooses its stage.
+  Inserter during(kind ? write : function.front().getTerminator());
   during.location = value.getLoc();
   Value own = kind ? widenFully(during, weigh(value, *kind)) : value;
   std::string name =
       llvm::formatv("total{0} of {1}", states++, function.getName());
   StateOp state = editor.addState(Role::Internal, name, typeOf(own));
-  if (buffer)
+  if (Attribute buffer = editor.getState(write)->getAttr(kCopyOfAttr))
     state->setAttr(kCopyOfAttr, buffer);
   during.write(state, own, kind);
   clones.map(value, after.convert(after.read(state), elementOf(value)));
@@ -235,8 +235,7 @@ void Totals::defer(WriteOp write) {
     finish = editor.followFunction(function, "finish");
   StateOp state = editor.getState(write);
   IRMapping clones;
-  Value value =
-      buildDeferred(write.getValue(), state->getAttr(kCopyOfAttr), clones);
+  Value value = buildDeferred(write.getValue(), write, clones);
   Inserter::atEnd(finish).write(state, value);
   if (state.getRole() == Role::Metric) // This write gives it a device.
     write.getValueMutable().assign(Inserter(write).constantLike(value, 0));

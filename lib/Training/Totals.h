@@ -61,7 +61,7 @@ private:
   llvm::SmallVector<unsigned, 2> findTerms(mlir::Operation *op) const;
   mlir::Value buildShare(mlir::Value value);
   mlir::Value weigh(mlir::Value value, quip::ReduceKind &kind);
-  mlir::Value buildDeferred(mlir::Value value, mlir::Attribute buffer,
+  mlir::Value buildDeferred(mlir::Value value, quip::WriteOp write,
                             mlir::IRMapping &clones);
 
   mlir::func::FuncOp function, finish;

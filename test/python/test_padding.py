@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import eager
 import families
 import tiny_models as tiny
+from quipc import _variants
 from quipc._batch import BatchLayout
 from quipc._padding.judge import Padding
 from quipc._python_state import training_modes
@@ -170,6 +171,21 @@ def test_a_weight_that_warms_up_never_lets_padding_count(device, logged):
         eager.assert_close(trainer.step(batch).loss, loss)
     line = loss_fn.__code__.co_firstlineno + 1
     assert [f"a mean over the positions at {__file__}:{line}" in record for record in logged] == [True] * 2
+
+
+def test_old_unpadded_lengths_make_room_and_come_back(monkeypatch, logged):
+    def loss_fn(model, x):
+        return weight * model(x).square().mean()
+
+    monkeypatch.setattr(_variants, "_MOST_UNPADDED_VARIANTS", 1)
+    model, weight = nn.Linear(2, 2), 1.0
+    options = {"buckets": [8], "micro_batches": 2, "accumulate": "sum"}
+    trainer = eager.compile_step(model, loss_fn, torch.randn(4, 8, 2), "cpu", **options)
+    for step, length in enumerate([3, 4, 5, 5, 6, 4]):
+        batch, weight = torch.randn(3, length, 2), 1.0 + step
+        _, expected = eager.gradients(model, lambda model, x: sum(loss_fn(model, part) for part in x.split(2)), batch)
+        eager.assert_close(trainer.gradients(batch), expected)
+    assert len(logged) == 5
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ CLASSES = 4
 def network(*middle):
     model = nn.Sequential(nn.Linear(6, 8), *middle, nn.Tanh(), nn.Linear(8, CLASSES)).double()
     model.register_buffer("centre", torch.zeros(CLASSES, dtype=torch.float64))
+    model.register_buffer("recent", torch.zeros((), dtype=torch.float64))
     model.register_buffer("calls", torch.zeros((), dtype=torch.int64))
     return model
 
@@ -91,6 +92,7 @@ def with_metrics_and_buffers(terms):
         model.centre.lerp_(y.detach().mean(0), 0.5)
         model.calls += 1
         loss, hits = sum(values.values()), y.argmax(1) == batch["y"]
+        model.recent.lerp_(y.detach().square().mean(), 0.1)
         others = {"exp": (loss / 10).exp(), "largest": y.max(), "precision": hits.sum() / (y[:, 0] > -9).sum()}
         return loss, values | others
 
