@@ -7,7 +7,7 @@ import ipaddress
 import socket
 from typing import Any
 
-import torch.distributed as dist
+from quipc._private import PrefixStore, TCPStore
 
 _ANY_PORT = 9
 
@@ -25,9 +25,9 @@ def _address_toward(host: str) -> str:
 
 
 def _host_of(store: Any) -> str | None:
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
+    return store.host if isinstance(store, TCPStore) else None
 
 
 def choose_address(store: Any, rank: int, count: int) -> str | None:

@@ -11,6 +11,8 @@ from unittest import mock
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch._C._distributed_c10d import PrefixStore as PrefixStore
+from torch._C._distributed_c10d import TCPStore as TCPStore
 from torch._decomp import decomposition_table as decomposition_table
 from torch._export.serde import schema, serialize
 from torch._ops import OpOverload as OpOverload

@@ -45,7 +45,7 @@ def _timeout() -> datetime.timedelta:
 def _launchers_store() -> tuple[Any, int]:
     """Leaves the default process group for the user to make."""
     store, rank, _ = next(rendezvous("env://", timeout=_timeout()))
-    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
+    return _private.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
 
 
 def digest(value: object) -> str:
@@ -67,13 +67,13 @@ class Ranks:
                 store, self.rank = (
                     (_private.default_store(), dist.get_rank()) if dist.is_initialized() else _launchers_store()
                 )
-                self._store = dist.PrefixStore(f"quipc/{next(_connections)}", store)
+                self._store = _private.PrefixStore(f"quipc/{next(_connections)}", store)
                 self._address = choose_address(self._store, self.rank, count)
             self._group = self._connect("host")
 
     def _connect(self, name: str) -> Any:
         """Only once all ranks have arrived, so that a failure is the network's."""
-        store, interfaces = dist.PrefixStore(name, self._store), os.environ.get(_INTERFACE_VARIABLE)
+        store, interfaces = _private.PrefixStore(name, self._store), os.environ.get(_INTERFACE_VARIABLE)
         try:
             return _private.gloo_group(store, self.rank, self.count, _timeout(), None if interfaces else self._address)
         except RuntimeError as error:

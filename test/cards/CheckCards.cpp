@@ -62,6 +62,15 @@ std::string describeToCudnn(const target::Card &card) {
       .dump();
 }
 
+/// cuDNN's kernels take the scale and the rate of dropout as arguments.
+CudnnProblem findLike(CudnnProblem problem) {
+  if (auto *attention = std::get_if<AttentionOptions>(&problem.options)) {
+    attention->scale = attention->dropout = 0;
+    problem.deterministic &= problem.ports.contains(Port::GradOutput);
+  }
+  return problem;
+}
+
 class Checker {
 public:
   void check(const std::string &path) {
@@ -132,7 +141,7 @@ private:
 
   void checkCall(const std::string &place, const CudnnProblem &problem,
                  Problems &seen) {
-    if (!seen.emplace(card.capability, problem).second)
+    if (!seen.emplace(card.capability, findLike(problem)).second)
       return;
     try {
       uint64_t needed =
