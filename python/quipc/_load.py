@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from quipc import _options, _private
+from quipc._aliases import claim
 from quipc._errors import Error
 from quipc._quant.problems import refuse_any, wrong_shape
 
@@ -42,7 +43,9 @@ def load_model(
         if quantize not in (None, "nf4"):
             raise Error(f'quantize must be "nf4" or None, not {quantize!r}')
         target = _choose_device(device)
-        return _load(_resolve(folder_or_hub_name), target, dtype, quantize)
+        model = _load(_resolve(folder_or_hub_name), target, dtype, quantize)
+        claim([*model.parameters(), *model.buffers()])  # safetensors has let go of the memory that it read into
+        return model
     except Exception as error:  # transformers, the hub's client and safetensors share no base class
         cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         raise Error(f"cannot load {name}: {cause}") from error

@@ -267,6 +267,13 @@ def apply_post_expert_norm(experts: Any, outputs: torch.Tensor, owners: torch.Te
     return experts._apply_post_expert_norm(outputs, owners)
 
 
+def compile_chat_template(source: str) -> Any:
+    """A Jinja template in transformers' sandbox, with its filters and tags. They are cached."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)
+
+
 def drop_weight_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> None:
     """`save_pretrained` would undo them."""
     conversions = getattr(model, "_weight_conversions", None) or []

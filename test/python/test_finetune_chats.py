@@ -239,6 +239,7 @@ KNOWN_ROLES = "m.role in ('system', 'user', 'assistant')"
         (turns(only="m.role != 'system'"), DIALOGUE, "message 1, a system message"),
         (turns(only="m.role != 'system'"), LAYOUTS["sharegpt"][1], "system, a system message"),
         (turns(only="m.role in ('user', 'assistant')"), [say("developer", "a"), QUESTION], "a developer message"),
+        (turns(), [QUESTION, say("assistant", None, function_calls="dip()")], "function_calls in message 2"),
         (turns(), THINKING, "the reasoning in message 2"),
         (turns("{{ m.content.split('</think>')[-1] }}"), [QUESTION, say("assistant", "<think>a</think>b")], "the reas"),
         (turns("{{ m.content[:30] }}"), [say("user", "oil " * 20), REPLY], "message 1, a user message"),
@@ -337,6 +338,8 @@ def test_a_row_gives_the_template_its_variables_and_the_run_its_date(show):
     row = {"messages": [QUESTION, REPLY], "chat_template_kwargs": {"mood": "calm"}}
     found = show("{{ mood }} {{ strftime_now('%d %B') }}" + turns(), row, now=datetime.datetime(2001, 2, 3))
     assert found.startswith("calm 03 February<|turn|>")
+    with pytest.raises(quipc.InputError, match="but not chat_template"):
+        show(turns(), row | {"chat_template_kwargs": {"chat_template": "another"}})
 
 
 def test_the_work_is_linear_in_the_turns(encode, monkeypatch):

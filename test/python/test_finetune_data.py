@@ -101,6 +101,7 @@ def test_every_format_holds_every_layout(read, row):
 
 def test_a_table_of_one_column_has_no_separator(read, tokenizer):
     assert marked(read("text\nwind, sea; oil\n", "a.csv")[0], tokenizer) == "<s>{wind, sea; oil</s>}"
+    assert len(read("text\nimage\ntext\n", "a.csv")) == 2
 
 
 GOOD = '{"text": "the lamp"}\n'
@@ -250,7 +251,7 @@ def test_only_the_beginning_of_a_long_row_is_tokenized(read, tokenizer, monkeypa
 
 @pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "loss_mask"])
 def test_a_mask_beside_ids_chooses_the_labels(read, mask):
-    row = {"input_ids": [5, 6, 7, 8], mask: [0, 0, 1, 1]}
+    row = {"input_ids": [5, 6, 7, 8], mask: [0, False, 1.0, 1]}
     assert read([row], tokenizer=None)[0][:, 1].tolist() == [-100, -100, 7, 8]
     assert read([row | {"labels": [5, 6, -100, 8]}], tokenizer=None)[0][:, 1].tolist() == [-100, -100, -100, 8]
 

@@ -144,6 +144,8 @@ FAMILIES = {
     "jamba": {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
     | {"use_mamba_kernels": False, "mamba_d_state": 4},
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "phimoe": {"num_local_experts": 4},
+    "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "pad_token_id": 1},
     "gemma3": {"vision_config": VISION},
 }
 

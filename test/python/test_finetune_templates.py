@@ -1,6 +1,5 @@
 """Every chat template that trl ships, through each kind of chat."""
 
-import datetime
 import functools
 import importlib.util
 import itertools
@@ -23,7 +22,6 @@ SPECIAL = re.compile(
     r"<\|[\w.\"]+\|?>|<\w+\|>|</?｜[^<>\s]+｜>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|</?s>|</?(?:think|tool_call|assistant)>"  # noqa: RUF001
     r"|<(?:start|end)_of_\w+>"
 )
-NOW = datetime.datetime(2026, 1, 31)
 
 # Words that begin with Said are the model's, and those that begin with Given are not.
 TOOLS = [tool("dim_lamp", level="integer", room="string")]
@@ -82,7 +80,7 @@ def tokenizer_for(template):
 def outcomes(path):
     """For each chat its document, or its refusal."""
     tokenizer = tokenizer_for(path.read_text("utf-8"))
-    encoder = Encoder(tokenizer, len(tokenizer), 10_000, now=NOW)
+    encoder = Encoder(tokenizer, len(tokenizer), 10_000)
     found = {}
     for name, (row, _) in CHATS.items():
         try:
@@ -112,7 +110,7 @@ def check_labels(row, document, tokenizer, stops):
 
 def check_against_the_template(row, document, tokenizer):
     """The labels begin where the prompt for generating ends, or where the reply parts from it."""
-    render = functools.partial(tokenizer.apply_chat_template, tokenize=False, strftime_now=NOW.strftime)
+    render = functools.partial(tokenizer.apply_chat_template, tokenize=False)
     messages = row["messages"]
     if "GivenQuestion" not in render([QUESTION]):
         messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]

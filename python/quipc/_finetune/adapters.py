@@ -38,7 +38,7 @@ def _layers_in_use(model: Any, layers: dict[str, nn.Module]) -> set[str]:
         follow(name, layer)
     with _private.FakeTensorMode(allow_non_fake_inputs=True):
         ids = torch.zeros(1, _PROBE_TOKENS, dtype=torch.int64, device="meta")
-        logits = model.requires_grad_(False).train()(input_ids=ids, use_cache=False).logits
+        logits = model.requires_grad_(False)(input_ids=ids, use_cache=False).logits
     waiting, seen, reached = [logits.grad_fn], set(), set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

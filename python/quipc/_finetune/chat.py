@@ -20,6 +20,7 @@ EARLIER_REASONING = "earlier turns' reasoning left out by the chat template"
 UNLISTED_TOOLS = "lists of tools left out by the chat template, which writes only their calls"
 
 _TEMPLATES_KEPT = 64
+_NO_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt", "chat_template"}
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _ADVICE = "Use a template that writes it (--chat-template), or take it out of the data"
 
@@ -62,7 +63,7 @@ def _describe_part(chat: Chat, part: Part) -> str:
         parts.CALL: f"the tool call {part.text:.40}",
         parts.ARGUMENTS: f"the tool call's arguments ({part.text:.40})",
     }
-    return f"{names[part.kind]} in {turn.origin}"
+    return f"{names.get(part.kind, part.kind)} in {turn.origin}"
 
 
 def _with_usual_roles(chat: Chat) -> Chat:
@@ -95,7 +96,8 @@ def _follow(template: Template, chat: Chat, row: Row) -> _Outcome:
         marked = MarkedChat(chat, sparingly=sparingly)
         if not (rendering := template.follow(marked.chat, marked.parts)):
             continue
-        excused, lost = [], []
+        excused: list[Part] = []
+        lost: list[Part] = []
         has_no_list = all(marked.parts[mark.part].kind != parts.TOOL for mark in rendering.marks)
         for part in rendering.dropped():
             is_earlier = part.kind == parts.REASONING and part.index < last
@@ -127,6 +129,8 @@ class ChatReader:
             row.reject("it holds a chat, but the tokenizer has no chat template. Pass one with --chat-template")
         if not chat.turns:
             return "", []
+        for name in variables.keys() & _NO_VARIABLES:
+            row.reject(f"chat_template_kwargs may set the template's variables, but not {name}")
         template, finder = self._choose_template(chat, variables)
         chat = template.adapt(chat, row)
         outcome = _render(template, chat, row)

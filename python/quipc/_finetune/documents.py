@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import datetime
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -127,7 +127,7 @@ class Encoder:
         is_written_out = layouts[-1] == ("text",) and layouts[0][0].startswith(("conversation", "instruction"))
         return layouts[-1 if is_written_out and not getattr(self._tokenizer, "chat_template", None) else 0]
 
-    def _parse(self, row: Row) -> list[Text] | list[Document]:
+    def _parse(self, row: Row) -> Sequence[Text | Document]:
         layout = self._choose_layout(row)
         name, reading = " and ".join(layout), Reading(row, layout)
         if reason := reading.reason_to_leave_out():

@@ -150,7 +150,8 @@ class Reading:
         row, values = self._row, self._row.structure(name)
         kinds = (int, bool) if "mask" in name else (int,)
         for position, value in enumerate(values):
-            if type(value) not in kinds or abs(value) >= 2**31:
+            is_whole = type(value) in kinds or (type(value) is float and value.is_integer())
+            if not is_whole or abs(value) >= 2**31:
                 row.reject(f"{name}[{position}] is {value!r:.40}, which is not a 32-bit integer")
         if length not in (None, len(values)):
             row.reject(f"{name} has {len(values)} items, but input_ids has {length}")

@@ -14,6 +14,8 @@ from quipc._finetune.messages import Chat, Message, function_of
 CONTENT, REASONING, CALL, ARGUMENTS, TOOL, DOCUMENT = "content", "reasoning", "call", "arguments", "tool", "document"
 THINK_START, THINK_END = "<think>", "</think>"
 
+# Where the templates of OLMo and Phi look for tools and calls. Each is a kind of part too.
+_TOOL_FIELDS = ("tools", "functions", "function_calls")
 # No escaping changes a mark. Its first character sorts low, which keeps the order of sorted keys.
 _MARK = re.compile(r"!qpc7z(\d+)([be])")
 # Templates look for tags and commands, such as /no_think, at the edges of a text.
@@ -121,6 +123,8 @@ class MarkedChat:
             ]
         elif content is not None:
             marked["content"] = self._values(index, CONTENT, content)
+        for name in filter(message.get, _TOOL_FIELDS):
+            marked[name] = self._values(index, name, message[name])
         if "tool_calls" in message:
             marked["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
         return marked

@@ -39,7 +39,7 @@ def _is_blank(line: str) -> bool:
 
 def _is_title(above: list[str], names: list[str], below: str, separator: str, columns: Columns) -> bool:
     """Whether the lines above a row that looks like a header cannot be the table's true beginning."""
-    titles = [line for line in above if not _is_blank(line) and not line.startswith("sep=")]
+    titles = [line for line in above if not _is_blank(line) and not line.startswith(("sep=", "# "))]
     if not titles:
         return True
     has_only_fields = all(columns.field(name) in FIELDS for name in names if name)
@@ -67,7 +67,8 @@ def _find_header(path: Path, lines: Lines, columns: Columns) -> _Header:
                 return _Header(index + 1, line, names, dialect)
     start = next((line.strip() for line in first if not _is_blank(line)), "")
     raise InputError(
-        f"{path}, line 1: it needs a header that names {columns.wanted}, but it begins with {start[:80]!r}"
+        f"{path}, line 1: it needs a header that names {columns.wanted}, but it begins with {start[:80]!r}. "
+        "A title needs a blank line below it"
     )
 
 
@@ -138,8 +139,8 @@ def read(path: Path, lines: Lines, columns: Columns) -> Iterator[Row]:
     is_tsv = separator == "\t" or (separator == _NO_SEPARATOR and ".tsv" in map(str.lower, path.suffixes))
     quoting = csv.QUOTE_NONE if is_tsv and not _has_quoting(path, lines, header) else csv.QUOTE_MINIMAL
     for place, cells, _ in _records(path, lines, header, quoting):
-        # Files that were joined repeat their header.
-        if [cell.strip("\ufeff ") for cell in cells] == names:
+        # Files that were joined repeat their header. One word alone may as well be a cell.
+        if [cell.strip("\ufeff ") for cell in cells] == names and (len(names) > 1 or "\ufeff" in cells[0]):
             continue
         if len(cells) < len(names) - names.count("") or any(cells[len(names) :]):
             raise InputError(

@@ -12,6 +12,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from quipc import _private
+from quipc._finetune.failures import explained
 from quipc._finetune.fields import REASONING_FIELDS, Row
 from quipc._finetune.messages import Chat, Message, Turn, function_of, say, wrapped
 from quipc._finetune.parts import (
@@ -96,25 +98,20 @@ class Template:
     """`variables` are a row's `chat_template_kwargs`. A tokenizer may have another template for chats with tools."""
 
     def __init__(self, tokenizer: Any, now: datetime.datetime, variables: dict[str, Any], *, has_tools: bool) -> None:
-        self._tokenizer = tokenizer
-        self._variables = {"strftime_now": now.strftime, **variables}
+        with explained("choose a chat template"):
+            self._source: str = tokenizer.get_chat_template(tools=[_TOOL] if has_tools else None)
+        self._variables = {**tokenizer.special_tokens_map, "strftime_now": lambda form: now.strftime(form), **variables}
         self._has_tools = has_tools
         self._call_form = functools.cache(self._find_call_form)
         self._reasoning_place = functools.cache(self._find_reasoning_place)
         self._wraps_tools = functools.cache(self._find_whether_it_wraps_tools)
 
     def render(self, chat: Chat, *, as_prompt: bool = False) -> str:
+        """`apply_chat_template` would take out null content and the run's date in some releases of transformers."""
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    chat.messages,
-                    tools=chat.tools or None,
-                    documents=chat.documents or None,
-                    add_generation_prompt=as_prompt,
-                    tokenize=False,
-                    **self._variables,
-                )
-            )
+            template = _private.compile_chat_template(self._source)
+            given = {"messages": chat.messages, "tools": chat.tools or None, "documents": chat.documents or None}
+            return str(template.render(self._variables | given, add_generation_prompt=as_prompt))
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(error) from error
 
@@ -196,8 +193,7 @@ class Template:
         return text.count(THINK_END) <= 1 and text.count(THINK_START) <= 1
 
     def _find_reasoning_place(self, given: str, with_call: bool) -> str:
-        source = self._tokenizer.get_chat_template(tools=[_TOOL] if self._has_tools else None)
-        places = [*REASONING_FIELDS, _TYPED, *[_INLINE] * (THINK_START in source)]
+        places = [*REASONING_FIELDS, _TYPED, *[_INLINE] * (THINK_START in self._source)]
         return _first(given, places, functools.partial(self._takes_reasoning, with_call=with_call))
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """The tokens and labels of runs whose finetune.json is of version 1, so that these end as they began."""
 
 import os.path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from quipc._finetune.documents import Document, Encoder, Text
 from quipc._finetune.fields import Row, column_name
 from quipc._finetune.layouts import PlainText, Reading
-from quipc._finetune.messages import Message
+from quipc._finetune.messages import Chat, Message, Turn
 from quipc._finetune.replies import Span
+from quipc._finetune.template import Template
 
 _LAYOUTS = (("input_ids",), ("messages",), ("prompt", "completion"), ("text",))
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask")
@@ -35,7 +37,7 @@ def _read_message(value: Any) -> Message:
 
 
 class Version1Encoder(Encoder):
-    def _parse(self, row: Row) -> list[Text] | list[Document]:
+    def _parse(self, row: Row) -> Sequence[Text | Document]:
         layout = next((names for names in _LAYOUTS if row.fields.keys() >= set(names)), None)
         if layout is None:
             row.reject("it is no row of the run that is resumed")
@@ -58,11 +60,11 @@ class Version1Encoder(Encoder):
     def _read_chat(self, name: str, row: Row, layout: tuple[str, ...]) -> Text:
         *prompt, replies = (list(map(_read_message, row.structure(column))) for column in layout)
         context = prompt[0] if prompt else []
-        messages, tools = context + replies, _without_nulls(row.structure("tools")) or None
+        messages, tools = context + replies, _without_nulls(row.structure("tools"))
+        template = Template(self._tokenizer, self._now, {}, has_tools=bool(tools))
 
         def render(chat: list[Message], *, as_prompt: bool = False) -> str:
-            options = {"add_generation_prompt": as_prompt, "tokenize": False, "strftime_now": self._now.strftime}
-            return str(self._tokenizer.apply_chat_template(chat, tools=tools, **options))
+            return template.render(Chat([Turn(message, "", False) for message in chat], tools), as_prompt=as_prompt)
 
         text, spans = render(messages) if messages else "", []
         for index, message in list(enumerate(messages))[len(context) :]:
