@@ -328,7 +328,7 @@ def test_an_untouched_model_costs_no_refresh_and_trainable_weights_a_small_one(d
     assert count(lambda: side.model.mean.data.zero_()) == []
 
 
-@pytest.mark.parametrize("loader", ["transformers"])
+@pytest.mark.parametrize("loader", ["quipc", "transformers"])
 def test_loaded_weights_have_no_alias(loader, tmp_path):
     original = tiny.llama(num_hidden_layers=1)
     original.save_pretrained(tmp_path)
