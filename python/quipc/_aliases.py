@@ -97,19 +97,21 @@ def address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr()
 
 
+def span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The range of addresses that its elements lie in. It must have some."""
+    start, size = address(tensor), tensor.nbytes
+    if not tensor.is_contiguous():
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        size = (last + 1) * tensor.element_size()
+    return start, start + size
+
+
 def overlapping(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str]]:
     """The pairs whose ranges of addresses meet."""
-    spans = []
-    for name, tensor in tensors.items():
-        if tensor.numel():
-            start, size = address(tensor), tensor.nbytes
-            if not tensor.is_contiguous():
-                last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-                size = (last + 1) * tensor.element_size()
-            spans.append((start, start + size, name))
+    spans = [(*span(tensor), name) for name, tensor in tensors.items() if tensor.numel()]
     reaching: list[tuple[int, str]] = []
     for start, end, name in sorted(spans):
-        reaching = [span for span in reaching if span[0] > start]
+        reaching = [earlier for earlier in reaching if earlier[0] > start]
         yield from ((other, name) for _, other in reaching)
         reaching.append((end, name))
 

@@ -18,6 +18,7 @@ from quipc._errors import CompileError, Error
 from quipc._state.number_input import with_number_input
 from quipc._state.numbers import INPUT_NAME
 from quipc._trace import MODULE_PREFIX, Objective, Trace
+from quipc._written_inputs import WrittenInputs
 
 _MAIN_PATH = "models/model.json"
 _MANIFEST_PATH = "extra/quipc.json"
@@ -35,6 +36,7 @@ class Graph:
     narrow_dtypes: frozenset[torch.dtype]
     numbers: str | None
     outsiders: frozenset[str]
+    written_inputs: WrittenInputs | None
 
 
 class Entry(NamedTuple):
@@ -52,7 +54,9 @@ def serialize_graph(trace: Trace, objective: Objective, extent: Extent) -> Graph
     except _private.SerializeError as error:
         raise CompileError(f"the exported loss cannot be serialized: {error}") from error
     read, narrow = trace.read_tensors(), trace.narrow_dtypes()
-    return Graph(text, extent, trace.names, trace.metrics, read, narrow, trace.numbers, trace.outsiders)
+    return Graph(
+        text, extent, trace.names, trace.metrics, read, narrow, trace.numbers, trace.outsiders, trace.written_inputs
+    )
 
 
 def _paths(entries: Entries, unsplit: Entries) -> dict[Graph, str]:

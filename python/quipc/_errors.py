@@ -38,7 +38,7 @@ class Restructured(Error):
 
 
 class CompileWarning(UserWarning):
-    """The compiled step differs from the PyTorch loop in a way that may matter."""
+    """Relays a warning that the compiler or one of its tools printed."""
 
 
 def unsupported_torch(version: str, reason: str) -> CompileError:

@@ -42,6 +42,8 @@ _DYNAMIC_SHAPE = (
 )
 _HOST_READS = {"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__", "equal", "allclose"}
 _BRANCHES = {"__bool__", "is_nonzero", "__contains__"}
+# Whether these copy, alias or fail depends on the strides.
+_RESHAPES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "view", "view_as", "as_strided"}
 _HOOKING_MODULES = ("torch.autograd.graph", "torch.utils.hooks", "torch.nn.modules.module")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -100,6 +102,8 @@ class TraceGuard(TorchFunctionMode):
         self.refusal: CompileError | None = None
         self.captured: dict[int, torch.Tensor] = {}
         self.avoided_dtypes: set[torch.dtype] = set()
+        # By storage, its version when it was first reshaped.
+        self.reshaped_at: dict[int, int] = {}
 
     def refuse(self, message: str, frames: list[tuple[FrameType, int]] | None = None) -> NoReturn:
         frames = frames or list(traceback.walk_stack(sys._getframe()))
@@ -210,6 +214,8 @@ class TraceGuard(TorchFunctionMode):
             if any(isinstance(size, _SYMBOLIC) and free_unbacked_symbols(size) for size in sizes):
                 self._refuse_data_dependence(name)
         map_tensors(self.check_no_custom_backward, result)
+        if name in _RESHAPES and args and _private.is_fake(args[0]):
+            self.reshaped_at.setdefault(_private.storage_identity(args[0]), _private.version(args[0]))
         if name == "rand":
             self._last_uniform = result
         self._record_source_line()

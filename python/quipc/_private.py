@@ -25,6 +25,7 @@ from torch.nn.modules import module as module_globals
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -178,6 +179,13 @@ def serialize_program(program: ExportedProgram) -> bytes:
 def forget_last_export() -> None:
     """PyTorch keeps its graph, and with that an alias of each tensor that the model does not register."""
     proxy_tensor._FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT.clear()
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """Real tensors then compute as usual, and nothing is recorded."""
+    with without_torch_function(), _disable_current_modes():
+        yield
 
 
 def active_tracer() -> Any:

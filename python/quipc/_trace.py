@@ -20,7 +20,7 @@ from quipc._errors import CompileError
 from quipc._guard import TraceGuard, locate
 from quipc._hooks import refuse_backward_hooks, without_global_hooks
 from quipc._interceptions import prove_interceptions
-from quipc._private import FakeTensorMode
+from quipc._private import FakeTensorMode, version
 from quipc._python_state import (
     AttributeSnapshot,
     TrainingModes,
@@ -32,6 +32,7 @@ from quipc._state.assumptions import Assumptions
 from quipc._state.modes import on_copies
 from quipc._state.recording import Recording
 from quipc._tensors import ModelTensors, gradient_leaves
+from quipc._written_inputs import WrittenInputs, find_written_inputs
 
 MODULE_PREFIX = "model."
 NARROW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -77,6 +78,7 @@ class Trace:
     numbers: str | None
     # The tensors outside the model that get a gradient.
     outsiders: frozenset[str]
+    written_inputs: WrittenInputs | None
 
     def narrow_dtypes(self) -> frozenset[torch.dtype]:
         dtypes = {
@@ -162,6 +164,7 @@ class _Export(NamedTuple):
     guard: TraceGuard
     recording: Recording
     leaves: list[torch.Tensor]
+    written_inputs: WrittenInputs | None
 
 
 def _export(
@@ -172,18 +175,23 @@ def _export(
     guard, attributes = TraceGuard(objective.tensors), AttributeSnapshot(model)
     recording = guard.observer = Recording(objective.tensors, objective.loss_fn, assumptions, guard.refuse)
     leaves: list[torch.Tensor] = []
+    written_inputs: WrittenInputs | None = None
     moves = StayingOn(objective.tensors.device) if objective.tensors.is_spread else contextlib.nullcontext()
 
     def compute(traced_model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        nonlocal written_inputs
+
         def run() -> list[torch.Tensor]:
             if outputs.is_evaluation:
                 recording.switch_to_eval_mode()
             return outputs.compute(traced_model, inputs)
 
+        versions = list(map(version, inputs))
         copies = on_copies(objective.tensors, is_wanted=outputs.is_evaluation)
         with global_hooks(), copies as guard.copies, moves, guard.watching():
             loss, *metrics = recording.run(run)
         guard.check_no_custom_backward(loss)
+        written_inputs = find_written_inputs(inputs, versions, guard.reshaped_at, assumptions.tape.input)
         if not outputs.is_evaluation:
             guard.check_results_used(loss)
             leaves[:] = gradient_leaves(loss)
@@ -211,7 +219,7 @@ def _export(
     if guard.refusal:
         raise guard.refusal
     program.example_inputs = None  # as large as a micro-batch, and of no use to anyone
-    return _Export(program, guard, recording, leaves)
+    return _Export(program, guard, recording, leaves, written_inputs)
 
 
 def _is_same_program(first: ExportedProgram, second: ExportedProgram) -> bool:
@@ -326,7 +334,7 @@ def trace(
     with assumptions.set_up.done():
         with given_modes, _on_one_device(tensors), devices_handled():
             export = functools.partial(_export, outputs, extent, assumptions, dynamic_shapes)
-            *earlier, (program, guard, recording, leaves) = _export_steady(export, assumptions)
+            *earlier, (program, guard, recording, leaves, written_inputs) = _export_steady(export, assumptions)
         for first_call in earlier:
             first_call.recording.keep_reads()
         recording.keep()
@@ -334,4 +342,5 @@ def trace(
     names = _name_placeholders(program, guard, tensors, numbers)
     tensors.check_usable()
     tensors.check_no_shared_memory()
-    return Trace(program, names, outputs.metrics or (), guard.avoided_dtypes, numbers, tensors.find_outsiders(leaves))
+    outsiders = tensors.find_outsiders(leaves)
+    return Trace(program, names, outputs.metrics or (), guard.avoided_dtypes, numbers, outsiders, written_inputs)

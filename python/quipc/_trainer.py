@@ -1,6 +1,7 @@
 """A compiled training step."""
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -32,6 +33,7 @@ from quipc._tripwire import editing_state
 from quipc._variants import Call, Variants
 from quipc._verify import compare
 from quipc._versions import Version
+from quipc._write_back import Outdated, WriteBack
 
 Result = TypeVar("Result")
 
@@ -50,6 +52,8 @@ class Trainer:
     _binding: Binding
     # That of the call at hand.
     _version: Version
+    # None until a loss writes into its batch.
+    _outdated: Outdated | None = None
 
     def __init__(self, objective: Objective, optimizer: OptimizerLink, settings: Settings, ranks: Ranks) -> None:
         self._layout, self._settings, self._devices, self._ranks = objective.layout, settings, settings.devices, ranks
@@ -101,10 +105,13 @@ class Trainer:
             self._optimizer.check_step()
             call = self._prepare("step", batch)
             refuse_inputs_with_gradients(self._layout.names, call.given)
+            write_back = self._outdated and self._write_back(batch, call, "train")
         except Exception as error:
             self._ranks.share(error)
             raise
         result = self._binding.step(call.variant.of("step"), self._inputs(call))
+        if write_back:
+            write_back()
         self._version.assumptions.apply_effects()
         return result
 
@@ -116,10 +123,13 @@ class Trainer:
         return {name: gradient.clone() for name, gradient in gradients.items()}
 
     def evaluate(self, batch: Any) -> float:
-        """The loss in eval mode. Changes no state. The first call compiles."""
+        """The loss in eval mode. Changes nothing but what the loss writes into the batch. The first call compiles."""
         with self._ranks.sharing_errors():
             call = self._prepare("evaluate", batch, kind="eval")
+            write_back = self._outdated and self._write_back(batch, call, "eval")
         loss = self._run("evaluate", call).loss
+        if write_back:
+            write_back()
         self._version.assumptions.apply_effects()
         return loss
 
@@ -210,7 +220,21 @@ class Trainer:
 
     def _prepare(self, activity: str, batch: Any, kind: str = "train") -> Call:
         """Takes up all that has changed since the last call, and compiles if it must."""
-        return self._restarting(self._prepare_once, activity, batch, kind)
+        call = self._restarting(self._prepare_once, activity, batch, kind)
+        if self._version.writes_inputs:
+            self._outdated = self._outdated or Outdated()
+            self._plan_writes(batch, call, kind)  # for its refusals, which hold for every kind of call
+        return call
+
+    def _plan_writes(self, batch: Any, call: Call, kind: str) -> WriteBack:
+        return WriteBack(self._objective, self._devices[0], batch, call.variant, kind, self._version.entries)
+
+    def _write_back(self, batch: Any, call: Call, kind: str) -> Callable[[], None]:
+        """Refuses what cannot be followed. The result writes into the batch, once the runtime has taken that."""
+        assert self._outdated
+        writes = self._plan_writes(batch, call, kind)
+        writes.check(self._outdated)
+        return functools.partial(writes.finish, self._outdated, self._version.assumptions.tape.input)
 
     def _prepare_once(self, activity: str, batch: Any, kind: str) -> Call:
         tensors, extent = self._layout.flatten(batch)

@@ -26,6 +26,8 @@ class Version:
     # What had changed when it was made.
     causes: list[str]
     entries: Entries = dataclasses.field(default_factory=dict)
+    # Whether any of its graphs writes into the batch.
+    writes_inputs: bool = False
 
     def metrics(self) -> tuple[str, ...]:
         return next(iter(self.entries.values())).graph.metrics
@@ -116,6 +118,7 @@ class Versions:
         if not version.entries:
             versions[:] = [version, *versions[: _MOST_VERSIONS - 1]]
         version.entries = entries
+        version.writes_inputs = any(entry.graph.written_inputs for entry in entries.values())
 
     def _trace(self, version: Version, variants: Sequence[Variant]) -> Entries:
         objective, entries = dataclasses.replace(self._objective, assumptions=version.assumptions), version.entries
@@ -149,6 +152,8 @@ class Versions:
 
         def fits(known: Graph) -> bool:
             if (known.text, known.metrics, roles(known)) != (graph.text, graph.metrics, roles(graph)):
+                return False
+            if known.written_inputs != graph.written_inputs:
                 return False
             renamed = {known.names[key]: tensor for key, tensor in tensors.items()}
             is_consistent = all(renamed[known.names[key]] is tensor for key, tensor in tensors.items())
