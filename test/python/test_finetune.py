@@ -181,7 +181,13 @@ def test_a_model_that_may_be_packed_treats_each_document_as_if_alone(kind):
 
 @pytest.mark.parametrize("kind", ["bloom", "opt"])
 def test_packing_is_refused_where_documents_would_see_each_other(tmp_path, texts, out, kind, capsys):
-    assert finetune(finetuning.save_model(tmp_path / "base", kind), texts, out, "--pack") == 1
+    base = finetuning.save_model(tmp_path / "base", kind)
+    if kind == "opt":
+        model, ids = load(base), torch.randint(300, (1, 12))
+        packed = model(input_ids=ids, position_ids=torch.tensor([[*range(5), *range(7)]]), use_cache=False).logits
+        if torch.allclose(packed[:, 5:], model(input_ids=ids[:, 5:]).logits, atol=1e-4):
+            pytest.skip("this release of transformers keeps OPT's documents apart")
+    assert finetune(base, texts, out, "--pack") == 1
     assert "--pack" in capsys.readouterr().err
     assert not out.exists()
 
