@@ -43,6 +43,8 @@ _DYNAMIC_SHAPE = (
 _HOST_READS = {"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__", "equal", "allclose"}
 _BRANCHES = {"__bool__", "is_nonzero", "__contains__"}
 # Whether these copy, alias or fail depends on the strides.
+# With the argument that makes them update those, which is the sixth.
+_NORMS_WITH_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 _RESHAPES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "view", "view_as", "as_strided"}
 _HOOKING_MODULES = ("torch.autograd.graph", "torch.utils.hooks", "torch.nn.modules.module")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -101,6 +103,8 @@ class TraceGuard(TorchFunctionMode):
         # Kept because the model's own code may catch the exception and carry on differently.
         self.refusal: CompileError | None = None
         self.captured: dict[int, torch.Tensor] = {}
+        # The copies of those that lie on another device, with their versions.
+        self._moved: list[tuple[torch.Tensor, int]] = []
         self.avoided_dtypes: set[torch.dtype] = set()
         # By storage, its version when it was first reshaped.
         self.reshaped_at: dict[int, int] = {}
@@ -213,6 +217,8 @@ class TraceGuard(TorchFunctionMode):
             sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
             if any(isinstance(size, _SYMBOLIC) and free_unbacked_symbols(size) for size in sizes):
                 self._refuse_data_dependence(name)
+        if self._moved:
+            self._refuse_writes_to_moved(name, args, kwargs)
         map_tensors(self.check_no_custom_backward, result)
         if name in _RESHAPES and args and _private.is_fake(args[0]):
             self.reshaped_at.setdefault(_private.storage_identity(args[0]), _private.version(args[0]))
@@ -286,7 +292,28 @@ class TraceGuard(TorchFunctionMode):
             )
         self.captured[id(tensor)] = tensor
         # Compiling moves the model, but not the user's other tensors.
-        return tensor.to(self._device) if tensor.dim() and tensor.device != self._device else tensor
+        if not tensor.dim() or tensor.device == self._device:
+            return tensor
+        moved = tensor.to(self._device)
+        if not tensor.is_meta:
+            self._moved.append((moved, _private.version(moved)))
+        return moved
+
+    def _refuse_writes_to_moved(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        """The graph would write to its own copy. A norm's update of its statistics changes no version."""
+        is_written = any(_private.version(moved) != version for moved, version in self._moved)
+        if name in _NORMS_WITH_STATISTICS and kwargs.get(_NORMS_WITH_STATISTICS[name], any(args[5:6])):
+            operands = (value for value in (*args[1:], *kwargs.values()) if isinstance(value, torch.Tensor))
+            is_written |= any(
+                not (_private.is_fake(tensor) or tensor.is_meta or isinstance(tensor, nn.Parameter))
+                and tensor.device != self._device
+                for tensor in operands
+            )
+        if is_written:
+            self.refuse(
+                f"this writes to a tensor outside the model that does not lie on {self._device} as the model does, so "
+                "the write would be lost. Move both to one device before compiling"
+            )
 
     def _record_source_line(self) -> None:
         trace = None

@@ -458,3 +458,18 @@ def test_a_fingerprint_covers_every_byte_wherever_the_tensor_lies(device):
         others.append(values[1:].clone())
         others[-1].view(torch.int16)[position] ^= 1
     assert len({expected, *(_transfer.fingerprint(other.to(device)) for other in others)}) == 6
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("write", ["norm", "view"])
+def test_a_write_to_an_outside_tensor_on_another_device_is_refused(write):
+    def loss_fn(model, x):
+        if write == "view":
+            total[:2].add_(1)
+        return (norm(model(x)) * total).square().mean()
+
+    norm, total = nn.BatchNorm1d(4).requires_grad_(False).train(write == "norm").cuda(), torch.ones(4, device="cuda")
+    with pytest.raises(quipc.CompileError, match="does not lie on cpu as the model does"):
+        eager.compile_step(nn.Linear(4, 4), loss_fn, torch.randn(8, 4), "cuda")
+    norm.eval()
+    eager.compile_step(nn.Linear(4, 4), lambda model, x: norm(model(x)).sum(), torch.randn(8, 4), "cuda")
