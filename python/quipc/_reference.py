@@ -171,11 +171,12 @@ def _is_narrower(dtype: torch.dtype, wide: torch.dtype) -> bool:
 @contextlib.contextmanager
 def _without_cudnn() -> Iterator[None]:
     """Its recurrent layers compute in TF32, and under any autocast in fp16, so they would be another precision."""
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    was_enabled = torch.backends.cudnn.enabled
+    _private.set_cudnn_enabled(False)
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled = was_enabled
+        _private.set_cudnn_enabled(was_enabled)
 
 
 @contextlib.contextmanager
