@@ -113,7 +113,7 @@ class Feedback:
             yield lambda done: update(done, f"{done:,} {unit}")
 
     def show_sample(self, tokens: Tokens, tokenizer: Any) -> None:
-        shown = []
+        shown: list[tuple[bool, int]] = []
         for token, label in tokens.tolist():
             # A reply's last label may be a stop token, where the text goes on with something else.
             is_other = tokenizer is not None and label not in (IGNORED, token)

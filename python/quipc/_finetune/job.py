@@ -89,9 +89,9 @@ class _Job:
 
     def _check_folder(self, folder: OutputFolder, sources: Sources) -> None:
         settings = self._settings
-        names = filter(None, (settings.model, settings.teacher, settings.tokenizer, settings.chat_template))
+        names: list[str | Path | None] = [settings.model, settings.teacher, settings.tokenizer, settings.chat_template]
         try:
-            folder.check([*(Path(name).expanduser() for name in names), *sources.files])
+            folder.check([*(Path(name).expanduser() for name in names if name), *sources.files])
         except Error as error:
             if not settings.dry_run:
                 raise
