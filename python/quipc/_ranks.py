@@ -61,7 +61,7 @@ class Ranks:
     """With one rank nothing is sent. The Gloo groups are its own, so the user's collectives never pair with these."""
 
     def __init__(self, count: int = 1) -> None:
-        self.count, self.rank = count, 0
+        self.count, self.rank, self._groups = count, 0, itertools.count()
         if count > 1:
             with self._reaching_others():
                 store, self.rank = (
@@ -69,11 +69,13 @@ class Ranks:
                 )
                 self._store = _private.PrefixStore(f"quipc/{next(_connections)}", store)
                 self._address = choose_address(self._store, self.rank, count)
-            self._group = self._connect("host")
+            self._group = self._connect()
 
-    def _connect(self, name: str) -> Any:
+    def _connect(self) -> Any:
         """Only once all ranks have arrived, so that a failure is the network's."""
-        store, interfaces = _private.PrefixStore(name, self._store), os.environ.get(_INTERFACE_VARIABLE)
+        # Under a name that was used before, a rank could read a peer's address in the earlier group.
+        store = _private.PrefixStore(f"group{next(self._groups)}", self._store)
+        interfaces = os.environ.get(_INTERFACE_VARIABLE)
         try:
             return _private.gloo_group(store, self.rank, self.count, _timeout(), None if interfaces else self._address)
         except RuntimeError as error:
@@ -180,7 +182,7 @@ class Ranks:
     def all_reducer(self, devices: int) -> Callable[[int, torch.Tensor, int], None]:
         """For the CPU target, whose devices reduce at the same time. Takes a device, a tensor and a combiner."""
         self.gather("compile")
-        groups = [self._connect(f"device{device}") for device in range(devices)]
+        groups = [self._connect() for _ in range(devices)]
         combiners = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MIN)
 
         def all_reduce(device: int, tensor: torch.Tensor, combiner: int) -> None:

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from torch.nn import functional as F
 import eager
 import quipc
 import tiny_models as tiny
+from quipc import _private
+from quipc._ranks import Ranks
 
 RANK = int(os.environ["RANK"])
 
@@ -204,6 +207,22 @@ def python_state(device, folder):
     model.append(torch.zeros(1, device=device))
     model[1].requires_grad_(False)
     eager.assert_close(trainer.gradients(batch)["0"], [2.25])
+
+
+def connecting_again(device, folder):
+    """As a recompile does. The early rank must not take the address that the late one had the time before."""
+    ranks, connect = Ranks(2), _private.gloo_group
+    for late in (0, 1) * 8:  # who calls whom depends on their random ports
+
+        def delayed(*arguments, late=late):
+            time.sleep(0.05 * (late == RANK))
+            return connect(*arguments)
+
+        with mock.patch.object(_private, "gloo_group", delayed):
+            all_reduce = ranks.all_reducer(1)
+        total = torch.tensor([1.0 + RANK])
+        all_reduce(0, total, 0)
+        assert total.item() == 3
 
 
 def short_averaged_batch(device, folder):

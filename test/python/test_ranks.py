@@ -19,6 +19,7 @@ SCENARIOS = [
     "dropout_and_checkpoints",
     "sizes_and_buffers",
     "python_state",
+    "connecting_again",
     "short_averaged_batch",
     "different_programs",
     "a_rank_dies",
