@@ -70,15 +70,15 @@ def llama(vocabulary: int, layers: int, width: int, intermediate: int, head: int
     }
 
 
-def describe_smol_135m(batch: int = 1, length: int = 512, width: int = 576) -> LanguageModel:
-    config = llama(49152, 30, width, width // 24 * 64, head=64, group=3)
+def describe_smol_135m(batch: int = 1, length: int = 512, width: int = 576, layers: int = 30) -> LanguageModel:
+    config = llama(49152, layers, width, width // 24 * 64, head=64, group=3)
     return LanguageModel("llama", (batch, length), False, config | {"tie_word_embeddings": True})
 
 
-def describe_gpt2_124m(batch: int = 16, length: int = 1024, width: int = 768) -> LanguageModel:
+def describe_gpt2_124m(batch: int = 16, length: int = 1024, width: int = 768, layers: int = 12) -> LanguageModel:
     config = {"vocab_size": 50304, "n_embd": width, "n_head": width // 64, "n_positions": max(length, 1024)}
     no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-    return LanguageModel("gpt2", (batch, length), False, {**config, **no_dropout})
+    return LanguageModel("gpt2", (batch, length), False, {**config, **no_dropout, "n_layer": layers})
 
 
 def describe_lora_1b(batch: int = 2, length: int = 2048, width: int = 2048, layers: int = 16) -> LanguageModel:
