@@ -10,7 +10,8 @@ import torchgen
 import yaml  # type: ignore[import-untyped]
 from torch._ops import OpOverload
 
-from quipc._expansions import DECOMPOSED, find_expansion, imported_ops, is_imported
+from quipc._engine.compiler import imported_ops
+from quipc._tracing.expansions import DECOMPOSED, find_expansion, is_imported
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/ops.md"
 _DYNAMIC = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}

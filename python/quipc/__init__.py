@@ -14,10 +14,12 @@ from quipc._errors import (
 )
 from quipc._plan import DevicePlan, Plan, StagePlan
 from quipc._report import Comparison, KernelTime, Profile, VerificationReport
-from quipc._runtime import StepResult
 
 if TYPE_CHECKING:
-    from quipc._api import Trainer, compile, export, load_model
+    from quipc._engine.runtime import StepResult
+    from quipc._models.load import load_model
+    from quipc._training.api import compile, export
+    from quipc._training.trainer import Trainer
 
 __all__ = [
     "Comparison",
@@ -40,21 +42,29 @@ __all__ = [
     "load_model",
 ]
 
+# Imported at their first use: PyTorch takes seconds, and the `quipc` command does not need it.
+_HOMES = {
+    "StepResult": "quipc._engine.runtime",
+    "Trainer": "quipc._training.trainer",
+    "compile": "quipc._training.api",
+    "export": "quipc._training.api",
+    "load_model": "quipc._models.load",
+}
+
 if not TYPE_CHECKING:
 
     def _import_private_names():
         version = importlib.import_module("torch").__version__
         try:
-            importlib.import_module("quipc._private")
+            importlib.import_module("quipc._support.private")
         except (ImportError, AttributeError) as error:
             raise unsupported_torch(version, f"it lacks a name that quipc uses ({error})") from error
 
     def __getattr__(name):
-        # Importing PyTorch takes seconds, and the `quipc` command does not need it.
-        if name in __all__:
-            _import_private_names()
-            return getattr(importlib.import_module("quipc._api"), name)
-        raise AttributeError(f"module 'quipc' has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'quipc' has no attribute {name!r}")
+        _import_private_names()
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __dir__():
         return __all__

@@ -1,5 +1,5 @@
 """`python -m quipc`, which is how torchrun starts the command."""
 
-from quipc._native_tools import main
+from quipc._command.main import main
 
 main()

@@ -1,7 +1,9 @@
 """What quipc raises and warns."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -55,3 +57,14 @@ def warn(message: str) -> None:
     while frame.f_back and package_of(frame) in ("quipc", "torch", "contextlib"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CompileWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def explained(action: str, kind: type[Error] = Error) -> Iterator[None]:
+    """transformers, PEFT, datasets, tokenizers and safetensors share no base class of errors."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise kind(f"cannot {action}: {error}") from error

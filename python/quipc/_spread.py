@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from quipc._private import tree_map_only
-from quipc._tensors import map_tensors
-from quipc._transfer import move
+from quipc._support.private import tree_map_only
+from quipc._tensors.transfer import move
+from quipc._tensors.trees import map_tensors
 
 # These take a second tensor from any device, or read only its type or shape.
 _ACROSS_DEVICES = {"to", "copy_", "type_as", "view_as", "reshape_as", "expand_as", "__get__", "__set__"}

@@ -24,7 +24,7 @@ import families  # noqa: E402
 import quipc  # noqa: E402
 import tiny_models as tiny  # noqa: E402
 import workloads  # noqa: E402
-from quipc._cuda import nvrtc_flags  # noqa: E402
+from quipc._engine.cuda import nvrtc_flags  # noqa: E402
 
 CAPABILITIES = [80, 86, 89, 90, 100, 120]
 # Layers share their kernels and their plans, and the second has all that later ones have.

@@ -37,10 +37,10 @@ def _repeatable(request, monkeypatch):
 @pytest.fixture
 def buffers_alone(monkeypatch):
     """A GPU's budget leaves out code and graphs, beside which a tiny model would gain nothing by recomputing."""
-    from quipc import _api
+    from quipc._training import api
 
-    counting = _api.target_flags
-    monkeypatch.setattr(_api, "target_flags", lambda *arguments: [*counting(*arguments), "--count-overhead=false"])
+    counting = api.target_flags
+    monkeypatch.setattr(api, "target_flags", lambda *arguments: [*counting(*arguments), "--count-overhead=false"])
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -78,9 +78,9 @@ def arguments(model, data, out, options, device="cpu"):
 
 def finetune(*given, **keywords):
     """Runs the command in this process, and returns its exit status."""
-    from quipc._finetune import command
+    from quipc._command.finetune import finetune as run_command
 
-    return command.finetune(arguments(*given, **keywords))
+    return run_command(arguments(*given, **keywords))
 
 
 def logged(out, name):
@@ -129,9 +129,9 @@ def after_call(patch, owner, name, action):
 
 def encode(path, tokenizer, length=400, splits=("train",), **options):
     """The corpus of a file, a folder or a data set, and the encoder that made it."""
-    from quipc._finetune.corpus import read_corpus
-    from quipc._finetune.documents import Encoder
-    from quipc._finetune.sources import find_source
+    from quipc._data.corpus import read_corpus
+    from quipc._data.documents import Encoder
+    from quipc._data.sources import find_source
 
     encoder = Encoder(tokenizer, max(VOCABULARY, len(tokenizer or ())), length, **options)
     corpus = read_corpus([find_source(str(path), splits)], encoder, length, lambda _: None)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import quipc
-from quipc._cuda import nvrtc_flags
+from quipc._engine.cuda import nvrtc_flags
 
 PROGRAMS = Path(__file__).parent / "native_programs"
 BUILD = (Path(quipc.__file__).parent / "_native").resolve()

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 import eager
 import quipc
 import tiny_models as tiny
-from quipc import _private
-from quipc._ranks import Ranks
+from quipc._devices.ranks import Ranks
+from quipc._support import private
 
 RANK = int(os.environ["RANK"])
 
@@ -211,14 +211,14 @@ def python_state(device, folder):
 
 def connecting_again(device, folder):
     """As a recompile does. The early rank must not take the address that the late one had the time before."""
-    ranks, connect = Ranks(2), _private.gloo_group
+    ranks, connect = Ranks(2), private.gloo_group
     for late in (0, 1) * 8:  # who calls whom depends on their random ports
 
         def delayed(*arguments, late=late):
             time.sleep(0.05 * (late == RANK))
             return connect(*arguments)
 
-        with mock.patch.object(_private, "gloo_group", delayed):
+        with mock.patch.object(private, "gloo_group", delayed):
             all_reduce = ranks.all_reducer(1)
         total = torch.tensor([1.0 + RANK])
         all_reduce(0, total, 0)

@@ -15,9 +15,11 @@ import eager
 import native
 import quipc
 import tiny_models as tiny
-from quipc import _cards, _cuda, _options
-from quipc._host_memory import available_bytes
-from quipc._ranks import Ranks
+from quipc._devices import cards
+from quipc._devices.choice import default_device_type
+from quipc._devices.host_memory import available_bytes
+from quipc._devices.ranks import Ranks
+from quipc._engine import cuda
 
 GIB = 2**30
 
@@ -141,7 +143,7 @@ def broken_machine(tmp_path, monkeypatch):
     """It has an NVIDIA card, and PyTorch sees none."""
     card = "sys/bus/pci/devices/0000:01:00.0"
     write_files(tmp_path, {f"{card}/vendor": "0x10de\n", f"{card}/class": "0x030200\n"})
-    monkeypatch.setattr(_cards, "_ROOT", tmp_path)
+    monkeypatch.setattr(cards, "_ROOT", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for name in ("CUDA_VISIBLE_DEVICES", "QUIPC_CUDA"):
         monkeypatch.delenv(name, raising=False)
@@ -149,20 +151,20 @@ def broken_machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cuda", "driver", "reason"),
+    ("release", "driver", "reason"),
     [
         (None, "580.1", "built without CUDA"),
         ("13.0", "535.183.01", "driver is 535.183.01.*needs 580 or later.*CUDA 12"),
         ("12.6", "535.183.01", "No device nodes.*container"),
     ],
 )
-def test_a_card_that_pytorch_cannot_use_is_an_error_that_says_why(broken_machine, monkeypatch, cuda, driver, reason):
+def test_a_card_that_pytorch_cannot_use_is_an_error_that_says_why(broken_machine, monkeypatch, release, driver, reason):
     def fail():
         raise RuntimeError("No device nodes.")
 
     write_files(broken_machine, {"sys/module/nvidia/version": f"{driver}\n"})
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(_cuda, "torch_cuda_version", lambda: cuda)
+    monkeypatch.setattr(torch.version, "cuda", release)
+    monkeypatch.setattr(cuda, "torch_cuda_version", lambda: release)
     monkeypatch.setattr(torch.cuda, "init", fail)
     model = tiny.mlp()
     for devices in (None, ["cuda:0"]):
@@ -173,9 +175,9 @@ def test_a_card_that_pytorch_cannot_use_is_an_error_that_says_why(broken_machine
 def test_the_cpu_is_the_default_where_the_card_is_hidden_or_of_another_kind(broken_machine, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        assert _options.default_device_type() == "cpu"
+        assert default_device_type() == "cpu"
     next(broken_machine.glob("sys/bus/pci/devices/*/class")).write_text("0x020700\n")
-    assert _options.default_device_type() == "cpu"
+    assert default_device_type() == "cpu"
 
 
 @dataclasses.dataclass
@@ -209,7 +211,7 @@ def test_the_cards_that_are_present_choose_the_plan(monkeypatch, name, capabilit
         monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
     monkeypatch.delenv("QUIPC_GPU", raising=False)
     try:
-        found = " ".join(_cards.target_flags([torch.device("cuda:0")], None, TwoRanks(others) if others else Ranks()))
+        found = " ".join(cards.target_flags([torch.device("cuda:0")], None, TwoRanks(others) if others else Ranks()))
     except quipc.CompileError as error:
         found = str(error)
     assert expected in found
@@ -217,10 +219,10 @@ def test_the_cards_that_are_present_choose_the_plan(monkeypatch, name, capabilit
 
 @pytest.mark.parametrize(("version", "major"), [("12.6", "12"), ("12.10", "12"), ("13.2", "13"), ("12.4", None)])
 def test_pytorchs_build_chooses_the_release_of_cuda(monkeypatch, version, major):
-    assert _cuda.torch_cuda_version() == torch.version.cuda
+    assert cuda.torch_cuda_version() == torch.version.cuda
     monkeypatch.delenv("QUIPC_CUDA", raising=False)
-    monkeypatch.setattr(_cuda, "torch_cuda_version", lambda: version)
-    assert getattr(_cuda.find_release(), "major", None) == major
+    monkeypatch.setattr(cuda, "torch_cuda_version", lambda: version)
+    assert getattr(cuda.find_release(), "major", None) == major
 
 
 @pytest.mark.parametrize(("backend", "other"), [("libquipc_cuda12.so", ".so.13"), ("libquipc_cuda.so", ".so.12")])

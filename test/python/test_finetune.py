@@ -14,8 +14,9 @@ from torch.nn import functional as F
 import finetuning
 import quipc
 from finetuning import finetune, logged
-from quipc._finetune import models, saving
-from quipc._finetune.loop import Loop
+from quipc._command import saving
+from quipc._command.learner import Learner, _see_earlier_documents
+from quipc._command.loop import Loop
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def seen(monkeypatch):
         seen["initial"] = {name: weight.detach().cpu().clone() for name, weight in learner.trainable.items()}
 
     finetuning.after_call(monkeypatch, quipc.Trainer, "step", lambda _, batch: seen["batches"].append(batch))
-    finetuning.after_call(monkeypatch, models.Learner, "make_optimizer", note_weights)
+    finetuning.after_call(monkeypatch, Learner, "make_optimizer", note_weights)
     monkeypatch.setattr(saving.Saver, "save", note_logits)
     return seen
 
@@ -173,7 +174,7 @@ def test_packed_documents_are_apart_on_the_fused_attention_path(base, texts, out
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "gpt2", "gpt_neox"])
 def test_a_model_that_may_be_packed_treats_each_document_as_if_alone(kind):
     model = transformers.AutoModelForCausalLM.from_config(finetuning.config(kind, head_dim=16)).eval()
-    assert not models._see_earlier_documents(model)
+    assert not _see_earlier_documents(model)
     ids, positions = torch.randint(300, (1, 12)), torch.tensor([[*range(5), *range(7)]])
     packed = model(input_ids=ids, position_ids=positions, use_cache=False).logits
     torch.testing.assert_close(packed[:, 5:], model(input_ids=ids[:, 5:]).logits, atol=1e-4, rtol=0)
@@ -303,7 +304,7 @@ def test_a_dry_run_plans_for_a_card_by_its_name(base, texts, out, capsys):
     ],
 )
 def test_options_that_cannot_work_are_refused_before_loading(base, texts, out, options, message, capsys, monkeypatch):
-    monkeypatch.delattr(models.Learner, "__init__")
+    monkeypatch.delattr(Learner, "__init__")
     assert finetune(base, texts, out, options.format(base=base)) == 1
     assert message in capsys.readouterr().err
 

@@ -11,7 +11,7 @@ from pyarrow import feather, parquet
 import finetuning
 import quipc
 from finetuning import call, marked, say, tool
-from quipc._finetune.template import Template
+from quipc._data.template import Template
 
 DIALOGUE = [
     say("system", "the lamp"),

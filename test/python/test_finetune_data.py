@@ -15,11 +15,11 @@ from pyarrow import parquet
 import finetuning
 import quipc
 from finetuning import marked
-from quipc._finetune import arrow, rows, tables
-from quipc._finetune.batches import BatchShape, Rows, TrainingBatches, choose_buckets, split
-from quipc._finetune.documents import Encoder
-from quipc._finetune.fields import Columns
-from quipc._finetune.layouts import IGNORED
+from quipc._data import arrow, rows, tables
+from quipc._data.batches import BatchShape, Rows, TrainingBatches, choose_buckets, split
+from quipc._data.documents import Encoder
+from quipc._data.fields import Columns
+from quipc._data.layouts import IGNORED
 
 PAIRS = [
     {"prompt": 'Wind, "fresh";\tsea?\n', "completion": "Modéré | calm"},

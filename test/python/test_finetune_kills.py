@@ -40,7 +40,7 @@ def model_in(folder):
 
 
 def saved_step(out):
-    from quipc._runtime import checkpoint_text
+    from quipc._engine.runtime import checkpoint_text
 
     if not any((out / "checkpoint" / folder / "quipc-checkpoint.json").exists() for folder in ("", ".quipc-committed")):
         return 0
@@ -53,7 +53,7 @@ class Forks:
 
     def _run_in_child(self, out, resume, pipe):
         import quipc
-        from quipc._finetune.output import OutputFolder
+        from quipc._command.output import OutputFolder
 
         def tell_around(owner, name, phase):
             method = getattr(owner, name)
@@ -108,7 +108,7 @@ class Forks:
 
 
 def try_kills(forks, scratch):
-    from quipc._finetune.output import NEW_MODEL_FOLDER, OutputFolder
+    from quipc._command.output import NEW_MODEL_FOLDER, OutputFolder
 
     # The earlier run is finished, and its model differs from the new one in two files.
     earlier, whole, out = scratch / "earlier", scratch / "whole", scratch / "killed"
@@ -165,7 +165,7 @@ def compile_and_try_kills(scratch):
     import matplotlib.figure  # noqa: F401
     import torch
 
-    from quipc._finetune.job import _Job
+    from quipc._command.job import _Job
 
     torch.set_num_threads(1)
     train, outcomes = _Job._train, []

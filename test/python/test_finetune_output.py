@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import quipc
-from quipc._finetune.output import NEW_MODEL_FOLDER, OutputFolder
-from quipc._finetune.record import Record
-from quipc._finetune.settings import parse_settings
+from quipc._command.output import NEW_MODEL_FOLDER, OutputFolder
+from quipc._command.record import Record
+from quipc._command.settings import parse_settings
 
 TOKENIZER = {"tokenizer.json": "tokens"}
 MODEL = {"config.json": "small", "model.safetensors": "old", **TOKENIZER}

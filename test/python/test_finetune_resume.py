@@ -21,8 +21,8 @@ from safetensors.torch import load_file
 import finetuning
 import quipc
 from finetuning import finetune, logged
-from quipc._finetune import loop, resuming
-from quipc._finetune.settings import Settings
+from quipc._command import loop, resuming
+from quipc._command.settings import Settings
 
 # 9 steps an epoch, with dropout, shuffling and a schedule.
 OPTIONS = "--steps 20 --batch-size 4 --lr 3e-3 --warmup 3 --validation 4 --validate-every 5 --keep-best --deterministic"

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import finetuning
 import quipc
 from finetuning import finetune, say
-from quipc._finetune import adapters, job, saving
-from quipc._finetune.settings import parse_settings
+from quipc._command import job, saving
+from quipc._models import adapters
 
 SHORT = "--steps 3 --batch-size 2 --warmup 0 --validation 0"
 IDS = torch.arange(3, 27).view(2, 12)
@@ -156,10 +156,9 @@ def test_every_default_adapter_has_a_gradient(tmp_path, kind):
     if kind == "gemma3":
         config = transformers.Gemma3Config(text_config=finetuning.config("gemma3_text").to_dict(), **FAMILIES[kind])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    settings = parse_settings([str(tmp_path), "--data", "a.txt", "--dry-run", "--lora", "2"])
     targets = adapters.default_targets(str(tmp_path))
     assert (targets == "all-linear") or kind not in ("llama", "gpt2")
-    model = adapters.with_lora(quipc.load_model(tmp_path, device="cpu"), settings, targets).train()
+    model = adapters.with_lora(quipc.load_model(tmp_path, device="cpu"), targets, rank=2).train()
     model(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if "lora_B" in name}
     assert [name for name, gradient in gradients.items() if gradient is None or not gradient.any()] == []

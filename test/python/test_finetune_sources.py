@@ -13,7 +13,7 @@ import pytest
 
 import finetuning
 import quipc
-from quipc._finetune.sources import VALIDATION_SPLITS
+from quipc._data.sources import VALIDATION_SPLITS
 
 datasets = pytest.importorskip("datasets")
 
@@ -88,7 +88,7 @@ def test_messages_that_datasets_keeps_as_json(tmp_path, digest):
 
 
 def test_a_folder_of_shards_names_a_bad_line_and_the_files_that_it_passes_over(tmp_path, digest, expected):
-    from quipc._finetune.sources import find_source
+    from quipc._data.sources import find_source
 
     (folder := tmp_path / "log").mkdir()
     for index, row in enumerate(TRAINING):
@@ -160,8 +160,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 READ_NAMES = """
 import sys, datasets, quipc
-from quipc._finetune.fields import Columns
-from quipc._finetune.sources import find_source
+from quipc._data.fields import Columns
+from quipc._data.sources import find_source
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask another host
 for name in sys.argv[1:]:
     try:

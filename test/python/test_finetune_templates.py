@@ -12,9 +12,9 @@ import transformers
 
 import quipc
 from finetuning import call, runs_of, say, tool
-from quipc._finetune.chat import EARLIER_REASONING
-from quipc._finetune.documents import Encoder
-from quipc._finetune.fields import Columns
+from quipc._data.chat import EARLIER_REASONING
+from quipc._data.documents import Encoder
+from quipc._data.fields import Columns
 
 TRL = importlib.util.find_spec("trl")
 TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []

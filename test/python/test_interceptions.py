@@ -10,7 +10,8 @@ from torch import nn
 
 import eager
 import quipc
-from quipc import _guard, _interceptions, _private, _python_state
+from quipc._support import private
+from quipc._tracing import checkpointing, guard, interceptions
 
 
 def nothing(*args):
@@ -23,7 +24,7 @@ def only_one_kind(is_reentrant):
     @contextlib.contextmanager
     def intercept(reentrant):
         before = dict(vars(torch.utils.checkpoint))
-        with _private.intercepting_checkpoints(reentrant), pytest.MonkeyPatch.context() as patch:
+        with private.intercepting_checkpoints(reentrant), pytest.MonkeyPatch.context() as patch:
             if is_reentrant:
                 for name, value in before.items():
                     patch.setattr(torch.utils.checkpoint, name, value)
@@ -35,23 +36,23 @@ def only_one_kind(is_reentrant):
 
 
 BROKEN = {
-    "the backward of an autograd.Function": (_private, "intercepting_functions", nothing),
-    "the ops that PyTorch spells out": (_private, "intercepting_ops", nothing),
-    "checkpointing": (_python_state, "intercepting_checkpoints", only_one_kind(is_reentrant=True)),
-    "reentrant checkpointing": (_python_state, "intercepting_checkpoints", only_one_kind(is_reentrant=False)),
-    "hooks on saved tensors": (_private, "saved_tensor_hooks", lambda: None),
-    "hooks on autograd's nodes": (_guard.TraceGuard, "_asks_for_users", lambda self: False),
+    "the backward of an autograd.Function": (private, "intercepting_functions", nothing),
+    "the ops that PyTorch spells out": (private, "intercepting_ops", nothing),
+    "checkpointing": (checkpointing, "intercepting_checkpoints", only_one_kind(is_reentrant=True)),
+    "reentrant checkpointing": (checkpointing, "intercepting_checkpoints", only_one_kind(is_reentrant=False)),
+    "hooks on saved tensors": (private, "saved_tensor_hooks", lambda: None),
+    "hooks on autograd's nodes": (guard.TraceGuard, "_asks_for_users", lambda self: False),
     "gradient hooks": (torch.Tensor, "register_hook", lambda tensor, hook: None),
     "reads of .data": (torch.Tensor, "data", property(lambda tensor: tensor, lambda tensor, value: None)),
-    "assignments to buffers": (_guard, "register_module_buffer_registration_hook", nothing),
-    "the checks of torch.distributions": (_private, "without_distribution_checks", nothing),
-    "a trace": (_private, "active_tracer", lambda: torch.renamed),
+    "assignments to buffers": (guard, "register_module_buffer_registration_hook", nothing),
+    "the checks of torch.distributions": (private, "without_distribution_checks", nothing),
+    "a trace": (private, "active_tracer", lambda: torch.renamed),
 }
 
 
 @pytest.mark.parametrize("name", BROKEN)
 def test_an_interception_that_does_not_fire_refuses_the_version(name, monkeypatch):
-    _interceptions.prove_interceptions.cache_clear()
+    interceptions.prove_interceptions.cache_clear()
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile switches it off
     monkeypatch.setattr(*BROKEN[name])
     message = f"torch {torch.__version__} is not supported: quipc cannot intercept {name}"
@@ -61,6 +62,6 @@ def test_an_interception_that_does_not_fire_refuses_the_version(name, monkeypatc
 
 def test_a_missing_private_name_refuses_the_version(monkeypatch):
     monkeypatch.delattr(torch._C, "_increment_version")
-    monkeypatch.delitem(sys.modules, "quipc._private")
+    monkeypatch.delitem(sys.modules, "quipc._support.private")
     with pytest.raises(quipc.CompileError, match=rf"torch {re.escape(torch.__version__)} is not .*_increment_version"):
         quipc.compile  # noqa: B018

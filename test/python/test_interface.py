@@ -80,7 +80,7 @@ def test_an_exported_archive_opens_in_pytorch_and_compiles_with_the_command(tmp_
         manifest = json.loads(files.read("model/extra/quipc.json"))
     assert manifest["graphs"]["eval"]["tensors"]["model.6.weight"] == {"name": "4.weight", "trainable": True}
 
-    command = [sys.executable, "-c", "from quipc._native_tools import main; main()"]
+    command = [sys.executable, "-m", "quipc"]
     subprocess.run([*command, "compile", archive, "-o", tmp_path / "model.quip", "--target=cpu"], check=True)
     assert (tmp_path / "model.quip").read_bytes()[4:8] == b"QUIP"
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import opinfo
-from quipc._expansions import DECOMPOSED, imported_ops
+from quipc._engine.compiler import imported_ops
+from quipc._tracing.expansions import DECOMPOSED
 
 needs_samples = pytest.mark.skipif(not find_spec("expecttest"), reason="PyTorch's samples need expecttest")
 

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 import eager
 import quipc
 from op_cases import Compiled, assert_all_close, check_cases
-from quipc._native_tools import native_file
-from quipc._reference import without_tf32
+from quipc._engine.files import native_file
+from quipc._verifying.reference import without_tf32
 
 
 def test_convolutions(device):

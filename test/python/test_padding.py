@@ -11,12 +11,12 @@ from torch.nn import functional as F
 import eager
 import families
 import tiny_models as tiny
-from quipc import _variants
-from quipc._batch import BatchLayout
-from quipc._padding.judge import Padding
-from quipc._python_state import training_modes
-from quipc._tensors import ModelTensors
-from quipc._trace import Objective
+from quipc._tensors.model import ModelTensors
+from quipc._tracing.batch import BatchLayout
+from quipc._tracing.modes import training_modes
+from quipc._tracing.padding.judge import Padding
+from quipc._tracing.trace import Objective
+from quipc._training import variants
 
 BUCKET, WIDTH = 12, 4
 
@@ -177,7 +177,7 @@ def test_old_unpadded_lengths_make_room_and_come_back(monkeypatch, logged):
     def loss_fn(model, x):
         return weight * model(x).square().mean()
 
-    monkeypatch.setattr(_variants, "_MOST_UNPADDED_VARIANTS", 1)
+    monkeypatch.setattr(variants, "_MOST_UNPADDED_VARIANTS", 1)
     model, weight = nn.Linear(2, 2), 1.0
     options = {"buckets": [8], "micro_batches": 2, "accumulate": "sum"}
     trainer = eager.compile_step(model, loss_fn, torch.randn(4, 8, 2), "cpu", **options)

@@ -85,7 +85,7 @@ def test_the_command_compiles_a_meta_models_archive(tmp_path):
         model = tiny.mlp()
     model[6].weight = model[4].weight
     quipc.export(model, tiny.class_loss, tiny.samples(), tmp_path / "model.pt2", precision="fp32")
-    command = [sys.executable, "-c", "from quipc._native_tools import main; main()", "compile", tmp_path / "model.pt2"]
+    command = [sys.executable, "-m", "quipc", "compile", tmp_path / "model.pt2"]
     subprocess.run([*command, "--target=cpu", "-o", tmp_path / "model.quip"], check=True)
     plan = json.loads(subprocess.check_output([*command, "--target=cpu", "--emit=plan"]))
     assert {tensor["name"] for tensor in plan["trainable"]} == dict(model.named_parameters()).keys()

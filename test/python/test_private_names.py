@@ -1,4 +1,4 @@
-"""Only `_private.py` uses private names of other packages."""
+"""Only `_support/private.py` uses private names of other packages."""
 
 import ast
 import re
@@ -76,7 +76,7 @@ def foreign_names(sources):
 
 def test_private_names_of_other_packages_are_in_one_module():
     root = Path(quipc.__file__).parent
-    paths = [path for path in root.rglob("*.py") if path.name != "_private.py" and "_native" not in path.parts]
+    paths = [path for path in root.rglob("*.py") if path.name != "private.py" and "_native" not in path.parts]
     assert foreign_names({path.relative_to(root): path.read_text() for path in paths}) == []
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import quipc
-from quipc._native_tools import run_compiler
+from quipc._engine.compiler import run_compiler
 
 SIZES = (1, 2, 3, 4, 5, 8, 12, 16, 33, 64)
 MOST_ELEMENTS = 40_000
@@ -193,5 +193,5 @@ def test_a_random_program_compiles_for_a_gpu_without_one(seed, tmp_path):
     choose_options(rng, seed, "cpu", model)
     batch = torch.randn(rng.choice(SIZES), 16, dtype=torch.float64)
     quipc.export(model, nn.Module.__call__, batch, tmp_path / "model.pt2", precision="fp32")
-    artifact, _ = run_compiler(tmp_path / "model.pt2", ["--target=cuda", "--ptx=false"], None)
+    artifact, _ = run_compiler(tmp_path / "model.pt2", ["--target=cuda", "--ptx=false"])
     assert b"-arch sm_90" in artifact

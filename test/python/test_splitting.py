@@ -12,7 +12,7 @@ import eager
 import families
 import quipc
 import tiny_models as tiny
-from quipc._native_tools import native_file
+from quipc._engine.files import native_file
 
 CLASSES = 4
 

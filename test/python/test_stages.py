@@ -12,14 +12,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import eager
 import quipc
 import tiny_models as tiny
-from quipc._api import _objective
-from quipc._archive import temporary_archive
-from quipc._compiler import add_graphs
-from quipc._native_tools import run_compiler
-from quipc._python_state import training_modes
-from quipc._runtime import Role
+from quipc._engine.compiler import run_compiler
+from quipc._engine.runtime import Role
 from quipc._spread import run_across_devices
-from quipc._tensors import ModelTensors
+from quipc._tensors.model import ModelTensors
+from quipc._tracing.archive import temporary_archive
+from quipc._tracing.modes import training_modes
+from quipc._training.api import _objective
+from quipc._training.compiler import add_graphs
 
 
 def ragged_samples(rows=16):
@@ -254,9 +254,7 @@ def plan_llama_7b():
         objective.layout.micro_batches = micro_batches
         entry = entries["train"]._replace(variant=entries["train"].variant._replace(micro_batches=micro_batches))
         with temporary_archive(objective, {"train": entry}, {}) as archive:
-            return json.loads(
-                run_compiler(archive, [f"--devices={stages}", "--accumulate=average", "--emit=plan"], None)[0]
-            )
+            return json.loads(run_compiler(archive, [f"--devices={stages}", "--accumulate=average", "--emit=plan"])[0])
 
     return plan
 

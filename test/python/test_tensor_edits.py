@@ -14,9 +14,9 @@ from torch.nn import functional as F
 import eager
 import quipc
 import tiny_models as tiny
-from quipc import _transfer
-from quipc._aliases import Aliases
-from quipc._runtime import Runtime
+from quipc._engine.runtime import Runtime
+from quipc._tensors import transfer
+from quipc._tensors.aliases import Aliases
 
 BF16_TOLERANCE = 0.02
 
@@ -420,12 +420,12 @@ class OnGpu(torch.Tensor):
     ],
 )
 def test_only_a_copy_between_two_gpus_goes_through_the_host(source, hops):
-    for transfer in (
-        lambda t: _transfer.move(t, torch.device("cuda:0")),
-        lambda t: _transfer.copy(OnGpu.at("cuda:0"), t),
+    for carry in (
+        lambda t: transfer.move(t, torch.device("cuda:0")),
+        lambda t: transfer.copy(OnGpu.at("cuda:0"), t),
     ):
         OnGpu.hops.clear()
-        transfer(OnGpu.at(source))
+        carry(OnGpu.at(source))
         assert OnGpu.hops == hops
 
 
@@ -451,13 +451,13 @@ def test_stages_on_two_gpus_make_no_peer_copy():
 
 def test_a_fingerprint_covers_every_byte_wherever_the_tensor_lies(device):
     values = torch.randn(3_000_001, dtype=torch.bfloat16)
-    expected = _transfer.fingerprint(values[1:].clone())
-    assert _transfer.fingerprint(values.to(device)[1:]) == expected
+    expected = transfer.fingerprint(values[1:].clone())
+    assert transfer.fingerprint(values.to(device)[1:]) == expected
     others = [-values[1:], values[1:].flip(0)]
     for position in (0, 1_234_567, -1):
         others.append(values[1:].clone())
         others[-1].view(torch.int16)[position] ^= 1
-    assert len({expected, *(_transfer.fingerprint(other.to(device)) for other in others)}) == 6
+    assert len({expected, *(transfer.fingerprint(other.to(device)) for other in others)}) == 6
 
 
 @pytest.mark.cuda

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import eager
 import quipc
 import tiny_models as tiny
-from quipc import _progress
+from quipc._support import progress
 from twins import counting_work
 
 
@@ -65,7 +65,7 @@ def test_a_loss_that_fixes_its_rows_refuses_a_short_batch_and_goes_on():
 
 def test_any_length_runs_in_the_declared_buckets_as_it_would_unpadded(device):
     model, stages = tiny.llama(num_hidden_layers=1), []
-    with _progress.observed(lambda stage, done, total: done == total and stages.append((stage, total))):
+    with progress.observed(lambda stage, done, total: done == total and stages.append((stage, total))):
         trainer = eager.compile_step(
             model, tiny.lm_loss, tiny.tokens(2, 20), device, eager.sgd(model, 1e-3), buckets=[32, 8]
         )

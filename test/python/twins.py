@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import eager
 import quipc
-from quipc import _compiler
+from quipc._training import compiler
 
 
 def mlp(*middle):
@@ -77,8 +77,8 @@ def counting_work():
         return counted
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_compiler, "trace", counting("exports", _compiler.trace))
-        patch.setattr(_compiler, "run_compiler", counting("compiles", _compiler.run_compiler))
+        patch.setattr(compiler, "trace", counting("exports", compiler.trace))
+        patch.setattr(compiler, "run_compiler", counting("compiles", compiler.run_compiler))
         yield work
 
 

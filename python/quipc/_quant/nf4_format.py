@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from quipc._errors import Error
-from quipc._private import LOAD_IN_4BIT_KEY
 from quipc._quant import nf4
 from quipc._quant.ops import EncodedMatrix
+from quipc._support.private import LOAD_IN_4BIT_KEY
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 _PARTS = ("weight", "weight.absmax", "weight.nested_absmax", "weight.nested_quant_map")

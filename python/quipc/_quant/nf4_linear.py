@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from quipc import _private
 from quipc._quant.ops import EncodedMatrix
-from quipc._tensors import map_tensors
+from quipc._support import private
+from quipc._tensors.trees import map_tensors
 
 # The buffers, in the codec's order. Only double quantization has the last three.
 PARTS = ("packed", "absmax", "nested_absmax", "nested_quant_map", "nested_offset")
@@ -34,7 +34,7 @@ class _DecodedWeight(torch.Tensor):
         if name == "data":
             return args[0]
         if name in _METADATA:
-            with _private.without_subclass_torch_function():
+            with private.without_subclass_torch_function():
                 return func(*args, **kwargs or {})
         is_write = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         # torch.nn.init passes its tensor by keyword.
@@ -53,7 +53,7 @@ class _DecodedWeight(torch.Tensor):
         return tensor
 
 
-class NF4Layer(_private.ConvertingModule):
+class NF4Layer(private.ConvertingModule):
     """What a dense layer is given by `encode`, and loses again by `dequantize`."""
 
     dense_class: type[nn.Module]
@@ -65,7 +65,7 @@ class NF4Layer(_private.ConvertingModule):
 
     def matrix(self) -> EncodedMatrix:
         return dataclasses.replace(
-            self.encoding, parts=[getattr(self, name) for name in PARTS if name in _private.buffers_of(self)]
+            self.encoding, parts=[getattr(self, name) for name in PARTS if name in private.buffers_of(self)]
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -80,7 +80,7 @@ class NF4Layer(_private.ConvertingModule):
         if torch.compiler.is_compiling():
             return self.decoded()
         shape, like = (self.encoding.rows, self.encoding.columns), self.weight_type
-        weight = _private.make_wrapper_subclass(
+        weight = private.make_wrapper_subclass(
             _DecodedWeight, shape[::-1] if isinstance(self, Conv1D) else shape, dtype=like.dtype, device=like.device
         )
         weight.layer = self
@@ -96,7 +96,7 @@ class NF4Layer(_private.ConvertingModule):
     def dequantize(self) -> None:
         weight = nn.Parameter(self.decoded().contiguous(), requires_grad=False)
         for name in PARTS:
-            _private.buffers_of(self).pop(name, None)
+            private.buffers_of(self).pop(name, None)
         del self.weight_type, self.encoding
         self.__class__ = self.dense_class  # type: ignore[assignment]
         self.register_parameter("weight", weight)

@@ -10,12 +10,12 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from quipc import _private
 from quipc._errors import Error
 from quipc._quant import nf4, nf4_format
 from quipc._quant.nf4_linear import ENCODED_CLASSES, PARTS, NF4Layer, encode
 from quipc._quant.ops import EncodedMatrix
 from quipc._quant.problems import refuse_any, wrong_shape
+from quipc._support import private
 
 _METHOD = "quipc_nf4"
 
@@ -58,13 +58,13 @@ class _Gather(ConversionOps):  # type: ignore[misc]
 
 
 @register_quantizer(_METHOD)
-class NF4Quantizer(_private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
+class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
     is_trainable = True
 
     def before_loading(self, model: Any) -> None:
         stored = self.quantization_config.stored
         skipped = self.get_modules_to_not_convert(
-            model, stored.get("llm_int8_skip_modules"), _private.modules_kept_in_fp32(model)
+            model, stored.get("llm_int8_skip_modules"), private.modules_kept_in_fp32(model)
         )
         self.expected = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
         self.targets = {
@@ -108,7 +108,7 @@ class NF4Quantizer(_private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
             encode(layer, matrix, self.expected.pop(f"{path}.weight")[1])
         self._check_dense_tensors(model)
         del self.expected, self.targets
-        _private.drop_weight_conversions(model, lambda c: isinstance(getattr(c, "operations", [0])[0], _Gather))
+        private.drop_weight_conversions(model, lambda c: isinstance(getattr(c, "operations", [0])[0], _Gather))
         model.is_loaded_in_4bit = True
         self._describe(model)
 
@@ -118,7 +118,7 @@ class NF4Quantizer(_private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
         for name, (shape, dtype) in self.expected.items():
             if tensors[name].shape != shape:
                 problems.append(wrong_shape(name, tensors[name].shape, shape))
-            elif tensors[name].dtype != dtype and should_convert_module(name, _private.modules_kept_in_fp32(model)):
+            elif tensors[name].dtype != dtype and should_convert_module(name, private.modules_kept_in_fp32(model)):
                 tensors[name].data = tensors[name].data.to(dtype)
         refuse_any(problems)
 

@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional
 
 from quipc._errors import Error
-from quipc._private import storage_identity
 from quipc._quant import e8p, nf4
 from quipc._quant import hadamard as transforms
+from quipc._support.private import storage_identity
 
 
 @torch.library.custom_op("quipc::hadamard", mutates_args=())

@@ -11,13 +11,13 @@ from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from quipc._errors import Error
-from quipc._private import NONE_IF_MISSING
 from quipc._quant import quip_model
 from quipc._quant.problems import refuse_any, wrong_shape
 from quipc._quant.quip_linear import QuipLinear
 from quipc._quant.quip_model import EMBEDDING, HEAD
 from quipc._quant.quip_params import Scheme
 from quipc._quant.quip_save import Origin
+from quipc._support.private import NONE_IF_MISSING
 
 _INDEX = "model.safetensors.index.json"
 _FLOAT_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}

@@ -14,11 +14,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotary_pos_emb, eager_attention_forward
 from transformers.models.mistral.modeling_mistral import MistralAttention
 
-from quipc import _private, _progress
 from quipc._errors import Error
 from quipc._quant import e8p, quip_save
 from quipc._quant.quip_linear import QuipLinear
 from quipc._quant.quip_params import Scheme
+from quipc._support import private, progress
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -50,7 +50,7 @@ class FusedAttention(LlamaAttention, MistralAttention):  # type: ignore[misc]
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx, kwargs=options)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
-            _private.attention_implementation(self.config), eager_attention_forward
+            private.attention_implementation(self.config), eager_attention_forward
         )
         options |= {"dropout": self.attention_dropout if self.training else 0.0, "sliding_window": self.window}
         mixed, weights = attend(self, query, key, value, attention_mask, scaling=self.scaling, **options)
@@ -152,7 +152,7 @@ def skeleton(
 
 def fill(model: Any, device: torch.device, value_of: Callable[[str, torch.Tensor], torch.Tensor]) -> Any:
     """Gives a skeleton its tensors, one at a time. `value_of` gets the name and the placeholder of each."""
-    for name, blank in _progress.counted("read", model.state_dict(keep_vars=True).items()):
+    for name, blank in progress.counted("read", model.state_dict(keep_vars=True).items()):
         path, _, key = name.rpartition(".")
         value = value_of(name, blank).to(device, blank.dtype)
         is_parameter = isinstance(blank, nn.Parameter)

@@ -21,7 +21,7 @@ from quipc._state.numbers import Impostor, Tape, can_replace
 from quipc._state.places import MISSING, Place, is_a, is_number, is_plain, is_python_class, is_same
 from quipc._state.quick import QuickCheck
 from quipc._state.scope import is_followed
-from quipc._tensors import which_require_grad
+from quipc._tensors.model import which_require_grad
 
 # All that a trace can learn of these is recorded.
 _TRANSPARENT = {

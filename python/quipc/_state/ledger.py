@@ -9,10 +9,10 @@ import types
 from types import FrameType
 from typing import Any, NamedTuple
 
-from quipc import _private
 from quipc._state import places
 from quipc._state.numbers import holds_traced_values
 from quipc._state.places import MISSING, Place, is_a, is_plain
+from quipc._support import private
 
 # Each place's first value, its name, and the frame and line that read it.
 Witness = dict[Place, tuple[Any, str, tuple[FrameType, int]]]
@@ -85,7 +85,7 @@ class Ledger:
             return owner
         if place.access is places.ELEMENT or (place.access is places.ITEM and id(place.owner) not in self._namespaces):
             return f"{owner}[{key!r}]"
-        return owner if key in _private.MODULE_TABLE_KEYS else f"{owner}.{key}".lstrip(".")
+        return owner if key in private.MODULE_TABLE_KEYS else f"{owner}.{key}".lstrip(".")
 
     def _is_written(self, place: Place, value: Any) -> bool:
         if place in self._overwritten or id(place.owner) in self._cleared:
@@ -104,7 +104,7 @@ class Ledger:
             name = name or self._name(place)
             self.reads[place] = value, name
             if place.access is not places.MEASURE:
-                if place.access is places.ITEM and place.key in _private.MODULE_TABLE_KEYS:
+                if place.access is places.ITEM and place.key in private.MODULE_TABLE_KEYS:
                     self._namespaces.add(id(value))
                 self._meet(value, name)
         return value

@@ -19,9 +19,9 @@ from unittest import mock
 
 import torch
 
-from quipc import _private
 from quipc._state.places import is_a, is_number, is_plain
 from quipc._state.scope import is_followed
+from quipc._support import private
 
 # The graph's input. Further numbers are compiled in.
 INPUT_NAME, INPUT_SIZE = "$numbers", 256
@@ -332,7 +332,7 @@ def holds_traced_values(value: Any, known: Container[int]) -> bool:
     while pending:
         value = pending.pop()
         if is_a(value, torch.Tensor):
-            if _private.is_fake(value):
+            if private.is_fake(value):
                 return True
         elif is_a(value, (Impostor, torch.SymInt, torch.SymFloat, torch.SymBool)):
             return True

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from quipc import _private
 from quipc._state import places
 from quipc._state.places import MISSING, Place, is_a
-from quipc._watch import EntryWatch
+from quipc._support import private
+from quipc._tensors.watch import EntryWatch
 
 Fact = tuple[Place, Any]
 
@@ -83,7 +83,7 @@ class QuickCheck:
             access, owner, key = place.access, place.owner, place.key
             if access is places.NAMESPACE and is_a(owner, nn.Module):
                 of_modules[id(value)] = value
-            if access is places.ITEM and id(owner) in of_modules and key in _private.MODULE_TABLE_KEYS and value:
+            if access is places.ITEM and id(owner) in of_modules and key in private.MODULE_TABLE_KEYS and value:
                 of_modules[id(value)] = value
             if access.put is None or id(owner) in empty or is_a(owner, (tuple, frozenset)):
                 continue

@@ -18,12 +18,12 @@ import numpy
 import torch
 from torch import nn
 
-from quipc import _private
 from quipc._state import places
 from quipc._state.ledger import KeysBut, Ledger
 from quipc._state.numbers import Impostor, holds_traced_values, is_impostor
 from quipc._state.places import MISSING, UNKNOWN, Place, is_a, is_plain, is_python_class, namespace
 from quipc._state.scope import Scope, is_followed, scope_of
+from quipc._support import private
 
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState, numpy.random.BitGenerator)
 _GLOBAL_GENERATORS = {
@@ -111,7 +111,7 @@ class Recorder(Ledger):
         if is_a(value, nn.Module):
             self._modules[id(namespace(value))] = value
             if not is_shallow and not is_followed(kind.__module__):
-                self.escape(self.attribute(value, _private.CHILDREN_KEY, is_direct=True))
+                self.escape(self.attribute(value, private.CHILDREN_KEY, is_direct=True))
         elif kind is types.FunctionType:
             self._meet_function(value)
         elif is_a(value, _BOUND):

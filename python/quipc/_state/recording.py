@@ -9,8 +9,6 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from quipc import _private
-from quipc._guard import Observer
 from quipc._state import places
 from quipc._state.assumptions import Assumptions, Site
 from quipc._state.bytecode import Interpreter
@@ -19,9 +17,11 @@ from quipc._state.events import events_for
 from quipc._state.ledger import Change, Witness
 from quipc._state.number_ops import Constructors
 from quipc._state.numbers import Impostor, lifting_functions
+from quipc._state.observer import Observer
 from quipc._state.places import Place, is_a, is_plain, is_same
 from quipc._state.recorder import Recorder
-from quipc._tensors import ModelTensors
+from quipc._support import private
+from quipc._tensors.model import ModelTensors
 
 Result = TypeVar("Result")
 Frames = list[tuple[FrameType, int]]
@@ -184,7 +184,7 @@ class Recording(Observer):
             change
             for change in self._changes
             if not is_scaffolding(change)
-            and change.place.key not in _private.RECURRENT_CACHES
+            and change.place.key not in private.RECURRENT_CACHES
             and not renewed & {id(change.before), id(change.place.owner)}
         ]
 

@@ -1,0 +1,241 @@
+"""Describes a PyTorch optimizer to the compiler, and keeps it in step with the runtime."""
+
+import dataclasses
+import math
+import operator
+import weakref
+from numbers import Real
+from typing import Any
+
+import torch
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from quipc._binding.optimizer_state import OptimizerState
+from quipc._engine.runtime import HYPERPARAMETERS, Runtime
+from quipc._errors import CompileError, Error, Restructured
+from quipc._support import private
+from quipc._tensors.hooks import refuse_hooks
+from quipc._tensors.model import ModelTensors
+
+_SWITCHES = ("nesterov", "amsgrad", "maximize", "decoupled_weight_decay")
+_MOMENTUM, _DAMPENING = HYPERPARAMETERS.index("momentum"), HYPERPARAMETERS.index("dampening")
+
+
+@dataclasses.dataclass
+class _History:
+    """Of an optimizer under all its trainers. SGD keeps no count of its own."""
+
+    steps: int = 0
+
+
+_histories: "weakref.WeakKeyDictionary[Optimizer, _History]" = weakref.WeakKeyDictionary()
+
+
+def _unwrap_pytorchs(step: Any) -> Any:
+    """Takes off PyTorch's own wrappers, such as a scheduler's. A user's may pose as one, but not in its globals."""
+    step = getattr(step, "__func__", step)
+    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        if not hasattr(step, "__wrapped__"):
+            return step
+        step = step.__wrapped__
+    return None
+
+
+def _kind(optimizer: Optimizer) -> str:
+    for kind, base in (("sgd", SGD), ("adamw", AdamW), ("adam", Adam)):
+        stock = _unwrap_pytorchs(base.step)
+        if isinstance(optimizer, base) and stock and _unwrap_pytorchs(type(optimizer).step) is stock:
+            if (
+                _unwrap_pytorchs(optimizer.step) is not stock
+                or getattr(optimizer.step, "__self__", optimizer) is not optimizer
+            ):
+                raise CompileError(
+                    "optimizer.step was replaced by a function that would not run, as a compiled step never calls it. "
+                    "Put it back, and do the rest beside trainer.step()"
+                )
+            return kind
+    raise CompileError(
+        f"the optimizer {type(optimizer).__name__} is not supported: use torch.optim.SGD, Adam or AdamW, "
+        "without overriding step()"
+    )
+
+
+def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
+    """In the order of HYPERPARAMETERS. Any of them may be a tensor."""
+    get = group.get
+    beta1, beta2 = get("betas", (0, 0))
+    values = group["lr"], group["weight_decay"], beta1, beta2, get("eps", 0), get("momentum", 0), get("dampening", 0)
+    return tuple(map(float, values))
+
+
+def _plain(value: object) -> Any:
+    """A switch, a number or a list of numbers, and otherwise None."""
+    if isinstance(value, tuple | list):
+        items = list(map(_plain, value))
+        return None if None in items else items
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.numel() == 1 else None
+    return value if isinstance(value, int) else float(value) if isinstance(value, Real) else None
+
+
+def _like(old: object, value: Any) -> Any:
+    """Schedulers write into a rate that is a tensor, so it must stay that tensor."""
+    if isinstance(old, torch.Tensor):
+        return old.fill_(value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _check_numbers(index: int, numbers: tuple[float, ...]) -> None:
+    for name, value in zip(HYPERPARAMETERS, numbers, strict=True):
+        if not math.isfinite(value):
+            raise Error(f"{name} of parameter group {index} is {value}")
+
+
+@dataclasses.dataclass
+class _Group:
+    """One of the optimizer's `param_groups`, as the runtime last saw it."""
+
+    parameters: list[torch.Tensor]
+    switches: tuple[Any, ...]
+    numbers: tuple[float, ...]
+    # The compiled groups that it became, as those share one step count: their names by index.
+    parts: dict[int, list[str]]
+
+
+class OptimizerLink:
+    def __init__(self, optimizer: Optimizer, tensors: ModelTensors) -> None:
+        self._kind = _kind(optimizer)
+        self._optimizer = optimizer
+        self._tensors = tensors
+        self._step_functions: tuple[object, ...] = ()
+        self.check_step()
+        self.state = OptimizerState(optimizer, tensors, is_adam=self._kind != "sgd")
+        self._history = _histories.setdefault(optimizer, _History())
+        self.earlier_steps = self._history.steps
+        self._groups: list[_Group] = []
+        compiled: list[dict[str, Any]] = []
+        for index, group in enumerate(optimizer.param_groups):
+            if group.get("differentiable"):
+                raise CompileError(f"parameter group {index} is differentiable, which is not supported")
+            numbers = _numbers(group)
+            _check_numbers(index, numbers)
+            settings = {
+                **dict(zip(HYPERPARAMETERS, numbers, strict=True)),
+                **{switch: bool(group.get(switch)) for switch in _SWITCHES},
+            }
+            by_step_count: dict[float, list[str]] = {}
+            names = self._trainable_names(index, group["params"])
+            self.state.check(names, amsgrad=bool(group.get("amsgrad")))
+            for name, count in zip(names, self.state.step_counts_of(names), strict=True):
+                by_step_count.setdefault(count, []).append(name)
+                self.earlier_steps = max(self.earlier_steps, int(count))
+            parts = dict(enumerate(by_step_count.values(), len(compiled)))
+            compiled += [{"parameters": part, **settings} for part in parts.values()]
+            self._groups.append(_Group(list(group["params"]), tuple(map(group.get, _SWITCHES)), numbers, parts))
+        if not compiled:
+            raise CompileError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
+        self.description = {"kind": self._kind, "groups": compiled}
+        self.held = {name for group in compiled for name in group["parameters"]}
+
+    def renewed(self, tensors: ModelTensors) -> "OptimizerLink":
+        """For the optimizer and the model as they are now."""
+        return OptimizerLink(self._optimizer, tensors)
+
+    def check_step(self) -> None:
+        """Refuses Python code that `optimizer.step()` would run. Runs before every step."""
+        optimizer = self._optimizer
+        if any(hooks := private.step_hooks(optimizer)):
+            advice = "would not run, as optimizer.step() is never called. Call it yourself beside trainer.step()"
+            refuse_hooks("the optimizer", *hooks, advice=advice)
+        if (functions := (type(optimizer).step, vars(optimizer).get("step"))) != self._step_functions:
+            _kind(optimizer)
+            self._step_functions = functions
+
+    def _trainable_names(self, index: int, parameters: list[torch.Tensor]) -> list[str]:
+        names: dict[str, None] = {}
+        for position, parameter in enumerate(parameters):
+            name = self._tensors.name_of(parameter)
+            if name in names:
+                raise CompileError(f"{name} appears twice in parameter group {index}")
+            if name is not None and name in self._tensors.trainable:
+                names[name] = None
+            elif parameter.requires_grad:
+                raise CompileError(
+                    f"tensor {position} of the optimizer's parameter group {index}, of shape "
+                    f"{list(parameter.shape)}, is not a parameter of the model. Register it in the model; "
+                    "an nn.ModuleDict can hold several modules"
+                )
+        return list(names)
+
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.state.attach(runtime, [names for group in self._groups for names in group.parts.values()])
+
+    def send_hyperparameters(self) -> None:
+        """Also refuses changes to what was compiled in."""
+        current = self._optimizer.param_groups
+        if len(current) != len(self._groups):
+            raise Restructured(
+                "the optimizer's parameter groups were added to or removed after compiling: compile again"
+            )
+        for index, (group, settings) in enumerate(zip(self._groups, current, strict=True)):
+            parameters = settings["params"]
+            if len(parameters) != len(group.parameters) or any(map(operator.is_not, parameters, group.parameters)):
+                raise Restructured(f"the tensors of parameter group {index} changed after compiling: compile again")
+            if tuple(map(settings.get, _SWITCHES)) != group.switches:
+                name = next(s for s, old in zip(_SWITCHES, group.switches, strict=True) if settings.get(s) != old)
+                raise Restructured(f"{name} of parameter group {index} changed after compiling: compile again")
+            numbers = _numbers(settings)
+            if numbers != group.numbers:
+                self._send(index, group, numbers)
+
+    def _send(self, index: int, group: _Group, numbers: tuple[float, ...]) -> None:
+        _check_numbers(index, numbers)
+        # Without momentum PyTorch leaves the buffer alone and ignores dampening.
+        had_buffer = any(map(self.state.has_moments, (name for names in group.parts.values() for name in names)))
+        if numbers[_MOMENTUM] and not group.numbers[_MOMENTUM]:
+            raise Restructured(f"momentum of parameter group {index} changed from 0 after compiling: compile again")
+        if had_buffer and numbers[_DAMPENING] and not numbers[_MOMENTUM]:
+            raise Restructured(f"momentum of parameter group {index}, which has dampening, became 0: compile again")
+        for which, (new, old) in enumerate(zip(numbers, group.numbers, strict=True)):
+            if new != old:
+                for part in group.parts:
+                    self._runtime.set_hyperparameter(part, which, new)
+        group.numbers = numbers
+
+    def hyperparameters(self) -> list[tuple[float, ...]]:
+        """Each group's, as they were last sent."""
+        return [group.numbers for group in self._groups]
+
+    def save_groups(self) -> list[dict[str, Any]]:
+        """The switches and numbers of `param_groups` as JSON, a scheduler's own such as `initial_lr` included."""
+        return [
+            {key: plain for key, value in group.items() if key != "params" and (plain := _plain(value)) is not None}
+            for group in self._optimizer.param_groups
+        ]
+
+    def check_groups(self, saved: list[dict[str, Any]]) -> None:
+        if len(saved) != len(self._groups):
+            raise Error(f"its optimizer has {len(saved)} parameter groups, and this one {len(self._groups)}")
+        for index, (theirs, ours) in enumerate(zip(saved, self._optimizer.param_groups, strict=True)):
+            for switch in _SWITCHES:
+                if bool(theirs.get(switch)) != bool(ours.get(switch)):
+                    raise Error(f"{switch} of parameter group {index} is {theirs.get(switch)} in it, but not here")
+
+    def load_groups(self, saved: list[dict[str, Any]] | None) -> None:
+        """Once the runtime has loaded a checkpoint. One that Python did not save has only the runtime's numbers."""
+        for index, (group, settings) in enumerate(zip(self._groups, self._optimizer.param_groups, strict=True)):
+            values = {key: value for key, value in (saved[index] if saved else {}).items() if type(value) is not bool}
+            if group.parts and not saved:
+                part = next(iter(group.parts))
+                held = {name: self._runtime.hyperparameter(part, which) for which, name in enumerate(HYPERPARAMETERS)}
+                group.numbers = tuple(held.values())
+                held_by_key = {**held, "betas": (held["beta1"], held["beta2"])}
+                values |= {key: value for key, value in held_by_key.items() if key in settings}
+            for key, value in values.items():
+                settings[key] = _like(settings.get(key), value)
+
+    def note_step(self) -> None:
+        private.note_stepped(self._optimizer)
+        self._history.steps += 1
+        self.state.note_step()

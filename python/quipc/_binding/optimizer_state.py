@@ -1,0 +1,255 @@
+"""Makes `optimizer.state` and the runtime's moments the same memory, and keeps them so."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from quipc._binding.exact_state import EXACT_KEY, MASTER_KEY, exact_values, exchange_masters, reconcile, watched_masters
+from quipc._binding.views import view
+from quipc._engine.runtime import Role, Runtime
+from quipc._errors import Error, Restructured
+from quipc._tensors import transfer
+from quipc._tensors.aliases import Aliases, is_sole_holder, kept_alias
+from quipc._tensors.model import ModelTensors
+from quipc._tensors.tripwire import Tripwire, editing_state
+from quipc._tensors.watch import EntryWatch
+
+_SGD_ROLES = {"momentum_buffer": Role.FIRST_MOMENT}
+_ADAM_ROLES = {
+    "step": Role.STEP_COUNT,
+    "exp_avg": Role.FIRST_MOMENT,
+    "exp_avg_sq": Role.SECOND_MOMENT,
+    "max_exp_avg_sq": Role.MAX_SECOND_MOMENT,
+}
+
+
+class _Slot:
+    """One of the runtime's tensors, and the view of it that the user is given."""
+
+    def __init__(self, runtime: Runtime, index: int, *, is_scalar: bool = False) -> None:
+        memory = view(runtime, index)
+        self.home = kept_alias(memory.view(()) if is_scalar else memory)
+        self._address = memory.data_ptr()
+        self.is_replicated = len(runtime.artifact.replicas(index)) > 1
+        self._given: Callable[[], torch.Tensor | None] = lambda: None
+
+    def holds(self, value: object) -> bool:
+        return (
+            isinstance(value, torch.Tensor)
+            and value.data_ptr() == self._address
+            and value.dtype == self.home.dtype
+            and value.is_contiguous()
+        )
+
+    def give(self) -> torch.Tensor:
+        given = self._given()
+        if given is None or not self.holds(given):
+            with torch.inference_mode(False):
+                given = self.home.data
+            self._given = weakref.ref(given)
+        return given
+
+    def vacate(self) -> bool:
+        """PyTorch leaves a tensor that was replaced as it is, so one that someone still has gets memory of its own."""
+        if (given := self._given()) is not None and self.holds(given):
+            given.data = given.clone()
+        return is_sole_holder(self.home)
+
+
+def _read_numbers(values: Iterable[Any]) -> list[float]:
+    """With one wait for each GPU."""
+    numbers, by_device = list(values), dict[torch.device, list[int]]()
+    for position, value in enumerate(numbers):
+        if isinstance(value, torch.Tensor):
+            by_device.setdefault(value.device, []).append(position)
+    for positions in by_device.values():
+        stacked = torch.stack([numbers[position].reshape(()) for position in positions])
+        for position, number in zip(positions, stacked.tolist(), strict=True):
+            numbers[position] = number
+    return list(map(float, numbers))
+
+
+class OptimizerState:
+    """Use it inside `editing_state`, but for `changed` and `note_step`."""
+
+    def __init__(self, optimizer: Optimizer, tensors: ModelTensors, *, is_adam: bool) -> None:
+        self._optimizer, self._tensors, self._is_adam = optimizer, tensors, is_adam
+        self._roles = _ADAM_ROLES if is_adam else _SGD_ROLES
+        # By parameter name, and then by key in optimizer.state.
+        self._slots: dict[str, dict[str, _Slot]] = {}
+        self._counts: dict[str, _Slot] = {}
+        self._masters: dict[str, _Slot] = {}
+        self._unpublished: list[str] = []
+        self._wire, self._is_watching = Tripwire(), False
+        self._watched_state: dict[Any, Any] = {}
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        entry = self._optimizer.state.get(self._tensors.by_name[name], {})
+        return {key: value for key, value in entry.items() if value is not None and key in self._roles}
+
+    def step_counts_of(self, names: list[str]) -> list[float]:
+        """SGD only tells a first step, which has no momentum buffer, from later ones."""
+        entries = map(self._entry, names)
+        return _read_numbers(entry.get("step", 0) if self._is_adam else bool(entry) for entry in entries)
+
+    def check(self, names: list[str], *, amsgrad: bool) -> None:
+        keys = [key for key in self._roles if amsgrad or key != "max_exp_avg_sq"]
+        for name in names:
+            self._check_entry(name, keys)
+
+    def _check_entry(self, name: str, keys: Iterable[str]) -> None:
+        entry, shape = self._entry(name), self._tensors.by_name[name].shape
+        for key in keys if entry else ():
+            if key not in entry or (key != "step" and getattr(entry[key], "shape", None) != shape):
+                raise Error(f"the optimizer's {key} for {name} is missing or is not of shape {list(shape)}")
+
+    def attach(self, runtime: Runtime, parts: list[list[str]]) -> None:
+        """The parameters of each of `parts` share one step count."""
+        self._runtime, artifact = runtime, runtime.artifact
+        self._counts = {
+            name: _Slot(runtime, index, is_scalar=True) for name, index in artifact.tensors(Role.STEP_COUNT).items()
+        }
+        for key, role in self._roles.items():
+            for name, index in artifact.tensors(role).items():
+                self._slots.setdefault(name, {})[key] = self._counts[name] if key == "step" else _Slot(runtime, index)
+        self._masters = {name: _Slot(runtime, index) for name, index in artifact.tensors(Role.MASTER).items()}
+        self._master_views = {self._tensors.by_name[name]: slot.give for name, slot in self._masters.items()}
+        self._parts = [counted for names in parts if (counted := [name for name in names if name in self._counts])]
+
+    def changed(self) -> bool:
+        """Runs before every step."""
+        return (
+            not self._is_watching
+            or bool(self._wire.touched)
+            or self._optimizer.state is not self._watched_state
+            or self._watch.changed()
+        )
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All of the optimizer's state in the runtime."""
+        moments = {f"{key} {name}": slot for name, slots in self._slots.items() for key, slot in slots.items()}
+        counts = {f"step {name}": slot for name, slot in self._counts.items()}
+        return {key: slot.home for key, slot in (moments | counts).items()}
+
+    def masters(self) -> dict[str, torch.Tensor]:
+        return {name: slot.home for name, slot in self._masters.items()}
+
+    def step_counts(self) -> list[float]:
+        """One for each compiled group that counts its steps."""
+        return _read_numbers(self._counts[names[0]].home for names in self._parts)
+
+    def has_moments(self, name: str) -> bool:
+        return name in self._slots
+
+    def exists(self) -> bool:
+        return len(self._unpublished) < len(self._slots)
+
+    def publish(self) -> None:
+        """The reverse of `adopt`, for when the runtime's tensors have been overwritten."""
+        counts = _read_numbers(self._counts[name].home for name in self._slots)
+        for (name, slots), count in zip(self._slots.items(), counts, strict=True):
+            if count or any(slot.home.any() for slot in slots.values()):
+                self._publish(name)
+            else:
+                self._optimizer.state.pop(self._tensors.by_name[name], None)
+        self._is_watching = False
+
+    def adopt(self) -> None:
+        """Copies `optimizer.state` into the runtime, and leaves views of that memory in its place."""
+        # Tensors that were replaced need no memory of their own if only this object still has them.
+        self._is_watching, self._watched_state, self._watch = False, {}, EntryWatch([])
+        self._wire.keep_only(value for entry in self._optimizer.state.values() for value in entry.values())
+        self._runtime.wait()  # Ctrl-C can end this wait, but not those of PyTorch's copies
+        for name, slots in self._slots.items():
+            self._check_entry(name, slots)
+        counts = self._find_step_counts()
+        self._vacate()
+        self._unpublished = [name for name in self._slots if not self._entry(name)]
+        self._adopt_masters()
+        for name in self._slots:
+            self._adopt_entry(name, counts[name])
+        for name in self._masters.keys() | self._slots.keys():
+            parameter = self._tensors.by_name[name]
+            entry = self._optimizer.state.get(parameter, {})
+            if entry.pop(EXACT_KEY, None) and not entry:
+                del self._optimizer.state[parameter]
+        self._start_watching()
+
+    def _find_step_counts(self) -> dict[str, float]:
+        counts = dict(zip(self._slots, self.step_counts_of(list(self._slots)), strict=True))
+        for names in self._parts:
+            if other := next((name for name in names if counts[name] != counts[names[0]]), None):
+                raise Restructured(
+                    f"the optimizer's state now has different step counts for {names[0]} and {other}, "
+                    "which were equal when compiling: compile again"
+                )
+        return counts
+
+    def _vacate(self) -> None:
+        for name, slots in self._slots.items():
+            entry = self._entry(name)
+            for key, slot in slots.items():
+                if not slot.holds(entry.get(key)) and not slot.vacate():
+                    raise Error(
+                        f"the optimizer's {key} for {name} was replaced while a view of the old one is in use, "
+                        "which would be overwritten. Keep a clone() of it instead"
+                    )
+
+    def _exact_values(self, name: str) -> dict[str, torch.Tensor]:
+        return exact_values(self._optimizer.state.get(self._tensors.by_name[name], {}))
+
+    def _adopt_masters(self) -> None:
+        """The update ignores a master that does not round to its parameter, so a wrong one does no harm."""
+        earlier = exchange_masters(self._optimizer, self._master_views)
+        for name, slot in self._masters.items():
+            parameter, master = self._tensors.by_name[name], self._exact_values(name).get(MASTER_KEY)
+            if master is None and earlier is not self._master_views and parameter in earlier:
+                master = earlier[parameter]()
+            if master is not None and master.shape == slot.home.shape and not slot.holds(master):
+                slot.vacate()
+                transfer.copy(slot.home, master)
+
+    def _adopt_entry(self, name: str, count: float) -> None:
+        entry, exact = self._entry(name), self._exact_values(name)
+        displaced = {key: slot for key, slot in self._slots[name].items() if not slot.holds(entry.get(key))}
+        if not displaced:
+            return
+        self._counts[name].home.fill_(count)
+        for key in displaced.keys() - {"step"}:
+            home = displaced[key].home
+            if not entry:
+                home.zero_()
+                continue
+            transfer.copy(home, entry[key])
+            if key in exact:
+                reconcile(home, entry[key], transfer.move(exact[key], home.device))
+        if entry:
+            self._publish(name)
+
+    def _publish(self, name: str) -> None:
+        views = {key: slot.give() for key, slot in self._slots[name].items()}
+        self._optimizer.state[self._tensors.by_name[name]].update(views)
+
+    def _start_watching(self) -> None:
+        self._watched_state = state = self._optimizer.state
+        self._watch = EntryWatch([state, *state.values(), watched_masters(self._optimizer)])
+        given = {(name, key): value for name in self._slots for key, value in self._entry(name).items()}
+        self._wire.arm(given.values())
+        # Step counts must stay equal, and replicas too, so an alias of one needs a look before every step.
+        delicate = {
+            f"{key} {name}": value
+            for (name, key), value in given.items()
+            if key == "step" or self._slots[name][key].is_replicated
+        }
+        self._is_watching = not Aliases(delicate).exposed
+
+    def note_step(self) -> None:
+        if self._unpublished:  # as in PyTorch, state appears with the first step
+            with editing_state():
+                for name in self._unpublished:
+                    self._publish(name)
+                self._unpublished = []
+                self._start_watching()

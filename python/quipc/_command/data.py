@@ -1,0 +1,193 @@
+"""From the command's options to its batches and the number of its steps."""
+
+import dataclasses
+import datetime
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quipc._command.feedback import Feedback
+from quipc._command.hardware import Hardware
+from quipc._command.resuming import Run
+from quipc._command.settings import (
+    DEFAULT_HELD_OUT_SHARE,
+    DEFAULT_LENGTH,
+    MOST_DEFAULT_HELD_OUT,
+    Settings,
+    resolve_amount,
+)
+from quipc._data.batches import BatchShape, Indices, Rows, TrainingBatches, choose_buckets, fitting_length, split
+from quipc._data.corpus import Corpus, read_corpus
+from quipc._data.documents import Encoder
+from quipc._data.fields import Columns
+from quipc._data.sources import TRAINING_SPLITS, VALIDATION_SPLITS, Source, find_source, folder_of
+from quipc._data.version_1 import Version1Encoder
+from quipc._errors import Error
+
+_LEAST_FILL_WITHOUT_ADVICE = 0.4
+_BATCHES_SAMPLED = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    training: TrainingBatches
+    validation: Rows | None
+    steps: int
+    # The tokens that end a reply or a text.
+    stops: set[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    training: list[Source]
+    validation: list[Source]
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for source in self.training + self.validation for path in source.files]
+
+
+def find_sources(settings: Settings) -> Sources:
+    for name in (*settings.data, *(settings.validation_data or ())):
+        if settings.out and settings.out.expanduser().resolve().is_relative_to(folder_of(name).resolve()):
+            raise Error(f"--out lies in {name}, which this run reads, so its logs would be data: choose another --out")
+    return Sources(
+        [find_source(name, TRAINING_SPLITS) for name in settings.data],
+        [find_source(name, VALIDATION_SPLITS) for name in settings.validation_data or ()],
+    )
+
+
+def _length_limit(settings: Settings, config: Any) -> int:
+    most: int | None = getattr(config, "max_position_embeddings", None)
+    if most and settings.seq_len and settings.seq_len > most:
+        raise Error(f"--seq-len is {settings.seq_len}, but the model has only {most} positions")
+    return settings.seq_len or min(DEFAULT_LENGTH, most or DEFAULT_LENGTH)
+
+
+def _count_held_out(settings: Settings, rows: int) -> int:
+    if settings.validation_data:
+        return 0
+    if settings.validation is None:
+        return min(resolve_amount(DEFAULT_HELD_OUT_SHARE, rows), MOST_DEFAULT_HELD_OUT)
+    count = max(1, resolve_amount(settings.validation, rows)) if settings.validation else 0
+    if count >= rows:
+        raise Error(f"--validation holds out {count:,} of the {rows:,} rows, which leaves none to train on")
+    return count
+
+
+def _describe_batches(data: Data, feedback: Feedback) -> None:
+    batches, held_out = data.training, data.validation.document_count if data.validation else 0
+    rows, shape = batches.rows, batches.shape
+    packed = f", packed into {len(rows):,}" if rows.share_rows else ""
+    feedback.say(f"Training on {rows.document_count:,} rows{packed}; validating on {held_out:,}")
+    sample = [batches[step] for step in range(min(batches.per_epoch, _BATCHES_SAMPLED))]
+    fill = sum(b.tokens for b in sample) / sum(b.tensors["input_ids"].numel() * shape.ranks for b in sample)
+    advice = "; --pack would fill them" if fill < _LEAST_FILL_WITHOUT_ADVICE and not shape.packed else ""
+    feedback.say(
+        f"{data.steps:,} steps ({data.steps / batches.per_epoch:.3g} epochs) of {shape.size} rows of "
+        f"{' or '.join(map(str, shape.buckets))} tokens, about {1 - fill:.0%} padding{advice}"
+    )
+
+
+class DataReader:
+    """`stops` are the tokens at which the model's generation ends."""
+
+    def __init__(
+        self, settings: Settings, config: Any, tokenizer: Any, stops: list[int], hardware: Hardware, feedback: Feedback
+    ) -> None:
+        self._settings = settings
+        self._vocabulary_size = config.vocab_size
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._hardware = hardware
+        self._feedback = feedback
+        self._limit = _length_limit(settings, config)
+
+    def _read(self, sources: Sequence[Source], encoder: Encoder) -> Corpus:
+        names = ", ".join(Path(source.name).name for source in sources)
+        with self._feedback.counting(f"Reading {names:.60}", "rows") as report:
+            corpus = read_corpus(sources, encoder, self._limit, report)
+        if len(set(self._hardware.ranks.gather("reading the data", corpus.digest))) > 1:
+            raise Error(f"{sources[0].name} or the tokenizer is not the same on all ranks")
+        return corpus
+
+    def _possible_times(self, run: Run) -> list[datetime.datetime]:
+        """What a chat template takes for the present. It stays the same through a run, and on all ranks."""
+        settings = self._settings
+        times = [datetime.datetime.now()]
+        if settings.date:
+            times = [datetime.datetime.combine(settings.date, datetime.time())]
+        elif run.resumed and settings.out:
+            times = run.resumed.possible_beginnings(settings.out.expanduser())
+        first_ranks = self._hardware.ranks.gather("reading the date", [time.isoformat() for time in times])[0]
+        writes_date = "strftime_now" in str(getattr(self._tokenizer, "chat_template", None))
+        return list(map(datetime.datetime.fromisoformat, first_ranks if writes_date else first_ranks[:1]))
+
+    def _read_all(self, sources: Sources, run: Run) -> tuple[Corpus, Corpus, Encoder]:
+        settings = self._settings
+        for now in self._possible_times(run):
+            encoder = (Version1Encoder if run.record.first_version == 1 else Encoder)(
+                self._tokenizer,
+                self._vocabulary_size,
+                self._limit,
+                columns=Columns(settings.columns),
+                stops=self._stops,
+                has_fixed_stops=bool(settings.lora) and run.record.first_version > 1,
+                now=now,
+            )
+            corpus = self._read(sources.training, encoder)
+            other = self._read(sources.validation, encoder) if sources.validation else corpus
+            digests = {
+                "the digest of the tokenized data": corpus.digest,
+                "the digest of the validation data": other.digest,
+            }
+            run.record.began = now.isoformat()
+            if not run.differences(digests):
+                break
+        encoder.columns.check_all_were_found()
+        run.fix(digests)
+        return corpus, other, encoder
+
+    def read(self, sources: Sources, run: Run) -> Data:
+        settings, feedback = self._settings, self._feedback
+        run.fix({"--seq-len": self._limit})
+        for source in sources.training + sources.validation:
+            if source.description:
+                feedback.say(f"From {source.name}: {source.description}")
+        corpus, other, encoder = self._read_all(sources, run)
+        feedback.say(f"Data: {corpus}")
+        if sources.validation:
+            feedback.say(f"Validation data: {other}")
+        if encoder.unused_columns:
+            feedback.say(f"Columns that play no part: {', '.join(encoder.unused_columns):.400}")
+        kept, held_out = split(len(corpus), _count_held_out(settings, len(corpus)), settings.seed)
+        held_out = np.arange(len(other)) if sources.validation else held_out
+        run.fix({"the number of validation rows": len(held_out)})
+        batches = _arrange(settings, self._limit, self._hardware, (corpus, kept), (other, held_out))
+        data = Data(*batches, encoder.stops_used)
+        _describe_batches(data, feedback)
+        feedback.show_sample(corpus[kept[0]], self._tokenizer)
+        return data
+
+
+def _arrange(
+    settings: Settings,
+    limit: int,
+    hardware: Hardware,
+    training: tuple[Corpus, Indices],
+    held_out: tuple[Corpus, Indices],
+) -> tuple[TrainingBatches, Rows | None, int]:
+    pack_to = limit if settings.pack else None
+    rows = Rows(*training, pack_to, settings.seed if settings.shuffle else None)
+    validation = Rows(*held_out, pack_to, None) if len(held_out[1]) else None
+    every = [rows, validation] if validation else [rows]
+
+    steps = settings.steps or math.ceil(round(settings.epochs * math.ceil(len(rows) / settings.batch_size), 9))
+    longest = fitting_length(max(int(each.lengths.max()) for each in every), limit)
+    buckets = settings.buckets or choose_buckets(rows.lengths, longest, settings.batch_size, steps)
+    is_packed = any(each.share_rows for each in every)
+    shape = BatchShape(settings.batch_size, buckets, is_packed, hardware.ranks.rank, hardware.ranks.count)
+    return TrainingBatches(rows, shape, settings.seed, shuffle=settings.shuffle), validation, max(1, steps)

@@ -1,0 +1,263 @@
+"""One run of the command, from its checks to the saved model."""
+
+import contextlib
+import dataclasses
+import gc
+import signal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from quipc._command.data import Data, DataReader, Sources, find_sources
+from quipc._command.feedback import Feedback, duration
+from quipc._command.hardware import Hardware, find_hardware
+from quipc._command.interruptions import Interruption
+from quipc._command.learner import Learner, describe_config, load_tokenizer, read_config, read_stops
+from quipc._command.loop import Loop, Schedule, make_schedule
+from quipc._command.metrics import PLOT_FILE, MetricsLog, check_tensorboard, plot_losses, read_losses, sparkline
+from quipc._command.output import OutputFolder
+from quipc._command.resuming import Run
+from quipc._command.saving import Saver, check_room, is_rounded, measure_loss
+from quipc._command.settings import Settings
+from quipc._errors import Error, MemoryBudgetError
+from quipc._training import api
+from quipc._training.budget import parse_budgets
+from quipc._training.trainer import Trainer
+
+_MICRO_BATCHES_PER_STAGE = 2
+
+
+def _micro_batch_counts(settings: Settings, hardware: Hardware) -> list[int]:
+    """To be tried in turn. A pipeline needs several to keep its stages busy."""
+    rows, stages = settings.batch_size // hardware.ranks.count, len(hardware.devices)
+    if settings.micro_batches:
+        if rows % settings.micro_batches:
+            raise Error(f"--micro-batches must divide the {rows} rows that a rank has in each step")
+        return [settings.micro_batches]
+    if settings.teacher:  # the teacher's probabilities take 500 MB for each row of the recipe
+        return [rows]
+    least = 1 if stages == 1 else min(rows, _MICRO_BATCHES_PER_STAGE * stages)
+    return [count for count in range(least, rows + 1) if rows % count == 0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Compiled:
+    learner: Learner
+    saver: Saver
+    optimizer: torch.optim.Optimizer
+    trainer: Trainer
+
+
+class _Job:
+    def __init__(self, settings: Settings, hardware: Hardware, feedback: Feedback) -> None:
+        self._settings = settings
+        self._hardware = hardware
+        self._feedback = feedback
+        self._micro_batch_counts = _micro_batch_counts(settings, hardware)
+        budgets = [int(size) if size.isdecimal() else size for size in settings.memory_budget or ()]
+        self._budget = budgets[0] if len(budgets) == 1 else budgets or None
+        parse_budgets(self._budget, len(hardware.devices))
+        self._folder = OutputFolder(settings) if settings.out else None
+
+    def run(self) -> int:
+        settings, hardware, feedback, folder = self._settings, self._hardware, self._feedback, self._folder
+        if settings.tensorboard:
+            check_tensorboard()
+        sources = find_sources(settings)
+        if folder and hardware.is_leader:
+            self._check_folder(folder, sources)
+        self._run = run = Run(settings, folder.read_resumed() if folder and settings.resume else None)
+        config, tokenizer = read_config(settings), load_tokenizer(settings)
+        run.fix({f"the model's {name}": value for name, value in describe_config(config).items()})
+        if run.record.first_version == 1:
+            feedback.say("This run began in an earlier release, and goes on with that release's tokens and labels")
+        stops = read_stops(settings, config)
+        data = DataReader(settings, config.get_text_config(), tokenizer, stops, hardware, feedback).read(sources, run)
+        schedule = make_schedule(settings, data)
+        feedback.say(f"Learning rate {schedule.lr:g}, {schedule.decay}, after {schedule.warmup:,} steps of warm-up")
+        for change in run.settle({**schedule.as_settings(), "precision": hardware.precision}):
+            feedback.say(f"This changes from here on: {change}")
+
+        writes = folder and hardware.is_leader and not settings.dry_run
+        with folder.claimed() if folder and writes else contextlib.nullcontext():
+            number = self._learn(config, tokenizer, data, schedule)
+            if folder and writes and not number and is_rounded(settings):
+                self._report_rounding(folder, data)
+        return number
+
+    def _check_folder(self, folder: OutputFolder, sources: Sources) -> None:
+        settings = self._settings
+        names: list[str | Path | None] = [settings.model, settings.teacher, settings.tokenizer, settings.chat_template]
+        try:
+            folder.check([*(Path(name).expanduser() for name in names if name), *sources.files])
+        except Error as error:
+            if not settings.dry_run:
+                raise
+            self._feedback.warn(f"a real run would stop: {error}")
+
+    def _learn(self, config: Any, tokenizer: Any, data: Data, schedule: Schedule) -> int:
+        settings, hardware, feedback = self._settings, self._hardware, self._feedback
+        learner = self._load(config)
+        saver = Saver(settings, learner, tokenizer, data.stops)
+        if saver.new_stops:
+            feedback.say(
+                f"The saved model will also stop at {', '.join(tokenizer.convert_ids_to_tokens(saver.new_stops))}"
+            )
+        if hardware.is_leader and not settings.dry_run:
+            self._check_saving(learner, saver, schedule)
+        optimizer = learner.make_optimizer()
+        trainer = self._compile(learner, optimizer, data)
+        feedback.say(f"Plan for {', '.join(map(str, hardware.devices))}: {trainer.plan}")
+        if settings.dry_run:
+            unchecked = (
+                " Whether the model keeps packed documents apart is checked once it has weights." * settings.pack
+            )
+            feedback.say(f"This was a dry run: no weights were read, and nothing was written.{unchecked}")
+            return 0
+        if settings.verify:
+            feedback.say(f"Verified: {trainer.verify(data.training[0].tensors)}")
+        if data.validation:  # compiles now, so that a failure costs no training
+            trainer.evaluate(data.training.shape.in_order(data.validation, 0).tensors)
+        return self._train(_Compiled(learner, saver, optimizer, trainer), data, schedule)
+
+    def _load(self, config: Any) -> Learner:
+        settings, precision = self._settings, self._hardware.precision
+        version = self._run.record.first_version
+        if settings.dry_run:
+            return Learner(settings, config, torch.device("meta"), precision, version)
+        self._feedback.say(f"Loading {settings.model}")
+        learner = Learner(settings, config, self._hardware.home, precision, version)
+        self._run.fix({"the digest of the initial weights": learner.fingerprint})
+        return learner
+
+    def _check_saving(self, learner: Learner, saver: Saver, schedule: Schedule) -> None:
+        folder, every = self._folder, self._settings.save_every
+        assert folder
+        saver.check_memory()
+        with self._feedback.bar("Trying to save the model", None):
+            size = folder.rehearse(saver.save)
+        # A checkpoint is removed once the next is whole. The best weights of each stay, and so do the latest.
+        checkpoints = 0 if not every else 1 + (every < schedule.steps or self._settings.resume)
+        bests = schedule.keep_best * (2 + (checkpoints > 1))
+        freed = folder.run_bytes()
+        check_room(folder.path, learner.trainable, model_bytes=size, freed=freed, checkpoints=checkpoints, bests=bests)
+
+    def _compile(self, learner: Learner, optimizer: torch.optim.Optimizer, data: Data) -> Trainer:
+        settings, shape = self._settings, data.training.shape
+        example = shape.build(data.training.rows, np.arange(1), shape.buckets[-1]).tensors
+        counts = list(self._micro_batch_counts)
+        while True:
+            try:
+                return api.compile(
+                    learner.root,
+                    learner.loss_fn,
+                    example,
+                    optimizer,
+                    precision=self._hardware.precision,
+                    devices=self._hardware.devices,
+                    gpu=settings.gpu,
+                    micro_batches=counts.pop(0),
+                    clip_grad_norm=settings.clip_grad_norm or None,
+                    memory_budget=self._budget,
+                    buckets=shape.buckets if len(shape.buckets) > 1 else None,
+                    seed=settings.seed,
+                    deterministic=settings.deterministic,
+                    allow_unused=settings.allow_unused,
+                )
+            except MemoryBudgetError as error:
+                if not counts:
+                    savings = "a lower --seq-len, more --devices" + (
+                        "" if settings.quantize else ", --lora or --quantize"
+                    )
+                    raise Error(f"{error}\nThese take less of a device: more --micro-batches, {savings}") from error
+                self._feedback.say(
+                    f"The step needs {error.least_bytes / 2**20:,.0f} MiB; trying {counts[0]} micro-batches"
+                )
+
+    def _train(self, compiled: _Compiled, data: Data, schedule: Schedule) -> int:
+        settings, hardware, feedback, folder = self._settings, self._hardware, self._feedback, self._folder
+        assert folder
+        weights = compiled.learner.trainable
+        loop = Loop(settings, schedule, data, compiled.trainer, compiled.optimizer, weights, hardware, folder, feedback)
+        interruption, log = Interruption(), None
+        with interruption.caught(), contextlib.ExitStack() as stack:
+            if hardware.is_leader:
+                folder.begin(self._run.record)
+                first_step = loop.position.step + settings.resume
+                log = MetricsLog(folder.path, loop.position.metrics_bytes, first_step, tensorboard=settings.tensorboard)
+                stack.callback(log.close)
+                folder.add_run_files(log.board_files)
+            if number := loop.run(log, interruption):
+                loop.save_checkpoint()
+                advice = " Its checkpoint is saved: run the same command with --resume." * (loop.position.step > 0)
+                feedback.say(
+                    f"{signal.Signals(number).name} stopped the run after step {loop.position.step:,}.{advice}"
+                )
+                return number
+            if settings.save_every:
+                try:
+                    loop.save_checkpoint()
+                except Error as error:  # the model is smaller, and matters more
+                    feedback.warn(f"the last checkpoint was not saved: {error}")
+            if hardware.is_leader:
+                self._finish(loop, schedule, compiled, folder)
+        return 0
+
+    def _finish(self, loop: Loop, schedule: Schedule, compiled: _Compiled, folder: OutputFolder) -> None:
+        position, speed, say = loop.position, loop.speed, self._feedback.say
+        if speed.tokens:
+            rate = speed.tokens / speed.seconds
+            say(f"Trained on {speed.tokens:,} tokens in {duration(speed.seconds)}: {rate:,.0f} tokens/s")
+        if position.skipped:
+            self._feedback.warn(f"{position.skipped:,} of {position.step:,} steps were skipped")
+        if loop.has_stopped_early:
+            say(f"Stopped early: {schedule.early_stop} validations in a row brought no gain")
+        step, loss = position.step, position.validation_loss
+        if schedule.keep_best and position.best_step not in (None, step):
+            assert position.best_step is not None
+            step, loss = position.best_step, position.best_loss
+            folder.load_best(step, compiled.learner.trainable)
+            if step == 0:
+                self._feedback.warn("no step lowered the validation loss, so the best weights are the initial ones")
+        try:
+            kept = folder.publish(compiled.saver.save)
+        except Error as error:
+            if step != position.step or self._hardware.ranks.count > 1:
+                raise
+            with contextlib.suppress(Error):
+                loop.save_checkpoint()
+                error = Error(f"{error}\nThe run's checkpoint is saved: --resume tries again")
+            raise error from None
+        for path in kept:
+            self._feedback.warn(f"a file of the same name was in the model's way, and is now {path}")
+        training, validation = read_losses(folder.path)
+        folder.write_run_file(folder.path / PLOT_FILE, lambda path: plot_losses(training, validation, path))
+        say(f"Training loss: {sparkline(training)}  (see {folder.path / PLOT_FILE})")
+        if loss is not None:
+            say(f"Validation loss: {position.first_validation_loss:.4f} at the start, {loss:.4f} at step {step:,}")
+        kind = "adapter" if self._settings.lora and not self._settings.merge else "model"
+        say(f"Saved the {kind} of step {step:,} in {folder.path}")
+
+    def _report_rounding(self, folder: OutputFolder, data: Data) -> None:
+        settings, hardware = self._settings, self._hardware
+        rounded = f"The saved model is rounded to {settings.dtype}"
+        if not data.validation:
+            self._feedback.warn(f"{rounded.lower()}, and without validation rows it is not known what that costs")
+            return
+        gc.collect()  # the trainer makes room for it
+        with self._feedback.bar("Validating the saved model", None):
+            try:
+                loss = measure_loss(settings, folder.path, data.validation, hardware.home, hardware.precision)
+            except torch.OutOfMemoryError:
+                loss = measure_loss(settings, folder.path, data.validation, torch.device("cpu"), hardware.precision)
+        self._feedback.say(f"{rounded}, and its own validation loss is {loss:.4f}")
+
+
+def run_job(settings: Settings) -> int:
+    """Returns the signal that interrupted it, or 0."""
+    hardware = find_hardware(settings)
+    feedback = Feedback(quiet=not hardware.is_leader)
+    with feedback.watching():
+        return _Job(settings, hardware, feedback).run()

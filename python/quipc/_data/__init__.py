@@ -1,0 +1,1 @@
+"""Turns data files and chats into batches of tokens and labels."""

@@ -1,0 +1,1 @@
+"""Finds the cards, the host's memory and the other ranks."""

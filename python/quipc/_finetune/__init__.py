@@ -1,1 +1,0 @@
-"""The `quipc finetune` command. See docs/finetune.md."""

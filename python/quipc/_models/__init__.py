@@ -1,0 +1,1 @@
+"""Loads transformers models, and gives them adapters."""

@@ -1,0 +1,112 @@
+"""Adds LoRA adapters to a model, and merges them into a copy of it."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from quipc._errors import explained
+from quipc._models.load import load_model
+from quipc._quant.nf4_linear import NF4Layer
+from quipc._support import private
+
+ALL_LINEAR = "all-linear"
+_PROBE_TOKENS = 8
+
+
+def _layers_in_use(model: Any, layers: dict[str, nn.Module]) -> set[str]:
+    """Those that the model calls as plain linear layers on the way from text to logits.
+
+    The others would waste an adapter: a tower for images, or a layer whose weight is read directly, as in Mamba.
+    """
+    probes: dict[str, torch.Tensor] = {}
+
+    def follow(name: str, layer: nn.Module) -> None:
+        def add_probe(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+            if not isinstance(output, torch.Tensor) or len(inputs) != 1:
+                return output
+            return output + probes.setdefault(name, output.new_zeros((), requires_grad=True))
+
+        layer.register_forward_hook(add_probe)
+
+    for name, layer in layers.items():
+        follow(name, layer)
+    with private.FakeTensorMode(allow_non_fake_inputs=True):
+        ids = torch.zeros(1, _PROBE_TOKENS, dtype=torch.int64, device="meta")
+        logits = model.requires_grad_(False)(input_ids=ids, use_cache=False).logits
+    waiting, seen, reached = [logits.grad_fn], set(), set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            reached.add(id(getattr(node, "variable", None)))
+            waiting += [following for following, _ in node.next_functions]
+    return {name for name, probe in probes.items() if id(probe) in reached}
+
+
+def default_targets(source: str) -> list[str] | str:
+    """The linear layers that an adapter can train, less the head. It needs no weights."""
+    model = load_model(source, device="meta", dtype=torch.bfloat16)
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | transformers.Conv1D) and layer is not model.get_output_embeddings()
+    }
+    names = set(layers)
+    # A model that does not run without values cannot be compiled either, and the compiler says why.
+    with contextlib.suppress(Exception):
+        names = _layers_in_use(model, layers)
+    names = {name for name in names if private.peft_adapts(model, name)}
+    return ALL_LINEAR if names == set(layers) else sorted(names)
+
+
+def first_unknown(model: Any, targets: Iterable[str]) -> str | None:
+    """A target that names no module. PEFT is content if any one of them does."""
+    paths = [f".{name}" for name, _ in model.named_modules()]
+    return next((target for target in targets if not any(path.endswith(f".{target}") for path in paths)), None)
+
+
+def with_lora(
+    model: Any, targets: list[str] | str, rank: int, alpha: float | None = None, dropout: float | None = None
+) -> Any:
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        lora_dropout=dropout or 0.0,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
+    )
+    with explained("add the adapter"):
+        return peft.get_peft_model(model, config)
+
+
+def _untie_if_adapted(model: Any, adapted: set[str]) -> None:
+    """An update that is merged into the head must not reach the embedding, nor the other way round."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    names = {name for name, layer in model.named_modules() if layer is head or layer is embedding}
+    if head is not None and head.weight is embedding.weight and names & adapted:
+        head.weight = nn.Parameter(embedding.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def merge(trained: Any, source: str, adapter: Path, dtype: torch.dtype) -> Any:
+    """The base is read anew, as the one that was trained on may be rounded. `trained` stays as it is."""
+    import peft
+
+    base, layers = load_model(source, device="cpu", dtype=dtype), dict(trained.get_base_model().named_modules())
+    if getattr(base.config, "quantization_config", None):
+        base.dequantize()
+    for name, layer in layers.items():
+        if isinstance(layer, NF4Layer):  # the adapter has learned to make up for these values
+            values = layer.matrix().decode(dtype)
+            weight = base.get_submodule(name.removesuffix(".base_layer")).weight
+            weight.data.copy_(values.T if isinstance(layer, transformers.Conv1D) else values)
+    _untie_if_adapted(base, {name for name, layer in layers.items() if hasattr(layer, "base_layer")})
+    return peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()

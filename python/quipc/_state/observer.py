@@ -1,0 +1,18 @@
+"""What a trace tells whoever follows the loss."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+
+class Observer:
+    """Hears what the guard does for the loss. This one ignores it."""
+
+    def unreported(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def note_function(self, function: type) -> None:
+        pass
+
+    def in_backward(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()

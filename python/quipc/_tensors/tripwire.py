@@ -1,0 +1,129 @@
+"""Notices the first use of a tensor, by whatever means.
+
+A version counter misses writes through `.data`, NumPy, collectives and fused optimizers. But each of those, like any
+operation, begins by looking up an attribute of the tensor, if only `__torch_function__`. So an armed tensor has a
+subclass of its own class that reports the first lookup, and gives the tensor its class back before answering it.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from quipc._support import private
+
+# These give no way to the tensor's memory, and loops read them in every step.
+_HARMLESS = {
+    *("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "is_meta", "layout", "requires_grad", "is_leaf", "grad"),
+    *private.TENSOR_HOOK_ATTRIBUTES,
+}
+
+_wires: "weakref.WeakSet[Tripwire]" = weakref.WeakSet()
+_plain_classes: dict[type, type] = {}
+# torch.compile would compile again whenever their class changes. They count as touched for good.
+_never_armed: Any = WeakIdKeyDictionary()
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def editing_state() -> Iterator[None]:
+    """For quipc's own work, whose lookups set off no tripwire: two trainers would keep alarming each other."""
+    was_unnoticed, _thread.is_unnoticed = getattr(_thread, "is_unnoticed", False), True
+    try:
+        with torch.inference_mode(False), torch.no_grad(), private.without_subclass_torch_function():
+            yield
+    finally:
+        _thread.is_unnoticed = was_unnoticed
+
+
+def _trip(tensor: torch.Tensor) -> None:
+    if plain := _plain_classes.get(type(tensor)):
+        object.__setattr__(tensor, "__class__", plain)
+        if private.is_dynamo_compiling():
+            _never_armed[tensor] = True
+        for wire in list(_wires):
+            if id(tensor) in wire.tensors:
+                wire.touched.add(id(tensor))
+
+
+@functools.cache
+def _armed_class(plain: Any) -> type:
+    def get(tensor: torch.Tensor, name: str) -> Any:
+        if name == "__class__":
+            return plain
+        if name in _HARMLESS:
+            with private.without_subclass_torch_function():
+                return plain.__getattribute__(tensor, name)
+        if not getattr(_thread, "is_unnoticed", False):
+            _trip(tensor)
+            if name == "__torch_function__" and plain is torch.Tensor:
+                return nn.Parameter.__torch_function__  # which says that nothing is overridden
+            # Parameter(tensor) has seen an unknown subclass, and now requires detach() to keep the class.
+            if name == "detach" and plain is nn.Parameter and sys._getframe(1).f_code is plain.__new__.__code__:
+                return lambda: nn.Parameter(tensor)
+        return plain.__getattribute__(tensor, name)
+
+    def put(tensor: torch.Tensor, name: str, value: object) -> None:
+        if name != "grad":  # one trainer's moving a tensor concerns the others too
+            _trip(tensor)
+        with private.without_subclass_torch_function():
+            plain.__setattr__(tensor, name, value)
+
+    # Code that has got hold of `type(tensor)` uses it to make and to recognize ordinary tensors.
+    forwarding = {
+        "__call__": lambda _, *args, **kwargs: plain(*args, **kwargs),
+        "__instancecheck__": lambda _, instance: isinstance(instance, plain),
+    }
+    members = {"__getattribute__": get, "__setattr__": put, "__module__": plain.__module__, "__slots__": ()}
+    armed: type = type("Armed", (type(plain),), forwarding)(plain.__name__, (plain,), members)
+    _plain_classes[armed] = plain
+    return armed
+
+
+def _trip_each(tensors: dict[int, torch.Tensor]) -> None:
+    for tensor in list(tensors.values()):
+        _trip(tensor)
+
+
+def trip_all() -> None:
+    """For code that tells tensors by their exact class, as a trace does."""
+    for wire in list(_wires):
+        _trip_each(wire.tensors)
+
+
+class Tripwire:
+    def __init__(self) -> None:
+        # Both by id().
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.touched: set[int] = set()
+        _wires.add(self)
+        weakref.finalize(self, _trip_each, self.tensors)
+
+    def keep_only(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Lets go of all others."""
+        for key in self.tensors.keys() - set(map(id, tensors)):
+            _trip(self.tensors.pop(key))
+
+    def arm(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Watches these from now on, and no others."""
+        wanted = {id(tensor): tensor for tensor in tensors}
+        self.keep_only(wanted.values())
+        self.tensors.update(wanted)
+        self.touched = set(wanted)
+        self.rearm()
+
+    def rearm(self) -> None:
+        touched, self.touched = self.touched, set()
+        for key in touched & self.tensors.keys():
+            tensor = self.tensors[key]
+            if _never_armed and tensor in _never_armed:
+                self.touched.add(key)
+            elif type(tensor) not in _plain_classes:
+                object.__setattr__(tensor, "__class__", _armed_class(type(tensor)))

@@ -1,0 +1,113 @@
+"""Notices on the host, in microseconds, what may have changed since the last step."""
+
+import ctypes
+import gc
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from quipc._support import private
+from quipc._tensors.aliases import is_foreign, with_bases
+from quipc._tensors.tripwire import Tripwire
+
+# Unlike a method or an attribute of the tensor itself, these do not set off its tripwire.
+_PROPERTIES = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    *(vars(torch.Tensor.__base__)[name].__get__ for name in ("shape", "dtype")),
+)
+
+
+def _addresses(objects: tuple[object, ...]) -> bytes:
+    return ctypes.string_at(id(objects) + tuple.__basicsize__, tuple.__itemsize__ * len(objects))
+
+
+class EntryWatch:
+    """Notices, in nanoseconds for each, that entries of dictionaries were replaced, added or removed."""
+
+    def __init__(self, dictionaries: Iterable[dict[Any, Any]]) -> None:
+        # The collector lists their values faster than any loop. Those are kept, so that none gives up its address.
+        self._dictionaries = tuple(dictionaries)
+        self._values = tuple(gc.get_referents(*self._dictionaries))
+        self._addresses = _addresses(self._values)
+
+    def changed(self) -> bool:
+        return _addresses(tuple(gc.get_referents(*self._dictionaries))) != self._addresses
+
+
+class TensorWatch:
+    """Notices any use of some tensors, and new aliases of the guarded ones among them.
+
+    Their version counters show the writes of other trainers, and of extensions that look up no attribute.
+    """
+
+    def __init__(self) -> None:
+        self._wire = Tripwire()
+        self._is_running = False
+
+    def start(self, tensors: dict[str, torch.Tensor], guarded: set[str], holders: Iterable[torch.Tensor]) -> None:
+        """It keeps `holders`, and watches how many tensors share the storage of each."""
+        self._tensors, self._guarded, self._holders = tensors, guarded, list(holders)
+        self._versioned = {name: tensors[name] for name in guarded if not tensors[name].is_inference()}
+        self._storages = list(map(private.storage_identity, self._holders))
+        self._counts = list(map(private.storage_use_count, self._storages))
+        self._places = self._read_places()
+        self._names_by_id: dict[int, list[str]] = {}
+        for name, tensor in tensors.items():
+            for armed in with_bases([tensor]):
+                self._names_by_id.setdefault(id(armed), []).append(name)
+        self._versions = self._read_versions()
+        self._written: list[torch.Tensor] | None = None
+        self._wire.arm(with_bases(tensors.values()))
+        self._is_running = True
+
+    def _read_places(self) -> list[list[Any]]:
+        return [list(map(read, self._tensors.values())) for read in _PROPERTIES]
+
+    def _read_versions(self) -> list[int]:
+        return list(map(private.version, self._versioned.values()))
+
+    def _has_other_aliases(self) -> bool:
+        return list(map(private.storage_use_count, self._storages)) != self._counts
+
+    def note_written(self, tensors: list[torch.Tensor]) -> None:
+        """Advances their versions, and expects that. It is fastest with the same list each time."""
+        if tensors is not self._written:
+            written = set(map(id, tensors))
+            self._written, self._increments = tensors, [id(tensor) in written for tensor in self._versioned.values()]
+        private.increment_version(tensors)
+        self._versions = list(map(operator.add, self._versions, self._increments))
+
+    def changed(self) -> bool:
+        if self._wire.touched or not self._is_running:
+            return True
+        with private.without_subclass_torch_function():
+            return self._read_versions() != self._versions or self._has_other_aliases()
+
+    def _find_used(self) -> set[str]:
+        versions = zip(self._versioned, self._read_versions(), self._versions, strict=True)
+        touched = (name for key in list(self._wire.touched) for name in self._names_by_id.get(key, ()))
+        return {*touched, *(name for name, new, old in versions if new != old)}
+
+    def resume(self, exposed: set[str]) -> set[str] | None:
+        """If the tensors were only used where they lie, returns those, and goes on. `exposed` are known aliased."""
+        if not self._is_running or self._has_other_aliases() or self._read_places() != self._places:
+            return None
+        used = self._find_used()
+        if any(is_foreign(self._tensors[name]) for name in (used & self._guarded) - exposed):
+            return None
+        self._versions = self._read_versions()
+        self._wire.rearm()
+        return used
+
+    def stop(self, current: dict[str, torch.Tensor]) -> set[str]:
+        """Lets go of the tensors. Returns those of `current` that are new or may have been written."""
+        if not self._is_running:
+            return set(current)
+        same = {name for name, tensor in self._tensors.items() if current.get(name) is tensor} - self._find_used()
+        self._is_running = False
+        self._tensors, self._versioned, self._holders, self._written = {}, {}, [], None
+        self._wire.keep_only(with_bases(current.values()))
+        return current.keys() - same

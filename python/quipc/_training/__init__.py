@@ -1,0 +1,1 @@
+"""`compile`, `export` and the trainer, which chooses and compiles the programs for each call."""

@@ -1,0 +1,134 @@
+"""Reads `memory_budget`, and works out its default."""
+
+import numbers
+import re
+import socket
+from collections import Counter
+from fractions import Fraction
+from itertools import chain
+
+import torch
+
+from quipc._binding.memory import can_lend
+from quipc._devices.host_memory import available_bytes
+from quipc._devices.ranks import Ranks
+from quipc._errors import CompileError
+from quipc._plan import Plan
+from quipc._tensors.model import ModelTensors
+
+# The default budget leaves this share for the gaps in PyTorch's allocator, which holds the frozen tensors.
+PLAN_MARGIN = 0.02
+# And on the host this much for the kernels' code and the threads' memory, which only a GPU's plan counts.
+HOST_OVERHEAD = 128 * 2**20
+
+_UNITS = {
+    "b": 1,
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)},
+}
+_SIZE = re.compile(rf"\s*(\d+(?:\.\d+)?)\s*({'|'.join(_UNITS)})\s*", re.ASCII | re.IGNORECASE)
+
+Budget = int | float | str | None
+
+
+def parse_budgets(budget: object, devices: int) -> list[int | None]:
+    """The bytes for each device, or None for its default."""
+    if not isinstance(budget, list | tuple):
+        return [_parse_budget(budget)] * devices
+    if len(budget) != devices:
+        raise CompileError(f"memory_budget lists {len(budget)} budgets for {devices} device{'s' * (devices > 1)}")
+    return list(map(_parse_budget, budget))
+
+
+def _parse_budget(budget: object) -> int | None:
+    if budget is None:
+        return None
+    size = 0
+    if isinstance(budget, str) and (match := _SIZE.fullmatch(budget)):
+        size = int(Fraction(match[1]) * _UNITS[match[2].lower()])
+    elif isinstance(budget, numbers.Real) and not isinstance(budget, bool) and abs(float(budget)) < 2**63:
+        size = int(float(budget))
+    if not 0 < size < 2**63:
+        raise CompileError(
+            f'memory_budget must be a positive number of bytes, or a size such as "20GiB" or "512 MB", not {budget!r}'
+        )
+    return size
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return available_bytes()
+
+
+def _released_bytes(tensors: list[torch.Tensor], device: torch.device) -> int:
+    """What the device gets back once these tensors have moved into the runtime."""
+    if device.type == "cpu":
+        return sum(tensor.nbytes for tensor in tensors)
+    # PyTorch can return a segment to the driver only when nothing else lives in it.
+    leaving = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    return sum(
+        segment["total_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == device.index
+        and {block["address"] in leaving for block in segment["blocks"] if block["state"] != "inactive"} == {True}
+    )
+
+
+def _identify(card: torch.device) -> str:
+    """Each process may have another number for it."""
+    return f"{socket.gethostname()} {torch.cuda.get_device_properties(card).uuid if card.type == 'cuda' else 'cpu'}"
+
+
+class Room:
+    """What the cards have free, before anything moves. All the devices on a card, of any rank, get equal shares."""
+
+    def __init__(self, tensors: ModelTensors, read: set[str], devices: list[torch.device], ranks: Ranks) -> None:
+        """`read` names the tensors that the plan counts."""
+        self._tensors, self._read, self._devices, self._ranks = tensors, read, devices, ranks
+        self._sharers = Counter(devices)
+        everywhere = Counter(chain.from_iterable(ranks.gather("compile", list(map(_identify, devices)))))
+        unread = [tensor for name, tensor in tensors.by_name.items() if name not in read]
+        arriving = sum(tensor.nbytes for tensor in unread if tensor.device not in self._sharers)
+        self._free = {
+            card: (_free_bytes(card) // everywhere[_identify(card)] - HOST_OVERHEAD * (card.type == "cpu")) * count
+            - arriving
+            for card, count in self._sharers.items()
+        }
+
+    def _leaves(self, name: str, card: torch.device, destination: torch.device) -> bool:
+        """Whether the tensor's present memory on the card is given up."""
+        tensor = self._tensors.by_name[name]
+        is_copied = name in self._tensors.trainable or not can_lend(tensor, destination)
+        return tensor.device == card and is_copied and name not in self._tensors.captured
+
+    def _lent_bytes(self, card: torch.device, names: set[str]) -> int:
+        frozen = [self._tensors.by_name[name] for name in names - self._tensors.trainable]
+        return sum(tensor.nbytes for tensor in frozen if can_lend(tensor, card))
+
+    def default_budgets(self) -> list[int]:
+        """The largest plans that fit on all ranks once the model's own copy of the weights is gone."""
+        # A tensor that is not the model's stays on its card, even if another one reads it.
+        counted = self._read - self._tensors.captured if len(self._sharers) > 1 else self._read
+        shares = {}
+        for card, count in self._sharers.items():
+            leaving = [self._tensors.by_name[name] for name in self._read if self._leaves(name, card, card)]
+            room = self._free[card] + self._lent_bytes(card, counted) + _released_bytes(leaving, card)
+            shares[card] = max(1, int(room / count / (1 + PLAN_MARGIN)))
+        budgets = self._ranks.gather("compile", [shares[device] for device in self._devices])
+        return list(map(min, zip(*budgets, strict=True)))
+
+    def in_the_way(self, plan: Plan, destinations: dict[str, torch.device]) -> list[torch.Tensor]:
+        """The tensors that must leave their GPUs before the plan can be allocated.
+
+        On the host, pages that were allocated but not yet written take no room.
+        """
+        names = []
+        for card in (card for card in self._sharers if card.type == "cuda"):
+            parts = zip(self._devices, plan.devices, strict=True)
+            planned = sum(part.total_bytes for device, part in parts if device == card)
+            staying = {name for name, destination in destinations.items() if destination == card}
+            if planned * (1 + PLAN_MARGIN) > self._free[card] + self._lent_bytes(card, staying):
+                names += [name for name, destination in destinations.items() if self._leaves(name, card, destination)]
+        return [self._tensors.by_name[name] for name in names]

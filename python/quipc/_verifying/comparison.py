@@ -1,0 +1,150 @@
+"""Decides whether a compiled loss and its gradients match eager PyTorch's.
+
+docs/python.md gives the reason for each rule.
+"""
+
+import dataclasses
+import functools
+import math
+import statistics
+
+import torch
+
+from quipc._report import Comparison
+from quipc._verifying.reference import Reference
+
+_FP32_TOLERANCE = 1e-4
+_ERROR_FACTOR = 2
+# The largest relative error of rounding once.
+_ROUNDINGS = {torch.bfloat16: (2.0**-8, "bf16"), torch.float16: (2.0**-11, "fp16"), torch.float32: (2.0**-24, "fp32")}
+# With fewer elements than this, PyTorch's error on a tensor can be small by luck.
+_SMALL_TENSOR = 64
+# Relative to the whole gradient: far above f64's noise and far below fp32's.
+_ZERO_IN_F64 = 1e-12
+# Beyond this PyTorch's fp32 rounding is no explanation, so an f64 run is not worth its time and memory.
+_LARGEST_FP32_NOISE = 1e-2
+# Where a few channels dominate a gradient, PyTorch's 16-bit error on it varies several times over by chance.
+_FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
+# After the fewest samples, a miss by more than this factor is no such chance.
+_LARGEST_CHANCE_MISS = 8
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+
+
+def _distance(tensor: torch.Tensor | None, expected: torch.Tensor | None) -> float:
+    """An absent gradient is zero."""
+    if tensor is None or expected is None:
+        return sum(_norm(present) for present in (tensor, expected) if present is not None)
+    return _norm(tensor.cpu() - expected)
+
+
+def _ratio(error: float, size: float) -> float:
+    """NaN when the reference is not finite, as nothing can be said to match it."""
+    if not math.isfinite(size) or math.isnan(error):
+        return math.nan
+    return error / size if size else (math.inf if error else 0.0)
+
+
+def _judge(
+    name: str, error: float, own_error: float | None, floor: tuple[float, str] | None, width: str = "16-bit"
+) -> Comparison:
+    rules = [(_FP32_TOLERANCE, "the fp32 limit")]
+    # An infinite error of PyTorch's own would accept anything.
+    if own_error is not None and math.isfinite(own_error):
+        rules.append((_ERROR_FACTOR * own_error, f"twice PyTorch's own {width} error"))
+    if floor is not None:
+        rules.append(floor)
+    return Comparison(name, error, *max(rules))
+
+
+class _Examiner:
+    """Holds the reference's runs, and has a method for each rule."""
+
+    def __init__(self, gradients: dict[str, torch.Tensor], reference: Reference, narrow: frozenset[torch.dtype]):
+        self._gradients, self._reference = gradients, reference
+        self._is_narrow = bool(narrow)
+        self._rounding, self._rounded_type = max(_ROUNDINGS[dtype] for dtype in narrow or [torch.float32])
+        self._expected = reference.run(torch.float32 if narrow else None)
+        self._tensors = reference.objective.tensors
+        names = [name for name in self._tensors.parameters if name in gradients or name in self._expected.gradients]
+        self.sizes = {name: _distance(None, self._expected.gradients.get(name)) for name in names}
+        self._total = math.hypot(*self.sizes.values())
+        self._own_loss_error, self._own_errors = None, {}
+        if narrow:
+            own = reference.run(None)
+            self._own_loss_error = self._loss_error(own.loss)
+            self._own_errors = {name: self._error(own.gradients, name) for name in names}
+
+    def _loss_error(self, loss: float) -> float:
+        return _ratio(abs(loss - self._expected.loss), abs(self._expected.loss))
+
+    def _error(self, gradients: dict[str, torch.Tensor], name: str) -> float:
+        return _ratio(_distance(gradients.get(name), self._expected.gradients.get(name)), self.sizes[name])
+
+    @functools.cached_property
+    def _gradients_in_f64(self) -> dict[str, torch.Tensor]:
+        return self._reference.run(torch.float64).gradients
+
+    @functools.cached_property
+    def _floor_of_small_tensors(self) -> tuple[float, str]:
+        typical = statistics.median_low([error for error in self._own_errors.values() if math.isfinite(error)] or [0.0])
+        return _ERROR_FACTOR * typical, "twice PyTorch's median 16-bit error, as the tensor is small"
+
+    def judge_loss(self, loss: float) -> Comparison:
+        floor = (self._rounding, f"one {self._rounded_type} rounding") if self._is_narrow else None
+        return _judge("the loss", self._loss_error(loss), self._own_loss_error, floor)
+
+    def judge_gradient(self, name: str) -> Comparison:
+        is_small = self._is_narrow and self._tensors.by_name[name].numel() < _SMALL_TENSOR
+        floor = self._floor_of_small_tensors if is_small else None
+        comparison = _judge(name, self._error(self._gradients, name), self._own_errors.get(name), floor)
+        if not self._is_narrow and _FP32_TOLERANCE < comparison.error <= _LARGEST_FP32_NOISE:
+            comparison = self._judge_against_f64(name)
+        if not comparison.passed and self._is_mathematically_zero(name):
+            comparison = self._judge_as_zero(name)
+        return comparison
+
+    def _judge_against_f64(self, name: str) -> Comparison:
+        exact = self._gradients_in_f64.get(name)
+        error, own_error = (
+            _ratio(_distance(side.get(name), exact), _distance(None, exact))
+            for side in (self._gradients, self._expected.gradients)
+        )
+        judged = _judge(name, error, own_error, None, "fp32")
+        return dataclasses.replace(judged, rule=f"{judged.rule}, against PyTorch in f64")
+
+    def _is_mathematically_zero(self, name: str) -> bool:
+        may_be_noise = self.sizes[name] <= _FP32_TOLERANCE * self._total
+        return may_be_noise and _distance(None, self._gradients_in_f64.get(name)) <= _ZERO_IN_F64 * self._total
+
+    def _judge_as_zero(self, name: str) -> Comparison:
+        error = _ratio(_distance(self._gradients.get(name), None), self._total)
+        tolerance = max(self._rounding, _ERROR_FACTOR * _ratio(self.sizes[name], self._total))
+        return Comparison(name, error, tolerance, "mathematically zero, so measured against the whole gradient")
+
+    def excuse_chance_misses(self, comparisons: dict[str, Comparison]) -> None:
+        """Repeats PyTorch's 16-bit run while a gradient misses, and counts its largest error on that gradient."""
+        for sample in range(1, _MOST_SAMPLES):
+            misses = [comparison for comparison in comparisons.values() if not comparison.passed]
+            may_be_chance = all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses)
+            if not misses or (sample >= _FEWEST_SAMPLES and not may_be_chance):
+                return
+            drawn = self._reference.run(None, sample).gradients
+            for miss in misses:
+                tolerance = _ERROR_FACTOR * self._error(drawn, miss.name)
+                if miss.tolerance < tolerance < math.inf:
+                    rule = f"twice PyTorch's own 16-bit error, the largest of {sample + 1} runs"
+                    comparisons[miss.name] = Comparison(miss.name, miss.error, tolerance, rule)
+
+
+def compare(
+    loss: float, gradients: dict[str, torch.Tensor], reference: Reference, narrow: frozenset[torch.dtype]
+) -> tuple[Comparison, dict[str, Comparison]]:
+    """`narrow` are the 16-bit types that the step computes in. With any, PyTorch's error sets the tolerance."""
+    examiner = _Examiner(gradients, reference, narrow)
+    comparisons = {name: examiner.judge_gradient(name) for name in examiner.sizes}
+    if narrow:
+        examiner.excuse_chance_misses(comparisons)
+    return examiner.judge_loss(loss), comparisons
