@@ -23,18 +23,11 @@ import catalog  # noqa: E402
 import families  # noqa: E402
 import quipc  # noqa: E402
 import tiny_models as tiny  # noqa: E402
-import workloads  # noqa: E402
 from quipc._engine.cuda import nvrtc_flags  # noqa: E402
 
 CAPABILITIES = [80, 86, 89, 90, 100, 120]
 # Layers share their kernels and their plans, and the second has all that later ones have.
 LAYERS = 2
-
-
-def shortened(describe, **sizes):
-    described = describe(**sizes)
-    with torch.device("meta"):
-        return workloads.build(described._replace(config=described.config | {"num_hidden_layers": LAYERS}))[:3]
 
 
 def benchmark(name, **sizes):
@@ -43,7 +36,7 @@ def benchmark(name, **sizes):
 
 
 def demo():
-    model, _, _ = shortened(workloads.describe_smol_135m)
+    model, _, _ = benchmark("smol-135m", layers=LAYERS)
     tokens = torch.zeros(2, 96, dtype=torch.long)
     return model, tiny.uncached_lm_loss, {"input_ids": tokens, "labels": tokens}
 
@@ -72,17 +65,23 @@ def odd_attentions():
 
 MODELS = {
     "demo": demo,
-    "smol-135m": functools.partial(shortened, workloads.describe_smol_135m),
-    "gpt2-124m": functools.partial(shortened, workloads.describe_gpt2_124m),
-    "lora-1b": functools.partial(shortened, workloads.describe_lora_1b),
-    **{name: functools.partial(benchmark, name, layers=LAYERS) for name in ("quip-7b", "quip-70b")},
+    **{
+        name: functools.partial(benchmark, name, layers=LAYERS)
+        for name in ("smol-135m", "gpt2-124m", "lora-1b", "quip-7b", "quip-70b")
+    },
     **{name: functools.partial(benchmark, name) for name in ("mlp", "resnet18", "bert-base")},
     "odd-attentions": odd_attentions,
     **families.NAMED,
     **families.OTHERS,
 }
-# These differ from another workload in their budget alone.
-assert catalog.WORKLOADS.keys() - MODELS.keys() == {"lora-1b-5gib", "quip-7b-dense", "quip-7b-8gib"}
+UNCHECKED = {
+    # These differ from another workload in their budget alone.
+    *("lora-1b-5gib", "quip-7b-dense", "quip-7b-8gib"),
+    # Larger models, which would multiply the time that this takes.
+    *("lora-8b", "full-1b", "qwen3-0.6b", "packed-16k", "gemma2-2b", "gemma3-1b", "qwen3.5-2b"),
+    *("moe-4l", "moe-full", "gpt-oss-4l", "bf16-8b", "nf4-8b", "nf4-8b-7gib", "nf4-8b-32k", "chats"),
+}
+assert catalog.WORKLOADS.keys() - MODELS.keys() <= UNCHECKED
 
 
 def check_card(capability, archives, compiler):
