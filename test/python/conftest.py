@@ -47,3 +47,9 @@ def buffers_alone(monkeypatch):
 def device(request):
     """The name of a device, for `quipc.compile(devices=[device])` and `Tensor.to`."""
     return request.param
+
+
+@pytest.fixture
+def out(tmp_path):
+    """A folder for `quipc finetune --out` that does not exist yet."""
+    return tmp_path / "out"

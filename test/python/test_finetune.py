@@ -30,11 +30,6 @@ def texts(tmp_path):
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def seen(monkeypatch):
     """The batches of each step, the initial weights that train, and the logits just before saving."""
     seen = {"batches": []}

@@ -55,9 +55,10 @@ def run(out, model, *options, **keywords):
 
 
 @pytest.fixture
-def out(tmp_path):
-    run(tmp_path / "out", MODEL)
-    return tmp_path / "out"
+def out(out):
+    """It holds an earlier run."""
+    run(out, MODEL)
+    return out
 
 
 def test_overwriting_removes_the_earlier_run_and_nothing_else(out):

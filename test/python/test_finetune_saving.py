@@ -31,11 +31,6 @@ def texts(tmp_path):
     return finetuning.write_texts(tmp_path / "texts.jsonl", 8)
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def load(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
