@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from quipc._support.private import tree_map_only
 from quipc._tensors.transfer import move
-from quipc._tensors.trees import map_tensors
+from quipc._tensors.trees import map_tensors, tensors_in
 
 # These take a second tensor from any device, or read only its type or shape.
 _ACROSS_DEVICES = {"to", "copy_", "type_as", "view_as", "reshape_as", "expand_as", "__get__", "__set__"}
@@ -41,8 +41,7 @@ class Courier:
         name = getattr(func, "__name__", "").partition(".")[0]
         if name in _ACROSS_DEVICES:
             return args, kwargs
-        operands: list[torch.Tensor] = []
-        map_tensors(operands.append, (args, kwargs))
+        operands = tensors_in((args, kwargs))
         self._latest = next((tensor.device for tensor in operands if isinstance(tensor, nn.Parameter)), self._latest)
         devices = [tensor.device for tensor in operands if tensor.dim() or not tensor.is_cpu]
         if len(set(devices)) < 2:
@@ -90,10 +89,10 @@ def _forward_across_devices(forward: Callable[..., Any], /, *args: Any, **kwargs
     """The results return to the device of the first input."""
     if _is_handled.get():
         return forward(*args, **kwargs)
-    inputs: list[torch.Tensor] = []
-    map_tensors(inputs.append, (args, kwargs))
+    inputs = tensors_in((args, kwargs))
     with devices_handled(), _Gathering():
         results = forward(*args, **kwargs)
+    # Models register their classes of outputs with PyTorch's own pytree.
     return tree_map_only(torch.Tensor, lambda result: move(result, inputs[0].device), results) if inputs else results
 
 

@@ -3,6 +3,7 @@
 import collections
 import re
 import types
+import weakref
 
 import pytest
 import torch
@@ -106,3 +107,44 @@ def test_an_index_out_of_range_is_reported_even_if_no_result_is_read(device):
 
     with pytest.raises(quipc.InputError, match="input_ids"):
         train()
+
+
+class Columns(collections.UserDict):
+    @property
+    def labels(self):
+        return self["y"]
+
+
+class Pair(list):
+    @property
+    def first(self):
+        return self[0]
+
+
+def test_the_loss_gets_the_examples_own_containers_whatever_a_batch_comes_in():
+    def loss_fn(model, batch):
+        assert list(batch) == ["y", "x", "empty"]
+        assert list(batch["x"].first) == ["b", "a"]
+        return tiny.class_loss(model, (batch["x"].first["b"] - 2 * batch["x"].first["a"], batch.labels))
+
+    def example():
+        (a, y), b = tiny.samples(), torch.randn(16, 24)
+        return Columns(y=y, x=Pair([{"b": b, "a": a}]), empty=collections.OrderedDict())
+
+    model, first = tiny.mlp(), example()
+    trainer, kept = eager.compile_step(model, loss_fn, first, "cpu"), weakref.ref(first["y"])
+    del first
+    assert kept() is None
+    batch = example()
+    other = {"empty": {}, "x": (Columns(reversed(batch["x"].first.items())),), "y": batch.labels}
+    for given in (batch, other):
+        eager.assert_close(trainer.gradients(given), eager.gradients(model, loss_fn, batch)[1])
+    for changes, message in [
+        ({"x": {0: batch["x"].first}}, "x is a mapping with the keys [0], but in the example it is a sequence"),
+        ({"x": collections.deque(batch["x"])}, "x is of type deque"),
+        ({"x": [{"a": batch.labels, 1: None}]}, "x[0] is a mapping with the keys ['a', 1]"),
+        ({"empty": ()}, "empty is a sequence of length 0"),
+        ({"y": [batch.labels]}, "y is a sequence of length 1, but in the example it is a torch.int64 tensor"),
+    ]:
+        with pytest.raises(quipc.InputError, match=re.escape(message)):
+            trainer.step({**batch, **changes})

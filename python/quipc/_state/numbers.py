@@ -22,6 +22,7 @@ import torch
 from quipc._state.places import is_a, is_number, is_plain
 from quipc._state.scope import is_followed
 from quipc._support import private
+from quipc._tensors import trees
 
 # The graph's input. Further numbers are compiled in.
 INPUT_NAME, INPUT_SIZE = "$numbers", 256
@@ -149,19 +150,16 @@ class Table(Impostor):
 
 def find_varying(value: Any) -> list[Varying]:
     """In the arguments of a call."""
-    if is_a(value, (tuple, list, dict)):
-        return [found for item in (value.values() if is_a(value, dict) else value) for found in find_varying(item)]
-    return [value] if is_a(value, Varying) else []
+    return [leaf for leaf in trees.flatten(value)[0] if is_a(leaf, Varying)]
 
 
 def pinned(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(pinned, value))
-    if type(value) is dict:
-        return {key: pinned(item) for key, item in value.items()}
-    if type(value) is slice:
-        return slice(*pinned((value.start, value.stop, value.step)))
-    return value.pin() if is_a(value, Varying) else value
+    def pin(leaf: Any) -> Any:
+        if type(leaf) is slice:
+            return slice(*pinned((leaf.start, leaf.stop, leaf.step)))
+        return leaf.pin() if is_a(leaf, Varying) else leaf
+
+    return trees.map_leaves(pin, value)
 
 
 def can_replace(old: Any, new: Any) -> bool:

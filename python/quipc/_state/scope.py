@@ -16,8 +16,8 @@ class Scope(enum.Enum):
 
 
 _SCOPES = {
-    **dict.fromkeys(("quipc", "torch", "torch.nn.functional", "numpy", "sympy", "typing_extensions"), Scope.SKIPPED),
-    **dict.fromkeys(("abc", "enum", "inspect", "re", "typing", "unittest"), Scope.SKIPPED),
+    **dict.fromkeys(("quipc", "torch", "torch.nn.functional", "numpy", "optree", "sympy"), Scope.SKIPPED),
+    **dict.fromkeys(("abc", "enum", "inspect", "re", "typing", "typing_extensions", "unittest"), Scope.SKIPPED),
     **dict.fromkeys(("torch.nn", "torch.optim", "torch.distributions", "torch.ao", "torch.utils.data"), Scope.FOLLOWED),
     **dict.fromkeys(("quipc._quant", "quipc._tracing.experts"), Scope.FOLLOWED),
     **dict.fromkeys(("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"), Scope.MUTED),

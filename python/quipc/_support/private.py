@@ -26,7 +26,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 Patch = contextlib.AbstractContextManager[object]
@@ -218,7 +217,7 @@ def intercepting_functions(is_wanted: Callable[[], bool], replacement: Callable[
             torch._C._set_grad_enabled(is_grad_enabled)
         result = replacement(function, *args, **kwargs)
         if context is not None:
-            tensors = [value for value in tree_leaves(result) if isinstance(value, torch.Tensor)]
+            tensors = [value for value in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(value)]
             context.mark_non_differentiable(*(tensor for tensor in tensors if not tensor.requires_grad))
         return result
 

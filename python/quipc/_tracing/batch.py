@@ -1,25 +1,18 @@
-"""Takes batches apart into tensors, checks them against the example, and puts them together."""
+"""Knows which sizes of a batch may vary, and how it splits into micro-batches and joins across ranks."""
 
-import copy
 import dataclasses
-import enum
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from quipc._errors import InputError
-from quipc._tensors.model import check_representable
+from quipc._tracing.nesting import SHAPE_ADVICE, Nesting, TensorPart
 
-_CONSTANT_TYPES = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 # The compiler adds this to the names of a short last micro-batch's inputs.
 _OF_LAST = " (last micro-batch)"
-_SHAPE_ADVICE = (
-    "A batch may have fewer rows than the example, and with buckets=[...] another length on dimension 1, "
-    "if all its tensors agree on them; nothing else may differ."
-)
 
 
 class Extent(NamedTuple):
@@ -52,35 +45,8 @@ class Variant(NamedTuple):
         return f"{program}:{self.name}" if self.name else program
 
 
-def _describe(value: object) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"a {value.dtype} tensor of shape {list(value.shape)}"
-    if isinstance(value, Mapping):
-        return f"a mapping with the keys {list(value)}"
-    if isinstance(value, tuple | list):
-        return f"a sequence of length {len(value)}"
-    return repr(value) if isinstance(value, _CONSTANT_TYPES) else f"of type {type(value).__name__}"
-
-
 @dataclasses.dataclass
-class _Node:
-    path: str
-    expected: str
-
-    def flatten(self, value: Any, tensors: list[torch.Tensor]) -> None:
-        raise NotImplementedError
-
-    def build(self, tensors: Iterator[torch.Tensor]) -> Any:
-        raise NotImplementedError
-
-    def reject(self, value: object, advice: str) -> NoReturn:
-        raise InputError(f"{self.path} is {_describe(value)}, but in the example it is {self.expected}. {advice}")
-
-
-@dataclasses.dataclass
-class _Tensor(_Node):
-    shape: torch.Size
-    dtype: torch.dtype
+class _Tensor(TensorPart):
     # Of dimension 0, for each row of the batch. It is 0 for a tensor that is the same for any number of rows.
     entries_per_row: int = 0
     has_length: bool = False
@@ -101,65 +67,6 @@ class _Tensor(_Node):
             shape[1] = extent.length
         return tuple(shape)
 
-    def flatten(self, value: Any, tensors: list[torch.Tensor]) -> None:
-        if not isinstance(value, torch.Tensor) or value.dtype != self.dtype:
-            self.reject(value, "Convert it to the example's type.")
-        if problem := check_representable(value):
-            raise InputError(f"{self.path} {problem}")
-        if value.dim() != len(self.shape):
-            self.reject(value, _SHAPE_ADVICE)
-        tensors.append(value)
-
-    def build(self, tensors: Iterator[torch.Tensor]) -> Any:
-        return next(tensors)
-
-
-@dataclasses.dataclass
-class _Constant(_Node):
-    value: object
-
-    def flatten(self, value: Any, tensors: list[torch.Tensor]) -> None:
-        if type(value) is not type(self.value) or value != self.value:
-            self.reject(value, "What is not a tensor is compiled in: pass a tensor, or leave it out of the batch.")
-
-    def build(self, tensors: Iterator[torch.Tensor]) -> Any:
-        return self.value
-
-
-@dataclasses.dataclass
-class _Sequence(_Node):
-    kind: Any
-    children: list[_Node]
-
-    def flatten(self, value: Any, tensors: list[torch.Tensor]) -> None:
-        if not isinstance(value, (tuple, list)) or len(value) != len(self.children):
-            self.reject(value, "Every batch needs the example's structure.")
-        for child, item in zip(self.children, value, strict=True):
-            child.flatten(item, tensors)
-
-    def build(self, tensors: Iterator[torch.Tensor]) -> Any:
-        items = [child.build(tensors) for child in self.children]
-        return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
-
-
-@dataclasses.dataclass
-class _Mapping(_Node):
-    # A copy of the example without its values, as loss_fn may use the methods of its type.
-    template: MutableMapping[Any, Any]
-    children: dict[Any, _Node]
-
-    def flatten(self, value: Any, tensors: list[torch.Tensor]) -> None:
-        if not isinstance(value, Mapping) or self.children.keys() != set(value):
-            self.reject(value, "Every batch needs the example's structure.")
-        for key, child in self.children.items():
-            child.flatten(value[key], tensors)
-
-    def build(self, tensors: Iterator[torch.Tensor]) -> Any:
-        mapping = copy.copy(self.template)
-        for key, child in self.children.items():
-            mapping[key] = child.build(tensors)
-        return mapping
-
 
 class BatchLayout:
     """The structure, shapes and types of the example batch. It keeps none of its data."""
@@ -171,8 +78,8 @@ class BatchLayout:
         self.micro_batches, self.buckets, self.accumulate, self.ranks = micro_batches, buckets, accumulate, ranks
         # Whether the loss is that of the whole batch of all ranks, and is traced so.
         self.is_unsplit = accumulate == "mean"
-        self._tensors: list[_Tensor] = []
-        self._root = self._parse(example, "batch")
+        self._nesting = Nesting(example)
+        self._tensors = [_Tensor(**vars(part)) for part in self._nesting.tensors]
         self.names = [tensor.path for tensor in self._tensors]
         if micro_batches > 1:
             self._check_divisible()
@@ -235,26 +142,6 @@ class BatchLayout:
         self.bucket_for(length)
         return self.buckets[-1]
 
-    def _parse(self, value: object, path: str) -> _Node:
-        expected = _describe(value)
-        if isinstance(value, torch.Tensor):
-            if problem := check_representable(value, needs_values=False):
-                raise InputError(f"{path} {problem}")
-            self._tensors.append(_Tensor(path, expected, value.shape, value.dtype))
-            return self._tensors[-1]
-        if isinstance(value, Mapping):
-            children = {key: self._parse(item, _child_path(path, key)) for key, item in value.items()}
-            template = copy.copy(value) if isinstance(value, MutableMapping) else {}
-            for key in children:
-                template[key] = None
-            return _Mapping(path, expected, template, children)
-        if isinstance(value, tuple | list):
-            items = [self._parse(item, _child_path(path, index)) for index, item in enumerate(value)]
-            return _Sequence(path, expected, type(value), items)
-        if isinstance(value, _CONSTANT_TYPES):
-            return _Constant(path, expected, value)
-        raise InputError(f"{path} is {expected}, but a batch is a tensor, or a tuple, list or dict of tensors")
-
     def _check_divisible(self) -> None:
         if not any(tensor.shape for tensor in self._tensors):
             raise InputError(f"no tensor of the batch has rows to split into {self.micro_batches} micro-batches")
@@ -266,8 +153,7 @@ class BatchLayout:
                 )
 
     def flatten(self, batch: object) -> tuple[list[torch.Tensor], Extent]:
-        tensors: list[torch.Tensor] = []
-        self._root.flatten(batch, tensors)
+        tensors = self._nesting.flatten(batch)
         if [tensor.shape for tensor in tensors] == self._largest_shapes:
             return tensors, self.largest
         pairs = list(zip(self._tensors, tensors, strict=True))
@@ -276,7 +162,7 @@ class BatchLayout:
         extent = Extent(rows if 0 < rows <= self.largest.rows else self.largest.rows, length)
         for node, tensor in pairs:
             if tensor.shape != node.shape_at(extent):
-                node.reject(tensor, _SHAPE_ADVICE)
+                node.reject(tensor, SHAPE_ADVICE)
         self.bucket_for(length)
         return tensors, extent
 
@@ -339,7 +225,7 @@ class BatchLayout:
         return [torch.cat(list(parts)) if node.is_joined and len(parts) > 1 else parts[0] for node, parts in pairs]
 
     def build(self, tensors: Iterable[torch.Tensor]) -> Any:
-        return self._root.build(iter(tensors))
+        return self._nesting.build(tensors)
 
     def blanks(self, extent: Extent, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Distinct tensors to trace with: export would merge two inputs that are one tensor."""
@@ -350,8 +236,3 @@ class BatchLayout:
 
     def describe(self) -> dict[str, str]:
         return {tensor.path: tensor.expected for tensor in self._tensors}
-
-
-def _child_path(parent: str, key: object) -> str:
-    is_plain_name = parent == "batch" and isinstance(key, str) and key.isidentifier() and key != "batch"
-    return str(key) if is_plain_name else f"{parent}[{key!r}]"

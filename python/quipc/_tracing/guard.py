@@ -26,7 +26,7 @@ from quipc._state.scope import Scope, scope_of
 from quipc._support import private
 from quipc._tensors.hooks import HOOK_ADVICE, name_and_place, saving_hook
 from quipc._tensors.model import ModelTensors
-from quipc._tensors.trees import map_tensors
+from quipc._tensors.trees import map_tensors, tensors_in
 from quipc._tracing.expansions import RECURRENT_LAYERS, expanding, outside_autocast
 from quipc._tracing.experts import without_sorted_experts
 from quipc._tracing.functions import trace_function
@@ -142,7 +142,8 @@ class TraceGuard(TorchFunctionMode):
     def _apply_function(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         self._traced_functions.add(function)
         self.observer.note_function(function)
-        args, kwargs = map_tensors(self._resolve, (args, kwargs))
+        # Containers are passed on as they are, since `forward` may write into them.
+        args = tuple(self._resolve(value) if isinstance(value, torch.Tensor) else value for value in args)
         require_used = functools.partial(self._require_used, function)
         return trace_function(function, args, kwargs, self.refuse, self.observer.in_backward, require_used)
 
@@ -198,7 +199,8 @@ class TraceGuard(TorchFunctionMode):
             func = outside_autocast(func, self._device)
         self._inside_operation = True
         try:
-            result = func(*map_tensors(self._resolve, args), **map_tensors(self._resolve, kwargs))
+            resolved_args, resolved_kwargs = map_tensors(self._resolve, (args, kwargs))
+            result = func(*resolved_args, **resolved_kwargs)
         except GuardOnDataDependentSymNode:
             self._refuse_data_dependence(name)
         finally:
@@ -209,7 +211,8 @@ class TraceGuard(TorchFunctionMode):
                 self._refuse_data_dependence(name)
         if self._moved:
             self._refuse_writes_to_moved(name, args, kwargs)
-        map_tensors(self.check_no_custom_backward, result)
+        for tensor in tensors_in(result):
+            self.check_no_custom_backward(tensor)
         if name in _RESHAPES and args and private.is_fake(args[0]):
             self.reshaped_at.setdefault(private.storage_identity(args[0]), private.version(args[0]))
         if name == "rand":

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from quipc._support import private
 from quipc._tensors.transfer import bytes_of
+from quipc._tensors.trees import tensors_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +36,10 @@ class WrittenInputs:
         self._module.forward(*inputs, *(numbers if value is None else value for value in self.constants))
 
 
-def _storages(arguments: object) -> set[int]:
-    values = private.tree_leaves([n.meta.get("val") for n in private.tree_leaves(arguments) if isinstance(n, fx.Node)])
-    return {private.storage_identity(value) for value in values if isinstance(value, torch.Tensor)}
+def _storages(arguments: Any) -> set[int]:
+    values: list[object] = []
+    fx.map_arg(arguments, lambda node: values.append(node.meta.get("val")))
+    return set(map(private.storage_identity, tensors_in(values)))
 
 
 def _destinations(node: fx.Node) -> list[object]:
