@@ -16,7 +16,7 @@ from quipc._plan import DevicePlan, Plan, StagePlan
 from quipc._report import Comparison, KernelTime, Profile, VerificationReport
 
 if TYPE_CHECKING:
-    from quipc._engine.runtime import StepResult
+    from quipc._engine.result import StepResult
     from quipc._models.load import load_model
     from quipc._training.api import compile, export
     from quipc._training.trainer import Trainer
@@ -44,7 +44,7 @@ __all__ = [
 
 # Imported at their first use: PyTorch takes seconds, and the `quipc` command does not need it.
 _HOMES = {
-    "StepResult": "quipc._engine.runtime",
+    "StepResult": "quipc._engine.result",
     "Trainer": "quipc._training.trainer",
     "compile": "quipc._training.api",
     "export": "quipc._training.api",

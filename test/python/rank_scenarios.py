@@ -221,7 +221,7 @@ def connecting_again(device, folder):
         with mock.patch.object(private, "gloo_group", delayed):
             all_reduce = ranks.all_reducer(1)
         total = torch.tensor([1.0 + RANK])
-        all_reduce(0, total, 0)
+        all_reduce(0, total, "SUM")
         assert total.item() == 3
 
 

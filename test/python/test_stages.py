@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import eager
 import quipc
 import tiny_models as tiny
+from quipc._engine.artifact import Role
 from quipc._engine.compiler import run_compiler
-from quipc._engine.runtime import Role
 from quipc._spread import run_across_devices
 from quipc._tensors.model import ModelTensors
 from quipc._tracing.archive import temporary_archive

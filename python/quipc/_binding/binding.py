@@ -11,7 +11,9 @@ from quipc._binding.memory import ModelMemory
 from quipc._binding.optimizer import OptimizerLink
 from quipc._binding.views import view
 from quipc._devices.ranks import Ranks
-from quipc._engine.runtime import Artifact, Input, Peers, Role, StepResult, Timing, new_nccl_id
+from quipc._engine.artifact import Artifact, Role
+from quipc._engine.result import StepResult
+from quipc._engine.runtime import Input, Peers, Timing, new_nccl_id
 from quipc._errors import InputError, Restructured
 from quipc._support import private
 from quipc._tensors import transfer
@@ -20,10 +22,10 @@ from quipc._tensors.tripwire import editing_state
 
 
 def refuse_inputs_with_gradients(names: list[str], tensors: list[torch.Tensor]) -> None:
-    for name, tensor in zip(names, tensors, strict=True):
+    for position, tensor in enumerate(tensors):
         if tensor.requires_grad:
             raise InputError(
-                f"{name} requires a gradient, which a compiled step does not pass back to its batch. "
+                f"{names[position]} requires a gradient, which a compiled step does not pass back to its batch. "
                 "Compute it inside loss_fn, or detach() it"
             )
 
@@ -36,10 +38,10 @@ def _find_peers(ranks: Ranks, devices: list[torch.device]) -> Peers:
         return Peers(ranks.rank, nccl_ids=bytes.fromhex(ranks.gather("compile", identifiers)[0]))
     reduce = ranks.all_reducer(len(devices))
 
-    def all_reduce(device: int, address: int, count: int, dtype_name: str, combiner: int) -> None:
+    def all_reduce(device: int, address: int, count: int, dtype_name: str, reduction: str) -> None:
         dtype = getattr(torch, dtype_name)
         memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
-        reduce(device, torch.frombuffer(memory, dtype=dtype), combiner)
+        reduce(device, torch.frombuffer(memory, dtype=dtype), reduction)
 
     return Peers(ranks.rank, all_reduce=all_reduce)
 
@@ -88,7 +90,7 @@ class Binding:
         inputs = []
         for position, tensor in enumerate(tensors):
             on_gpu = tensor.is_cuda and bool(self._ordinals)
-            tensors[position] = tensor = (tensor if on_gpu else tensor.cpu()).contiguous()
+            tensors[position] = tensor = (tensor if on_gpu or tensor.is_cpu else tensor.cpu()).contiguous()
             stream = private.current_raw_stream(tensor.get_device()) if on_gpu else 0
             inputs.append((tensor.data_ptr(), tensor.nbytes, on_gpu, stream))
         return inputs

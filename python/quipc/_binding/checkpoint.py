@@ -8,7 +8,8 @@ from quipc._binding.binding import Binding
 from quipc._binding.edits import Restoration
 from quipc._binding.optimizer import OptimizerLink
 from quipc._devices.ranks import Ranks, digest
-from quipc._engine.runtime import Role, checkpoint_text
+from quipc._engine.artifact import Role
+from quipc._engine.runtime import checkpoint_text
 from quipc._errors import Error
 from quipc._tensors.tripwire import editing_state
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from quipc._engine.runtime import Artifact, Role
+from quipc._engine.artifact import Artifact, Role
 from quipc._errors import Error
 from quipc._support import private
 from quipc._tensors import transfer

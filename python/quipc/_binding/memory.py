@@ -15,7 +15,8 @@ from itertools import chain
 import torch
 
 from quipc._binding.views import view
-from quipc._engine.runtime import Artifact, Peers, Role, Runtime
+from quipc._engine.artifact import Artifact, Role
+from quipc._engine.runtime import Peers, Runtime
 from quipc._errors import CompileError, Error, Restructured
 from quipc._spread import run_across_devices
 from quipc._support import private, progress

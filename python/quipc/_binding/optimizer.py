@@ -11,14 +11,15 @@ import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from quipc._binding.optimizer_state import OptimizerState
-from quipc._engine.runtime import HYPERPARAMETERS, Runtime
+from quipc._engine.runtime import Runtime
 from quipc._errors import CompileError, Error, Restructured
 from quipc._support import private
 from quipc._tensors.hooks import refuse_hooks
 from quipc._tensors.model import ModelTensors
 
+_HYPERPARAMETERS = ("lr", "weight_decay", "beta1", "beta2", "eps", "momentum", "dampening")
 _SWITCHES = ("nesterov", "amsgrad", "maximize", "decoupled_weight_decay")
-_MOMENTUM, _DAMPENING = HYPERPARAMETERS.index("momentum"), HYPERPARAMETERS.index("dampening")
+_MOMENTUM, _DAMPENING = _HYPERPARAMETERS.index("momentum"), _HYPERPARAMETERS.index("dampening")
 
 
 @dataclasses.dataclass
@@ -61,7 +62,7 @@ def _kind(optimizer: Optimizer) -> str:
 
 
 def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
-    """In the order of HYPERPARAMETERS. Any of them may be a tensor."""
+    """In the order of _HYPERPARAMETERS. Any of them may be a tensor."""
     get = group.get
     beta1, beta2 = get("betas", (0, 0))
     values = group["lr"], group["weight_decay"], beta1, beta2, get("eps", 0), get("momentum", 0), get("dampening", 0)
@@ -86,7 +87,7 @@ def _like(old: object, value: Any) -> Any:
 
 
 def _check_numbers(index: int, numbers: tuple[float, ...]) -> None:
-    for name, value in zip(HYPERPARAMETERS, numbers, strict=True):
+    for name, value in zip(_HYPERPARAMETERS, numbers, strict=True):
         if not math.isfinite(value):
             raise Error(f"{name} of parameter group {index} is {value}")
 
@@ -120,7 +121,7 @@ class OptimizerLink:
             numbers = _numbers(group)
             _check_numbers(index, numbers)
             settings = {
-                **dict(zip(HYPERPARAMETERS, numbers, strict=True)),
+                **dict(zip(_HYPERPARAMETERS, numbers, strict=True)),
                 **{switch: bool(group.get(switch)) for switch in _SWITCHES},
             }
             by_step_count: dict[float, list[str]] = {}
@@ -197,10 +198,10 @@ class OptimizerLink:
             raise Restructured(f"momentum of parameter group {index} changed from 0 after compiling: compile again")
         if had_buffer and numbers[_DAMPENING] and not numbers[_MOMENTUM]:
             raise Restructured(f"momentum of parameter group {index}, which has dampening, became 0: compile again")
-        for which, (new, old) in enumerate(zip(numbers, group.numbers, strict=True)):
+        for name, new, old in zip(_HYPERPARAMETERS, numbers, group.numbers, strict=True):
             if new != old:
                 for part in group.parts:
-                    self._runtime.set_hyperparameter(part, which, new)
+                    self._runtime.set_hyperparameter(part, name, new)
         group.numbers = numbers
 
     def hyperparameters(self) -> list[tuple[float, ...]]:
@@ -228,7 +229,7 @@ class OptimizerLink:
             values = {key: value for key, value in (saved[index] if saved else {}).items() if type(value) is not bool}
             if group.parts and not saved:
                 part = next(iter(group.parts))
-                held = {name: self._runtime.hyperparameter(part, which) for which, name in enumerate(HYPERPARAMETERS)}
+                held = {name: self._runtime.hyperparameter(part, name) for name in _HYPERPARAMETERS}
                 group.numbers = tuple(held.values())
                 held_by_key = {**held, "betas": (held["beta1"], held["beta2"])}
                 values |= {key: value for key, value in held_by_key.items() if key in settings}

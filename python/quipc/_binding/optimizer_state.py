@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from quipc._binding.exact_state import EXACT_KEY, MASTER_KEY, exact_values, exchange_masters, reconcile, watched_masters
 from quipc._binding.views import view
-from quipc._engine.runtime import Role, Runtime
+from quipc._engine.artifact import Role
+from quipc._engine.runtime import Runtime
 from quipc._errors import Error, Restructured
 from quipc._tensors import transfer
 from quipc._tensors.aliases import Aliases, is_sole_holder, kept_alias

@@ -17,7 +17,7 @@ from quipc._command.learner import Tensors
 from quipc._command.metrics import MetricsLog, Speedometer
 from quipc._command.output import OutputFolder
 from quipc._command.settings import QUIP_EARLY_STOP, Settings, resolve_amount
-from quipc._engine.runtime import StepResult
+from quipc._engine.result import StepResult
 from quipc._errors import Error
 from quipc._training.trainer import Trainer
 

@@ -179,14 +179,13 @@ class Ranks:
             self.share(error)
             raise
 
-    def all_reducer(self, devices: int) -> Callable[[int, torch.Tensor, int], None]:
-        """For the CPU target, whose devices reduce at the same time. Takes a device, a tensor and a combiner."""
+    def all_reducer(self, devices: int) -> Callable[[int, torch.Tensor, str], None]:
+        """For the CPU target, whose devices reduce at once. Takes a device, a tensor and a `ReduceOp`'s name."""
         self.gather("compile")
         groups = [self._connect() for _ in range(devices)]
-        combiners = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MIN)
 
-        def all_reduce(device: int, tensor: torch.Tensor, combiner: int) -> None:
-            groups[device].allreduce(tensor, combiners[combiner]).wait()
+        def all_reduce(device: int, tensor: torch.Tensor, reduction: str) -> None:
+            groups[device].allreduce(tensor, getattr(dist.ReduceOp, reduction)).wait()
 
         return all_reduce
 

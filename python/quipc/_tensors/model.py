@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quipc._engine.runtime import DTYPES
+from quipc._engine.library import DTYPES
 from quipc._errors import CompileError, Restructured
 from quipc._support import private
 from quipc._tensors.aliases import overlapping

@@ -1,6 +1,5 @@
 """Notices on the host, in microseconds, what may have changed since the last step."""
 
-import ctypes
 import gc
 import operator
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from quipc._engine.library import ffi, pointer_to
 from quipc._support import private
 from quipc._tensors.aliases import is_foreign, with_bases
 from quipc._tensors.tripwire import Tripwire
@@ -20,8 +20,9 @@ _PROPERTIES = (
 )
 
 
-def _addresses(objects: tuple[object, ...]) -> bytes:
-    return ctypes.string_at(id(objects) + tuple.__basicsize__, tuple.__itemsize__ * len(objects))
+def _addresses(objects: tuple[object, ...]) -> Any:
+    """A view of the tuple's own array, which must not outlive it."""
+    return ffi.buffer(pointer_to(id(objects) + tuple.__basicsize__), tuple.__itemsize__ * len(objects))
 
 
 class EntryWatch:
@@ -34,7 +35,8 @@ class EntryWatch:
         self._addresses = _addresses(self._values)
 
     def changed(self) -> bool:
-        return _addresses(tuple(gc.get_referents(*self._dictionaries))) != self._addresses
+        values = tuple(gc.get_referents(*self._dictionaries))
+        return bool(_addresses(values) != self._addresses)
 
 
 class TensorWatch:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quipc._binding.optimizer import OptimizerLink
 from quipc._devices.ranks import Ranks
-from quipc._engine.runtime import Artifact
+from quipc._engine.artifact import Artifact
 from quipc._errors import CompileError, Error
 from quipc._plan import Plan, parse_plan
 from quipc._state.assumptions import Assumptions

@@ -14,7 +14,8 @@ from quipc._binding.binding import Binding, refuse_inputs_with_gradients
 from quipc._binding.memory import destinations, parked_on_disk
 from quipc._binding.optimizer import OptimizerLink
 from quipc._devices.ranks import Ranks, digest
-from quipc._engine.runtime import Role, StepResult
+from quipc._engine.artifact import Role
+from quipc._engine.result import StepResult
 from quipc._errors import Error, Restructured, VerificationError
 from quipc._plan import Plan
 from quipc._report import Profile, VerificationReport

@@ -1,0 +1,57 @@
+"""A compiled step, and the tensors that it names."""
+
+import enum
+import weakref
+
+from quipc._engine.library import Handle, check, ffi, lib, text_at
+
+
+class Role(enum.IntEnum):
+    """The members of `quipc_role` that Python touches."""
+
+    PARAMETER = lib.QUIPC_ROLE_PARAMETER
+    MASTER = lib.QUIPC_ROLE_MASTER
+    GRADIENT = lib.QUIPC_ROLE_GRADIENT
+    FIRST_MOMENT = lib.QUIPC_ROLE_FIRST_MOMENT
+    SECOND_MOMENT = lib.QUIPC_ROLE_SECOND_MOMENT
+    MAX_SECOND_MOMENT = lib.QUIPC_ROLE_MAX_SECOND_MOMENT
+    STEP_COUNT = lib.QUIPC_ROLE_STEP_COUNT
+    FROZEN = lib.QUIPC_ROLE_FROZEN
+    BUFFER = lib.QUIPC_ROLE_BUFFER
+    INPUT = lib.QUIPC_ROLE_INPUT
+    RANDOM_STATE = lib.QUIPC_ROLE_RANDOM_STATE
+    LOSS_SCALE = lib.QUIPC_ROLE_LOSS_SCALE
+    METRIC = lib.QUIPC_ROLE_METRIC
+
+
+class Artifact(Handle):
+    def __init__(self, data: bytes) -> None:
+        loaded = ffi.new("quipc_artifact **")
+        check(lib.quipc_artifact_load(data, len(data), loaded))
+        self.handle = loaded[0]
+        weakref.finalize(self, lib.quipc_artifact_destroy, self.handle)
+        self.plan = text_at(lib.quipc_artifact_plan(self.handle))
+        self.tensor_count: int = lib.quipc_artifact_tensor_count(self.handle)
+        # By tensor index: its device's place in the list of devices.
+        self.devices: list[int] = []
+        self._indices: dict[tuple[int, str], dict[str, int]] = {}
+        self._replicas: dict[int, list[int]] = {}
+        # The parameters and frozen tensors from which a refresh derives something.
+        self.sources: set[str] = set()
+        info = ffi.new("quipc_tensor_info *")
+        for index in range(self.tensor_count):
+            check(lib.quipc_artifact_tensor_info(self.handle, index, info))
+            name = text_at(info.name)
+            self.devices.append(info.device)
+            self._replicas.setdefault(info.first, []).append(index)
+            self._indices.setdefault((info.role, text_at(info.variant)), {})[name] = info.first
+            if lib.quipc_artifact_derives_from(self.handle, index):
+                self.sources.add(name)
+
+    def tensors(self, role: Role, variant: str = "") -> dict[str, int]:
+        """The index of the first replica of each tensor of that role, by name and in the artifact's order."""
+        return self._indices.get((role, variant), {})
+
+    def replicas(self, first: int) -> list[int]:
+        """The first included."""
+        return self._replicas[first]
