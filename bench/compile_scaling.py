@@ -20,7 +20,7 @@ from table import Row, print_table
 GIB = 2**30
 LAYERS = {f"llama-{layers}": layers for layers in (8, 20, 40, 80)}
 MODELS = [*LAYERS, "lora-70b"]
-QUIPC = [sys.executable, "-c", "from quipc._native_tools import main; main()"]
+QUIPC = [sys.executable, "-m", "quipc"]
 COLUMNS = {
     "model": "model",
     "budget_gib": "budget GiB",
@@ -39,11 +39,19 @@ def export(name: str, archive: Path) -> float:
     import torch
 
     import quipc
-    import workloads
+    from catalog import WORKLOADS
+    from workloads.decoders import Shape
 
+    llama_70b = {
+        "shape": Shape(8192, 28672, 64, 8, 128),
+        "vocabulary": 32000,
+        "settings": {},
+        "batch": 1,
+        "length": 4096,
+    }
     with torch.device("meta"):
-        described = workloads.describe_lora_1b(layers=LAYERS[name]) if name in LAYERS else workloads.describe_lora_70b()
-        model, loss_fn, batch, _ = workloads.build(described)
+        sizes = {"layers": LAYERS[name]} if name in LAYERS else {"layers": 80, **llama_70b}
+        model, loss_fn, batch, _ = WORKLOADS["lora-1b"](**sizes)
     start = time.perf_counter()
     quipc.export(model, loss_fn, batch, archive, precision="bf16")
     return round(time.perf_counter() - start, 1)

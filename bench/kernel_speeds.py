@@ -8,6 +8,8 @@ import argparse
 import ctypes
 import re
 import statistics
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,6 @@ from cuda.bindings import driver, nvrtc  # type: ignore[import-untyped]
 
 import quipc
 from catalog import WORKLOADS
-from quipc._native_tools import run_compiler
 from table import print_table
 
 TYPES = {
@@ -129,12 +130,14 @@ def measure_copy() -> float:
 
 
 def emit_kernels(workload: str) -> list[Kernel]:
+    entry = WORKLOADS[workload]
     with torch.device("meta"):
-        model, loss_fn, batch, *_ = WORKLOADS[workload](layers=2)
+        model, loss_fn, batch, _ = entry(layers=2) if "layers" in entry.description.SIZES else entry()
     with tempfile.TemporaryDirectory() as folder:
         archive = Path(folder) / "model.pt2"
         quipc.export(model, loss_fn, batch, archive, precision="bf16")
-        return parse_kernels(run_compiler(archive, ["--emit=cuda"], None)[0].decode())
+        command = [sys.executable, "-m", "quipc", "compile", str(archive), "--emit=cuda"]
+        return parse_kernels(subprocess.check_output(command, text=True))
 
 
 def main() -> None:

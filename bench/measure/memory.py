@@ -5,6 +5,12 @@ import os
 import pynvml
 import torch
 
+from workloads.base import GIB
+
+
+def in_gib(size: int) -> float:
+    return round(size / GIB, 3)
+
 
 def bytes_outside_pytorch() -> int:
     """All that the driver has handed this process, less what PyTorch's allocator holds."""
