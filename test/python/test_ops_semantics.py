@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import quipc
-from eager import adamw, assert_close, compile_step, snapshot, step, twin
+from eager import adamw, assert_close, compile_step, gradients, snapshot, step, twin
 from op_cases import Compiled, assert_all_close, check_cases
 
 
@@ -154,6 +154,11 @@ AUTOCAST = {
     ),
     "given_dtype": (lambda x: x.softmax(1, dtype=torch.bfloat16), lambda x: half(half(x).float().softmax(1))),
     "widest": (lambda x, y: half(x).addcmul(y, half(y)), lambda x, y: half(x).float().addcmul(y, half(y).float())),
+    # As in spectral_norm. Only CUDA autocast gives this product 16 bits.
+    "widest_after_lower": (
+        lambda x, v: x[:, 0].vdot(torch.mv(x, v)),
+        lambda x, v: x[:, 0].dot(torch.mv(half(x), half(v)).float()),
+    ),
     "f64_stays": (lambda x, y: (x.double() @ y.double().T).float(),) * 2,
     "rounds_once": (
         lambda x: (F.silu(half(x)), F.gelu(half(x)), half(x) * 0.1234, half(x).mean(1)),
@@ -177,3 +182,16 @@ def test_bf16_follows_cuda_autocast(device):
     assert_all_close({name: actual[name] for name in results}, {name: expected[name] for name in results}, 1e-5)
     # Backward passes round at different places: a few bf16 steps of 2^-8.
     assert_close(actual, expected, 2**-6)
+
+
+def test_ops_that_are_spelled_out_take_mixed_types_under_autocast(device):
+    """Eager PyTorch takes these only on a GPU."""
+
+    def products(model, batch, widen=lambda x: x):
+        x, y = model.weight, widen(half(model.weight * batch))
+        return x[0].vdot(y[1]) + y[0].vdot(x[1]) + x.cross(y, 1).square().sum()
+
+    model, batch = nn.Linear(3, 2, bias=False), torch.randn(2, 3)
+    _, expected = gradients(model, lambda model, batch: products(model, batch, torch.Tensor.float), batch)
+    # The cast's gradient is rounded once for each use.
+    assert_close(compile_step(model, products, batch, device, precision="bf16").gradients(batch), expected, 2**-7)

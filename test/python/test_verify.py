@@ -144,8 +144,7 @@ def test_the_reference_keeps_no_widened_copy_of_a_frozen_model():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_modules_outside_the_model_are_left_as_they_were(device, precision):
     critic = nn.Sequential(nn.Linear(64, 8), nn.BatchNorm1d(8)).to(device)
-    if (device, precision) != ("cuda", "bf16"):  # its vdot cannot be exported under CUDA's autocast
-        nn.utils.parametrizations.spectral_norm(critic[0])
+    nn.utils.parametrizations.spectral_norm(critic[0])
     # The bias before a batch norm has no gradient, which takes a run in f64 to tell.
     model, batch = nn.Sequential(nn.Linear(24, 64), nn.BatchNorm1d(64)).to(device), tiny.samples()[0]
     trainer = eager.compile_step(

@@ -10,7 +10,7 @@ import torch
 from quipc._engine.compiler import imported_ops
 from quipc._support import private
 from quipc._support.private import OpOverload, schema_of
-from quipc._tensors.trees import map_tensors
+from quipc._tensors.trees import map_tensors, tensors_in
 
 # A composite op is defined by other ops, gradient included. These have a gradient of their own, so each is here only
 # because PyTorch's decomposition of it gives that gradient too, which test/python/opinfo.py checks.
@@ -29,6 +29,8 @@ _FP32_UNDER_AUTOCAST = frozenset(
     poisson_nll_loss renorm soft_margin_loss triplet_margin_loss
     """.split()  # noqa: SIM905
 )
+# And these in the widest type of their operands.
+_WIDEST_UNDER_AUTOCAST = frozenset({"cross", "tensordot", "vdot"})
 RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -66,6 +68,13 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if is_eligible and torch.is_autocast_enabled(tensor.device.type) else tensor
 
 
+def _runs_in_fp32(name: str, args: Any) -> bool:
+    """Under CUDA autocast, which sees only an expansion's parts."""
+    if name in _WIDEST_UNDER_AUTOCAST:
+        return len({tensor.dtype for tensor in tensors_in(args)}) > 1
+    return name in _FP32_UNDER_AUTOCAST
+
+
 def outside_autocast(layer: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """CUDA autocast gives a recurrent layer fp16 even under bf16, so its parts would be too coarse in bf16."""
 
@@ -85,7 +94,7 @@ def expanding() -> contextlib.AbstractContextManager[object]:
         if expansion is None:
             return NotImplemented
         with mode:
-            if op.overloadpacket.__name__ in _FP32_UNDER_AUTOCAST:
+            if _runs_in_fp32(op.overloadpacket.__name__, args):
                 args = map_tensors(_widen, args)
             return expansion(*args, **kwargs)
 
