@@ -11,7 +11,7 @@ from torch import nn
 import eager
 import quipc
 from quipc._support import private
-from quipc._tracing import checkpointing, guard, interceptions
+from quipc._tracing import guard, interceptions
 
 
 def nothing(*args):
@@ -21,10 +21,12 @@ def nothing(*args):
 def only_one_kind(is_reentrant):
     """Leaves the other kind of checkpointing as PyTorch has it."""
 
+    intercepting = private.intercepting_checkpoints
+
     @contextlib.contextmanager
-    def intercept(reentrant):
+    def intercept(*replacements):
         before = dict(vars(torch.utils.checkpoint))
-        with private.intercepting_checkpoints(reentrant), pytest.MonkeyPatch.context() as patch:
+        with intercepting(*replacements), pytest.MonkeyPatch.context() as patch:
             if is_reentrant:
                 for name, value in before.items():
                     patch.setattr(torch.utils.checkpoint, name, value)
@@ -38,11 +40,12 @@ def only_one_kind(is_reentrant):
 BROKEN = {
     "the backward of an autograd.Function": (private, "intercepting_functions", nothing),
     "the ops that PyTorch spells out": (private, "intercepting_ops", nothing),
-    "checkpointing": (checkpointing, "intercepting_checkpoints", only_one_kind(is_reentrant=True)),
-    "reentrant checkpointing": (checkpointing, "intercepting_checkpoints", only_one_kind(is_reentrant=False)),
+    "checkpointing": (private, "intercepting_checkpoints", only_one_kind(is_reentrant=True)),
+    "reentrant checkpointing": (private, "intercepting_checkpoints", only_one_kind(is_reentrant=False)),
     "hooks on saved tensors": (private, "saved_tensor_hooks", lambda: None),
     "hooks on autograd's nodes": (guard.TraceGuard, "_asks_for_users", lambda self: False),
     "gradient hooks": (torch.Tensor, "register_hook", lambda tensor, hook: None),
+    "writes to tensors outside the model": (guard, "sparing_real_tensors", nothing),
     "reads of .data": (torch.Tensor, "data", property(lambda tensor: tensor, lambda tensor, value: None)),
     "assignments to buffers": (guard, "register_module_buffer_registration_hook", nothing),
     "the checks of torch.distributions": (private, "without_distribution_checks", nothing),

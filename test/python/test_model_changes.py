@@ -226,3 +226,25 @@ def test_an_odd_name_works_or_is_refused_by_name(name):
             assert_same_loop(loop)
     else:
         assert_same_loop(loop)
+
+
+def test_compiling_does_not_run_writes_to_tensors_that_the_model_does_not_register(device):
+    def loop(run):
+        model, norm = mlp(), nn.BatchNorm1d(3, affine=False).to(device)
+        average, count, twice = (torch.ones(shape, device=device) for shape in (3, (), 3))
+        model.scale = torch.ones(3, device=device)
+
+        def loss_fn(model, batch):
+            output = norm(model(batch[0]))
+            average.mul_(0.5).add_(output.detach()[0])
+            count.add_(1)
+            torch.mul(twice, 2, out=twice)
+            return F.mse_loss(output * model.scale.div_(2) * count, batch[1])
+
+        run.start(model, loss_fn)
+        for _ in range(3):
+            run.losses += [tensor.clone() for tensor in (average, count, twice, model.scale, *norm.buffers())]
+            run.step()
+            run.verify()
+
+    assert_same_loop(loop, device)

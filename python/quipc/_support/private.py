@@ -236,11 +236,12 @@ def intercepting_ops(replacement: Callable[..., Any]) -> Patch:
 
 
 @contextlib.contextmanager
-def intercepting_checkpoints(reentrant: Callable[..., Any]) -> Iterator[None]:
-    """A reentrant checkpoint becomes `reentrant(function, *args)`, and any other a plain call."""
+def intercepting_checkpoints(reentrant: Callable[..., Any], around_other: Callable[[], Patch]) -> Iterator[None]:
+    """A reentrant checkpoint becomes `reentrant(function, *args)`, and any other a plain call in a context."""
 
     def run_once(*args: object, **kwargs: object) -> Iterator[None]:
-        yield
+        with around_other():
+            yield
 
     def apply(function: Any, _preserves_random_state: bool, *args: object) -> Any:
         return reentrant(function, *args)

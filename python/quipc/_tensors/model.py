@@ -35,15 +35,20 @@ def which_require_grad(tensors: Iterable[torch.Tensor]) -> list[bool]:
         return list(map(_requires_grad, tensors))
 
 
-def gradient_leaves(loss: torch.Tensor) -> list[torch.Tensor]:
-    """Those whose `.grad` a backward pass would set."""
+def autograd_nodes(loss: torch.Tensor) -> set[Any]:
+    """Those that a backward pass would run."""
     with private.without_torch_function():
         pending, seen = [loss.grad_fn], set[Any]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen
+
+
+def gradient_leaves(loss: torch.Tensor) -> list[torch.Tensor]:
+    """Those whose `.grad` a backward pass would set."""
+    return [node.variable for node in autograd_nodes(loss) if hasattr(node, "variable")]
 
 
 def _entries(table: dict[str, Any]) -> list[str]:

@@ -27,9 +27,11 @@ from quipc._support import private
 from quipc._tensors.hooks import HOOK_ADVICE, name_and_place, saving_hook
 from quipc._tensors.model import ModelTensors
 from quipc._tensors.trees import map_tensors, tensors_in
+from quipc._tracing.checkpointing import Recomputations
 from quipc._tracing.expansions import RECURRENT_LAYERS, expanding, outside_autocast
 from quipc._tracing.experts import without_sorted_experts
 from quipc._tracing.functions import trace_function
+from quipc._tracing.writes import sparing_real_tensors
 
 _BRANCH = (
     "a branch on a tensor's value would take the same side in every step. "
@@ -86,6 +88,7 @@ class TraceGuard(TorchFunctionMode):
         self._last_uniform: torch.Tensor | None = None
         self._stand_ins: dict[int, torch.Tensor] = {}
         self.observer = Observer()
+        self.recomputations = Recomputations(self.refuse)
         # Tensors whose .data may be assigned, as they are the trace's own and have no gradient.
         self.copies: list[torch.Tensor] = []
         self._must_be_used: list[tuple[Any, Any, list[tuple[FrameType, int]]]] = []
@@ -120,6 +123,7 @@ class TraceGuard(TorchFunctionMode):
                 stack.enter_context(self._forbidding(name))
             stack.enter_context(private.intercepting_functions(self._is_tracing, self._apply_function))
             stack.enter_context(expanding())
+            stack.enter_context(sparing_real_tensors())
             stack.enter_context(without_sorted_experts())
             # Their checks of arguments branch on values, and only ever raise.
             stack.enter_context(private.without_distribution_checks())
@@ -217,7 +221,7 @@ class TraceGuard(TorchFunctionMode):
             self.reshaped_at.setdefault(private.storage_identity(args[0]), private.version(args[0]))
         if name == "rand":
             self._last_uniform = result
-        self._record_source_line()
+        self.recomputations.note(name, func, args, kwargs, result, self._record_source_line())
         return result
 
     def _compares_uniform_with_zero(self, name: str, args: Any) -> bool:
@@ -308,13 +312,16 @@ class TraceGuard(TorchFunctionMode):
                 "the write would be lost. Move both to one device before compiling"
             )
 
-    def _record_source_line(self) -> None:
-        trace = None
+    def _record_source_line(self) -> list[torch.fx.Node]:
+        """On the nodes of the latest call, which it returns."""
+        trace, nodes = None, []
         for node in reversed(self._tracer.graph.nodes):
             if node.op == "placeholder" or "stack_trace" in node.meta:
                 break
             if node.op == "call_function":
                 node.meta["stack_trace"] = trace = trace or self._source_line()
+                nodes.append(node)
+        return nodes
 
     @staticmethod
     def _source_line() -> str:

@@ -61,6 +61,14 @@ def _runs_plainly(x: torch.Tensor, *, use_reentrant: bool) -> bool:
     return seen == [True]
 
 
+def _leaves_alone() -> bool:
+    with private.outside_trace():
+        real = torch.ones(2, device="cpu")
+    real.mul_(2)
+    with private.outside_trace():
+        return real.tolist() == [1, 1]
+
+
 def _trials(model: nn.Module, guard: TraceGuard) -> dict[str, Callable[[], bool]]:
     x: Any = model.weight
     y = x * 2
@@ -70,6 +78,7 @@ def _trials(model: nn.Module, guard: TraceGuard) -> dict[str, Callable[[], bool]
         "checkpointing": lambda: _runs_plainly(y, use_reentrant=False),
         "reentrant checkpointing": lambda: _runs_plainly(y, use_reentrant=True),
         "the ops that PyTorch spells out": lambda: not _records("frac", y.frac),
+        "writes to tensors outside the model": _leaves_alone,
         "reads of .data": lambda: _records("detach", lambda: y.data),
         "writes of .data": lambda: refuses(".data", lambda: setattr(y, "data", y)),
         "gradient hooks": lambda: refuses("gradient hook", lambda: y.register_hook(torch.neg)),

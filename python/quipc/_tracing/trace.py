@@ -180,7 +180,10 @@ def _export(
         def run() -> list[torch.Tensor]:
             if outputs.is_evaluation:
                 recording.switch_to_eval_mode()
-            return outputs.compute(traced_model, inputs)
+            results = outputs.compute(traced_model, inputs)
+            if not outputs.is_evaluation:
+                guard.recomputations.repeat_writes(results[0])
+            return results
 
         versions = list(map(version, inputs))
         copies = on_copies(objective.tensors, is_wanted=outputs.is_evaluation)
@@ -200,7 +203,7 @@ def _export(
             torch.inference_mode(False),
             torch.enable_grad(),
             objective.autocast(),
-            without_recomputation(),
+            without_recomputation(guard.recomputations.region),
             without_global_hooks() as global_hooks,
         ):
             program = torch.export.export(_Loss(model, compute), inputs, dynamic_shapes=shapes, strict=False)

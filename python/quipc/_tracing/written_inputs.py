@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import fx
 
 from quipc._support import private
 from quipc._tensors.transfer import bytes_of
-from quipc._tensors.trees import tensors_in
+from quipc._tracing.writes import destinations, storages_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,30 +35,15 @@ class WrittenInputs:
         self._module.forward(*inputs, *(numbers if value is None else value for value in self.constants))
 
 
-def _storages(arguments: Any) -> set[int]:
-    values: list[object] = []
-    fx.map_arg(arguments, lambda node: values.append(node.meta.get("val")))
-    return set(map(private.storage_identity, tensors_in(values)))
-
-
-def _destinations(node: fx.Node) -> list[object]:
-    parameters = private.schema_of(node.target).arguments if isinstance(node.target, private.OpOverload) else []
-    return [
-        node.args[place] if place < len(node.args) else node.kwargs.get(parameter.name)
-        for place, parameter in enumerate(parameters)
-        if parameter.alias_info and parameter.alias_info.is_write
-    ]
-
-
 def _history(graph: fx.Graph, inputs: Collection[fx.Node]) -> list[fx.Node]:
     """The nodes that decide what these inputs hold in the end, in order."""
-    needed, storages, kept = set(inputs), _storages(list(inputs)), []
+    needed, storages, kept = set(inputs), storages_of(list(inputs)), []
     for node in reversed(graph.nodes):
         switches_autocast = getattr(node.target, "__module__", None) == torch.autocast.__module__
-        if node in needed or switches_autocast or storages & _storages(_destinations(node)):
+        if node in needed or switches_autocast or storages & storages_of(destinations(node)):
             kept.append(node)
             needed.update(node.all_input_nodes)
-            storages |= _storages(node.all_input_nodes)
+            storages |= storages_of(node.all_input_nodes)
     return kept[::-1]
 
 
@@ -79,7 +63,7 @@ def find_written_inputs(
     if not written:
         return None
     tracer = private.active_tracer()
-    by_storage = {storage: node for node in tracer.graph.find_nodes(op="placeholder") for storage in _storages(node)}
+    by_storage = {storage: node for node in tracer.graph.find_nodes(op="placeholder") for storage in storages_of(node)}
     storages = list(map(private.storage_identity, inputs))
     nodes = [by_storage[storage] for storage in storages]
     attributes = {node: getattr(tracer.root, node.target, None) for node in tracer.graph.find_nodes(op="get_attr")}
