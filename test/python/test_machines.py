@@ -10,7 +10,7 @@ import pytest
 ADDRESSES = "10.0.0.1", "10.0.0.2"
 RANK = """
 import quipc
-from quipc._ranks import Ranks
+from quipc._devices.ranks import Ranks
 try:
     ranks = Ranks(2)
     print(ranks.gather("meet", ranks.rank))
