@@ -66,7 +66,8 @@ def render() -> str:
     assert version
     sections = [
         "# Supported ops",
-        "`scripts/op_table.py` writes this page. [import.md](import.md) has the conventions, and how to add an op.",
+        "`scripts/op_table.py` writes this page. See also [supported models](import.md), and "
+        "[how to add an op](internals/import.md#adding-an-op).",
         "## Ops with a rule",
         "These are ATen's names. In-place variants are included, and a name without an overload stands for all.",
         "\n".join(

@@ -1,1 +1,4 @@
-"""Follows the Python state that a loss reads and writes. docs/state.md has the rules and the method."""
+"""Follows the Python state that a loss reads and writes.
+
+docs/state.md has the rules, and docs/internals/python.md the method.
+"""

@@ -1,6 +1,6 @@
 """Decides whether a compiled loss and its gradients match eager PyTorch's.
 
-docs/python.md gives the reason for each rule.
+docs/verification.md gives the reason for each rule.
 """
 
 import dataclasses
