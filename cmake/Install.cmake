@@ -10,8 +10,13 @@ if(QUIPC_BUILD_COMPILER)
 endif()
 
 if(QUIPC_BUILD_RUNTIME)
-  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/quipc)
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include/quipc/Runtime ${PROJECT_BINARY_DIR}/include/quipc/Runtime SYMBOLIC)
+  # The Python package reads these, so they change only when the library does.
+  set(headers ${PROJECT_BINARY_DIR}/include/quipc/Runtime)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/quipc/Runtime/*.h)
+  add_custom_command(OUTPUT ${headers}/quipc.h DEPENDS quipc_runtime ${sources}
+    COMMAND ${CMAKE_COMMAND} -E rm -rf ${headers}
+    COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/include/quipc/Runtime ${headers})
+  add_custom_target(quipc-headers ALL DEPENDS ${headers}/quipc.h)
   install(DIRECTORY include/quipc/Runtime DESTINATION include/quipc)
 
   # CMake would leave out the folders of wheels that lie within the checkout, as .venv's do.
@@ -27,7 +32,7 @@ if(QUIPC_BUILD_RUNTIME)
   set_target_properties(quipc_runtime PROPERTIES EXPORT_NAME runtime)
   install(TARGETS quipc_runtime EXPORT quipc LIBRARY DESTINATION lib INCLUDES DESTINATION include)
   install(TARGETS ${backends} quipc-train LIBRARY DESTINATION lib RUNTIME DESTINATION bin)
-  add_dependencies(quipc-product quipc_runtime ${backends} quipc-train)
+  add_dependencies(quipc-product quipc_runtime ${backends} quipc-headers quipc-train)
   file(GLOB frontend_licence ${QUIPC_SITE_PACKAGES}/nvidia_cudnn_frontend-*.dist-info/licenses/*)
   install(FILES ${frontend_licence} DESTINATION licenses/nvidia-cudnn-frontend)
   install(EXPORT quipc NAMESPACE quipc:: FILE quipcConfig.cmake DESTINATION lib/cmake/quipc)

@@ -1,4 +1,5 @@
-// What the host passes to the Hopper kernels. NVRTC reads this too, so it
+// What lib/Providers passes to the Hopper kernels. An artifact holds these
+// structs as data, so they may change freely. NVRTC reads this too, so it
 // includes nothing.
 
 #ifndef QUIPC_KERNELS_ARGUMENTS_H

@@ -12,6 +12,9 @@ using namespace quipc::qexec;
 #include "dialects/Exec/ExecEnums.cpp.inc"
 #include "dialects/Exec/ExecInterfaces.cpp.inc"
 
+#define GET_ATTRDEF_CLASSES
+#include "dialects/Exec/ExecAttrs.cpp.inc"
+
 #define GET_TYPEDEF_CLASSES
 #include "dialects/Exec/ExecTypes.cpp.inc"
 
@@ -22,6 +25,7 @@ using namespace quipc::qexec;
 #include "dialects/Exec/QuantOps.cpp.inc"
 
 void ExecDialect::initialize() {
+  addAttributes<ArgumentsAttr, PointerAttr, TensorMapAttr, WorkAttr>();
   addTypes<BufferType, TokenType>();
   addOperations<
 #define GET_OP_LIST
@@ -30,11 +34,55 @@ void ExecDialect::initialize() {
   addOperations<DecodeOp, HadamardOp>();
 }
 
-SmallVector<Access> qexec::getAccesses(Operation *command) {
+LogicalResult ExecDialect::verifyOperationAttribute(Operation *op,
+                                                    NamedAttribute attribute) {
+  return quip::verifyAnnotation(op, attribute);
+}
+
+bool qexec::overlap(BufferOp one, BufferOp other) {
+  return one == other ||
+         (one.getSegment() && one.getSegment() == other.getSegment() &&
+          *one.getOffset() < *other.getOffset() + other.getBytes() &&
+          *other.getOffset() < *one.getOffset() + one.getBytes());
+}
+
+StridedLayout qexec::getLayoutOf(Value view) {
+  auto type = cast<MemRefType>(view.getType());
+  StridedLayout layout;
+  layout.shape.assign(type.getShape());
+  std::tie(layout.strides, layout.offset) = type.getStridesAndOffset();
+  return layout;
+}
+
+SmallVector<Operation *> qexec::getSteps(Operation *command) {
+  auto listCommands = [](Region &region) {
+    return llvm::to_vector(llvm::make_pointer_range(region.getOps()));
+  };
+  if (auto choice = dyn_cast<ChoiceOp>(command))
+    return listCommands(*llvm::max_element(
+        choice.getAlternatives(), [](Region &lhs, Region &rhs) {
+          return llvm::range_size(lhs.getOps<CallOp>()) <
+                 llvm::range_size(rhs.getOps<CallOp>());
+        }));
+  SmallVector<Operation *> steps = {command};
+  if (auto call = dyn_cast<CallOp>(command))
+    llvm::append_range(steps, listCommands(call.getEpilogue()));
+  return steps;
+}
+
+SmallVector<MemoryEffects::EffectInstance>
+qexec::getEffects(Operation *command) {
   SmallVector<MemoryEffects::EffectInstance> effects;
-  cast<MemoryEffectOpInterface>(command).getEffects(effects);
+  command->walk<WalkOrder::PreOrder>([&](Operation *op) {
+    if (isa<CommandOpInterface>(op) && !isa<ChoiceOp>(op))
+      cast<MemoryEffectOpInterface>(op).getEffects(effects);
+  });
+  return effects;
+}
+
+SmallVector<Access> qexec::getAccesses(Operation *command) {
   SmallVector<Access> accesses;
-  for (const MemoryEffects::EffectInstance &effect : effects)
+  for (const MemoryEffects::EffectInstance &effect : getEffects(command))
     if (BufferOp buffer = getBufferOf(effect.getValue()); buffer.getBytes() > 0)
       accesses.push_back(
           {buffer, isa<MemoryEffects::Write>(effect.getEffect())});
@@ -46,6 +94,9 @@ LogicalResult BufferOp::verify() {
       getSegment().has_value() != getOffset().has_value())
     return emitOpError(
         "needs a size, and a place or none, without negative numbers");
+  if (getSegment() &&
+      (getSegment() == kHostArenaSegment) != (getSpace() == Space::Host))
+    return emitOpError("lies in a segment of another space");
   return success();
 }
 
@@ -64,10 +115,14 @@ LogicalResult ViewOp::verify() {
 }
 
 LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  auto kernel =
-      symbols.lookupNearestSymbolFrom<KernelOp>(*this, getKernelAttr());
+  Operation *found = symbols.lookupNearestSymbolFrom(*this, getKernelAttr());
+  if (isa_and_nonnull<ExternalKernelOp>(found))
+    return success();
+  auto kernel = dyn_cast_or_null<KernelOp>(found);
   if (!kernel)
     return emitOpError() << getKernelAttr() << " is not a kernel";
+  if (getArguments())
+    return emitOpError("has arguments, which a generated kernel does not take");
   // A kernel does not know where in a buffer its operand starts.
   auto matches = [](Type operand, Type argument) {
     auto type = cast<MemRefType>(operand);
@@ -80,22 +135,43 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   return success();
 }
 
-LogicalResult MatmulOp::verify() {
-  ArrayRef<int64_t> lhs = getLhs().getType().getShape(),
-                    rhs = getRhs().getType().getShape();
-  if (lhs.size() != 3 || rhs.size() != 3 || lhs[0] != rhs[0] ||
-      lhs[2] != rhs[1] ||
-      getOutput().getType().getShape() !=
-          ArrayRef<int64_t>{lhs[0], lhs[1], rhs[2]})
-    return emitOpError("needs batches of matrices that multiply");
+/// They run in order, so none has edges of its own.
+static LogicalResult verifySteps(Region &region) {
+  for (Operation &op : region.getOps()) {
+    auto call = dyn_cast<CallOp>(op);
+    if ((!isa<LaunchOp>(op) && (!call || !call.getEpilogue().empty())) ||
+        !op.use_empty() || !cast<CommandOpInterface>(op).getAfter().empty())
+      return region.getParentOp()->emitOpError(
+          "can hold only launches and plain calls, without edges");
+  }
   return success();
 }
 
-LogicalResult AttentionOp::verify() {
-  if (getOutputs().size() != (isBackward() ? 3 : 2) ||
-      (!isBackward() && getInputs().size() != 3))
-    return emitOpError("needs 3 inputs and 2 outputs, or 6 and 3");
-  return success();
+LogicalResult CallOp::verifyRegions() {
+  Block &body = getBodyRegion().front();
+  if (!llvm::hasSingleElement(body) || !quip::isLibraryCall(&body.front()) ||
+      !llvm::equal(body.front().getOperands(), body.getArguments()))
+    return emitOpError("must hold one library op, on its body's arguments");
+  auto holds = [](Value view, Value tensor) {
+    auto type = cast<MemRefType>(view.getType());
+    return type.getShape() == quip::shapeOf(tensor) &&
+           type.getElementTypeBitWidth() ==
+               quip::typeOf(tensor).getElementTypeBitWidth();
+  };
+  if (!llvm::equal(getInputs(), body.getArguments(), holds) ||
+      !llvm::equal(getOutputs(), body.front().getResults(), holds))
+    return emitOpError("needs a view for each of its op's tensors");
+  return verifySteps(getEpilogue());
+}
+
+LogicalResult ChoiceOp::verifyRegions() {
+  if (getAlternatives().empty() ||
+      llvm::any_of(getAlternatives(),
+                   [](Region &region) { return region.front().empty(); }))
+    return emitOpError("needs alternatives, each with a command");
+  return success(llvm::all_of(getAlternatives(), [](Region &alternative) {
+    return succeeded(verifySteps(alternative));
+  }));
 }
 
 LogicalResult KernelOp::verifyRegions() {

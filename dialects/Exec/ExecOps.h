@@ -3,15 +3,14 @@
 #ifndef QUIPC_DIALECTS_EXEC_EXECOPS_H
 #define QUIPC_DIALECTS_EXEC_EXECOPS_H
 
-#include "mlir/Bytecode/BytecodeOpInterface.h"
-#include "mlir/IR/Builders.h"
-#include "mlir/IR/OpImplementation.h"
-#include "mlir/IR/SymbolTable.h"
-#include "mlir/Interfaces/SideEffectInterfaces.h"
+#include "dialects/Quip/QuipOps.h"
 
 #include "dialects/Exec/ExecDialect.h.inc"
 #include "dialects/Exec/ExecEnums.h.inc"
 #include "dialects/Exec/ExecInterfaces.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "dialects/Exec/ExecAttrs.h.inc"
 
 #define GET_TYPEDEF_CLASSES
 #include "dialects/Exec/ExecTypes.h.inc"
@@ -21,10 +20,36 @@
 
 namespace quipc::qexec {
 
+/// Segments with fixed numbers. Each module tensor has one of its own after
+/// these.
+enum Segment : uint8_t {
+  kStateSegment,
+  kDerivedSegment,
+  kInputsSegment,
+  kStatusSegment,
+  kArenaSegment,
+  kHostArenaSegment,
+  kFirstModuleSegment
+};
+
+inline Segment getArenaOf(Space space) {
+  return space == Space::Host ? kHostArenaSegment : kArenaSegment;
+}
+
+/// Every buffer but the parts of slabs and batches starts at a multiple of
+/// this.
+inline constexpr int64_t kBufferAlignment = 256;
+
 /// The buffer under a command's operand.
 inline BufferOp getBufferOf(mlir::Value view) {
   return view.getDefiningOp<ViewOp>().getBuffer().getDefiningOp<BufferOp>();
 }
+
+/// Whether they are one buffer, or both have places and share bytes.
+bool overlap(BufferOp one, BufferOp other);
+
+/// Where a view's elements lie in its buffer.
+StridedLayout getLayoutOf(mlir::Value view);
 
 /// Whether `op` waits for other devices or ranks.
 inline bool isLink(mlir::Operation *op) {
@@ -36,7 +61,15 @@ struct Access {
   bool writes;
 };
 
-/// The buffers that `command` touches, leaving out empty ones.
+/// What runs for `command` if no provider joins anything: itself and its
+/// epilogue, or the commands of its plainest alternative.
+llvm::SmallVector<mlir::Operation *> getSteps(mlir::Operation *command);
+
+/// The effects of `command`, and of all the commands that it holds.
+llvm::SmallVector<mlir::MemoryEffects::EffectInstance>
+getEffects(mlir::Operation *command);
+
+/// The buffers that those touch, leaving out empty ones.
 llvm::SmallVector<Access> getAccesses(mlir::Operation *command);
 
 } // namespace quipc::qexec

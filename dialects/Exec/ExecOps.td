@@ -16,6 +16,9 @@ def Exec_Dialect : Dialect {
     tokens that they name. The order of a function's commands is one valid
     schedule, from which `qexec-order-hazards` derives those tokens.
   }];
+  let dependentDialects = ["::quipc::quip::QuipDialect"];
+  let hasOperationAttrVerify = 1;
+  let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
 }
 
@@ -32,10 +35,44 @@ def Exec_Level : Exec_Enum<"Level", "how often a kernel computes a value", [
   ["Element", "element"], ["Row", "row"], ["Column", "column"]]>;
 def Exec_Combiner : Exec_Enum<"Combiner", "reduction", [
   ["Sum", "sum"], ["Max", "max"], ["Min", "min"]]>;
+def Exec_Space : Exec_Enum<"Space", "where a buffer lies", [["Device", "device"], ["Host", "host"]]>;
+
+class Exec_Attr<string name, string keyword> : AttrDef<Exec_Dialect, name> {
+  let mnemonic = keyword;
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def Exec_PointerAttr : Exec_Attr<"Pointer", "pointer"> {
+  let summary = "At byte `at` of the arguments: the address `offset` bytes into that operand";
+  let parameters = (ins "int64_t":$at, "int64_t":$operand, "int64_t":$offset);
+}
+
+def Exec_TensorMapAttr : Exec_Attr<"TensorMap", "tensor_map"> {
+  let summary = "A TMA descriptor in the arguments, as the artifact's TensorMap describes";
+  let parameters = (ins "PointerAttr":$data, "int64_t":$element_bytes, "int64_t":$swizzle_bytes,
+                        "::mlir::DenseI64ArrayAttr":$extents, "::mlir::DenseI64ArrayAttr":$strides,
+                        "::mlir::DenseI64ArrayAttr":$box);
+}
+
+def Exec_ArgumentsAttr : Exec_Attr<"Arguments", "arguments"> {
+  let summary = "A kernel's first parameter, as the artifact's Arguments describes";
+  let description = "`fields` are the pointers and the tensor maps that the runtime fills in.";
+  let parameters = (ins "::mlir::DenseElementsAttr":$bytes, "::mlir::ArrayAttr":$fields,
+                        "::mlir::DenseI64ArrayAttr":$passed);
+}
+
+def Exec_WorkAttr : Exec_Attr<"Work", "work"> {
+  let summary = "What a launch does for a library op: its row in a profile, and its predicted time";
+  let parameters = (ins StringRefParameter<>:$kind, StringRefParameter<>:$name, "int64_t":$bytes,
+                        "int64_t":$flops, "::mlir::Type":$element, "int64_t":$nanoseconds);
+}
 
 def Exec_CommandOpInterface : OpInterface<"CommandOpInterface"> {
   let cppNamespace = "::quipc::qexec";
-  let description = "A node of the graph. Its memory effects are on views.";
+  let description = [{
+    A node of the graph. Its memory effects are on views, and include those of
+    the commands that it holds, which run one after another.
+  }];
   let methods = [
     InterfaceMethod<"The commands to wait for.", "::mlir::Operation::operand_range", "getAfter">,
     InterfaceMethod<"The same, to edit.", "::mlir::MutableOperandRange", "getAfterMutable">
@@ -52,14 +89,18 @@ def Exec_BufferOp : Exec_Op<"buffer"> {
   let summary = "Bytes at `offset` in `segment`";
   let description = [{
     Without a place it is a temporary, which `qexec-pack-buffers` puts in the
-    arena. With `per_micro_batch`, `qexec-expand-programs` moves it on by its own
-    size for each micro-batch.
+    arena of its `space`: the device's memory, or pinned memory on the host that
+    the device can address. One that `borrows` lies in a state's memory instead.
+    With `per_micro_batch`, `qexec-expand-programs` moves it on by its own size for
+    each micro-batch.
   }];
-  let arguments = (ins SI64Attr:$bytes, OptionalAttr<SI64Attr>:$segment,
-                       OptionalAttr<SI64Attr>:$offset, UnitAttr:$per_micro_batch);
+  let arguments = (ins SI64Attr:$bytes, OptionalAttr<SI64Attr>:$segment, OptionalAttr<SI64Attr>:$offset,
+                       DefaultValuedAttr<Exec_Space, "::quipc::qexec::Space::Device">:$space,
+                       UnitAttr:$per_micro_batch, UnitAttr:$borrows);
   let results = (outs Exec_Buffer:$result);
   let assemblyFormat = [{
-    $bytes (`in` $segment^ `at` $offset)? (`per_micro_batch` $per_micro_batch^)? attr-dict
+    $bytes (`on` $space^)? (`in` $segment^ `at` $offset)? (`per_micro_batch` $per_micro_batch^)?
+    (`borrows` $borrows^)? attr-dict
   }];
   let hasVerifier = 1;
 }
@@ -79,61 +120,58 @@ def Exec_ViewOp : Exec_Op<"view", [Pure]> {
 class Exec_Reads<Constraint type = AnyStaticShapeMemRef> : Arg<type, "", [MemRead]>;
 class Exec_Writes<Constraint type = AnyStaticShapeMemRef> : Arg<type, "", [MemWrite]>;
 
-class Exec_CommandOp<string mnemonic, dag operands, string format, list<Trait> traits = []>
-    : Exec_Op<mnemonic, traits # [AttrSizedOperandSegments, Exec_CommandOpInterface]> {
-  let arguments = !con(operands, (ins Variadic<Exec_Token>:$after));
+def Exec_LaunchOp : Exec_Op<"launch", [AttrSizedOperandSegments, Exec_CommandOpInterface,
+                                       DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Runs a kernel on its inputs, then its outputs";
+  let arguments = (ins FlatSymbolRefAttr:$kernel, Exec_Reads<Variadic<AnyStaticShapeMemRef>>:$inputs,
+                       Exec_Writes<Variadic<AnyStaticShapeMemRef>>:$outputs, Variadic<Exec_Token>:$after,
+                       OptionalAttr<Exec_ArgumentsAttr>:$arguments, OptionalAttr<Exec_WorkAttr>:$work);
   let results = (outs Exec_Token:$token);
-  let assemblyFormat = format # " (`after` `(` $after^ `)`)? attr-dict";
-}
-
-def Exec_LaunchOp : Exec_CommandOp<"launch",
-    (ins FlatSymbolRefAttr:$kernel, Exec_Reads<Variadic<AnyStaticShapeMemRef>>:$inputs,
-         Exec_Writes<Variadic<AnyStaticShapeMemRef>>:$outputs),
-    "$kernel (`ins` `(` $inputs^ `:` type($inputs) `)`)? `outs` `(` $outputs `:` type($outputs) `)`",
-    [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
-  let summary = "Runs a generated kernel on its inputs, then its outputs";
-}
-
-def Exec_MatmulOp : Exec_CommandOp<"matmul",
-    (ins Exec_Reads<>:$lhs, Exec_Reads<>:$rhs, Exec_Reads<Optional<AnyStaticShapeMemRef>>:$addend,
-         Exec_Writes<>:$output, Exec_Writes<>:$workspace), [{
-      `(` $lhs `:` type($lhs) `,` $rhs `:` type($rhs) `)` (`plus` `(` $addend^ `:` type($addend) `)`)?
-      `outs` `(` $output `:` type($output) `)` `workspace` `(` $workspace `:` type($workspace) `)`
-    }]> {
-  let summary = "A batch of matrix products, as the artifact's Matmul describes";
-  let hasVerifier = 1;
-}
-
-def Exec_AttentionOp : Exec_CommandOp<"attention",
-    (ins Exec_Reads<Variadic<AnyStaticShapeMemRef>>:$inputs,
-         Exec_Reads<Optional<AnyStaticShapeMemRef>>:$bias,
-         Exec_Reads<Optional<AnyStaticShapeMemRef>>:$seed,
-         Exec_Writes<Variadic<AnyStaticShapeMemRef>>:$outputs, Exec_Writes<>:$workspace,
-         F64Attr:$scale, F64Attr:$dropout, UnitAttr:$causal), [{
-      `ins` `(` $inputs `:` type($inputs) `)` (`bias` `(` $bias^ `:` type($bias) `)`)?
-      (`seed` `(` $seed^ `:` type($seed) `)`)? `outs` `(` $outputs `:` type($outputs) `)`
-      `workspace` `(` $workspace `:` type($workspace) `)`
-    }]> {
-  let summary = "Fused attention, as the artifact's Attention describes";
-  let description = [{
-    Forward takes query, key and value, and gives output and stats. Backward takes
-    those five and the output's gradient, and gives the gradients of the first three.
+  let assemblyFormat = [{
+    $kernel (`ins` `(` $inputs^ `:` type($inputs) `)`)? `outs` `(` $outputs `:` type($outputs) `)`
+    (`after` `(` $after^ `)`)? attr-dict
   }];
-  let extraClassDeclaration = [{ bool isBackward() { return getInputs().size() == 6; } }];
-  let hasVerifier = 1;
 }
 
-def Exec_Computed : Exec_Enum<"Computed", "which of a convolution's three tensors is computed", [
-  ["Output", "output"], ["Input", "input"], ["Filter", "filter"]]>;
+def Exec_CallOp : Exec_Op<"call", [AttrSizedOperandSegments, Exec_CommandOpInterface, NoTerminator]> {
+  let summary = "Runs a library op on tensors in memory";
+  let description = [{
+    The body is that op alone. Its operands are the body's arguments, which lie
+    in `inputs`, and its results go to `outputs`.
 
-def Exec_ConvolutionOp : Exec_CommandOp<"convolution",
-    (ins Exec_Computed:$computed, Exec_Reads<Variadic<AnyStaticShapeMemRef>>:$inputs, Exec_Writes<>:$output,
-         Exec_Writes<>:$workspace, DenseI64ArrayAttr:$stride, DenseI64ArrayAttr:$padding,
-         DenseI64ArrayAttr:$dilation, SI64Attr:$groups), [{
-      $computed `ins` `(` $inputs `:` type($inputs) `)` `outs` `(` $output `:` type($output) `)`
-      `workspace` `(` $workspace `:` type($workspace) `)`
-    }]> {
-  let summary = "A `quip.convolution` on dense tensors";
+    The commands of the `epilogue` follow it, and a provider may run some or all
+    of them inside its kernel. `qexec-select-kernels` leaves only calls without
+    one, which name the `provider` whose library the runtime calls.
+  }];
+  let arguments = (ins Exec_Reads<Variadic<AnyStaticShapeMemRef>>:$inputs,
+                       Exec_Writes<Variadic<AnyStaticShapeMemRef>>:$outputs, Exec_Writes<>:$workspace,
+                       Variadic<Exec_Token>:$after, OptionalAttr<StrAttr>:$provider);
+  let results = (outs Exec_Token:$token);
+  let regions = (region SizedRegion<1>:$bodyRegion, MaxSizedRegion<1>:$epilogue);
+  let assemblyFormat = [{
+    ($provider^)? `ins` `(` $inputs `:` type($inputs) `)` `outs` `(` $outputs `:` type($outputs) `)`
+    `workspace` `(` $workspace `:` type($workspace) `)` (`after` `(` $after^ `)`)? attr-dict-with-keyword
+    $bodyRegion (`epilogue` $epilogue^)?
+  }];
+  let extraClassDeclaration = [{
+    ::quipc::quip::LibraryOpInterface getOp() {
+      return ::llvm::cast<::quipc::quip::LibraryOpInterface>(getBodyRegion().front().front());
+    }
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Exec_ChoiceOp : Exec_Op<"choice", [Exec_CommandOpInterface, NoTerminator, NoRegionArguments]> {
+  let summary = "Runs the commands of one of its regions, which all compute the same";
+  let description = [{
+    The runtime leaves out the alternatives that its card cannot run. Of the rest
+    it takes the first, or with `timed` the one that it measures to be fastest.
+  }];
+  let arguments = (ins Variadic<Exec_Token>:$after, UnitAttr:$timed);
+  let results = (outs Exec_Token:$token);
+  let regions = (region VariadicRegion<SizedRegion<1>>:$alternatives);
+  let assemblyFormat = "(`timed` $timed^)? (`after` `(` $after^ `)`)? attr-dict-with-keyword $alternatives";
+  let hasRegionVerifier = 1;
 }
 
 //===----------------------------------------------------------------------===//
@@ -148,12 +186,14 @@ class Exec_LinkOp<string mnemonic, dag operands, string format>
 }
 
 def Exec_SendOp : Exec_LinkOp<"send",
-    (ins Exec_Reads<>:$data, SI64Attr:$channel, SI64Attr:$phase), "$channel `phase` $phase"> {
+    (ins Exec_Reads<>:$data, SI64Attr:$channel, SI64Attr:$phase, OptionalAttr<SI64Attr>:$micro_batch),
+    "$channel `phase` $phase"> {
   let summary = "Waits for a free slot of the channel, and copies into it";
 }
 
 def Exec_ReceiveOp : Exec_LinkOp<"receive",
-    (ins Exec_Writes<>:$data, SI64Attr:$channel, SI64Attr:$phase), "$channel `phase` $phase"> {
+    (ins Exec_Writes<>:$data, SI64Attr:$channel, SI64Attr:$phase, OptionalAttr<SI64Attr>:$micro_batch),
+    "$channel `phase` $phase"> {
   let summary = "Waits for the channel's oldest slot, copies from it, and frees it";
 }
 
@@ -198,6 +238,20 @@ def Exec_KernelOp : Exec_Op<"kernel", [Symbol, IsolatedFromAbove, SingleBlock, N
   let hasRegionVerifier = 1;
 }
 
+def Exec_ExternalKernelOp : Exec_Op<"external_kernel", [Symbol]> {
+  let summary = "A kernel whose text a provider supplies";
+  let description = [{
+    `entry` is a function in `source`, which may include "Prelude.h" and the files
+    of kernels/. The numbers are those of the artifact's Kernel. A `specific` one
+    uses what only cards of the target's own capability have, as "sm_90a" does.
+    With `contracts`, multiplications and additions may be fused.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, StrAttr:$entry, StrAttr:$source, SI64Attr:$blocks,
+                       SI64Attr:$threads, SI64Attr:$shared_bytes, SI64Attr:$resident_cluster,
+                       UnitAttr:$specific, UnitAttr:$awaits_producers, UnitAttr:$contracts);
+  let assemblyFormat = "$sym_name $entry `blocks` $blocks `threads` $threads attr-dict";
+}
+
 def Exec_Scalar : AnyTypeOf<[AnySignlessInteger, AnyFloat]>;
 
 class Exec_IndexedOp<string mnemonic, list<Trait> traits = []>
@@ -240,8 +294,10 @@ def Exec_LoadOp : Exec_IndexedOp<"load", [Pure, AttrSizedOperandSegments, Exec_E
 
 def Exec_StoreOp : Exec_Op<"store", [HasParent<"KernelOp">, Exec_ElementOf<"value">]> {
   let summary = "Writes the output's element for this position, row, or column of this band";
+  let description = "With `position`, a map of the row and the column, the element goes there instead.";
   let arguments = (ins Exec_Level:$level, Exec_Scalar:$value,
-                       Exec_Writes<MemRefRankOf<[Exec_Scalar], [1]>>:$memref);
+                       Exec_Writes<MemRefRankOf<[Exec_Scalar], [1]>>:$memref,
+                       OptionalAttr<AffineMapAttr>:$position);
   let assemblyFormat = "$level $value `,` $memref attr-dict `:` type($memref)";
 }
 

@@ -1,10 +1,14 @@
-quipc_tablegen(QuipGenerated QuipOps.td
+quipc_tablegen(QuipAttrsGenerated QuipAttrs.td
   QuipDialect.h.inc -gen-dialect-decls QuipDialect.cpp.inc -gen-dialect-defs
   QuipEnums.h.inc -gen-enum-decls QuipEnums.cpp.inc -gen-enum-defs
-  QuipOps.h.inc -gen-op-decls QuipOps.cpp.inc -gen-op-defs)
+  QuipAttrs.h.inc -gen-attrdef-decls QuipAttrs.cpp.inc -gen-attrdef-defs)
+quipc_tablegen(QuipInterfacesGenerated Interfaces.td
+  Interfaces.h.inc -gen-op-interface-decls Interfaces.cpp.inc -gen-op-interface-defs)
+quipc_tablegen(QuipGenerated QuipOps.td QuipOps.h.inc -gen-op-decls QuipOps.cpp.inc -gen-op-defs)
 quipc_tablegen(QuipQuantGenerated QuantOps.td QuantOps.h.inc -gen-op-decls QuantOps.cpp.inc -gen-op-defs)
 
-quipc_compiler_library(QuipDialect QuipDialect.cpp Codecs.cpp Folders.cpp HadamardMatrix.cpp QuantOps.cpp
-  TensorBuilder.cpp Verifiers.cpp
-  LINK MLIRIR MLIRInferTypeOpInterface MLIRSideEffectInterfaces
-  GENERATED QuipGenerated QuipQuantGenerated)
+quipc_compiler_library(QuipDialect
+  Annotations.cpp Codecs.cpp DimensionRules.cpp Folders.cpp HadamardMatrix.cpp LibraryOps.cpp QuantOps.cpp
+  QuipDialect.cpp StridedLayout.cpp TensorBuilder.cpp Verifiers.cpp
+  LINK MLIRFuncDialect MLIRInferTypeOpInterface MLIRSideEffectInterfaces QuipcTarget
+  GENERATED QuipAttrsGenerated QuipInterfacesGenerated QuipGenerated QuipQuantGenerated)

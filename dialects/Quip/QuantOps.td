@@ -1,11 +1,12 @@
 #ifndef QUIP_QUANT_OPS_TD
 #define QUIP_QUANT_OPS_TD
 
+include "dialects/Quip/Interfaces.td"
 include "dialects/Quip/QuipBase.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
-def Quip_DecodeOp : Quip_Op<"decode", [Pure]> {
+def Quip_DecodeOp : Quip_Op<"decode", [Pure, Quip_HasDimensionRule]> {
   let summary = "The frozen matrix that `parts` encode";
   let description = [{
     `codec` names an entry of Codecs.cpp, which says what `parts` and `numbers`
@@ -18,7 +19,7 @@ def Quip_DecodeOp : Quip_Op<"decode", [Pure]> {
   let hasVerifier = 1;
 }
 
-def Quip_HadamardOp : Quip_Op<"hadamard", [Pure, SameOperandsAndResultType]> {
+def Quip_HadamardOp : Quip_Op<"hadamard", [Pure, Quip_HasDimensionRule, SameOperandsAndResultType]> {
   let summary = "QuIP#'s orthonormal Hadamard matrix, or its transpose, times each row";
   let description = [{
     A row is the last dimension, and HadamardMatrix.h defines the matrix. Its

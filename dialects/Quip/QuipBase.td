@@ -17,6 +17,9 @@ def Quip_Dialect : Dialect {
     the function's arguments and results.
   }];
   let hasConstantMaterializer = 1;
+  let hasOperationAttrVerify = 1;
+  let useDefaultAttributePrinterParser = 1;
+  let extraClassDeclaration = "void addOwnAttributes();";
 }
 
 def Quip_Float : AnyTypeOf<[F16, BF16, F32, F64]>;
@@ -41,12 +44,10 @@ class Quip_Enum<string name, string summary, list<list<string>> cases>
   let cppNamespace = "::quipc::quip";
 }
 
-// In the order of the artifact's Role.
 def Quip_Role : Quip_Enum<"Role", "what a state tensor is for", [
   ["Parameter", "parameter"], ["Master", "master"], ["WorkingCopy", "working_copy"],
-  ["Gradient", "gradient"], ["FirstMoment", "first_moment"],
-  ["SecondMoment", "second_moment"], ["MaxSecondMoment", "max_second_moment"],
-  ["StepCount", "step_count"], ["Frozen", "frozen"], ["Buffer", "buffer"],
+  ["Gradient", "gradient"], ["OptimizerState", "optimizer_state"],
+  ["Frozen", "frozen"], ["Buffer", "buffer"],
   ["Input", "input"], ["Hyperparameters", "hyperparameters"],
   ["RandomState", "random_state"], ["Loss", "loss"], ["GradNorm", "grad_norm"],
   ["Skipped", "skipped"], ["IndexFault", "index_fault"], ["Internal", "internal"],

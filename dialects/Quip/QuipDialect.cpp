@@ -5,6 +5,7 @@
 using namespace mlir;
 using namespace quipc::quip;
 
+#include "dialects/Quip/Interfaces.cpp.inc"
 #include "dialects/Quip/QuipDialect.cpp.inc"
 #include "dialects/Quip/QuipEnums.cpp.inc"
 
@@ -39,6 +40,7 @@ static void printLevels(OpAsmPrinter &printer, Operation *, ArrayAttr levels) {
 #include "dialects/Quip/QuipOps.cpp.inc"
 
 void QuipDialect::initialize() {
+  addOwnAttributes();
   addOperations<
 #define GET_OP_LIST
 #include "dialects/Quip/QuipOps.cpp.inc"

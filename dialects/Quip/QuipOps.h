@@ -3,6 +3,8 @@
 #ifndef QUIPC_DIALECTS_QUIP_QUIPOPS_H
 #define QUIPC_DIALECTS_QUIP_QUIPOPS_H
 
+#include "dialects/Quip/Annotations.h"
+#include "dialects/Quip/Interfaces.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/BuiltinOps.h"
@@ -10,9 +12,9 @@
 #include "mlir/IR/SymbolTable.h"
 #include "mlir/Interfaces/InferTypeOpInterface.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
+#include "quipc/Target/Libraries.h"
 
 #include "dialects/Quip/QuipDialect.h.inc"
-#include "dialects/Quip/QuipEnums.h.inc"
 
 #define GET_OP_CLASSES
 #include "dialects/Quip/QuipOps.h.inc"
@@ -71,11 +73,25 @@ inline bool isView(mlir::Operation *op) {
       op);
 }
 
-/// Whether `op` runs as a call of cuBLASLt or cuDNN, or of their CPU
-/// counterparts.
 inline bool isLibraryCall(mlir::Operation *op) {
-  return llvm::isa_and_nonnull<MatmulOp, ConvolutionOp, FusedAttentionOp,
-                               FusedAttentionBackwardOp>(op);
+  return llvm::isa_and_nonnull<LibraryOpInterface>(op);
+}
+
+/// For an op with a query, a key, a value and dropout.
+template <typename OpT>
+target::Attention describeAttention(OpT op, mlir::Value bias) {
+  llvm::ArrayRef<int64_t> query = shapeOf(op.getQuery()),
+                          value = shapeOf(op.getValue());
+  return {.batches = query[0],
+          .heads = query[2],
+          .keyHeads = value[2],
+          .queries = query[1],
+          .keys = value[1],
+          .size = query[3],
+          .valueSize = value[3],
+          .hasBias = static_cast<bool>(bias),
+          .hasDropout = !op.getDropout().isZero(),
+          .deterministic = TargetAttr::of(op).getDeterministic()};
 }
 
 } // namespace quipc::quip

@@ -1,6 +1,7 @@
 #ifndef QUIP_OPS_TD
 #define QUIP_OPS_TD
 
+include "dialects/Quip/Interfaces.td"
 include "dialects/Quip/QuipBase.td"
 include "mlir/IR/SymbolInterfaces.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
@@ -17,11 +18,28 @@ def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     there is one such tensor per micro-batch, back to back, and a function that
     runs per micro-batch sees its own. With `slab` the tensor is the part of that
     other state that starts at element `start`. `segment` and `offset` are its
-    place in memory. An input belongs to the functions of its `variant`.
+    place in memory.
 
-    A state that is written has a `device` once the step is partitioned. With
-    `channel` it is one end of a link between devices: a write sends the value and
-    a read receives it, in the function's part number `phase`.
+    A state that is written has a `device` once the step is partitioned, and
+    `number` is its place among the states before that. With `channel` it is one
+    end of a link between devices: a write sends the value and a read receives
+    it, in the function's part number `phase`.
+
+    - An input belongs to the functions of its `variant`. A `shared` one has no
+      rows, and every micro-batch sees it whole.
+    - A parameter that is `outside` is not the model's, and only wants its
+      gradient, which is neither clipped nor counted in the norm. A `replica_of`
+      one on an earlier device must stay equal to that. With `member_names` it is
+      several of the module's, joined along dimension 0, with `member_rows` each.
+    - Optimizer state has its parameter's label, and the rule's name for it as its
+      `slot`. With `scalars` it is one number for each of the module's parameters.
+    - The hyperparameters have a row for each group, named `columns`, and
+      `initial` values.
+    - An index fault has the valid `index_range`, and the `index_input` that its
+      positions refer to.
+    - A function works on a `copy_of` a module buffer, and an applied step copies
+      that back if it `commits_to` the buffer.
+    - The runtime puts the process's rank into the state that `holds_rank`.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, Quip_Role:$role,
                        TypeAttrOf<Quip_Tensor>:$type, OptionalAttr<StrAttr>:$label,
@@ -29,8 +47,18 @@ def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<FlatSymbolRefAttr>:$slab,
                        DefaultValuedOptionalAttr<SI64Attr, "0">:$start,
                        OptionalAttr<SI64Attr>:$segment, OptionalAttr<SI64Attr>:$offset,
-                       DefaultValuedOptionalAttr<StrAttr, "\"\"">:$variant, OptionalAttr<SI64Attr>:$device,
-                       OptionalAttr<SI64Attr>:$channel, OptionalAttr<SI64Attr>:$phase);
+                       OptionalAttr<SI64Attr>:$device, OptionalAttr<SI64Attr>:$number,
+                       OptionalAttr<SI64Attr>:$channel, OptionalAttr<SI64Attr>:$phase,
+                       DefaultValuedOptionalAttr<StrAttr, "\"\"">:$variant, UnitAttr:$shared,
+                       UnitAttr:$outside, OptionalAttr<FlatSymbolRefAttr>:$replica_of,
+                       OptionalAttr<StrArrayAttr>:$member_names, OptionalAttr<DenseI64ArrayAttr>:$member_rows,
+                       OptionalAttr<StrAttr>:$slot, UnitAttr:$scalars,
+                       OptionalAttr<StrArrayAttr>:$columns, OptionalAttr<DenseF64ArrayAttr>:$initial,
+                       OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<2>]>>:$index_range,
+                       OptionalAttr<FlatSymbolRefAttr>:$index_input,
+                       OptionalAttr<FlatSymbolRefAttr>:$copy_of, OptionalAttr<FlatSymbolRefAttr>:$commits_to,
+                       UnitAttr:$holds_rank);
+  let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "Role":$role, "::mlir::RankedTensorType":$type)>];
   let assemblyFormat = "$sym_name $role attr-dict `:` $type";
   let extraClassDeclaration = [{
@@ -38,10 +66,17 @@ def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
   }];
 }
 
-def Quip_ReadOp : Quip_Op<"read", [Pure, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+def Quip_ReadOp : Quip_Op<"read", [Pure, Quip_HasDimensionRule, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
   let summary = "The value that a state had when the function began";
-  let arguments = (ins FlatSymbolRefAttr:$state);
+  let description = [{
+    With `phase` it receives from another device. The ops that follow belong to
+    that phase of the function, and no pass may move one to another.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$state, OptionalAttr<SI64Attr>:$phase);
   let results = (outs Quip_Tensor:$result);
+  let builders = [OpBuilder<(ins "::mlir::Type":$type, "::llvm::StringRef":$state), [{
+    build($_builder, $_state, type, state, ::mlir::IntegerAttr());
+  }]>];
   let assemblyFormat = "$state attr-dict `:` type($result)";
 }
 
@@ -70,7 +105,7 @@ def Quip_ProgramOp : Quip_Op<"program", [HasParent<"::mlir::ModuleOp">,
 // Devices and ranks
 //===----------------------------------------------------------------------===//
 
-def Quip_TransferOp : Quip_Op<"transfer", [Pure, SameOperandsAndResultType]> {
+def Quip_TransferOp : Quip_Op<"transfer", [Pure, Quip_HasDimensionRule, SameOperandsAndResultType]> {
   let summary = "Its input, computed by stage `from`, as stage `to` has it";
   let description = [{
     Forward values go to later stages, and gradients to earlier ones.
@@ -82,29 +117,29 @@ def Quip_TransferOp : Quip_Op<"transfer", [Pure, SameOperandsAndResultType]> {
   let hasVerifier = 1;
 }
 
-def Quip_AllReduceOp : Quip_Op<"all_reduce", [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
-  let summary = "Combines a state, in place, with the same state of all other ranks";
-  let description = [{
-    Its function neither reads nor writes that state.
-  }];
-  let arguments = (ins Quip_ReduceKind:$kind, FlatSymbolRefAttr:$state);
-  let assemblyFormat = "$kind $state attr-dict";
+class Quip_CollectiveOp<string mnemonic>
+    : Quip_Op<mnemonic, [Pure, Quip_Collective, Quip_Library<["getInPlaceOperand"]>, SameOperandsAndResultType]>;
+
+def Quip_AllReduceOp : Quip_CollectiveOp<"all_reduce"> {
+  let summary = "Its input, combined with that of all other ranks";
+  let arguments = (ins Quip_ReduceKind:$kind, Quip_Tensor:$input);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$kind $input attr-dict `:` type($result)";
+  let hasVerifier = 1;
 }
 
-def Quip_AgreeOp : Quip_Op<"agree", [DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
-  let summary = "Replaces f64 votes by their sums over all devices, or by NaN on all of them";
-  let description = [{
-    NaN means that the run was aborted. Its function neither reads nor writes that state.
-  }];
-  let arguments = (ins FlatSymbolRefAttr:$state);
-  let assemblyFormat = "$state attr-dict";
+def Quip_AgreeOp : Quip_CollectiveOp<"agree"> {
+  let summary = "The sums of votes over all devices, or NaN on all of them if the run was aborted";
+  let arguments = (ins Quip_TensorOf<[F64], "f64">:$input);
+  let results = (outs Quip_Tensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
 }
 
 //===----------------------------------------------------------------------===//
 // Sources
 //===----------------------------------------------------------------------===//
 
-def Quip_ConstantOp : Quip_Op<"constant", [Pure, ConstantLike, AllTypesMatch<["value", "result"]>]> {
+def Quip_ConstantOp : Quip_Op<"constant", [Pure, Quip_HasDimensionRule, ConstantLike, AllTypesMatch<["value", "result"]>]> {
   let summary = "A tensor filled with one number";
   let arguments = (ins ElementsAttr:$value);
   let results = (outs Quip_Tensor:$result);
@@ -113,13 +148,13 @@ def Quip_ConstantOp : Quip_Op<"constant", [Pure, ConstantLike, AllTypesMatch<["v
   let hasVerifier = 1;
 }
 
-def Quip_IotaOp : Quip_Op<"iota", [Pure]> {
+def Quip_IotaOp : Quip_Op<"iota", [Pure, Quip_HasDimensionRule]> {
   let summary = "Each element's row-major position";
   let results = (outs Quip_IndexTensor:$result);
   let assemblyFormat = "attr-dict `:` type($result)";
 }
 
-def Quip_RandomBitsOp : Quip_Op<"random_bits", [Pure]> {
+def Quip_RandomBitsOp : Quip_Op<"random_bits", [Pure, Quip_HasDimensionRule, Quip_SpecialFunction]> {
   let summary = "SplitMix64's outputs for a scalar key, from counter `first` on";
   let arguments = (ins Quip_IndexTensor:$key, SI64Attr:$first);
   let results = (outs Quip_IndexTensor:$result);
@@ -132,7 +167,7 @@ def Quip_RandomBitsOp : Quip_Op<"random_bits", [Pure]> {
 //===----------------------------------------------------------------------===//
 
 class Quip_ViewOp<string mnemonic, dag attributes = (ins), string format = "">
-    : Quip_Op<mnemonic, [Pure, SameOperandsAndResultElementType]> {
+    : Quip_Op<mnemonic, [Pure, Quip_HasDimensionRule, SameOperandsAndResultElementType]> {
   let arguments = !con((ins Quip_Tensor:$input), attributes);
   let results = (outs Quip_Tensor:$result);
   let assemblyFormat = "$input " # format # " attr-dict `:` type($input) `->` type($result)";
@@ -157,16 +192,19 @@ def Quip_SliceOp : Quip_ViewOp<"slice", (ins SI64Attr:$dim, SI64Attr:$start, SI6
   let summary = "Evenly spaced positions along one dimension";
 }
 
-def Quip_ConcatOp : Quip_Op<"concat", [Pure, SameOperandsAndResultElementType]> {
+def Quip_ConcatOp : Quip_Op<"concat", [Pure, Quip_HasDimensionRule, SameOperandsAndResultElementType]> {
   let summary = "Joins tensors along one dimension";
-  let arguments = (ins Variadic<Quip_Tensor>:$inputs, SI64Attr:$dim);
+  let description = [{
+    With `by_piece` it is a root whose kernel walks over one piece, and stores all.
+  }];
+  let arguments = (ins Variadic<Quip_Tensor>:$inputs, SI64Attr:$dim, UnitAttr:$by_piece);
   let results = (outs Quip_Tensor:$result);
   let assemblyFormat = "$inputs `dim` $dim attr-dict `:` type($inputs) `->` type($result)";
   let hasFolder = 1;
   let hasVerifier = 1;
 }
 
-def Quip_GatherOp : Quip_Op<"gather", [Pure, AllElementTypesMatch<["input", "result"]>,
+def Quip_GatherOp : Quip_Op<"gather", [Pure, Quip_HasDimensionRule, AllElementTypesMatch<["input", "result"]>,
                                        AllShapesMatch<["indices", "result"]>]> {
   let summary = "result[.., i, ..] = input[.., indices[.., i, ..], ..]";
   let description = [{
@@ -180,7 +218,7 @@ def Quip_GatherOp : Quip_Op<"gather", [Pure, AllElementTypesMatch<["input", "res
   let hasVerifier = 1;
 }
 
-def Quip_ScatterAddOp : Quip_Op<"scatter_add", [Pure, AllTypesMatch<["input", "result"]>,
+def Quip_ScatterAddOp : Quip_Op<"scatter_add", [Pure, Quip_HasDimensionRule, AllTypesMatch<["input", "result"]>,
                                                 AllElementTypesMatch<["input", "updates"]>,
                                                 AllShapesMatch<["indices", "updates"]>]> {
   let summary = "Adds `updates` to the elements that `quip.gather` would read";
@@ -191,7 +229,7 @@ def Quip_ScatterAddOp : Quip_Op<"scatter_add", [Pure, AllTypesMatch<["input", "r
   let hasVerifier = 1;
 }
 
-def Quip_CheckIndexOp : Quip_Op<"check_index", [Pure, SameOperandsAndResultType]> {
+def Quip_CheckIndexOp : Quip_Op<"check_index", [Pure, Quip_HasDimensionRule, SameOperandsAndResultType]> {
   let summary = "Its input, which must lie in [lower, upper) or equal `ignored`";
   let description = [{
     `quip-lower-index-checks` turns it into a fault that the run reports.
@@ -206,28 +244,31 @@ def Quip_CheckIndexOp : Quip_Op<"check_index", [Pure, SameOperandsAndResultType]
 // Elementwise ops
 //===----------------------------------------------------------------------===//
 
-class Quip_UnaryOp<string mnemonic, string what, Type type = Quip_FloatTensor>
-    : Quip_Op<mnemonic, [Pure, Elementwise, SameOperandsAndResultType]> {
+class Quip_UnaryOp<string mnemonic, string what, Type type = Quip_FloatTensor, list<Trait> traits = []>
+    : Quip_Op<mnemonic, traits # [Pure, Elementwise, SameOperandsAndResultType]> {
   let summary = what;
   let arguments = (ins type:$input);
   let results = (outs type:$result);
   let assemblyFormat = "$input attr-dict `:` type($result)";
 }
 
+class Quip_FunctionOp<string mnemonic, string what>
+    : Quip_UnaryOp<mnemonic, what, Quip_FloatTensor, [Quip_SpecialFunction]>;
+
 def Quip_NegOp : Quip_UnaryOp<"neg", "Negation", Quip_Tensor>;
 def Quip_AbsOp : Quip_UnaryOp<"abs", "Absolute value", Quip_Tensor>;
 def Quip_FloorOp : Quip_UnaryOp<"floor", "Rounds down">;
-def Quip_ExpOp : Quip_UnaryOp<"exp", "e to the input">;
-def Quip_Expm1Op : Quip_UnaryOp<"expm1", "exp(x) - 1">;
-def Quip_LogOp : Quip_UnaryOp<"log", "Natural logarithm">;
-def Quip_Log1pOp : Quip_UnaryOp<"log1p", "log(1 + x)">;
-def Quip_SqrtOp : Quip_UnaryOp<"sqrt", "Square root">;
-def Quip_RsqrtOp : Quip_UnaryOp<"rsqrt", "1 / sqrt(x)">;
-def Quip_SinOp : Quip_UnaryOp<"sin", "Sine">;
-def Quip_CosOp : Quip_UnaryOp<"cos", "Cosine">;
-def Quip_TanhOp : Quip_UnaryOp<"tanh", "Hyperbolic tangent">;
-def Quip_SigmoidOp : Quip_UnaryOp<"sigmoid", "1 / (1 + exp(-x))">;
-def Quip_ErfOp : Quip_UnaryOp<"erf", "The error function">;
+def Quip_ExpOp : Quip_FunctionOp<"exp", "e to the input">;
+def Quip_Expm1Op : Quip_FunctionOp<"expm1", "exp(x) - 1">;
+def Quip_LogOp : Quip_FunctionOp<"log", "Natural logarithm">;
+def Quip_Log1pOp : Quip_FunctionOp<"log1p", "log(1 + x)">;
+def Quip_SqrtOp : Quip_FunctionOp<"sqrt", "Square root">;
+def Quip_RsqrtOp : Quip_FunctionOp<"rsqrt", "1 / sqrt(x)">;
+def Quip_SinOp : Quip_FunctionOp<"sin", "Sine">;
+def Quip_CosOp : Quip_FunctionOp<"cos", "Cosine">;
+def Quip_TanhOp : Quip_FunctionOp<"tanh", "Hyperbolic tangent">;
+def Quip_SigmoidOp : Quip_FunctionOp<"sigmoid", "1 / (1 + exp(-x))">;
+def Quip_ErfOp : Quip_FunctionOp<"erf", "The error function">;
 def Quip_StopGradientOp : Quip_UnaryOp<"stop_gradient",
     "Its input, with no derivative; `quip-decompose` removes it">;
 def Quip_CopyOp : Quip_UnaryOp<"copy",
@@ -244,15 +285,16 @@ class Quip_BinaryOp<string mnemonic, string what, Type type, list<Trait> traits 
 let hasFolder = 1 in {
   def Quip_AddOp : Quip_BinaryOp<"add", "Sum", Quip_Tensor, [Commutative]>;
   def Quip_SubOp : Quip_BinaryOp<"sub", "Difference", Quip_Tensor>;
-  def Quip_MulOp : Quip_BinaryOp<"mul", "Product", Quip_Tensor, [Commutative]>;
+  def Quip_MulOp : Quip_BinaryOp<"mul", "Product", Quip_Tensor, [Commutative, Quip_Bilinear]>;
   def Quip_DivOp : Quip_BinaryOp<"div",
-      "Quotient; for integers it is rounded towards zero, and x / 0 is 0", Quip_Tensor>;
+      "Quotient; for integers it is rounded towards zero, and x / 0 is 0", Quip_Tensor, [Quip_SpecialFunction]>;
   def Quip_AndOp : Quip_BinaryOp<"and", "Bitwise and", Quip_IntegerTensor, [Commutative]>;
   def Quip_OrOp : Quip_BinaryOp<"or", "Bitwise or", Quip_IntegerTensor, [Commutative]>;
 }
 def Quip_XorOp : Quip_BinaryOp<"xor", "Bitwise exclusive or", Quip_IntegerTensor, [Commutative]>;
-def Quip_PowOp : Quip_BinaryOp<"pow", "lhs to the power rhs", Quip_FloatTensor>;
-def Quip_Atan2Op : Quip_BinaryOp<"atan2", "The angle of the point (rhs, lhs)", Quip_FloatTensor>;
+def Quip_PowOp : Quip_BinaryOp<"pow", "lhs to the power rhs", Quip_FloatTensor, [Quip_SpecialFunction]>;
+def Quip_Atan2Op : Quip_BinaryOp<"atan2", "The angle of the point (rhs, lhs)", Quip_FloatTensor,
+    [Quip_SpecialFunction]>;
 def Quip_MaxOp : Quip_BinaryOp<"max", "The larger, or NaN; ties share the gradient", Quip_Tensor, [Commutative]>;
 def Quip_MinOp : Quip_BinaryOp<"min", "The smaller, or NaN; ties share the gradient", Quip_Tensor, [Commutative]>;
 
@@ -287,7 +329,7 @@ def Quip_ConvertOp : Quip_Op<"convert", [Pure, Elementwise]> {
 // Reductions and products
 //===----------------------------------------------------------------------===//
 
-def Quip_ReduceOp : Quip_Op<"reduce", [Pure, SameOperandsAndResultElementType]> {
+def Quip_ReduceOp : Quip_Op<"reduce", [Pure, Quip_HasDimensionRule, SameOperandsAndResultElementType]> {
   let summary = "Reduces `dims` to size 1; the rank stays";
   let description = [{
     16-bit floats are widened first. Ties for `max` and `min` share the gradient.
@@ -301,7 +343,8 @@ def Quip_ReduceOp : Quip_Op<"reduce", [Pure, SameOperandsAndResultElementType]> 
   let hasVerifier = 1;
 }
 
-def Quip_MatmulOp : Quip_Op<"matmul", [Pure, AllElementTypesMatch<["lhs", "rhs"]>]> {
+def Quip_MatmulOp : Quip_Op<"matmul", [Pure, Quip_Bilinear, AllElementTypesMatch<["lhs", "rhs"]>,
+    Quip_Library<["getInPlaceOperand", "sharesOperands", "describe"]>]> {
   let summary = "[batch,] m x k times [batch,] k x n, plus an addend of the result's type";
   let description = [{
     16-bit products accumulate in f32 and round once, to their own type or to f32.
@@ -312,7 +355,8 @@ def Quip_MatmulOp : Quip_Op<"matmul", [Pure, AllElementTypesMatch<["lhs", "rhs"]
   let hasVerifier = 1;
 }
 
-def Quip_ConvolutionOp : Quip_Op<"convolution", [Pure, SameOperandsAndResultElementType]> {
+def Quip_ConvolutionOp : Quip_Op<"convolution", [Pure, Quip_Bilinear, SameOperandsAndResultElementType,
+    Quip_Library<["describe"]>]> {
   let summary = "One tensor of a two-dimensional convolution, from the other two";
   let description = [{
     The input is [batch, height, width, channels], the output likewise, and the
@@ -337,7 +381,7 @@ def Quip_ConvolutionOp : Quip_Op<"convolution", [Pure, SameOperandsAndResultElem
 //===----------------------------------------------------------------------===//
 
 class Quip_RowOp<string mnemonic, string what, dag attributes = (ins)>
-    : Quip_Op<mnemonic, [Pure, SameOperandsAndResultType]> {
+    : Quip_Op<mnemonic, [Pure, Quip_HasDimensionRule, SameOperandsAndResultType]> {
   let summary = what # " along the last dimension";
   let arguments = !con((ins Quip_WideFloatTensor:$input), attributes);
   let results = (outs Quip_WideFloatTensor:$result);
@@ -350,7 +394,7 @@ def Quip_LogSoftmaxOp : Quip_RowOp<"log_softmax", "Log-softmax">;
 def Quip_NormalizeOp : Quip_RowOp<"normalize", "(x - mean) / sqrt(variance + epsilon)",
                                   (ins F64Attr:$epsilon)>;
 
-def Quip_CrossEntropyOp : Quip_Op<"cross_entropy", [Pure, AllElementTypesMatch<["logits", "result"]>,
+def Quip_CrossEntropyOp : Quip_Op<"cross_entropy", [Pure, Quip_HasDimensionRule, AllElementTypesMatch<["logits", "result"]>,
                                                     AllShapesMatch<["labels", "result"]>]> {
   let summary = "-log_softmax(logits)[row, labels[row]] for each row";
   let description = [{
@@ -362,7 +406,7 @@ def Quip_CrossEntropyOp : Quip_Op<"cross_entropy", [Pure, AllElementTypesMatch<[
   let hasVerifier = 1;
 }
 
-def Quip_CumsumOp : Quip_Op<"cumsum", [Pure, SameOperandsAndResultType]> {
+def Quip_CumsumOp : Quip_Op<"cumsum", [Pure, Quip_HasDimensionRule, SameOperandsAndResultType]> {
   let summary = "Running sums of i64, f32 or f64 along the last dimension";
   let arguments = (ins Quip_TensorOf<[I64, F32, F64], "i64, f32 or f64">:$input);
   let results = (outs Quip_Tensor:$result);
@@ -371,7 +415,7 @@ def Quip_CumsumOp : Quip_Op<"cumsum", [Pure, SameOperandsAndResultType]> {
   let hasVerifier = 1;
 }
 
-def Quip_CustomGradientOp : Quip_Op<"custom_gradient", [Pure, IsolatedFromAbove, SingleBlock,
+def Quip_CustomGradientOp : Quip_Op<"custom_gradient", [Pure, Quip_HasDimensionRule, IsolatedFromAbove, SingleBlock,
     AttrSizedOperandSegments, AllTypesMatch<["value", "result"]>]> {
   let summary = "`value`, with a derivative that the user wrote";
   let description = [{
@@ -392,19 +436,27 @@ def Quip_CustomGradientOp : Quip_Op<"custom_gradient", [Pure, IsolatedFromAbove,
 // Dropout and attention
 //===----------------------------------------------------------------------===//
 
-def Quip_DropoutOp : Quip_Op<"dropout", [Pure, SameOperandsAndResultType]> {
+def Quip_DropoutOp : Quip_Op<"dropout", [Pure, Quip_HasDimensionRule, SameOperandsAndResultType]> {
   let summary = "Zeroes elements with `probability`, and scales up the others";
   let description = [{
-    `stream` tells this op's masks from those of the function's other ops.
-    `quip-lower-dropout` removes it.
+    `stream` tells this op's masks from those of the function's other ops. If all
+    micro-batches and ranks must agree on them, `key` is the state with their key.
+
+    With `adds_noise` it drops nothing, but adds noise that is uniform from
+    -probability up to probability. So whatever turns dropout off, or keys its
+    masks, does the same for every other draw. `quip-lower-dropout` removes it.
   }];
-  let arguments = (ins Quip_FloatTensor:$input, F64Attr:$probability, SI64Attr:$stream);
+  let arguments = (ins Quip_FloatTensor:$input, F64Attr:$probability, SI64Attr:$stream,
+                       UnitAttr:$adds_noise, OptionalAttr<FlatSymbolRefAttr>:$key);
   let results = (outs Quip_FloatTensor:$result);
+  let builders = [OpBuilder<(ins "::mlir::Value":$input, "::llvm::APFloat":$probability, "int64_t":$stream), [{
+    build($_builder, $_state, input, probability, stream, false, ::mlir::FlatSymbolRefAttr());
+  }]>];
   let assemblyFormat = "$input attr-dict `:` type($result)";
   let hasVerifier = 1;
 }
 
-def Quip_AttentionOp : Quip_Op<"attention", [Pure, AllElementTypesMatch<["query", "key", "value", "result"]>]> {
+def Quip_AttentionOp : Quip_Op<"attention", [Pure, Quip_HasDimensionRule, AllElementTypesMatch<["query", "key", "value", "result"]>]> {
   let summary = "Scaled dot-product attention on [batch, length, heads, size] tensors";
   let description = [{
     Key and value may have fewer heads than the query. The mask is
@@ -422,7 +474,8 @@ def Quip_AttentionOp : Quip_Op<"attention", [Pure, AllElementTypesMatch<["query"
 }
 
 class Quip_FusedAttentionBase<string mnemonic, dag extraOperands>
-    : Quip_Op<mnemonic, [Pure, AttrSizedOperandSegments, AllElementTypesMatch<["query", "key", "value"]>]> {
+    : Quip_Op<mnemonic, [Pure, AttrSizedOperandSegments, AllElementTypesMatch<["query", "key", "value"]>,
+                         Quip_Library<["getProfileKind", "describe"]>]> {
   let arguments = !con((ins Quip_HalfTensor:$query, Quip_HalfTensor:$key, Quip_HalfTensor:$value),
                        extraOperands,
                        (ins Optional<Quip_HalfTensor>:$bias, Optional<Quip_IndexTensor>:$seed,
@@ -460,7 +513,7 @@ def Quip_FusedAttentionBackwardOp : Quip_FusedAttentionBase<"fused_attention_bac
 // Fusions
 //===----------------------------------------------------------------------===//
 
-def Quip_FusionOp : Quip_Op<"fusion", [Pure, IsolatedFromAbove, SingleBlock]> {
+def Quip_FusionOp : Quip_Op<"fusion", [Pure, Quip_HasDimensionRule, IsolatedFromAbove, SingleBlock]> {
   let summary = "Ops that run as one kernel over `rows` x `columns` elements";
   let description = [{
     Each result has a level: it is computed per element, per row, or per column

@@ -36,18 +36,9 @@ LogicalResult TransferOp::verify() {
   return success();
 }
 
-LogicalResult AllReduceOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  if (!symbols.lookupNearestSymbolFrom<StateOp>(*this, getStateAttr()))
-    return emitOpError() << getStateAttr() << " is not a state";
+LogicalResult AllReduceOp::verify() {
   if (getKind() == ReduceKind::Mean)
     return emitOpError("takes a sum, a max or a min");
-  return success();
-}
-
-LogicalResult AgreeOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  auto state = symbols.lookupNearestSymbolFrom<StateOp>(*this, getStateAttr());
-  if (!state || !state.getType().getElementType().isF64())
-    return emitOpError() << getStateAttr() << " is not a state of f64";
   return success();
 }
 

@@ -106,9 +106,6 @@ def SimplifyPass : FunctionPass<"quip-simplify"> {
 
 def SelectAttentionPass : ModulePass<"quip-select-attention"> {
   let summary = "Chooses the fused kernel or plain products for each attention";
-  let options = [
-    Option<"deterministic", "deterministic", "bool", "false", "Whether every run must give the same bits">
-  ];
 }
 
 def ChunkHeadPass : ModulePass<"quip-chunk-head"> {
@@ -165,6 +162,10 @@ def FusePass : FunctionPass<"quip-fuse"> {
   let summary = "Puts all work but library calls into fusions";
 }
 
+def FuseEpiloguesPass : ModulePass<"qexec-fuse-epilogues"> {
+  let summary = "Moves the commands that can run inside a call's kernel into its epilogue";
+}
+
 //===----------------------------------------------------------------------===//
 // lib/Lowering
 //===----------------------------------------------------------------------===//
@@ -175,18 +176,20 @@ def LayOutStatePass : ModulePass<"quip-lay-out-state"> {
 
 def ConvertQuipToExecPass : ModulePass<"convert-quip-to-qexec"> {
   let summary = "Turns tensors into buffers, fusions into kernels, and ops into commands";
-  let options = [Option<"deterministic", "deterministic", "bool", "false",
-                        "Fix the order of every sum">];
   let dependentDialects = ["::quipc::qexec::ExecDialect", "::mlir::arith::ArithDialect",
                            "::mlir::math::MathDialect"];
 }
 
-def JoinProductsPass : ModulePass<"qexec-join-products"> {
-  let summary = "Marks the kernels that can run inside the product before them, on sm_90";
-}
-
 def ExpandProgramsPass : ModulePass<"qexec-expand-programs"> {
   let summary = "Replaces functions by one flat list of commands per program";
+}
+
+//===----------------------------------------------------------------------===//
+// lib/Providers
+//===----------------------------------------------------------------------===//
+
+def SelectKernelsPass : ModulePass<"qexec-select-kernels"> {
+  let summary = "Replaces each call by the ways to run it that the target's providers offer";
 }
 
 //===----------------------------------------------------------------------===//

@@ -1,1 +1,1 @@
-quipc_compiler_library(QuipcAnalysis IndexExpr.cpp Indexing.cpp LINK QuipDialect QuipcSupport)
+quipc_compiler_library(QuipcAnalysis CostModel.cpp IndexExpr.cpp Indexing.cpp LINK ExecDialect QuipcSupport)

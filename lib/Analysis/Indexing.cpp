@@ -49,54 +49,13 @@ std::optional<StridedLayout> quipc::getLayoutIn(Value view, Value base) {
   return layout;
 }
 
-static std::optional<StridedLayout> asMatrices(StridedLayout layout,
-                                               bool isAddend) {
-  if (layout.shape.size() == 2) {
-    layout.shape.insert(layout.shape.begin(), 1);
-    layout.strides.insert(layout.strides.begin(), 0);
-  }
-  int64_t rows = layout.shape[1], columns = layout.shape[2];
-  int64_t &rowStride = layout.strides[1], &columnStride = layout.strides[2];
-  if (layout.isDense()) {
-    layout.strides = StridedLayout::dense(layout.shape).strides;
-    return layout;
-  }
-  if (isAddend) {
-    if (rowStride != 0 || columnStride != 1 ||
-        (layout.shape[0] != 1 && layout.strides[0] != 0))
-      return std::nullopt;
-    layout.strides[0] = 0;
-    return layout;
-  }
-  // The stride of a single row or column means nothing, so choose one that
-  // fits.
-  if (columns == 1)
-    columnStride = 1;
-  if (rows == 1)
-    rowStride = columnStride == 1 ? columns : 1;
-  if ((columnStride == 1 && rowStride >= columns) ||
-      (rowStride == 1 && columnStride >= rows))
-    return layout;
-  return std::nullopt;
-}
-
 std::optional<StridedLayout> quipc::getLibraryLayout(OpOperand &operand,
                                                      Value base) {
   std::optional<StridedLayout> layout = getLayoutIn(operand.get(), base);
-  if (!layout)
+  if (!layout || !cast<LibraryOpInterface>(operand.getOwner())
+                      .acceptLayout(operand.getOperandNumber(), *layout))
     return std::nullopt;
-  if (isa<MatmulOp>(operand.getOwner()))
-    return asMatrices(*layout, /*isAddend=*/operand.getOperandNumber() == 2);
-
-  // cuDNN reads 16 bytes at a time, and takes strides for query, key and value.
-  auto isAligned = [](int64_t stride) { return stride > 0 && stride % 8 == 0; };
-  bool hasUsableStrides =
-      !isa<ConvolutionOp>(operand.getOwner()) &&
-      operand.getOperandNumber() < 3 && layout->strides.back() == 1 &&
-      llvm::all_of(ArrayRef(layout->strides).drop_back(), isAligned);
-  if (layout->offset % 8 == 0 && (hasUsableStrides || layout->isDense()))
-    return layout;
-  return std::nullopt;
+  return layout;
 }
 
 Value quipc::stripViews(Value value) {
@@ -114,10 +73,11 @@ Value quipc::stripReshapes(Value value) {
 Value quipc::getAccumulator(Value result) {
   if (auto scatter = result.getDefiningOp<ScatterAddOp>())
     return scatter.getInput();
-  auto product = result.getDefiningOp<MatmulOp>();
-  Value addend = product ? product.getAddend() : Value();
-  return addend && addend.hasOneUse() && addend.getDefiningOp<MatmulOp>()
-             ? addend
+  auto call = result.getDefiningOp<LibraryOpInterface>();
+  OpOperand *operand = call ? call.getInPlaceOperand() : nullptr;
+  Operation *before = operand ? operand->get().getDefiningOp() : nullptr;
+  return before && before->getName() == call->getName() && before->hasOneUse()
+             ? operand->get()
              : Value();
 }
 

@@ -2,7 +2,7 @@
 
 #include "quipc/Autodiff/VjpOpInterface.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {

@@ -78,7 +78,8 @@ private:
 };
 } // namespace
 
-FailureOr<KernelSource> quipc::emitDecodeKernel(DecodeOp op, Target target) {
+FailureOr<KernelSource> quipc::emitDecodeKernel(DecodeOp op, Backend backend) {
   DecodeEmitter emitter(op);
-  return target == Target::Cuda ? emitter.emitForCuda() : emitter.emitForCpu();
+  return backend == Backend::Cuda ? emitter.emitForCuda()
+                                  : emitter.emitForCpu();
 }

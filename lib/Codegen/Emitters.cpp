@@ -6,14 +6,21 @@
 using namespace mlir;
 using namespace quipc;
 
-std::string quipc::getPrelude(Target target) {
-  return target == Target::Cuda ? kCudaPrelude : kCpuPrelude;
+std::string quipc::getPrelude(Backend backend) {
+  return backend == Backend::Cuda ? kCudaPrelude : kCpuPrelude;
+}
+
+SmallVector<SourceFile> quipc::listKernelFiles() {
+  SmallVector<SourceFile> files = {{"Prelude.h", kCudaPrelude}};
+  for (auto [name, text] : kKernelFiles)
+    files.push_back({name, text});
+  return files;
 }
 
 FailureOr<KernelSource> quipc::emitKernel(qexec::KernelOp kernel,
-                                          Target target) {
+                                          Backend backend) {
   for (qexec::DecodeOp decode : kernel.getOps<qexec::DecodeOp>())
-    return emitDecodeKernel(decode, target);
-  return target == Target::Cuda ? emitCudaKernel(kernel)
-                                : emitCpuKernel(kernel);
+    return emitDecodeKernel(decode, backend);
+  return backend == Backend::Cuda ? emitCudaKernel(kernel)
+                                  : emitCpuKernel(kernel);
 }

@@ -9,9 +9,6 @@
 
 #include "VectorPrinter.h"
 #include "kernels/Arguments.h"
-#include "lib/Codegen/Preludes.h"
-#include "quipc/Support/Epilogue.h"
-#include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -27,9 +24,9 @@ static constexpr int64_t kOpsToHideLoad = 640;
 namespace {
 class EpilogueEmitter : VectorPrinter {
 public:
-  EpilogueEmitter(KernelOp kernel, const Epilogue &epilogue)
-      : VectorPrinter(kernel), tileWidth(tileColumns / epilogue.pieces) {
-    foldInto(epilogue.columns / epilogue.pieces);
+  EpilogueEmitter(KernelOp kernel, int64_t resultColumns, int64_t pieces)
+      : VectorPrinter(kernel), tileWidth(tileColumns / pieces) {
+    foldInto(resultColumns / pieces);
     int64_t bandRows = columnReductions.empty() ? 1 : chunk;
     useLanes(std::min(kMostLanes, tileWidth / bandRows));
     width = tileWidth / lanes;
@@ -175,31 +172,11 @@ private:
 };
 } // namespace
 
-FailureOr<KernelSource> quipc::emitEpilogue(KernelOp kernel) {
-  return EpilogueEmitter(kernel, *Epilogue::of(kernel)).emit();
-}
-
-FailureOr<std::string> quipc::emitJoinedProgram(KernelOp kernel,
-                                                StringRef symbol) {
-  Epilogue epilogue = *Epilogue::of(kernel);
-  EpilogueEmitter emitter(kernel, epilogue);
+FailureOr<EpilogueSource> quipc::emitEpilogue(KernelOp kernel, int64_t columns,
+                                              int64_t pieces) {
+  EpilogueEmitter emitter(kernel, columns, pieces);
   FailureOr<KernelSource> tile = emitter.emit();
   if (failed(tile))
     return failure();
-  SmallVector<std::string> operands;
-  for (size_t number : llvm::seq(kernel.getMemrefs().size()))
-    operands.push_back(formatv("p{0}", number));
-  constexpr const char *kKernel = R"(
-namespace products = quipc::hopper::products;
-extern "C" __global__ void __launch_bounds__(products::threads, 1) __cluster_dims__(products::clusterBlocks)
-{0}(const __grid_constant__ products::Arguments args, {1}) {{
-  products::Block<quipc::hopper::{2}, {3}, true>(args).run([&](int tile, int thread) {{ tile_{4}({5}, tile, thread); });
-}
-)";
-  return formatv("#define QUIPC_BF16 {0}\n", int{epilogue.isBf16}).str() +
-         kProductPrelude + getPrelude(Target::Cuda) + tile->text +
-         formatv(kKernel, symbol, emitter.printParameters(),
-                 epilogue.hasRhsAlongDepth ? "Depth" : "Width", epilogue.pieces,
-                 kernel.getName(), llvm::join(operands, ", "))
-             .str();
+  return EpilogueSource{std::move(tile->text), emitter.printParameters()};
 }

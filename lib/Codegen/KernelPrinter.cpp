@@ -202,7 +202,7 @@ SmallVector<Value> KernelPrinter::getValues(ArrayRef<StoreOp> stores) {
 }
 
 std::string KernelPrinter::printTarget(StoreOp op) const {
-  if (auto map = op->getAttrOfType<AffineMapAttr>(kPositionAttr))
+  if (AffineMapAttr map = op.getPositionAttr())
     return printPosition(
         getPosition(map.getValue(), ArrayRef(variables).take_front(2), {}));
   if (op.getLevel() == Level::Row)

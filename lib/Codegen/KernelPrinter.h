@@ -129,7 +129,7 @@ private:
 mlir::FailureOr<KernelSource> emitCpuKernel(qexec::KernelOp kernel);
 mlir::FailureOr<KernelSource> emitCudaKernel(qexec::KernelOp kernel);
 mlir::FailureOr<KernelSource> emitDecodeKernel(qexec::DecodeOp op,
-                                               Target target);
+                                               Backend backend);
 
 } // namespace quipc
 

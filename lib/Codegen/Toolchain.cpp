@@ -151,12 +151,19 @@ static int call(void *library, const char *name, Args... args) {
   return reinterpret_cast<int (*)(Args...)>(dlsym(library, name))(args...);
 }
 
-Expected<std::string> Nvrtc::run(const std::string &source,
+Expected<std::string> Nvrtc::run(const GpuSource &source,
                                  ArrayRef<const char *> options,
                                  bool givesPtx) const {
+  SmallVector<const char *> texts, names;
+  for (auto [name, text] : source.files) {
+    names.push_back(name);
+    texts.push_back(text);
+  }
   void *program = nullptr;
-  if (int status = call(library, "nvrtcCreateProgram", &program, source.c_str(),
-                        "kernel.cu", 0, nullptr, nullptr))
+  if (int status =
+          call(library, "nvrtcCreateProgram", &program, source.text.c_str(),
+               "kernel.cu", static_cast<int>(texts.size()), texts.data(),
+               names.data()))
     return createStringError("NVRTC cannot create a program: error " +
                              Twine(status));
   scope_exit destroy([&] { call(library, "nvrtcDestroyProgram", &program); });
@@ -174,19 +181,23 @@ Expected<std::string> Nvrtc::run(const std::string &source,
   return fetch(givesPtx ? "PTX" : "CUBIN");
 }
 
-Expected<std::string> Nvrtc::compile(const std::string &source,
+Expected<std::string> Nvrtc::compile(const GpuSource &source,
                                      StringRef architecture,
                                      const CodeCache &cache) const {
   int major = 0, minor = 0;
   call(library, "nvrtcVersion", &major, &minor);
-  // Without contraction a value is the same in every kernel that computes it.
   std::string target = ("--gpu-architecture=" + architecture).str();
-  std::array options = {
-      target.c_str(),       "--std=c++17",
-      "--fmad=false",       "--minimal",
-      "--disable-warnings", "--device-as-default-execution-space"};
-  std::string key = formatv("NVRTC {0}.{1} {2} {3}", major, minor,
-                            make_range(options.begin(), options.end()), source);
+  std::array options = {target.c_str(),
+                        "--std=c++17",
+                        source.contracts ? "--fmad=true" : "--fmad=false",
+                        "--minimal",
+                        "--disable-warnings",
+                        "--device-as-default-execution-space"};
+  std::string key =
+      formatv("NVRTC {0}.{1} {2} {3}", major, minor,
+              make_range(options.begin(), options.end()), source.text);
+  for (SourceFile file : source.files)
+    key += file.text;
   return cache.getOrBuild(key, [&] {
     return run(source, options, architecture.starts_with("compute"));
   });

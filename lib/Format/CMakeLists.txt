@@ -9,7 +9,8 @@ add_custom_command(OUTPUT ${generated}/schema/Artifact_bfbs_generated.h DEPENDS 
   COMMAND ${FLATC} --cpp --binary --schema --bfbs-gen-embed -o ${generated}/schema ${schema})
 
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-add_library(QuipcFormat STATIC File.cpp Layout.cpp Verifier.cpp VerifyCommands.cpp
+add_library(QuipcFormat STATIC File.cpp Layout.cpp Operands.cpp Verifier.cpp VerifyCommands.cpp VerifyLaunch.cpp
+  Version1.cpp
   ${generated}/Artifact_generated.h ${generated}/schema/Artifact_bfbs_generated.h)
 target_include_directories(QuipcFormat SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_compile_options(QuipcFormat PRIVATE -O2)

@@ -78,6 +78,8 @@ struct Checker {
 
 /// Needs the segments, tensors, kernels and channels to be sound.
 void verifyCommands(const Checker &checker, const ProgramT &program);
+/// Needs its operands to be sound too.
+void verifyLaunch(const Checker &checker, const LaunchT &launch);
 
 } // namespace quipc::fb
 

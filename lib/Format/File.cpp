@@ -1,5 +1,6 @@
 // A `.quip` file: an artifact's FlatBuffer, then the 64-bit XXH3 hash of that.
 
+#include "Version1.h"
 #include "quipc/Format/Verifier.h"
 #include "quipc/Format/schema/Artifact_bfbs_generated.h"
 
@@ -144,7 +145,12 @@ std::unique_ptr<ArtifactT> readArtifact(const void *data, size_t bytes,
   }
 
   std::unique_ptr<ArtifactT> artifact = UnPackArtifact(aligned.data());
-  if (std::optional<std::string> found = findDefect(*artifact)) {
+  std::optional<std::string> found;
+  if (artifact->version == FormatVersion::V1)
+    found = migrateVersion1(*artifact);
+  if (!found)
+    found = findDefect(*artifact);
+  if (found) {
     defect = *found;
     return nullptr;
   }

@@ -2,6 +2,11 @@
 
 namespace quipc::fb {
 
+size_t groupCount(const ArtifactT &artifact) {
+  size_t columns = artifact.hyperparameter_names.size();
+  return columns == 0 ? 0 : artifact.hyperparameters.size() / columns;
+}
+
 size_t elementBytes(DType dtype) {
   switch (dtype) {
   case DType::Bool:

@@ -10,15 +10,14 @@
 namespace quipc::fb {
 namespace {
 
+constexpr uint32_t mostClusterBlocks = 8;
+
 /// The kind of segment in which the runtime expects a role, if it matters.
 std::optional<SegmentKind> requiredSegment(Role role) {
   switch (role) {
   case Role::Parameter:
   case Role::Master:
-  case Role::FirstMoment:
-  case Role::SecondMoment:
-  case Role::MaxSecondMoment:
-  case Role::StepCount:
+  case Role::OptimizerState:
   case Role::RandomState:
   case Role::LossScale:
     return SegmentKind::State;
@@ -58,7 +57,7 @@ public:
   void verify() {
     require(artifact.version == FormatVersion::Current,
             "its format version is ", static_cast<uint32_t>(artifact.version),
-            ", and this runtime reads version ",
+            ", and this runtime reads up to version ",
             static_cast<uint32_t>(FormatVersion::Current));
     require(artifact.target <= Target::MAX, "unknown target");
     require(artifact.devices >= 1 && artifact.devices <= mostDevices, "it has ",
@@ -79,19 +78,25 @@ private:
   }
 
   void verifySegments() {
-    std::set<std::pair<SegmentKind, uint32_t>> seen;
+    std::set<std::tuple<SegmentKind, uint32_t, Space>> seen;
     for (const auto &segment : artifact.segments) {
       subject = concat("segment ", usableBytes.size());
       require(segment->kind <= SegmentKind::MAX, "unknown kind");
       verifyDevice(segment->device);
+      require(segment->space == Space::Device ||
+                  (segment->space == Space::Host &&
+                   segment->kind == SegmentKind::Arena),
+              "only an arena can lie on the host");
       require(std::in_range<int64_t>(segment->bytes), "a size overflows");
       require(segment->kind == SegmentKind::Module ||
                   segment->kind == SegmentKind::Derived ||
-                  seen.emplace(segment->kind, segment->device).second,
+                  seen.emplace(segment->kind, segment->device, segment->space)
+                      .second,
               "there is already a segment of kind ",
               EnumNameSegmentKind(segment->kind));
       usableBytes.push_back(segment->bytes);
-      if (segment->kind == SegmentKind::Arena)
+      if (segment->kind == SegmentKind::Arena &&
+          segment->space == Space::Device)
         arenaSizes[segment->device] = segment->bytes;
     }
   }
@@ -111,8 +116,10 @@ private:
               "must be one ", EnumNameDType(*dtype));
     if (tensor.role == Role::Hyperparameters)
       require(tensor.dtype == DType::F64 && tensor.shape.size() == 2 &&
-                  tensor.shape[1] == hyperparametersPerGroup,
-              "must be F64 [groups, ", hyperparametersPerGroup, "]");
+                  std::cmp_equal(tensor.shape[1],
+                                 artifact.hyperparameter_names.size()),
+              "must be F64 [groups, ", artifact.hyperparameter_names.size(),
+              "]");
     if (tensor.role == Role::LossScale)
       require(tensor.dtype == DType::F64 && tensor.shape == Shape{2},
               "must be F64 [2]");
@@ -144,12 +151,14 @@ private:
   }
 
   void verifyTensors() {
-
     std::vector<size_t> occupants(artifact.segments.size());
     size_t hyperparameterBytes = 0;
     for (const auto &tensor : artifact.tensors) {
       subject = concat("tensor '", tensor->name, "'");
-      require(tensor->role <= Role::MAX, "unknown role");
+      require(tensor->role <= Role::MAX &&
+                  (tensor->role <= Role::OptimizerState ||
+                   tensor->role > Role::V1StepCount),
+              "unknown role");
       subject = concat(EnumNameRole(tensor->role), " ", subject);
       verifyTensor(*tensor);
       verifyReplica(*tensor);
@@ -174,6 +183,9 @@ private:
     require(artifact.hyperparameters.size() * sizeof(double) ==
                 hyperparameterBytes,
             "the initial values do not match their tensor");
+    const std::vector<std::string> &names = artifact.hyperparameter_names;
+    require(std::set(names.begin(), names.end()).size() == names.size(),
+            "a name appears twice");
   }
 
   bool hasRole(size_t tensor, Role role) const {
@@ -202,14 +214,18 @@ private:
     for (const auto &kernel : artifact.kernels) {
       subject = concat("kernel '", kernel->symbol, "'");
       verifyCodeObject(kernel->code_object);
-      if (kernel->epilogue)
-        verifyCodeObject(kernel->epilogue->code_object);
+      require(!kernel->v1_epilogue, "only version 1 has epilogues");
       require(artifact.target != Target::Cuda ||
                   (kernel->blocks <= largestInt32 && kernel->threads >= 1 &&
                    kernel->threads <= 1024),
               "CUDA cannot launch ", kernel->blocks, " blocks of ",
               kernel->threads, " threads");
-      require(kernel->shared_bytes <= target::kPortableSharedBytes,
+      require(kernel->resident_cluster <= mostClusterBlocks &&
+                  kernel->blocks % std::max(kernel->resident_cluster, 1U) == 0,
+              kernel->blocks, " blocks do not form clusters of ",
+              kernel->resident_cluster);
+      require(kernel->shared_bytes <= target::kPortableSharedBytes ||
+                  artifact.code_objects[kernel->code_object]->is_specific,
               "not every card has ", kernel->shared_bytes,
               " bytes of shared memory");
     }

@@ -35,7 +35,7 @@ public:
                 ", which is not an earlier one");
         behind = std::max(behind, linksBehind[earlier]);
       }
-      verifyOperation(command->operation);
+      verifyCommand(*command);
       if (isLink(command->operation.type)) {
         require(behind == links, "must wait for the link before it");
         require(!hasAgreed, "no link may follow an Agree");
@@ -53,9 +53,14 @@ private:
             "segment ", region.segment(), " lies on another device");
   }
 
-  void verifyOperation(const OperationUnion &operation) const {
+  void verifyCommand(const CommandT &command) const {
+    require(!command.work || command.work->dtype <= DType::MAX,
+            "unknown element type");
+    const OperationUnion &operation = command.operation;
     if (const LaunchT *launch = operation.AsLaunch())
-      verifyLaunch(*launch);
+      verifyOwnLaunch(*launch);
+    else if (const ChoiceT *choice = operation.AsChoice())
+      verifyChoice(*choice);
     else if (const MatmulT *matmul = operation.AsMatmul())
       verifyMatmul(*matmul);
     else if (const AttentionT *attention = operation.AsAttention())
@@ -74,11 +79,25 @@ private:
       fail("unknown operation");
   }
 
-  void verifyLaunch(const LaunchT &launch) const {
-    require(launch.kernel < artifact.kernels.size(), "kernel ", launch.kernel,
-            " does not exist");
+  void verifyOwnLaunch(const LaunchT &launch) const {
     for (const Region &operand : launch.operands)
       verifyOwnRegion(operand);
+    verifyLaunch(*this, launch);
+  }
+
+  void verifyChoice(const ChoiceT &choice) const {
+    require(!choice.alternatives.empty(), "has no alternative");
+    require(!choice.timed || !artifact.deterministic,
+            "a deterministic step cannot choose by timing");
+    for (const auto &alternative : choice.alternatives) {
+      require(!alternative->steps.empty(), "an alternative is empty");
+      for (const auto &step : alternative->steps) {
+        require(!isLink(step->operation.type) && !step->operation.AsChoice() &&
+                    step->after.empty(),
+                "an alternative holds only launches and calls, without edges");
+        verifyCommand(*step);
+      }
+    }
   }
 
   const ViewT &verifyView(const char *name, const std::unique_ptr<ViewT> &view,

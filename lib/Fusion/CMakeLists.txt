@@ -1,3 +1,3 @@
-quipc_compiler_library(QuipcFusion ChooseRoots.cpp Fuse.cpp Grouping.cpp Pieces.cpp Recomputation.cpp Rematerialize.cpp
-  Roots.cpp Schedule.cpp SplitReductions.cpp
+quipc_compiler_library(QuipcFusion ChooseRoots.cpp Fuse.cpp FuseEpilogues.cpp Grouping.cpp Pieces.cpp Recomputation.cpp
+  Rematerialize.cpp Roots.cpp Schedule.cpp SplitReductions.cpp
   LINK QuipcTransforms)

@@ -30,10 +30,7 @@ static constexpr int64_t kManyElements = 1 << 22;
 static int64_t getCost(Operation *op) {
   if (isView(op) || isa<ConstantOp>(op))
     return 0;
-  return isa<DivOp, PowOp, Atan2Op, ExpOp, Expm1Op, LogOp, Log1pOp, SqrtOp,
-             RsqrtOp, SinOp, CosOp, TanhOp, SigmoidOp, ErfOp, RandomBitsOp>(op)
-             ? kCostOfFunction
-             : 1;
+  return op->hasTrait<SpecialFunction>() ? kCostOfFunction : 1;
 }
 
 /// The value of which `value` is a rearrangement or a widening.
@@ -93,8 +90,7 @@ public:
 
 private:
   void addRequiredRoots(Operation *op) {
-    if (isAlwaysRoot(op) || isa<DecodeOp, HadamardOp>(op) ||
-        op->hasAttr(kByPieceAttr))
+    if (isAlwaysRoot(op) || isa<DecodeOp, HadamardOp>(op) || isByPiece(op))
       roots.insert_range(op->getResults());
     if (isLibraryCall(op)) {
       for (OpOperand &operand : op->getOpOperands())
@@ -108,7 +104,7 @@ private:
       // It adds in place, so nothing else may need its input.
       Value input = scatter.getInput();
       if (!input.hasOneUse() ||
-          !isa<MatmulOp, ScatterAddOp>(input.getDefiningOp()))
+          !isa<LibraryOpInterface, ScatterAddOp>(input.getDefiningOp()))
         scatter.getInputMutable().assign(copy(input, op));
     } else if (auto write = dyn_cast<WriteOp>(op)) {
       Value source = stripReshapes(write.getValue());
@@ -138,11 +134,10 @@ private:
     if (roots.contains(chain.back()) && getLibraryLayout(operand, chain.back()))
       return;
 
-    // Attention gets the layout that it prefers. A product shares its operand
-    // with the backward products, which read it transposed, but no more than it
+    // An op gets a dense operand, or else shares one, but no more than it
     // needs.
     size_t depth = 0;
-    if (isa<MatmulOp>(operand.getOwner()))
+    if (cast<LibraryOpInterface>(operand.getOwner()).sharesOperands())
       for (size_t next = 1;
            next < chain.size() && !chain[next - 1].getDefiningOp<SliceOp>();
            ++next)
@@ -254,7 +249,7 @@ struct ChooseRootsPass : quipc::impl::ChooseRootsPassBase<ChooseRootsPass> {
     for (Operation &op : getOperation().front())
       if (op.getNumResults() == 1 && !isAlwaysRoot(&op) &&
           roots.contains(op.getResult(0)))
-        op.setAttr(kRootAttr, UnitAttr::get(&getContext()));
+        kRoot.set(&op);
   }
 };
 } // namespace

@@ -58,8 +58,8 @@ struct FusePass : quipc::impl::FusePassBase<FusePass> {
       stored.insert(stripReshapes(write.getValue()));
 
     for (Operation &op : function.front()) {
-      op.removeDiscardableAttr(kRootAttr);
-      op.removeDiscardableAttr(kRecomputedAttr);
+      kRoot.remove(&op);
+      kRecomputed.remove(&op);
     }
 
     // Build the function anew at its end. The old ops are then dead.

@@ -61,8 +61,8 @@ struct Cluster {
   bool isLate = false;
   /// The `quip.recomputed` of its first node.
   Attribute recomputation;
-  /// The `quip.phase` of the last read before it that has one.
-  Attribute phase;
+  /// The phase of the last read before it that has one.
+  std::optional<int64_t> phase;
   size_t place = 0;
 };
 
@@ -79,11 +79,11 @@ public:
     node.cluster = &cluster;
     order.push_back(&cluster);
     describe(node, cluster);
-    cluster.recomputation = op->getAttr(kRecomputedAttr);
-    if (Attribute next = op->getAttr(kPhaseAttr))
+    cluster.recomputation = kRecomputed.get(op);
+    if (std::optional<int64_t> next = getPhaseBegun(op))
       phase = next;
     cluster.phase = phase;
-    cluster.isLate = isLibraryCall(op) || op->hasAttr(kPhaseAttr) ||
+    cluster.isLate = isLibraryCall(op) || getPhaseBegun(op) ||
                      cluster.recomputation ||
                      llvm::any_of(node.reads, [&](const Node::Read &read) {
                        return getNode(read.root)->cluster->isLate;
@@ -180,7 +180,7 @@ private:
           node, reduce.getInput(),
           node.reduction->getInputIndex(IndexExpr::variable(0, node.size)),
           visited);
-    } else if (op->hasAttr(kByPieceAttr)) {
+    } else if (isByPiece(op)) {
       node.size = sizeOf(op->getOperand(0));
       for (Value piece : op->getOperands())
         findReads(
@@ -307,8 +307,7 @@ private:
         consider(Level::Row, domain.rows);
       if (byColumn)
         consider(Level::Column, domain.rows / domain.chunk * domain.columns);
-      bool needsElements =
-          isa<HadamardOp>(node->op) || node->op->hasAttr(kByPieceAttr);
+      bool needsElements = isa<HadamardOp>(node->op) || isByPiece(node->op);
       if (!level || (needsElements && level != Level::Element))
         return std::nullopt;
       domain.levels.push_back(!node->reduction               ? *level
@@ -339,7 +338,7 @@ private:
       const auto *member = llvm::find(members, getNode(read.root));
       if (member == members.end())
         return true;
-      if ((*member)->op->hasAttr(kByPieceAttr))
+      if (isByPiece((*member)->op))
         return false;
       Level source = domain.levels[member - members.begin()];
       if (source == level)
@@ -444,7 +443,7 @@ private:
   unsigned dataVariables = 0;
   /// Whether only kernels with a transform may still grow.
   bool needsTransform = false;
-  Attribute phase;
+  std::optional<int64_t> phase;
 };
 } // namespace
 

@@ -11,11 +11,6 @@ static constexpr size_t kMostPieces = 4, kMostAncestors = 64;
 /// Pieces start where a vector does.
 static constexpr int64_t kPieceAlignment = 8;
 
-static bool isByPiece(Value value) {
-  auto concat = value.getDefiningOp<ConcatOp>();
-  return concat && concat->hasAttr(kByPieceAttr);
-}
-
 /// The values that `piece` is computed from, element by element.
 static SetVector<Value> findAncestors(Value piece) {
   SetVector<Value> found;
@@ -61,11 +56,11 @@ static ConcatOp computeByPiece(Operation *op, size_t count) {
     IRMapping mapping;
     for (Value operand : op->getOperands()) {
       auto concat = operand.getDefiningOp<ConcatOp>();
-      mapping.map(
-          operand,
-          isByPiece(operand) && concat.getInputs().size() == count
-              ? concat.getInputs()[number]
-              : b.slice(operand, rankOf(operand) - 1, number * width, width));
+      mapping.map(operand, isByPiece(operand.getDefiningOp()) &&
+                                   concat.getInputs().size() == count
+                               ? concat.getInputs()[number]
+                               : b.slice(operand, rankOf(operand) - 1,
+                                         number * width, width));
     }
     pieces.push_back(b.builder.clone(*op, mapping)->getResult(0));
     pieces.back().setType(typeOf(result).clone(shape));
@@ -77,17 +72,18 @@ static ConcatOp computeByPiece(Operation *op, size_t count) {
 }
 
 void quipc::joinPiecesLate(func::FuncOp function) {
-  UnitAttr mark = UnitAttr::get(function.getContext());
   for (Operation &op : function.front()) {
     if (auto concat = dyn_cast<ConcatOp>(op); concat && sharesWork(concat))
-      op.setAttr(kByPieceAttr, mark);
-    const auto joined = llvm::find_if(op.getOperands(), isByPiece);
+      concat.setByPiece(true);
+    const auto joined = llvm::find_if(op.getOperands(), [](Value operand) {
+      return isByPiece(operand.getDefiningOp());
+    });
     if (joined == op.operand_end() || !keepsColumns(&op))
       continue;
     ConcatOp moved =
         computeByPiece(&op, (*joined).getDefiningOp()->getNumOperands());
     if (!isa<ReduceOp>(op))
-      moved->setAttr(kByPieceAttr, mark);
+      moved.setByPiece(true);
   }
   eraseDeadOps(function);
 }

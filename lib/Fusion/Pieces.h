@@ -9,12 +9,15 @@
 #ifndef QUIPC_LIB_FUSION_PIECES_H
 #define QUIPC_LIB_FUSION_PIECES_H
 
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "dialects/Quip/QuipOps.h"
 
 namespace quipc {
 
-/// On a concat that is a root, and whose kernel walks over one piece.
-inline constexpr llvm::StringLiteral kByPieceAttr = "quip.by_piece";
+/// Whether `op` is a concat whose kernel walks over one piece.
+inline bool isByPiece(mlir::Operation *op) {
+  auto concat = llvm::dyn_cast_or_null<quip::ConcatOp>(op);
+  return concat && concat.getByPiece();
+}
 
 /// Moves such concats past the elementwise ops and column reductions that read
 /// them, and marks them.

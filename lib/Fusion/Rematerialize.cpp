@@ -3,11 +3,10 @@
 #include "Grouping.h"
 #include "Recomputation.h"
 #include "Roots.h"
+#include "quipc/Analysis/CostModel.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Transforms/Costs.h"
+#include "quipc/Support/Names.h"
 
 namespace quipc {
 #define GEN_PASS_DEF_REMATERIALIZEPASS
@@ -35,22 +34,22 @@ static DenseSet<Value> findStateValues(func::FuncOp function) {
 static bool copiesBuffer(Operation *op, StepEditor &editor) {
   StateOp state =
       isa<CopyOp>(op) ? editor.getStateRead(op->getOperand(0)) : StateOp();
-  return state && state->hasAttr(kCopyOfAttr);
+  return state && state.getCopyOf();
 }
 
 /// Gives the number of roots that it repeats.
 static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
                              int64_t limit, bool fusesChains) {
   RecomputationProblem problem;
-  Roofline roofline(function);
+  CostModel costs(function);
   SmallVector<Operation *> ops;
   DenseMap<Value, unsigned> numbers;
   DenseSet<Value> inState = findStateValues(function);
-  auto schedule = function->getAttrOfType<DenseI64ArrayAttr>(kScheduleAttr);
-  int64_t phase = schedule ? schedule[0] : 0;
-  problem.inFlight = getCount(function, kInFlightAttr, 1);
+  SmallVector<TurnAttr> schedule = kSchedule.get(function);
+  int64_t phase = schedule.empty() ? 0 : schedule.front().getPhase();
+  problem.inFlight = kInFlight.getOr(function, 1);
   for (const Group &group : groupRoots(function)) {
-    if (int64_t next = getCount(group.members.front(), kPhaseAttr, 0);
+    if (int64_t next = getPhaseBegun(group.members.front()).value_or(0);
         next > phase) {
       phase = next;
       problem.pauses.push_back(problem.steps.size());
@@ -70,25 +69,23 @@ static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
             {inState.contains(result) ? 0 : bytesOf(result), number});
       }
       bool accumulates = static_cast<bool>(getAccumulator(op->getResult(0)));
-      task.time = isa<ReadOp>(op) ? 0 : estimateTime(op, inputs, roofline);
+      task.time = isa<ReadOp>(op) ? 0 : costs.estimateOp(op, inputs);
       // A running total has too many parts to add up again.
-      task.canRepeat = (!accumulates || isHalf(elementOf(op->getResult(0)))) &&
-                       !copiesBuffer(op, editor) &&
-                       llvm::none_of(op->getResults(), [&](Value result) {
-                         return inState.contains(result);
-                       });
+      task.canRepeat =
+          (!accumulates || isHalf(elementOf(op->getResult(0)))) &&
+          !copiesBuffer(op, editor) && !op->hasTrait<Collective>() &&
+          llvm::none_of(op->getResults(),
+                        [&](Value result) { return inState.contains(result); });
       task.worksInPlace = accumulates || !isLibraryCall(op);
     }
   }
 
   int64_t repeated = 0;
   RootSequence sequence(function);
-  Builder builder(function.getContext());
   for (auto [step, repeats, tasks] : llvm::enumerate(
            planRecomputation(problem, limit, fusesChains), problem.steps)) {
     for (unsigned task : repeats)
-      sequence.append(ops[task])->setAttr(
-          kRecomputedAttr, builder.getIndexAttr(static_cast<int64_t>(step)));
+      kRecomputed.set(sequence.append(ops[task]), static_cast<int64_t>(step));
     for (unsigned task : tasks)
       sequence.append(ops[task]);
     repeated += static_cast<int64_t>(repeats.size());
@@ -108,9 +105,7 @@ struct RematerializePass
       int64_t repeated =
           rematerialize(function, editor, liveBytes, fusesChains);
       if (function.getName() == kTrainFunction)
-        getOperation()->setAttr(
-            kRecomputedOpsAttr,
-            Builder(&getContext()).getI64IntegerAttr(repeated));
+        kRecomputedOps.set(getOperation(), repeated);
     }
   }
 };

@@ -13,17 +13,18 @@
 
 namespace quipc {
 
-inline constexpr llvm::StringLiteral kRootAttr = "quip.root";
-/// On a root that repeats an earlier one. Those that run together have one
-/// number.
-inline constexpr llvm::StringLiteral kRecomputedAttr = "quip.recomputed";
-
 inline bool isAlwaysRoot(mlir::Operation *op) {
   return llvm::isa<quip::ReadOp, quip::ReduceOp, quip::ScatterAddOp>(op) ||
          quip::isLibraryCall(op);
 }
 inline bool isRoot(mlir::Operation *op) {
-  return isAlwaysRoot(op) || op->hasAttr(kRootAttr);
+  return isAlwaysRoot(op) || quip::kRoot.has(op);
+}
+
+/// The phase that `op` begins, if it receives from another device.
+inline std::optional<int64_t> getPhaseBegun(mlir::Operation *op) {
+  auto read = llvm::dyn_cast<quip::ReadOp>(op);
+  return read ? read.getPhase() : std::nullopt;
 }
 
 /// The results of the roots that `op` is computed from.

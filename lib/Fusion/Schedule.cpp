@@ -27,11 +27,11 @@ using namespace quipc::quip;
 /// pass has run, so that needs a copy.
 static void copyWrittenBuffers(func::FuncOp function, StepEditor &editor) {
   for (ReadOp read : function.getOps<ReadOp>()) {
-    if (!editor.getState(read)->hasAttr(kCopyOfAttr))
+    if (!editor.getState(read).getCopyOf())
       continue;
     Inserter b(read->getNextNode());
     Value copy = b.unary<CopyOp>(read);
-    copy.getDefiningOp()->setAttr(kRootAttr, b.builder.getUnitAttr());
+    kRoot.set(copy.getDefiningOp());
     read.getResult().replaceAllUsesExcept(copy, copy.getDefiningOp());
   }
 }
@@ -46,7 +46,7 @@ public:
       size_t number = numbers[&op] = nodes.size();
       Node &node = nodes.emplace_back();
       node.op = &op;
-      node.followsCall = isLibraryCall(&op) || op.hasAttr(kPhaseAttr);
+      node.followsCall = isLibraryCall(&op) || getPhaseBegun(&op);
       int64_t growth = llvm::sum_of(llvm::map_range(
           op.getResults(), [](Value result) { return bytesOf(result); }));
       for (Value input : findRootInputs(&op)) {
@@ -57,8 +57,8 @@ public:
         node.followsCall |= nodes[node.producers.back()].followsCall;
         growth -= bytesOf(input);
       }
-      if (op.hasAttr(kPhaseAttr))
-        node.phase = node.readyPhase = getCount(&op, kPhaseAttr, 0);
+      if (std::optional<int64_t> phase = getPhaseBegun(&op))
+        node.phase = node.readyPhase = *phase;
       node.grows = growth > static_cast<int64_t>(sizeof(double));
     }
 
@@ -79,7 +79,7 @@ public:
       phases[node.phase].push_back(number);
     for (auto &[phase, own] : phases) {
       for (size_t number : own)
-        if (nodes[number].op->hasAttr(kPhaseAttr))
+        if (getPhaseBegun(nodes[number].op))
           append(number);
       for (size_t number : own)
         if (isa<ReadOp>(nodes[number].op) || !nodes[number].waitsForDemand())
@@ -119,7 +119,7 @@ private:
     }
     // The copy of its old value has to be taken first.
     for (Node &node : nodes)
-      if (state->hasAttr(kCopyOfAttr) && isa<CopyOp>(node.op) &&
+      if (state.getCopyOf() && isa<CopyOp>(node.op) &&
           editor.getStateRead(node.op->getOperand(0)) == state)
         sources.push_back(&node);
     for (Node *source : sources)
@@ -170,10 +170,9 @@ struct SchedulePass : quipc::impl::SchedulePassBase<SchedulePass> {
     StepEditor editor(getOperation());
     SmallVector<func::FuncOp> lossFunctions = editor.getLossFunctions();
     for (func::FuncOp function : getOperation().getOps<func::FuncOp>()) {
-      if (getCount(function, kInFlightAttr, 1) > 1)
+      if (kInFlight.getOr(function, 1) > 1)
         copyWrittenBuffers(function, editor);
-      auto links = function->getAttrOfType<ArrayAttr>(kLinksAttr);
-      if ((links && !links.empty()) ||
+      if (!kLinks.get(function).empty() ||
           llvm::is_contained(lossFunctions, function))
         Scheduler(function, editor).run();
     }

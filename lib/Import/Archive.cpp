@@ -1,9 +1,10 @@
 //===- Archive.cpp - The graphs and manifest in a .pt2 file ---------------===//
 
 #include "Archive.h"
+#include "quipc/Optimizers/Optimizers.h"
 
 #include "Zip.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <set>
@@ -118,19 +119,15 @@ static bool adoptGraphs(std::map<std::string, GraphEntry> &graphs,
 }
 
 static bool fromJSON(const Json &json, OptimizerGroup &group, Path path) {
-  static constexpr StringLiteral kNumbers[] = {
-      "lr", "weight_decay", "beta1", "beta2", "eps", "momentum", "dampening"};
-  static constexpr StringLiteral kFlags[] = {"nesterov", "amsgrad", "maximize",
-                                             "decoupled_weight_decay"};
   ObjectMapper fields(json, path);
   if (!fields || !fields.map("parameters", group.parameters))
     return false;
   for (const auto &[key, value] : *json.getAsObject()) {
     StringRef name = key;
-    if (llvm::is_contained(kNumbers, name)) {
+    if (isHyperparameter(name)) {
       if (!fromJSON(value, group.numbers[name.str()], path.field(name)))
         return false;
-    } else if (llvm::is_contained(kFlags, name)) {
+    } else if (isSwitch(name)) {
       if (!fromJSON(value, group.flags[name.str()], path.field(name)))
         return false;
     } else if (name != "parameters") {
@@ -145,8 +142,8 @@ static bool fromJSON(const Json &json, OptimizerEntry &optimizer, Path path) {
   if (!fields || !fields.map("kind", optimizer.kind) ||
       !fields.map("groups", optimizer.groups))
     return false;
-  return llvm::is_contained({"sgd", "adam", "adamw"}, optimizer.kind) ||
-         reject(path.field("kind"), "expected sgd, adam or adamw");
+  return findOptimizer(optimizer.kind) ||
+         reject(path.field("kind"), "unknown optimizer");
 }
 
 static bool areDistinctNames(const std::vector<std::string> &names) {
@@ -173,7 +170,7 @@ static bool fromJSON(const Json &json, Archive &archive, Path path) {
       !fields.mapOptional("unsplit_graphs", unsplitGraphs) ||
       !fields.map("optimizer", archive.optimizer))
     return false;
-  if (!llvm::is_contained({"fp32", "bf16", "fp16"}, archive.precision))
+  if (!quip::symbolizePrecision(archive.precision))
     return reject(path.field("precision"), "expected fp32, bf16 or fp16");
   if (!areDistinctNames(archive.inputs))
     return reject(path.field("inputs"), "expected distinct names");

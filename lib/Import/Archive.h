@@ -11,7 +11,7 @@ struct TensorEntry {
   /// Tied tensors share it.
   std::string name;
   bool trainable = false;
-  /// See `kOutsideAttr`.
+  /// As `quip.state` describes `outside`.
   bool outside = false;
 };
 

@@ -34,6 +34,6 @@ quipc_compiler_library(QuipcImport
   Ops/Windows.cpp
   StoredTensors.cpp
   Zip.cpp
-  LINK QuipDialect QuipcAnalysis QuipcSupport MLIRFuncDialect ${MINIZIP_LIBRARY} ${MINIZIP_ZLIB_LIBRARY})
+  LINK QuipcAnalysis QuipcOptimizers ${MINIZIP_LIBRARY} ${MINIZIP_ZLIB_LIBRARY})
 target_include_directories(QuipcImport PRIVATE .)
 target_include_directories(QuipcImport SYSTEM PRIVATE ${MINIZIP_INCLUDE_DIR})

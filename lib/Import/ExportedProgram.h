@@ -4,7 +4,7 @@
 #define QUIPC_LIB_IMPORT_EXPORTEDPROGRAM_H
 
 #include "Limits.h"
-#include "quipc/Support/StridedLayout.h"
+#include "dialects/Quip/StridedLayout.h"
 #include "llvm/Support/JSON.h"
 
 #include <map>

@@ -3,7 +3,6 @@
 #include "GraphImporter.h"
 
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/Path.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using mlir::Location;
@@ -40,9 +39,7 @@ void Problems::emit() const {
 }
 
 static bool isLibraryFile(StringRef file) {
-  namespace path = llvm::sys::path;
-  return file.contains("/site-packages/") || file.contains("/dist-packages/") ||
-         path::filename(path::parent_path(file)) == "quipc";
+  return file.contains("/site-packages/") || file.contains("/dist-packages/");
 }
 
 /// Reads Python's `File "model.py", line 12, in forward`, outermost first.

@@ -6,9 +6,7 @@
 #include "ChannelsLast.h"
 #include "GraphImporter.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Outside.h"
-#include "quipc/Support/Parts.h"
+#include "quipc/Support/Names.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -47,7 +45,7 @@ private:
   void writeResults(const Graph &graph, const Scope &scope, Memory &memory);
   void writeResult(StateOp state, const Argument &output, const Scope &scope,
                    Memory &memory);
-  mlir::Attribute importOptimizer(const OptimizerEntry &optimizer);
+  OptimizerAttr importOptimizer(const OptimizerEntry &optimizer);
   void refuse(const Twine &reason) { problems.add(unknown, reason); }
 
   const Archive &archive;
@@ -67,13 +65,6 @@ private:
 };
 
 } // namespace
-
-/// In the order of Precision.
-static constexpr StringRef kPrecisionNames[] = {"fp32", "bf16", "fp16"};
-
-static StringRef nameOf(Precision precision) {
-  return kPrecisionNames[llvm::to_underlying(precision)];
-}
 
 /// Creates `state`, or checks that it agrees with this further use.
 StateOp ModuleImporter::declare(StateOp &state, Role role, StringRef label,
@@ -115,7 +106,7 @@ StateOp ModuleImporter::declareInput(const GraphEntry &graph, size_t position,
   if (isNew && !graph.variant.empty())
     state.setVariant(isLast ? graph.continues : graph.variant);
   if (llvm::is_contained(archive.sharedInputs, archive.inputs[position])) {
-    state->setAttr(kSharedInputAttr, builder.getUnitAttr());
+    state.setShared(true);
     return state;
   }
   if (isNew && graph.microBatches != 1)
@@ -160,7 +151,7 @@ ModuleImporter::declareStates(const GraphEntry &graph) {
       state = declare(tensors[name], trainable ? Role::Parameter : Role::Frozen,
                       name, *record);
       if (state && trainable && outside)
-        state->setAttr(kOutsideAttr, builder.getUnitAttr());
+        state.setOutside(true);
     } else if (!record->isEmpty()) {
       refuse("the manifest does not list the tensor '" + spec.name + "'");
     }
@@ -261,12 +252,11 @@ void ModuleImporter::importFunction(mlir::func::FuncOp function,
     keepChannelsLast(block, context.channelsLast);
 }
 
-mlir::Attribute
-ModuleImporter::importOptimizer(const OptimizerEntry &optimizer) {
+OptimizerAttr ModuleImporter::importOptimizer(const OptimizerEntry &optimizer) {
   llvm::StringSet<> seen;
-  SmallVector<mlir::Attribute> groups;
+  SmallVector<GroupAttr> groups;
   for (const OptimizerGroup &group : optimizer.groups) {
-    SmallVector<mlir::Attribute> parameters;
+    SmallVector<mlir::FlatSymbolRefAttr> parameters;
     for (const std::string &name : group.parameters) {
       if (!tensors.contains(name))
         refuse("the optimizer holds '" + name + "', which no graph has");
@@ -278,35 +268,32 @@ ModuleImporter::importOptimizer(const OptimizerEntry &optimizer) {
         parameters.push_back(mlir::FlatSymbolRefAttr::get(state));
     }
     mlir::NamedAttrList fields;
-    fields.set("parameters", builder.getArrayAttr(parameters));
     for (const auto &[name, number] : group.numbers)
       fields.set(name, builder.getF64FloatAttr(number));
     for (const auto &[name, flag] : group.flags)
       fields.set(name, builder.getBoolAttr(flag));
-    groups.push_back(builder.getDictionaryAttr(fields));
+    groups.push_back(GroupAttr::get(builder.getContext(), parameters,
+                                    builder.getDictionaryAttr(fields)));
   }
-  return builder.getDictionaryAttr(
-      {builder.getNamedAttr("kind", builder.getStringAttr(optimizer.kind)),
-       builder.getNamedAttr("groups", builder.getArrayAttr(groups))});
+  return OptimizerAttr::get(builder.getContext(), optimizer.kind, groups);
 }
 
 LogicalResult ModuleImporter::run() {
-  module->setAttr(kMicroBatchesAttr,
-                  builder.getI64IntegerAttr(archive.microBatches));
-  module->setAttr(kPrecisionAttr, builder.getStringAttr(nameOf(precision)));
+  kMicroBatches.set(module, archive.microBatches);
+  kPrecision.set(module, PrecisionAttr::get(builder.getContext(), precision));
 
   // The functions take their symbols first: a tensor may be called "train".
   SmallVector<mlir::func::FuncOp> functions;
   for (const GraphEntry &graph : archive.graphs) {
     auto function = mlir::func::FuncOp::create(unknown, graph.name,
                                                builder.getFunctionType({}, {}));
-    function->setAttr(kPerMicroBatchAttr, builder.getUnitAttr());
+    kPerMicroBatch.set(function);
     if (!graph.variant.empty())
-      function->setAttr(kMicroBatchesAttr,
-                        builder.getI64IntegerAttr(graph.microBatches));
+      kMicroBatches.set(function, graph.microBatches);
     if (!graph.unsplitRows.empty())
-      function->setAttr(kUnsplitRowsAttr,
-                        builder.getDenseI64ArrayAttr(graph.unsplitRows));
+      kUnsplitRows.set(function,
+                       RowsAttr::get(builder.getContext(), graph.unsplitRows[0],
+                                     graph.unsplitRows[1]));
     symbols.insert(function);
     functions.push_back(function);
   }
@@ -315,9 +302,10 @@ LogicalResult ModuleImporter::run() {
     if (graph.continues.empty())
       continue;
     StringRef kind = StringRef(graph.name).split(kVariantSeparator).first;
-    function->setAttr(kContinuesAttr, builder.getUnitAttr());
-    symbols.lookup(kind.str() + kVariantSeparator + graph.continues)
-        ->setAttr(kContinuedByAttr, mlir::SymbolRefAttr::get(function));
+    kContinues.set(function);
+    kContinuedBy.set(symbols.lookup<mlir::func::FuncOp>(
+                         kind.str() + kVariantSeparator + graph.continues),
+                     mlir::SymbolRefAttr::get(function));
   }
 
   std::vector<std::vector<Placeholder>> placeholders;
@@ -336,7 +324,7 @@ LogicalResult ModuleImporter::run() {
     importFunction(function, graph.program->graph, inputsOfGraph);
   }
   if (archive.optimizer)
-    module->setAttr(kOptimizerAttr, importOptimizer(*archive.optimizer));
+    kOptimizer.set(module, importOptimizer(*archive.optimizer));
   problems.emit();
   return success(problems.empty());
 }
@@ -396,12 +384,11 @@ quipc::importArchive(mlir::MLIRContext &context, StringRef path,
     return {};
   }
   if (!archive->isPlain) {
-    precision = static_cast<Precision>(
-        llvm::find(kPrecisionNames, archive->precision) - kPrecisionNames);
+    precision = *symbolizePrecision(archive->precision);
     if (options.precision && options.precision != precision) {
       mlir::emitError(unknown)
-          << path << " was exported for " << nameOf(precision)
-          << "; export it again for " << nameOf(*options.precision);
+          << path << " was exported for " << stringifyPrecision(precision)
+          << "; export it again for " << stringifyPrecision(*options.precision);
       return {};
     }
   }
@@ -410,11 +397,8 @@ quipc::importArchive(mlir::MLIRContext &context, StringRef path,
   if (failed(ModuleImporter(*archive, *module, precision).run()))
     return {};
   if (options.accumulation != Accumulation::Mean)
-    (*module)->setAttr(kAccumulateAttr,
-                       mlir::StringAttr::get(&context, options.accumulation ==
-                                                               Accumulation::Sum
-                                                           ? "sum"
-                                                           : "average"));
+    kAccumulate.set(*module,
+                    AccumulationAttr::get(&context, options.accumulation));
   return module;
 }
 

@@ -3,8 +3,8 @@
 #ifndef QUIPC_LIB_IMPORT_MEMORY_H
 #define QUIPC_LIB_IMPORT_MEMORY_H
 
+#include "dialects/Quip/StridedLayout.h"
 #include "dialects/Quip/TensorBuilder.h"
-#include "quipc/Support/StridedLayout.h"
 
 #include <deque>
 

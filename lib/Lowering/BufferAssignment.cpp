@@ -21,17 +21,29 @@ static bool overlap(StateOp one, StateOp other) {
          *one.getOffset() < getEnd(other) && *other.getOffset() < getEnd(one);
 }
 
-static Value copyBefore(WriteOp write) {
-  Value source = stripReshapes(write.getValue());
-  OpBuilder builder(write);
-  Location location = write.getLoc();
+static Value copyBefore(Operation *user, Value source) {
+  OpBuilder builder(user);
+  Location location = user->getLoc();
   auto fusion = FusionOp::create(
       builder, location, source.getType(), source, 1, sizeOf(source), 1,
-      builder.getArrayAttr(LevelAttr::get(write.getContext(), Level::Element)));
+      builder.getArrayAttr(LevelAttr::get(user->getContext(), Level::Element)));
   Block *body = builder.createBlock(&fusion.getBodyRegion(), {},
                                     source.getType(), location);
   YieldOp::create(builder, location, body->getArguments());
   return fusion.getResult(0);
+}
+
+/// A collective works in its operand's memory. That is either a state that it
+/// alone reads and that gets its result, or a value that nothing else needs.
+static void isolateOperand(Operation *collective) {
+  Value input = collective->getOperand(0), result = collective->getResult(0);
+  auto read = input.getDefiningOp<ReadOp>();
+  auto write =
+      result.hasOneUse() ? dyn_cast<WriteOp>(*result.user_begin()) : WriteOp();
+  if (input.hasOneUse() && (read ? write && write.getState() == read.getState()
+                                 : !isView(input.getDefiningOp())))
+    return;
+  collective->setOperand(0, copyBefore(collective, input));
 }
 
 /// Whether `result` is computed from `operand`. A GPU is slow to store to an
@@ -68,12 +80,14 @@ public:
     for (WriteOp write : function.getOps<WriteOp>()) {
       StateOp state = editor.getState(write);
       Value source = findFirstWriter(stripReshapes(write.getValue()));
-      assignment.states[canWriteEarly(cast<OpResult>(source), state)
-                            ? source
-                            : copyBefore(write)] = state;
+      assignment
+          .states[canWriteEarly(cast<OpResult>(source), state)
+                      ? source
+                      : copyBefore(write, stripReshapes(write.getValue()))] =
+          state;
     }
     for (Operation &op : function.front())
-      if (isa<FusionOp, MatmulOp>(op))
+      if (isa<FusionOp, LibraryOpInterface>(op))
         reuseOperands(&op);
     return std::move(assignment);
   }
@@ -87,6 +101,9 @@ private:
   }
 
   static Value getAddedTo(Value result) {
+    if (Operation *op = result.getDefiningOp(); op->hasTrait<Collective>())
+      return op->getOperand(0).getDefiningOp<ReadOp>() ? Value()
+                                                       : op->getOperand(0);
     auto fusion = result.getDefiningOp<FusionOp>();
     std::optional<unsigned> target =
         fusion ? getScatterTarget(fusion) : std::nullopt;
@@ -97,8 +114,8 @@ private:
     if (auto fusion = dyn_cast<FusionOp>(result.getOwner()))
       return kernels.get(fusion)->mayOverwrite.contains(
           {result.getResultNumber(), operand.getOperandNumber()});
-    return isa<MatmulOp>(result.getOwner()) &&
-           operand.getOperandNumber() == 2 &&
+    return cast<LibraryOpInterface>(result.getOwner()).getInPlaceOperand() ==
+               &operand &&
            stripReshapes(operand.get()) == stripViews(operand.get());
   }
 
@@ -151,5 +168,8 @@ private:
 
 BufferAssignment quipc::assignBuffers(func::FuncOp function, StepEditor &editor,
                                       KernelLibrary &kernels) {
+  for (Operation &op : function.front())
+    if (op.hasTrait<Collective>())
+      isolateOperand(&op);
   return Assigner(function, editor, kernels).run();
 }

@@ -6,8 +6,8 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
+#include "quipc/Providers/Providers.h"
 #include "quipc/Support/Stages.h"
-#include "quipc/Transforms/Costs.h"
 
 namespace quipc {
 #define GEN_PASS_DEF_CONVERTQUIPTOEXECPASS
@@ -21,41 +21,15 @@ using namespace quipc::quip;
 /// An all-reduce of at most this size can start while backward makes the next.
 static constexpr int64_t kBucketBytes = 32 << 20;
 
-static int64_t getWorkspaceBytes(MatmulOp op) {
-  return target::getProductWorkspaceBytes(sizeOf(op),
-                                          shapeOf(op.getLhs()).back());
-}
-
-static int64_t getWorkspaceBytes(ConvolutionOp op) {
-  auto [input, filter, output] = op.getTensors();
-  return target::getWorkspaceBytes({bytesOf(input), bytesOf(filter),
-                                    bytesOf(output), shapeOf(filter).back(),
-                                    shapeOf(output).back()});
-}
-
-static int64_t getWorkspaceBytes(FusedAttentionOp op, bool deterministic) {
-  return target::getForwardWorkspaceBytes(
-      getCard(op).getGeneration(),
-      describeAttention(op, op.getBias(), deterministic));
-}
-
-static int64_t getWorkspaceBytes(FusedAttentionBackwardOp op,
-                                 bool deterministic) {
-  return target::getBackwardWorkspaceBytes(
-      getCard(op).getGeneration(),
-      describeAttention(op, op.getBias(), deterministic));
-}
-
 namespace {
 class CommandBuilder {
 public:
   CommandBuilder(func::FuncOp function, StepEditor &editor,
-                 KernelLibrary &kernels, bool deterministic)
-      : editor(editor), kernels(kernels), deterministic(deterministic),
+                 KernelLibrary &kernels, const Providers &providers)
+      : editor(editor), kernels(kernels), providers(providers),
         assignment(assignBuffers(function, editor, kernels)),
-        b(function.getLoc(), function.front().getTerminator()) {
-    if (auto names = function->getAttrOfType<ArrayAttr>(kLinksAttr))
-      links = names.getValue();
+        b(function.getLoc(), function.front().getTerminator()),
+        allLinks(kLinks.get(function)), links(allLinks) {
     for (WriteOp write : function.getOps<WriteOp>())
       written.insert(editor.getState(write));
   }
@@ -64,8 +38,7 @@ public:
   /// needs.
   void beginPhase(int64_t phase) {
     for (; !links.empty(); links.consume_front()) {
-      auto end = editor.symbols.lookup<StateOp>(
-          cast<FlatSymbolRefAttr>(links.front()).getAttr());
+      auto end = editor.symbols.lookup<StateOp>(links.front().getAttr());
       bool sends = written.contains(end);
       if (*end.getPhase() > phase || (*end.getPhase() == phase && sends))
         return;
@@ -73,10 +46,10 @@ public:
       Type token = b.getType<qexec::TokenType>();
       if (sends)
         qexec::SendOp::create(b, token, data, *end.getChannel(),
-                              *end.getPhase(), ValueRange());
+                              *end.getPhase(), IntegerAttr(), ValueRange());
       else
         qexec::ReceiveOp::create(b, token, data, *end.getChannel(),
-                                 *end.getPhase(), ValueRange());
+                                 *end.getPhase(), IntegerAttr(), ValueRange());
     }
   }
 
@@ -88,11 +61,6 @@ public:
         beginPhase(*state.getPhase());
       buffers[read] = getBuffer(state);
     }
-    if (isa<AllReduceOp, AgreeOp>(op)) {
-      TypeSwitch<Operation *>(op).Case<AllReduceOp, AgreeOp>(
-          [&](auto link) { convertLink(link, editor.getState(link)); });
-      return success();
-    }
     if (isa<ReadOp, WriteOp>(op) || isView(op))
       return success();
     if (!isa<FusionOp>(op) && !isLibraryCall(op))
@@ -102,21 +70,9 @@ public:
       buffers[result] = createBuffer(result);
     if (auto fusion = dyn_cast<FusionOp>(op))
       return convertFusion(fusion);
-    SmallVector<Value> inputs;
-    for (OpOperand &operand : op->getOpOperands()) {
-      Value base = stripViews(operand.get());
-      std::optional<StridedLayout> layout = getLibraryLayout(operand, base);
-      if (!layout)
-        return op->emitOpError() << "cannot take operand "
-                                 << operand.getOperandNumber() << " as strides";
-      inputs.push_back(createView(base, *layout));
-    }
-    TypeSwitch<Operation *>(op)
-        .Case([&](MatmulOp product) { convertMatmul(product, inputs); })
-        .Case([&](ConvolutionOp call) { convertConvolution(call, inputs); })
-        .Case<FusedAttentionOp, FusedAttentionBackwardOp>(
-            [&](auto attention) { convertAttention(attention, inputs); });
-    return success();
+    return op->hasTrait<Collective>()
+               ? convertCollective(op)
+               : convertCall(cast<LibraryOpInterface>(op));
   }
 
 private:
@@ -164,39 +120,51 @@ private:
                                  buffer);
   }
 
-  Value createWorkspace(int64_t bytes) {
-    return createBytes(createTemporary(bytes), bytes);
-  }
-
-  /// The elements of `state` from `first` on, as a buffer of their own.
-  Value createPiece(StateOp state, int64_t first, int64_t count) {
-    Type element = state.getType().getElementType();
-    qexec::BufferOp buffer = createTemporary(count * elementBytes(element));
-    buffer.setSegment(state.getSegment());
-    buffer.setOffset(*state.getOffset() + first * elementBytes(element));
+  /// The elements of `value`, which lies in a state, from `first` on.
+  Value createPiece(Value value, int64_t first, int64_t count) {
+    auto whole = buffers.at(value).getDefiningOp<qexec::BufferOp>();
+    Type element = elementOf(value);
+    qexec::BufferOp piece = createTemporary(count * elementBytes(element));
+    piece.setSegment(whole.getSegment());
+    piece.setOffset(*whole.getOffset() + first * elementBytes(element));
     return qexec::ViewOp::create(
         b, MemRefType::get({count}, ScalarBuilder::getScalarType(element)),
-        buffer);
+        piece);
   }
 
-  void convertLink(AgreeOp, StateOp votes) {
-    qexec::AgreeOp::create(
-        b, b.getType<qexec::TokenType>(),
-        createPiece(votes, 0, votes.getType().getNumElements()), ValueRange());
+  LogicalResult convertCollective(Operation *op) {
+    Value data = op->getResult(0);
+    if (buffers.at(data) != buffers.at(op->getOperand(0)))
+      return op->emitOpError("cannot work in place, as its state is in use");
+    Type token = b.getType<qexec::TokenType>();
+    return TypeSwitch<Operation *, LogicalResult>(op)
+        .Case([&](AgreeOp) {
+          qexec::AgreeOp::create(b, token, createFlatView(data), ValueRange());
+          return success();
+        })
+        .Case([&](AllReduceOp reduce) {
+          qexec::Combiner combiner =
+              *qexec::symbolizeCombiner(stringifyReduceKind(reduce.getKind()));
+          for (Value bucket : createBuckets(data))
+            qexec::AllReduceOp::create(b, token, bucket, combiner,
+                                       ValueRange());
+          return success();
+        })
+        .Default([](Operation *other) {
+          return other->emitOpError("is a collective without a link");
+        });
   }
 
-  void convertLink(AllReduceOp op, StateOp state) {
-    auto combiner = op.getKind() == ReduceKind::Sum   ? qexec::Combiner::Sum
-                    : op.getKind() == ReduceKind::Max ? qexec::Combiner::Max
-                                                      : qexec::Combiner::Min;
-    int64_t size = state.getType().getNumElements(),
-            bucket =
-                kBucketBytes / elementBytes(state.getType().getElementType());
-    for (int64_t first = 0; first < size; first += bucket)
-      qexec::AllReduceOp::create(
-          b, b.getType<qexec::TokenType>(),
-          createPiece(state, first, std::min(bucket, size - first)), combiner,
-          ValueRange());
+  /// Only a state's parts can be told apart.
+  SmallVector<Value> createBuckets(Value data) {
+    if (!buffers.at(data).getDefiningOp<qexec::BufferOp>().getOffset())
+      return {createFlatView(data)};
+    SmallVector<Value> buckets;
+    int64_t size = sizeOf(data),
+            most = kBucketBytes / elementBytes(elementOf(data));
+    for (int64_t first = 0; first < size; first += most)
+      buckets.push_back(createPiece(data, first, std::min(most, size - first)));
+    return buckets;
   }
 
   LogicalResult convertFusion(FusionOp op) {
@@ -215,85 +183,61 @@ private:
         op.getResults(), [&](Value result) { return createFlatView(result); });
     qexec::LaunchOp::create(b, b.getType<qexec::TokenType>(),
                             qexec::KernelOp(kernel->op).getSymName(), inputs,
-                            outputs, ValueRange());
+                            outputs, ValueRange(), qexec::ArgumentsAttr(),
+                            qexec::WorkAttr());
     return success();
   }
 
-  void convertMatmul(MatmulOp op, ArrayRef<Value> inputs) {
-    Shape shape(shapeOf(op));
-    if (shape.size() == 2)
-      shape.insert(shape.begin(), 1);
-    Value output = createView(op, StridedLayout::dense(shape));
-    qexec::MatmulOp::create(b, b.getType<qexec::TokenType>(), inputs[0],
-                            inputs[1], op.getAddend() ? inputs[2] : Value(),
-                            output, createWorkspace(getWorkspaceBytes(op)),
-                            ValueRange());
-  }
+  LogicalResult convertCall(LibraryOpInterface op) {
+    SmallVector<Value> inputs, outputs;
+    for (OpOperand &operand : op->getOpOperands()) {
+      Value base = stripViews(operand.get());
+      std::optional<StridedLayout> layout = getLibraryLayout(operand, base);
+      if (!layout)
+        return op->emitOpError() << "cannot take operand "
+                                 << operand.getOperandNumber() << " as strides";
+      inputs.push_back(createView(base, *layout));
+    }
+    for (Value result : op->getResults())
+      outputs.push_back(
+          createView(result, StridedLayout::dense(shapeOf(result))));
+    int64_t bytes = providers.getWorkspaceBytes(op);
+    auto call = qexec::CallOp::create(
+        b, b.getType<qexec::TokenType>(), inputs, outputs,
+        createBytes(createTemporary(bytes), bytes), ValueRange(), StringAttr());
 
-  void convertConvolution(ConvolutionOp op, ArrayRef<Value> inputs) {
-    qexec::ConvolutionOp::create(
-        b, b.getType<qexec::TokenType>(),
-        static_cast<qexec::Computed>(op.getKind()), inputs,
-        createView(op, StridedLayout::dense(shapeOf(op))),
-        createWorkspace(getWorkspaceBytes(op)), op.getStride(), op.getPadding(),
-        op.getDilation(), op.getGroups(), ValueRange());
-  }
-
-  /// Views of `joined` with the shapes of `parts`.
-  SmallVector<Value> splitHeads(Value joined, ValueRange parts) {
-    StridedLayout layout = StridedLayout::dense(shapeOf(joined));
-    return llvm::map_to_vector(parts, [&](Value part) {
-      layout.shape[2] = shapeOf(part)[2];
-      Value view = createView(joined, layout);
-      layout.offset += layout.shape[2] * layout.strides[2];
-      return view;
-    });
-  }
-
-  template <typename OpT>
-  void convertAttention(OpT op, ArrayRef<Value> inputs) {
-    Value seed = op.getSeed() ? inputs.consume_back() : Value();
-    Value bias = op.getBias() ? inputs.consume_back() : Value();
-    SmallVector<Value> outputs;
-    if (op->getNumResults() == 1)
-      outputs = splitHeads(op->getResult(0), op->getOperands().take_front(3));
-    else
-      for (Value result : op->getResults())
-        outputs.push_back(
-            createView(result, StridedLayout::dense(shapeOf(result))));
-    qexec::AttentionOp::create(
-        b, b.getType<qexec::TokenType>(), inputs, bias, seed, outputs,
-        createWorkspace(getWorkspaceBytes(op, deterministic)), op.getScale(),
-        op.getDropout(), op.getCausal(), ValueRange());
+    Block &body = call.getBodyRegion().emplaceBlock();
+    Operation *own = OpBuilder::atBlockEnd(&body).clone(*op);
+    for (OpOperand &operand : own->getOpOperands())
+      operand.set(body.addArgument(operand.get().getType(), op.getLoc()));
+    return success();
   }
 
   StepEditor &editor;
   KernelLibrary &kernels;
-  bool deterministic;
+  const Providers &providers;
   BufferAssignment assignment;
   ImplicitLocOpBuilder b;
   DenseMap<Value, Value> buffers;
   DenseMap<StateOp, qexec::BufferOp> stateBuffers;
+  SmallVector<FlatSymbolRefAttr> allLinks;
   /// The ends of channels that have no command yet.
-  ArrayRef<Attribute> links;
+  ArrayRef<FlatSymbolRefAttr> links;
   DenseSet<StateOp> written;
 };
 
 struct ConvertQuipToExecPass
     : quipc::impl::ConvertQuipToExecPassBase<ConvertQuipToExecPass> {
-  using Base::Base;
-
   void runOnOperation() override {
     if (failed(convert()))
       signalPassFailure();
   }
 
   static void scheduleInOnePhase(func::FuncOp function) {
-    SmallVector<int64_t> order;
+    SmallVector<TurnAttr> order;
     for (int64_t microBatch : llvm::seq(StepEditor::getMicroBatches(function)))
-      order.append({0, microBatch});
-    function->setAttr(kScheduleAttr,
-                      DenseI64ArrayAttr::get(function.getContext(), order));
+      order.push_back(TurnAttr::get(function.getContext(), 0, microBatch));
+    kSchedule.set(function, order);
   }
 
   LogicalResult convert() {
@@ -303,17 +247,21 @@ struct ConvertQuipToExecPass
         return state.emitOpError("should have been laid out");
 
     for (func::FuncOp function : editor.getLossFunctions())
-      if (!function->hasAttr(kScheduleAttr))
+      if (!kSchedule.has(function))
         scheduleInOnePhase(function);
 
-    KernelLibrary kernels(editor.symbols, deterministic);
+    FailureOr<Providers> providers = Providers::of(getOperation());
+    if (failed(providers))
+      return failure();
+    KernelLibrary kernels(editor.symbols,
+                          TargetAttr::of(getOperation()).getDeterministic());
     SmallVector<Operation *> converted;
     for (func::FuncOp function :
          llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
       for (FusionOp fusion : function.getOps<FusionOp>())
         if (!kernels.get(fusion))
           return failure();
-      CommandBuilder commands(function, editor, kernels, deterministic);
+      CommandBuilder commands(function, editor, kernels, *providers);
       for (Operation *op : llvm::to_vector(llvm::make_pointer_range(
                function.front().without_terminator()))) {
         if (failed(commands.convert(op)))

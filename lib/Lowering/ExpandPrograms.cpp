@@ -1,9 +1,8 @@
 //===- ExpandPrograms.cpp - One flat list of commands per program ---------===//
 
 #include "dialects/Exec/ExecOps.h"
-#include "quipc/Partition/Simulation.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -17,15 +16,17 @@ namespace quipc {
 using namespace mlir;
 using namespace quipc;
 
+static constexpr int64_t kNoPhase = quip::PartAttr::kNoPhase;
+
 using Phases = std::map<int64_t, SmallVector<Operation *>>;
 
 /// A phase begins with its first link.
 static Phases findPhases(func::FuncOp function) {
-  auto schedule = function->getAttrOfType<DenseI64ArrayAttr>(kScheduleAttr);
-  int64_t phase = schedule ? schedule[0] : ProgramPart::kNoPhase;
+  SmallVector<quip::TurnAttr> schedule = quip::kSchedule.get(function);
+  int64_t phase = schedule.empty() ? kNoPhase : schedule.front().getPhase();
   Phases phases;
   for (Operation &op : function.front().without_terminator()) {
-    if (schedule)
+    if (!schedule.empty())
       TypeSwitch<Operation *>(&op).Case<qexec::SendOp, qexec::ReceiveOp>(
           [&](auto link) { phase = link.getPhase(); });
     phases[phase].push_back(&op);
@@ -36,7 +37,7 @@ static Phases findPhases(func::FuncOp function) {
 /// Other micro-batches run between a micro-batch's phases, so a state that one
 /// phase writes is of no use to another.
 static LogicalResult checkPipelining(func::FuncOp function) {
-  if (getCount(function, kInFlightAttr, 1) == 1)
+  if (quip::kInFlight.getOr(function, 1) == 1)
     return success();
   DenseMap<qexec::BufferOp, std::pair<int64_t, bool>> firstUses;
   for (auto &[phase, ops] : findPhases(function)) {
@@ -57,12 +58,6 @@ static LogicalResult checkPipelining(func::FuncOp function) {
   return success();
 }
 
-static bool overlap(qexec::BufferOp one, qexec::BufferOp other) {
-  return one.getSegment() == other.getSegment() &&
-         *one.getOffset() < *other.getOffset() + other.getBytes() &&
-         *other.getOffset() < *one.getOffset() + one.getBytes();
-}
-
 static void moveLinkBefore(Operation *link, Operation *place) {
   Value data = link->getOperand(0);
   for (Operation *moved :
@@ -81,7 +76,7 @@ static void startEarly(qexec::AllReduceOp op) {
       continue;
     if (isa<qexec::SendOp, qexec::ReceiveOp>(earlier) ||
         llvm::any_of(qexec::getAccesses(earlier), [&](qexec::Access access) {
-          return overlap(data, access.buffer);
+          return qexec::overlap(data, access.buffer);
         }))
       break;
     if (!isa<qexec::AllReduceOp>(earlier))
@@ -106,32 +101,32 @@ public:
     // A receive overtakes only the work of its own function.
     backwardWork = nullptr;
     Phases phases = findPhases(callee);
-    std::vector<IRMapping> mappings(callee->hasAttr(kPerMicroBatchAttr)
+    std::vector<IRMapping> mappings(quip::kPerMicroBatch.has(callee)
                                         ? StepEditor::getMicroBatches(callee)
                                         : 1);
-    if (auto schedule =
-            callee->getAttrOfType<DenseI64ArrayAttr>(kScheduleAttr)) {
-      for (int64_t next = 0; next < schedule.size(); next += 2)
-        append(phases[schedule[next]], schedule[next], schedule[next + 1],
-               mappings[schedule[next + 1]]);
+    if (quip::kSchedule.has(callee)) {
+      for (quip::TurnAttr turn : quip::kSchedule.get(callee))
+        append(phases[turn.getPhase()], turn.getPhase(), turn.getMicroBatch(),
+               mappings[turn.getMicroBatch()]);
       return;
     }
     for (auto [microBatch, mapping] : llvm::enumerate(mappings))
-      append(phases[ProgramPart::kNoPhase], ProgramPart::kNoPhase,
-             static_cast<int64_t>(microBatch), mapping);
+      append(phases[kNoPhase], kNoPhase, static_cast<int64_t>(microBatch),
+             mapping);
   }
 
   void finish() {
     func::ReturnOp::create(builder, function.getLoc());
     llvm::for_each(llvm::to_vector(function.getOps<qexec::AllReduceOp>()),
                    startEarly);
-    SmallVector<int64_t> fields;
+    SmallVector<quip::PartAttr> described;
     for (auto [number, command] :
          llvm::enumerate(function.getOps<qexec::CommandOpInterface>()))
       if (auto part = parts.find(command); part != parts.end())
-        fields.append({static_cast<int64_t>(number), part->second.first,
-                       part->second.second});
-    function->setAttr(kPartsAttr, builder.getDenseI64ArrayAttr(fields));
+        described.push_back(quip::PartAttr::get(
+            builder.getContext(), static_cast<int64_t>(number),
+            part->second.first, part->second.second));
+    quip::kParts.set(function, described);
   }
 
   func::FuncOp function;
@@ -143,7 +138,7 @@ private:
     // while a backward pass runs.
     int64_t last = std::ssize(stageDevices) - 1;
     Operation *early = std::exchange(backwardWork, nullptr);
-    if (phase == ProgramPart::kNoPhase || phase > last ||
+    if (phase == kNoPhase || phase > last ||
         !llvm::equal(stageDevices, llvm::seq(last + 1)))
       early = nullptr;
     bool hasBegun = false;
@@ -159,8 +154,8 @@ private:
       else if (phase >= last && !backwardWork &&
                isa<qexec::CommandOpInterface>(op))
         backwardWork = clone;
-      if (isa<qexec::SendOp, qexec::ReceiveOp>(op))
-        clone->setAttr(kMicroBatchAttr, builder.getI64IntegerAttr(microBatch));
+      TypeSwitch<Operation *>(clone).Case<qexec::SendOp, qexec::ReceiveOp>(
+          [&](auto link) { link.setMicroBatch(microBatch); });
       auto buffer = dyn_cast<qexec::BufferOp>(clone);
       if (!buffer || !buffer.getPerMicroBatch())
         continue;

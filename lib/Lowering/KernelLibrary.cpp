@@ -192,12 +192,10 @@ private:
       for (const auto &[scalar, position] : stores) {
         auto store = qexec::StoreOp::create(
             b, static_cast<qexec::Level>(fusion.getLevel(number)), scalar,
-            output);
+            output, AffineMapAttr());
         if (stores.size() > 1)
-          store->setAttr(
-              qexec::kPositionAttr,
-              AffineMapAttr::get(AffineMap::get(
-                  2, 0, position.toAffine(b.getContext(), std::identity()))));
+          store.setPositionAttr(AffineMapAttr::get(AffineMap::get(
+              2, 0, position.toAffine(b.getContext(), std::identity()))));
         written.insert(position);
       }
       Value result = fusion.getResult(number);

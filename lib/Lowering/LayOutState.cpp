@@ -1,8 +1,7 @@
 //===- LayOutState.cpp - Gives each state its place in memory -------------===//
 
+#include "dialects/Exec/ExecOps.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Bundles.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -14,6 +13,8 @@ namespace quipc {
 using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
+using qexec::Segment;
+using enum Segment;
 
 static Segment getSegment(Role role) {
   switch (role) {
@@ -39,18 +40,16 @@ static Segment getSegment(Role role) {
 static void listMembers(StateOp whole, StateOp bundle, StepEditor &editor) {
   int64_t offset = *whole.getOffset();
   for (auto [name, rows] :
-       llvm::zip_equal(bundle->getAttrOfType<ArrayAttr>(kMemberNamesAttr)
-                           .getAsValueRange<StringAttr>(),
-                       bundle->getAttrOfType<DenseI64ArrayAttr>(kMemberRowsAttr)
-                           .asArrayRef())) {
+       llvm::zip_equal(bundle.getMemberNames()->getAsValueRange<StringAttr>(),
+                       *bundle.getMemberRows())) {
     Shape shape(whole.getType().getShape());
     shape.front() = rows;
-    RankedTensorType type = whole.getType().clone(
-        whole.getRole() == Role::StepCount ? Shape() : shape);
+    RankedTensorType type =
+        whole.getType().clone(whole.getScalars() ? Shape() : shape);
     StateOp member = editor.addState(whole.getRole(), name, type);
     member->moveBefore(whole);
-    if (Attribute number = whole->getAttr(kNumberAttr))
-      member->setAttr(kNumberAttr, number);
+    member.setNumber(whole.getNumber());
+    member.setSlot(whole.getSlot());
     member.setSegment(whole.getSegment());
     member.setOffset(std::exchange(offset, offset + bytesOf(type)));
   }
@@ -60,7 +59,7 @@ static void listMembers(StateOp whole, StateOp bundle, StepEditor &editor) {
 static void takeBundlesApart(ArrayRef<StateOp> parts, StepEditor &editor) {
   llvm::StringMap<StateOp> bundles;
   for (StateOp part : parts)
-    if (part->hasAttr(kMemberNamesAttr))
+    if (part.getMemberNames())
       bundles[part.getDisplayName()] = part;
   for (StateOp part : parts)
     if (StateOp bundle = bundles.lookup(part.getDisplayName()))
@@ -115,8 +114,9 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
       }
       int64_t &size = segment == kInputsSegment ? inputSizes[state.getVariant()]
                                                 : sizes[segment];
-      int64_t offset = llvm::alignTo(
-          size, segment == kStatusSegment ? sizeof(double) : kBufferAlignment);
+      int64_t offset = llvm::alignTo(size, segment == kStatusSegment
+                                               ? sizeof(double)
+                                               : qexec::kBufferAlignment);
       state.setSegment(segment);
       state.setOffset(offset);
       size = offset + state.getCopies() * bytesOf(state.getType());

@@ -2,7 +2,6 @@
 
 #include "Borrowing.h"
 #include "quipc/Memory/Lifetimes.h"
-#include "quipc/Support/Annotations.h"
 
 #include <map>
 
@@ -29,7 +28,7 @@ static std::vector<Vacancy> findVacancies(const Lifetimes &lifetimes,
     byEnd[end] = {begin, end, kUntouched};
   }
   for (auto [buffer, lifetime] : lifetimes) {
-    if (buffer.getSegment() != kStateSegment)
+    if (buffer.getSegment() != qexec::kStateSegment)
       continue;
     for (auto next = byEnd.upper_bound(*buffer.getOffset());
          next != byEnd.end() &&
@@ -47,7 +46,7 @@ static std::vector<Vacancy> findVacancies(const Lifetimes &lifetimes,
 static int64_t findPeakCommand(const Lifetimes &lifetimes) {
   std::map<int64_t, int64_t> changes;
   for (auto [buffer, lifetime] : lifetimes) {
-    if (buffer.getSegment())
+    if (!isUnplaced(buffer, qexec::Space::Device))
       continue;
     changes[lifetime.first] += buffer.getBytes();
     changes[lifetime.last + 1] -= buffer.getBytes();
@@ -71,7 +70,7 @@ static std::optional<int64_t> take(MutableArrayRef<Vacancy> vacancies,
       continue;
     }
     auto begin = static_cast<int64_t>(
-        llvm::alignTo(vacancies[first].begin, kBufferAlignment));
+        llvm::alignTo(vacancies[first].begin, qexec::kBufferAlignment));
     if (begin + bytes > vacancy.end)
       continue;
     for (Vacancy &filled : vacancies.slice(first, number - first))
@@ -89,7 +88,8 @@ int64_t quipc::borrowGradients(func::FuncOp program,
   int64_t peak = findPeakCommand(lifetimes), borrowed = 0;
   SmallVector<std::pair<qexec::BufferOp, Lifetime>> live;
   for (auto [buffer, lifetime] : lifetimes)
-    if (!buffer.getSegment() && lifetime.first <= peak && peak <= lifetime.last)
+    if (isUnplaced(buffer, qexec::Space::Device) && lifetime.first <= peak &&
+        peak <= lifetime.last)
       live.emplace_back(buffer, lifetime);
   // Those that live longest have the fewest places, and help at the most times.
   llvm::sort(live, [](const auto &lhs, const auto &rhs) {
@@ -102,9 +102,9 @@ int64_t quipc::borrowGradients(func::FuncOp program,
         take(vacancies, buffer.getBytes(), lifetime.last);
     if (!offset)
       continue;
-    buffer.setSegment(kStateSegment);
+    buffer.setSegment(qexec::kStateSegment);
     buffer.setOffset(offset);
-    buffer->setAttr(kBorrowsAttr, UnitAttr::get(buffer.getContext()));
+    buffer.setBorrows(true);
     borrowed += buffer.getBytes();
   }
   return borrowed;

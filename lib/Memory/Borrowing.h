@@ -8,9 +8,6 @@
 
 namespace quipc {
 
-/// On a temporary that lies in a state's memory.
-inline constexpr llvm::StringLiteral kBorrowsAttr = "qexec.borrows";
-
 /// Places temporaries that are live at the program's peak in gradients that it
 /// writes only after their last use. Gives their bytes.
 int64_t borrowGradients(mlir::func::FuncOp program,

@@ -4,7 +4,6 @@
 #include "Packing.h"
 #include "quipc/Memory/Lifetimes.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
 #include "quipc/Support/Stages.h"
 
 #include <map>
@@ -34,7 +33,7 @@ struct Stretch {
 
   static int64_t getAlignedBytes(qexec::BufferOp buffer) {
     return static_cast<int64_t>(
-        llvm::alignTo(buffer.getBytes(), kBufferAlignment));
+        llvm::alignTo(buffer.getBytes(), qexec::kBufferAlignment));
   }
 
   bool isKept = false;
@@ -46,18 +45,18 @@ struct Stretch {
 };
 
 struct Program {
-  explicit Program(func::FuncOp function) {
-    SmallVector<ProgramPart> parts = getParts(function);
+  Program(func::FuncOp function, qexec::Space space) {
+    SmallVector<quip::PartAttr> parts = getParts(function);
     auto findPart = [&](int64_t command) {
-      return llvm::partition_point(parts, [&](ProgramPart part) {
-        return part.firstCommand <= command;
+      return llvm::partition_point(parts, [&](quip::PartAttr part) {
+        return part.getFirstCommand() <= command;
       });
     };
-    std::map<std::pair<ProgramPart *, ProgramPart *>, size_t> kept;
+    std::map<std::pair<quip::PartAttr *, quip::PartAttr *>, size_t> kept;
     std::optional<size_t> present;
     std::vector<packing::Block> all;
     for (auto [buffer, lifetime] : computeLifetimes(function)) {
-      if (buffer.getSegment())
+      if (!isUnplaced(buffer, space))
         continue;
       std::pair span(findPart(lifetime.first), findPart(lifetime.last));
       bool isKept = span.first != span.second;
@@ -115,7 +114,7 @@ public:
       for (auto [buffer, offset] : llvm::zip_equal(
                stretch.buffers,
                placements.at({program.isPipelined, stretch.blocks}).offsets)) {
-        buffer.setSegment(kArenaSegment);
+        buffer.setSegment(qexec::getArenaOf(buffer.getSpace()));
         buffer.setOffset((program.isPipelined ? base : 0) + offset);
       }
     }
@@ -131,22 +130,42 @@ struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    std::vector<Program> programs;
+    ModuleOp module = getOperation();
+    if (int64_t borrowed = borrow())
+      quip::kBorrowedBytes.set(module, borrowed);
+    auto [peak, height] = pack(qexec::Space::Device);
+    quip::kPeakLiveBytes.set(module, peak);
+    quip::kArenaBytes.set(module, height);
+    if (int64_t onHost = pack(qexec::Space::Host).second)
+      quip::kHostArenaBytes.set(module, onHost);
+  }
+
+  /// Gives the most bytes that a program borrows.
+  int64_t borrow() {
+    auto functions = getOperation().getOps<func::FuncOp>();
+    if (borrowAbove != 0 &&
+        llvm::none_of(functions, [&](func::FuncOp function) {
+          return Program(function, qexec::Space::Device).peak > borrowAbove;
+        }))
+      return 0;
     SmallVector<quip::StateOp> gradients = llvm::filter_to_vector(
         getOperation().getOps<quip::StateOp>(), [](quip::StateOp state) {
           return state.getRole() == quip::Role::Gradient;
         });
-    int64_t peak = 0, borrowed = 0;
-    auto functions = getOperation().getOps<func::FuncOp>();
-    bool borrows =
-        borrowAbove == 0 || llvm::any_of(functions, [&](func::FuncOp function) {
-          return Program(function).peak > borrowAbove;
-        });
-    for (func::FuncOp function : functions) {
-      if (borrows)
-        borrowed = std::max(borrowed, borrowGradients(function, gradients));
-      peak = std::max(peak, programs.emplace_back(function).peak);
-    }
+    int64_t borrowed = 0;
+    for (func::FuncOp function : functions)
+      borrowed = std::max(borrowed, borrowGradients(function, gradients));
+    return borrowed;
+  }
+
+  /// Gives the most bytes that are live at once, and the arena's size.
+  std::pair<int64_t, int64_t> pack(qexec::Space space) {
+    std::vector<Program> programs;
+    int64_t peak = 0;
+    for (func::FuncOp function : getOperation().getOps<func::FuncOp>())
+      if (llvm::any_of(function.getOps<qexec::BufferOp>(),
+                       [&](auto buffer) { return isUnplaced(buffer, space); }))
+        peak = std::max(peak, programs.emplace_back(function, space).peak);
 
     Packer packer(peak);
     std::vector<packing::Placement> layouts;
@@ -157,14 +176,7 @@ struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
     packer.spreadOut(height);
     for (auto [program, layout] : llvm::zip_equal(programs, layouts))
       packer.place(program, layout.offsets);
-
-    Builder builder(&getContext());
-    getOperation()->setAttr(kPeakLiveBytesAttr,
-                            builder.getI64IntegerAttr(peak));
-    if (borrowed > 0)
-      getOperation()->setAttr(kBorrowedBytesAttr,
-                              builder.getI64IntegerAttr(borrowed));
-    getOperation()->setAttr(kArenaBytesAttr, builder.getI64IntegerAttr(height));
+    return {peak, height};
   }
 };
 } // namespace

@@ -9,7 +9,6 @@
 #include "Borrowing.h"
 #include "dialects/Exec/ExecOps.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
 #include "llvm/ADT/MapVector.h"
 
 #include <map>
@@ -138,8 +137,9 @@ public:
 
 private:
   static bool isTemporary(const Boundary &boundary) {
-    return boundary.segment == kArenaSegment ||
-           boundary.buffer->hasAttr(kBorrowsAttr);
+    qexec::BufferOp buffer = boundary.buffer;
+    return boundary.segment == qexec::getArenaOf(buffer.getSpace()) ||
+           buffer.getBorrows();
   }
 
   /// The tenants' lifetimes are apart, so only the last that starts in time can

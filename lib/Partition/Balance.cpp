@@ -51,7 +51,7 @@ public:
                    : bytesOf(weight.getType());
         next.fixedBytes += static_cast<double>(bytes);
         if (trains) // The update reads and writes them all, once a step.
-          next.time += 2 * machine.roofline.move(bytes) /
+          next.time += 2 * machine.costs.move(bytes) /
                        static_cast<double>(machine.microBatches);
       }
       totals.push_back(next);
@@ -100,7 +100,7 @@ private:
   /// Two slots for what crosses the cut before `unit`.
   double getSlotBytes(size_t unit) const {
     return unit < units.size()
-               ? 2 * units[unit].crossingTime * Roofline::kLinkBytesPerNs
+               ? 2 * units[unit].crossingTime * CostModel::kLinkBytesPerNs
                : 0;
   }
 

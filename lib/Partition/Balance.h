@@ -4,7 +4,7 @@
 #define QUIPC_LIB_PARTITION_BALANCE_H
 
 #include "ForwardPass.h"
-#include "quipc/Support/Roofline.h"
+#include "quipc/Analysis/CostModel.h"
 
 namespace quipc {
 
@@ -17,7 +17,7 @@ struct Machine {
   int64_t devices, microBatches;
   /// None, or the bytes of each device.
   llvm::ArrayRef<int64_t> budgets;
-  Roofline roofline;
+  CostModel costs;
 };
 
 /// A pinned unit begins a stage on its device, and the units after it follow.

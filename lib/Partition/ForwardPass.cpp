@@ -1,10 +1,10 @@
 //===- ForwardPass.cpp - A loss function as a line to cut -----------------===//
 
 #include "ForwardPass.h"
+#include "quipc/Analysis/CostModel.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Support/Location.h"
 #include "quipc/Support/Stages.h"
-#include "quipc/Transforms/Costs.h"
 
 #include <numeric>
 
@@ -31,7 +31,7 @@ std::optional<int64_t> Pins::lookup(StringRef path) const {
 
 bool quipc::needsHome(StateOp state) {
   return state.getRole() == Role::Parameter ||
-         state.getRole() == Role::Buffer || state->hasAttr(kCopyOfAttr);
+         state.getRole() == Role::Buffer || state.getCopyOf();
 }
 
 /// Frozen vectors, such as rotary frequencies, are cheap to have everywhere.
@@ -120,7 +120,7 @@ void ForwardPass::chooseBeginnings() {
       size_t last = position;
       for (Operation *user : result.getUsers())
         last = std::max(last, positions.lookup(user));
-      auto time = static_cast<int64_t>(Roofline::cross(bytesOf(result)));
+      auto time = static_cast<int64_t>(CostModel::cross(bytesOf(result)));
       crossing[position + 1] += time;
       crossing[last + 1] -= time;
     }
@@ -146,7 +146,9 @@ void ForwardPass::chooseBeginnings() {
 }
 
 void ForwardPass::estimateCosts() {
-  Roofline roofline(ops.empty() ? nullptr : ops.front());
+  if (ops.empty())
+    return;
+  CostModel costs(ops.front());
   for (auto [number, unit] : llvm::enumerate(units)) {
     size_t end =
         number + 1 < units.size() ? units[number + 1].begin : ops.size();
@@ -154,16 +156,15 @@ void ForwardPass::estimateCosts() {
       if (isView(op))
         continue;
       bool isActive = trains(op->getResult(0));
-      double forward = estimateTime(
-          op, llvm::map_to_vector(op->getOperands(), stripViews), roofline);
-      if (!isLibraryCall(op)) {
+      double forward = costs.estimateOp(
+          op, llvm::map_to_vector(op->getOperands(), stripViews));
+      auto call = dyn_cast<LibraryOpInterface>(op);
+      if (!call) {
         unit.time += kFusedShare * forward * (isActive ? 3 : 1);
         continue;
       }
-      double backward =
-          isa<FusedAttentionOp>(op)
-              ? Roofline::kAttentionBackward * isActive
-              : trains(op->getOperand(0)) + trains(op->getOperand(1));
+      double backward = call.getBackwardCost(llvm::map_to_vector(
+          op->getOperands(), [&](Value operand) { return trains(operand); }));
       unit.time += forward * (1 + backward);
       // Its result, and as much again for what the ops around it keep.
       unit.savedBytes += isActive ? 2 * bytesOf(op->getResult(0)) : 0;

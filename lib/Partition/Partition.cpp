@@ -11,8 +11,7 @@
 #include "Balance.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Location.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Outside.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
 namespace quipc {
@@ -45,7 +44,7 @@ public:
 
   /// A buffer and the copies that functions work on share one home.
   StateOp getOriginal(StateOp state) const {
-    auto name = state->getAttrOfType<FlatSymbolRefAttr>(kCopyOfAttr);
+    auto name = state.getCopyOfAttr();
     return name ? editor.symbols.lookup<StateOp>(name.getAttr()) : state;
   }
 
@@ -78,9 +77,8 @@ private:
     StateOp replica = editor.addState(Role::Parameter, weight.getDisplayName(),
                                       weight.getType());
     replica.setDevice(device);
-    replica->setAttr(kReplicaOfAttr, SymbolRefAttr::get(weight));
-    if (Attribute outside = weight->getAttr(kOutsideAttr))
-      replica->setAttr(kOutsideAttr, outside);
+    replica.setReplicaOfAttr(SymbolRefAttr::get(weight));
+    replica.setOutside(weight.getOutside());
     replicas[{weight, device}] = replica;
   }
 
@@ -264,8 +262,9 @@ static SmallVector<StringRef> getEnclosingModules(StringRef path) {
 
 /// For each stage, the outermost modules whose weights it alone uses, and the
 /// innermost ones that it shares.
-static ArrayAttr listModules(ArrayRef<ForwardPass::Unit> units,
-                             ArrayRef<Stage> stages, Builder builder) {
+static SmallVector<StageAttr> describeStages(ArrayRef<ForwardPass::Unit> units,
+                                             ArrayRef<Stage> stages,
+                                             Builder builder) {
   auto getStage = [&](size_t unit) {
     return llvm::partition_point(
                stages, [&](Stage stage) { return stage.firstUnit <= unit; }) -
@@ -289,10 +288,14 @@ static ArrayAttr listModules(ArrayRef<ForwardPass::Unit> units,
       }
     }
   }
-  return builder.getArrayAttr(llvm::map_to_vector(
-      modules, [&](const SetVector<StringRef> &paths) -> Attribute {
-        return builder.getStrArrayAttr(paths.getArrayRef());
-      }));
+  SmallVector<StageAttr> described;
+  for (auto [stage, paths] : llvm::zip_equal(stages, modules))
+    described.push_back(
+        StageAttr::get(builder.getContext(), stage.device,
+                       llvm::map_to_vector(paths, [&](StringRef path) {
+                         return builder.getStringAttr(path);
+                       })));
+  return described;
 }
 
 namespace {
@@ -344,20 +347,17 @@ struct PartitionPass : quipc::impl::PartitionPassBase<PartitionPass> {
       auto balanced =
           balanceStages(forward.units,
                         {devices, StepEditor::getMicroBatches(train), *budgets,
-                         Roofline(train)},
+                         CostModel(train)},
                         builder.getUnknownLoc());
       if (failed(balanced))
         return failure();
       stages = *balanced;
     }
-    module->setAttr(kStageModulesAttr,
-                    listModules(forward.units, stages, builder));
+    kStages.set(module, describeStages(forward.units, stages, builder));
     if (devices == 1)
       return success();
 
     Layout layout(editor, forward, stages);
-    module->setAttr(kStageDevicesAttr,
-                    builder.getDenseI64ArrayAttr(layout.devices));
     if (failed(Cutter(train, forward, layout, editor).run()))
       return failure();
     for (func::FuncOp function : editor.getLossFunctions())
@@ -367,7 +367,7 @@ struct PartitionPass : quipc::impl::PartitionPassBase<PartitionPass> {
                      .run()))
         return failure();
     for (StateOp state : module.getOps<StateOp>())
-      if (state->hasAttr(kCopyOfAttr))
+      if (state.getCopyOf())
         state.setDeviceAttr(layout.getOriginal(state).getDeviceAttr());
     return success();
   }

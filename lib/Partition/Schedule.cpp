@@ -27,14 +27,16 @@ PipelineSchedule::PipelineSchedule(ArrayRef<int64_t> stageDevices,
   }
 }
 
-SmallVector<int64_t> PipelineSchedule::getOrder(int64_t device) const {
-  SmallVector<int64_t> order;
+SmallVector<quip::TurnAttr>
+PipelineSchedule::getOrder(mlir::MLIRContext *context, int64_t device) const {
+  SmallVector<quip::TurnAttr> order;
   for (int64_t tick : llvm::seq(microBatches + phases.back().delay))
     for (auto [number, phase] : llvm::enumerate(phases))
       if (int64_t microBatch = tick - phase.delay; phase.device == device &&
                                                    microBatch >= 0 &&
                                                    microBatch < microBatches)
-        order.append({static_cast<int64_t>(number), microBatch});
+        order.push_back(quip::TurnAttr::get(
+            context, static_cast<int64_t>(number), microBatch));
   return order;
 }
 

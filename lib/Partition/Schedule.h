@@ -9,8 +9,7 @@
 #ifndef QUIPC_LIB_PARTITION_SCHEDULE_H
 #define QUIPC_LIB_PARTITION_SCHEDULE_H
 
-#include "llvm/ADT/ArrayRef.h"
-#include "llvm/ADT/SmallVector.h"
+#include "dialects/Quip/Annotations.h"
 
 namespace quipc {
 
@@ -19,8 +18,8 @@ public:
   PipelineSchedule(llvm::ArrayRef<int64_t> stageDevices, int64_t microBatches,
                    bool hasBackward);
 
-  /// As `quip.schedule` lists it.
-  llvm::SmallVector<int64_t> getOrder(int64_t device) const;
+  llvm::SmallVector<quip::TurnAttr> getOrder(mlir::MLIRContext *context,
+                                             int64_t device) const;
   int64_t getInFlight(int64_t device) const;
   /// With this many, a channel between two phases keeps no sender waiting.
   int64_t getSlots(int64_t from, int64_t to) const;

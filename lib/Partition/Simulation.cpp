@@ -2,75 +2,22 @@
 
 #include "quipc/Partition/Simulation.h"
 #include "dialects/Exec/ExecOps.h"
+#include "quipc/Analysis/CostModel.h"
 #include "quipc/Support/Stages.h"
 
 using namespace mlir;
 using namespace quipc;
 
-static int64_t getElements(Value view) {
-  return cast<MemRefType>(view.getType()).getNumElements();
-}
-
 static int64_t getBytes(Value view) {
-  return getElements(view) *
-         llvm::divideCeil(
-             cast<MemRefType>(view.getType()).getElementTypeBitWidth(), 8);
-}
-
-static double estimateComputing(qexec::ConvolutionOp op,
-                                const Roofline &roofline) {
-  bool isFilter = op.getComputed() == qexec::Computed::Filter;
-  Value output = op.getComputed() == qexec::Computed::Output
-                     ? op.getOutput()
-                     : op.getInputs()[1];
-  auto filter = cast<MemRefType>(
-      (isFilter ? op.getOutput()
-                : op.getInputs()[op.getComputed() == qexec::Computed::Output])
-          .getType());
-  return roofline.multiply(getElements(output),
-                           filter.getNumElements() / filter.getDimSize(0),
-                           filter.getElementType());
-}
-
-double quipc::estimateCommandTime(Operation *command,
-                                  const Roofline &roofline) {
-  if (qexec::isLink(command))
-    return 0;
-  double moving = 0;
-  for (Value operand : command->getOperands())
-    if (auto type = dyn_cast<MemRefType>(operand.getType());
-        type && (isa<qexec::LaunchOp>(command) ||
-                 isa<FloatType>(type.getElementType())))
-      moving += roofline.move(
-          std::min(getBytes(operand), qexec::getBufferOf(operand).getBytes()));
-  if (isa<qexec::LaunchOp>(command))
-    return Roofline::kLaunch + moving;
-  double computing =
-      TypeSwitch<Operation *, double>(command)
-          .Case([&](qexec::MatmulOp op) {
-            MemRefType rhs = op.getRhs().getType();
-            return roofline.multiply(getElements(op.getLhs()),
-                                     rhs.getShape().back(),
-                                     rhs.getElementType());
-          })
-          .Case([&](qexec::ConvolutionOp op) {
-            return estimateComputing(op, roofline);
-          })
-          .Case([&](qexec::AttentionOp op) {
-            return roofline.attend(op.getInputs()[0], op.getInputs()[1],
-                                   op.getCausal()) *
-                   (op.isBackward() ? Roofline::kAttentionBackward : 1);
-          })
-          .Default(0.0);
-  return Roofline::kLibraryLaunch + std::max(moving, computing);
+  return quip::bytesOf(cast<MemRefType>(view.getType()));
 }
 
 namespace {
 class Simulation {
 public:
   explicit Simulation(ModuleOp module)
-      : channels(getChannels(module)), queues(channels.size()),
-        roofline(module) {}
+      : channels(quip::kChannels.get(module)), queues(channels.size()),
+        costs(module) {}
 
   void addDevice(func::FuncOp program) {
     Device &device = devices.emplace_back();
@@ -116,7 +63,7 @@ private:
     double now = 0;
   };
   struct Message {
-    Operation *send;
+    qexec::SendOp send;
     double arrival;
   };
   struct Queue {
@@ -132,15 +79,16 @@ private:
     auto number =
         static_cast<size_t>(send ? send.getChannel() : receive.getChannel());
     int64_t bytes = getBytes(command->getOperand(0));
-    if (number >= channels.size() || bytes > channels[number].bytes ||
-        device != (send ? channels[number].sender : channels[number].receiver))
+    if (number >= channels.size() || bytes > channels[number].getBytes() ||
+        device != (send ? channels[number].getSender()
+                        : channels[number].getReceiver()))
       return command->emitOpError("does not fit its channel");
     const Queue &queue = queues[number];
     if (send || queue.receipts.size() == queue.messages.size())
       return success();
-    Operation *sent = queue.messages[queue.receipts.size()].send;
-    if (getBytes(sent->getOperand(0)) != bytes ||
-        sent->getAttr(kMicroBatchAttr) != command->getAttr(kMicroBatchAttr))
+    qexec::SendOp sent = queue.messages[queue.receipts.size()].send;
+    if (getBytes(sent.getData()) != bytes ||
+        sent.getMicroBatch() != receive.getMicroBatch())
       return command->emitOpError(
           "expects another size or micro-batch than is sent");
     return success();
@@ -153,7 +101,7 @@ private:
                     .Default(true);
     if (runs) {
       device.beginnings.push_back(device.now);
-      device.now += estimateCommandTime(command, roofline);
+      device.now += costs.estimateCommand(command);
     }
     return runs;
   }
@@ -161,13 +109,13 @@ private:
   bool tryLink(qexec::SendOp send, Device &device) {
     Queue &queue = queues[send.getChannel()];
     int64_t reused =
-        std::ssize(queue.messages) - channels[send.getChannel()].slots;
+        std::ssize(queue.messages) - channels[send.getChannel()].getSlots();
     if (reused >= std::ssize(queue.receipts))
       return false;
     double begin =
         reused < 0 ? device.now : std::max(device.now, queue.receipts[reused]);
     queue.messages.push_back(
-        {send, begin + Roofline::cross(getBytes(send.getData()))});
+        {send, begin + CostModel::cross(getBytes(send.getData()))});
     return true;
   }
 
@@ -195,10 +143,10 @@ private:
     return true;
   }
 
-  SmallVector<Channel> channels;
+  SmallVector<quip::ChannelAttr> channels;
   std::vector<Queue> queues;
   std::vector<Device> devices;
-  Roofline roofline;
+  CostModel costs;
 };
 } // namespace
 

@@ -7,10 +7,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "Schedule.h"
+#include "dialects/Exec/ExecOps.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Parts.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -26,6 +25,10 @@ using namespace quipc;
 using namespace quipc::quip;
 
 namespace {
+struct Channel {
+  int64_t sender, receiver, bytes, slots;
+};
+
 /// One side of a channel.
 struct End {
   int64_t device, phase;
@@ -60,8 +63,7 @@ public:
     };
     b.write(addEnd(sender, "send"), value);
     Value received = b.read(addEnd(receiver, "receive"));
-    received.getDefiningOp()->setAttr(
-        kPhaseAttr, b.builder.getI64IntegerAttr(receiver.phase));
+    received.getDefiningOp<ReadOp>().setPhase(receiver.phase);
     return received;
   }
 
@@ -194,10 +196,10 @@ private:
                            *state.getChannel(), state);
     }
     llvm::sort(links);
-    SmallVector<Attribute> names;
+    SmallVector<FlatSymbolRefAttr> names;
     for (auto &link : links)
       names.push_back(SymbolRefAttr::get(std::get<StateOp>(link)));
-    function->setAttr(kLinksAttr, ArrayAttr::get(function.getContext(), names));
+    kLinks.set(function, names);
   }
 
   StepEditor editor;
@@ -217,14 +219,12 @@ struct SplitDevicesPass : quipc::impl::SplitDevicesPassBase<SplitDevicesPass> {
     for (func::FuncOp function : editor.getLossFunctions()) {
       lowerTransfers(function, stageDevices, table);
       if (dropVariant(function.getName()) != kEvalFunction &&
-          !function->hasAttr(kContinuedByAttr))
+          !kContinuedBy.has(function))
         sumTiedGradients(function, editor, table);
     }
     keepUnreadInputs(editor);
-    Builder builder(&getContext());
     for (auto [number, state] : llvm::enumerate(module.getOps<StateOp>()))
-      state->setAttr(kNumberAttr,
-                     builder.getI64IntegerAttr(static_cast<int64_t>(number)));
+      state.setNumber(number);
 
     SmallVector<OwningOpRef<ModuleOp>> parts;
     for (int64_t device :
@@ -238,13 +238,12 @@ struct SplitDevicesPass : quipc::impl::SplitDevicesPassBase<SplitDevicesPass> {
     for (OwningOpRef<ModuleOp> &part : parts)
       module.push_back(part.release());
 
-    module->setAttr(kChannelsAttr,
-                    builder.getArrayAttr(llvm::map_to_vector(
-                        table.channels, [&](Channel channel) -> Attribute {
-                          return builder.getDenseI64ArrayAttr(
-                              {channel.sender, channel.receiver, channel.bytes,
-                               channel.slots});
-                        })));
+    kChannels.set(module,
+                  llvm::map_to_vector(table.channels, [&](Channel channel) {
+                    return ChannelAttr::get(&getContext(), channel.sender,
+                                            channel.receiver, channel.bytes,
+                                            channel.slots);
+                  }));
   }
 
   /// A batch keeps all its tensors, whichever devices read them.
@@ -259,21 +258,18 @@ struct SplitDevicesPass : quipc::impl::SplitDevicesPassBase<SplitDevicesPass> {
   static void annotate(ModuleOp part, int64_t device,
                        ArrayRef<int64_t> stageDevices,
                        ArrayRef<Channel> channels) {
-    Builder builder(part);
     part.setName("device" + std::to_string(device));
-    part->removeAttr(kStageModulesAttr);
     int64_t linkBytes = 0;
     for (Channel channel : channels)
       if (channel.sender == device)
-        linkBytes += channel.slots * static_cast<int64_t>(llvm::alignTo(
-                                         channel.bytes, kBufferAlignment));
-    part->setAttr(kLinkBytesAttr, builder.getI64IntegerAttr(linkBytes));
+        linkBytes += channel.slots *
+                     static_cast<int64_t>(
+                         llvm::alignTo(channel.bytes, qexec::kBufferAlignment));
+    kLinkBytes.set(part, linkBytes);
     for (func::FuncOp function : StepEditor(part).getLossFunctions()) {
       PipelineSchedule schedule = getSchedule(function, stageDevices);
-      function->setAttr(kScheduleAttr, builder.getDenseI64ArrayAttr(
-                                           schedule.getOrder(device)));
-      function->setAttr(kInFlightAttr, builder.getI64IntegerAttr(
-                                           schedule.getInFlight(device)));
+      kSchedule.set(function, schedule.getOrder(part.getContext(), device));
+      kInFlight.set(function, schedule.getInFlight(device));
     }
   }
 };

@@ -1,10 +1,9 @@
 //===- ArtifactKernels.cpp - Compiles an artifact's kernels ---------------===//
 
 #include "ArtifactParts.h"
-#include "SharedKernels.h"
 #include "mlir/IR/Threading.h"
 #include "quipc/Codegen/Toolchain.h"
-#include "quipc/Support/Epilogue.h"
+#include "quipc/Support/Stages.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -17,104 +16,130 @@ static llvm::Error take(llvm::Expected<std::string> code, Bytes &bytes) {
 }
 
 namespace {
-/// The whole text of one code object.
-struct GpuProgram {
-  std::string text, architecture;
-  bool hasPtx;
-};
-} // namespace
+/// Collects the texts of code objects, and then compiles them side by side.
+class KernelWriter {
+public:
+  KernelWriter(const CompileOptions &options, fb::ArtifactT &artifact)
+      : options(options), artifact(artifact) {}
 
-/// One code object per kernel, so that they compile side by side and are cached
-/// apart.
-static llvm::Error compileForGpu(ArrayRef<GpuProgram> programs,
-                                 const CompileOptions &options,
-                                 fb::ArtifactT &artifact,
-                                 MLIRContext *context) {
-  llvm::Expected<Nvrtc> nvrtc = Nvrtc::load(options.nvrtcPath);
-  if (!nvrtc)
-    return nvrtc.takeError();
-  CodeCache cache;
-  std::string portable = "compute_" + std::to_string(target::kLeastCapability);
-  while (artifact.code_objects.size() < programs.size())
-    append(artifact.code_objects);
+  uint32_t add(qexec::ExternalKernelOp op) {
+    auto [known, isNew] = externals.try_emplace(
+        {op.getSourceAttr(), op.getSpecificAttr(), op.getContractsAttr()},
+        programs.size());
+    if (isNew)
+      programs.push_back(
+          {{op.getSource().str(), files, op.getContracts()}, op.getSpecific()});
+    fb::KernelT &kernel = append(artifact.kernels);
+    kernel.symbol = op.getEntry();
+    kernel.code_object = known->second;
+    kernel.blocks = op.getBlocks();
+    kernel.threads = op.getThreads();
+    kernel.shared_bytes = op.getSharedBytes();
+    kernel.awaits_producers = op.getAwaitsProducers();
+    kernel.resident_cluster = op.getResidentCluster();
+    return artifact.kernels.size() - 1;
+  }
 
-  std::vector<std::string> problems(programs.size());
-  LogicalResult result =
-      failableParallelForEachN(context, 0, programs.size(), [&](size_t number) {
-        const auto &[text, architecture, hasPtx] = programs[number];
-        fb::CodeObjectT &code = *artifact.code_objects[number];
-        llvm::Error error =
-            take(nvrtc->compile(text, architecture, cache), code.binary);
-        if (!error && hasPtx)
-          error = take(nvrtc->compile(text, portable, cache), code.ptx);
-        problems[number] = llvm::toString(std::move(error));
-        return success(problems[number].empty());
-      });
-  // Threads fail for the same reason, so one of them speaks for all.
-  return succeeded(result)
-             ? llvm::Error::success()
-             : llvm::createStringError(*llvm::max_element(problems));
-}
-
-static LogicalResult addEpilogue(qexec::KernelOp op, fb::KernelT &kernel,
-                                 SmallVectorImpl<GpuProgram> &programs) {
-  std::optional<Epilogue> product = Epilogue::of(op);
-  if (!product)
-    return success();
-  kernel.epilogue = std::make_unique<fb::EpilogueT>();
-  fb::EpilogueT &epilogue = *kernel.epilogue;
-  epilogue.symbol = "joined_" + kernel.symbol;
-  epilogue.code_object = programs.size();
-  epilogue.dtype = product->isBf16 ? fb::DType::BF16 : fb::DType::F16;
-  epilogue.rows = product->rows;
-  epilogue.columns = product->columns;
-  epilogue.rhs_along_depth = product->hasRhsAlongDepth;
-  epilogue.inputs = llvm::count_if(op.getMemrefs(), [](Value memref) {
-    return llvm::all_of(memref.getUsers(), llvm::IsaPred<qexec::LoadOp>);
-  });
-  FailureOr<std::string> text = emitJoinedProgram(op, epilogue.symbol);
-  if (failed(text))
-    return failure();
-  programs.push_back(
-      {std::move(*text), std::string(target::kOwnKernelsArchitecture), false});
-  return success();
-}
-
-LogicalResult quipc::addKernels(ModuleOp module, const CompileOptions &options,
-                                fb::ArtifactT &artifact) {
-  SmallVector<GpuProgram> programs;
-  std::string hostText = getPrelude(Target::Cpu);
-  for (qexec::KernelOp op : listKernels(module)) {
-    FailureOr<KernelSource> source = emitKernel(op, options.target);
+  FailureOr<uint32_t> add(qexec::KernelOp op) {
+    auto [known, isNew] =
+        generated.try_emplace(op.getName(), artifact.kernels.size());
+    if (!isNew)
+      return known->second;
+    FailureOr<KernelSource> source = emitKernel(op, options.backend);
     if (failed(source))
       return failure();
     if (source->blocks > std::numeric_limits<int32_t>::max())
       return op.emitError(
           "this kernel needs more blocks than a device can launch");
+    // A GPU's kernels are cached apart. The host's compiler is slow to start.
+    bool isForGpu = options.backend == Backend::Cuda;
+    if (isForGpu || generated.size() == 1)
+      programs.push_back({{getPrelude(options.backend), {}}, false});
+    programs.back().source.text += source->text;
+
     fb::KernelT &kernel = append(artifact.kernels);
     kernel.symbol = op.getName();
+    kernel.code_object = programs.size() - 1;
     kernel.blocks = source->blocks;
     kernel.threads = source->threads;
     kernel.shared_bytes = source->sharedBytes;
-    if (options.target == Target::Cpu) {
-      hostText += source->text;
-      continue;
-    }
-    kernel.awaits_producers = options.card.getGeneration().startsEarly;
-    kernel.code_object = programs.size();
-    programs.push_back({getPrelude(Target::Cuda) + source->text,
-                        "sm_" + std::to_string(options.card.capability),
-                        options.includesPtx});
-    if (failed(addEpilogue(op, kernel, programs)))
-      return failure();
+    kernel.awaits_producers =
+        isForGpu && options.card.getGeneration().startsEarly;
+    return known->second;
   }
-  llvm::Error error =
-      options.target == Target::Cuda
-          ? compileForGpu(programs, options, artifact, module.getContext())
-          : take(compileForHost(hostText, CodeCache()),
-                 append(artifact.code_objects).binary);
-  if (error)
+
+  llvm::Error compile(MLIRContext *context) {
+    if (options.backend == Backend::Cuda)
+      if (llvm::Error error = Nvrtc::load(options.nvrtcPath).moveInto(nvrtc))
+        return error;
+    while (artifact.code_objects.size() < programs.size())
+      append(artifact.code_objects);
+    std::vector<std::string> problems(programs.size());
+    LogicalResult result = failableParallelForEachN(
+        context, 0, programs.size(), [&](size_t number) {
+          problems[number] = llvm::toString(
+              compile(programs[number], *artifact.code_objects[number]));
+          return success(problems[number].empty());
+        });
+    // Threads fail for the same reason, so one of them speaks for all.
+    return succeeded(result)
+               ? llvm::Error::success()
+               : llvm::createStringError(*llvm::max_element(problems));
+  }
+
+private:
+  struct Program {
+    GpuSource source;
+    bool isSpecific;
+  };
+
+  llvm::Error compile(const Program &program, fb::CodeObjectT &code) const {
+    if (!nvrtc)
+      return take(compileForHost(program.source.text, cache), code.binary);
+    auto compileFor = [&](const Twine &architecture) {
+      return nvrtc->compile(program.source, architecture.str(), cache);
+    };
+    code.is_specific = program.isSpecific;
+    llvm::Error error = take(compileFor("sm_" + Twine(options.card.capability) +
+                                        (code.is_specific ? "a" : "")),
+                             code.binary);
+    if (error || code.is_specific || !options.includesPtx)
+      return error;
+    return take(compileFor("compute_" + Twine(target::kLeastCapability)),
+                code.ptx);
+  }
+
+  const CompileOptions &options;
+  fb::ArtifactT &artifact;
+  SmallVector<SourceFile> files = listKernelFiles();
+  SmallVector<Program> programs;
+  /// The program of each source, and the kernel of each name.
+  DenseMap<std::tuple<Attribute, Attribute, Attribute>, uint32_t> externals;
+  llvm::StringMap<uint32_t> generated;
+  std::optional<Nvrtc> nvrtc;
+  CodeCache cache;
+};
+} // namespace
+
+FailureOr<KernelNumbers> quipc::addKernels(ModuleOp module,
+                                           const CompileOptions &options,
+                                           fb::ArtifactT &artifact) {
+  KernelWriter writer(options, artifact);
+  KernelNumbers numbers;
+  // These take longest to compile, so they start first.
+  for (ModuleOp device : getDeviceModules(module))
+    for (auto op : device.getOps<qexec::ExternalKernelOp>())
+      numbers[op] = writer.add(op);
+  for (ModuleOp device : getDeviceModules(module)) {
+    for (auto op : device.getOps<qexec::KernelOp>()) {
+      FailureOr<uint32_t> number = writer.add(op);
+      if (failed(number))
+        return failure();
+      numbers[op] = *number;
+    }
+  }
+  if (llvm::Error error = writer.compile(module.getContext()))
     return emitError(UnknownLoc::get(module.getContext()),
                      llvm::toString(std::move(error)));
-  return success();
+  return numbers;
 }

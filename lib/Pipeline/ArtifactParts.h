@@ -1,22 +1,30 @@
-//===- ArtifactParts.h - What the artifact's writers share ------*- C++ -*-===//
+//===- ArtifactParts.h - The parts of the artifact's writer -----*- C++ -*-===//
 
 #ifndef QUIPC_LIB_PIPELINE_ARTIFACTPARTS_H
 #define QUIPC_LIB_PIPELINE_ARTIFACTPARTS_H
 
-#include "quipc/Format/Artifact_generated.h"
 #include "quipc/Pipeline/Pipeline.h"
+#include "quipc/Providers/Addresses.h"
 
 namespace quipc {
 
-template <typename T>
-T &append(std::vector<std::unique_ptr<T>> &list) {
-  return *list.emplace_back(std::make_unique<T>());
+template <typename Item>
+Item &append(std::vector<std::unique_ptr<Item>> &items) {
+  return *items.emplace_back(std::make_unique<Item>());
 }
 
-/// Emits and compiles the kernels of all devices.
-mlir::LogicalResult addKernels(mlir::ModuleOp module,
-                               const CompileOptions &options,
-                               fb::ArtifactT &artifact);
+/// The artifact's number for each generated or external kernel of any device.
+using KernelNumbers = llvm::DenseMap<mlir::Operation *, uint32_t>;
+
+/// Compiles them too.
+mlir::FailureOr<KernelNumbers> addKernels(mlir::ModuleOp module,
+                                          const CompileOptions &options,
+                                          fb::ArtifactT &artifact);
+
+mlir::LogicalResult addPrograms(mlir::ModuleOp module, uint32_t device,
+                                const Addresses &addresses,
+                                const KernelNumbers &kernels,
+                                fb::ArtifactT &artifact);
 
 } // namespace quipc
 

@@ -10,7 +10,6 @@
 #include "Plan.h"
 #include "dialects/Quip/QuantOps.h"
 #include "quipc/Memory/Lifetimes.h"
-#include "quipc/Support/Annotations.h"
 #include "quipc/Support/Bytes.h"
 #include "quipc/Support/Location.h"
 #include "quipc/Support/Stages.h"
@@ -39,7 +38,7 @@ static int64_t roundUpBudget(const MemoryUse &use) {
 static StringRef findLargestTemporary(ModuleOp planned) {
   qexec::BufferOp largest;
   planned.walk([&](qexec::BufferOp buffer) {
-    if (buffer.getSegment() == kArenaSegment &&
+    if (buffer.getSegment() == qexec::kArenaSegment &&
         (!largest || buffer.getBytes() > largest.getBytes()))
       largest = buffer;
   });
@@ -74,6 +73,10 @@ static LogicalResult refuse(ModuleOp planned, size_t device,
       error << "\n  " << describeBytes(bytes) << ": " << what;
   if (StringRef path = findLargestTemporary(planned); !path.empty())
     error << "\nThe largest activation is in " << path;
+  Builder builder(planned);
+  error.getUnderlyingDiagnostic()->getMetadata().emplace_back(
+      builder.getDictionaryAttr(builder.getNamedAttr(
+          "least_bytes", builder.getI64IntegerAttr(least))));
   return error;
 }
 
@@ -85,7 +88,7 @@ struct Trial {
   }
   /// What the temporaries take, and what the budget leaves for them.
   int64_t getTemporaries() const {
-    return use.arena + getCount(*packed, kBorrowedBytesAttr, 0);
+    return use.arena + quip::kBorrowedBytes.getOr(*packed, 0);
   }
   int64_t getRoom() const { return getTemporaries() - excess; }
 
@@ -151,7 +154,7 @@ public:
     for (int64_t spare = -best.excess, tries = 0; tries < kTriesPerChunkSize;
          ++tries) {
       if (best.limits.liveBytes.value_or(0) == 0 ||
-          getCount(*best.packed, kRecomputedOpsAttr, 0) == 0 ||
+          quip::kRecomputedOps.getOr(*best.packed, 0) == 0 ||
           spare < best.getTemporaries() / kSpareFraction)
         break;
       MemoryLimits limits = best.limits;
@@ -169,7 +172,7 @@ public:
   /// Only fusion shows whether a residual sum can be computed inside each of
   /// its readers.
   FailureOr<Trial> tryFusingChains(Trial best) {
-    if (getCount(*best.packed, kRecomputedOpsAttr, 0) == 0)
+    if (quip::kRecomputedOps.getOr(*best.packed, 0) == 0)
       return best;
     MemoryLimits limits = best.limits;
     limits.fusesChains = true;
@@ -195,7 +198,7 @@ public:
         trial = squeeze(limits, trial->getRoom());
       if (failed(trial))
         return failure();
-      int64_t kept = getCount(*trial->packed, kDecodedBytesAttr, 0);
+      int64_t kept = quip::kDecodedBytes.getOr(*trial->packed, 0);
       bool gains = trial->beats(best);
       if (gains)
         best = std::move(*trial);

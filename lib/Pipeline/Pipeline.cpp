@@ -9,9 +9,13 @@
 #include "mlir/IR/Verifier.h"
 #include "mlir/Pass/PassManager.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Roofline.h"
+#include "quipc/Providers/Providers.h"
 #include "quipc/Support/Stages.h"
+
+namespace quipc {
+#define GEN_PASS_REGISTRATION
+#include "quipc/Passes.h.inc"
+} // namespace quipc
 
 using namespace mlir;
 using namespace quipc;
@@ -21,7 +25,7 @@ using namespace quipc;
 static int64_t getBorrowingThreshold(const CompileOptions &options,
                                      MemoryLimits limits) {
   bool isSqueezed = limits.chunkBytes || limits.liveBytes;
-  return options.target == Target::Cuda && !isSqueezed ? 16 << 20 : 0;
+  return options.backend == Backend::Cuda && !isSqueezed ? 16 << 20 : 0;
 }
 
 static void addPasses(PassManager &passes, Phase phase,
@@ -38,7 +42,7 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createWeighMicroBatchesPass());
     passes.addPass(createLowerIndexChecksPass());
     addFunctionPass(createSimplifyPass());
-    passes.addPass(createSelectAttentionPass({options.deterministic}));
+    passes.addPass(createSelectAttentionPass());
     passes.addPass(createLowerDropoutPass());
     addFunctionPass(createSimplifyPass());
     passes.addPass(createScaleLossPass());
@@ -82,50 +86,62 @@ static void addPasses(PassManager &passes, Phase phase,
 
   case Phase::Pack:
     passes.addPass(createLayOutStatePass());
-    passes.addPass(createConvertQuipToExecPass({options.deterministic}));
-    if (options.card.getGeneration().hasOwnKernels && !options.deterministic)
-      passes.addPass(createJoinProductsPass());
+    passes.addPass(createConvertQuipToExecPass());
+    passes.addPass(createFuseEpiloguesPass());
     passes.addPass(createExpandProgramsPass());
     passes.addPass(
         createPackBuffersPass({getBorrowingThreshold(options, limits)}));
     return;
 
   case Phase::Order:
+    passes.addPass(createSelectKernelsPass());
     addFunctionPass(createOrderHazardsPass());
     addFunctionPass(createVerifyRacesPass());
     return;
   }
 }
 
+static LogicalResult run(PassManager &passes, ModuleOp module,
+                         const CompileOptions &options) {
+  // Checking the IR after every pass would take as long as the passes do.
+  passes.enableVerifier(false);
+  if (options.applyPassFlags && failed(options.applyPassFlags(passes)))
+    return failure();
+  return passes.run(module);
+}
+
 LogicalResult quipc::runPhases(ModuleOp module, const CompileOptions &options,
                                MemoryLimits limits, Phase first, Phase last) {
-  // Checking the IR after every pass would take as long as the passes do.
   PassManager passes(module.getContext());
-  passes.enableVerifier(false);
   for (Phase phase : llvm::enum_seq_inclusive(
            first, last, llvm::force_iteration_on_noniterable_enum))
     addPasses(passes, phase, options, limits);
-  return success(succeeded(passes.run(module)) && succeeded(verify(module)));
+  return success(succeeded(run(passes, module, options)) &&
+                 succeeded(verify(module)));
 }
 
-static LogicalResult verifyLinks(ModuleOp module) {
-  PassManager passes(module.getContext());
-  passes.enableVerifier(false);
-  passes.addPass(createVerifyLinksPass());
-  return passes.run(module);
+static void setTarget(ModuleOp module, const CompileOptions &options) {
+  Builder builder(module);
+  quip::kTarget.set(
+      module, quip::TargetAttr::get(
+                  module.getContext(), options.card.name, options.backend,
+                  options.deterministic,
+                  llvm::map_to_vector(options.providers, [&](StringRef name) {
+                    return builder.getStringAttr(name);
+                  })));
+  if (options.ranks > 1)
+    quip::kRanks.set(module, options.ranks);
 }
 
 LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
                                  Phase last) {
-  auto precision = module->getAttrOfType<StringAttr>(kPrecisionAttr);
-  if (!options.skipNonfinite && precision && precision == "fp16")
+  quip::PrecisionAttr precision = quip::kPrecision.get(module);
+  if (!options.skipNonfinite && precision &&
+      precision.getValue() == quip::Precision::Fp16)
     return emitError(UnknownLoc::get(module.getContext()),
                      "fp16 finds its loss scale by skipping steps that "
                      "overflow, so it needs skip_nonfinite");
-  module->setAttr(kCardAttr, Builder(module).getStringAttr(options.card.name));
-  if (options.ranks > 1)
-    module->setAttr(kRanksAttr,
-                    Builder(module).getI64IntegerAttr(options.ranks));
+  setTarget(module, options);
   if (failed(runPhases(module, options, {}, Phase::Import,
                        std::min(last, Phase::Prepare))))
     return failure();
@@ -147,6 +163,7 @@ LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
       return failure();
   } else {
     takeModule(module, *fitted->packed);
+    shareKernels(module);
   }
   for (auto [device, limits] :
        llvm::zip_equal(getDeviceModules(module), fitted->limits))
@@ -154,31 +171,16 @@ LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
       return failure();
   if (last < Phase::Order)
     return success();
-  shareKernels(module);
-  return verifyLinks(module);
+  PassManager passes(module.getContext());
+  passes.addPass(createVerifyLinksPass());
+  return run(passes, module, options);
 }
 
 void quipc::registerDialects(DialectRegistry &registry) {
   registry.insert<quip::QuipDialect, qexec::ExecDialect, func::FuncDialect,
                   arith::ArithDialect, math::MathDialect>();
   registerVjpRules(registry);
+  registerProviders(registry);
 }
 
-void quipc::setDefaultOptimizer(ModuleOp module, StringRef kind) {
-  Builder builder(module.getContext());
-  SmallVector<Attribute> parameters;
-  for (quip::StateOp state : module.getOps<quip::StateOp>())
-    if (state.getRole() == quip::Role::Parameter)
-      parameters.push_back(SymbolRefAttr::get(state));
-  DictionaryAttr group = builder.getDictionaryAttr(
-      {{"parameters", builder.getArrayAttr(parameters)},
-       {"lr", builder.getF64FloatAttr(1e-3)},
-       {"beta1", builder.getF64FloatAttr(0.9)},
-       {"beta2", builder.getF64FloatAttr(0.999)},
-       {"eps", builder.getF64FloatAttr(1e-8)},
-       {"weight_decay", builder.getF64FloatAttr(kind == "adamw" ? 0.01 : 0)}});
-  module->setAttr(
-      kOptimizerAttr,
-      builder.getDictionaryAttr({{"kind", builder.getStringAttr(kind)},
-                                 {"groups", builder.getArrayAttr(group)}}));
-}
+void quipc::registerPasses() { registerQuipcPasses(); }

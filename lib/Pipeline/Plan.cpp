@@ -2,16 +2,24 @@
 
 #include "Plan.h"
 #include "Timing.h"
+#include "dialects/Exec/ExecOps.h"
 #include "dialects/Quip/QuipOps.h"
-#include "quipc/Partition/Simulation.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Analysis/CostModel.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Target/Overhead.h"
 
 using namespace mlir;
 using namespace quipc;
 namespace json = llvm::json;
+
+/// What the program runs if no provider joins anything.
+static SmallVector<Operation *> listSteps(func::FuncOp program) {
+  SmallVector<Operation *> steps;
+  for (Operation *command : program.getOps<qexec::CommandOpInterface>())
+    llvm::append_range(steps, qexec::getSteps(command));
+  return steps;
+}
 
 static void addOverhead(MemoryUse &use, ModuleOp module, int64_t ranks) {
   for (func::FuncOp program : module.getOps<func::FuncOp>())
@@ -20,17 +28,17 @@ static void addOverhead(MemoryUse &use, ModuleOp module, int64_t ranks) {
                                program.getOps<qexec::CommandOpInterface>())));
   use.overhead = target::getFixedOverheadBytes(ranks) + use.graphs;
   for (quip::StateOp state : module.getOps<quip::StateOp>())
-    if (state.getSegment() >= kFirstModuleSegment)
+    if (state.getSegment() >= qexec::kFirstModuleSegment)
       use.overhead += target::getRoundingBytes(quip::bytesOf(state.getType()));
 }
 
 MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
   MemoryUse use;
-  std::array<int64_t, kFirstModuleSegment> segments = {};
+  std::array<int64_t, qexec::kFirstModuleSegment> segments = {};
   for (quip::StateOp state : module.getOps<quip::StateOp>()) {
     int64_t bytes = state.getCopies() * quip::bytesOf(state.getType()),
             segment = *state.getSegment();
-    if (segment >= kFirstModuleSegment)
+    if (segment >= qexec::kFirstModuleSegment)
       use.frozen += bytes;
     else
       segments[segment] =
@@ -41,26 +49,26 @@ MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
     if (state.getRole() == quip::Role::Gradient)
       use.gradients += bytes;
   }
-  use.optimizer = segments[kStateSegment] - use.parameters - use.gradients;
-  use.derived = segments[kDerivedSegment] + segments[kStatusSegment];
+  use.optimizer =
+      segments[qexec::kStateSegment] - use.parameters - use.gradients;
+  use.derived =
+      segments[qexec::kDerivedSegment] + segments[qexec::kStatusSegment];
   // A GPU receives the next batch beside the present one.
-  use.inputs =
-      segments[kInputsSegment] * (options.target == Target::Cuda ? 2 : 1);
-  use.links = getCount(module, kLinkBytesAttr, 0);
-  use.arena = getCount(module, kArenaBytesAttr, 0);
-  if (options.target == Target::Cuda && options.countsOverhead)
+  use.inputs = segments[qexec::kInputsSegment] *
+               (options.backend == Backend::Cuda ? 2 : 1);
+  use.links = quip::kLinkBytes.getOr(module, 0);
+  use.arena = quip::kArenaBytes.getOr(module, 0);
+  if (options.backend == Backend::Cuda && options.countsOverhead)
     addOverhead(use, module, options.ranks);
   return use;
 }
 
 double quipc::estimateWork(ModuleOp device) {
-  Roofline roofline(device);
-  return llvm::sum_of(
-      llvm::map_range(device.lookupSymbol<func::FuncOp>(kStepProgram)
-                          .getOps<qexec::CommandOpInterface>(),
-                      [&](Operation *command) {
-                        return estimateCommandTime(command, roofline);
-                      }));
+  CostModel costs(device);
+  return llvm::sum_of(llvm::map_range(
+      device.lookupSymbol<func::FuncOp>(kStepProgram)
+          .getOps<qexec::CommandOpInterface>(),
+      [&](Operation *command) { return costs.estimateCommand(command); }));
 }
 
 std::vector<DeviceState> quipc::listStates(ModuleOp module) {
@@ -71,7 +79,7 @@ std::vector<DeviceState> quipc::listStates(ModuleOp module) {
   // The states that are added after the split keep their order.
   auto getKey = [](DeviceState entry) {
     return std::pair(
-        getCount(entry.state, kNumberAttr, std::numeric_limits<int64_t>::max()),
+        entry.state.getNumber().value_or(std::numeric_limits<int64_t>::max()),
         entry.device);
   };
   llvm::sort(states, [&](DeviceState lhs, DeviceState rhs) {
@@ -83,27 +91,29 @@ std::vector<DeviceState> quipc::listStates(ModuleOp module) {
 
 static json::Array listModules(ModuleOp module, size_t stage) {
   json::Array paths;
-  for (StringRef path : cast<ArrayAttr>(module->getAttrOfType<ArrayAttr>(
-                                            kStageModulesAttr)[stage])
-                            .getAsValueRange<StringAttr>())
+  for (StringRef path : quip::kStages.get(module)[stage].getModules())
     paths.push_back(path);
   return paths;
+}
+
+template <typename OpT>
+static bool isCallOf(Operation *step) {
+  auto call = dyn_cast<qexec::CallOp>(step);
+  return call && isa<OpT>(*call.getOp());
 }
 
 static json::Object describeDevice(ModuleOp module, size_t number,
                                    const CompileOptions &options) {
   json::Array general;
-  if (auto attentions =
-          module->getAttrOfType<ArrayAttr>(kGeneralAttentionsAttr))
-    for (auto attention : attentions.getAsRange<DictionaryAttr>())
-      general.push_back(json::Object{
-          {"location", attention.getAs<StringAttr>("location").str()},
-          {"reason", attention.getAs<StringAttr>("reason").str()}});
+  for (quip::ObstacleAttr obstacle : quip::kGeneralAttentions.get(module))
+    general.push_back(json::Object{{"location", obstacle.getLocation()},
+                                   {"reason", obstacle.getReason()}});
 
   MemoryUse use = measureMemory(module, options);
-  auto step = module.lookupSymbol<func::FuncOp>(kStepProgram);
+  SmallVector<Operation *> steps =
+      listSteps(module.lookupSymbol<func::FuncOp>(kStepProgram));
   return json::Object{
-      {"target", options.target == Target::Cuda ? "cuda" : "cpu"},
+      {"target", options.backend == Backend::Cuda ? "cuda" : "cpu"},
       {"memory_budget", options.memoryBudgets.empty()
                             ? std::nullopt
                             : std::optional(options.memoryBudgets[number])},
@@ -116,17 +126,18 @@ static json::Object describeDevice(ModuleOp module, size_t number,
       {"input_bytes", use.inputs},
       {"link_bytes", use.links},
       {"overhead_bytes", use.overhead},
-      {"decoded_bytes", getCount(module, kDecodedBytesAttr, 0)},
+      {"decoded_bytes", quip::kDecodedBytes.getOr(module, 0)},
       {"arena_bytes", use.arena},
-      {"peak_live_bytes", getCount(module, kPeakLiveBytesAttr, 0)},
-      {"recomputed_ops", getCount(module, kRecomputedOpsAttr, 0)},
-      {"head_chunks", getCount(module, kHeadChunksAttr, 1)},
-      {"kernels", llvm::range_size(step.getOps<qexec::CommandOpInterface>())},
-      {"generated_kernels", llvm::range_size(step.getOps<qexec::LaunchOp>())},
-      {"matmuls", llvm::range_size(step.getOps<qexec::MatmulOp>())},
+      {"host_bytes", quip::kHostArenaBytes.getOr(module, 0)},
+      {"peak_live_bytes", quip::kPeakLiveBytes.getOr(module, 0)},
+      {"recomputed_ops", quip::kRecomputedOps.getOr(module, 0)},
+      {"head_chunks", quip::kHeadChunks.getOr(module, 1)},
+      {"kernels", steps.size()},
+      {"generated_kernels",
+       llvm::count_if(steps, llvm::IsaPred<qexec::LaunchOp>)},
+      {"matmuls", llvm::count_if(steps, isCallOf<quip::MatmulOp>)},
       {"fused_attentions",
-       llvm::count_if(step.getOps<qexec::AttentionOp>(),
-                      [](qexec::AttentionOp op) { return !op.isBackward(); })},
+       llvm::count_if(steps, isCallOf<quip::FusedAttentionOp>)},
       {"general_attentions", std::move(general)}};
 }
 
@@ -148,8 +159,7 @@ static json::Array describeTimeline(const StepTiming &timing) {
 static json::Array listTrainable(ModuleOp module) {
   json::Array trainable;
   for (auto [state, device] : listStates(module))
-    if (state.getRole() == quip::Role::Parameter &&
-        !state->hasAttr(kReplicaOfAttr))
+    if (state.getRole() == quip::Role::Parameter && !state.getReplicaOf())
       trainable.push_back(json::Object{
           {"name", state.getDisplayName()},
           {"shape", json::Array(state.getType().getShape())},
@@ -181,12 +191,13 @@ std::string quipc::describePlan(ModuleOp module,
         timing.stages[number]));
   }
   json::Value plan = json::Object{
-      {"precision", module->getAttrOfType<StringAttr>(kPrecisionAttr).str()},
-      {"micro_batches", getCount(module, kMicroBatchesAttr, 1)},
+      {"precision",
+       stringifyPrecision(quip::kPrecision.get(module).getValue())},
+      {"micro_batches", quip::kMicroBatches.getOr(module, 1)},
       {"ranks", options.ranks},
-      {"gpu", options.target == Target::Cuda ? json::Value(options.card.name)
-                                             : nullptr},
-      {"dropout", module->hasAttr(kDropoutAttr)},
+      {"gpu", options.backend == Backend::Cuda ? json::Value(options.card.name)
+                                               : nullptr},
+      {"dropout", quip::kDropout.has(module)},
       {"trainable", listTrainable(module)},
       {"predicted_ms", toMilliseconds(timing.time)},
       {"bubble", timing.getBubble()},

@@ -2,41 +2,46 @@
 
 #include "SharedKernels.h"
 #include "quipc/Pipeline/Pipeline.h"
-#include "quipc/Support/Epilogue.h"
 #include "quipc/Support/Location.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
+#include "llvm/ADT/StringExtras.h"
 
 #include <map>
 
 using namespace mlir;
 using namespace quipc;
 
-LogicalResult quipc::writeKernelSource(ModuleOp module, Target target,
+LogicalResult quipc::writeKernelSource(ModuleOp module, Backend backend,
                                        raw_ostream &out) {
-  out << getPrelude(target);
+  out << getPrelude(backend);
   for (qexec::KernelOp kernel : listKernels(module)) {
-    FailureOr<KernelSource> source = emitKernel(kernel, target);
-    if (failed(source))
-      return failure();
-    out << "\n" << source->text;
-    if (target != Target::Cuda || !Epilogue::of(kernel))
-      continue;
-    source = emitEpilogue(kernel);
+    FailureOr<KernelSource> source = emitKernel(kernel, backend);
     if (failed(source))
       return failure();
     out << "\n" << source->text;
   }
+  DenseSet<StringAttr> written;
+  for (ModuleOp device : getDeviceModules(module))
+    for (auto kernel : device.getOps<qexec::ExternalKernelOp>())
+      if (quip::TargetAttr::of(module).getBackend() == backend &&
+          written.insert(kernel.getSourceAttr()).second)
+        out << "\n// A provider's file, which is compiled by itself.\n"
+            << kernel.getSource();
   return success();
 }
 
-static StringRef describe(Operation *command) {
-  if (auto launch = dyn_cast<qexec::LaunchOp>(command))
-    return launch.getKernel();
-  auto attention = dyn_cast<qexec::AttentionOp>(command);
-  return attention && attention.isBackward()
-             ? "attention backward"
-             : command->getName().stripDialect();
+static std::string describe(Operation *command) {
+  auto describeStep = [](Operation *step) {
+    if (auto launch = dyn_cast<qexec::LaunchOp>(step))
+      return launch.getKernel();
+    auto call = dyn_cast<qexec::CallOp>(step);
+    return (call ? call.getOp().getOperation() : step)
+        ->getName()
+        .stripDialect();
+  };
+  return llvm::join(llvm::map_range(qexec::getSteps(command), describeStep),
+                    " + ");
 }
 
 static void writeNodes(func::FuncOp step, DenseMap<Value, size_t> &numbers,

@@ -2,8 +2,9 @@
 
 #include "Timing.h"
 #include "dialects/Exec/ExecOps.h"
+#include "quipc/Analysis/CostModel.h"
 #include "quipc/Partition/Simulation.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
 using namespace mlir;
@@ -17,15 +18,15 @@ double StepTiming::getBubble() const {
   return std::round(std::abs(bubble) * 1e6) / 1e6;
 }
 
-static StepTiming::Span beginSpan(int64_t device, ProgramPart part,
+static StepTiming::Span beginSpan(int64_t device, quip::PartAttr part,
                                   int64_t stages, double begin) {
-  if (part.phase == ProgramPart::kNoPhase)
+  if (part.getPhase() == quip::PartAttr::kNoPhase)
     return {device, "other", std::nullopt, begin, begin};
   return {device,
-          part.phase < stages - 1    ? "forward"
-          : part.phase == stages - 1 ? "both"
-                                     : "backward",
-          part.microBatch, begin, begin};
+          part.getPhase() < stages - 1    ? "forward"
+          : part.getPhase() == stages - 1 ? "both"
+                                          : "backward",
+          part.getMicroBatch(), begin, begin};
 }
 
 static void addDevice(StepTiming &timing, func::FuncOp step,
@@ -33,30 +34,30 @@ static void addDevice(StepTiming &timing, func::FuncOp step,
   int64_t device = std::ssize(timing.devices),
           stages = std::ssize(timing.stages);
   StepTiming::Work &all = timing.devices.emplace_back();
-  Roofline roofline(step);
-  SmallVector<ProgramPart> parts = getParts(step);
-  const ProgramPart *part = parts.begin(), *spanned = nullptr;
+  CostModel costs(step);
+  SmallVector<quip::PartAttr> parts = getParts(step);
+  const quip::PartAttr *part = parts.begin(), *spanned = nullptr;
   for (auto [number, command] :
        llvm::enumerate(step.getOps<qexec::CommandOpInterface>())) {
     if (part + 1 != parts.end() &&
-        part[1].firstCommand == static_cast<int64_t>(number))
+        part[1].getFirstCommand() == static_cast<int64_t>(number))
       ++part;
-    double time = estimateCommandTime(command, roofline);
+    double time = costs.estimateCommand(command);
     auto send = dyn_cast<qexec::SendOp>(*command);
     auto addTo = [&](StepTiming::Work &work) {
       work.time += time;
       work.sentBytes += send ? send.getData().getType().getNumElements() : 0;
     };
     addTo(all);
-    if (part->phase != ProgramPart::kNoPhase)
-      addTo(timing.stages[getStageOfPhase(part->phase, stages)]);
+    if (part->getPhase() != quip::PartAttr::kNoPhase)
+      addTo(timing.stages[getStageOfPhase(part->getPhase(), stages)]);
     if (qexec::isLink(command))
       continue;
 
     bool continues =
         spanned && timing.spans.back().end == beginnings[number] &&
-        (spanned == part ||
-         std::max(spanned->phase, part->phase) == ProgramPart::kNoPhase);
+        (spanned == part || std::max(spanned->getPhase(), part->getPhase()) ==
+                                quip::PartAttr::kNoPhase);
     if (!continues)
       timing.spans.push_back(
           beginSpan(device, *part, stages, beginnings[number]));

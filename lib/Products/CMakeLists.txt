@@ -1,2 +1,1 @@
-quipc_compiler_library(QuipcProducts ChainProducts.cpp JoinProducts.cpp MergeProducts.cpp
-  LINK QuipcTransforms ExecDialect)
+quipc_compiler_library(QuipcProducts ChainProducts.cpp MergeProducts.cpp LINK QuipcTransforms)

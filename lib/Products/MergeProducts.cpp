@@ -6,12 +6,10 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "quipc/Analysis/CostModel.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Bundles.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Outside.h"
-#include "quipc/Transforms/Costs.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -65,12 +63,9 @@ class Merger {
 public:
   explicit Merger(ModuleOp module) : editor(module) {}
 
-  void run(func::FuncOp train, DictionaryAttr optimizer) {
-    SmallVector<DictionaryAttr> groups(
-        optimizer.getAs<ArrayAttr>("groups").getAsRange<DictionaryAttr>());
-    for (DictionaryAttr group : groups)
-      for (auto name :
-           group.getAs<ArrayAttr>("parameters").getAsRange<FlatSymbolRefAttr>())
+  void run(func::FuncOp train, OptimizerAttr optimizer) {
+    for (GroupAttr group : optimizer.getGroups())
+      for (FlatSymbolRefAttr name : group.getParameters())
         groupOf[name.getAttr()] = group;
     SmallVector<Bundle> bundles = findBundles(train);
     for (Bundle &bundle : bundles) {
@@ -107,8 +102,8 @@ private:
     if (auto convert = value.getDefiningOp<ConvertOp>())
       value = convert.getInput();
     StateOp state = editor.getStateRead(value);
-    bool isMovable = state && state.getRole() == Role::Parameter &&
-                     !state->hasAttr(kOutsideAttr);
+    bool isMovable =
+        state && state.getRole() == Role::Parameter && !state.getOutside();
     return isMovable ? state : StateOp();
   }
 
@@ -165,11 +160,11 @@ private:
     llvm::MapVector<std::tuple<Value, Type, Attribute, Kind, Kind>,
                     SmallVector<Layer>>
         alike;
-    Roofline roofline(train);
+    CostModel costs(train);
     for (MatmulOp product : train.getOps<MatmulOp>()) {
       std::optional<Layer> layer = matchLayer(product);
       if (layer && trained.contains(product) &&
-          estimateComputing(product, roofline) <= kLongestMerged &&
+          costs.compute(product.getArithmetic()) <= kLongestMerged &&
           shapeOf(product).back() % kWidthMultiple == 0 &&
           uses[layer->weight.getDisplayName()] == 1 &&
           (!layer->bias || uses[layer->bias.getDisplayName()] == 1))
@@ -204,8 +199,8 @@ private:
     bundle->moveBefore(first);
     bundle.setLabel(label);
     bundle.setDeviceAttr(first.getDeviceAttr());
-    bundle->setAttr(kMemberNamesAttr, builder.getStrArrayAttr(names));
-    bundle->setAttr(kMemberRowsAttr, builder.getDenseI64ArrayAttr(rows));
+    bundle.setMemberNamesAttr(builder.getStrArrayAttr(names));
+    bundle.setMemberRows(rows);
     int64_t start = 0;
     for (auto [member, count] : llvm::zip_equal(members, rows))
       places[member] = {bundle, std::exchange(start, start + count)};
@@ -279,11 +274,10 @@ struct MergeProductsPass
     : quipc::impl::MergeProductsPassBase<MergeProductsPass> {
   void runOnOperation() override {
     auto train = getOperation().lookupSymbol<func::FuncOp>(kTrainFunction);
-    auto optimizer =
-        getOperation()->getAttrOfType<DictionaryAttr>(kOptimizerAttr);
+    OptimizerAttr optimizer = kOptimizer.get(getOperation());
     if (!train || !optimizer) {
       getOperation().emitError()
-          << "merging needs @train and " << kOptimizerAttr;
+          << "merging needs @train and " << kOptimizer.name;
       return signalPassFailure();
     }
     Merger(getOperation()).run(train, optimizer);

@@ -1,1 +1,1 @@
-quipc_compiler_library(QuipcSupport JsonText.cpp Location.cpp Roofline.cpp Stages.cpp StridedLayout.cpp LINK MLIRIR QuipcTarget)
+quipc_compiler_library(QuipcSupport JsonText.cpp Location.cpp Stages.cpp LINK QuipDialect)

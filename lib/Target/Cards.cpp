@@ -11,11 +11,13 @@
 using namespace quipc::target;
 
 const Generation &quipc::target::getGeneration(unsigned capability) {
+  static constexpr std::string_view kHopperProviders[] = {
+      "hopper-attention", "blas", "dnn", "hopper-gemm"};
   static constexpr Generation kAmpere{};
   static constexpr Generation kHopper{
       .startsEarly = true,
-      .hasOwnKernels = true,
-      .attention = {.largestHead = 256, .querySums = 1}};
+      .providers = kHopperProviders,
+      .attention = {.largestHead = 256, .sizeMultiple = 64, .querySums = 1}};
   static constexpr Generation kBlackwell{
       .startsEarly = true,
       .hasTensorMemory = true,

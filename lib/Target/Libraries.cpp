@@ -1,7 +1,6 @@
 //===- Libraries.cpp - What NVIDIA's libraries do and need ----------------===//
 
 #include "quipc/Target/Libraries.h"
-#include "kernels/Arguments.h"
 
 #include <algorithm>
 #include <climits>
@@ -11,6 +10,8 @@ using namespace quipc::target;
 
 static constexpr int64_t kHalfBytes = 2, kFloatBytes = 4;
 static constexpr int64_t kLeastWorkspaceBytes = 4096;
+/// Of queries, and of keys.
+static constexpr int64_t kTile = 128;
 
 static int64_t roundUp(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -34,7 +35,6 @@ std::string target::findObstacle(const Generation &generation,
 
 int64_t target::getForwardWorkspaceBytes(const Generation &generation,
                                          const Attention &attention) {
-  constexpr int64_t kTile = 128;
   if (!attention.hasDropout || !generation.attention.storesDropout)
     return kLeastWorkspaceBytes;
   return kLeastWorkspaceBytes + attention.batches * attention.heads *
@@ -44,13 +44,11 @@ int64_t target::getForwardWorkspaceBytes(const Generation &generation,
 
 int64_t target::getBackwardWorkspaceBytes(const Generation &generation,
                                           const Attention &attention) {
-  using namespace hopper::attention;
   const AttentionTraits &traits = generation.attention;
   int64_t heads = attention.batches * attention.heads,
-          queries = roundUp(attention.queries, tileKeys),
-          keys = roundUp(attention.keys, tileKeys),
-          size = roundUp(attention.size,
-                         generation.hasOwnKernels ? hopper::panelColumns : 8);
+          queries = roundUp(attention.queries, kTile),
+          keys = roundUp(attention.keys, kTile),
+          size = roundUp(attention.size, traits.sizeMultiple);
   bool isGrouped = attention.keyHeads != attention.heads;
   // Two numbers for each row.
   int64_t bytes = heads * queries * 2 * kFloatBytes +
@@ -66,14 +64,7 @@ int64_t target::getBackwardWorkspaceBytes(const Generation &generation,
     return bytes +
            (traits.storesScores ? heads * queries * keys * kHalfBytes : 0);
 
-  bytes += traits.querySums * heads * queries * size * kFloatBytes;
-  if (!generation.hasOwnKernels)
-    return bytes;
-  // A byte for each tile of the bias.
-  bytes += heads * (queries / tileQueries) * (keys / tileKeys);
-  bool sharesKeyTiles = heads * keys / tileKeys < enoughJobs &&
-                        queries / tileQueries / fewestSteps > 1;
-  return bytes + (sharesKeyTiles && !isGrouped ? partsOfKeys * kFloatBytes : 0);
+  return bytes + traits.querySums * heads * queries * size * kFloatBytes;
 }
 
 /// Room to split a long inner dimension, which only small results need.

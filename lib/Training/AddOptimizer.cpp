@@ -1,7 +1,7 @@
 //===- AddOptimizer.cpp - The update, inside the step ---------------------===//
 //
 // Parameters that are updated alike lie side by side in one slab, and so do
-// their gradients and moments. The update of any number of tensors is then a
+// their gradients and state. The update of any number of tensors is then a
 // single elementwise kernel, which also writes the 16-bit weights of the next
 // step.
 //
@@ -9,12 +9,10 @@
 
 #include "Decision.h"
 #include "LossScale.h"
-#include "UpdateRules.h"
+#include "dialects/Exec/ExecOps.h"
+#include "quipc/Optimizers/Optimizers.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Bundles.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Outside.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -28,14 +26,16 @@ using namespace quipc;
 using namespace quipc::quip;
 
 /// In elements: enough to align 16-bit tensors. The gaps stay zero.
-static constexpr int64_t kSlabAlignment = kBufferAlignment / 2;
+static constexpr int64_t kSlabAlignment = qexec::kBufferAlignment / 2;
 static constexpr int64_t kNoGroup = -1;
 /// The part of a refresh that an edit of the parameters alone needs.
 static constexpr StringLiteral kRoundingProgram = "round_parameters";
+static constexpr StringLiteral kStepCount = "step_count",
+                               kMaxGradNorm = "max_grad_norm";
 
 /// A count for each of the module's parameters.
 static RankedTensorType getCounterType(StateOp parameter, Type element) {
-  auto rows = parameter->getAttrOfType<DenseI64ArrayAttr>(kMemberRowsAttr);
+  auto rows = parameter.getMemberRowsAttr();
   return RankedTensorType::get(rows ? Shape{rows.size()} : Shape(), element);
 }
 
@@ -47,7 +47,10 @@ using Rounding = std::pair<Type, FloatAttr>;
 /// Parameters of one group and type, with the same kind of 16-bit copy or none.
 struct Family {
   SmallVector<StateOp> parameters;
-  std::map<Role, StateOp> slabs;
+  DenseMap<Role, StateOp> slabs;
+  /// The slabs of the optimizer's state, by slot.
+  llvm::MapVector<StringRef, StateOp> slots;
+  StateOp stepCounts;
   FloatAttr factor;
 };
 struct FamilyKey {
@@ -60,11 +63,10 @@ struct FamilyKey {
 
 class OptimizerBuilder {
 public:
-  OptimizerBuilder(ModuleOp module, DictionaryAttr optimizer)
-      : editor(module), types(module.getContext()),
-        kind(optimizer.getAs<StringAttr>("kind")),
-        groups(llvm::to_vector(optimizer.getAs<ArrayAttr>("groups")
-                                   .getAsRange<DictionaryAttr>())) {}
+  OptimizerBuilder(ModuleOp module, const Optimizer &optimizer,
+                   ArrayRef<GroupAttr> groups)
+      : editor(module), types(module.getContext()), optimizer(optimizer),
+        groups(groups) {}
 
   void build(double clipGradNorm, bool skipNonfinite) {
     for (StateOp gradient : editor.getStates(Role::Gradient))
@@ -91,7 +93,7 @@ public:
       for (StateOp gradient : outside)
         scaleGradients(b, gradient, factor);
     if (clipGradNorm > 0) {
-      Value limit = getHyperparameter(b, table, 0, Hyperparameter::MaxGradNorm);
+      Value limit = getHyperparameter(b, table, 0, kMaxGradNorm);
       Value clipping =
           b.binary<MinOp>(b.div(limit, b.add(decision.norm, 1e-6)), 1.0);
       factor = factor ? b.mul(factor, clipping) : clipping;
@@ -113,9 +115,9 @@ private:
   SmallVector<StateOp> freezeOutsideParameters() {
     SmallVector<StateOp> gradients;
     for (StateOp parameter : editor.getStates(Role::Parameter)) {
-      if (!parameter->removeAttr(kOutsideAttr))
+      if (!parameter.removeOutsideAttr())
         continue;
-      parameter->removeAttr(kReplicaOfAttr);
+      parameter.removeReplicaOfAttr();
       parameter.setRole(Role::Frozen);
       if (StateOp gradient =
               members.lookup({parameter.getDisplayName(), Role::Gradient}))
@@ -152,8 +154,7 @@ private:
   Families &findFamilies() {
     llvm::StringMap<int64_t> groupOf;
     for (auto [number, group] : llvm::enumerate(groups))
-      for (auto name :
-           group.getAs<ArrayAttr>("parameters").getAsRange<FlatSymbolRefAttr>())
+      for (FlatSymbolRefAttr name : group.getParameters())
         groupOf[name.getValue()] = static_cast<int64_t>(number);
 
     // Only the training function counts, so that adding others leaves the
@@ -164,8 +165,7 @@ private:
         roundings.try_emplace(state, rounding);
 
     for (StateOp parameter : editor.getStates(Role::Parameter)) {
-      auto original =
-          parameter->getAttrOfType<FlatSymbolRefAttr>(kReplicaOfAttr);
+      auto original = parameter.getReplicaOfAttr();
       int64_t group = groupOf
                           .try_emplace(original ? original.getValue()
                                                 : parameter.getSymName(),
@@ -189,37 +189,53 @@ private:
       return;
     if (isHalf(key.element))
       addSlab(family, Role::Master, wide);
-    SmallVector<Role> moments =
-        UpdateRule(kind, groups[key.group]).getMoments();
-    for (Role moment : moments)
-      addSlab(family, moment, wide);
-    if (!moments.empty())
-      addSlab(family, Role::StepCount, types.getF32Type());
+    for (StringRef slot : optimizer.getSlots(groups[key.group]))
+      family.slots[slot] = addStateSlab(family, slot, wide);
+    if (!family.slots.empty())
+      family.stepCounts = addStateSlab(family, kStepCount, types.getF32Type());
+  }
+
+  StateOp createSlab(const Family &family, StringRef name,
+                     function_ref<StateOp(StateOp parameter)> getMember) {
+    StateOp slab = editor.addState(
+        Role::Internal, (name + "_slab" + Twine(slabCounts[name]++)).str(),
+        RankedTensorType::get({1}, types.getF32Type()));
+    int64_t size = 0;
+    for (StateOp parameter : family.parameters) {
+      StateOp member = getMember(parameter);
+      member.setSlab(slab.getSymName());
+      member.setStart(size);
+      size += llvm::alignTo(member.getType().getNumElements(),
+                            member.getScalars() ? 1 : kSlabAlignment);
+      slab.setType(member.getType().clone({size}));
+    }
+    return slab;
   }
 
   void addSlab(Family &family, Role role, Type element) {
-    std::string name =
-        llvm::formatv("{0}_slab{1}", stringifyRole(role), slabCounts[role]++);
-    StateOp slab = editor.addState(Role::Internal, name,
-                                   RankedTensorType::get({1}, element));
-    bool isScalar = role == Role::StepCount;
-    int64_t size = 0;
-    for (StateOp parameter : family.parameters) {
-      StateOp &member = members[{parameter.getDisplayName(), role}];
-      if (role == Role::Parameter)
-        member = parameter;
-      if (!member)
-        member = editor.addState(role, parameter.getDisplayName(),
-                                 isScalar ? getCounterType(parameter, element)
-                                          : parameter.getType().clone(element));
-      member.setSlab(slab.getSymName());
-      member.setStart(size);
-      size += isScalar ? member.getType().getNumElements()
-                       : llvm::alignTo(member.getType().getNumElements(),
-                                       kSlabAlignment);
-    }
-    slab.setType(RankedTensorType::get({size}, element));
-    family.slabs[role] = slab;
+    family.slabs[role] =
+        createSlab(family, stringifyRole(role), [&](StateOp parameter) {
+          StateOp &member = members[{parameter.getDisplayName(), role}];
+          if (role == Role::Parameter)
+            member = parameter;
+          if (!member)
+            member = editor.addState(role, parameter.getDisplayName(),
+                                     parameter.getType().clone(element));
+          return member;
+        });
+  }
+
+  StateOp addStateSlab(const Family &family, StringRef slot, Type element) {
+    return createSlab(family, slot, [&](StateOp parameter) {
+      bool counts = slot == kStepCount;
+      StateOp member =
+          editor.addState(Role::OptimizerState, parameter.getDisplayName(),
+                          counts ? getCounterType(parameter, element)
+                                 : parameter.getType().clone(element));
+      member.setSlot(slot);
+      member.setScalars(counts);
+      return member;
+    });
   }
 
   void useWorkingCopies() {
@@ -280,62 +296,73 @@ private:
   }
 
   StateOp declareHyperparameters(double clipGradNorm) {
-    size_t rows = std::max<size_t>(groups.size(), 1),
-           columns = kHyperparameterNames.size();
-    SmallVector<double> table(rows * columns);
+    for (const Optimizer::Hyperparameter &number : optimizer.hyperparameters)
+      columns.push_back(number.name);
+    if (clipGradNorm > 0)
+      columns.push_back(kMaxGradNorm);
+    int64_t rows = std::max<int64_t>(std::ssize(groups), 1);
+    SmallVector<double> initial(rows * columns.size());
     for (auto [row, group] : llvm::enumerate(groups))
-      for (auto [column, name] : llvm::enumerate(kHyperparameterNames))
-        if (auto number = group.getAs<FloatAttr>(name))
-          table[row * columns + column] = number.getValueAsDouble();
-    table[static_cast<size_t>(Hyperparameter::MaxGradNorm)] = clipGradNorm;
-    editor.module->setAttr(kHyperparametersAttr,
-                           DenseF64ArrayAttr::get(types.getContext(), table));
-    return editor.getSingleState(
-        Role::Hyperparameters,
-        {static_cast<int64_t>(rows), static_cast<int64_t>(columns)},
-        types.getF64Type());
+      for (auto [column, name] : llvm::enumerate(columns))
+        initial[row * columns.size() + column] = group.getNumber(name);
+    if (clipGradNorm > 0)
+      initial[columns.size() - 1] = clipGradNorm;
+    StateOp table = editor.getSingleState(
+        Role::Hyperparameters, {rows, std::ssize(columns)}, types.getF64Type());
+    table.setColumnsAttr(types.getStrArrayAttr(columns));
+    table.setInitial(initial);
+    return table;
+  }
+
+  Value getHyperparameter(Inserter &b, Value table, int64_t group,
+                          StringRef name) const {
+    const StringRef *column = llvm::find(columns, name);
+    assert(column != columns.end() && "the rule does not list this number");
+    return b.reshape(
+        b.slice(b.slice(table, 0, group, 1), 1, column - columns.begin(), 1),
+        {});
   }
 
   void buildFamilyUpdate(Inserter &b, Family &family, int64_t group,
                          Value table, Value applies, Value factor) {
-    UpdateRule rule(kind, groups[group]);
-    StateOp master = family.slabs[Role::Master],
-            stepCounts = family.slabs[Role::StepCount];
+    auto get = [&](StringRef name) {
+      return getHyperparameter(b, table, group, name);
+    };
+    StateOp master = family.slabs[Role::Master];
     StateOp weights = master ? master : family.slabs[Role::Parameter];
-    UpdateState before = {
-        readWeights(b, family), {}, b.integer({}, types.getI1Type(), 1), {}};
-    for (Role moment : rule.getMoments())
-      before.moments[moment] = b.read(family.slabs[moment]);
-    Value counts = stepCounts ? b.read(stepCounts) : Value();
+    Update before = {b,   groups[group],
+                     get, readWeights(b, family),
+                     {},  {},
+                     {},  b.integer({}, types.getI1Type(), 1)};
+    for (auto [slot, slab] : family.slots)
+      before.state[slot] = b.read(slab);
+    Value counts = family.stepCounts ? b.read(family.stepCounts) : Value();
     if (counts)
       before.steps = b.convert(b.reshape(b.slice(counts, 0, 0, 1), {}),
                                types.getF64Type());
-
-    Value gradient = b.read(family.slabs[Role::Gradient]);
+    before.gradient = b.read(family.slabs[Role::Gradient]);
     if (factor)
-      gradient = b.mul(gradient, b.convert(factor, elementOf(gradient)));
-    UpdateState after =
-        buildUpdate(b, rule, before, gradient, [&](Hyperparameter which) {
-          return getHyperparameter(b, table, group, which);
-        });
+      before.gradient =
+          b.mul(before.gradient, b.convert(factor, elementOf(before.gradient)));
 
-    for (auto [moment, value] : after.moments)
-      b.write(family.slabs[moment],
-              b.select(applies, value, before.moments[moment]));
+    Update after = before;
+    optimizer.update(after);
+    for (auto [slot, slab] : family.slots)
+      b.write(slab, b.select(applies, after.state[slot], before.state[slot]));
     Value updated = b.select(applies, after.weights, before.weights);
     b.write(weights, updated);
     if (StateOp rounded =
             family.slabs[master ? Role::Parameter : Role::WorkingCopy])
       b.write(rounded, round(b, updated, family, rounded));
     if (counts)
-      b.write(stepCounts,
+      b.write(family.stepCounts,
               b.add(counts, b.convert(b.both(applies, after.isCounted),
                                       elementOf(counts))));
   }
 
   void commitBuffers(Inserter &b, Value applies) {
     for (StateOp copy : editor.getStates(Role::Internal)) {
-      auto name = copy->getAttrOfType<FlatSymbolRefAttr>(kCommitsToAttr);
+      auto name = copy.getCommitsToAttr();
       if (!name)
         continue;
       auto buffer = editor.symbols.lookup<StateOp>(name.getAttr());
@@ -346,27 +373,31 @@ private:
 
   StepEditor editor;
   Builder types;
-  StringRef kind;
-  SmallVector<DictionaryAttr> groups;
+  const Optimizer &optimizer;
+  ArrayRef<GroupAttr> groups;
+  /// The names of the hyperparameters.
+  SmallVector<StringRef> columns;
   Families families;
   DenseMap<StateOp, Rounding> roundings;
   DenseMap<std::pair<StringRef, Role>, StateOp> members;
-  std::map<Role, unsigned> slabCounts;
+  llvm::StringMap<unsigned> slabCounts;
 };
 
 struct AddOptimizerPass : quipc::impl::AddOptimizerPassBase<AddOptimizerPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    auto optimizer =
-        getOperation()->getAttrOfType<DictionaryAttr>(kOptimizerAttr);
+    OptimizerAttr described = kOptimizer.get(getOperation());
+    const Optimizer *optimizer =
+        described ? findOptimizer(described.getKind()) : nullptr;
     if (!optimizer) {
-      getOperation().emitError() << "the module has no " << kOptimizerAttr;
+      getOperation().emitError()
+          << "the module has no known " << kOptimizer.name;
       return signalPassFailure();
     }
-    OptimizerBuilder(getOperation(), optimizer)
+    OptimizerBuilder(getOperation(), *optimizer, described.getGroups())
         .build(clipGradNorm, skipNonfinite);
-    getOperation()->removeAttr(kOptimizerAttr);
+    kOptimizer.remove(getOperation());
   }
 };
 } // namespace

@@ -1,7 +1,6 @@
 //===- BatchAnalysis.cpp - How values depend on a batch's rows ------------===//
 
 #include "BatchAnalysis.h"
-#include "quipc/Support/Parts.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -44,7 +43,7 @@ LogicalResult BatchAnalysis::analyzeRead(ReadOp read) {
   BatchDependence &result = dependences[read];
   result.needsModel =
       state.getRole() != Role::Input && state.getRole() != Role::Frozen;
-  if (state.getRole() != Role::Input || state->hasAttr(kSharedInputAttr))
+  if (state.getRole() != Role::Input || state.getShared())
     return success();
   result.kind = Kind::Rows;
   result.stride = sizeOf(read) / rows;
@@ -83,8 +82,8 @@ LogicalResult BatchAnalysis::followRows(OpOperand &operand,
   if (isa<ReshapeOp>(op) || op->hasTrait<OpTrait::Elementwise>())
     return success(keepsRows(stride) || rows == 1);
   if (auto place = RowPlace::find(operand.get(), stride, rows)) {
-    if (std::optional<PerOperand> entries =
-            findReducedDims(operand, place->dim)) {
+    if (std::optional<PerOperand> entries = getDimensionRule(op).findReduced(
+            operand.getOperandNumber(), place->dim)) {
       for (auto [entry, input] : llvm::zip_equal(*entries, op->getOperands()))
         if (entry)
           entry = RowPlace{*entry, place->inner}.getStride(input);
@@ -104,7 +103,7 @@ LogicalResult BatchAnalysis::followRows(OpOperand &operand,
 
   // A single row's dimension is easily lost among the others of size 1.
   if (rows > 1 ||
-      (isa<MatmulOp>(op) && sizeOf(output) == 1 &&
+      (isLibraryCall(op) && op->hasTrait<Bilinear>() && sizeOf(output) == 1 &&
        llvm::all_of(op->getOperands().take_front(2),
                     [&](Value side) { return get(side).kind == Kind::Rows; })))
     return failure();
@@ -116,7 +115,7 @@ LogicalResult BatchAnalysis::followRows(OpOperand &operand,
 
 LogicalResult BatchAnalysis::analyzeOp(Operation *op) {
   BatchDependence result;
-  result.needsModel = isa<MatmulOp, ConvolutionOp, AttentionOp>(op);
+  result.needsModel = isa<LibraryOpInterface, AttentionOp>(op);
   OpOperand *withRows = nullptr;
   bool usesTotal = false;
   for (OpOperand &operand : op->getOpOperands()) {
@@ -136,7 +135,11 @@ LogicalResult BatchAnalysis::analyzeOp(Operation *op) {
     return failure();
   if (withRows && failed(followRows(*withRows, result)))
     return failure();
-  dependences[op->getResult(0)] = result;
+  // A dimension rule describes the first result alone.
+  if (op->getNumResults() > 1 && !result.isWhole())
+    return failure();
+  for (Value output : op->getResults())
+    dependences[output] = result;
   return success();
 }
 

@@ -3,7 +3,7 @@
 #ifndef QUIPC_LIB_TRAINING_BATCHANALYSIS_H
 #define QUIPC_LIB_TRAINING_BATCHANALYSIS_H
 
-#include "Dimensions.h"
+#include "RowPlace.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {

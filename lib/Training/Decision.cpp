@@ -2,7 +2,7 @@
 
 #include "Decision.h"
 #include "LossScale.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
 using namespace mlir;
@@ -39,25 +39,11 @@ static Votes castVotes(StepEditor &editor, Inserter &b,
   return votes;
 }
 
-/// Gives the state that then holds the sums.
-static StateOp agreeOnVotes(StepEditor &editor, ArrayRef<StateOp> gradients,
-                            bool skipNonfinite) {
-  Inserter b = Inserter::atEnd(editor.appendFunction(kStepProgram, "vote"));
-  auto [squares, lossSize, faults] =
-      castVotes(editor, b, gradients, skipNonfinite);
-  Value all = b.concat({b.reshape(squares, {1}), b.reshape(lossSize, {1}),
-                        b.reshape(faults, {1})},
-                       0);
-  StateOp state = editor.addState(Role::Internal, "votes", typeOf(all));
-  b.write(state, all);
-  AgreeOp::create(
-      Inserter::atEnd(editor.appendFunction(kStepProgram, "agree")).builder,
-      b.location, state.getSymName());
-  return state;
-}
-
-static Votes readVotes(Inserter &b, StateOp state) {
-  Value all = b.read(state);
+static Votes agreeOn(Inserter &b, Votes own) {
+  Value all = b.unary<AgreeOp>(
+      b.concat({b.reshape(own.squares, {1}), b.reshape(own.lossSize, {1}),
+                b.reshape(own.faults, {1})},
+               0));
   auto get = [&](int64_t vote) {
     return b.reshape(b.slice(all, 0, vote, 1), {});
   };
@@ -68,13 +54,12 @@ Decision quipc::decideStep(StepEditor &editor, ArrayRef<StateOp> gradients,
                            bool skipNonfinite) {
   bool isAlone =
       editor.getRanks() == 1 && getStageDevices(editor.module).size() == 1;
-  StateOp agreed =
-      isAlone ? StateOp() : agreeOnVotes(editor, gradients, skipNonfinite);
   Decision decision = {
       editor.appendFunction(kStepProgram, "update"), {}, {}, {}};
   Inserter b = Inserter::atEnd(decision.update);
-  Votes votes = isAlone ? castVotes(editor, b, gradients, skipNonfinite)
-                        : readVotes(b, agreed);
+  Votes votes = castVotes(editor, b, gradients, skipNonfinite);
+  if (!isAlone)
+    votes = agreeOn(b, votes);
 
   decision.unscaling = buildUnscaling(editor, b);
   decision.norm = b.unary<SqrtOp>(votes.squares);

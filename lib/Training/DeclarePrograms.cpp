@@ -2,9 +2,7 @@
 
 #include "OwnLosses.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Parts.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -38,8 +36,8 @@ static func::FuncOp cloneWithoutDropout(func::FuncOp train,
     if (!op.getDropout().isZero())
       op.setDropout(never);
   if (func::FuncOp last = findContinuation(train, editor))
-    clone->setAttr(kContinuedByAttr,
-                   SymbolRefAttr::get(cloneWithoutDropout(last, editor)));
+    kContinuedBy.set(clone,
+                     SymbolRefAttr::get(cloneWithoutDropout(last, editor)));
   return clone;
 }
 
@@ -59,9 +57,9 @@ static void stageBufferWrites(StringRef kind, ArrayRef<func::FuncOp> functions,
         copy = editor.addState(Role::Internal,
                                (buffer.getDisplayName() + " in " + kind).str(),
                                buffer.getType());
-        copy->setAttr(kCopyOfAttr, SymbolRefAttr::get(buffer));
+        copy.setCopyOfAttr(SymbolRefAttr::get(buffer));
         if (kind == kTrainFunction)
-          copy->setAttr(kCommitsToAttr, SymbolRefAttr::get(buffer));
+          copy.setCommitsToAttr(SymbolRefAttr::get(buffer));
       }
       write.setState(copy.getSymName());
     }
@@ -72,7 +70,7 @@ static void stageBufferWrites(StringRef kind, ArrayRef<func::FuncOp> functions,
     for (ReadOp read : function.getOps<ReadOp>())
       if (StateOp copy = copies.lookup(editor.getState(read)))
         read.setState(copy.getSymName());
-    if (function->hasAttr(kContinuesAttr))
+    if (kContinues.has(function))
       continue;
     Inserter b =
         Inserter::atEnd(editor.prependFunction(function, "copy_buffers"));
@@ -98,7 +96,7 @@ struct DeclareProgramsPass
     auto builder = OpBuilder::atBlockEnd(getOperation().getBody());
     auto declare = [&](StringRef kind, func::FuncOp function) {
       SmallVector<Attribute, 2> functions = {SymbolRefAttr::get(function)};
-      if (Attribute last = function->getAttr(kContinuedByAttr))
+      if (Attribute last = kContinuedBy.get(function))
         functions.push_back(last);
       ProgramOp::create(builder, builder.getUnknownLoc(),
                         renameKind(function, kind),
@@ -107,7 +105,7 @@ struct DeclareProgramsPass
     ProgramOp::create(builder, builder.getUnknownLoc(), kRefreshProgram,
                       builder.getArrayAttr({}));
     for (func::FuncOp function : editor.getLossFunctions()) {
-      if (function->hasAttr(kContinuesAttr))
+      if (kContinues.has(function))
         continue;
       if (dropVariant(function.getName()) == kEvalFunction) {
         declare(kEvaluateProgram, function);

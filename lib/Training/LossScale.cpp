@@ -2,7 +2,7 @@
 
 #include "LossScale.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 
 namespace quipc {
 #define GEN_PASS_DEF_SCALELOSSPASS
@@ -64,8 +64,8 @@ void quipc::adaptLossScale(StepEditor &editor, Inserter &b, Value overflows,
 namespace {
 struct ScaleLossPass : quipc::impl::ScaleLossPassBase<ScaleLossPass> {
   void runOnOperation() override {
-    auto precision = getOperation()->getAttrOfType<StringAttr>(kPrecisionAttr);
-    if (!precision || precision != "fp16")
+    PrecisionAttr precision = kPrecision.get(getOperation());
+    if (!precision || precision.getValue() != Precision::Fp16)
       return;
     StepEditor editor(getOperation());
     StateOp state = editor.getSingleState(Role::LossScale, {2},

@@ -2,9 +2,7 @@
 
 #include "SplitRows.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Parts.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -30,7 +28,7 @@ static void addToTotal(WriteOp write, ReduceKind kind, StateOp state) {
 
 static void lowerAccumulation(func::FuncOp function, StepEditor &editor) {
   bool repeats = StepEditor::getMicroBatches(function) > 1,
-       continues = function->hasAttr(kContinuesAttr);
+       continues = kContinues.has(function);
   llvm::MapVector<StateOp, ReduceKind> totals;
   for (WriteOp write : function.getOps<WriteOp>()) {
     std::optional<ReduceKind> kind = write.getCombine();
@@ -50,13 +48,13 @@ static void lowerAccumulation(func::FuncOp function, StepEditor &editor) {
                                 state.getType().getElementType()));
   }
   // The function that continues these sums reduces them.
-  if (function->hasAttr(kContinuedByAttr))
+  if (kContinuedBy.has(function))
     totals.remove_if(
         [](const auto &total) { return total.second == ReduceKind::Sum; });
   if (editor.getRanks() > 1 && !totals.empty()) {
     Inserter b = Inserter::atEnd(editor.followFunction(function, "all_reduce"));
     for (auto [state, kind] : totals)
-      AllReduceOp::create(b.builder, b.location, kind, state.getSymName());
+      b.write(state, b.create<AllReduceOp>(kind, b.read(state)));
   }
 }
 
@@ -70,7 +68,7 @@ static void shareFirstRanksBuffers(func::FuncOp function, StepEditor &editor) {
     Type element = copy.getType().getElementType();
     if (!isa<FloatType>(element))
       element = types.getI64Type();
-    if (copy->hasAttr(kCommitsToAttr))
+    if (copy.getCommitsTo())
       byType[isHalf(element) ? types.getF32Type() : element].push_back(copy);
   }
   if (byType.empty())
@@ -90,8 +88,8 @@ static void shareFirstRanksBuffers(func::FuncOp function, StepEditor &editor) {
       size += copy.getType().getNumElements();
     StateOp slab = editor.addState(Role::Internal, "buffers",
                                    RankedTensorType::get({size}, element));
-    AllReduceOp::create(reduce.builder, reduce.location, ReduceKind::Sum,
-                        slab.getSymName());
+    reduce.write(
+        slab, reduce.create<AllReduceOp>(ReduceKind::Sum, reduce.read(slab)));
     int64_t start = 0;
     for (StateOp copy : copies) {
       StateOp part = editor.addState(Role::Internal, copy.getDisplayName(),
@@ -114,10 +112,10 @@ struct LowerAccumulationPass
   void runOnOperation() override {
     StepEditor editor(getOperation());
     // For the unsplit batch, all ranks compute the same buffers anyway.
-    if (editor.getRanks() > 1 && getOperation()->hasAttr(kAccumulateAttr))
+    if (editor.getRanks() > 1 && kAccumulate.has(getOperation()))
       for (func::FuncOp function : editor.getLossFunctions())
         if (dropVariant(function.getName()) == kTrainFunction &&
-            !function->hasAttr(kContinuedByAttr))
+            !kContinuedBy.has(function))
           shareFirstRanksBuffers(function, editor);
     for (func::FuncOp function :
          llvm::to_vector(getOperation().getOps<func::FuncOp>()))

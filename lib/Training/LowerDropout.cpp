@@ -1,10 +1,7 @@
 //===- LowerDropout.cpp - Masks from the counter-based generator ----------===//
 
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Noise.h"
-#include "quipc/Support/Parts.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
 
 #include <cmath>
@@ -19,7 +16,7 @@ using namespace quipc;
 using namespace quipc::quip;
 
 static Value buildKey(Inserter &b, DropoutOp op, StepEditor &editor) {
-  auto common = op->getAttrOfType<FlatSymbolRefAttr>(kRandomKeyAttr);
+  FlatSymbolRefAttr common = op.getKeyAttr();
   return common ? b.read(editor.symbols.lookup<StateOp>(common.getAttr()))
                 : editor.buildRandomKey(b);
 }
@@ -38,7 +35,7 @@ static Value buildNoise(DropoutOp op, StepEditor &editor) {
 }
 
 static Value buildDropout(DropoutOp op, StepEditor &editor) {
-  if (op->hasAttr(kAddsNoiseAttr))
+  if (op.getAddsNoise())
     return buildNoise(op, editor);
   Inserter b(op);
   double probability = op.getProbability().convertToDouble();
@@ -70,7 +67,7 @@ struct LowerDropoutPass : quipc::impl::LowerDropoutPassBase<LowerDropoutPass> {
       }
       if (function.getName().split('.').first == kTrainFunction &&
           !function.getOps<RandomBitsOp>().empty())
-        getOperation()->setAttr(kDropoutAttr, UnitAttr::get(&getContext()));
+        kDropout.set(getOperation());
     }
   }
 };

@@ -2,8 +2,6 @@
 
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Parts.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -67,7 +65,7 @@ struct LowerIndexChecksPass
 
     // A run must not report what another program left behind.
     for (auto [function, faults] : llvm::zip_equal(functions, written)) {
-      if (function->hasAttr(kContinuesAttr))
+      if (kContinues.has(function))
         continue;
       Inserter b = Inserter::atEnd(function);
       for (StateOp fault : editor.getStates(Role::IndexFault))
@@ -120,12 +118,11 @@ struct LowerIndexChecksPass
                                DenseSet<StateOp> &written, StepEditor &editor) {
     auto range =
         DenseI64ArrayAttr::get(op.getContext(), {op.getLower(), op.getUpper()});
-    Attribute inputName = input ? SymbolRefAttr::get(input) : Attribute();
+    FlatSymbolRefAttr inputName = input ? SymbolRefAttr::get(input) : nullptr;
     SmallVector<StateOp> faults = editor.getStates(Role::IndexFault);
     for (StateOp fault : faults)
-      if (fault.getLoc() == op.getLoc() &&
-          fault->getAttr(kIndexRangeAttr) == range &&
-          fault->getAttr(kIndexInputAttr) == inputName &&
+      if (fault.getLoc() == op.getLoc() && fault.getIndexRangeAttr() == range &&
+          fault.getIndexInputAttr() == inputName &&
           written.insert(fault).second)
         return fault;
 
@@ -133,9 +130,8 @@ struct LowerIndexChecksPass
                                     "check" + std::to_string(faults.size()),
                                     RankedTensorType::get({}, elementOf(op)));
     fault->setLoc(op.getLoc());
-    fault->setAttr(kIndexRangeAttr, range);
-    if (input)
-      fault->setAttr(kIndexInputAttr, inputName);
+    fault.setIndexRangeAttr(range);
+    fault.setIndexInputAttr(inputName);
     written.insert(fault);
     return fault;
   }

@@ -3,7 +3,6 @@
 #include "OwnLosses.h"
 #include "Totals.h"
 #include "quipc/Analysis/Indexing.h"
-#include "quipc/Support/Parts.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -17,7 +16,7 @@ static SmallVector<DivOp> findRatios(func::FuncOp function,
   SmallVector<DivOp> ratios;
   for (Operation &op : function.front()) {
     Source source =
-        isa<MatmulOp, ConvolutionOp, AttentionOp>(op) ? Model : Constants;
+        isa<LibraryOpInterface, AttentionOp>(op) ? Model : Constants;
     if (auto read = dyn_cast<ReadOp>(op)) {
       Role role = editor.getState(read).getRole();
       if (role != Role::Frozen)
@@ -76,7 +75,7 @@ static void useOtherStreams(func::FuncOp continuation) {
 
 func::FuncOp quipc::findContinuation(func::FuncOp function,
                                      StepEditor &editor) {
-  auto name = function->getAttrOfType<FlatSymbolRefAttr>(kContinuedByAttr);
+  FlatSymbolRefAttr name = kContinuedBy.get(function);
   return name ? editor.symbols.lookup<func::FuncOp>(name.getAttr())
               : func::FuncOp();
 }

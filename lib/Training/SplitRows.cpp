@@ -1,7 +1,6 @@
 //===- SplitRows.cpp - Shrinks a batch's function to one part's -----------===//
 
 #include "SplitRows.h"
-#include "quipc/Support/Parts.h"
 
 #include <numeric>
 
@@ -13,11 +12,10 @@ using Kind = BatchDependence::Kind;
 Division::Division(func::FuncOp function, StepEditor &editor)
     : microBatches(StepEditor::getMicroBatches(function)),
       ranks(editor.getRanks()), rankRows(microBatches) {
-  if (auto rows =
-          function->getAttrOfType<DenseI64ArrayAttr>(kUnsplitRowsAttr)) {
-    int64_t together = std::gcd(rows[0], rows[1]);
-    rankRows = rows[0] / together;
-    partRows = rows[1] / together;
+  if (RowsAttr rows = kUnsplitRows.get(function)) {
+    int64_t together = std::gcd(rows.getRank(), rows.getMicroBatch());
+    rankRows = rows.getRank() / together;
+    partRows = rows.getMicroBatch() / together;
   }
 }
 
@@ -26,11 +24,11 @@ Value quipc::readRank(TensorBuilder &builder, StepEditor &editor) {
   if (editor.getRanks() == 1)
     return builder.integer({}, i64, 0);
   for (StateOp state : editor.getStates(Role::Internal))
-    if (state->hasAttr(kRankAttr))
+    if (state.getHoldsRank())
       return builder.read(state);
   StateOp state =
       editor.addState(Role::Internal, "rank", RankedTensorType::get({}, i64));
-  state->setAttr(kRankAttr, builder.builder.getUnitAttr());
+  state.setHoldsRank(true);
   return builder.read(state);
 }
 

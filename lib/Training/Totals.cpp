@@ -3,8 +3,7 @@
 #include "Totals.h"
 #include "dialects/Quip/QuantOps.h"
 #include "quipc/Analysis/Indexing.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Support/Parts.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
 using namespace mlir;
@@ -33,9 +32,8 @@ Counters::Pass &Counters::getPass(unsigned pass) {
     func::FuncOp added = editor.prependFunction(
         first,
         passes.empty() ? "count" : "count" + std::to_string(passes.size() + 1));
-    added->setAttr(kPerMicroBatchAttr, UnitAttr::get(function.getContext()));
-    if (Attribute count = function->getAttr(kMicroBatchesAttr))
-      added->setAttr(kMicroBatchesAttr, count);
+    kPerMicroBatch.set(added);
+    kMicroBatches.copy(function, added);
     // `quip-split-devices` must meet a state's readers before its writer.
     if (!passes.empty())
       added->moveBefore(passes.back().function);
@@ -94,7 +92,8 @@ void Totals::countFirst() {
     BatchDependence dependence = batch.get(value);
     // A part's own draw is new to the analysis, and so waits for no pass.
     if (isa<DropoutOp>(op) && dependence.isWhole() && dependence.passes > 0)
-      op->setAttr(kRandomKeyAttr, SymbolRefAttr::get(counters.getCommonKey()));
+      cast<DropoutOp>(op).setKeyAttr(
+          SymbolRefAttr::get(counters.getCommonKey()));
     std::optional<ReduceKind> kind = batch.getReduction(value);
     if (!kind || dependence.kind != Kind::Count)
       continue;
@@ -141,7 +140,7 @@ SmallVector<unsigned, 2> Totals::findTerms(Operation *op) const {
     return {0, 2};
   if (isa<DivOp, GatherOp>(op) && isWhole(1))
     return {0};
-  if (!isa<MulOp, MatmulOp, ConvolutionOp>(op) || (!isWhole(0) && !isWhole(1)))
+  if (!op->hasTrait<Bilinear>() || (!isWhole(0) && !isWhole(1)))
     return {};
   SmallVector<unsigned, 2> terms = {isWhole(0) ? 1U : 0U};
   if (op->getNumOperands() == 3)
@@ -223,8 +222,7 @@ Value Totals::buildDeferred(Value value, WriteOp write, IRMapping &clones) {
   std::string name =
       llvm::formatv("total{0} of {1}", states++, function.getName());
   StateOp state = editor.addState(Role::Internal, name, typeOf(own));
-  if (Attribute buffer = editor.getState(write)->getAttr(kCopyOfAttr))
-    state->setAttr(kCopyOfAttr, buffer);
+  state.setCopyOfAttr(editor.getState(write).getCopyOfAttr());
   during.write(state, own, kind);
   clones.map(value, after.convert(after.read(state), elementOf(value)));
   return clones.lookup(value);

@@ -12,8 +12,6 @@
 #include "Totals.h"
 #include "mlir/IR/Iterators.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Parts.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <numeric>
@@ -40,11 +38,10 @@ static SmallVector<StateOp> findInputsWithRows(func::FuncOp function,
                                                StepEditor &editor) {
   StringRef name = function.getName(),
             variant = name.drop_front(dropVariant(name).size()).substr(1);
-  return llvm::filter_to_vector(editor.getStates(Role::Input),
-                                [&](StateOp input) {
-                                  return input.getVariant() == variant &&
-                                         !input->hasAttr(kSharedInputAttr);
-                                });
+  return llvm::filter_to_vector(
+      editor.getStates(Role::Input), [&](StateOp input) {
+        return input.getVariant() == variant && !input.getShared();
+      });
 }
 
 namespace {
@@ -53,7 +50,7 @@ class BatchMatcher {
 public:
   BatchMatcher(func::FuncOp function, StepEditor &editor)
       : function(function), editor(editor), division(function, editor),
-        isUnsplit(function->hasAttr(kUnsplitRowsAttr)),
+        isUnsplit(kUnsplitRows.has(function)),
         batch(function, countTracedRows(), editor),
         totals(function, batch, division, editor) {}
 
@@ -223,7 +220,7 @@ LogicalResult BatchMatcher::split() {
 static void dropUncommittedWrites(func::FuncOp function, StepEditor &editor) {
   for (WriteOp write : llvm::make_early_inc_range(function.getOps<WriteOp>()))
     if (StateOp state = editor.getState(write);
-        state.getRole() == Role::Internal && !state->hasAttr(kCommitsToAttr))
+        state.getRole() == Role::Internal && !state.getCommitsTo())
       write.erase();
   eraseDeadOps(function);
 }
@@ -233,21 +230,23 @@ struct WeighMicroBatchesPass
     : quipc::impl::WeighMicroBatchesPassBase<WeighMicroBatchesPass> {
   void runOnOperation() override {
     StepEditor editor(getOperation());
-    auto accumulate =
-        getOperation()->getAttrOfType<StringAttr>(kAccumulateAttr);
+    AccumulationAttr accumulate = kAccumulate.get(getOperation());
+    if (failed(checkDimensionRules(getOperation())))
+      return signalPassFailure();
     // Functions share their inputs, so those shrink last.
     DenseMap<StateOp, RankedTensorType> partsOfInputs;
     for (func::FuncOp function : editor.getLossFunctions()) {
       Division division(function, editor);
       if (accumulate) {
-        if (!function->hasAttr(kContinuesAttr))
-          combineOwnLosses(function, accumulate == "average", editor);
+        if (!kContinues.has(function))
+          combineOwnLosses(
+              function, accumulate.getValue() == Accumulation::Average, editor);
       } else if (division.countParts() > 1) {
         dropUncommittedWrites(function, editor);
         if (failed(BatchMatcher(function, editor).run()))
           return signalPassFailure();
       }
-      if (function->removeAttr(kUnsplitRowsAttr))
+      if (kUnsplitRows.remove(function))
         for (StateOp input : findInputsWithRows(function, editor))
           partsOfInputs[input] = getPartOfInput(input, division);
       eraseDeadOpsButChecks(function);

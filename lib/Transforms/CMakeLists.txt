@@ -1,4 +1,4 @@
 quipc_compiler_library(QuipcTransforms
   ChunkHead.cpp Decompose.cpp HoistInvariants.cpp KeepDecoded.cpp SelectAttention.cpp SigmoidGates.cpp
   Simplify.cpp StepEditor.cpp
-  LINK QuipcAnalysis QuipcPassBase MLIRAnalysis MLIRTransforms)
+  LINK QuipcAnalysis QuipcProviderInterface QuipcPassBase MLIRAnalysis MLIRTransforms)

@@ -9,8 +9,7 @@
 
 #include "mlir/Analysis/TopologicalSortUtils.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
 
 #include <map>
@@ -252,8 +251,7 @@ struct ChunkHeadPass : quipc::impl::ChunkHeadPassBase<ChunkHeadPass> {
          StepEditor(getOperation()).getLossFunctions()) {
       int64_t chunks = chunkHead(function, chunkBytes);
       if (function.getName() == kTrainFunction)
-        getOperation()->setAttr(
-            kHeadChunksAttr, Builder(&getContext()).getI64IntegerAttr(chunks));
+        kHeadChunks.set(getOperation(), chunks);
     }
   }
 };

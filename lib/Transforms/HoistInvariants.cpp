@@ -5,8 +5,7 @@
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -27,6 +26,7 @@ static SetVector<Value> findWorthHoisting(func::FuncOp function,
   for (Operation &op : function.front()) {
     // Decoded weights are kept only as far as the budget says.
     bool isInvariant = op.getNumResults() > 0 && !isa<DecodeOp>(op) &&
+                       !op.hasTrait<Collective>() &&
                        llvm::all_of(op.getOperands(), [&](Value operand) {
                          return isCostly.contains(operand);
                        });
@@ -72,10 +72,8 @@ struct HoistInvariantsPass
   void runOnOperation() override {
     StepEditor editor(getOperation());
     SmallVector<func::FuncOp> functions = editor.getLossFunctions();
-    getOperation()->setAttr(kDecodedBytesAttr,
-                            Builder(&getContext())
-                                .getI64IntegerAttr(keepDecodedWeights(
-                                    editor, functions, decodedBytes)));
+    kDecodedBytes.set(getOperation(),
+                      keepDecodedWeights(editor, functions, decodedBytes));
     func::FuncOp refresh =
         editor.appendFunction(kRefreshProgram, "compute_invariants");
     Inserter builder = Inserter::atEnd(refresh);

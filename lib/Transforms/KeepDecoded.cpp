@@ -8,7 +8,7 @@
 #include "KeepDecoded.h"
 #include "dialects/Quip/QuantOps.h"
 #include "quipc/Analysis/Indexing.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 
 #include <map>
 

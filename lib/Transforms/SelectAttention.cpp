@@ -2,10 +2,9 @@
 
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
-#include "quipc/Support/Annotations.h"
+#include "quipc/Providers/Providers.h"
 #include "quipc/Support/Location.h"
-#include "quipc/Support/Manifest.h"
-#include "quipc/Transforms/Costs.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -146,21 +145,6 @@ static void recognizeCausalMask(AttentionOp op) {
 // The two paths
 //===----------------------------------------------------------------------===//
 
-/// Why cuDNN cannot run `op`, or empty. The CPU target follows the same rules,
-/// so that it runs the same program.
-static std::string findObstacle(AttentionOp op,
-                                const target::Generation &generation,
-                                bool deterministic) {
-  if (!isHalf(elementOf(op)))
-    return "fused attention needs a 16-bit type";
-  if (op.getMask() && isFloat(op.getMask()))
-    return "fused attention takes boolean masks, not additive ones";
-  if (op.getDropout().convertToDouble() == 1)
-    return "fused attention cannot drop everything";
-  return target::findObstacle(
-      generation, describeAttention(op, op.getMask(), deterministic));
-}
-
 namespace {
 /// The mask as a term of the scores. A query that sees no key would give NaN,
 /// so it is shown all keys, and `seesAny` says that its output must be zeroed.
@@ -235,8 +219,7 @@ static Value buildGeneral(Inserter &b, AttentionOp op, Value bias, Type wide) {
     scores = b.select(buildCausalMask(b, op), scores, kMinusInfinity);
   Value weights = b.unary<SoftmaxOp>(scores);
   if (!op.getDropout().isZero())
-    weights = b.create<DropoutOp>(weights.getType(), weights, op.getDropout(),
-                                  op.getStream());
+    weights = b.create<DropoutOp>(weights, op.getDropout(), op.getStream());
   Value mixed = b.matmul(
       b.reshape(b.convert(weights, elementOf(op)), shapeOf(products)), values);
   return b.swapDims(
@@ -247,33 +230,28 @@ static Value buildGeneral(Inserter &b, AttentionOp op, Value bias, Type wide) {
 namespace {
 struct SelectAttentionPass
     : quipc::impl::SelectAttentionPassBase<SelectAttentionPass> {
-  using Base::Base;
-
   void runOnOperation() override {
     StepEditor editor(getOperation());
-    Builder attributes(&getContext());
-    const target::Generation &generation =
-        getCard(getOperation()).getGeneration();
-    SmallVector<Attribute> general;
+    FailureOr<Providers> providers = Providers::of(getOperation());
+    if (failed(providers))
+      return signalPassFailure();
+    SmallVector<ObstacleAttr> general;
     for (func::FuncOp function : editor.getLossFunctions()) {
       for (AttentionOp op :
            llvm::make_early_inc_range(function.getOps<AttentionOp>())) {
         undoRepeatedHeads(op);
         preferBooleanMask(op);
         recognizeCausalMask(op);
-        std::string obstacle = findObstacle(op, generation, deterministic);
+        std::string obstacle = providers->findObstacle(op);
         if (!obstacle.empty() && function.getName() == kTrainFunction)
-          general.push_back(attributes.getDictionaryAttr(
-              {{"location",
-                attributes.getStringAttr(describeLocation(op.getLoc()))},
-               {"reason", attributes.getStringAttr(obstacle)}}));
+          general.push_back(ObstacleAttr::get(
+              &getContext(), describeLocation(op.getLoc()), obstacle));
         replace(op, obstacle.empty(), editor);
       }
       eraseDeadOps(function);
     }
     if (!general.empty())
-      getOperation()->setAttr(kGeneralAttentionsAttr,
-                              attributes.getArrayAttr(general));
+      kGeneralAttentions.set(getOperation(), general);
   }
 
   static void replace(AttentionOp op, bool fuses, StepEditor &editor) {

@@ -1,7 +1,7 @@
 //===- StepEditor.cpp - Edits a module's states and programs --------------===//
 
 #include "quipc/Transforms/StepEditor.h"
-#include "quipc/Support/Manifest.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
 using namespace mlir;
@@ -28,12 +28,12 @@ Value Inserter::cloneComputation(Value value, IRMapping &mapping) {
 
 int64_t StepEditor::getMicroBatches(Operation *op) {
   for (; op; op = op->getParentOp())
-    if (auto count = op->getAttrOfType<IntegerAttr>(kMicroBatchesAttr))
-      return count.getValue().getSExtValue();
+    if (kMicroBatches.has(op))
+      return kMicroBatches.getOr(op, 1);
   return 1;
 }
 
-int64_t StepEditor::getRanks() { return getCount(module, kRanksAttr, 1); }
+int64_t StepEditor::getRanks() { return kRanks.getOr(module, 1); }
 
 StateOp StepEditor::getStateRead(Value value) {
   auto read = value.getDefiningOp<ReadOp>();
@@ -77,9 +77,8 @@ SmallVector<WriteOp> StepEditor::getReportWrites(func::FuncOp function) {
 SmallVector<func::FuncOp> StepEditor::getLossFunctions() {
   return llvm::filter_to_vector(
       module.getOps<func::FuncOp>(), [&](func::FuncOp function) {
-        return function->hasAttr(kScheduleAttr) ||
-               (function->hasAttr(kPerMicroBatchAttr) &&
-                getLossWrite(function));
+        return kSchedule.has(function) ||
+               (kPerMicroBatch.has(function) && getLossWrite(function));
       });
 }
 
@@ -121,8 +120,7 @@ func::FuncOp StepEditor::followFunction(func::FuncOp function,
 func::FuncOp StepEditor::addBeside(func::FuncOp function, StringRef suffix,
                                    bool after) {
   func::FuncOp added = addFunction((function.getName() + "." + suffix).str());
-  if (Attribute count = function->getAttr(kMicroBatchesAttr))
-    added->setAttr(kMicroBatchesAttr, count);
+  kMicroBatches.copy(function, added);
   for (ProgramOp program : module.getOps<ProgramOp>()) {
     ArrayRef<Attribute> functions = program.getFunctions().getValue();
     if (const auto *place = llvm::find(functions, SymbolRefAttr::get(function));

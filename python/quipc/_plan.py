@@ -57,6 +57,8 @@ class DevicePlan:
     matmuls: int
     fused_attentions: int
     general_attentions: tuple[str, ...]
+    # Buffers in the host's memory, which the total does not count.
+    host_bytes: int = 0
 
     def __str__(self) -> str:
         parts = {
@@ -72,6 +74,8 @@ class DevicePlan:
             "arena": self.arena_bytes,
             "total": self.total_bytes,
         }
+        if self.host_bytes:
+            parts["on the host"] = self.host_bytes
         if self.memory_budget is not None:
             parts["budget"] = self.memory_budget
         lines = [

@@ -36,10 +36,12 @@ struct Image {
   }
 
   /// The device's only segment of that kind; empty if there is none.
-  std::span<std::byte> segment(fb::SegmentKind kind, size_t device) const {
+  std::span<std::byte> segment(fb::SegmentKind kind, size_t device,
+                               fb::Space space = fb::Space::Device) const {
     for (size_t index = 0; index < segments.size(); ++index) {
       const fb::SegmentT &segment = *artifact->segments[index];
-      if (segment.kind == kind && segment.device == device)
+      if (segment.kind == kind && segment.device == device &&
+          segment.space == space)
         return {segments[index].get(), segment.bytes};
     }
     return {};
@@ -74,10 +76,14 @@ struct Request {
 
 /// Each device's Status segment as a run left it.
 using Statuses = std::vector<std::vector<std::byte>>;
-/// The seconds that each command of each device took.
-using Durations = std::vector<std::vector<double>>;
-/// In place of a duration: the next command's includes it.
-constexpr double joinedToNext = -1;
+
+struct Duration {
+  /// A command that is no choice, or a step of the alternative that ran.
+  const fb::CommandT *step;
+  double seconds;
+};
+/// For each device, in the program's order.
+using Durations = std::vector<std::vector<Duration>>;
 
 /// The end of one run. Usable from any thread, and after its executable.
 class Completion {
@@ -112,7 +118,7 @@ public:
   virtual ~Backend() = default;
 
   /// Zeroed and aligned memory, which may outlive the back end.
-  virtual Memory allocate(size_t device, size_t bytes) = 0;
+  virtual Memory allocate(const fb::SegmentT &segment) = 0;
   /// The ordinal of the device whose memory this is, or else `onHost`.
   virtual int findOrdinal(const void *pointer) = 0;
   /// Copies between the host and that device, and waits for the copy.

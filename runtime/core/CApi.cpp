@@ -5,6 +5,7 @@
 #include "quipc/Format/Verifier.h"
 #include "quipc/Runtime/quipc.h"
 
+#include <array>
 #include <cstring>
 
 using namespace quipc;
@@ -14,7 +15,6 @@ static_assert(QUIPC_F64 == static_cast<int>(fb::DType::MAX));
 static_assert(QUIPC_ROLE_METRIC == static_cast<int>(fb::Role::MAX));
 static_assert(QUIPC_TARGET_CUDA == static_cast<int>(fb::Target::MAX));
 static_assert(QUIPC_MIN == static_cast<int>(fb::Combiner::MAX));
-static_assert(QUIPC_MAX_GRAD_NORM + 1 == fb::hyperparametersPerGroup);
 
 struct quipc_artifact {
   std::shared_ptr<const Catalog> catalog;
@@ -39,6 +39,16 @@ namespace {
 std::span<const quipc_input> spanOf(const quipc_input *inputs, size_t count) {
   requireArgument(inputs || count == 0, "'inputs' is null");
   return {inputs, count};
+}
+
+const char *nameOf(quipc_hyperparameter which) {
+  constexpr std::array names = {"lr",        "weight_decay", "beta1",
+                                "beta2",     "eps",          "momentum",
+                                "dampening", "max_grad_norm"};
+  static_assert(names.size() == QUIPC_MAX_GRAD_NORM + 1);
+  requireArgument(static_cast<size_t>(which) < names.size(),
+                  "unknown hyperparameter ", which);
+  return names[which];
 }
 
 } // namespace
@@ -78,9 +88,14 @@ size_t quipc_artifact_rank_count(const quipc_artifact *artifact) {
 }
 
 size_t quipc_artifact_group_count(const quipc_artifact *artifact) {
-  return artifact ? artifact->contents().hyperparameters.size() /
-                        fb::hyperparametersPerGroup
-                  : 0;
+  return artifact ? fb::groupCount(artifact->contents()) : 0;
+}
+
+const char *quipc_artifact_hyperparameter_name(const quipc_artifact *artifact,
+                                               size_t index) {
+  return artifact && index < artifact->contents().hyperparameter_names.size()
+             ? artifact->contents().hyperparameter_names[index].c_str()
+             : nullptr;
 }
 
 size_t quipc_artifact_tensor_count(const quipc_artifact *artifact) {
@@ -191,12 +206,33 @@ quipc_status quipc_trainer_write(quipc_trainer *trainer, size_t tensor,
   });
 }
 
+quipc_status quipc_trainer_set_named_hyperparameter(quipc_trainer *trainer,
+                                                    size_t group,
+                                                    const char *name,
+                                                    double value) {
+  return guarded([&] {
+    nonNull(trainer, "trainer")
+        .setHyperparameter(group, &nonNull(name, "name"), value);
+  });
+}
+
+quipc_status quipc_trainer_get_named_hyperparameter(quipc_trainer *trainer,
+                                                    size_t group,
+                                                    const char *name,
+                                                    double *value) {
+  return guarded([&] {
+    double &output = nonNull(value, "value");
+    output = nonNull(trainer, "trainer")
+                 .getHyperparameter(group, &nonNull(name, "name"));
+  });
+}
+
 quipc_status quipc_trainer_set_hyperparameter(quipc_trainer *trainer,
                                               size_t group,
                                               quipc_hyperparameter which,
                                               double value) {
   return guarded([&] {
-    nonNull(trainer, "trainer").setHyperparameter(group, which, value);
+    nonNull(trainer, "trainer").setHyperparameter(group, nameOf(which), value);
   });
 }
 
@@ -206,7 +242,8 @@ quipc_status quipc_trainer_get_hyperparameter(quipc_trainer *trainer,
                                               double *value) {
   return guarded([&] {
     double &output = nonNull(value, "value");
-    output = nonNull(trainer, "trainer").getHyperparameter(group, which);
+    output =
+        nonNull(trainer, "trainer").getHyperparameter(group, nameOf(which));
   });
 }
 

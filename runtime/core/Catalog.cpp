@@ -2,34 +2,13 @@
 
 #include "core/Error.h"
 #include "quipc/Format/Layout.h"
+#include "quipc/Format/Operands.h"
 
 #include <algorithm>
 #include <map>
 #include <set>
 
 namespace quipc::runtime {
-namespace {
-
-/// Links, which pass on only what these have computed, add none.
-void addSegmentsRead(const fb::OperationUnion &operation,
-                     std::set<uint32_t> &segments) {
-  auto add = [&](const auto &...views) {
-    for (const fb::ViewT *view : {views.get()...})
-      if (view)
-        segments.insert(view->region->segment());
-  };
-  if (const fb::LaunchT *launch = operation.AsLaunch())
-    for (const fb::Region &operand : launch->operands)
-      segments.insert(operand.segment());
-  else if (const fb::MatmulT *call = operation.AsMatmul())
-    add(call->lhs, call->rhs, call->addend);
-  else if (const fb::AttentionT *call = operation.AsAttention())
-    add(call->query, call->key, call->value, call->bias);
-  else if (const fb::ConvolutionT *call = operation.AsConvolution())
-    add(call->input, call->filter, call->output);
-}
-
-} // namespace
 
 Catalog::Catalog(std::unique_ptr<const fb::ArtifactT> contents)
     : artifact(std::move(contents)), replicas(artifact->tensors.size()) {
@@ -62,7 +41,8 @@ void Catalog::findSources() {
   if (const Program *refresh = findProgram(refreshProgram))
     for (const fb::ProgramT *part : refresh->parts)
       for (const auto &command : part->commands)
-        addSegmentsRead(command->operation, read);
+        for (const fb::Operand &operand : fb::listOperands(command->operation))
+          read.insert(operand.region.segment());
   std::set<std::string_view> rounded;
   for (const auto &tensor : artifact->tensors)
     if (tensor->role == fb::Role::WorkingCopy)

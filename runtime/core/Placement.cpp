@@ -41,10 +41,10 @@ void requireStateWithin(const Image &image, const Image &other) {
     if (segmentKind(image, *tensor) != fb::SegmentKind::State)
       continue;
     const fb::TensorT *match = others[identityOf(image, *tensor)];
-    requireArgument(match && haveSameType(*match, *tensor) &&
-                        match->offset == tensor->offset,
-                    "cannot reload: the artifacts' state differs at ",
-                    fb::EnumNameRole(tensor->role), " '", tensor->name, "'");
+    requireSameState(match && haveSameType(*match, *tensor) &&
+                         match->offset == tensor->offset,
+                     "the artifacts' state differs at ",
+                     fb::EnumNameRole(tensor->role), " '", tensor->name, "'");
   }
 }
 
@@ -58,8 +58,8 @@ void keepState(Image &image, const Image &previous) {
       if (held.kind != wanted.kind || held.device != wanted.device ||
           held.kind != fb::SegmentKind::State)
         continue;
-      requireArgument(held.bytes == wanted.bytes,
-                      "cannot reload: the artifacts' state differs in size");
+      requireSameState(held.bytes == wanted.bytes,
+                       "the artifacts' state differs in size");
       image.segments[index] = previous.segments[old];
     }
   }
@@ -83,8 +83,8 @@ void forEachPredecessor(const Image &image, const Image &previous,
 void keepModuleTensors(Image &image, const Image &previous) {
   forEachPredecessor(
       image, previous, [&](const fb::TensorT &tensor, const fb::TensorT &old) {
-        requireArgument(haveSameType(old, tensor), "cannot reload: '",
-                        tensor.name, "' has changed its type or shape");
+        requireSameState(haveSameType(old, tensor), "'", tensor.name,
+                         "' has changed its type or shape");
         if (image.segmentOf(tensor).device == previous.segmentOf(old).device)
           image.segments[tensor.segment] = previous.segments[old.segment];
       });
@@ -167,7 +167,7 @@ void allocateMissing(Image &image, const Image *previous, Backend &backend) {
     if (image.segments[index])
       continue;
     const fb::SegmentT &segment = *image.artifact->segments[index];
-    image.segments[index] = backend.allocate(segment.device, segment.bytes);
+    image.segments[index] = backend.allocate(segment);
     blank.insert(index);
   }
   if (previous)

@@ -2,8 +2,15 @@
 #define QUIPC_RUNTIME_CORE_PLACEMENT_H
 
 #include "core/Backend.h"
+#include "core/Error.h"
 
 namespace quipc::runtime {
+
+template <typename... Parts>
+void requireSameState(bool holds, const Parts &...difference) {
+  if (!holds)
+    throw Error(QUIPC_STATE_DIFFERS, "cannot reload: ", difference...);
+}
 
 /// Gives segments the memory that exists already: kept from `previous`, which
 /// is null for a new trainer, or else lent by the caller.

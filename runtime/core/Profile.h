@@ -13,8 +13,8 @@ struct Profile {
   std::list<std::string> names;
 };
 
-/// Describes each command, with its median time over the runs.
-Profile describeRuns(const fb::ArtifactT &artifact, const Program &program,
+/// Describes each step, with its median time over the runs.
+Profile describeRuns(const fb::ArtifactT &artifact,
                      const std::vector<Durations> &runs);
 
 } // namespace quipc::runtime

@@ -32,15 +32,16 @@ Trainer::Trainer(const std::shared_ptr<const Catalog> &catalog,
 void Trainer::reload(const std::shared_ptr<const Catalog> &catalog,
                      void *const *lent) {
   const fb::ArtifactT &artifact = *catalog->artifact;
-  requireArgument(artifact.target == options.target,
-                  "cannot reload: the artifact is for another target");
-  requireArgument(
-      artifact.devices == options.deviceCount() &&
-          artifact.ranks == options.ranks,
-      "cannot reload: the artifact is for another number of devices or ranks");
-  requireArgument(
-      artifact.hyperparameters.size() == hyperparameters.size(),
-      "cannot reload: the artifact has another number of parameter groups");
+  requireSameState(artifact.target == options.target,
+                   "the artifact is for another target");
+  requireSameState(artifact.devices == options.deviceCount() &&
+                       artifact.ranks == options.ranks,
+                   "the artifact is for another number of devices or ranks");
+  requireSameState(artifact.hyperparameter_names ==
+                       image.artifact->hyperparameter_names,
+                   "the artifact has other hyperparameters");
+  requireSameState(artifact.hyperparameters.size() == hyperparameters.size(),
+                   "the artifact has another number of parameter groups");
   Image next = placeSegments(catalog, lent, &image, options, *backend);
   // A device that the plan fills has no room for two arenas.
   needsRefresh = true;
@@ -75,25 +76,28 @@ void Trainer::install(Image next, const Image *previous) {
   needsRefresh = true;
 }
 
-size_t Trainer::hyperparameterIndex(size_t group, size_t column) const {
-  size_t groups = hyperparameters.size() / fb::hyperparametersPerGroup;
+size_t Trainer::hyperparameterIndex(size_t group, std::string_view name) const {
+  size_t groups = fb::groupCount(*image.artifact);
   requireArgument(group < groups, "parameter group ", group,
                   " does not exist: the trainer has ", groups);
-  requireArgument(column < fb::hyperparametersPerGroup,
-                  "unknown hyperparameter ", column);
-  return group * fb::hyperparametersPerGroup + column;
+  const std::vector<std::string> &names = image.artifact->hyperparameter_names;
+  size_t column = std::ranges::find(names, name) - names.begin();
+  requireArgument(column < names.size(), "this step has no hyperparameter '",
+                  name, "'");
+  return group * names.size() + column;
 }
 
-void Trainer::setHyperparameter(size_t group, size_t column, double value) {
-  double &held = hyperparameters[hyperparameterIndex(group, column)];
-  requireArgument(!std::isnan(value), "hyperparameter ", column, " of group ",
-                  group, " cannot be NaN");
+void Trainer::setHyperparameter(size_t group, std::string_view name,
+                                double value) {
+  double &held = hyperparameters[hyperparameterIndex(group, name)];
+  requireArgument(!std::isnan(value), name, " of group ", group,
+                  " cannot be NaN");
   hyperparametersChanged |= held != value;
   held = value;
 }
 
-double Trainer::getHyperparameter(size_t group, size_t column) const {
-  return hyperparameters[hyperparameterIndex(group, column)];
+double Trainer::getHyperparameter(size_t group, std::string_view name) const {
+  return hyperparameters[hyperparameterIndex(group, name)];
 }
 
 const fb::TensorT &Trainer::placedTensor(size_t index) const {
@@ -334,7 +338,7 @@ Profile Trainer::measure(std::string_view name,
   }
   restore();
   refresh(streams);
-  return describeRuns(*image.artifact, program, runs);
+  return describeRuns(*image.artifact, runs);
 }
 
 } // namespace quipc::runtime

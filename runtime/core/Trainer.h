@@ -17,8 +17,8 @@ public:
 
   void reload(const std::shared_ptr<const Catalog> &catalog, void *const *lent);
   void lend(void *const *lent);
-  void setHyperparameter(size_t group, size_t column, double value);
-  double getHyperparameter(size_t group, size_t column) const;
+  void setHyperparameter(size_t group, std::string_view name, double value);
+  double getHyperparameter(size_t group, std::string_view name) const;
   void read(size_t tensor, size_t offset, std::span<std::byte> data);
   void write(size_t tensor, size_t offset, std::span<const std::byte> data);
 
@@ -39,7 +39,7 @@ public:
 
 private:
   void install(Image next, const Image *previous);
-  size_t hyperparameterIndex(size_t group, size_t column) const;
+  size_t hyperparameterIndex(size_t group, std::string_view name) const;
   const fb::TensorT &beginAccess(size_t tensor, size_t offset,
                                  std::span<const std::byte> data);
   void drain();

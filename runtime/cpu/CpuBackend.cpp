@@ -162,8 +162,9 @@ private:
     std::iota(order.begin(), order.end(), 0);
     if (shuffler) {
       order = shuffledOrder(part, *shuffler);
-      std::ranges::fill(image.segment(fb::SegmentKind::Arena, device),
-                        std::byte{0xFF});
+      for (fb::Space space : fb::EnumValuesSpace())
+        std::ranges::fill(image.segment(fb::SegmentKind::Arena, device, space),
+                          std::byte{0xFF});
     }
     return {&route, std::move(order), 0};
   }
@@ -198,17 +199,28 @@ private:
   }
 
   void runPart(const fb::ProgramT &part, const Job &job,
-               std::vector<double> *durations) {
-    if (durations)
-      durations->resize(part.commands.size());
-    make(job.route->rollCall, part.device);
-    for (size_t index : job.order) {
+               std::vector<Duration> *durations) {
+    std::map<size_t, std::vector<Duration>> byCommand;
+    auto runStep = [&](const fb::CommandT &step, size_t index) {
       Deadline start = durations ? Clock::now() : Deadline();
-      execute(part.commands[index]->operation);
+      execute(step.operation);
       make(job.route->moves[index], part.device);
       if (durations)
-        (*durations)[index] = Seconds(Clock::now() - start).count();
+        byCommand[index].push_back(
+            {&step, Seconds(Clock::now() - start).count()});
+    };
+    make(job.route->rollCall, part.device);
+    for (size_t index : job.order) {
+      const fb::CommandT &command = *part.commands[index];
+      // The CPU can run any alternative, and times none.
+      if (const fb::ChoiceT *choice = command.operation.AsChoice())
+        for (const auto &step : choice->alternatives.front()->steps)
+          runStep(*step, index);
+      else
+        runStep(command, index);
     }
+    for (const auto &[index, steps] : byCommand)
+      durations->insert(durations->end(), steps.begin(), steps.end());
   }
 
   void execute(const fb::OperationUnion &operation) const {
@@ -280,8 +292,8 @@ public:
     disableBlasThreads();
   }
 
-  Memory allocate(size_t, size_t bytes) override {
-    return allocateZeros(bytes);
+  Memory allocate(const fb::SegmentT &segment) override {
+    return allocateZeros(segment.bytes);
   }
   int findOrdinal(const void *) override { return 0; }
   void copy(size_t, void *destination, const void *source,

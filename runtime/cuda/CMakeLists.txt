@@ -16,10 +16,9 @@ function(quipc_cuda_backend backend cuda)
   quipc_link_wheel(${backend}_cudnn nvidia/cudnn)
 
   add_library(${backend} MODULE
-    Channels.cpp Communicators.cpp Context.cpp CudaBackend.cpp CudnnLibrary.cpp Driver.cpp Edges.cpp
-    Graph.cpp Hopper.cpp InputRing.cpp Joins.cpp Kernels.cpp Lane.cpp MatmulLibrary.cpp OwnAttention.cpp
+    Arguments.cpp Channels.cpp Choices.cpp Communicators.cpp Context.cpp CudaBackend.cpp CudnnLibrary.cpp
+    Driver.cpp Edges.cpp Graph.cpp InputRing.cpp Kernels.cpp Lane.cpp MatmulLibrary.cpp
     PartBuilder.cpp PlainAttention.cpp ReplaceNodes.cpp Run.cpp ServiceKernels.cpp Support.cpp Tuning.cpp)
-  target_include_directories(${backend} PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(${backend} PRIVATE ${backend}_cudnn QuipcLinks QuipcTarget ${CMAKE_DL_LIBS})
 
   # cuDNN opens NVRTC by name, and finds the wheel's copy only if that is loaded.

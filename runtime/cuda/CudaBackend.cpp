@@ -36,8 +36,8 @@ public:
         runs(context.options.ranks > 1 ? collectiveRunsInFlight
                                        : runsInFlight) {
     for (const auto &[ordinal, gpu] : context.gpus)
-      kernels[ordinal] =
-          makeOnDevice<Kernels>(ordinal, *image.artifact, ordinal);
+      kernels[ordinal] = makeOnDevice<Kernels>(ordinal, *image.artifact,
+                                               ordinal, gpu->spareSms);
     for (int ordinal : context.options.ordinals)
       lanes.push_back(makeOnDevice<Lane>(ordinal, image, lanes.size(), ordinal,
                                          runs.size()));
@@ -73,19 +73,15 @@ public:
 
   std::vector<Durations> time(const Request &request, size_t count) override {
     std::vector<Memory> stamps(lanes.size());
-    std::vector<std::vector<size_t>> joined(lanes.size());
+    std::vector<std::vector<const fb::CommandT *>> steps(lanes.size());
     auto stampsOf = [&](size_t stage) {
-      return std::vector<protocol::Word>(
-          request.program.parts[stage]->commands.size() + 2);
+      return std::vector<protocol::Word>(steps[stage].size() + 2);
     };
     Graphs timed =
         buildGraphs(request.program, [&](PartBuilder &builder, size_t stage) {
+          steps[stage] = builder.listSteps();
           stamps[stage] =
               allocateOnDevice(stampsOf(stage).size() * sizeof(protocol::Word));
-          for (size_t index = 0;
-               index < request.program.parts[stage]->commands.size(); ++index)
-            if (builder.isJoinedToNext(index))
-              joined[stage].push_back(index);
           return builder.buildTimed(
               reinterpret_cast<protocol::Word *>(stamps[stage].get()));
         });
@@ -98,9 +94,9 @@ public:
         copyAndWait(clocks.data(), stamps[stage].get(),
                     std::span(clocks).size_bytes(),
                     context.gpuOf(stage).stream.get());
-        durations.push_back(durationsBetween(clocks));
-        for (size_t index : joined[stage])
-          durations.back()[index] = joinedToNext;
+        std::vector<Duration> &own = durations.emplace_back();
+        for (double seconds : durationsBetween(clocks))
+          own.push_back({steps[stage][own.size()], seconds});
       });
     }
     return measured;
@@ -201,9 +197,15 @@ class CudaBackend final : public Backend {
 public:
   explicit CudaBackend(const Options &options) : context(options) {}
 
-  Memory allocate(size_t device, size_t bytes) override {
-    const Gpu &gpu = context.gpuOf(device);
+  Memory allocate(const fb::SegmentT &segment) override {
+    const Gpu &gpu = context.gpuOf(segment.device);
     DeviceScope scope(gpu.ordinal);
+    size_t bytes = segment.bytes;
+    if (segment.space == fb::Space::Host) {
+      Memory pinned = allocatePinned(bytes);
+      std::fill_n(pinned.get(), bytes, std::byte{0});
+      return pinned;
+    }
     Memory memory = allocateOnDevice(bytes);
     check(cudaMemsetAsync(memory.get(), 0, bytes, gpu.stream.get()),
           "zero memory");

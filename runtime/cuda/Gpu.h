@@ -2,7 +2,6 @@
 #define QUIPC_RUNTIME_CUDA_GPU_H
 
 #include "cuda/CudnnLibrary.h"
-#include "cuda/Hopper.h"
 #include "cuda/MatmulLibrary.h"
 #include "cuda/PlainAttention.h"
 #include "cuda/ServiceKernels.h"
@@ -12,8 +11,8 @@ namespace quipc::runtime::cuda {
 /// What the stages on one card share. Used only while that card is current.
 struct Gpu {
   Gpu(int ordinal, int stages, int spareSms)
-      : ordinal(ordinal), stages(stages),
-        matmuls(ordinal, spareSms, stream.get()), hopper(ordinal, spareSms) {}
+      : ordinal(ordinal), stages(stages), spareSms(spareSms),
+        matmuls(ordinal, spareSms, stream.get()) {}
 
   /// Not during a capture, the first time.
   const ServiceKernels &getServices() {
@@ -23,10 +22,11 @@ struct Gpu {
   }
 
   int ordinal, stages;
+  /// Long kernels leave this many SMs to those that wait for other devices.
+  int spareSms;
   /// For set-up and capture. Idle between calls.
   Stream stream = createStream();
   MatmulLibrary matmuls;
-  Hopper hopper;
   CudnnLibrary cudnn{ordinal, stream.get()};
   PlainAttention plainAttention{ordinal};
 

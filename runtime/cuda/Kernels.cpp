@@ -1,6 +1,9 @@
 #include "cuda/Kernels.h"
 
+#include "cuda/Arguments.h"
 #include "cuda/Edges.h"
+
+#include <algorithm>
 
 namespace quipc::runtime::cuda {
 
@@ -63,59 +66,65 @@ void Launch::enqueue(void **parameters, cudaStream_t stream) const {
       "launch a kernel");
 }
 
-void Launch::enqueue(std::vector<void *> parameters,
-                     std::vector<void *> operands, cudaStream_t stream) const {
-  for (void *&operand : operands)
-    parameters.push_back(static_cast<void *>(&operand));
-  enqueue(parameters.data(), stream);
-}
-
-std::vector<void *> addressesOf(const Image &image, const fb::LaunchT &launch) {
-  std::vector<void *> addresses;
-  addresses.reserve(launch.operands.size());
-  for (const fb::Region &operand : launch.operands)
-    addresses.push_back(image.address(operand));
-  return addresses;
-}
-
-Kernels::Kernels(const fb::ArtifactT &artifact, int device)
-    : libraries(artifact.code_objects.size()) {
+Kernels::Kernels(const fb::ArtifactT &artifact, int device, int spareSms)
+    : device(device), libraries(artifact.code_objects.size()) {
   unsigned arch = capabilityOf(device);
-  usesCubins = target::runsCubin(arch, artifact.gpu_arch);
-  auto load = [&](uint32_t number) {
-    const fb::CodeObjectT &code = *artifact.code_objects[number];
-    if (!usesCubins && (arch < target::kLeastCapability || code.ptx.empty()))
-      throw Error(QUIPC_DEVICE_ERROR, "the artifact was compiled for sm_",
-                  artifact.gpu_arch, " and cuda:", device, " is sm_", arch,
-                  arch >= target::kLeastCapability
-                      ? ": compile it again for this card"
-                      : ": quipc needs sm_80 or newer");
-    if (!libraries[number])
-      libraries[number] = usesCubins ? loadLibrary(code.binary.data())
-                                     : loadLibrary(code.ptx.c_str());
-  };
+  bool usesCubins = target::runsCubin(arch, artifact.gpu_arch);
+  int allSms = attributeOf(device, cudaDevAttrMultiProcessorCount);
+  auto sms = static_cast<unsigned>(std::max(allSms - spareSms, allSms / 2));
   for (const auto &kernel : artifact.kernels) {
-    load(kernel->code_object);
-    if (kernel->epilogue && target::getGeneration(arch).hasOwnKernels)
-      load(kernel->epilogue->code_object);
-    functions.push_back(find(kernel->code_object, kernel->symbol));
+    Launch &launch = launches.emplace_back();
+    const fb::CodeObjectT &code = *artifact.code_objects[kernel->code_object];
+    if (code.is_specific && arch != artifact.gpu_arch)
+      continue;
+    if (!usesCubins && (arch < target::kLeastCapability || code.ptx.empty()))
+      throw describeMismatch(artifact);
+    Library &library = libraries[kernel->code_object];
+    if (!library)
+      library = usesCubins ? loadLibrary(code.binary.data())
+                           : loadLibrary(code.ptx.c_str());
+    launch = {findKernel(library, kernel->symbol.c_str()), kernel->blocks,
+              kernel->threads, kernel->shared_bytes,
+              usesCubins && kernel->awaits_producers};
+    if (unsigned cluster = kernel->resident_cluster)
+      launch.blocks =
+          std::min(launch.blocks, std::max(sms / cluster, 1U) * cluster);
     // Static shared memory counts towards the default limit too.
-    if (kernel->shared_bytes != 0)
-      reserveSharedMemory(functions.back(), kernel->shared_bytes, device);
+    if (launch.sharedBytes != 0)
+      reserveSharedMemory(launch.kernel, launch.sharedBytes, device);
   }
 }
 
-cudaKernel_t Kernels::find(uint32_t codeObject,
-                           const std::string &symbol) const {
-  return findKernel(libraries[codeObject], symbol.c_str());
+Error Kernels::describeMismatch(const fb::ArtifactT &artifact) const {
+  unsigned arch = capabilityOf(device);
+  return Error(QUIPC_DEVICE_ERROR, "the artifact was compiled for sm_",
+               artifact.gpu_arch, " and cuda:", device, " is sm_", arch,
+               arch >= target::kLeastCapability
+                   ? ": compile it again for this card"
+                   : ": quipc needs sm_80 or newer");
 }
 
 Enqueue Kernels::prepare(const Image &image, const fb::LaunchT &launch) const {
-  return [&](cudaStream_t stream) {
-    const fb::KernelT &kernel = *image.artifact->kernels[launch.kernel];
-    Launch{functions[launch.kernel], kernel.blocks, kernel.threads,
-           kernel.shared_bytes, usesCubins && kernel.awaits_producers}
-        .enqueue({}, addressesOf(image, launch), stream);
+  if (!canRun(launch))
+    throw describeMismatch(*image.artifact);
+  std::vector<uint8_t> arguments;
+  std::vector<void *> pointers;
+  if (launch.arguments) {
+    arguments = fillArguments(image, launch);
+    for (uint32_t operand : launch.arguments->passed)
+      pointers.push_back(image.address(launch.operands[operand]));
+  } else {
+    for (const fb::Region &operand : launch.operands)
+      pointers.push_back(image.address(operand));
+  }
+  return [kernel = launches[launch.kernel], arguments = std::move(arguments),
+          pointers = std::move(pointers)](cudaStream_t stream) mutable {
+    std::vector<void *> parameters;
+    if (!arguments.empty())
+      parameters.push_back(arguments.data());
+    for (void *&pointer : pointers)
+      parameters.push_back(static_cast<void *>(&pointer));
+    kernel.enqueue(parameters.data(), stream);
   };
 }
 

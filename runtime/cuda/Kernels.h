@@ -33,25 +33,27 @@ struct Launch {
   bool awaitsProducers = false;
 
   void enqueue(void **parameters, cudaStream_t stream) const;
-  /// The kernel takes a pointer for each of `operands` after `parameters`.
-  void enqueue(std::vector<void *> parameters, std::vector<void *> operands,
-               cudaStream_t stream) const;
 };
 
-std::vector<void *> addressesOf(const Image &image, const fb::LaunchT &launch);
-
-/// An artifact's generated kernels, in the form that the device can run.
+/// An artifact's kernels, in the form that the device can run.
 class Kernels {
 public:
-  Kernels(const fb::ArtifactT &artifact, int device);
+  /// Resident kernels leave `spareSms` of the device's SMs to others.
+  Kernels(const fb::ArtifactT &artifact, int device, int spareSms);
 
+  /// False for a kernel that is specific to another card.
+  bool canRun(const fb::LaunchT &launch) const {
+    return launches[launch.kernel].kernel != nullptr;
+  }
   Enqueue prepare(const Image &image, const fb::LaunchT &launch) const;
-  cudaKernel_t find(uint32_t codeObject, const std::string &symbol) const;
 
 private:
-  bool usesCubins;
+  Error describeMismatch(const fb::ArtifactT &artifact) const;
+
+  int device;
   std::vector<Library> libraries;
-  std::vector<cudaKernel_t> functions;
+  /// For each kernel.
+  std::vector<Launch> launches;
 };
 
 } // namespace quipc::runtime::cuda

@@ -331,7 +331,9 @@ MatmulLibrary::MatmulLibrary(int device, int spareSms, cudaStream_t setupStream)
     : state(new State{device, spareSms, setupStream}) {}
 MatmulLibrary::~MatmulLibrary() = default;
 
-const std::string &MatmulLibrary::describeSetting() const {
+const std::string &MatmulLibrary::describeSetting() {
+  if (!state->handle)
+    state->start();
   return state->setting;
 }
 

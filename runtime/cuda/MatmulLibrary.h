@@ -15,9 +15,8 @@ public:
 
   /// May time algorithms, for which it writes to the arena of that device.
   Enqueue prepare(const Image &image, size_t device, const fb::MatmulT &matmul);
-  /// All but the problem on which the fastest way to multiply depends. Known
-  /// once a product is prepared.
-  const std::string &describeSetting() const;
+  /// All but the problem on which the fastest way to multiply depends.
+  const std::string &describeSetting();
 
 private:
   struct State;

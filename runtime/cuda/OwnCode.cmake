@@ -1,12 +1,10 @@
 # Compiles the runtime's own kernels with a back end's NVRTC, and makes `findOwnCode` know them by name.
 
-file(GLOB kernel_headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/*.h)
-
 macro(quipc_own_code name source architecture)
   add_custom_command(OUTPUT ${backend}/${name}.inc
     COMMAND ${CMAKE_COMMAND} -E env ASAN_OPTIONS=detect_leaks=0 $<TARGET_FILE:${backend}-compile-kernels>
-            ${PROJECT_SOURCE_DIR}/${source} ${backend}/${name}.inc ${architecture} ${ARGN}
-    DEPENDS ${backend}-compile-kernels ${PROJECT_SOURCE_DIR}/${source} ${kernel_headers} ../links/Protocol.h
+            ${CMAKE_CURRENT_SOURCE_DIR}/${source} ${backend}/${name}.inc ${architecture}
+    DEPENDS ${backend}-compile-kernels ${CMAKE_CURRENT_SOURCE_DIR}/${source} PlainAttentionArguments.h ../links/Protocol.h
     VERBATIM)
   target_sources(${backend} PRIVATE ${backend}/${name}.inc)
   string(APPEND own_code_arrays "alignas(16) static const unsigned char ${name}[] = {\n#include \"${name}.inc\"\n};\n")
@@ -20,20 +18,8 @@ function(quipc_add_own_code backend cuda)
 
   # A driver reads no PTX that is newer than itself. Those of later cards are new enough.
   foreach(architecture sm_80 sm_90 compute_80)
-    quipc_own_code(services_${architecture} runtime/cuda/ServiceKernels.cu ${architecture})
-    quipc_own_code(plain_attention_${architecture} kernels/PlainAttention.cu ${architecture})
-  endforeach()
-  foreach(type F16 BF16)
-    string(COMPARE EQUAL ${type} BF16 is_bf16)
-    foreach(along Depth Width)
-      quipc_own_code(products_${type}_${along} kernels/Products.cu sm_90a -DQUIPC_BF16=${is_bf16} -DQUIPC_RHS=${along})
-    endforeach()
-    foreach(size 64 128)
-      foreach(has_bias 0 1)
-        quipc_own_code(attention_${type}_${size}_${has_bias} kernels/Attention.cu sm_90a
-          -DQUIPC_BF16=${is_bf16} -DQUIPC_HEAD_SIZE=${size} -DQUIPC_BIAS=${has_bias})
-      endforeach()
-    endforeach()
+    quipc_own_code(services_${architecture} ServiceKernels.cu ${architecture})
+    quipc_own_code(plain_attention_${architecture} PlainAttention.cu ${architecture})
   endforeach()
 
   configure_file(OwnCode.cpp.in ${backend}/OwnCode.cpp @ONLY)

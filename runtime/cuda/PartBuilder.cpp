@@ -1,49 +1,11 @@
 #include "cuda/PartBuilder.h"
 
-#include "cuda/Joins.h"
-#include "cuda/OwnAttention.h"
+#include "quipc/Format/Operands.h"
 #include "quipc/Target/Overhead.h"
 
 #include <utility>
 
 namespace quipc::runtime::cuda {
-namespace {
-
-void noteMemory(const Image &image, const fb::OperationUnion &operation,
-                Task &task) {
-  auto bytesOf = [&](const fb::Region &region) {
-    return std::span<const std::byte>(image.address(region), region.bytes());
-  };
-  auto note = [&](const fb::Region &region) {
-    task.operands.push_back(bytesOf(region));
-  };
-  auto noteCall = [&](const auto *call, const auto &...views) {
-    task.workspace = bytesOf(*call->workspace);
-    for (const fb::ViewT *view : {views.get()...})
-      if (view)
-        note(*view->region);
-  };
-  if (const auto *launch = operation.AsLaunch())
-    std::ranges::for_each(launch->operands, note);
-  else if (const auto *call = operation.AsMatmul())
-    noteCall(call, call->lhs, call->rhs, call->addend, call->result);
-  else if (const auto *call = operation.AsAttention())
-    noteCall(call, call->query, call->key, call->value, call->bias, call->seed,
-             call->output, call->stats, call->grad_output, call->grad_query,
-             call->grad_key, call->grad_value);
-  else if (const auto *call = operation.AsConvolution())
-    noteCall(call, call->input, call->filter, call->output);
-  else if (const auto *send = operation.AsSend())
-    note(*send->data);
-  else if (const auto *receive = operation.AsReceive())
-    note(*receive->data);
-  else if (const auto *reduce = operation.AsAllReduce())
-    note(*reduce->data->region);
-  else
-    note(*operation.AsAgree()->votes);
-}
-
-} // namespace
 
 PartBuilder::PartBuilder(Context &context, const Image &image,
                          const Kernels &kernels, const Wiring &wiring,
@@ -51,53 +13,62 @@ PartBuilder::PartBuilder(Context &context, const Image &image,
                          size_t stage)
     : context(context), image(image), gpu(context.gpuOf(stage)),
       part(*program.parts[stage]), route(image, program, stage, wiring),
-      rollCall(prepare(route.rollCall)), commands(part.commands.size()) {
+      rollCall(prepare(route.rollCall)) {
+  for (const auto &command : part.commands)
+    commands.push_back(listWays(*command, kernels));
   // These first, since cuDNN's plans are built while products are timed.
-  for (size_t index = 0; index < commands.size(); ++index)
-    attempt(index, [&] { prepareAttentionOrConvolution(index); });
-  for (size_t index = 0; index < commands.size(); ++index)
-    if (!commands[index] && !cudnnCalls.contains(index))
-      attempt(index, [&] { commands[index] = prepare(kernels, index); });
-  joinCommands(gpu, image, kernels, part, commands);
+  forEachStep([&](Step &step, size_t) { prepareAttentionOrConvolution(step); });
+  forEachStep([&](Step &step, size_t index) {
+    if (!step.enqueue && !step.cudnnCall)
+      step.enqueue = prepare(kernels, step, index);
+  });
+  chooseWays(gpu, image, commands);
   prepareCudnnCalls(overflow);
+  chooseWays(gpu, image, commands);
 }
 
-void PartBuilder::prepareAttentionOrConvolution(size_t index) {
+void PartBuilder::forEachStep(
+    const std::function<void(Step &, size_t)> &action) {
+  for (size_t index = 0; index < commands.size(); ++index)
+    for (Way &way : commands[index])
+      for (Step &step : way)
+        attempt(index, [&] { action(step, index); });
+}
+
+void PartBuilder::prepareAttentionOrConvolution(Step &step) {
   auto askCudnn = [&](const auto &operation) {
-    CudnnCall call = describeCall(operation, image.artifact->deterministic);
-    gpu.cudnn.planFor(call.problem);
-    cudnnCalls.emplace(index, std::move(call));
+    step.cudnnCall = describeCall(operation, image.artifact->deterministic);
+    gpu.cudnn.planFor(step.cudnnCall->problem);
   };
-  const fb::OperationUnion &operation = part.commands[index]->operation;
+  const fb::OperationUnion &operation = step.command->operation;
   if (const fb::ConvolutionT *convolution = operation.AsConvolution())
     askCudnn(*convolution);
   if (const fb::AttentionT *attention = operation.AsAttention()) {
-    Enqueue &command = commands[index];
-    command = gpu.plainAttention.prepare(image, *attention);
-    if (!command)
-      command = prepareOwnAttention(gpu.hopper, image, *attention);
-    if (!command)
+    step.enqueue = gpu.plainAttention.prepare(image, *attention);
+    if (!step.enqueue)
       askCudnn(*attention);
   }
 }
 
 void PartBuilder::prepareCudnnCalls(Overflow &overflow) {
   size_t largest = 0;
-  for (const auto &[index, call] : cudnnCalls)
-    attempt(index, [&] {
-      size_t bytes = gpu.cudnn.planFor(call.problem).get().getWorkspaceBytes();
-      if (bytes > call.workspace->bytes()) {
-        overflowing.insert(index);
-        largest = std::max(largest, bytes);
-      }
-    });
+  forEachStep([&](Step &step, size_t) {
+    if (!step.cudnnCall)
+      return;
+    size_t bytes =
+        gpu.cudnn.planFor(step.cudnnCall->problem).get().getWorkspaceBytes();
+    step.overflows = bytes > step.cudnnCall->workspace->bytes();
+    largest = std::max(largest, step.overflows ? bytes : 0);
+  });
   if (largest > (overflow.empty() ? 0 : overflow.back().second))
     overflow.emplace_back(allocateOnDevice(largest), largest);
-  for (const auto &[index, call] : cudnnCalls)
-    commands[index] = gpu.cudnn.prepare(image, call,
-                                        overflowing.contains(index)
-                                            ? overflow.back().first.get()
-                                            : image.address(*call.workspace));
+  forEachStep([&](Step &step, size_t) {
+    if (step.cudnnCall)
+      step.enqueue = gpu.cudnn.prepare(
+          image, *step.cudnnCall,
+          step.overflows ? overflow.back().first.get()
+                         : image.address(*step.cudnnCall->workspace));
+  });
 }
 
 void PartBuilder::attempt(size_t index,
@@ -114,8 +85,9 @@ void PartBuilder::attempt(size_t index,
   }
 }
 
-Enqueue PartBuilder::prepare(const Kernels &kernels, size_t index) {
-  const fb::OperationUnion &operation = part.commands[index]->operation;
+Enqueue PartBuilder::prepare(const Kernels &kernels, const Step &step,
+                             size_t index) {
+  const fb::OperationUnion &operation = step.command->operation;
   if (const fb::LaunchT *launch = operation.AsLaunch())
     return kernels.prepare(image, *launch);
   if (const fb::MatmulT *matmul = operation.AsMatmul())
@@ -138,9 +110,18 @@ Enqueue PartBuilder::prepare(const Moves &moves) {
   };
 }
 
-void PartBuilder::enqueue(size_t index, cudaStream_t stream) const {
-  if (!isJoinedToNext(index))
-    attempt(index, [&] { commands[index](stream); });
+Task PartBuilder::makeTask(const Step &step, size_t index) const {
+  Task task{[this, &step, index](cudaStream_t stream) {
+    attempt(index, [&] { step.enqueue(stream); });
+  }};
+  for (auto [region, view, use] : fb::listOperands(step.command->operation)) {
+    std::span<const std::byte> bytes(image.address(region), region.bytes());
+    if (use != fb::Operand::Workspace)
+      task.operands.push_back(bytes);
+    else if (!step.overflows)
+      task.workspace = bytes;
+  }
+  return task;
 }
 
 StageGraph PartBuilder::capture(const std::vector<Task> &tasks) const {
@@ -158,33 +139,30 @@ StageGraph PartBuilder::build() const {
   std::vector<Task> tasks{{rollCall, {}}};
   bool hasMetLink = false,
        isChain = target::runsAsChain(part.name, std::ssize(commands));
+  // The task with which each command ends.
+  std::vector<uint32_t> ends;
+  std::optional<uint32_t> lastOverflow;
   for (size_t index = 0; index < commands.size(); ++index) {
-    Task task{[this, index](cudaStream_t stream) { enqueue(index, stream); },
-              {}};
-    if (index > 0 && isJoinedToNext(index - 1)) {
-      task.after.push_back(index);
-      task.operands = std::exchange(tasks.back().operands, {});
-      tasks.back().workspace = {};
-    }
-    for (uint32_t earlier : part.commands[index]->after) {
-      // A command has ended only once the last that is joined to it has.
-      while (earlier + 1 < index && isJoinedToNext(earlier))
-        ++earlier;
-      task.after.push_back(earlier + 1);
-    }
+    std::vector<uint32_t> after;
+    for (uint32_t earlier : part.commands[index]->after)
+      after.push_back(ends[earlier]);
     if (!route.moves[index].empty() && !std::exchange(hasMetLink, true))
-      task.after.push_back(0);
-    noteMemory(image, part.commands[index]->operation, task);
-    if (isChain) {
-      task.after = {static_cast<uint32_t>(index)};
-      task.workspace = {};
+      after.push_back(0);
+    for (const Step &step : commands[index].front()) {
+      auto number = static_cast<uint32_t>(tasks.size());
+      Task &task = tasks.emplace_back(makeTask(step, index));
+      task.after = std::exchange(after, {number});
+      if (isChain) {
+        task.after = {number - 1};
+        task.workspace = {};
+      }
+      // These share the overflow, so each waits for the one before.
+      if (step.overflows)
+        if (std::optional<uint32_t> before =
+                std::exchange(lastOverflow, number))
+          task.after.push_back(*before);
     }
-    if (auto found = overflowing.find(index); found != overflowing.end()) {
-      task.workspace = {};
-      if (found != overflowing.begin())
-        task.after.push_back(*std::prev(found) + 1);
-    }
-    tasks.push_back(std::move(task));
+    ends.push_back(tasks.size() - 1);
   }
   return capture(tasks);
 }
@@ -195,12 +173,23 @@ StageGraph PartBuilder::buildTimed(protocol::Word *stamps) const {
     rollCall(stream);
     services.stamp(stamps, stream);
     services.stamp(stamps + 1, stream);
+    protocol::Word *next = stamps + 2;
     for (size_t index = 0; index < commands.size(); ++index) {
-      enqueue(index, stream);
-      services.stamp(stamps + 2 + index, stream);
+      for (const Step &step : commands[index].front()) {
+        makeTask(step, index).enqueue(stream);
+        services.stamp(next++, stream);
+      }
     }
   };
   return capture({{chain, {}}});
+}
+
+std::vector<const fb::CommandT *> PartBuilder::listSteps() const {
+  std::vector<const fb::CommandT *> steps;
+  for (const std::vector<Way> &ways : commands)
+    for (const Step &step : ways.front())
+      steps.push_back(step.command);
+  return steps;
 }
 
 } // namespace quipc::runtime::cuda

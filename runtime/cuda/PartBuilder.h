@@ -1,10 +1,9 @@
 #ifndef QUIPC_RUNTIME_CUDA_PARTBUILDER_H
 #define QUIPC_RUNTIME_CUDA_PARTBUILDER_H
 
+#include "cuda/Choices.h"
 #include "cuda/Context.h"
 #include "cuda/ReplaceNodes.h"
-
-#include <set>
 
 namespace quipc::runtime::cuda {
 
@@ -28,19 +27,22 @@ public:
               size_t stage);
 
   StageGraph build() const;
-  /// A chain that reads the clock twice at its start, and after each command.
+  /// A chain that reads the clock twice at its start, and after each step.
   StageGraph buildTimed(protocol::Word *stamps) const;
-  /// Whether the next command does this one's work too.
-  bool isJoinedToNext(size_t index) const { return !commands[index]; }
+  /// Of the ways that were chosen.
+  std::vector<const fb::CommandT *> listSteps() const;
 
 private:
-  void prepareAttentionOrConvolution(size_t index);
+  /// Visits the steps of all ways that are still open, with their command's
+  /// number.
+  void forEachStep(const std::function<void(Step &, size_t index)> &action);
+  void prepareAttentionOrConvolution(Step &step);
   void prepareCudnnCalls(Overflow &overflow);
-  Enqueue prepare(const Kernels &kernels, size_t index);
+  Enqueue prepare(const Kernels &kernels, const Step &step, size_t index);
   Enqueue prepare(const Moves &moves);
   /// Names the command in what `action` throws.
   void attempt(size_t index, const std::function<void()> &action) const;
-  void enqueue(size_t index, cudaStream_t stream) const;
+  Task makeTask(const Step &step, size_t index) const;
   StageGraph capture(const std::vector<Task> &tasks) const;
 
   Context &context;
@@ -49,10 +51,8 @@ private:
   const fb::ProgramT &part;
   Route route;
   Enqueue rollCall;
-  std::vector<Enqueue> commands;
-  std::map<size_t, CudnnCall> cudnnCalls;
-  /// These commands share the overflow, so each waits for the one before.
-  std::set<size_t> overflowing;
+  /// Once this is constructed, each has one way.
+  std::vector<std::vector<Way>> commands;
 };
 
 } // namespace quipc::runtime::cuda

@@ -1,6 +1,6 @@
 #include "cuda/PlainAttention.h"
 
-#include "kernels/PlainAttention.h"
+#include "cuda/PlainAttentionArguments.h"
 #include "quipc/Format/Layout.h"
 #include "quipc/Target/Libraries.h"
 

@@ -63,13 +63,13 @@ GraphExec buildRepeats(size_t candidate, int repeats, cudaStream_t stream,
     for (int repeat = 0; repeat < repeats; ++repeat)
       enqueue(candidate, captured);
   };
-  return buildGraph({{repeated, {}}}, "a timed product", stream);
+  return buildGraph({{repeated, {}}}, "a timed candidate", stream);
 }
 
 /// The candidates take turns, since the clock drifts as the card warms up.
 std::vector<float> timeGraphs(const std::vector<GraphExec> &graphs,
                               cudaStream_t stream) {
-  const char *action = "time a product";
+  const char *action = "time a candidate";
   std::vector<Event> marks(graphs.size() + 1);
   for (Event &mark : marks)
     mark = createEvent(cudaEventDefault);

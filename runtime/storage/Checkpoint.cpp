@@ -4,10 +4,10 @@
 
 #include "core/Guard.h"
 #include "storage/Folder.h"
+#include "storage/Hyperparameters.h"
 #include "storage/Manifest.h"
 
 #include <algorithm>
-#include <cmath>
 #include <span>
 
 using namespace quipc;
@@ -17,64 +17,15 @@ using namespace quipc::storage;
 namespace {
 
 constexpr size_t maxExtraBytes = 256 << 20;
-constexpr const char *hyperparametersName = "hyperparameters";
 constexpr const char *lossScaleName = "loss_scale";
-
-/// The optimizer's numbers for each group. The clipping norm is not among them:
-/// a trainer that clips must not take the 0 of one that did not.
-class Hyperparameters {
-public:
-  explicit Hyperparameters(quipc_trainer *trainer)
-      : trainer(trainer),
-        values(quipc_artifact_group_count(quipc_trainer_artifact(trainer)) *
-               columns) {
-    for (size_t index = 0; index < values.size(); ++index)
-      check(quipc_trainer_get_hyperparameter(trainer, index / columns,
-                                             columnOf(index), &values[index]));
-  }
-
-  /// This object's copy of the numbers.
-  Tensor asTensor() {
-    return viewHostMemory(
-        {"F64", {static_cast<int64_t>(values.size() / columns), columns}},
-        values.data());
-  }
-
-  bool hasNaN() const {
-    return std::ranges::any_of(values, [](double x) { return std::isnan(x); });
-  }
-
-  void apply() const {
-    for (size_t index = 0; index < values.size(); ++index)
-      check(quipc_trainer_set_hyperparameter(trainer, index / columns,
-                                             columnOf(index), values[index]));
-  }
-
-private:
-  static constexpr int64_t columns = QUIPC_MAX_GRAD_NORM;
-
-  static quipc_hyperparameter columnOf(size_t index) {
-    return static_cast<quipc_hyperparameter>(index % columns);
-  }
-
-  quipc_trainer *trainer;
-  std::vector<double> values;
-};
 
 Tensors findWeights(quipc_trainer *trainer) {
   return findTensors(trainer, {QUIPC_ROLE_PARAMETER, QUIPC_ROLE_BUFFER});
 }
 
-Tensors findOptimizerState(quipc_trainer *trainer,
-                           Hyperparameters &hyperparameters) {
-  Tensors tensors = {{hyperparametersName, hyperparameters.asTensor()}};
-  for (auto [role, prefix] :
-       {std::pair{QUIPC_ROLE_MASTER, "master/"},
-        {QUIPC_ROLE_FIRST_MOMENT, "first_moment/"},
-        {QUIPC_ROLE_SECOND_MOMENT, "second_moment/"},
-        {QUIPC_ROLE_MAX_SECOND_MOMENT, "max_second_moment/"},
-        {QUIPC_ROLE_STEP_COUNT, "step_count/"}})
-    tensors.merge(findTensors(trainer, {role}, prefix));
+Tensors findOptimizerState(quipc_trainer *trainer) {
+  Tensors tensors = findTensors(trainer, {QUIPC_ROLE_OPTIMIZER_STATE});
+  tensors.merge(findTensors(trainer, {QUIPC_ROLE_MASTER}, "master/"));
   for (auto [role, name] : {std::pair{QUIPC_ROLE_RANDOM_STATE, "random_state"},
                             {QUIPC_ROLE_LOSS_SCALE, lossScaleName}})
     for (auto &[label, tensor] : findTensors(trainer, {role}))
@@ -127,11 +78,11 @@ void save(quipc_trainer *trainer, const Path &path, std::string_view extra,
   manifest.frozen = identify(frozen, hasEvaluation(trainer));
 
   Hyperparameters hyperparameters(trainer);
+  Tensors state = findOptimizerState(trainer);
+  state.merge(hyperparameters.asTensors());
   FolderWriter folder(path);
   manifest.weights = writeTensors(weights, folder.create(weightsFile));
-  manifest.optimizer =
-      writeTensors(findOptimizerState(trainer, hyperparameters),
-                   folder.create(optimizerFile));
+  manifest.optimizer = writeTensors(state, folder.create(optimizerFile));
   manifest.extra = writeText(extra, folder.create(extraFile));
   writeText(printManifest(manifest), folder.create(manifestFile));
   folder.commit();
@@ -139,10 +90,9 @@ void save(quipc_trainer *trainer, const Path &path, std::string_view extra,
 
 void checkFolder(quipc_trainer *trainer, const Path &path) {
   FolderWriter folder(path);
-  Hyperparameters hyperparameters(trainer);
   uint64_t bytes = 0;
   for (const Tensors &tensors :
-       {findWeights(trainer), findOptimizerState(trainer, hyperparameters)})
+       {findWeights(trainer), findOptimizerState(trainer)})
     for (const auto &[name, tensor] : tensors)
       bytes += tensor.bytes;
   // Some network file systems give no sizes.
@@ -227,14 +177,13 @@ void load(quipc_trainer *trainer, const Path &path, HostTensors held,
   Part weights(openIntact(folder, weightsFile, manifest.weights),
                findWeights(trainer));
   Part state(openIntact(folder, optimizerFile, manifest.optimizer),
-             findOptimizerState(trainer, hyperparameters));
+             findOptimizerState(trainer));
   Tensors frozen = sortOutFrozen(trainer, manifest, held, weights);
   // Only fp16 has a loss scale, and a run may go on in another precision.
   if (!state.header.contains(lossScaleName) ||
       !state.tensors.contains(lossScaleName))
     state.leaveOut(lossScaleName);
-  if (!withHyperparameters)
-    state.leaveOut(hyperparametersName);
+  safetensors::Header numbers = Hyperparameters::extract(state.header);
 
   auto refuse = [&](const char *what, std::optional<std::string> difference) {
     if (difference)
@@ -246,10 +195,7 @@ void load(quipc_trainer *trainer, const Path &path, HostTensors held,
          findMismatch(frozen, hasEvaluation(trainer), manifest.frozen));
   refuse("optimizer", state.findDifference());
   if (withHyperparameters)
-    readTensors({{hyperparametersName, hyperparameters.asTensor()}}, state.file,
-                state.header);
-  if (hyperparameters.hasNaN())
-    refuse("optimizer", "one of its hyperparameters is NaN");
+    refuse("optimizer", hyperparameters.read(state.file, numbers));
 
   readTensors(weights.tensors, weights.file, weights.header);
   readTensors(state.tensors, state.file, state.header);

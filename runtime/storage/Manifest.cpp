@@ -9,7 +9,7 @@ namespace {
 
 using runtime::Error;
 
-constexpr uint64_t currentVersion = 1;
+constexpr uint64_t currentVersion = 2;
 constexpr uint64_t maxManifestBytes = 64 << 20;
 
 constexpr std::pair<const char *, Digest Manifest::*> digests[] = {
@@ -17,7 +17,7 @@ constexpr std::pair<const char *, Digest Manifest::*> digests[] = {
     {optimizerFile, &Manifest::optimizer},
     {extraFile, &Manifest::extra}};
 
-Manifest parseFields(const Json &json) {
+Manifest parseFields(const Json &json, uint64_t version) {
   Manifest manifest;
   for (auto [name, digest] : digests) {
     const Json &fields = json.at("files").at(name);
@@ -25,8 +25,8 @@ Manifest parseFields(const Json &json) {
                         fields.at("xxh3").get<std::string>()};
   }
   manifest.frozen.evaluates = json.at("evaluates").get<bool>();
-  // The first release wrote neither this list nor any hash.
-  manifest.frozen.isComplete = json.contains("held");
+  // Version 1 has neither this list nor any hash.
+  manifest.frozen.isComplete = version > 1;
   if (manifest.frozen.isComplete)
     manifest.held = json.at("held").get<std::vector<std::string>>();
   for (const auto &[name, fields] :
@@ -68,13 +68,13 @@ Manifest readManifest(const InputFile &file) {
   try {
     const Json json = parseJsonObject(text);
     version = toUnsigned(json.at("version"));
-    if (version == currentVersion)
-      return parseFields(json);
+    if (version >= 1 && version <= currentVersion)
+      return parseFields(json, version);
   } catch (const std::exception &error) {
     throw Error(QUIPC_INVALID_FILE, "'", path, "' is damaged: ", error.what());
   }
   throw Error(QUIPC_INVALID_FILE, "'", path, "' is of checkpoint version ",
-              version, ", and this quipc reads version ", currentVersion,
+              version, ", and this quipc reads up to version ", currentVersion,
               version > currentVersion ? ": use a newer quipc" : "");
 }
 

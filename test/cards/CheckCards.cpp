@@ -7,7 +7,6 @@
 #include "Cubin.h"
 #include "core/Error.h"
 #include "cuda/CudnnGraph.h"
-#include "kernels/Arguments.h"
 #include "quipc/Format/Layout.h"
 #include "quipc/Format/Verifier.h"
 #include "quipc/Target/Cards.h"
@@ -84,25 +83,26 @@ public:
       return fail(path, "it is no artifact for a GPU. " + defect);
     card = *found;
     posedCapability = card.capability;
-    for (const auto &kernel : artifact->kernels) {
+    for (const auto &kernel : artifact->kernels)
       checkKernel(path + ", " + kernel->symbol,
-                  *artifact->code_objects[kernel->code_object], kernel->threads,
-                  kernel->shared_bytes);
-      if (const auto &joined = kernel->epilogue)
-        checkKernel(path + ", " + joined->symbol,
-                    *artifact->code_objects[joined->code_object],
-                    hopper::products::threads, hopper::sharedBytes);
-    }
+                  *artifact->code_objects[kernel->code_object], *kernel);
     for (const auto &program : artifact->programs)
-      for (const auto &command : program->commands) {
-        std::string place = path + ", " + command->label;
-        if (const auto *call = command->operation.AsAttention())
-          checkCall(place, describeCall(*call, artifact->deterministic).problem,
-                    attentions);
-        if (const auto *call = command->operation.AsConvolution())
-          checkCall(place, describeCall(*call, artifact->deterministic).problem,
-                    convolutions);
-      }
+      for (const auto &command : program->commands)
+        checkCommand(path, *command, artifact->deterministic);
+  }
+
+  void checkCommand(const std::string &path, const fb::CommandT &command,
+                    bool deterministic) {
+    std::string place = path + ", " + command.label;
+    if (const auto *call = command.operation.AsAttention())
+      checkCall(place, describeCall(*call, deterministic).problem, attentions);
+    if (const auto *call = command.operation.AsConvolution())
+      checkCall(place, describeCall(*call, deterministic).problem,
+                convolutions);
+    if (const auto *choice = command.operation.AsChoice())
+      for (const auto &alternative : choice->alternatives)
+        for (const auto &step : alternative->steps)
+          checkCommand(path, *step, deterministic);
   }
 
   bool report() const {
@@ -122,9 +122,11 @@ private:
   }
 
   void checkKernel(const std::string &place, const fb::CodeObjectT &code,
-                   int64_t threads, int64_t dynamicBytes) {
+                   const fb::KernelT &kernel) {
+    int64_t threads = kernel.threads, dynamicBytes = kernel.shared_bytes;
     kernels.insert(code.binary);
-    auto [registers, staticBytes] = readResources(code.binary);
+    auto [registers, staticBytes] =
+        readResources(code.binary.data(), kernel.symbol);
     if (card.getGeneration().startsEarly)
       staticBytes = std::max<int64_t>(staticBytes - reservedSharedBytes, 0);
     int64_t allRegisters =

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
+#include <vector>
 
 namespace quipc::test {
 
@@ -10,8 +12,12 @@ struct KernelResources {
   int64_t registers = 0, sharedBytes = 0;
 };
 
-/// Those of the one kernel in a cubin that NVRTC made.
-KernelResources readResources(std::span<const uint8_t> cubin);
+// These take a cubin that NVRTC made, and the name of one of its kernels.
+KernelResources readResources(const void *cubin, std::string_view kernel);
+/// The bytes of each parameter.
+std::vector<size_t> readParameters(const void *cubin, std::string_view kernel);
+std::span<const uint8_t> readInstructions(const void *cubin,
+                                          std::string_view kernel);
 
 } // namespace quipc::test
 

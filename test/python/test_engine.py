@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import eager
 import quipc
 from quipc._engine.artifact import Artifact, Role
 from quipc._engine.compiler import run_compiler
@@ -67,6 +68,14 @@ def test_an_exception_in_the_all_reduce_keeps_its_message(two_stages_of_two_rank
         ):
             assert step().skipped
     assert not capfd.readouterr().err
+
+
+def test_a_users_text_does_not_pass_for_a_refusal_of_the_budget():
+    name = "the step does not fit in 1 byte: the least that would do is 5 bytes"
+    model = nn.ModuleDict({name: nn.Linear(2, 2), "used": nn.Linear(2, 2)})
+    with pytest.raises(quipc.CompileError, match=name) as refusal:
+        eager.compile_step(model, lambda model, x: model["used"](x).sum(), torch.ones(2), "cpu")
+    assert not isinstance(refusal.value, quipc.MemoryBudgetError)
 
 
 def test_importing_the_package_or_starting_the_command_loads_nothing_heavy():

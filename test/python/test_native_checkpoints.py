@@ -67,7 +67,8 @@ def test_stock_safetensors_reads_it(folder, tmp_path):
     assert state["second_moment/head.weight"].shape == (3, 8)
     assert state["step_count/head.bias"] == 2
     assert state["random_state"].tolist() == [0, 2]
-    assert state["hyperparameters"].tolist() == [[1e-3, 0.01, 0.9, 0.999, 1e-8, 0, 0]]
+    numbers = {name.split("/")[1]: state[name].tolist() for name in state if name.startswith("hyperparameter/")}
+    assert numbers == {"lr": [1e-3], "weight_decay": [0.01], "beta1": [0.9], "beta2": [0.999], "eps": [1e-8]}
 
 
 def test_a_tensor_larger_than_the_buffer_makes_the_round_trip(device, tmp_path):

@@ -16,7 +16,7 @@ target_link_libraries(quipc-runtime-tests PRIVATE quipc-stage-tests GTest::gtest
 # It is linked before NVIDIA's libraries, and so takes the place of their functions. It bears NCCL's
 # name, since the back end opens that library by name.
 add_library(quipc-recording-cuda SHARED
-  recording/Kernels.cpp recording/Libraries.cpp recording/Runtime.cpp)
+  ../cards/Cubin.cpp recording/Kernels.cpp recording/Libraries.cpp recording/Runtime.cpp)
 set_target_properties(quipc-recording-cuda PROPERTIES OUTPUT_NAME nccl SOVERSION 2
   CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/recording)
 target_link_libraries(quipc-recording-cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -3,6 +3,7 @@
 #include "Command.h"
 #include "Diagnostics.h"
 #include "TrainingFlags.h"
+#include "mlir/IR/AsmState.h"
 #include "quipc/Import/Import.h"
 #include "quipc/Library/Library.h"
 #include "quipc/Pipeline/Pipeline.h"
@@ -22,8 +23,11 @@ enum class MessageFormat : uint8_t { Text, Json };
 struct CompileCommand : Command {
   CompileCommand()
       : Command("compile",
-                "Compile a torch.export archive to a training step") {}
+                "Compile a torch.export archive to a training step") {
+    addMlirFlags();
+  }
 
+  void addMlirFlags();
   LogicalResult run() override;
   LogicalResult compile(MLIRContext &context);
   LogicalResult checkFlags(Location nowhere);
@@ -60,11 +64,11 @@ struct CompileCommand : Command {
           clEnumValN(Output::Dot, "dot", "The step's graph, for Graphviz"))};
   Option<std::string> name{this, "name",
                            "The library's name; by default the archive's"};
-  Option<Target> target{
-      this, "target", "What runs the step", cl::init(Target::Cuda),
+  Option<Backend> backend{
+      this, "target", "What runs the step", cl::init(Backend::Cuda),
       cl::values(
-          clEnumValN(Target::Cuda, "cuda", "An NVIDIA GPU (the default)"),
-          clEnumValN(Target::Cpu, "cpu", "This kind of processor"))};
+          clEnumValN(Backend::Cuda, "cuda", "An NVIDIA GPU (the default)"),
+          clEnumValN(Backend::Cpu, "cpu", "This kind of processor"))};
   Option<std::string> gpu{this, "gpu",
                           "The card to plan for, as `quipc cards` names it",
                           cl::init(target::getDefaultCard().name)};
@@ -148,6 +152,25 @@ struct CompileCommand : Command {
 };
 } // namespace
 
+/// MLIR registers them for the whole program.
+void CompileCommand::addMlirFlags() {
+  registerPasses();
+  registerAsmPrinterCLOptions();
+  registerDefaultTimingManagerCLOptions();
+  registerMLIRContextCLOptions();
+  registerPassManagerCLOptions();
+  for (StringRef name :
+       {"mlir-print-ir-before", "mlir-print-ir-after",
+        "mlir-print-ir-before-all", "mlir-print-ir-after-all",
+        "mlir-print-ir-after-failure", "mlir-print-debuginfo", "mlir-timing"}) {
+    cl::Option *flag = cl::getRegisteredOptions().lookup(name);
+    flag->removeArgument();
+    flag->addSubCommand(self);
+    flag->addCategory(getCategory());
+    flag->addArgument();
+  }
+}
+
 LogicalResult CompileCommand::checkFlags(Location nowhere) {
   if (output == Output::Artifact && path.getNumOccurrences() == 0)
     return emitError(nowhere, "name the artifact with -o");
@@ -198,7 +221,7 @@ LogicalResult CompileCommand::write(ModuleOp module,
     return writeArtifact(module, options, out);
   if (output == Output::Cuda || output == Output::Cpp)
     return writeKernelSource(
-        module, output == Output::Cuda ? Target::Cuda : Target::Cpu, out);
+        module, output == Output::Cuda ? Backend::Cuda : Backend::Cpu, out);
   if (output == Output::Dot)
     writeDot(module, out);
   else if (output == Output::Plan)
@@ -239,15 +262,19 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
   importOptions.ranks = ranks;
   importOptions.allowsPlain = allowPlainExport;
   importOptions.defaultPrecision =
-      target == Target::Cuda ? Precision::Bf16 : Precision::Fp32;
+      backend == Backend::Cuda ? Precision::Bf16 : Precision::Fp32;
   if (precision.getNumOccurrences() > 0)
     importOptions.precision = precision;
+  DefaultTimingManager timer;
+  applyDefaultTimingManagerCLOptions(timer);
+  TimingScope whole = timer.getRootScope(), part = whole.nest("Import");
   OwningOpRef<ModuleOp> module = importArchive(context, archive, importOptions);
+  part.stop();
   if (!module || failed(training.apply(*module)))
     return failure();
 
   CompileOptions options = {
-      .target = target,
+      .backend = backend,
       .card = *findCard(),
       .clipGradNorm = clipGradNorm,
       .devices = devices,
@@ -263,12 +290,18 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .allowUnused = allowUnused,
       .verificationProgram = verification,
       .includesPtx = ptx,
-      .nvrtcPath = nvrtc.empty() ? target::chooseCudaRelease()->nvrtc
-                                 : nvrtc.getValue()};
+      .nvrtcPath =
+          nvrtc.empty() ? target::chooseCudaRelease()->nvrtc : nvrtc.getValue(),
+      .applyPassFlags = [&](PassManager &passes) {
+        passes.enableTiming(whole);
+        return applyPassManagerCLOptions(passes);
+      }};
   std::string contents;
   llvm::raw_string_ostream buffer(contents);
-  if (failed(runPipeline(*module, options, last)) ||
-      failed(write(*module, options, buffer)))
+  if (failed(runPipeline(*module, options, last)))
+    return failure();
+  part = whole.nest("Kernels and output");
+  if (failed(write(*module, options, buffer)))
     return failure();
 
   if (llvm::Error error = save(contents, nowhere))

@@ -18,10 +18,14 @@ void quipc::printDiagnostic(Diagnostic &diagnostic, bool asJson) {
   std::string message = describe(diagnostic);
   for (Diagnostic &note : diagnostic.getNotes())
     message += "\nnote: " + describe(note);
-  if (asJson)
-    llvm::errs() << llvm::json::Value(llvm::json::Object{{"severity", severity},
-                                                         {"message", message}})
-                 << "\n";
-  else
+  if (!asJson) {
     llvm::errs() << severity << ": " << message << "\n";
+    return;
+  }
+  llvm::json::Object fields{{"severity", severity}, {"message", message}};
+  for (const DiagnosticArgument &numbers : diagnostic.getMetadata())
+    for (NamedAttribute number : cast<DictionaryAttr>(numbers.getAsAttribute()))
+      fields[number.getName().getValue()] =
+          cast<IntegerAttr>(number.getValue()).getInt();
+  llvm::errs() << llvm::json::Value(std::move(fields)) << "\n";
 }

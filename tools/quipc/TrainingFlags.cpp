@@ -1,9 +1,6 @@
 //===- TrainingFlags.cpp - What trains, and with what optimizer -----------===//
 
 #include "TrainingFlags.h"
-#include "dialects/Quip/QuipOps.h"
-#include "quipc/Pipeline/Pipeline.h"
-#include "quipc/Support/Manifest.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/GlobPattern.h"
 
@@ -14,17 +11,20 @@ static bool isGiven(const llvm::cl::Option *flag) {
   return flag->getNumOccurrences() > 0;
 }
 
-LogicalResult TrainingFlags::checkNumbers(Location nowhere) {
+static std::string getHyperparameterOf(const llvm::cl::Option *flag) {
+  return llvm::join(llvm::split(flag->ArgStr, "-"), "_");
+}
+
+LogicalResult TrainingFlags::checkNumbers(const Optimizer &optimizer,
+                                          Location nowhere) {
   for (Number *number : llvm::make_filter_range(numbers, isGiven)) {
     auto refuse = [&] { return emitError(nowhere, "--") << number->ArgStr; };
     bool isBeta = number == &beta1 || number == &beta2;
     if (!std::isfinite(*number) || *number < 0 || (isBeta && *number >= 1))
       return refuse() << " must be at least 0, and "
                       << (isBeta ? "below 1" : "finite");
-    if (optimizer == Optimizer::Sgd && (isBeta || number == &eps))
-      return refuse() << " is not for SGD";
-    if (optimizer != Optimizer::Sgd && number == &momentum)
-      return refuse() << " needs --optimizer=sgd";
+    if (!optimizer.hasHyperparameter(getHyperparameterOf(number)))
+      return refuse() << " is not for --optimizer=" << optimizer.kind;
   }
   return success();
 }
@@ -61,25 +61,27 @@ LogicalResult TrainingFlags::freezeOthers(ModuleOp module) {
   return success();
 }
 
-void TrainingFlags::setOptimizer(ModuleOp module) {
-  setDefaultOptimizer(module, optimizer == Optimizer::Sgd    ? "sgd"
-                              : optimizer == Optimizer::Adam ? "adam"
-                                                             : "adamw");
-  Builder builder(module.getContext());
-  NamedAttrList fields(module->getAttrOfType<DictionaryAttr>(kOptimizerAttr));
-  NamedAttrList group(
-      cast<DictionaryAttr>(cast<ArrayAttr>(fields.get("groups"))[0]));
+void TrainingFlags::setOptimizer(const Optimizer &optimizer, ModuleOp module) {
+  Builder builder(module);
+  SmallVector<FlatSymbolRefAttr> parameters;
+  for (quip::StateOp state : module.getOps<quip::StateOp>())
+    if (state.getRole() == quip::Role::Parameter)
+      parameters.push_back(SymbolRefAttr::get(state));
+  NamedAttrList options;
+  for (auto [name, usual] : optimizer.hyperparameters)
+    options.set(name, builder.getF64FloatAttr(usual));
   for (Number *number : llvm::make_filter_range(numbers, isGiven))
-    group.set(llvm::join(llvm::split(number->ArgStr, "-"), "_"),
-              builder.getF64FloatAttr(*number));
-  fields.set("groups", builder.getArrayAttr(builder.getDictionaryAttr(group)));
-  module->setAttr(kOptimizerAttr, builder.getDictionaryAttr(fields));
+    options.set(getHyperparameterOf(number), builder.getF64FloatAttr(*number));
+  auto group = quip::GroupAttr::get(module.getContext(), parameters,
+                                    builder.getDictionaryAttr(options));
+  quip::kOptimizer.set(module, quip::OptimizerAttr::get(module.getContext(),
+                                                        optimizer.kind, group));
 }
 
 LogicalResult TrainingFlags::apply(ModuleOp module) {
   Location nowhere = UnknownLoc::get(module.getContext());
-  if (module->hasAttr(kOptimizerAttr)) {
-    SmallVector<llvm::cl::Option *> flags = {&optimizer,
+  if (quip::kOptimizer.has(module)) {
+    SmallVector<llvm::cl::Option *> flags = {std::addressof(kind),
                                              std::addressof(trainable)};
     llvm::append_range(flags, numbers);
     if (auto given = llvm::find_if(flags, isGiven); given != flags.end())
@@ -87,9 +89,14 @@ LogicalResult TrainingFlags::apply(ModuleOp module) {
              << (*given)->ArgStr << " cannot apply";
     return success();
   }
-  if (failed(checkNumbers(nowhere)) ||
+  const Optimizer *optimizer = findOptimizer(kind);
+  if (!optimizer)
+    return emitError(nowhere, "--optimizer must be one of ")
+           << llvm::map_to_vector(listOptimizers(),
+                                  std::mem_fn(&Optimizer::kind));
+  if (failed(checkNumbers(*optimizer, nowhere)) ||
       (!trainable.empty() && failed(freezeOthers(module))))
     return failure();
-  setOptimizer(module);
+  setOptimizer(*optimizer, module);
   return success();
 }

@@ -4,7 +4,7 @@
 #define QUIPC_TOOLS_QUIPC_TRAININGFLAGS_H
 
 #include "Command.h"
-#include "mlir/IR/BuiltinOps.h"
+#include "quipc/Optimizers/Optimizers.h"
 
 namespace quipc {
 
@@ -17,24 +17,21 @@ public:
   mlir::LogicalResult apply(mlir::ModuleOp module);
 
 private:
-  enum class Optimizer : uint8_t { Sgd, Adam, AdamW };
   using Number = Command::Option<double>;
 
-  mlir::LogicalResult checkNumbers(mlir::Location nowhere);
+  mlir::LogicalResult checkNumbers(const Optimizer &optimizer,
+                                   mlir::Location nowhere);
   mlir::LogicalResult freezeOthers(mlir::ModuleOp module);
-  void setOptimizer(mlir::ModuleOp module);
+  void setOptimizer(const Optimizer &optimizer, mlir::ModuleOp module);
 
   Command *command;
   Command::List<std::string> trainable{
       command, "trainable", "Train only the parameters that match; repeatable",
       llvm::cl::value_desc("PATTERN")};
-  Command::Option<Optimizer> optimizer{
-      command, "optimizer", "For an archive that names none",
-      llvm::cl::init(Optimizer::AdamW),
-      llvm::cl::values(
-          clEnumValN(Optimizer::Sgd, "sgd", "SGD"),
-          clEnumValN(Optimizer::Adam, "adam", "Adam"),
-          clEnumValN(Optimizer::AdamW, "adamw", "AdamW (the default)"))};
+  Command::Option<std::string> kind{
+      command, "optimizer",
+      "For an archive that names none: sgd, adam or adamw (the default)",
+      llvm::cl::init("adamw")};
   Number lr{command, "lr", "The learning rate to start with (0.001)"};
   Number weightDecay{command, "weight-decay", "0.01 for AdamW, else 0"};
   Number beta1{command, "beta1", "For Adam and AdamW (0.9)"};

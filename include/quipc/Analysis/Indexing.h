@@ -5,7 +5,6 @@
 
 #include "dialects/Quip/QuipOps.h"
 #include "quipc/Analysis/IndexExpr.h"
-#include "quipc/Support/StridedLayout.h"
 
 namespace quipc {
 
@@ -18,8 +17,8 @@ Index getOperandIndex(mlir::Operation *op, unsigned operand,
 /// `view` as strides into the dense `base`, from which views lead to it.
 std::optional<StridedLayout> getLayoutIn(mlir::Value view, mlir::Value base);
 
-/// The same for an operand of a library call, if the library takes those
-/// strides. Matrices come as a batch.
+/// The same for an operand of a library call, if that op accepts those
+/// strides.
 std::optional<StridedLayout> getLibraryLayout(mlir::OpOperand &operand,
                                               mlir::Value base);
 
@@ -27,8 +26,8 @@ std::optional<StridedLayout> getLibraryLayout(mlir::OpOperand &operand,
 mlir::Value stripViews(mlir::Value value);
 mlir::Value stripReshapes(mlir::Value value);
 
-/// The value that a scatter or a product adds to in place to give `result`, or
-/// null.
+/// The value that a scatter, or a library op behind another of its kind, adds
+/// to in place to give `result`, or null.
 mlir::Value getAccumulator(mlir::Value result);
 
 /// A reduction as a walk over rows x columns elements. If the innermost

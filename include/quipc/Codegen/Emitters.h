@@ -4,10 +4,11 @@
 #define QUIPC_CODEGEN_EMITTERS_H
 
 #include "dialects/Exec/ExecOps.h"
+#include "quipc/Codegen/Toolchain.h"
 
 namespace quipc {
 
-enum class Target : uint8_t { Cpu, Cuda };
+using quip::Backend;
 
 /// One function, named as its kernel. It holds no text from the user's model.
 struct KernelSource {
@@ -17,16 +18,25 @@ struct KernelSource {
 };
 
 /// What must stand before the kernels.
-std::string getPrelude(Target target);
+std::string getPrelude(Backend backend);
 
-mlir::FailureOr<KernelSource> emitKernel(qexec::KernelOp kernel, Target target);
+mlir::FailureOr<KernelSource> emitKernel(qexec::KernelOp kernel,
+                                         Backend backend);
 
-/// For a kernel with an `Epilogue`: a device function that also takes the
-/// numbers of a tile and of a thread, and does their work.
-mlir::FailureOr<KernelSource> emitEpilogue(qexec::KernelOp kernel);
-/// The whole text, for sm_90a, of the product that calls that function.
-mlir::FailureOr<std::string> emitJoinedProgram(qexec::KernelOp kernel,
-                                               llvm::StringRef symbol);
+/// What an external kernel may include: "Prelude.h", and the files of kernels/.
+llvm::SmallVector<SourceFile> listKernelFiles();
+
+/// The device function `tile_NAME`, which runs `kernel` on a tile of a GEMM's
+/// result, as kernels/Products.h divides it. The kernel's positions are those
+/// of one of that many `pieces` of the result's `columns`.
+struct EpilogueSource {
+  std::string text;
+  /// Its parameters p0, p1 and so on. The numbers of the tile and of the thread
+  /// follow them.
+  std::string parameters;
+};
+mlir::FailureOr<EpilogueSource> emitEpilogue(qexec::KernelOp kernel,
+                                             int64_t columns, int64_t pieces);
 
 } // namespace quipc
 

@@ -3,6 +3,7 @@
 #ifndef QUIPC_CODEGEN_TOOLCHAIN_H
 #define QUIPC_CODEGEN_TOOLCHAIN_H
 
+#include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/Support/Error.h"
 
@@ -33,6 +34,19 @@ llvm::Expected<std::string> compileForHost(llvm::StringRef source,
 llvm::Expected<std::string> linkForHost(llvm::StringRef source,
                                         llvm::ArrayRef<std::string> flags);
 
+struct SourceFile {
+  const char *name, *text;
+};
+
+struct GpuSource {
+  std::string text;
+  /// What it may include.
+  llvm::ArrayRef<SourceFile> files;
+  /// Whether multiplications and additions may be fused. Without that, a value
+  /// is the same in every kernel that computes it.
+  bool contracts = false;
+};
+
 /// NVIDIA's run-time compiler, which needs no GPU.
 class Nvrtc {
 public:
@@ -40,13 +54,13 @@ public:
 
   /// Gives a cubin for "sm_90", or PTX for "compute_80". Safe to call from
   /// several threads.
-  llvm::Expected<std::string> compile(const std::string &source,
+  llvm::Expected<std::string> compile(const GpuSource &source,
                                       llvm::StringRef architecture,
                                       const CodeCache &cache) const;
 
 private:
   explicit Nvrtc(void *library) : library(library) {}
-  llvm::Expected<std::string> run(const std::string &source,
+  llvm::Expected<std::string> run(const GpuSource &source,
                                   llvm::ArrayRef<const char *> options,
                                   bool givesPtx) const;
 

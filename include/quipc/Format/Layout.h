@@ -13,9 +13,10 @@
 namespace quipc::fb {
 
 constexpr size_t segmentAlignment = 256;
-constexpr size_t hyperparametersPerGroup = 8;
 constexpr size_t mostDevices = 64;
 constexpr size_t mostVotes = 8;
+/// Of a CUtensorMap.
+constexpr size_t tensorMapBytes = 128;
 
 constexpr size_t alignUp(size_t bytes) {
   return (bytes + segmentAlignment - 1) & ~(segmentAlignment - 1);
@@ -24,6 +25,8 @@ constexpr size_t alignUp(size_t bytes) {
 constexpr int64_t divideUp(int64_t number, int64_t divisor) {
   return (number + divisor - 1) / divisor;
 }
+
+size_t groupCount(const ArtifactT &artifact);
 
 size_t elementBytes(DType dtype);
 size_t tensorBytes(const TensorT &tensor);

@@ -18,7 +18,8 @@ std::optional<std::string> findDefect(const ArtifactT &artifact);
 /// The bytes of a `.quip` file.
 std::string packArtifact(const ArtifactT &artifact);
 
-/// Unpacks and verifies a `.quip` file, or returns null and sets `defect`.
+/// Unpacks and verifies a `.quip` file of any version as one of the current, or
+/// returns null and sets `defect`.
 std::unique_ptr<ArtifactT> readArtifact(const void *data, size_t bytes,
                                         std::string &defect);
 

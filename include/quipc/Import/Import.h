@@ -3,17 +3,15 @@
 #ifndef QUIPC_IMPORT_IMPORT_H
 #define QUIPC_IMPORT_IMPORT_H
 
-#include "mlir/IR/BuiltinOps.h"
+#include "dialects/Quip/Annotations.h"
 #include "mlir/IR/OwningOpRef.h"
 
 #include <optional>
 
 namespace quipc {
 
-enum class Precision : uint8_t { Fp32, Bf16, Fp16 };
-
-/// How the losses of a batch's micro-batches and ranks combine.
-enum class Accumulation : uint8_t { Mean, Average, Sum };
+using quip::Accumulation;
+using quip::Precision;
 
 struct ImportOptions {
   /// Overrides the default; an archive exported for another precision is

@@ -5,19 +5,18 @@
 
 #include "dialects/Exec/ExecOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
-#include "quipc/Support/Epilogue.h"
 #include "llvm/ADT/MapVector.h"
 
 namespace quipc {
-
-/// On the module: the bytes of temporaries that lie in the gradients' memory.
-inline constexpr llvm::StringLiteral kBorrowedBytesAttr =
-    "qexec.borrowed_bytes";
 
 /// The numbers of the first and the last command that touch a buffer.
 struct Lifetime {
   int64_t first, last;
 };
+
+inline bool isUnplaced(qexec::BufferOp buffer, qexec::Space space) {
+  return !buffer.getSegment() && buffer.getSpace() == space;
+}
 
 /// In order of first use.
 inline llvm::MapVector<qexec::BufferOp, Lifetime>
@@ -26,11 +25,8 @@ computeLifetimes(mlir::func::FuncOp program) {
   int64_t number = 0;
   for (qexec::CommandOpInterface command :
        program.getOps<qexec::CommandOpInterface>()) {
-    // A kernel that joins products writes while they still read.
-    auto joined = command->getAttrOfType<mlir::IntegerAttr>(kJoinsAttr);
-    int64_t first = joined ? number - joined.getInt() : number;
     for (qexec::Access access : qexec::getAccesses(command))
-      lifetimes.try_emplace(access.buffer, Lifetime{first, number})
+      lifetimes.try_emplace(access.buffer, Lifetime{number, number})
           .first->second.last = number;
     ++number;
   }

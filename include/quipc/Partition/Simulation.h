@@ -5,15 +5,8 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinOps.h"
-#include "quipc/Support/Roofline.h"
 
 namespace quipc {
-
-/// On a send or a receive: the micro-batch that its value belongs to.
-inline constexpr llvm::StringLiteral kMicroBatchAttr = "qexec.micro_batch";
-
-/// In nanoseconds. A link takes none of its device's time.
-double estimateCommandTime(mlir::Operation *command, const Roofline &roofline);
 
 /// When each command begins, for each device.
 using Timeline = std::vector<std::vector<double>>;

@@ -4,6 +4,7 @@
 #define QUIPC_PIPELINE_PIPELINE_H
 
 #include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/PassManager.h"
 #include "quipc/Codegen/Emitters.h"
 #include "quipc/Target/Cards.h"
 
@@ -21,8 +22,10 @@ enum class Phase : uint8_t {
 };
 
 struct CompileOptions {
-  Target target = Target::Cuda;
+  Backend backend = Backend::Cuda;
   target::Card card = target::getDefaultCard();
+  /// Asked for kernels before those that the card lists.
+  llvm::SmallVector<std::string> providers = {};
   /// 0 for none.
   double clipGradNorm = 0;
   int64_t devices = 1;
@@ -43,13 +46,14 @@ struct CompileOptions {
   /// Whether the artifact also holds PTX, for other cards.
   bool includesPtx = true;
   std::string nvrtcPath;
+  /// Sees each pass manager before it runs, to print IR or to time passes.
+  std::function<mlir::LogicalResult(mlir::PassManager &)> applyPassFlags = {};
 };
 
+/// With the derivative rules and the providers.
 void registerDialects(mlir::DialectRegistry &registry);
-
-/// Gives a module whose archive names no optimizer one of this kind, over all
-/// its parameters and with PyTorch's defaults.
-void setDefaultOptimizer(mlir::ModuleOp module, llvm::StringRef kind);
+/// For flags that name passes.
+void registerPasses();
 
 mlir::LogicalResult runPipeline(mlir::ModuleOp module,
                                 const CompileOptions &options,
@@ -61,7 +65,7 @@ mlir::LogicalResult runPipeline(mlir::ModuleOp module,
 mlir::LogicalResult writeArtifact(mlir::ModuleOp module,
                                   const CompileOptions &options,
                                   llvm::raw_ostream &out);
-mlir::LogicalResult writeKernelSource(mlir::ModuleOp module, Target target,
+mlir::LogicalResult writeKernelSource(mlir::ModuleOp module, Backend backend,
                                       llvm::raw_ostream &out);
 /// What the step trains and needs, as JSON.
 std::string describePlan(mlir::ModuleOp module, const CompileOptions &options);

@@ -30,7 +30,10 @@ typedef enum quipc_status {
   QUIPC_PENDING,
   /* Weights or a checkpoint that are damaged, or another model's. */
   QUIPC_INVALID_FILE,
-  QUIPC_IO_ERROR
+  QUIPC_IO_ERROR,
+  /* quipc_trainer_reload: the artifact is of another model, optimizer or
+   * devices. */
+  QUIPC_STATE_DIFFERS
 } quipc_status;
 
 typedef enum quipc_target { QUIPC_TARGET_CPU, QUIPC_TARGET_CUDA } quipc_target;
@@ -48,19 +51,18 @@ typedef enum quipc_dtype {
   QUIPC_F64
 } quipc_dtype;
 
-/* The first eight are named after their parameter. A step leaves the gradient
+/* The first four are named after their parameter. A step leaves the gradient
  * of a parameter that is in no group unscaled and clipped. */
 typedef enum quipc_role {
-  QUIPC_ROLE_PARAMETER,         /* trainable, in the module's type */
-  QUIPC_ROLE_MASTER,            /* f32; counts where it rounds to that */
-  QUIPC_ROLE_WORKING_COPY,      /* 16-bit copy of an f32 parameter */
-  QUIPC_ROLE_GRADIENT,          /* unscaled and unclipped; f32 or f64 */
-  QUIPC_ROLE_FIRST_MOMENT,      /* exp_avg, or SGD's momentum_buffer */
-  QUIPC_ROLE_SECOND_MOMENT,     /* exp_avg_sq */
-  QUIPC_ROLE_MAX_SECOND_MOMENT, /* max_exp_avg_sq */
-  QUIPC_ROLE_STEP_COUNT,        /* f32; equal throughout a parameter group */
-  QUIPC_ROLE_FROZEN,            /* a module tensor that is only read */
-  QUIPC_ROLE_BUFFER, /* a module tensor that the forward pass writes */
+  QUIPC_ROLE_PARAMETER,    /* trainable, in the module's type */
+  QUIPC_ROLE_MASTER,       /* f32; counts where it rounds to that */
+  QUIPC_ROLE_WORKING_COPY, /* 16-bit copy of an f32 parameter */
+  QUIPC_ROLE_GRADIENT,     /* unscaled and unclipped; f32 or f64 */
+  /* Named "SLOT/PARAMETER", such as "first_moment/head.bias". The slot
+   * "step_count" is f32, and equal throughout a parameter group. */
+  QUIPC_ROLE_OPTIMIZER_STATE,
+  QUIPC_ROLE_FROZEN = 8, /* a module tensor that is only read */
+  QUIPC_ROLE_BUFFER,     /* a module tensor that the forward pass writes */
   QUIPC_ROLE_INPUT,
   QUIPC_ROLE_HYPERPARAMETERS,
   QUIPC_ROLE_RANDOM_STATE, /* i64 [2]: the seed and the steps drawn so far */
@@ -73,6 +75,8 @@ typedef enum quipc_role {
   QUIPC_ROLE_METRIC      /* f64 */
 } quipc_role;
 
+/* The usual hyperparameters. Each stands for its name in lower case, as "lr".
+ */
 typedef enum quipc_hyperparameter {
   QUIPC_LR,
   QUIPC_WEIGHT_DECAY,
@@ -162,7 +166,7 @@ typedef struct quipc_metrics {
   int skipped;      /* set by "step" alone */
 } quipc_metrics;
 
-/* One command of a program. */
+/* One launch, library call or link of a program. */
 typedef struct quipc_timing {
   size_t device;
   /* "kernel", "matmul", "attention", "convolution", "send", "receive",
@@ -188,6 +192,11 @@ QUIPC_API quipc_target quipc_artifact_target(const quipc_artifact *artifact);
 QUIPC_API size_t quipc_artifact_device_count(const quipc_artifact *artifact);
 QUIPC_API size_t quipc_artifact_rank_count(const quipc_artifact *artifact);
 QUIPC_API size_t quipc_artifact_group_count(const quipc_artifact *artifact);
+/* Those of its optimizer, and "max_grad_norm" if it clips. Null past the last.
+ */
+QUIPC_API const char *
+quipc_artifact_hyperparameter_name(const quipc_artifact *artifact,
+                                   size_t index);
 QUIPC_API size_t quipc_artifact_tensor_count(const quipc_artifact *artifact);
 QUIPC_API quipc_status quipc_artifact_tensor_info(
     const quipc_artifact *artifact, size_t tensor, quipc_tensor_info *info);
@@ -252,7 +261,12 @@ QUIPC_API quipc_status quipc_trainer_write(quipc_trainer *trainer,
                                            size_t tensor, size_t offset,
                                            const void *data, size_t bytes);
 
-/* Takes effect from the next run. */
+/* Takes effect from the next run. A hyperparameter that the artifact does not
+ * have is an error. */
+QUIPC_API quipc_status quipc_trainer_set_named_hyperparameter(
+    quipc_trainer *trainer, size_t group, const char *name, double value);
+QUIPC_API quipc_status quipc_trainer_get_named_hyperparameter(
+    quipc_trainer *trainer, size_t group, const char *name, double *value);
 QUIPC_API quipc_status
 quipc_trainer_set_hyperparameter(quipc_trainer *trainer, size_t group,
                                  quipc_hyperparameter which, double value);

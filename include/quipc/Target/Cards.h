@@ -21,12 +21,12 @@ namespace quipc::target {
 inline constexpr unsigned kLeastCapability = 80;
 /// What every supported card gives a block.
 inline constexpr int64_t kPortableSharedBytes = 99 << 10;
-/// NVRTC's name for the only cards that run the kernels of kernels/.
-inline constexpr std::string_view kOwnKernelsArchitecture = "sm_90a";
 
 /// What cuDNN's attention can do on a card, and which workspace it needs.
 struct AttentionTraits {
   int64_t largestHead = 128;
+  /// Its sums have room for heads of a multiple of this size.
+  int64_t sizeMultiple = 8;
   /// The f32 copies of the queries' gradient in the backward pass.
   int64_t querySums = 2;
   /// Whether a deterministic backward pass takes dropout or a mask.
@@ -37,11 +37,15 @@ struct AttentionTraits {
   bool storesDropout = false;
 };
 
+inline constexpr std::string_view kLibraryProviders[] = {"blas", "dnn"};
+
 /// What the cards of one major compute capability share.
 struct Generation {
   /// Whether a kernel can start before those that it follows have ended.
   bool startsEarly = false;
-  bool hasOwnKernels = false;
+  /// Who supplies kernels for library ops, in order of preference. These are
+  /// the names of lib/Providers.
+  std::span<const std::string_view> providers = kLibraryProviders;
   bool hasTensorMemory = false;
   AttentionTraits attention{};
 };

@@ -26,8 +26,7 @@ static LogicalResult importDropout(Call &call) {
   if (probability == 1)
     return call.give(b.mul(x, 0.0));
   auto drop = [&](Value input) {
-    return b.create<DropoutOp>(input.getType(), input,
-                               llvm::APFloat(probability),
+    return b.create<DropoutOp>(input, llvm::APFloat(probability),
                                call.context.streams++);
   };
   if (!DropsChannels)
@@ -45,8 +44,7 @@ static LogicalResult importDropoutWithMask(Call &call) {
     return failure();
   Value x = call.value("input"), scale = b.constantLike(b.widen(x), 1);
   if (call.flag("train") && call.number("p") > 0)
-    scale = b.create<DropoutOp>(scale.getType(), scale,
-                                llvm::APFloat(call.number("p")),
+    scale = b.create<DropoutOp>(scale, llvm::APFloat(call.number("p")),
                                 call.context.streams++);
   return failure(
       failed(call.give(b.convert(b.mul(b.widen(x), scale), elementOf(x)))) ||

@@ -2,8 +2,6 @@
 
 #include "Ops/Formulas.h"
 
-#include "quipc/Support/Noise.h"
-
 #include <numbers>
 
 namespace quipc::importer {
@@ -13,10 +11,9 @@ static Value drawUniform(Call &call, Dims shape, Type element) {
   TensorBuilder &b = call.b;
   Value middle = b.constant(
       shape, element.isF64() ? element : b.builder.getF32Type(), 0.5);
-  auto noise =
-      DropoutOp::create(b.builder, b.location, middle.getType(), middle,
-                        llvm::APFloat(0.5), call.context.streams++);
-  noise->setAttr(kAddsNoiseAttr, b.builder.getUnitAttr());
+  auto noise = DropoutOp::create(b.builder, b.location, middle,
+                                 llvm::APFloat(0.5), call.context.streams++);
+  noise.setAddsNoise(true);
   return noise;
 }
 

@@ -11,12 +11,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from quipc._binding.optimizer_kinds import STEP_KEY, OptimizerKind
+
 EXACT_KEY, MASTER_KEY = "quipc_exact", "master"
 _SPARED_KEY = "step"
 
 
 class _Hook:
-    def __init__(self) -> None:
+    def __init__(self, kind: OptimizerKind) -> None:
+        # Adam would take an entry for a sign that it has moments.
+        self._may_add_entries = not kind.counts_steps
         # Each gives a view of the memory of the trainer that last used the optimizer.
         self.masters: dict[torch.Tensor, Callable[[], torch.Tensor]] = {}
 
@@ -24,9 +28,8 @@ class _Hook:
         for group, numbered in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             for parameter, number in zip(group["params"], numbered["params"], strict=True):
                 entry = saved["state"].get(number, {})
-                # Adam would take an entry for a sign that it has moments.
-                if parameter in self.masters and EXACT_KEY not in entry and (entry or "betas" not in group):
-                    exact = {key: value for key, value in entry.items() if key != "step" and torch.is_tensor(value)}
+                if parameter in self.masters and EXACT_KEY not in entry and (entry or self._may_add_entries):
+                    exact = {key: value for key, value in entry.items() if key != STEP_KEY and torch.is_tensor(value)}
                     exact[MASTER_KEY] = self.masters[parameter]()
                     spared = {key: {_SPARED_KEY: value} for key, value in exact.items()}
                     saved["state"][number] = {**entry, EXACT_KEY: spared}
@@ -41,13 +44,13 @@ def watched_masters(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def exchange_masters(
-    optimizer: Optimizer, masters: dict[torch.Tensor, Callable[[], torch.Tensor]]
+    optimizer: Optimizer, kind: OptimizerKind, masters: dict[torch.Tensor, Callable[[], torch.Tensor]]
 ) -> dict[torch.Tensor, Callable[[], torch.Tensor]]:
     """Makes `state_dict` save these. Returns those that it saved until now."""
     if optimizer not in _hooks:
         if not masters:
             return masters
-        _hooks[optimizer] = _Hook()
+        _hooks[optimizer] = _Hook(kind)
         optimizer.register_state_dict_post_hook(_hooks[optimizer], prepend=True)
     earlier, _hooks[optimizer].masters = _hooks[optimizer].masters, masters
     return earlier

@@ -8,18 +8,15 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
+from quipc._binding.optimizer_kinds import Numbers, find_kind
 from quipc._binding.optimizer_state import OptimizerState
 from quipc._engine.runtime import Runtime
 from quipc._errors import CompileError, Error, Restructured
 from quipc._support import private
 from quipc._tensors.hooks import refuse_hooks
 from quipc._tensors.model import ModelTensors
-
-_HYPERPARAMETERS = ("lr", "weight_decay", "beta1", "beta2", "eps", "momentum", "dampening")
-_SWITCHES = ("nesterov", "amsgrad", "maximize", "decoupled_weight_decay")
-_MOMENTUM, _DAMPENING = _HYPERPARAMETERS.index("momentum"), _HYPERPARAMETERS.index("dampening")
 
 
 @dataclasses.dataclass
@@ -30,43 +27,6 @@ class _History:
 
 
 _histories: "weakref.WeakKeyDictionary[Optimizer, _History]" = weakref.WeakKeyDictionary()
-
-
-def _unwrap_pytorchs(step: Any) -> Any:
-    """Takes off PyTorch's own wrappers, such as a scheduler's. A user's may pose as one, but not in its globals."""
-    step = getattr(step, "__func__", step)
-    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
-        if not hasattr(step, "__wrapped__"):
-            return step
-        step = step.__wrapped__
-    return None
-
-
-def _kind(optimizer: Optimizer) -> str:
-    for kind, base in (("sgd", SGD), ("adamw", AdamW), ("adam", Adam)):
-        stock = _unwrap_pytorchs(base.step)
-        if isinstance(optimizer, base) and stock and _unwrap_pytorchs(type(optimizer).step) is stock:
-            if (
-                _unwrap_pytorchs(optimizer.step) is not stock
-                or getattr(optimizer.step, "__self__", optimizer) is not optimizer
-            ):
-                raise CompileError(
-                    "optimizer.step was replaced by a function that would not run, as a compiled step never calls it. "
-                    "Put it back, and do the rest beside trainer.step()"
-                )
-            return kind
-    raise CompileError(
-        f"the optimizer {type(optimizer).__name__} is not supported: use torch.optim.SGD, Adam or AdamW, "
-        "without overriding step()"
-    )
-
-
-def _numbers(group: dict[str, Any]) -> tuple[float, ...]:
-    """In the order of _HYPERPARAMETERS. Any of them may be a tensor."""
-    get = group.get
-    beta1, beta2 = get("betas", (0, 0))
-    values = group["lr"], group["weight_decay"], beta1, beta2, get("eps", 0), get("momentum", 0), get("dampening", 0)
-    return tuple(map(float, values))
 
 
 def _plain(value: object) -> Any:
@@ -86,8 +46,8 @@ def _like(old: object, value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _check_numbers(index: int, numbers: tuple[float, ...]) -> None:
-    for name, value in zip(_HYPERPARAMETERS, numbers, strict=True):
+def _check_numbers(index: int, numbers: Numbers) -> None:
+    for name, value in numbers.items():
         if not math.isfinite(value):
             raise Error(f"{name} of parameter group {index} is {value}")
 
@@ -105,12 +65,12 @@ class _Group:
 
 class OptimizerLink:
     def __init__(self, optimizer: Optimizer, tensors: ModelTensors) -> None:
-        self._kind = _kind(optimizer)
+        self._kind = find_kind(optimizer)
         self._optimizer = optimizer
         self._tensors = tensors
         self._step_functions: tuple[object, ...] = ()
         self.check_step()
-        self.state = OptimizerState(optimizer, tensors, is_adam=self._kind != "sgd")
+        self.state = OptimizerState(optimizer, tensors, self._kind)
         self._history = _histories.setdefault(optimizer, _History())
         self.earlier_steps = self._history.steps
         self._groups: list[_Group] = []
@@ -118,24 +78,23 @@ class OptimizerLink:
         for index, group in enumerate(optimizer.param_groups):
             if group.get("differentiable"):
                 raise CompileError(f"parameter group {index} is differentiable, which is not supported")
-            numbers = _numbers(group)
-            _check_numbers(index, numbers)
-            settings = {
-                **dict(zip(_HYPERPARAMETERS, numbers, strict=True)),
-                **{switch: bool(group.get(switch)) for switch in _SWITCHES},
-            }
+            numbers = self._kind.read_numbers(group)
+            named = self._kind.name_numbers(numbers)
+            _check_numbers(index, named)
+            settings = named | {switch: bool(group.get(switch)) for switch in self._kind.switches}
             by_step_count: dict[float, list[str]] = {}
             names = self._trainable_names(index, group["params"])
-            self.state.check(names, amsgrad=bool(group.get("amsgrad")))
+            self.state.check(names, self._kind.state_keys(group))
             for name, count in zip(names, self.state.step_counts_of(names), strict=True):
                 by_step_count.setdefault(count, []).append(name)
                 self.earlier_steps = max(self.earlier_steps, int(count))
             parts = dict(enumerate(by_step_count.values(), len(compiled)))
             compiled += [{"parameters": part, **settings} for part in parts.values()]
-            self._groups.append(_Group(list(group["params"]), tuple(map(group.get, _SWITCHES)), numbers, parts))
+            switches = tuple(map(group.get, self._kind.switches))
+            self._groups.append(_Group(list(group["params"]), switches, numbers, parts))
         if not compiled:
             raise CompileError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
-        self.description = {"kind": self._kind, "groups": compiled}
+        self.description = {"kind": self._kind.name, "groups": compiled}
         self.held = {name for group in compiled for name in group["parameters"]}
 
     def renewed(self, tensors: ModelTensors) -> "OptimizerLink":
@@ -149,7 +108,7 @@ class OptimizerLink:
             advice = "would not run, as optimizer.step() is never called. Call it yourself beside trainer.step()"
             refuse_hooks("the optimizer", *hooks, advice=advice)
         if (functions := (type(optimizer).step, vars(optimizer).get("step"))) != self._step_functions:
-            _kind(optimizer)
+            find_kind(optimizer)
             self._step_functions = functions
 
     def _trainable_names(self, index: int, parameters: list[torch.Tensor]) -> list[str]:
@@ -174,7 +133,7 @@ class OptimizerLink:
 
     def send_hyperparameters(self) -> None:
         """Also refuses changes to what was compiled in."""
-        current = self._optimizer.param_groups
+        current, switches = self._optimizer.param_groups, self._kind.switches
         if len(current) != len(self._groups):
             raise Restructured(
                 "the optimizer's parameter groups were added to or removed after compiling: compile again"
@@ -183,25 +142,23 @@ class OptimizerLink:
             parameters = settings["params"]
             if len(parameters) != len(group.parameters) or any(map(operator.is_not, parameters, group.parameters)):
                 raise Restructured(f"the tensors of parameter group {index} changed after compiling: compile again")
-            if tuple(map(settings.get, _SWITCHES)) != group.switches:
-                name = next(s for s, old in zip(_SWITCHES, group.switches, strict=True) if settings.get(s) != old)
+            if tuple(map(settings.get, switches)) != group.switches:
+                name = next(s for s, old in zip(switches, group.switches, strict=True) if settings.get(s) != old)
                 raise Restructured(f"{name} of parameter group {index} changed after compiling: compile again")
-            numbers = _numbers(settings)
+            numbers = self._kind.read_numbers(settings)
             if numbers != group.numbers:
                 self._send(index, group, numbers)
 
     def _send(self, index: int, group: _Group, numbers: tuple[float, ...]) -> None:
-        _check_numbers(index, numbers)
-        # Without momentum PyTorch leaves the buffer alone and ignores dampening.
-        had_buffer = any(map(self.state.has_moments, (name for names in group.parts.values() for name in names)))
-        if numbers[_MOMENTUM] and not group.numbers[_MOMENTUM]:
-            raise Restructured(f"momentum of parameter group {index} changed from 0 after compiling: compile again")
-        if had_buffer and numbers[_DAMPENING] and not numbers[_MOMENTUM]:
-            raise Restructured(f"momentum of parameter group {index}, which has dampening, became 0: compile again")
-        for name, new, old in zip(_HYPERPARAMETERS, numbers, group.numbers, strict=True):
-            if new != old:
+        old, new = self._kind.name_numbers(group.numbers), self._kind.name_numbers(numbers)
+        _check_numbers(index, new)
+        has_state = any(map(self.state.has_moments, (name for names in group.parts.values() for name in names)))
+        if change := self._kind.find_new_structure(old, new, has_state):
+            raise Restructured(f"in parameter group {index}, {change} after compiling: compile again")
+        for name, value in new.items():
+            if value != old[name]:
                 for part in group.parts:
-                    self._runtime.set_hyperparameter(part, name, new)
+                    self._runtime.set_hyperparameter(part, name, value)
         group.numbers = numbers
 
     def hyperparameters(self) -> list[tuple[float, ...]]:
@@ -219,7 +176,7 @@ class OptimizerLink:
         if len(saved) != len(self._groups):
             raise Error(f"its optimizer has {len(saved)} parameter groups, and this one {len(self._groups)}")
         for index, (theirs, ours) in enumerate(zip(saved, self._optimizer.param_groups, strict=True)):
-            for switch in _SWITCHES:
+            for switch in self._kind.switches:
                 if bool(theirs.get(switch)) != bool(ours.get(switch)):
                     raise Error(f"{switch} of parameter group {index} is {theirs.get(switch)} in it, but not here")
 
@@ -229,10 +186,9 @@ class OptimizerLink:
             values = {key: value for key, value in (saved[index] if saved else {}).items() if type(value) is not bool}
             if group.parts and not saved:
                 part = next(iter(group.parts))
-                held = {name: self._runtime.hyperparameter(part, name) for name in _HYPERPARAMETERS}
+                held = {name: self._runtime.hyperparameter(part, name) for name in self._kind.number_names}
                 group.numbers = tuple(held.values())
-                held_by_key = {**held, "betas": (held["beta1"], held["beta2"])}
-                values |= {key: value for key, value in held_by_key.items() if key in settings}
+                values |= self._kind.as_group(held)
             for key, value in values.items():
                 settings[key] = _like(settings.get(key), value)
 

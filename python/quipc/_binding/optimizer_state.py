@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from quipc._binding.exact_state import EXACT_KEY, MASTER_KEY, exact_values, exchange_masters, reconcile, watched_masters
+from quipc._binding.optimizer_kinds import STEP_KEY, STEP_SLOT, OptimizerKind
 from quipc._binding.views import view
 from quipc._engine.artifact import Role
 from quipc._engine.runtime import Runtime
@@ -17,14 +18,6 @@ from quipc._tensors.aliases import Aliases, is_sole_holder, kept_alias
 from quipc._tensors.model import ModelTensors
 from quipc._tensors.tripwire import Tripwire, editing_state
 from quipc._tensors.watch import EntryWatch
-
-_SGD_ROLES = {"momentum_buffer": Role.FIRST_MOMENT}
-_ADAM_ROLES = {
-    "step": Role.STEP_COUNT,
-    "exp_avg": Role.FIRST_MOMENT,
-    "exp_avg_sq": Role.SECOND_MOMENT,
-    "max_exp_avg_sq": Role.MAX_SECOND_MOMENT,
-}
 
 
 class _Slot:
@@ -76,9 +69,8 @@ def _read_numbers(values: Iterable[Any]) -> list[float]:
 class OptimizerState:
     """Use it inside `editing_state`, but for `changed` and `note_step`."""
 
-    def __init__(self, optimizer: Optimizer, tensors: ModelTensors, *, is_adam: bool) -> None:
-        self._optimizer, self._tensors, self._is_adam = optimizer, tensors, is_adam
-        self._roles = _ADAM_ROLES if is_adam else _SGD_ROLES
+    def __init__(self, optimizer: Optimizer, tensors: ModelTensors, kind: OptimizerKind) -> None:
+        self._optimizer, self._tensors, self._kind = optimizer, tensors, kind
         # By parameter name, and then by key in optimizer.state.
         self._slots: dict[str, dict[str, _Slot]] = {}
         self._counts: dict[str, _Slot] = {}
@@ -89,33 +81,32 @@ class OptimizerState:
 
     def _entry(self, name: str) -> dict[str, Any]:
         entry = self._optimizer.state.get(self._tensors.by_name[name], {})
-        return {key: value for key, value in entry.items() if value is not None and key in self._roles}
+        return {key: value for key, value in entry.items() if value is not None and key in self._kind.slots}
 
     def step_counts_of(self, names: list[str]) -> list[float]:
         """SGD only tells a first step, which has no momentum buffer, from later ones."""
         entries = map(self._entry, names)
-        return _read_numbers(entry.get("step", 0) if self._is_adam else bool(entry) for entry in entries)
+        return _read_numbers(entry.get(STEP_KEY, 0) if self._kind.counts_steps else bool(entry) for entry in entries)
 
-    def check(self, names: list[str], *, amsgrad: bool) -> None:
-        keys = [key for key in self._roles if amsgrad or key != "max_exp_avg_sq"]
+    def check(self, names: list[str], keys: list[str]) -> None:
         for name in names:
             self._check_entry(name, keys)
 
     def _check_entry(self, name: str, keys: Iterable[str]) -> None:
         entry, shape = self._entry(name), self._tensors.by_name[name].shape
         for key in keys if entry else ():
-            if key not in entry or (key != "step" and getattr(entry[key], "shape", None) != shape):
+            if key not in entry or (key != STEP_KEY and getattr(entry[key], "shape", None) != shape):
                 raise Error(f"the optimizer's {key} for {name} is missing or is not of shape {list(shape)}")
 
     def attach(self, runtime: Runtime, parts: list[list[str]]) -> None:
         """The parameters of each of `parts` share one step count."""
         self._runtime, artifact = runtime, runtime.artifact
         self._counts = {
-            name: _Slot(runtime, index, is_scalar=True) for name, index in artifact.tensors(Role.STEP_COUNT).items()
+            name: _Slot(runtime, index, is_scalar=True) for name, index in artifact.optimizer_state(STEP_SLOT).items()
         }
-        for key, role in self._roles.items():
-            for name, index in artifact.tensors(role).items():
-                self._slots.setdefault(name, {})[key] = self._counts[name] if key == "step" else _Slot(runtime, index)
+        for key, slot_name in self._kind.slots.items():
+            for name, index in artifact.optimizer_state(slot_name).items():
+                self._slots.setdefault(name, {})[key] = self._counts[name] if key == STEP_KEY else _Slot(runtime, index)
         self._masters = {name: _Slot(runtime, index) for name, index in artifact.tensors(Role.MASTER).items()}
         self._master_views = {self._tensors.by_name[name]: slot.give for name, slot in self._masters.items()}
         self._parts = [counted for names in parts if (counted := [name for name in names if name in self._counts])]
@@ -204,7 +195,7 @@ class OptimizerState:
 
     def _adopt_masters(self) -> None:
         """The update ignores a master that does not round to its parameter, so a wrong one does no harm."""
-        earlier = exchange_masters(self._optimizer, self._master_views)
+        earlier = exchange_masters(self._optimizer, self._kind, self._master_views)
         for name, slot in self._masters.items():
             parameter, master = self._tensors.by_name[name], self._exact_values(name).get(MASTER_KEY)
             if master is None and earlier is not self._master_views and parameter in earlier:
@@ -219,7 +210,7 @@ class OptimizerState:
         if not displaced:
             return
         self._counts[name].home.fill_(count)
-        for key in displaced.keys() - {"step"}:
+        for key in displaced.keys() - {STEP_KEY}:
             home = displaced[key].home
             if not entry:
                 home.zero_()
@@ -243,7 +234,7 @@ class OptimizerState:
         delicate = {
             f"{key} {name}": value
             for (name, key), value in given.items()
-            if key == "step" or self._slots[name][key].is_replicated
+            if key == STEP_KEY or self._slots[name][key].is_replicated
         }
         self._is_watching = not Aliases(delicate).exposed
 

@@ -12,10 +12,7 @@ class Role(enum.IntEnum):
     PARAMETER = lib.QUIPC_ROLE_PARAMETER
     MASTER = lib.QUIPC_ROLE_MASTER
     GRADIENT = lib.QUIPC_ROLE_GRADIENT
-    FIRST_MOMENT = lib.QUIPC_ROLE_FIRST_MOMENT
-    SECOND_MOMENT = lib.QUIPC_ROLE_SECOND_MOMENT
-    MAX_SECOND_MOMENT = lib.QUIPC_ROLE_MAX_SECOND_MOMENT
-    STEP_COUNT = lib.QUIPC_ROLE_STEP_COUNT
+    OPTIMIZER_STATE = lib.QUIPC_ROLE_OPTIMIZER_STATE
     FROZEN = lib.QUIPC_ROLE_FROZEN
     BUFFER = lib.QUIPC_ROLE_BUFFER
     INPUT = lib.QUIPC_ROLE_INPUT
@@ -51,6 +48,11 @@ class Artifact(Handle):
     def tensors(self, role: Role, variant: str = "") -> dict[str, int]:
         """The index of the first replica of each tensor of that role, by name and in the artifact's order."""
         return self._indices.get((role, variant), {})
+
+    def optimizer_state(self, slot: str) -> dict[str, int]:
+        """The same for one slot, such as "first_moment", by the parameters' names."""
+        tensors, prefix = self.tensors(Role.OPTIMIZER_STATE), f"{slot}/"
+        return {name.removeprefix(prefix): index for name, index in tensors.items() if name.startswith(prefix)}
 
     def replicas(self, first: int) -> list[int]:
         """The first included."""

@@ -2,15 +2,12 @@
 
 import functools
 import json
-import re
 import subprocess
 from pathlib import Path
 
 from quipc._engine import cuda
 from quipc._engine.files import native_file
 from quipc._errors import CompileError, Error, MemoryBudgetError
-
-_OVER_BUDGET = re.compile(r"the step does not fit in .*?the least that would do is (\d+) bytes", re.DOTALL)
 
 
 def run_compiler(archive: Path, options: list[str]) -> tuple[bytes, list[str]]:
@@ -26,18 +23,19 @@ def run_compiler(archive: Path, options: list[str]) -> tuple[bytes, list[str]]:
     )
     errors: list[str] = []
     warnings: list[str] = []
+    least_bytes = None
     for line in filter(None, process.stderr.split("\n")):
         try:
             diagnostic = json.loads(line)
             (errors if diagnostic["severity"] == "error" else warnings).append(diagnostic["message"])
+            least_bytes = diagnostic.get("least_bytes", least_bytes)
         except (ValueError, TypeError, KeyError):  # a crash report, or a tool that the compiler ran
             (errors if process.returncode else warnings).append(line)
     if process.returncode not in (0, 1):
         errors.insert(0, f"the compiler ended with status {process.returncode}")
     if process.returncode:
         message = "\n".join(errors)
-        refusal = _OVER_BUDGET.search(message)
-        raise MemoryBudgetError(message, int(refusal[1])) if refusal else CompileError(message)
+        raise CompileError(message) if least_bytes is None else MemoryBudgetError(message, least_bytes)
     return output.read_bytes(), warnings
 
 

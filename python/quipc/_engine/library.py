@@ -8,7 +8,7 @@ from typing import Any
 import cffi
 
 from quipc._engine.files import native_file
-from quipc._errors import Error, InputError
+from quipc._errors import Error, InputError, Restructured
 
 _HEADERS = ("include/quipc/Runtime/quipc.h", "include/quipc/Runtime/checkpoint.h")
 # cffi has no preprocessor, and of the directives it takes only those that define an integer.
@@ -35,7 +35,7 @@ DTYPES: dict[str, int] = {
 DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
 
 _OK, _PENDING = lib.QUIPC_OK, lib.QUIPC_PENDING
-_ERRORS: dict[int, type[Error]] = {lib.QUIPC_INDEX_OUT_OF_RANGE: InputError}
+_ERRORS: dict[int, type[Error]] = {lib.QUIPC_INDEX_OUT_OF_RANGE: InputError, lib.QUIPC_STATE_DIFFERS: Restructured}
 
 # Five times as fast as a cast.
 pointer_to: Callable[[int], Any] = ffi.NULL.__add__

@@ -117,10 +117,6 @@ def _host_tensor(name: str, tensor: Any) -> dict[str, Any]:
     return fields
 
 
-def _hyperparameter(name: str) -> Any:
-    return getattr(lib, f"QUIPC_{name.upper()}")
-
-
 def _is_exiting_on_interrupt() -> bool:
     return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not threading.main_thread().is_alive()
 
@@ -185,11 +181,11 @@ class Runtime(Handle):
         return _new_capsule(address_of(managed[0]), _DLPACK_CAPSULE_NAME, None)
 
     def set_hyperparameter(self, group: int, name: str, value: float) -> None:
-        self._call(lib.quipc_trainer_set_hyperparameter, group, _hyperparameter(name), value)
+        self._call(lib.quipc_trainer_set_named_hyperparameter, group, name.encode(), value)
 
     def hyperparameter(self, group: int, name: str) -> float:
         value = ffi.new("double *")
-        self._call(lib.quipc_trainer_get_hyperparameter, group, _hyperparameter(name), value)
+        self._call(lib.quipc_trainer_get_named_hyperparameter, group, name.encode(), value)
         return float(value[0])
 
     def wait(self) -> None:

@@ -39,8 +39,6 @@ from quipc._verifying.reference import Reference, are_finite
 Result = TypeVar("Result")
 
 _VERIFICATION_FLAG, _WITHOUT_DROPOUT = "--verification-program", "gradients_without_dropout"
-# How the runtime says that an artifact lays its state out in another way.
-_STATE_DIFFERS = "cannot reload"
 
 
 class Trainer:
@@ -309,10 +307,6 @@ class Trainer:
     def _load(self, compiled: Compiled) -> None:
         try:
             self._binding.reload(compiled.artifact)
-        except Error as error:
-            if not str(error).startswith(_STATE_DIFFERS):
-                raise
-            raise Restructured(str(error)) from error
         finally:
             if self._runtime.artifact is compiled.artifact:
                 self._programs.loaded = compiled

@@ -1,13 +1,17 @@
 // Stands in for CUDA's modules, and runs their kernels on the host.
 
+#include "../../cards/Cubin.h"
 #include "Objects.h"
 #include "links/Protocol.h"
 
+#include <algorithm>
+#include <bit>
 #include <chrono>
 #include <cstring>
 #include <dlfcn.h>
 #include <list>
 #include <map>
+#include <sstream>
 #include <thread>
 
 namespace quipc::recording {
@@ -16,8 +20,12 @@ namespace {
 namespace protocol = runtime::protocol;
 
 struct Library : Object {
+  const void *code = nullptr;
   std::list<Kernel> kernels;
 };
+
+const std::map<std::string, size_t> testOperandCounts{
+    {"linger", 1}, {"learn", 2}, {"add", 3}};
 
 Work copyKernel(void **arguments) {
   auto *destination = argument<void *>(arguments, 0);
@@ -61,14 +69,49 @@ Work stampKernel(void **arguments) {
 /// Runs the CPU's kernel of the same name.
 Work testKernel(const std::string &name, void **arguments) {
   static void *library = dlopen(QUIPC_TEST_KERNELS, RTLD_NOW);
-  static const std::map<std::string, size_t> operandCounts{
-      {"linger", 1}, {"learn", 2}, {"add", 3}};
-  std::vector<void *> operands(operandCounts.at(name));
+  std::vector<void *> operands(testOperandCounts.at(name));
   for (size_t index = 0; index < operands.size(); ++index)
     useMemory(operands[index] = argument<void *>(arguments, index));
   auto *function = reinterpret_cast<void (*)(void *const *, int64_t, int64_t)>(
       dlsym(library, name.c_str()));
   return [=] { function(operands.data(), 0, 1); };
+}
+
+/// Logs each 8 bytes of its parameters that are not zero: as an address, or as
+/// two 32-bit numbers. The cubin says how large they are.
+Work compiledKernel(const Kernel &kernel, const CUlaunchConfig &config,
+                    void **arguments) {
+  std::ostringstream line;
+  line << kernel.name << " <<<" << config.gridDimX << ", " << config.blockDimX
+       << ", " << config.sharedMemBytes << (config.numAttrs ? ", early" : "")
+       << ">>>";
+  for (size_t bytes :
+       test::readParameters(peek<Library>(kernel.library).code, kernel.name)) {
+    const auto *parameter = static_cast<const char *>(*arguments++);
+    for (size_t at = 0; at < bytes; at += sizeof(void *)) {
+      uint64_t word = 0;
+      std::memcpy(&word, parameter + at, std::min(sizeof word, bytes - at));
+      std::string text = describeAddress(std::bit_cast<void *>(word));
+      if (text.empty())
+        text = std::to_string(word & 0xFFFFFFFF) + "," +
+               std::to_string(word >> 32);
+      if (word != 0)
+        line << " " << (bytes > sizeof word ? std::to_string(at) + ":" : "")
+             << text;
+    }
+  }
+  return [text = line.str()] { logLaunch(text); };
+}
+
+Work findWork(const Kernel &kernel, const CUlaunchConfig &config,
+              void **arguments) {
+  const std::string &name = kernel.name;
+  return name == "quipc_copy"     ? copyKernel(arguments)
+         : name == "quipc_signal" ? signalKernel(arguments)
+         : name == "quipc_stamp"  ? stampKernel(arguments)
+         : testOperandCounts.contains(name)
+             ? testKernel(name, arguments)
+             : compiledKernel(kernel, config, arguments);
 }
 
 } // namespace
@@ -96,10 +139,13 @@ CUresult cuGetErrorString(CUresult, const char **text) {
   *text = "a planted fault";
   return CUDA_SUCCESS;
 }
-CUresult cuLibraryLoadData(CUlibrary *library, const void *, CUjit_option *,
+CUresult cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *,
                            void **, unsigned, CUlibraryOption *, void **,
                            unsigned) {
-  return driver(create<Library>(library));
+  if (!create<Library>(library))
+    return driver(false);
+  use<Library>(*library).code = code;
+  return CUDA_SUCCESS;
 }
 CUresult cuLibraryUnload(CUlibrary library) {
   destroy(library);
@@ -120,13 +166,30 @@ CUresult cuKernelSetAttribute(CUfunction_attribute, int, CUkernel kernel,
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function,
                           void **arguments, void **) {
-  const auto &[library, name] = *reinterpret_cast<const Kernel *>(function);
-  use(library);
-  return driver(enqueue(config->hStream,
-                        name == "quipc_copy"     ? copyKernel(arguments)
-                        : name == "quipc_signal" ? signalKernel(arguments)
-                        : name == "quipc_stamp" ? stampKernel(arguments)
-                                                : testKernel(name, arguments)));
+  const auto &kernel = *reinterpret_cast<const Kernel *>(function);
+  use(kernel.library);
+  return driver(enqueue(config->hStream, findWork(kernel, *config, arguments)));
+}
+/// Holds it to the driver's documented rules, and keeps all that it is given.
+CUresult cuTensorMapEncodeTiled(
+    CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
+    const cuuint64_t *extents, const cuuint64_t *strides, const cuuint32_t *box,
+    const cuuint32_t *steps, CUtensorMapInterleave interleave,
+    CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
+    CUtensorMapFloatOOBfill fill) {
+  useMemory(data);
+  auto pair = [](uint64_t low, uint64_t high) { return low | high << 32; };
+  *map = {{std::bit_cast<uint64_t>(data), pair(type, swizzle),
+           pair(interleave, promotion), pair(fill, rank)}};
+  bool isValid = std::bit_cast<uintptr_t>(map) % 64 == 0 &&
+                 map->opaque[0] % 16 == 0 && rank <= 5;
+  for (size_t axis = 0; isValid && axis < rank; ++axis) {
+    uint64_t stride = axis == 0 ? 0 : strides[axis - 1];
+    isValid = stride % 16 == 0 && box[axis] <= 256 && steps[axis] == 1;
+    map->opaque[4 + 2 * axis] = pair(extents[axis], box[axis]);
+    map->opaque[5 + 2 * axis] = stride;
+  }
+  return driver(isValid && !failsNow());
 }
 
 } // extern "C"

@@ -86,6 +86,9 @@ cublasStatus_t cublasLtMatmul(
     useMemory(operand);
   long algorithm = tally().algorithm = chosen->data[0];
   return cublas(enqueue(stream, [=] {
+    logLaunch("cublasLtMatmul " + describeAddress(b) + " " +
+              describeAddress(a) + " " + describeAddress(c) + " " +
+              describeAddress(d));
     *static_cast<float *>(d) = 1;
     if (algorithm == 0)
       std::this_thread::sleep_for(std::chrono::milliseconds(2));

@@ -1,7 +1,8 @@
 // A machine with several GPUs, for tests that have none. Its library defines
 // the functions of CUDA, cuBLASLt, cuDNN and NCCL that the CUDA back end calls,
 // and the loader binds the real back end to them. Streams are threads, and
-// kernels run on the host. It is stricter than CUDA about the current device.
+// the tests' kernels run on the host. Compiled kernels only leave a line in the
+// file $QUIPC_LAUNCH_LOG. It is stricter than CUDA about the current device.
 
 #ifndef QUIPC_TEST_RUNTIME_RECORDING_MACHINE_H
 #define QUIPC_TEST_RUNTIME_RECORDING_MACHINE_H

@@ -78,6 +78,10 @@ constexpr int host = -1, unknown = -2;
 
 /// A GPU, `host` for pinned memory, or `unknown`.
 int ownerOf(const void *pointer, size_t bytes = 0);
+/// As "[SIZE+OFFSET]" in its allocation, or empty if it lies in none.
+std::string describeAddress(const void *pointer);
+/// Appends a line to $QUIPC_LAUNCH_LOG, if that is set.
+void logLaunch(const std::string &line);
 bool canRead(int reader, int owner);
 /// The pointer must lie in the current GPU's memory.
 void useMemory(const void *pointer, Caller caller = Caller::current());

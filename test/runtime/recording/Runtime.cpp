@@ -6,6 +6,7 @@
 #include <array>
 #include <chrono>
 #include <cstring>
+#include <fstream>
 #include <future>
 #include <list>
 #include <map>
@@ -19,6 +20,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Done = std::shared_future<Clock::time_point>;
+
+constexpr int multiprocessors = 132;
 
 thread_local int current = 0;
 thread_local bool isCapturing = false;
@@ -176,6 +179,21 @@ int ownerOf(const void *pointer, size_t bytes) {
              : unknown;
 }
 
+std::string describeAddress(const void *pointer) {
+  if (ownerOf(pointer) == unknown)
+    return "";
+  std::scoped_lock lock(mutex);
+  const auto *address = static_cast<const char *>(pointer);
+  auto [start, allocation] = *std::prev(allocations.upper_bound(address));
+  return "[" + std::to_string(allocation.bytes) + "+" +
+         std::to_string(address - start) + "]";
+}
+
+void logLaunch(const std::string &line) {
+  if (const char *path = std::getenv("QUIPC_LAUNCH_LOG"))
+    std::ofstream(path, std::ios::app) << line << "\n";
+}
+
 bool canRead(int reader, int owner) {
   std::scoped_lock lock(mutex);
   return owner == reader || owner == host || peers.contains({reader, owner});
@@ -260,11 +278,12 @@ cudaError_t cudaSetDevice(int gpu) {
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int) {
   *value = attribute == cudaDevAttrComputeCapabilityMajor
                ? faults().majorCapability
-               : 0;
+           : attribute == cudaDevAttrMultiProcessorCount ? multiprocessors
+                                                         : 0;
   return outcome(!failsNow());
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
-  properties->multiProcessorCount = 132;
+  properties->multiProcessorCount = multiprocessors;
   return outcome(!failsNow());
 }
 

@@ -1,0 +1,52 @@
+//===- Tensors.h - A call's tensors, as kernels see them --------*- C++ -*-===//
+
+#ifndef QUIPC_PROVIDERS_TENSORS_H
+#define QUIPC_PROVIDERS_TENSORS_H
+
+#include "dialects/Exec/ExecOps.h"
+
+namespace quipc {
+
+/// All or part of a command's operand. Null for an absent operand.
+struct Tensor {
+  Tensor(mlir::Value view = {})
+      : view(view), layout(view ? qexec::getLayoutOf(view) : StridedLayout()) {}
+
+  explicit operator bool() const { return static_cast<bool>(view); }
+  mlir::Type getElement() const {
+    return llvm::cast<mlir::MemRefType>(view.getType()).getElementType();
+  }
+  /// The bytes from its view's first element to its own.
+  int64_t getStart() const;
+  /// Whether its address is a multiple of this, which divides 16, in every
+  /// micro-batch.
+  bool isAligned(int64_t bytes) const;
+
+  mlir::Value view;
+  /// In the view's buffer.
+  StridedLayout layout;
+};
+
+/// Where an operand or a result of the call's op lies. Null for a null value.
+Tensor findTensor(qexec::CallOp call, mlir::Value value);
+
+/// Those of a `quip.matmul`, each as a batch of matrices.
+struct GemmTensors {
+  explicit GemmTensors(qexec::CallOp call);
+
+  Tensor lhs, rhs, addend, result;
+};
+
+/// Those of either pass of fused attention, with the gradients apart.
+struct AttentionTensors {
+  explicit AttentionTensors(qexec::CallOp call);
+
+  Tensor query, key, value, bias, seed, output, stats;
+  Tensor gradOutput, gradQuery, gradKey, gradValue;
+  float scale, dropout;
+  bool causal;
+};
+
+} // namespace quipc
+
+#endif // QUIPC_PROVIDERS_TENSORS_H

@@ -1,0 +1,1 @@
+quipc_compiler_library(QuipcOptimizers Optimizers.cpp LINK QuipDialect)

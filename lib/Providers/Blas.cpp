@@ -1,0 +1,34 @@
+//===- Blas.cpp - GEMMs by cuBLASLt, or OpenBLAS on the CPU ---------------===//
+
+#include "BuiltIn.h"
+#include "quipc/Providers/Addresses.h"
+
+using namespace mlir;
+using namespace quipc;
+
+namespace {
+struct Blas : Provider {
+  static constexpr StringLiteral kName = "blas";
+  using Provider::Provider;
+
+  FailureOr<std::vector<Offer>> offer(Steps steps, SymbolTable &) override {
+    return offerLibraryCall<quip::MatmulOp>(steps);
+  }
+
+  void describe(qexec::CallOp call, const Addresses &addresses,
+                fb::OperationUnion &operation) override {
+    GemmTensors tensors(call);
+    fb::MatmulT matmul;
+    matmul.lhs = addresses.getView(tensors.lhs);
+    matmul.rhs = addresses.getView(tensors.rhs);
+    matmul.addend = addresses.getView(tensors.addend);
+    matmul.result = addresses.getView(tensors.result);
+    matmul.workspace = addresses.getWorkspace(call);
+    operation.Set(std::move(matmul));
+  }
+};
+} // namespace
+
+void quipc::registerBlas(DialectRegistry &registry) {
+  Providers::add<Blas>(registry);
+}

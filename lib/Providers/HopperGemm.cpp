@@ -1,0 +1,313 @@
+//===- HopperGemm.cpp - Sums of GEMMs, with an epilogue, on sm_90 ---------===//
+//
+// kernels/Products.h is the kernel. If the launch behind the GEMMs reads their
+// sum only at its own position, each finished tile can go through it while the
+// next is multiplied.
+//
+//===----------------------------------------------------------------------===//
+
+#include "BuiltIn.h"
+#include "dialects/Exec/QuantOps.h"
+#include "kernels/Arguments.h"
+#include "quipc/Analysis/IndexExpr.h"
+#include "quipc/Codegen/Emitters.h"
+#include "quipc/Providers/KernelArguments.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::qexec;
+namespace products = hopper::products;
+
+/// With fewer tiles, cuBLASLt's smaller ones fill the card better.
+static constexpr int64_t kFewestTiles = 64;
+/// With less, no SM has a next tile behind which an epilogue could hide.
+static constexpr int64_t kFewestEpilogueTiles = 200, kLeastEpilogueDepth = 512;
+/// An epilogue has few registers.
+static constexpr size_t kMostOps = 256, kMostLoads = 16;
+
+//===----------------------------------------------------------------------===//
+// The GEMMs
+//===----------------------------------------------------------------------===//
+
+using Axes = std::array<TmaAxis, 2>;
+
+static Axes getAxes(const Tensor &matrix, int64_t boxRows,
+                    bool isTransposed = false) {
+  const auto &[shape, strides, offset] = matrix.layout;
+  size_t inner = isTransposed ? 1 : 2, outer = 3 - inner;
+  return {{{shape[inner], strides[inner], hopper::panelColumns},
+           {shape[outer], strides[outer], boxRows}}};
+}
+
+static bool hasRhsAlongDepth(const GemmTensors &term) {
+  return term.rhs.layout.strides[1] == 1;
+}
+static Axes getLhsAxes(const GemmTensors &term) {
+  return getAxes(term.lhs, products::tileRows);
+}
+static Axes getRhsAxes(const GemmTensors &term) {
+  return getAxes(term.rhs, hopper::panelColumns, hasRhsAlongDepth(term));
+}
+static Axes getResultAxes(const GemmTensors &term) {
+  return getAxes(term.result, products::storedRows);
+}
+
+namespace {
+/// GEMMs that add up in one result, which starts from zeros or a row of biases.
+struct Sum {
+  /// Of the calls that `steps` begin with, if the kernel takes them all.
+  static std::optional<Sum> match(Steps steps) {
+    Sum sum;
+    for (Operation *step : steps.take_while(llvm::IsaPred<CallOp>)) {
+      auto call = cast<CallOp>(step);
+      if (!isa<quip::MatmulOp>(*call.getOp()) ||
+          !sum.canTake(sum.terms.emplace_back(call)))
+        return std::nullopt;
+    }
+    return sum;
+  }
+
+  const Tensor &getResult() const { return terms.front().result; }
+  int64_t getRows() const { return getResult().layout.shape[1]; }
+  int64_t getColumns() const { return getResult().layout.shape[2]; }
+  int64_t countTiles(int64_t tileRows) const {
+    return llvm::divideCeilSigned(getRows(), tileRows) *
+           llvm::divideCeilSigned(getColumns(), products::tileColumns);
+  }
+
+  SmallVector<GemmTensors, products::mostTerms> terms;
+
+private:
+  bool canTake(const GemmTensors &term) const {
+    const GemmTensors &first = terms.front();
+    return terms.size() <= products::mostTerms &&
+           term.result.view.getType() == first.result.view.getType() &&
+           term.result.layout.shape[0] == 1 &&
+           quip::isHalf(term.result.getElement()) &&
+           countTiles(products::tileRows) >= kFewestTiles &&
+           hasRhsAlongDepth(term) == hasRhsAlongDepth(first) &&
+           canMap(term.lhs, getLhsAxes(term)) &&
+           canMap(term.rhs, getRhsAxes(term)) &&
+           canMap(term.result, getResultAxes(term)) &&
+           (terms.size() > 1 || !term.addend ||
+            (!term.addend.layout.isDense() &&
+             canMap(term.addend, getAxes(term.addend, 1).front())));
+  }
+};
+} // namespace
+
+//===----------------------------------------------------------------------===//
+// The epilogue
+//===----------------------------------------------------------------------===//
+
+/// Whether threads can run it without meeting.
+static bool isSimple(KernelOp kernel) {
+  return kernel.getBody()->getOperations().size() <= kMostOps &&
+         llvm::range_size(kernel.getOps<LoadOp>()) <= kMostLoads &&
+         llvm::none_of(*kernel.getBody(), [](Operation &op) {
+           auto reduce = dyn_cast<ReduceOp>(op);
+           auto store = dyn_cast<StoreOp>(op);
+           return isa<AccumulateOp, HadamardOp, DecodeOp>(op) ||
+                  (reduce && reduce.getLevel() == Level::Row) ||
+                  (store && store.getLevel() == Level::Row) ||
+                  llvm::any_of(op.getResultTypes(), llvm::IsaPred<Float64Type>);
+         });
+}
+
+/// A gated activation reads both halves of each row.
+static int64_t countPieces(KernelOp kernel, const Sum &sum) {
+  return kernel.getRows() * kernel.getColumns() <
+                 sum.getRows() * sum.getColumns()
+             ? 2
+             : 1;
+}
+
+/// Whether the kernel's positions are those of one piece, and one thread can
+/// take a whole band.
+static bool fitsTiles(KernelOp kernel, const Sum &sum) {
+  int64_t pieces = countPieces(kernel, sum), width = sum.getColumns() / pieces,
+          tileWidth = products::tileColumns / pieces;
+  if (kernel.getRows() * kernel.getColumns() != sum.getRows() * width ||
+      (pieces != 1 && width % tileWidth != 0))
+    return false;
+  if (kernel.getOps<ReduceOp>().empty())
+    return kernel.getRows() == 1 || kernel.getColumns() == width;
+  return kernel.getColumns() == width && tileWidth / 2 % kernel.getChunk() == 0;
+}
+
+/// Whether it reads the sum only at its own position in some piece.
+static bool readsOwnTile(LaunchOp launch, KernelOp kernel, const Sum &sum) {
+  int64_t columns = sum.getColumns(),
+          width = columns / countPieces(kernel, sum);
+  IndexExpr row = IndexExpr::variable(0, sum.getRows()),
+            column = IndexExpr::variable(1, width);
+  Index own = delinearize(row * width + column,
+                          {kernel.getRows(), kernel.getColumns()});
+  for (auto [view, memref] :
+       llvm::zip(launch.getInputs(), kernel.getMemrefs())) {
+    if (getBufferOf(view) != getBufferOf(sum.getResult().view))
+      continue;
+    for (Operation *user : memref.getUsers()) {
+      auto load = cast<LoadOp>(user);
+      Index dims;
+      for (Value index : load.getIndices()) {
+        if (index != kernel.getRow() && index != kernel.getColumn())
+          return false;
+        dims.push_back(own[index == kernel.getColumn()]);
+      }
+      IndexExpr shift =
+          IndexExpr::fromAffine(load.getMap().getResult(0), dims) +
+          getLayoutOf(view).offset - row * columns - column;
+      if (!shift.isConstant() || shift.getConstant() % width != 0 ||
+          shift.getConstant() < 0 || shift.getConstant() >= columns)
+        return false;
+    }
+  }
+  return true;
+}
+
+static bool canRunOnTiles(LaunchOp launch, KernelOp kernel, const Sum &sum) {
+  int64_t depth = 0;
+  for (const GemmTensors &term : sum.terms)
+    depth += term.lhs.layout.shape[2];
+  // No line of a cache may span two tiles.
+  return sum.getColumns() % hopper::panelColumns == 0 &&
+         depth >= kLeastEpilogueDepth &&
+         sum.getRows() * sum.getColumns() / products::tileRows /
+                 products::tileColumns >=
+             kFewestEpilogueTiles &&
+         isSimple(kernel) && fitsTiles(kernel, sum) &&
+         readsOwnTile(launch, kernel, sum);
+}
+
+//===----------------------------------------------------------------------===//
+// The kernel
+//===----------------------------------------------------------------------===//
+
+static constexpr const char *kText = R"(#define QUIPC_BF16 {0}
+#include "Products.h"
+{1}
+namespace products = quipc::hopper::products;
+extern "C" __global__ void __launch_bounds__(products::threads, 1) __cluster_dims__(products::clusterBlocks)
+{2}(const __grid_constant__ products::Arguments args{3}) {{
+  products::Block<quipc::hopper::{4}, {5}, {6}>(args).run([&](int tile, int thread) {{ {7} });
+}
+)";
+
+/// With `tile`, it runs `epilogue` on each finished tile.
+static ExternalKernel describeKernel(const Sum &sum, KernelOp epilogue = {},
+                                     const EpilogueSource &tile = {}) {
+  std::string entry = "quipc_products", definitions, parameters, call;
+  if (epilogue) {
+    entry = ("joined_" + epilogue.getName()).str();
+    definitions = "#include \"Prelude.h\"\n" + tile.text;
+    parameters = ", " + tile.parameters;
+    call = ("tile_" + epilogue.getName() + "(").str();
+    for (size_t number : llvm::seq(epilogue.getMemrefs().size()))
+      call += llvm::formatv("p{0}, ", number);
+    call += "tile, thread);";
+  }
+  return {.entry = entry,
+          .source = llvm::formatv(
+              kText, int{sum.getResult().getElement().isBF16()}, definitions,
+              entry, parameters,
+              hasRhsAlongDepth(sum.terms.front()) ? "Depth" : "Width",
+              epilogue ? countPieces(epilogue, sum) : 1,
+              static_cast<bool>(epilogue), call),
+          .blocks = sum.countTiles(int64_t{products::clusterBlocks} *
+                                   products::tileRows) *
+                    products::clusterBlocks,
+          .threads = products::threads,
+          .sharedBytes = hopper::sharedBytes,
+          .residentCluster = products::clusterBlocks,
+          .isSpecific = true,
+          .awaitsProducers = true,
+          .contracts = !epilogue};
+}
+
+static Offer makeOffer(const Sum &sum, ExternalKernel kernel,
+                       LaunchOp epilogue = {}) {
+  const GemmTensors &first = sum.terms.front();
+  Offer::Launch launch = {std::move(kernel), {}, {first.result.view}};
+  for (const GemmTensors &term : sum.terms)
+    launch.inputs.append({term.lhs.view, term.rhs.view});
+  if (first.addend)
+    launch.inputs.push_back(first.addend.view);
+  if (epilogue) {
+    llvm::append_range(launch.inputs, epilogue.getInputs());
+    llvm::append_range(launch.outputs, epilogue.getOutputs());
+  }
+
+  products::Arguments args;
+  KernelArguments arguments(args, launch);
+  arguments.map(&args.result, first.result, getResultAxes(first));
+  arguments.point(&args.bias, first.addend);
+  args.rows = static_cast<int>(sum.getRows());
+  args.columns = static_cast<int>(sum.getColumns());
+  for (const GemmTensors &term : sum.terms) {
+    arguments.map(&args.lhs[args.terms], term.lhs, getLhsAxes(term));
+    arguments.map(&args.rhs[args.terms], term.rhs, getRhsAxes(term));
+    args.depths[args.terms++] = static_cast<int>(term.lhs.layout.shape[2]);
+  }
+  launch.arguments =
+      arguments.finish(epilogue ? epilogue->getOperands() : ValueRange());
+  return {.launches = {std::move(launch)},
+          .steps = sum.terms.size() + (epilogue ? 1 : 0),
+          .isContender = true};
+}
+
+namespace {
+class HopperGemm : public Provider {
+public:
+  static constexpr StringLiteral kName = "hopper-gemm";
+  using Provider::Provider;
+
+  bool canJoin(Steps steps, SymbolTable &symbols) override {
+    std::optional<Sum> sum = Sum::match(steps);
+    // A deterministic step has no contenders.
+    if (!sum || target.getDeterministic())
+      return false;
+    // The runtime times only what writes to temporaries.
+    auto launch = dyn_cast<LaunchOp>(steps.back());
+    return !launch ||
+           (!getBufferOf(sum->getResult().view).getSegment() &&
+            canRunOnTiles(launch, symbols.lookup<KernelOp>(launch.getKernel()),
+                          *sum));
+  }
+
+  FailureOr<std::vector<Offer>> offer(Steps steps,
+                                      SymbolTable &symbols) override {
+    std::vector<Offer> offers;
+    std::optional<Sum> sum = Sum::match(steps);
+    if (!sum || target.getBackend() != Backend::Cuda)
+      return offers;
+    offers.push_back(makeOffer(*sum, describeKernel(*sum)));
+    auto launch = dyn_cast<LaunchOp>(steps.back());
+    if (!launch)
+      return offers;
+    // Another provider may have asked for this epilogue.
+    auto kernel = symbols.lookup<KernelOp>(launch.getKernel());
+    if (!canRunOnTiles(launch, kernel, *sum))
+      return offers;
+    auto [tile, isNew] =
+        tiles.try_emplace({kernel, sum->getResult().view.getType()});
+    if (isNew)
+      tile->second =
+          emitEpilogue(kernel, sum->getColumns(), countPieces(kernel, *sum));
+    if (failed(tile->second))
+      return failure();
+    offers.push_back(
+        makeOffer(*sum, describeKernel(*sum, kernel, *tile->second), launch));
+    return offers;
+  }
+
+private:
+  /// By kernel and the sum's type. Layers repeat them.
+  DenseMap<std::pair<KernelOp, Type>, FailureOr<EpilogueSource>> tiles;
+};
+} // namespace
+
+void quipc::registerHopperGemm(DialectRegistry &registry) {
+  Providers::add<HopperGemm>(registry);
+}

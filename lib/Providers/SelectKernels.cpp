@@ -1,0 +1,205 @@
+//===- SelectKernels.cpp - Turns providers' offers into choices -----------===//
+
+#include "BuiltIn.h"
+#include "quipc/Analysis/CostModel.h"
+#include "quipc/Passes.h"
+#include "llvm/ADT/StringExtras.h"
+
+namespace quipc {
+#define GEN_PASS_DEF_SELECTKERNELSPASS
+#include "quipc/Passes.h.inc"
+} // namespace quipc
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::qexec;
+
+void quipc::registerProviders(DialectRegistry &registry) {
+  registerBlas(registry);
+  registerDnn(registry);
+  registerHopperAttention(registry);
+  registerHopperGemm(registry);
+}
+
+namespace {
+struct Bid : Offer {
+  /// Whether every card runs it, untimed. Nothing that is less preferred is
+  /// needed then.
+  bool isLastResort() const {
+    return !isContender && llvm::all_of(launches, [](const Launch &launch) {
+      return !launch.kernel.isSpecific;
+    });
+  }
+
+  StringRef provider;
+};
+
+class Selector {
+public:
+  Selector(ModuleOp module, const Providers &providers)
+      : providers(providers), symbols(module), costs(module),
+        b(module.getLoc(), module.getContext()),
+        deterministic(quip::TargetAttr::of(module).getDeterministic()) {}
+
+  LogicalResult select(CallOp call) {
+    SmallVector<Operation *> steps = getSteps(call);
+    FailureOr<std::vector<Bid>> bids = collectBids(steps);
+    if (failed(bids))
+      return failure();
+    if (steps.size() == 1 && bids->size() == 1 &&
+        bids->front().launches.empty()) {
+      call.setProvider(bids->front().provider);
+      return success();
+    }
+
+    b.setLoc(call.getLoc());
+    b.setInsertionPoint(call);
+    auto choice = ChoiceOp::create(
+        b, call.getType(), call.getAfter(),
+        llvm::any_of(*bids, std::mem_fn(&Offer::isContender)), bids->size());
+    for (auto [bid, alternative] :
+         llvm::zip_equal(*bids, choice.getAlternatives())) {
+      b.createBlock(&alternative);
+      if (failed(build(bid, steps)))
+        return failure();
+      for (Operation *step : ArrayRef(steps).drop_front(bid.steps))
+        if (failed(buildAlone(step)))
+          return failure();
+    }
+    call.replaceAllUsesWith(choice.getToken());
+    call.erase();
+    return success();
+  }
+
+private:
+  FailureOr<std::vector<Bid>> collectBids(Steps steps) {
+    std::vector<Bid> bids, contenders;
+    for (const auto &[name, provider] : providers.byName) {
+      FailureOr<std::vector<Offer>> offers = provider->offer(steps, symbols);
+      if (failed(offers))
+        return failure();
+      // A choice by timing may differ from run to run, and the rounding with
+      // it.
+      for (Offer &offer : *offers)
+        if (offer.isContender
+                ? !deterministic
+                : llvm::none_of(bids, std::mem_fn(&Bid::isLastResort)))
+          (offer.isContender ? contenders : bids).push_back({offer, name});
+    }
+    if (bids.empty())
+      return cast<CallOp>(steps.front())
+          .getOp()
+          .emitOpError("has no kernel: none of the target's providers offers "
+                       "one for these operands");
+    // The first alternative runs where nothing can be timed.
+    llvm::append_range(bids, contenders);
+    return bids;
+  }
+
+  LogicalResult buildAlone(Operation *step) {
+    if (isa<LaunchOp>(step))
+      return success(b.clone(*step));
+    FailureOr<std::vector<Bid>> bids = collectBids(step);
+    if (failed(bids))
+      return failure();
+    auto portable = llvm::find_if(*bids, std::mem_fn(&Bid::isLastResort));
+    return build(portable != bids->end() ? *portable : bids->front(), step);
+  }
+
+  LogicalResult build(const Bid &bid, Steps steps) {
+    auto call = cast<CallOp>(steps.front());
+    b.setLoc(call.getLoc());
+    if (bid.launches.empty()) {
+      auto plain = cast<CallOp>(b.cloneWithoutRegions(*call));
+      IRMapping arguments;
+      call.getBodyRegion().cloneInto(&plain.getBodyRegion(), arguments);
+      plain.getAfterMutable().clear();
+      plain.setProvider(bid.provider);
+      return success();
+    }
+    for (const Offer::Launch &launch : bid.launches) {
+      if (!staysWithin(launch, steps.take_front(bid.steps)))
+        return call.emitError() << "the provider '" << bid.provider
+                                << "' touches memory that its call may not";
+      LaunchOp::create(b, call.getType(), declare(launch.kernel), launch.inputs,
+                       launch.outputs, ValueRange(), launch.arguments,
+                       launch.isHelper ? WorkAttr()
+                                       : describe(steps.take_front(bid.steps)));
+    }
+    return success();
+  }
+
+  /// The arena was planned for the steps' own operands.
+  static bool staysWithin(const Offer::Launch &launch, Steps steps) {
+    DenseSet<Value> readable, writable;
+    for (Operation *step : steps) {
+      SmallVector<MemoryEffects::EffectInstance> effects;
+      cast<MemoryEffectOpInterface>(step).getEffects(effects);
+      for (const MemoryEffects::EffectInstance &effect : effects) {
+        readable.insert(effect.getValue());
+        if (isa<MemoryEffects::Write>(effect.getEffect()))
+          writable.insert(effect.getValue());
+      }
+    }
+    return llvm::all_of(launch.inputs,
+                        [&](Value view) { return readable.contains(view); }) &&
+           llvm::all_of(launch.outputs,
+                        [&](Value view) { return writable.contains(view); });
+  }
+
+  WorkAttr describe(Steps steps) {
+    quip::LibraryOpInterface first = cast<CallOp>(steps.front()).getOp();
+    SmallVector<std::string> names;
+    int64_t bytes = 0;
+    double flops = 0;
+    for (Operation *step : steps) {
+      auto call = dyn_cast<CallOp>(step);
+      names.push_back(call ? call.getOp().describe()
+                           : cast<LaunchOp>(step).getKernel().str());
+      bytes += countTraffic(step);
+      flops += call ? call.getOp().getArithmetic().flops : 0;
+    }
+    quip::Arithmetic all = first.getArithmetic();
+    all.flops = flops;
+    return WorkAttr::get(b.getContext(), first.getProfileKind(),
+                         llvm::join(names, " + "), bytes,
+                         static_cast<int64_t>(flops), all.element,
+                         static_cast<int64_t>(costs.estimate(bytes, all)));
+  }
+
+  /// Gives the symbol of the one op for such a kernel.
+  StringRef declare(const ExternalKernel &kernel) {
+    OpBuilder unplaced(b.getContext());
+    OwningOpRef<ExternalKernelOp> op = ExternalKernelOp::create(
+        unplaced, b.getUnknownLoc(), kernel.entry, kernel.entry, kernel.source,
+        kernel.blocks, kernel.threads, kernel.sharedBytes,
+        kernel.residentCluster, kernel.isSpecific, kernel.awaitsProducers,
+        kernel.contracts);
+    StringAttr &name = declared[op.get()->getAttrDictionary()];
+    if (!name)
+      name = symbols.insert(op.release());
+    return name;
+  }
+
+  const Providers &providers;
+  SymbolTable symbols;
+  CostModel costs;
+  ImplicitLocOpBuilder b;
+  bool deterministic;
+  DenseMap<DictionaryAttr, StringAttr> declared;
+};
+
+struct SelectKernelsPass
+    : quipc::impl::SelectKernelsPassBase<SelectKernelsPass> {
+  void runOnOperation() override {
+    FailureOr<Providers> providers = Providers::of(getOperation());
+    if (failed(providers))
+      return signalPassFailure();
+    Selector selector(getOperation(), *providers);
+    for (func::FuncOp function : getOperation().getOps<func::FuncOp>())
+      for (CallOp call : llvm::make_early_inc_range(function.getOps<CallOp>()))
+        if (failed(selector.select(call)))
+          return signalPassFailure();
+  }
+};
+} // namespace
