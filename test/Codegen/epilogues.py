@@ -15,10 +15,11 @@ def multiply(g, rows, columns, depth=512):
 # CHECK-DAG: tile_pointwise 1x6971712 lanes=8 width=32 {{.*}} kept
 # CHECK-DAG: tile_pointwise 1x3276800 lanes=8 width=16 {{.*}} kept
 # CHECK-DAG: tile_column 4096x1664 {{.*}} kept
+# RUN: quipc compile %t/joined.pt2 --emit=mlir | grep -q joined_
 # RUN: quipc compile %t/joined.pt2 --ptx=false -o %t/joined.quip
 # RUN: grep -qa -e "-arch sm_90a" %t/joined.quip
-# RUN: quipc compile %t/joined.pt2 --emit=mlir --deterministic | not grep qexec.joins
-# RUN: quipc compile %t/joined.pt2 --emit=mlir --gpu-arch=100 | not grep qexec.joins
+# RUN: quipc compile %t/joined.pt2 --emit=mlir --deterministic | not grep joined_
+# RUN: quipc compile %t/joined.pt2 --emit=mlir --gpu-arch=100 | not grep joined_
 @case
 def joined(g):
     keep(g, apply(g, "relu", multiply(g, 3301, 2112)))
@@ -30,7 +31,7 @@ def joined(g):
     return finish(g)
 
 
-# RUN: quipc compile %t/apart.pt2 --emit=mlir | not grep qexec.joins
+# RUN: quipc compile %t/apart.pt2 --emit=mlir | not grep joined_
 @case
 def apart(g):
     keep(g, apply(g, "flip", multiply(g, 3200, 2048), dims=[1]))

@@ -8,7 +8,7 @@
 # RUN: not %import %t/precision.pt2 2>&1 | FileCheck %s -DWHY="expected fp32, bf16 or fp16"
 # RUN: not %import %t/micro_batches.pt2 2>&1 | FileCheck %s -DWHY="expected a positive number"
 # RUN: not %import %t/graphs.pt2 2>&1 | FileCheck %s -DWHY="expected train, and optionally eval"
-# RUN: not %import %t/optimizer.pt2 2>&1 | FileCheck %s -DWHY="expected sgd, adam or adamw"
+# RUN: not %import %t/optimizer.pt2 2>&1 | FileCheck %s -DWHY="unknown optimizer at extra/quipc.json.optimizer.kind"
 # RUN: not %import %t/option.pt2 2>&1 | FileCheck %s -DWHY="unknown optimizer option"
 # RUN: not %import %t/nameless.pt2 2>&1 | FileCheck %s -DWHY="expected a name"
 # RUN: not %import %t/schema.pt2 2>&1 | FileCheck %s -DWHY="expected major version 8"

@@ -4,8 +4,9 @@ from archive import Graph, case, record
 
 # RUN: %import %t/manifest.pt2 | FileCheck %s --check-prefix=MANIFEST
 # MANIFEST: quip.micro_batches = 4
-# MANIFEST-SAME: groups = [{amsgrad = true, lr = 5.000000e-01 : f64, parameters = [@w, @unused]}], kind = "adam"
-# MANIFEST-SAME: quip.precision = "fp32"
+# MANIFEST-SAME: #quip.optimizer<kind = "adam",
+# MANIFEST-SAME: groups = [<parameters = [@w, @unused], options = {amsgrad = true, lr = 5.000000e-01 : f64}>]>
+# MANIFEST-SAME: quip.precision = #quip.precision<fp32>
 # MANIFEST-NEXT: quip.state @w parameter : tensor<2xf32>
 # MANIFEST-NEXT: quip.state @unused parameter
 # MANIFEST-NEXT: quip.state @base frozen
@@ -54,7 +55,7 @@ def plain_archive(g, **second):
 # RUN: not %import %t/plain.pt2 2>&1 | FileCheck %s --check-prefix=UNCHECKED
 # UNCHECKED: error: {{.*}}plain torch.export archive{{.*}}autograd.Function{{.*}}hooks{{.*}}--allow-plain-export
 # RUN: %import %t/plain.pt2 --allow-plain-export --precision=bf16 | FileCheck %s --check-prefix=PLAIN
-# PLAIN: quip.precision = "bf16"
+# PLAIN: quip.precision = #quip.precision<bf16>
 # PLAIN-NEXT: quip.state @a parameter
 # PLAIN-NEXT: quip.state @base frozen
 @case
@@ -140,7 +141,7 @@ def integer_loss(g):
 
 
 # RUN: %import %t/variants.pt2 | FileCheck %s --check-prefix=VARIANTS
-# VARIANTS: quip.precision = "fp16"
+# VARIANTS: quip.precision = #quip.precision<fp16>
 # VARIANTS-NEXT: quip.state @x input {copies = 4 : si64} : tensor<2x2xf32>
 # VARIANTS-NEXT: quip.state @[[SHORT:.+]] input {copies = 3 : si64, label = "x", variant = "short"}
 # VARIANTS-NEXT: quip.state @loss loss
@@ -173,10 +174,10 @@ def vector_metric(g):
 # The graph of the unsplit batch serves the mean, and that of a micro-batch all else.
 # RUN: %import %t/unsplit.pt2 --ranks=2 | FileCheck %s --check-prefix=UNSPLIT
 # UNSPLIT: quip.state @x input {copies = 3 : si64} : tensor<12xf32>
-# UNSPLIT: quip.state @scale input {quip.shared} : tensor<f32>
-# UNSPLIT: quip.unsplit_rows = array<i64: 6, 2>
+# UNSPLIT: quip.state @scale input {shared} : tensor<f32>
+# UNSPLIT: quip.unsplit_rows = #quip.rows<rank = 6, micro_batch = 2>
 # RUN: %import %t/unsplit.pt2 --accumulate=average | FileCheck %s --check-prefix=PART
-# PART: quip.accumulate = "average"
+# PART: quip.accumulate = #quip.accumulation<average>
 # PART: quip.state @x input {copies = 3 : si64} : tensor<2xf32>
 # RUN: not %import %t/unsplit.pt2 2>&1 | FileCheck %s --check-prefix=OTHER-RANKS
 # OTHER-RANKS: was exported for ranks=2, {{.*}} Export it with ranks=1

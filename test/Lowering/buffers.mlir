@@ -10,7 +10,7 @@ quip.state @slab internal : tensor<32xf32>
 quip.state @part internal {slab = @slab, start = 16 : si64} : !t
 
 // CHECK-LABEL: @update_in_place
-// CHECK: %[[A:.*]] = qexec.buffer 64 in 5
+// CHECK: %[[A:.*]] = qexec.buffer 64 in 6
 // CHECK-NEXT: qexec.view %[[A]]
 // CHECK-NEXT: qexec.view %[[A]]
 // CHECK-NEXT: qexec.launch
@@ -23,7 +23,7 @@ func.func @update_in_place() {
 }
 
 // CHECK-LABEL: @read_elsewhere
-// CHECK: %[[A:.*]] = qexec.buffer 64 in 5
+// CHECK: %[[A:.*]] = qexec.buffer 64 in 6
 // CHECK: %[[NEW:.*]] = qexec.buffer 64{{$}}
 // CHECK: qexec.launch
 // CHECK-NEXT: qexec.view %[[NEW]]
@@ -42,9 +42,10 @@ func.func @read_elsewhere() {
 // CHECK: %[[SLAB:.*]] = qexec.buffer 128 in 1 at 0
 // CHECK: qexec.buffer 64 in 1 at 64
 // CHECK: %[[NEW:.*]] = qexec.buffer 128{{$}}
-// CHECK: qexec.buffer 64 in 6
+// CHECK: qexec.buffer 64 in 7
 // CHECK: qexec.buffer {{[0-9]+$}}
-// CHECK: qexec.matmul
+// CHECK: quip.matmul
+// CHECK-NEXT: }
 // CHECK-NEXT: qexec.view %[[NEW]]
 // CHECK-NEXT: qexec.view %[[SLAB]]
 // CHECK-NEXT: qexec.launch
@@ -60,13 +61,14 @@ func.func @old_value_needed_later() {
 
 // A tied weight's gradient: both add to the state itself.
 // CHECK-LABEL: @accumulate_in_place
-// CHECK: qexec.buffer 64 in 5
-// CHECK: %[[TOTAL:.*]] = qexec.buffer 64 in 6
+// CHECK: qexec.buffer 64 in 6
+// CHECK: %[[TOTAL:.*]] = qexec.buffer 64 in 7
 // CHECK: qexec.buffer 128 in 2 at 0 per_micro_batch
 // CHECK: %[[ADDEND:.*]] = qexec.view %[[TOTAL]]
 // CHECK: %[[OUTPUT:.*]] = qexec.view %[[TOTAL]]
 // CHECK: qexec.buffer {{[0-9]+$}}
-// CHECK: qexec.matmul{{.*}} plus(%[[ADDEND]] {{.*}} outs(%[[OUTPUT]]
+// CHECK: qexec.call ins(%{{.*}}, %{{.*}}, %[[ADDEND]] : {{.*}} outs(%[[OUTPUT]]
+// CHECK: quip.matmul %arg0, %arg1 plus %arg2
 // CHECK: %[[TARGET:.*]] = qexec.view %[[TOTAL]]
 // CHECK-NEXT: qexec.launch @scatter{{.*}} outs(%[[TARGET]]
 // CHECK-NEXT: return
@@ -82,16 +84,18 @@ func.func @accumulate_in_place() {
 
 // The activation overwrites the first product. A product never overwrites a factor.
 // CHECK-LABEL: @temporaries
-// CHECK: %[[A:.*]] = qexec.buffer 64 in 5
+// CHECK: %[[A:.*]] = qexec.buffer 64 in 6
 // CHECK: %[[FIRST:.*]] = qexec.buffer 64{{$}}
 // CHECK: qexec.buffer {{[0-9]+$}}
-// CHECK: qexec.matmul
+// CHECK: quip.matmul
+// CHECK-NEXT: }
 // CHECK-NEXT: qexec.view %[[FIRST]]
 // CHECK-NEXT: qexec.view %[[FIRST]]
 // CHECK-NEXT: qexec.launch
 // CHECK: %[[SECOND:.*]] = qexec.buffer 64{{$}}
 // CHECK: qexec.buffer {{[0-9]+$}}
-// CHECK: qexec.matmul
+// CHECK: quip.matmul
+// CHECK-NEXT: }
 // CHECK-NEXT: qexec.view %[[SECOND]]
 // CHECK-NEXT: qexec.view %[[A]]
 func.func @temporaries() {
@@ -106,14 +110,15 @@ func.func @temporaries() {
 // The product dies in the kernel that stores the negation, but only feeds the sums.
 // CHECK-LABEL: @not_over_an_unrelated_input
 // CHECK-COUNT-4: qexec.buffer
-// CHECK: qexec.matmul
+// CHECK: quip.matmul
 // CHECK-COUNT-2: qexec.buffer
-// CHECK: qexec.matmul
+// CHECK: quip.matmul
+// CHECK-NEXT: }
 // CHECK-NEXT: qexec.buffer 64{{$}}
 // CHECK-NEXT: qexec.buffer 16 in
 // CHECK: qexec.launch
 // CHECK-COUNT-2: qexec.buffer
-// CHECK: qexec.matmul
+// CHECK: quip.matmul
 quip.state @sums internal : tensor<1x4xf32>
 quip.state @out internal : !t
 func.func @not_over_an_unrelated_input() {

@@ -1,7 +1,7 @@
-// DEFINE: %{lower} = quipc-opt %s --split-input-file --mlir-print-local-scope \
+// DEFINE: %{lower} = quipc-opt --split-input-file --mlir-print-local-scope \
 // DEFINE:   --quip-choose-roots --quip-fuse --quip-lay-out-state --convert-quip-to-qexec
-// RUN: %{lower} | FileCheck %s --check-prefixes=CHECK,FREE --implicit-check-not=qexec.kernel
-// RUN: %{lower}=deterministic | FileCheck %s --check-prefixes=CHECK,FIXED
+// RUN: %{lower} %s | FileCheck %s --check-prefixes=CHECK,FREE --implicit-check-not=qexec.kernel
+// RUN: sed 's/deterministic = false/deterministic = true/' %s | %{lower} | FileCheck %s --check-prefixes=CHECK,FIXED
 
 // Identical layers share a kernel, and a different constant does not.
 // CHECK-LABEL: module @sharing
@@ -83,15 +83,17 @@ func.func @concat() {
 // CHECK: %[[TARGET:.*]] = qexec.clamp %{{.*}} to 9
 // FREE: qexec.accumulate {{.*}}(%[[TARGET]])] : memref
 // FIXED: qexec.accumulate {{.*}}(%[[TARGET]])] {ordered}
-quip.state @source internal : tensor<7xf32>
-quip.state @target internal : tensor<9xf32>
-quip.state @indices internal : tensor<4xi64>
-func.func @indexing() {
-  %source = quip.read @source : tensor<7xf32>
-  %i = quip.read @indices : tensor<4xi64>
-  %zero = quip.constant dense<0.0> : tensor<9xf32>
-  %0 = quip.gather %source[%i] dim 0 : (tensor<7xf32>, tensor<4xi64>) -> tensor<4xf32>
-  %1 = quip.scatter_add %zero[%i], %0 dim 0 : (tensor<9xf32>, tensor<4xi64>, tensor<4xf32>) -> tensor<9xf32>
-  quip.write @target, %1 : tensor<9xf32>
-  return
+module attributes {quip.target = #quip.target<card = "H100", deterministic = false>} {
+  quip.state @source internal : tensor<7xf32>
+  quip.state @target internal : tensor<9xf32>
+  quip.state @indices internal : tensor<4xi64>
+  func.func @indexing() {
+    %source = quip.read @source : tensor<7xf32>
+    %i = quip.read @indices : tensor<4xi64>
+    %zero = quip.constant dense<0.0> : tensor<9xf32>
+    %0 = quip.gather %source[%i] dim 0 : (tensor<7xf32>, tensor<4xi64>) -> tensor<4xf32>
+    %1 = quip.scatter_add %zero[%i], %0 dim 0 : (tensor<9xf32>, tensor<4xi64>, tensor<4xf32>) -> tensor<9xf32>
+    quip.write @target, %1 : tensor<9xf32>
+    return
+  }
 }

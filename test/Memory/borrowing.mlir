@@ -10,7 +10,7 @@ quip.state @second gradient {segment = 0 : si64, offset = 256 : si64} : tensor<6
 // SMALL: qexec.arena_bytes = 512 : i64, qexec.peak_live_bytes = 512
 // CHECK: qexec.arena_bytes = 256 : i64, qexec.borrowed_bytes = 256
 // CHECK: qexec.buffer 256 in 4 at 0
-// CHECK: qexec.buffer 256 in 0 at 0 {qexec.borrows}
+// CHECK: qexec.buffer 256 in 0 at 0 borrows
 func.func @step() {
   %0 = qexec.buffer 256
   %1 = qexec.buffer 256
@@ -33,7 +33,7 @@ func.func @step() {
 
 func.func @step() {
   // expected-error @below {{borrows memory from a state that is already in use}}
-  %0 = qexec.buffer 8 in 0 at 0 {qexec.borrows}
+  %0 = qexec.buffer 8 in 0 at 0 borrows
   %1 = qexec.buffer 8 in 0 at 0
   %activation = qexec.view %0 : memref<8xi8>
   %gradient = qexec.view %1 : memref<8xi8>

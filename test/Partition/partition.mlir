@@ -12,12 +12,12 @@
 // RUN: not quipc-opt %s --quip-partition='devices=2 placement=head=2' %{refuses}='the placement "head=2" needs a module and a device from 0 to 1'
 // RUN: not quipc-opt %s --quip-partition='devices=2 budgets=1' %{refuses}="partitioning needs @train, and no budgets or one for each device"
 
-// CHECK: quip.stage_devices = array<i64: 0, 1>
-// CHECK-SAME: quip.stage_modules = {{\[}}["embed", "layers.0"], ["layers.1", "head"]]
-// BACK: quip.stage_devices = array<i64: 0, 1, 0>
+// CHECK: quip.stages = [#quip.stage<device = 0, modules = ["embed", "layers.0"]>,
+// CHECK-SAME: #quip.stage<device = 1, modules = ["layers.1", "head"]>]
+// BACK: quip.stages = [#quip.stage<device = 0{{[^>]*}}>, #quip.stage<device = 1{{[^>]*}}>, #quip.stage<device = 0{{[^>]*}}>]
 // BACK-NOT: replica_of
-// EARLY: quip.stage_modules = {{\[}}["embed"], ["layers", "head"]]
-// ONE: quip.stage_modules = {{\[}}["embed", "layers", "head"]]
+// EARLY: quip.stages = [#quip.stage<device = 0, modules = ["embed"]>, #quip.stage<device = 1, modules = ["layers", "head"]>]
+// ONE: quip.stages = [#quip.stage<device = 0, modules = ["embed", "layers", "head"]>]
 !t = tensor<8192x8192xf32>
 quip.state @x input : !t
 // CHECK: quip.state @tied parameter {device = 0
@@ -79,4 +79,4 @@ func.func @eval() attributes {quip.per_micro_batch} {
   return
 }
 
-// CHECK: quip.state @tied_0 parameter {device = 1 : si64, label = "tied", quip.replica_of = @tied}
+// CHECK: quip.state @tied_0 parameter {device = 1 : si64, label = "tied", replica_of = @tied}

@@ -15,7 +15,7 @@
 # RUN: quipc compile %t/six.pt2 --devices=3 --emit=mlir | FileCheck %s --check-prefix=EARLY
 # EARLY-LABEL: module @device1
 # EARLY: qexec.receive {{.*}} phase 3
-# EARLY-NOT: qexec.matmul
+# EARLY-NOT: quip.matmul
 # EARLY: qexec.receive {{.*}} phase 1
 
 # Memory does not grow with the micro-batches.
@@ -38,13 +38,13 @@
 # TIED: qexec.receive 2 phase 1
 # TIED: qexec.agree
 # TIED-LABEL: module @device1
-# TIED: quip.replica_of = @w0
+# TIED: replica_of = @w0
 
 # With ranks, a bucket of gradients leaves while backward goes on.
 # RUN: quipc compile %t/wide.pt2 --ranks=2 --emit=mlir | FileCheck %s --check-prefix=RANKS
 # RANKS: func.func @step
 # RANKS: qexec.all_reduce sum({{.*}} : memref<8388608xf32>)
-# RANKS: qexec.matmul
+# RANKS: quip.matmul
 # RANKS: qexec.all_reduce sum({{.*}} : memref<8388608xf32>)
 # RANKS: qexec.agree
 

@@ -3,7 +3,8 @@
 !bytes = memref<8xi8>
 
 // Each waits for the other's message before it sends its own.
-module attributes {quip.channels = [array<i64: 0, 1, 8, 1>, array<i64: 1, 0, 8, 1>]} {
+module attributes {quip.channels = [#quip.channel<sender = 0, receiver = 1, bytes = 8, slots = 1>,
+                                    #quip.channel<sender = 1, receiver = 0, bytes = 8, slots = 1>]} {
   module @device0 {
     func.func @step() {
       %buffer = qexec.buffer 8
@@ -30,7 +31,7 @@ module attributes {quip.channels = [array<i64: 0, 1, 8, 1>, array<i64: 1, 0, 8, 
 !bytes = memref<8xi8>
 
 // The second message has no slot until the receiver has passed the agreement, which waits for the sender.
-module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
+module attributes {quip.channels = [#quip.channel<sender = 0, receiver = 1, bytes = 8, slots = 1>]} {
   module @device0 {
     func.func @step() {
       %buffer = qexec.buffer 8
@@ -58,7 +59,7 @@ module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
 
 // -----
 
-module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
+module attributes {quip.channels = [#quip.channel<sender = 0, receiver = 1, bytes = 8, slots = 1>]} {
   module @device0 {
     func.func @step() {
       %buffer = qexec.buffer 8
@@ -77,7 +78,7 @@ module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
 
 // -----
 
-module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
+module attributes {quip.channels = [#quip.channel<sender = 0, receiver = 1, bytes = 8, slots = 1>]} {
   module @device0 {
     func.func @step() {
       %buffer = qexec.buffer 8
@@ -99,12 +100,12 @@ module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
 
 // -----
 
-module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
+module attributes {quip.channels = [#quip.channel<sender = 0, receiver = 1, bytes = 8, slots = 1>]} {
   module @device0 {
     func.func @step() {
       %buffer = qexec.buffer 8
       %data = qexec.view %buffer : memref<8xi8>
-      %0 = qexec.send 0 phase 0 (%data : memref<8xi8>) {qexec.micro_batch = 0}
+      %0 = qexec.send 0 phase 0 (%data : memref<8xi8>) {micro_batch = 0 : si64}
       return
     }
   }
@@ -113,7 +114,7 @@ module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
       %buffer = qexec.buffer 8
       %data = qexec.view %buffer : memref<8xi8>
       // expected-error @below {{expects another size or micro-batch than is sent}}
-      %0 = qexec.receive 0 phase 0 (%data : memref<8xi8>) {qexec.micro_batch = 1}
+      %0 = qexec.receive 0 phase 0 (%data : memref<8xi8>) {micro_batch = 1 : si64}
       return
     }
   }
@@ -121,7 +122,7 @@ module attributes {quip.channels = [array<i64: 0, 1, 8, 1>]} {
 
 // -----
 
-module attributes {quip.channels = [array<i64: 1, 0, 8, 1>]} {
+module attributes {quip.channels = [#quip.channel<sender = 1, receiver = 0, bytes = 8, slots = 1>]} {
   func.func @step() {
     %buffer = qexec.buffer 8
     %data = qexec.view %buffer : memref<8xi8>
@@ -133,7 +134,7 @@ module attributes {quip.channels = [array<i64: 1, 0, 8, 1>]} {
 
 // -----
 
-module {
+module attributes {quip.target = #quip.target<card = "H100">} {
   module @device0 {
     func.func @step() {
       return

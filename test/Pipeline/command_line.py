@@ -29,12 +29,13 @@
 
 # Each option reaches its pass.
 # RUN: %{compile} --emit=mlir | FileCheck %s --check-prefix=DEFAULT --implicit-check-not=without_dropout
-# DEFAULT: quip.hyperparameters = array<f64: 1.000000e-03, 1.000000e-02, 9.000000e-01, {{.*}}, 0.000000e+00>
-# DEFAULT: second_moment
+# DEFAULT: slot = "second_moment"
+# DEFAULT: columns = ["lr", "weight_decay", "beta1", "beta2", "eps"],
+# DEFAULT-SAME: initial = array<f64: 1.000000e-03, 1.000000e-02, 9.000000e-01,
 # RUN: %{compile} --emit=mlir --optimizer=adam --clip-grad-norm=2 | FileCheck %s --check-prefix=ADAM
-# ADAM: quip.hyperparameters = array<f64: 1.000000e-03, 0.000000e+00, 9.000000e-01, {{.*}}, 2.000000e+00>
+# ADAM: "max_grad_norm"], initial = array<f64: 1.000000e-03, 0.000000e+00, 9.000000e-01, {{.*}}, 2.000000e+00>
 # RUN: %{compile} --emit=mlir --optimizer=sgd --skip-nonfinite=false --stop-after=optimize \
-# RUN:   | FileCheck %s --check-prefix=SGD --implicit-check-not=moment --implicit-check-not=quip.select
+# RUN:   | FileCheck %s --check-prefix=SGD --implicit-check-not=_moment --implicit-check-not=quip.select
 # SGD: func.func @update
 # RUN: %{compile} --emit=mlir --verification-program | FileCheck %s --check-prefix=VERIFY
 # VERIFY: func.func @gradients_without_dropout
@@ -52,7 +53,7 @@
 # RUN: %{plain} | FileCheck %s --check-prefix=PRECISION -DIS=bf16
 # RUN: %{plain} --target=cpu | FileCheck %s --check-prefix=PRECISION -DIS=fp32
 # RUN: %{plain} --precision=fp32 | FileCheck %s --check-prefix=PRECISION -DIS=fp32
-# PRECISION: quip.precision = "[[IS]]"
+# PRECISION: quip.precision = #quip.precision<[[IS]]>
 
 from archive import case, record
 

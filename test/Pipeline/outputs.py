@@ -29,8 +29,8 @@ def build(g, module, parameter, batch):
 # RUN: quipc-opt %t/first.mlir --qexec-verify-races | FileCheck %s --check-prefix=PLAN --implicit-check-not=quip.fusion
 # PLAN: func.func @refresh
 # PLAN: func.func @step
-# PLAN-COUNT-4: qexec.matmul
-# PLAN-NOT: qexec.matmul
+# PLAN-COUNT-4: quip.matmul
+# PLAN-NOT: quip.matmul
 # PLAN: func.func @gradients
 #
 # RUN: quipc compile %t/plain.pt2 --emit=dot | FileCheck %s --check-prefix=DOT

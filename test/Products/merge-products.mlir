@@ -1,11 +1,11 @@
 // RUN: quipc-opt %s --split-input-file --verify-diagnostics --quip-merge-products | FileCheck %s
 
 !t = tensor<8x8xf32>
-module attributes {quip.optimizer = {kind = "sgd", groups = [
-    {parameters = [@query, @key, @detached, @twice]}, {parameters = [@slower]}]}} {
+module attributes {quip.optimizer = #quip.optimizer<kind = "sgd", groups = [
+    <parameters = [@query, @key, @detached, @twice], options = {}>, <parameters = [@slower], options = {}>]>} {
   // Only these two are alike: one group, one use each, and a gradient for both.
-  // CHECK: quip.state @query parameter {label = "query + key", quip.member_names = ["query", "key"]
-  // CHECK-SAME: quip.member_rows = array<i64: 8, 8>} : tensor<16x8xf32>
+  // CHECK: quip.state @query parameter {label = "query + key", member_names = ["query", "key"]
+  // CHECK-SAME: member_rows = array<i64: 8, 8>} : tensor<16x8xf32>
   // CHECK-NEXT: quip.state @detached parameter :
   // CHECK-NEXT: quip.state @twice parameter :
   // CHECK-NEXT: quip.state @slower parameter :

@@ -6,19 +6,20 @@
 // RUN: quipc-opt %s --split-input-file --verify-diagnostics --quip-add-optimizer=skip-nonfinite=false --quip-simplify \
 // RUN:   | FileCheck %s --check-prefix=NO-SKIP
 
-// LAYOUT: quip.hyperparameters = array<f64: 5.000000e-01, {{(0.000000e\+00, ){7}2}}.500000e-01, 1.250000e-01,
-// CLIP: quip.hyperparameters = array<f64: 5.000000e-01, {{(0.000000e\+00, ){6}3}}.000000e+00, 2.500000e-01,
-module attributes {quip.optimizer = {kind = "adamw", groups = [
-    {parameters = [@a, @b], lr = 0.5}, {parameters = [@half], lr = 0.25, weight_decay = 0.125, amsgrad = true}]}} {
+// Each group has a row of named numbers. The largest norm is one only where there is clipping.
+// LAYOUT-DAG: columns = ["lr", "weight_decay", "beta1", "beta2", "eps"], initial = array<f64: 5.000000e-01, {{(0.000000e\+00, ){4}2}}.500000e-01, 1.250000e-01,
+module attributes {quip.optimizer = #quip.optimizer<kind = "adamw", groups = [
+    <parameters = [@a, @b], options = {lr = 0.5}>,
+    <parameters = [@half], options = {lr = 0.25, weight_decay = 0.125, amsgrad = true}>]>} {
   // Alike parameters lie side by side, aligned. Each has a step count, as in PyTorch.
   // LAYOUT-DAG: quip.state @a parameter {slab = @parameter_slab0.internal
   // LAYOUT-DAG: quip.state @b parameter {slab = @parameter_slab0.internal, start = 256
   // LAYOUT-DAG: quip.state @b.gradient gradient {label = "b", slab = @gradient_slab0.internal, start = 256
-  // LAYOUT-DAG: quip.state @b.second_moment second_moment {label = "b", slab = @second_moment_slab0.internal, start = 256
-  // LAYOUT-DAG: quip.state @b.step_count step_count {label = "b", slab = @step_count_slab0.internal, start = 1
+  // LAYOUT-DAG: quip.state @{{.*}} optimizer_state {label = "b", slab = @second_moment_slab0.internal, slot = "second_moment", start = 256
+  // LAYOUT-DAG: quip.state @{{.*}} optimizer_state {label = "b", scalars, slab = @step_count_slab0.internal, slot = "step_count", start = 1
   // LAYOUT-DAG: quip.state @parameter_slab0.internal {{.*}} : tensor<384xf32>
   // LAYOUT-DAG: quip.state @half.master master {{.*}} : tensor<2xf32>
-  // LAYOUT-DAG: quip.state @half.max_second_moment
+  // LAYOUT-DAG: quip.state @{{.*}} optimizer_state {label = "half", {{.*}} slot = "max_second_moment"}
   quip.state @a parameter : tensor<130xf32>
   quip.state @b parameter : tensor<2xf32>
   quip.state @half parameter : tensor<2xbf16>
@@ -28,7 +29,7 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
   quip.state @half.gradient gradient {label = "half"} : tensor<2xf32>
   quip.state @outside.gradient gradient {label = "outside"} : tensor<2xf32>
   quip.state @mean buffer : tensor<2xf32>
-  quip.state @staged internal {quip.commits_to = @mean} : tensor<2xf32>
+  quip.state @staged internal {commits_to = @mean} : tensor<2xf32>
   quip.state @fault index_fault : tensor<i64>
   quip.state @loss loss : tensor<f64>
 
@@ -96,7 +97,7 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
   // CHECK: %[[MASTER:.*]] = quip.read @master_slab0
   // CHECK: %[[CURRENT:.*]] = quip.compare eq
   // CHECK: quip.select %[[CURRENT]], %[[MASTER]]
-  // CHECK: quip.slice %{{.*}} dim 0 from 1 step 1 : tensor<2x8xf64>
+  // CHECK: quip.slice %{{.*}} dim 0 from 1 step 1 : tensor<2x5xf64>
   // CHECK: quip.write @max_second_moment_slab0
   // CHECK: quip.write @master_slab0
   // CHECK: quip.write @parameter_slab1
@@ -109,9 +110,10 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
   // CLIP-LABEL: func.func @update
   // CLIP: %[[NORM:.*]] = quip.sqrt
   // CLIP: quip.write @grad_norm, %[[NORM]]
-  // CLIP: quip.slice %{{.*}} dim 1 from 7
+  // CLIP: quip.slice %{{.*}} dim 1 from 5
   // CLIP: quip.min
   // CLIP: quip.write @gradient_slab2
+  // CLIP: "eps", "max_grad_norm"], initial = array<f64: 5.000000e-01, {{(0.000000e\+00, ){4}3}}.000000e+00, 2.500000e-01,
 
   // A bad index still stops the update.
   // NO-SKIP-LABEL: func.func @update
@@ -129,9 +131,9 @@ module attributes {quip.optimizer = {kind = "adamw", groups = [
 // CHECK-NOT: @critic
 // CLIP-LABEL: func.func @update
 // CLIP-NOT: @critic
-module attributes {quip.optimizer = {kind = "sgd", groups = [{parameters = [@own]}]}} {
+module attributes {quip.optimizer = #quip.optimizer<kind = "sgd", groups = [<parameters = [@own], options = {}>]>} {
   quip.state @own parameter : tensor<2xf32>
-  quip.state @critic parameter {quip.outside} : tensor<2xf32>
+  quip.state @critic parameter {outside} : tensor<2xf32>
   quip.state @critic.gradient gradient {label = "critic"} : tensor<2xf32>
   func.func @train() attributes {quip.per_micro_batch} {
     return
@@ -140,5 +142,10 @@ module attributes {quip.optimizer = {kind = "sgd", groups = [{parameters = [@own
 
 // -----
 
-// expected-error @below {{the module has no quip.optimizer}}
+// expected-error @below {{the module has no known quip.optimizer}}
 module {}
+
+// -----
+
+// expected-error @below {{the module has no known quip.optimizer}}
+module attributes {quip.optimizer = #quip.optimizer<kind = "lion">} {}

@@ -36,7 +36,7 @@ func.func @eval() attributes {quip.per_micro_batch} {
 // CHECK-NEXT: quip.program "step" [@train.copy_buffers, @train]
 // CHECK-NEXT: quip.program "gradients" [@train.copy_buffers, @train]
 // CHECK-NEXT: quip.program "evaluate" [@eval.copy_buffers, @eval]
-// CHECK-NEXT: quip.state @"mean in train.internal" internal {{.*}}quip.commits_to = @mean, quip.copy_of = @mean}
+// CHECK-NEXT: quip.state @"mean in train.internal" internal {commits_to = @mean, copy_of = @mean,
 // The copy is made once, not for each micro-batch.
 // CHECK-NEXT: func.func @train.copy_buffers() {
 // CHECK-NEXT: %[[MEAN:.*]] = quip.read @mean

@@ -47,8 +47,8 @@ module attributes {quip.micro_batches = 3} {
     return
   }
 
-  // CHECK: quip.state @check0.index_fault {{.*}} quip.index_input = @labels, quip.index_range = array<i64: 0, 10>
-  // CHECK: quip.state @check1.index_fault index_fault {label = "check1", quip.index_range = array<i64: -5, 5>}
+  // CHECK: quip.state @check0.index_fault index_fault {index_input = @labels, index_range = array<i64: 0, 10>
+  // CHECK: quip.state @check1.index_fault index_fault {index_range = array<i64: -5, 5>, label = "check1"}
   // CHECK-NOT: index_fault
 }
 

@@ -4,10 +4,10 @@
 // RUN:       --implicit-check-not=working_copy --implicit-check-not=master
 
 // CHECK: quip.state @plain.gradient
-// CHECK: quip.state @heavy.first_moment
-// CHECK: quip.state @heavy.step_count
-module attributes {quip.optimizer = {kind = "sgd", groups = [
-    {parameters = [@plain], momentum = 0.0}, {parameters = [@heavy], momentum = 0.9}]}} {
+// CHECK: quip.state @{{.*}} optimizer_state {label = "heavy", {{.*}} slot = "first_moment"}
+// CHECK: quip.state @{{.*}} optimizer_state {label = "heavy", scalars, {{.*}} slot = "step_count"}
+module attributes {quip.optimizer = #quip.optimizer<kind = "sgd", groups = [
+    <parameters = [@plain], options = {momentum = 0.0}>, <parameters = [@heavy], options = {momentum = 0.9}>]>} {
   quip.state @plain parameter : tensor<2xf32>
   quip.state @heavy parameter : tensor<2xf32>
   quip.state @loss loss : tensor<f64>

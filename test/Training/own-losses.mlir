@@ -7,12 +7,14 @@
 // CHECK: quip.div %{{.*}}, %[[TWO]]
 // CHECK: func.func @train.take_buffers
 // CHECK: quip.write @copy
-// CHECK: quip.all_reduce sum @buffers.internal
+// CHECK: %[[OFFERED:.*]] = quip.read @buffers.internal
+// CHECK-NEXT: %[[SUM:.*]] = quip.all_reduce sum %[[OFFERED]]
+// CHECK-NEXT: quip.write @buffers.internal, %[[SUM]]
 // CHECK: quip.read @rank.internal
 // CHECK: quip.select
-module @buffers attributes {quip.accumulate = "average", quip.ranks = 2} {
+module @buffers attributes {quip.accumulate = #quip.accumulation<average>, quip.ranks = 2} {
   quip.state @centre buffer : tensor<1xf32>
-  quip.state @copy internal {quip.commits_to = @centre} : tensor<1xf32>
+  quip.state @copy internal {commits_to = @centre} : tensor<1xf32>
   quip.state @x input : tensor<1xf32>
   quip.state @loss loss : tensor<1xf32>
   quip.program "step" [@train]
@@ -35,7 +37,7 @@ module @buffers attributes {quip.accumulate = "average", quip.ranks = 2} {
 // CHECK: quip.constant dense<6.0
 // CHECK: %[[TOTAL:.*]] = quip.read @loss
 // CHECK: quip.add %[[TOTAL]]
-module @short attributes {quip.accumulate = "average", quip.micro_batches = 2, quip.ranks = 2} {
+module @short attributes {quip.accumulate = #quip.accumulation<average>, quip.micro_batches = 2, quip.ranks = 2} {
   quip.state @x input {copies = 2 : si64} : tensor<1xf32>
   quip.state @rest input : tensor<1xf32>
   quip.state @loss loss : tensor<1xf32>

@@ -5,7 +5,7 @@
 // The batch's size stays, a penalty is shared out, and a scalar is not split.
 // CHECK-LABEL: module @sizes
 // CHECK: quip.state @x input {copies = 4 : si64} : tensor<2x3xf32>
-// CHECK: quip.state @scale input {quip.shared} : tensor<1x1xf32>
+// CHECK: quip.state @scale input {shared} : tensor<1x1xf32>
 // CHECK: quip.broadcast %{{.*}} -> tensor<2x3xf32>
 // CHECK: %[[SUM:.*]] = quip.reduce sum
 // CHECK: %[[EIGHT:.*]] = quip.constant dense<8.0
@@ -18,9 +18,9 @@
 module @sizes attributes {quip.micro_batches = 4} {
   quip.state @w parameter : tensor<1x1xf32>
   quip.state @x input {copies = 4 : si64} : tensor<8x3xf32>
-  quip.state @scale input {quip.shared} : tensor<1x1xf32>
+  quip.state @scale input {shared} : tensor<1x1xf32>
   quip.state @loss loss : tensor<1x1xf32>
-  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = array<i64: 8, 2>} {
+  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = #quip.rows<rank = 8, micro_batch = 2>} {
     %w = quip.read @w : tensor<1x1xf32>
     %x = quip.read @x : tensor<8x3xf32>
     %scale = quip.read @scale : tensor<1x1xf32>
@@ -61,7 +61,7 @@ module @short attributes {quip.micro_batches = 2} {
   quip.state @loss loss : tensor<1xf32>
   quip.state @largest metric : tensor<1xf32>
   quip.program "step" [@train]
-  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = array<i64: 7, 4>} {
+  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = #quip.rows<rank = 7, micro_batch = 4>} {
     %w = quip.read @w : tensor<1xf32>
     %x = quip.read @x : tensor<7xf32>
     %spread = quip.broadcast %w : tensor<1xf32> -> tensor<7xf32>
@@ -81,12 +81,12 @@ module @short attributes {quip.micro_batches = 2} {
 // CHECK-LABEL: module @own_rows
 // CHECK: quip.read @rank.internal
 // CHECK: quip.gather {{.*}} (tensor<1x2x3xf32>, tensor<1x1x3xi64>)
-// CHECK: quip.state @rank.internal internal {{.*}}quip.rank
+// CHECK: quip.state @rank.internal internal {holds_rank
 module @own_rows attributes {quip.ranks = 2} {
   quip.state @w parameter : tensor<6xf32>
   quip.state @x input : tensor<6xf32>
   quip.state @loss loss : tensor<1xf32>
-  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = array<i64: 3, 3>} {
+  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = #quip.rows<rank = 3, micro_batch = 3>} {
     %w = quip.read @w : tensor<6xf32>
     %x = quip.read @x : tensor<6xf32>
     %y = quip.mul %w, %x : tensor<6xf32>
@@ -101,7 +101,7 @@ module @own_rows attributes {quip.ranks = 2} {
 module @halves attributes {quip.micro_batches = 2, quip.ranks = 2} {
   quip.state @x input {copies = 2 : si64} : tensor<8xf32>
   quip.state @loss loss : tensor<1xf32>
-  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = array<i64: 4, 2>} {
+  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = #quip.rows<rank = 4, micro_batch = 2>} {
     %x = quip.read @x : tensor<8xf32>
     // expected-error @below {{affect each other, so 2 micro-batches on each of 2 ranks cannot give}}
     %half = quip.slice %x dim 0 from 4 step 1 : tensor<8xf32> -> tensor<4xf32>
@@ -116,7 +116,7 @@ module @halves attributes {quip.micro_batches = 2, quip.ranks = 2} {
 module @shared_attention attributes {quip.micro_batches = 2} {
   quip.state @w parameter : tensor<1x2x1x2xf32>
   quip.state @loss loss : tensor<1x1x1x1xf32>
-  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = array<i64: 2, 1>} {
+  func.func @train() attributes {quip.per_micro_batch, quip.unsplit_rows = #quip.rows<rank = 2, micro_batch = 1>} {
     %w = quip.read @w : tensor<1x2x1x2xf32>
     // expected-error @below {{this attention has dropout that all the rows of a batch share}}
     %y = quip.attention %w, %w, %w {scale = 1.0, dropout = 0.5}

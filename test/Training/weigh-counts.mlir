@@ -1,7 +1,7 @@
 // A ratio to a count of labels, plus a penalty that is the same for every micro-batch.
 
 // RUN: quipc-opt %s --verify-diagnostics --quip-weigh-micro-batches | FileCheck %s --check-prefixes=CHECK,MEAN
-// RUN: sed 's/^module attributes {/&quip.accumulate = "sum", /' %s | quipc-opt --quip-weigh-micro-batches \
+// RUN: sed 's/^module attributes {/&quip.accumulate = #quip.accumulation<sum>, /' %s | quipc-opt --quip-weigh-micro-batches \
 // RUN:   | FileCheck %s --check-prefixes=CHECK,SUM
 // RUN: sed 's/micro_batches = 4/micro_batches = 1/' %s > %t.single
 // RUN: quipc-opt %t.single -o %t.before && quipc-opt %t.single --quip-weigh-micro-batches | diff - %t.before

@@ -1,19 +1,19 @@
 // What cuDNN declines runs as products, and the plan says where and why.
 
 // RUN: quipc-opt %s --quip-select-attention | FileCheck %s --check-prefixes=CHECK,SM90
-// RUN: sed 's/^quip.state/module attributes {quip.card = "A100"} { &/' %s > %t && echo '}' >> %t
+// RUN: sed 's/^quip.state/module attributes {quip.target = #quip.target<card = "A100">} { &/' %s > %t && echo '}' >> %t
 // RUN: quipc-opt %t --quip-select-attention | FileCheck %s --check-prefixes=CHECK,SM80
 
 // CHECK: quip.general_attentions = [
-// CHECK-SAME: {location = "in wide at model.py:3", reason = "fused attention needs a 16-bit type"}
-// SM90-SAME: {location = "in odd", reason = "fused attention needs one head size, a multiple of 8 up to 256"}
-// SM80-SAME: {location = "in odd", reason = "fused attention needs one head size, a multiple of 8 up to 128"}
-// CHECK-SAME: {location = "in uneven", reason = "fused attention needs one head size
+// CHECK-SAME: #quip.obstacle<location = "in wide at model.py:3", reason = "fused attention needs a 16-bit type">
+// SM90-SAME: #quip.obstacle<location = "in odd", reason = "fused attention needs one head size, a multiple of 8 up to 256">
+// SM80-SAME: #quip.obstacle<location = "in odd", reason = "fused attention needs one head size, a multiple of 8 up to 128">
+// CHECK-SAME: #quip.obstacle<location = "in uneven", reason = "fused attention needs one head size
 // SM90-NOT: "in large"
-// SM80-SAME: {location = "in large", reason = "fused attention needs one head size
-// CHECK-SAME: {location = "in single", reason = "fused attention needs more than one key"}
-// CHECK-SAME: {location = "in additive", reason = "fused attention takes boolean masks, not additive ones"}
-// CHECK-SAME: {location = "in everything", reason = "fused attention cannot drop everything"}]
+// SM80-SAME: #quip.obstacle<location = "in large", reason = "fused attention needs one head size
+// CHECK-SAME: #quip.obstacle<location = "in single", reason = "fused attention needs more than one key">
+// CHECK-SAME: #quip.obstacle<location = "in additive", reason = "fused attention takes boolean masks, not additive ones">
+// CHECK-SAME: #quip.obstacle<location = "in everything", reason = "fused attention cannot drop everything">]
 
 !wide = tensor<1x2x1x8xf32>
 !half = tensor<1x2x1x8xf16>

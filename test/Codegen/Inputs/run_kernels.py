@@ -17,6 +17,7 @@ ELEMENTS = {"float": "F32", "double": "F64"}
 LAUNCH = r"// <<<(\d+), (\d+), (\d+)>>>\((.*)\)"
 # Starts the name of a kernel's second form, which takes the numbers of a tile and of a thread.
 EPILOGUE = "tile_"
+PROVIDERS_FILE = "// A provider's file, which is compiled by itself.\n"
 FEATURES = {
     "ragged-rows": r"hasRow = pass",
     "ragged-columns": r"&& first <",
@@ -43,8 +44,10 @@ COMPILER_FLAGS = [
 
 
 def split_kernels(text):
-    """The prelude, and each kernel's text by name."""
-    prelude, *kernels = re.split("^(?=// <<<)", text, flags=re.MULTILINE)
+    """The prelude, and each kernel's text by name. Of providers' files, only the epilogues run on a host."""
+    generated, _, provided = text.partition(PROVIDERS_FILE)
+    prelude, *kernels = re.split("^(?=// <<<)", generated, flags=re.MULTILINE)
+    kernels += re.findall(r"^// <<<.*?^}\n", provided, flags=re.MULTILINE | re.DOTALL)
     return prelude, {re.search(r"(\w+_\d+x\d+)\(", kernel)[1]: kernel.replace('extern "C" ', "") for kernel in kernels}
 
 

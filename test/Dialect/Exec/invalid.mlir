@@ -82,68 +82,265 @@ func.func @operands() {
 
 // -----
 
-func.func @no_batch(%l: memref<2x2xf32>, %r: memref<2x2xf32>, %o: memref<2x2xf32>, %w: memref<8xi8>) {
-  // expected-error @below {{needs batches of matrices that multiply}}
-  %t = qexec.matmul(%l : memref<2x2xf32>, %r : memref<2x2xf32>) outs(%o : memref<2x2xf32>) workspace(%w : memref<8xi8>)
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @no_library_op(%m: !m) {
+  // expected-error @below {{must hold one library op, on its body's arguments}}
+  %call = qexec.call ins(%m, %m : !m, !m) outs(%m : !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.add %lhs, %rhs : !t
+  }
   return
 }
 
 // -----
 
-func.func @batches(%l: memref<2x2x2xf32>, %r: memref<1x2x2xf32>, %o: memref<2x2x2xf32>, %w: memref<8xi8>) {
-  // expected-error @below {{needs batches of matrices that multiply}}
-  %t = qexec.matmul(%l : memref<2x2x2xf32>, %r : memref<1x2x2xf32>) outs(%o : memref<2x2x2xf32>) workspace(%w : memref<8xi8>)
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @two_ops(%m: !m) {
+  // expected-error @below {{must hold one library op, on its body's arguments}}
+  %call = qexec.call ins(%m, %m : !m, !m) outs(%m : !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+    %1 = quip.neg %0 : !t
+  }
   return
 }
 
 // -----
 
-func.func @inner_size(%l: memref<1x2x3xf32>, %r: memref<1x2x3xf32>, %o: memref<1x2x3xf32>, %w: memref<8xi8>) {
-  // expected-error @below {{needs batches of matrices that multiply}}
-  %t = qexec.matmul(%l : memref<1x2x3xf32>, %r : memref<1x2x3xf32>) outs(%o : memref<1x2x3xf32>) workspace(%w : memref<8xi8>)
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @swapped_arguments(%m: !m) {
+  // expected-error @below {{must hold one library op, on its body's arguments}}
+  %call = qexec.call ins(%m, %m : !m, !m) outs(%m : !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %rhs, %lhs : (!t, !t) -> !t
+  }
   return
 }
 
 // -----
 
-func.func @output(%l: memref<1x2x3xf32>, %r: memref<1x3x4xf32>, %o: memref<1x4x2xf32>, %w: memref<8xi8>) {
-  // expected-error @below {{needs batches of matrices that multiply}}
-  %t = qexec.matmul(%l : memref<1x2x3xf32>, %r : memref<1x3x4xf32>) outs(%o : memref<1x4x2xf32>) workspace(%w : memref<8xi8>)
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @missing_input(%m: !m) {
+  // expected-error @below {{needs a view for each of its op's tensors}}
+  %call = qexec.call ins(%m : !m) outs(%m : !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+  }
   return
 }
 
 // -----
 
-func.func @inputs() {
-  %b = qexec.buffer 16
-  %v = qexec.view %b : memref<4xf32>
-  // expected-error @below {{needs 3 inputs and 2 outputs, or 6 and 3}}
-  %t = qexec.attention ins(%v, %v : memref<4xf32>, memref<4xf32>)
-      outs(%v, %v : memref<4xf32>, memref<4xf32>) workspace(%v : memref<4xf32>) {scale = 1.0, dropout = 0.0}
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @extra_output(%m: !m) {
+  // expected-error @below {{needs a view for each of its op's tensors}}
+  %call = qexec.call ins(%m, %m : !m, !m) outs(%m, %m : !m, !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+  }
   return
 }
 
 // -----
 
-func.func @forward_outputs() {
-  %b = qexec.buffer 16
-  %v = qexec.view %b : memref<4xf32>
-  // expected-error @below {{needs 3 inputs and 2 outputs, or 6 and 3}}
-  %t = qexec.attention ins(%v, %v, %v : memref<4xf32>, memref<4xf32>, memref<4xf32>)
-      outs(%v, %v, %v : memref<4xf32>, memref<4xf32>, memref<4xf32>) workspace(%v : memref<4xf32>) {scale = 1.0, dropout = 0.0}
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @batch(%m: !m, %batch: memref<1x2x2xf32>) {
+  // expected-error @below {{needs a view for each of its op's tensors}}
+  %call = qexec.call ins(%m, %batch : !m, memref<1x2x2xf32>) outs(%m : !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+  }
   return
 }
 
 // -----
 
-func.func @backward_outputs() {
-  %b = qexec.buffer 16
-  %v = qexec.view %b : memref<4xf32>
-  // expected-error @below {{needs 3 inputs and 2 outputs, or 6 and 3}}
-  %t = qexec.attention ins(%v, %v, %v, %v, %v, %v : memref<4xf32>, memref<4xf32>, memref<4xf32>, memref<4xf32>, memref<4xf32>, memref<4xf32>)
-      outs(%v, %v : memref<4xf32>, memref<4xf32>) workspace(%v : memref<4xf32>) {scale = 1.0, dropout = 0.0}
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @inner_size(%m: !m, %wide: memref<2x3xf32>) {
+  // expected-error @below {{needs a view for each of its op's tensors}}
+  %call = qexec.call ins(%wide, %m : memref<2x3xf32>, !m) outs(%m : !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+  }
   return
 }
+
+// -----
+
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @output_shape(%m: !m, %flat: memref<4xf32>) {
+  // expected-error @below {{needs a view for each of its op's tensors}}
+  %call = qexec.call ins(%m, %m : !m, !m) outs(%flat : memref<4xf32>) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+  }
+  return
+}
+
+// -----
+
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @output_element(%m: !m, %half: memref<2x2xf16>) {
+  // expected-error @below {{needs a view for each of its op's tensors}}
+  %call = qexec.call ins(%m, %m : !m, !m) outs(%half : memref<2x2xf16>) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+  }
+  return
+}
+
+// -----
+
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+func.func @link_in_epilogue(%m: !m) {
+  // expected-error @below {{can hold only launches and plain calls, without edges}}
+  %call = qexec.call ins(%m, %m : !m, !m) outs(%m : !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+  } epilogue {
+    %0 = qexec.send 0 phase 0 (%m : !m)
+  }
+  return
+}
+
+// -----
+
+!m = memref<2x2xf32>
+!t = tensor<2x2xf32>
+qexec.external_kernel @k "k" blocks 1 threads 1 {source = "", shared_bytes = 0 : si64, resident_cluster = 0 : si64}
+func.func @nested_epilogue(%m: !m) {
+  // expected-error @below {{can hold only launches and plain calls, without edges}}
+  %call = qexec.call ins(%m, %m : !m, !m) outs(%m : !m) workspace(%m : !m) {
+  ^bb0(%lhs: !t, %rhs: !t):
+    %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+  } epilogue {
+    %inner = qexec.call ins(%m, %m : !m, !m) outs(%m : !m) workspace(%m : !m) {
+    ^bb0(%lhs: !t, %rhs: !t):
+      %0 = quip.matmul %lhs, %rhs : (!t, !t) -> !t
+    } epilogue {
+      %0 = qexec.launch @k outs(%m : !m)
+    }
+  }
+  return
+}
+
+// -----
+
+!m = memref<2x2xf32>
+qexec.external_kernel @k "k" blocks 1 threads 1 {source = "", shared_bytes = 0 : si64, resident_cluster = 0 : si64}
+func.func @edge_into_alternative(%m: !m) {
+  %first = qexec.launch @k outs(%m : !m)
+  // expected-error @below {{can hold only launches and plain calls, without edges}}
+  %choice = qexec.choice {
+    %0 = qexec.launch @k outs(%m : !m) after(%first)
+  }
+  return
+}
+
+// -----
+
+!m = memref<2x2xf32>
+qexec.external_kernel @k "k" blocks 1 threads 1 {source = "", shared_bytes = 0 : si64, resident_cluster = 0 : si64}
+func.func @edge_within_alternative(%m: !m) {
+  // expected-error @below {{can hold only launches and plain calls, without edges}}
+  %choice = qexec.choice {
+    %0 = qexec.launch @k outs(%m : !m)
+  }, {
+    %0 = qexec.launch @k outs(%m : !m)
+    %1 = qexec.launch @k outs(%m : !m) after(%0)
+  }
+  return
+}
+
+// -----
+
+!m = memref<2x2xf32>
+qexec.external_kernel @k "k" blocks 1 threads 1 {source = "", shared_bytes = 0 : si64, resident_cluster = 0 : si64}
+func.func @nested_choice(%m: !m) {
+  // expected-error @below {{can hold only launches and plain calls, without edges}}
+  %choice = qexec.choice {
+    %0 = qexec.choice {
+      %1 = qexec.launch @k outs(%m : !m)
+    }
+  }
+  return
+}
+
+// -----
+
+func.func @buffer_in_alternative() {
+  // expected-error @below {{can hold only launches and plain calls, without edges}}
+  %choice = qexec.choice {
+    %0 = qexec.buffer 4
+  }
+  return
+}
+
+// -----
+
+func.func @no_alternative() {
+  // expected-error @below {{needs alternatives, each with a command}}
+  %choice = "qexec.choice"() : () -> !qexec.token
+  return
+}
+
+// -----
+
+!m = memref<2x2xf32>
+qexec.external_kernel @k "k" blocks 1 threads 1 {source = "", shared_bytes = 0 : si64, resident_cluster = 0 : si64}
+func.func @empty_alternative(%m: !m) {
+  // expected-error @below {{needs alternatives, each with a command}}
+  %choice = qexec.choice {
+    %0 = qexec.launch @k outs(%m : !m)
+  }, {
+  ^bb0:
+  }
+  return
+}
+
+// -----
+
+!m = memref<2x2xf32>
+qexec.kernel @k rows 2 columns 2 chunk 1 {
+^bb0(%row: index, %column: index, %band: index, %p: !m):
+}
+func.func @arguments(%m: !m) {
+  // expected-error @below {{has arguments, which a generated kernel does not take}}
+  %0 = qexec.launch @k outs(%m : !m)
+      {arguments = #qexec.arguments<bytes = dense<0> : vector<8xi8>, fields = [], passed = [0]>}
+  return
+}
+
+// -----
+
+func.func @host_buffer_on_the_device() {
+  // expected-error @below {{lies in a segment of another space}}
+  %b = qexec.buffer 4 on host in 4 at 0
+  return
+}
+
+// -----
+
+func.func @device_buffer_on_the_host() {
+  // expected-error @below {{lies in a segment of another space}}
+  %b = qexec.buffer 4 in 5 at 0
+  return
+}
+
+// -----
+
+// expected-error @below {{requires attribute 'source'}}
+qexec.external_kernel @k "k" blocks 1 threads 1 {shared_bytes = 0 : si64, resident_cluster = 0 : si64}
 
 // -----
 
