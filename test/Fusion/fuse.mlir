@@ -1,6 +1,6 @@
 // Each function has exactly the fusions that it lists.
-// RUN: quipc-opt %s --quip-decompose --quip-choose-roots --quip-fuse \
-// RUN:   | FileCheck %s --implicit-check-not=quip.fusion --implicit-check-not=quip.root
+// RUN: quipc-opt %s --quip-decompose --quip-choose-roots -o %t
+// RUN: quipc-opt %t --quip-fuse | FileCheck %s --implicit-check-not=quip.fusion --implicit-check-not=quip.root
 
 !t = tensor<4x4xf32>
 quip.state @a internal : !t

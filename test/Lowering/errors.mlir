@@ -40,3 +40,22 @@ func.func @no_unit_stride() {
   %1 = quip.matmul %0, %x : (tensor<2x2xf32>, tensor<2x4xf32>) -> tensor<2x4xf32>
   return
 }
+
+// -----
+
+!t = tensor<4x4xf32>
+quip.state @x internal {segment = 1 : si64, offset = 0 : si64} : !t
+func.func @old_value_needed_later() {
+  %x = quip.read @x : !t
+  %old = quip.read @x : !t
+  // expected-error @below {{cannot work in place, as its state is in use}}
+  %0 = quip.all_reduce sum %x : !t
+  %1 = quip.matmul %old, %old : (!t, !t) -> !t
+  quip.write @x, %0 : !t
+  return
+}
+
+// -----
+
+// expected-error @below {{the provider 'absent' is not known}}
+module attributes {quip.target = #quip.target<card = "H100", providers = ["absent"]>} {}

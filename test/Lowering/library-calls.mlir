@@ -3,6 +3,8 @@
 // RUN: sed 's/^quip.state @x/module attributes {quip.target = #quip.target<card = "H100", deterministic = true>} { &/' %s > %t
 // RUN: echo '}' >> %t && %{lower} %t | FileCheck %s --check-prefixes=CHECK,FIXED
 
+!heads = tensor<1x256x2x8xbf16>
+!stats = tensor<1x2x256xf32>
 quip.state @x internal : tensor<3x16xbf16>
 quip.state @w internal : tensor<4x8xbf16>
 quip.state @bias internal : tensor<1x4xbf16>
@@ -31,8 +33,6 @@ func.func @product() {
   return
 }
 
-!heads = tensor<1x256x2x8xbf16>
-!stats = tensor<1x2x256xf32>
 quip.state @q internal : tensor<1x2x256x8xbf16>
 quip.state @mask internal : tensor<1x1x256x256xbf16>
 quip.state @seed internal : tensor<i64>

@@ -106,3 +106,61 @@ func.func @no_room() {
 func.func @empty() {
   return
 }
+
+// -----
+
+!v = memref<1xi8>
+quip.state @gradient gradient {segment = 0 : si64, offset = 0 : si64} : tensor<1024xf32>
+qexec.kernel @copy rows 1 columns 1 chunk 1 {
+^body(%row: index, %column: index, %band: index, %in: !v, %out: !v):
+}
+
+// Host buffers have an arena of their own. They do not count towards the device's peak, nor borrow its memory.
+// CHECK: module attributes {qexec.arena_bytes = 0 : i64, qexec.borrowed_bytes = 256 : i64,
+// CHECK-SAME: qexec.host_arena_bytes = 1024 : i64, qexec.peak_live_bytes = 0 : i64}
+// CHECK-LABEL: @host
+// CHECK: qexec.buffer 1000 on host in 5 at 0{{$}}
+// CHECK: qexec.buffer 256 in 0 at {{[0-9]+}} borrows
+// CHECK: qexec.buffer 512 on host in 5 at 0{{$}}
+func.func @host() {
+  %a_bytes = qexec.buffer 1000 on host
+  %a = qexec.view %a_bytes : !v
+  %b_bytes = qexec.buffer 256
+  %b = qexec.view %b_bytes : !v
+  %c_bytes = qexec.buffer 512 on host
+  %c = qexec.view %c_bytes : !v
+  %gradient_bytes = qexec.buffer 4096 in 0 at 0
+  %gradient = qexec.view %gradient_bytes : !v
+  %0 = qexec.launch @copy ins(%a : !v) outs(%b : !v)
+  %1 = qexec.launch @copy ins(%b : !v) outs(%c : !v)
+  %2 = qexec.launch @copy ins(%c : !v) outs(%gradient : !v)
+  return
+}
+
+// -----
+
+!v = memref<1x1xf32>
+!t = tensor<1x1xf32>
+qexec.external_kernel @k "k" blocks 1 threads 1 {source = "", shared_bytes = 0 : si64, resident_cluster = 0 : si64}
+
+// The steps of an epilogue may run as one kernel, so none of their buffers share memory.
+// CHECK: module attributes {qexec.arena_bytes = 1280 : i64, qexec.peak_live_bytes = 1280 : i64}
+func.func @epilogue() {
+  %x_bytes = qexec.buffer 4
+  %x = qexec.view %x_bytes : !v
+  %y_bytes = qexec.buffer 4
+  %y = qexec.view %y_bytes : !v
+  %space_bytes = qexec.buffer 4
+  %space = qexec.view %space_bytes : !v
+  %read_bytes = qexec.buffer 4
+  %read = qexec.view %read_bytes : !v
+  %written_bytes = qexec.buffer 4
+  %written = qexec.view %written_bytes : !v
+  %first = qexec.call ins(%x, %x : !v, !v) outs(%y : !v) workspace(%space : !v) {
+  ^bb0(%a: !t, %b: !t):
+    %0 = quip.matmul %a, %b : (!t, !t) -> !t
+  } epilogue {
+    %0 = qexec.launch @k ins(%y, %read : !v, !v) outs(%written : !v)
+  }
+  return
+}

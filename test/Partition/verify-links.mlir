@@ -134,7 +134,7 @@ module attributes {quip.channels = [#quip.channel<sender = 1, receiver = 0, byte
 
 // -----
 
-module attributes {quip.target = #quip.target<card = "H100">} {
+module {
   module @device0 {
     func.func @step() {
       return

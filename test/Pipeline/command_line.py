@@ -48,6 +48,33 @@
 # RUN: not quipc compile %t/summed.pt2 --emit=mlir --diagnostics=json 2>&1 | FileCheck %s --check-prefix=JSON
 # JSON: {"message":"the archive {{.*}} accumulate=\"sum\" {{.*}}\n  in head at model.py:4","severity":"error"}
 
+# A budget that is too small comes with the least that would do, as a number.
+# RUN: not %{compile} --emit=plan --memory-budget=100 --diagnostics=json 2> %t/refusal
+# RUN: FileCheck %s --check-prefix=LEAST < %t/refusal
+# LEAST: {"least_bytes":[[BYTES:[0-9]+]],"message":"the step does not fit {{.*}} would do is [[BYTES]] bytes
+# RUN: sed -E 's/^."least_bytes":([0-9]+).*/--memory-budget=\1/' %t/refusal | xargs %{compile} --emit=plan
+
+# MLIR's own flags write to the standard error, and leave the output alone.
+# RUN: %{compile} --emit=mlir -o %t/quiet.mlir 2>&1 | count 0
+# RUN: %{compile} --emit=mlir -o %t/out --mlir-print-ir-after=quip-differentiate 2>&1 \
+# RUN:   | FileCheck %s --check-prefix=AFTER --implicit-check-not="IR Dump" --implicit-check-not=@update
+# RUN: cmp %t/out %t/quiet.mlir
+# AFTER: IR Dump After {{.*}}quip-differentiate
+# AFTER: quip.write @w.gradient
+# RUN: %{compile} --emit=mlir -o %t/out --mlir-print-ir-before-all 2>&1 \
+# RUN:   | FileCheck %s --check-prefix=BEFORE --implicit-check-not="IR Dump After"
+# BEFORE: IR Dump Before {{.*}}quip-declare-programs
+# BEFORE: IR Dump Before {{.*}}quip-add-optimizer
+# BEFORE: IR Dump Before {{.*}}qexec-pack-buffers
+# BEFORE: IR Dump Before {{.*}}qexec-verify-links
+# RUN: %{compile} --emit=mlir -o %t/out --mlir-timing 2>&1 | FileCheck %s --check-prefix=TIMING
+# TIMING: Execution time report
+# TIMING: Import
+# TIMING: DeclareProgramsPass
+# TIMING: Kernels and output
+# TIMING-NOT: Execution time report
+# RUN: not %{compile} --emit=mlir --mlir-print-ir-after=absent 2>&1 | grep "Cannot find option named 'absent'"
+
 # The precision of an archive that does not say.
 # DEFINE: %{plain} = quipc compile %t/plain.pt2 --allow-plain-export --emit=mlir
 # RUN: %{plain} | FileCheck %s --check-prefix=PRECISION -DIS=bf16

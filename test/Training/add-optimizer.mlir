@@ -1,4 +1,5 @@
-// RUN: quipc-opt %s --split-input-file --verify-diagnostics --quip-add-optimizer --quip-simplify > %t
+// RUN: quipc-opt %s --split-input-file --verify-diagnostics --quip-add-optimizer -o %t.added
+// RUN: quipc-opt %t.added --split-input-file --quip-simplify -o %t
 // RUN: FileCheck %s --check-prefix=LAYOUT --implicit-check-not=quip.optimizer < %t
 // RUN: FileCheck %s --implicit-check-not=quip.min < %t
 // RUN: quipc-opt %s --split-input-file --verify-diagnostics --quip-add-optimizer=clip-grad-norm=3 --quip-simplify \

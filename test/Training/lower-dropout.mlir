@@ -1,5 +1,6 @@
-// RUN: quipc-opt %s --split-input-file --quip-lower-dropout --quip-simplify \
-// RUN:   | FileCheck %s --implicit-check-not=quip.dropout
+// RUN: quipc-opt %s --split-input-file --quip-lower-dropout -o %t
+// RUN: not grep "= quip.dropout" %t
+// RUN: quipc-opt %t --split-input-file --quip-simplify | FileCheck %s --implicit-check-not=quip.dropout
 
 // CHECK: module attributes {quip.dropout, quip.micro_batches
 module attributes {quip.micro_batches = 2} {

@@ -1,6 +1,12 @@
 // RUN: quipc-opt %s --quip-decompose --quip-simplify | FileCheck %s --implicit-check-not="reduce mean" \
 // RUN:   --implicit-check-not=quip.gather --implicit-check-not=quip.cumsum
 
+// RUN: quipc-opt %s --quip-decompose | FileCheck %s --check-prefix=ALONE --implicit-check-not=quip.softmax \
+// RUN:   --implicit-check-not=quip.log_softmax --implicit-check-not=quip.normalize --implicit-check-not=quip.cross_entropy \
+// RUN:   --implicit-check-not=quip.cumsum --implicit-check-not="reduce mean"
+// ALONE: quip.reduce max %arg0 [1]
+// ALONE: quip.exp
+
 // The maximum comes off first, so that nothing overflows.
 // CHECK-LABEL: @softmax
 // CHECK: quip.reduce max %arg0 [1]

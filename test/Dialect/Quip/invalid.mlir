@@ -396,3 +396,19 @@ func.func @nan_probability(%x: tensor<2xf32>) {
   %0 = quip.dropout %x {probability = 0x7FF8000000000000 : f64, stream = 0 : si64} : tensor<2xf32>
   return
 }
+
+// -----
+
+func.func @all_reduce_mean(%x: tensor<4xf32>) {
+  // expected-error @below {{takes a sum, a max or a min}}
+  %0 = quip.all_reduce mean %x : tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @narrow_votes(%x: tensor<3xf32>) {
+  // expected-error @below {{f64}}
+  %0 = quip.agree %x : tensor<3xf32>
+  return
+}
