@@ -45,10 +45,9 @@ class Installation:
     def job(self, name: str, orders: Orders, waiting_bytes: int, peer: Peer | None = None) -> Job:
         inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
         paths = [entry for entry in inherited if not Path(entry, "quipc/__init__.py").exists()]
-        environment = {
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join([str(self.folder), *paths] if self.folder else paths),
-        }
+        if self.folder:
+            paths = [str(self.folder), str(ROOT / "bench/startup"), *paths]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
         return Job(
             name,
             [str(self.python), str(ROOT / "bench/job.py")],
