@@ -33,6 +33,7 @@ if(QUIPC_BUILD_COMPILER)
   add_subdirectory(dialects)
   add_subdirectory(lib)
   add_subdirectory(tools)
+  add_subdirectory(test/Extension)
   configure_file(test/lit.site.cfg.py.in test/lit.site.cfg.py @ONLY)
 endif()
 

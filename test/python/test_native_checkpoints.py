@@ -105,7 +105,7 @@ def test_other_manifests_are_refused(folder, tmp_path):
     assert_refused(trainer, checkpoint, "cannot read the checkpoint .* No such file")
     manifest = json.loads(trainer.save(checkpoint)[CHECKPOINT_FILES[0]])
     for text, message in {
-        json.dumps({"version": 2}): "version 2, and this quipc reads version 1: use a newer",
+        json.dumps({"version": 3}): "version 3, and this quipc reads up to version 2: use a newer",
         json.dumps(manifest | {"version": -1}): "is damaged",
         json.dumps(manifest | {"frozen": {}}): "another model: its model has no frozen 'embed.weight'",
         json.dumps(manifest | {"frozen": manifest["frozen"] | {"more": {"type": "", "sample": []}}}): "frozen 'more'",

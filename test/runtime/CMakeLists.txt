@@ -24,7 +24,7 @@ foreach(wheel cu13 cudnn nccl)
   quipc_link_wheel(quipc-recording-cuda nvidia/${wheel})
 endforeach()
 
-add_executable(quipc-recording-tests recording/RecordingTest.cpp)
+add_executable(quipc-recording-tests recording/ChoicesTest.cpp recording/RecordingTest.cpp)
 target_link_libraries(quipc-recording-tests PRIVATE quipc-recording-cuda quipc-stage-tests)
 quipc_link_wheel(quipc-recording-tests nvidia/cu13)
 
@@ -34,5 +34,6 @@ endforeach()
 
 # These take longer to optimize than to run.
 set_source_files_properties(Pipeline.cpp RanksTest.cpp StagesTest.cpp TrainerTest.cpp VerifierTest.cpp
-  recording/Kernels.cpp recording/Libraries.cpp recording/RecordingTest.cpp recording/Runtime.cpp
+  recording/ChoicesTest.cpp recording/Kernels.cpp recording/Libraries.cpp recording/RecordingTest.cpp
+  recording/Runtime.cpp
   PROPERTIES COMPILE_OPTIONS -O0)

@@ -62,7 +62,10 @@ void addLaunch(fb::ArtifactT &artifact, fb::ProgramT &program,
   added.symbol = symbol;
   added.blocks = blocks;
   added.threads = 1024;
-  addCommand(program, fb::LaunchT{{}, kernel, operands});
+  fb::LaunchT launch;
+  launch.kernel = kernel;
+  launch.operands = operands;
+  addCommand(program, std::move(launch));
 }
 
 std::vector<uint8_t> serialize(const fb::ArtifactT &artifact) {

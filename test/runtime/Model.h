@@ -21,11 +21,12 @@ inline fb::ArtifactT modelArtifact() {
   addTensor(model, Role::Parameter, "weight", DType::F64, {1}, State);
   addTensor(model, Role::Frozen, "factor", DType::F64, {}, Module);
   addTensor(model, Role::Input, "ids", DType::I64, {2, 3}, Inputs);
-  addTensor(model, Role::Hyperparameters, "", DType::F64, {1, 8}, derived);
+  addTensor(model, Role::Hyperparameters, "", DType::F64, {1, 2}, derived);
   addTensor(model, Role::Loss, "", DType::F64, {}, Status);
   addTensor(model, Role::GradNorm, "", DType::F64, {}, Status, 8);
   addTensor(model, Role::IndexFault, "", DType::I64, {}, Status, 16);
-  model.hyperparameters = {0.5, 0, 0, 0, 0, 0, 0, 0};
+  model.hyperparameters = {0.5, 7};
+  model.hyperparameter_names = {"lr", "patience"};
   model.index_checks.push_back(std::make_unique<fb::IndexCheckT>(
       fb::IndexCheckT{{}, Fault, Ids, 0, 10, "at embed (model.py:3)"}));
 

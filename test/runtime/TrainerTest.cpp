@@ -83,6 +83,27 @@ TEST_F(TrainerTest, HyperparametersTakeEffectFromTheNextRun) {
   EXPECT_EQ(step(), 17);
 }
 
+TEST_F(TrainerTest, HyperparametersAreThoseThatTheArtifactNames) {
+  const quipc_artifact *artifact = quipc_trainer_artifact(trainer.get());
+  EXPECT_STREQ(quipc_artifact_hyperparameter_name(artifact, 1), "patience");
+  EXPECT_EQ(quipc_artifact_hyperparameter_name(artifact, 2), nullptr);
+  double value = 0;
+  succeed(quipc_trainer_get_named_hyperparameter(trainer.get(), 0, "patience",
+                                                 &value));
+  EXPECT_EQ(value, 7);
+  succeed(quipc_trainer_set_named_hyperparameter(trainer.get(), 0, "lr", 3));
+  EXPECT_EQ(step(), 6);
+  EXPECT_TRUE(refused(
+      quipc_trainer_set_hyperparameter(trainer.get(), 0, QUIPC_MOMENTUM, 1),
+      "has no hyperparameter 'momentum'"));
+  EXPECT_TRUE(refused(
+      quipc_trainer_set_named_hyperparameter(trainer.get(), 0, nullptr, 1),
+      "'name' is null"));
+  model.hyperparameter_names[1] = "other";
+  EXPECT_TRUE(
+      failed(tryReload(), QUIPC_STATE_DIFFERS, "other hyperparameters"));
+}
+
 TEST_F(TrainerTest, ResultsOutliveLaterRunsAndTheTrainer) {
   std::vector<Result> results;
   std::generate_n(std::back_inserter(results), 100,
@@ -293,13 +314,14 @@ TEST_F(TrainerTest, ReloadKeepsStateHyperparametersAndModuleTensors) {
 TEST_F(TrainerTest, AFailedReloadKeepsTheTrainer) {
   step();
   model.tensors[Weight]->name = "other";
-  EXPECT_TRUE(refused(tryReload(), "state differs at Parameter 'other'"));
+  EXPECT_TRUE(failed(tryReload(), QUIPC_STATE_DIFFERS,
+                     "state differs at Parameter 'other'"));
   model = modelArtifact();
   model.tensors[Factor]->shape = {2};
-  EXPECT_TRUE(refused(tryReload(), "'factor' has changed"));
+  EXPECT_TRUE(failed(tryReload(), QUIPC_STATE_DIFFERS, "'factor' has changed"));
   model = modelArtifact();
   model.target = fb::Target::Cuda;
-  EXPECT_TRUE(refused(tryReload(), "another target"));
+  EXPECT_TRUE(failed(tryReload(), QUIPC_STATE_DIFFERS, "another target"));
   model = modelArtifact();
   model.kernels[1]->symbol = "absent";
   EXPECT_TRUE(failed(tryReload(), QUIPC_INVALID_ARTIFACT, "kernel 'absent'"));

@@ -119,8 +119,8 @@ TEST(Verifier, RefusesTruncatedFiles) {
 }
 
 TEST(Verifier, ChecksTheHeaderAndSegments) {
-  EXPECT_REFUSED("version is 2, and this runtime reads version 1",
-                 it.artifact.version = fb::FormatVersion{2});
+  EXPECT_REFUSED("version is 3, and this runtime reads up to version 2",
+                 it.artifact.version = fb::FormatVersion{3});
   EXPECT_REFUSED("unknown target", it.artifact.target = fb::Target{9});
   EXPECT_REFUSED("unknown kind",
                  addSegment(it.artifact, fb::SegmentKind{9}, 0));
@@ -128,6 +128,8 @@ TEST(Verifier, ChecksTheHeaderAndSegments) {
                  addSegment(it.artifact, fb::SegmentKind::State, 0));
   EXPECT_REFUSED("exactly one tensor",
                  addSegment(it.artifact, fb::SegmentKind::Module, 0));
+  EXPECT_REFUSED("only an arena can lie on the host",
+                 it.artifact.segments[State]->space = fb::Space::Host);
   EXPECT_REFUSED("overflows", it.artifact.segments[0]->bytes = UINT64_MAX);
 }
 
@@ -145,7 +147,10 @@ TEST(Verifier, ChecksTensors) {
   EXPECT_REFUSED("must start", it.artifact.tensors[Factor]->offset = 8);
   EXPECT_REFUSED("one F64", it.artifact.tensors[Loss]->dtype = DType::F32);
   EXPECT_REFUSED("twice", it.artifact.tensors[Norm]->role = fb::Role::Loss);
-  EXPECT_REFUSED("[groups, 8]", it.artifact.tensors[Rates]->shape = {8});
+  EXPECT_REFUSED("[groups, 2]", it.artifact.tensors[Rates]->shape = {2});
+  EXPECT_REFUSED("a name appears twice",
+                 it.artifact.hyperparameter_names[1] = "lr");
+  EXPECT_REFUSED("unknown role", it.weight->role = fb::Role::V1StepCount);
   EXPECT_REFUSED("initial values", it.artifact.hyperparameters.push_back(0));
   EXPECT_REFUSED("not an IndexFault", it.artifact.index_checks[0]->tensor = 99);
   EXPECT_REFUSED("not an Input", it.artifact.index_checks[0]->input = -2);
@@ -153,9 +158,14 @@ TEST(Verifier, ChecksTensors) {
 
 TEST(Verifier, ChecksKernelsAndCommands) {
   EXPECT_REFUSED("code object 1", it.artifact.kernels[0]->code_object = 1);
-  EXPECT_REFUSED("code object 2", it.artifact.kernels[0]->epilogue =
-                                      std::make_unique<fb::EpilogueT>(
-                                          fb::EpilogueT{{}, "joined", 2}));
+  EXPECT_REFUSED("only version 1", it.artifact.kernels[0]->v1_epilogue =
+                                       std::make_unique<fb::V1EpilogueT>(
+                                           fb::V1EpilogueT{{}, "joined"}));
+  EXPECT_REFUSED("1 blocks do not form clusters of 2",
+                 it.artifact.kernels[0]->resident_cluster = 2);
+  EXPECT_REFUSED("not every card has",
+                 it.artifact.kernels[0]->shared_bytes = 100 << 10);
+  EXPECT_REFUSED("more inputs than operands", it.launch->inputs = 8);
   EXPECT_REFUSED("is empty", it.artifact.code_objects[0]->binary.clear());
   EXPECT_REFUSED("2048 threads", it.artifact.target = fb::Target::Cuda,
                  it.artifact.kernels[0]->threads = 2048);
@@ -167,6 +177,78 @@ TEST(Verifier, ChecksKernelsAndCommands) {
   EXPECT_REFUSED("outside", it.launch->operands[0] = {Arena, 8, UINT64_MAX});
   // The segment is longer than its tensor, but lent memory is not.
   EXPECT_REFUSED("which has 8", it.launch->operands[0] = {Module, 0, 16});
+}
+
+/// Makes the command a choice of itself alone, and gives that step.
+fb::CommandT &wrapInChoice(fb::CommandT &command, bool timed = false) {
+  fb::ChoiceT choice;
+  choice.timed = timed;
+  fb::CommandT &step = *choice.alternatives.emplace_back(new fb::AlternativeT)
+                            ->steps.emplace_back(new fb::CommandT);
+  std::swap(step.operation, command.operation);
+  command.operation.Set(std::move(choice));
+  return step;
+}
+
+TEST(Verifier, ChecksChoices) {
+  EXPECT_REFUSED("has no alternative",
+                 it.command->operation.Set(fb::ChoiceT()));
+  EXPECT_REFUSED(
+      "an alternative is empty", wrapInChoice(*it.command),
+      it.command->operation.AsChoice()->alternatives[0]->steps.clear());
+  EXPECT_REFUSED("without edges", wrapInChoice(*it.command).after = {0});
+  EXPECT_REFUSED("only launches and calls",
+                 wrapInChoice(wrapInChoice(*it.command)));
+  EXPECT_REFUSED("kernel 2 does not exist", wrapInChoice(*it.command),
+                 it.launch->kernel = 2);
+  EXPECT_REFUSED("cannot choose by timing", wrapInChoice(*it.command, true),
+                 it.artifact.deterministic = true);
+}
+
+/// Sound ones, with a pointer to the fault and a tensor map of the ids.
+fb::ArgumentsT &addArguments(Subject &subject) {
+  subject.artifact.target = fb::Target::Cuda;
+  subject.artifact.programs.pop_back();
+  subject.launch->arguments = std::make_unique<fb::ArgumentsT>();
+  fb::ArgumentsT &arguments = *subject.launch->arguments;
+  arguments.bytes.resize(192);
+  arguments.pointers = {{128, 1, 0}};
+  arguments.passed = {6};
+  fb::TensorMapT &map = *arguments.tensor_maps.emplace_back(new fb::TensorMapT);
+  map.data = std::make_unique<fb::Pointer>(0, 0, 0);
+  map.element_bytes = 2;
+  map.extents = map.box = {8, 3};
+  map.strides = {16};
+  return arguments;
+}
+
+fb::TensorMapT &addMap(Subject &subject) {
+  return *addArguments(subject).tensor_maps[0];
+}
+
+TEST(Verifier, ChecksArguments) {
+  Subject sound;
+  addArguments(sound);
+  EXPECT_EQ(tryLoad(serialize(sound.artifact)), QUIPC_OK) << quipc_last_error();
+  EXPECT_REFUSED("only a CUDA kernel", addArguments(it),
+                 it.artifact.target = fb::Target::Cpu);
+  EXPECT_REFUSED("cannot take 5000 bytes", addArguments(it).bytes.resize(5000));
+  EXPECT_REFUSED("operand 7 does not exist", addArguments(it).passed = {7});
+  EXPECT_REFUSED("operand 7 does not exist",
+                 addArguments(it).pointers = {{128, 7, 0}});
+  EXPECT_REFUSED("byte 188 lies outside",
+                 addArguments(it).pointers = {{188, 1, 0}});
+  EXPECT_REFUSED("beyond its operand",
+                 addArguments(it).pointers = {{128, 1, 9}});
+  EXPECT_REFUSED("byte 128 lies outside", *addMap(it).data = {128, 0, 0});
+  EXPECT_REFUSED("beyond its operand", addMap(it).extents = {8, 4});
+  EXPECT_REFUSED("overflows", addMap(it).extents = {8, INT64_MAX});
+  EXPECT_REFUSED("1 to 5 dimensions", addMap(it).strides.clear());
+  EXPECT_REFUSED("unknown element or swizzle", addMap(it).swizzle_bytes = 16);
+  EXPECT_REFUSED("TMA cannot copy", addMap(it).strides = {8});
+  EXPECT_REFUSED("TMA cannot copy", addMap(it).box = {8, 257});
+  EXPECT_REFUSED("misaligned", addMap(it).extents = {8, 1},
+                 *it.launch->arguments->tensor_maps[0]->data = {0, 0, 8});
 }
 
 TEST(Verifier, ChecksTemporaries) {
