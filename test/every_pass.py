@@ -11,7 +11,6 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 # An example is an indented block, and shows the IR before and after.
 EXAMPLE = re.compile(r"\n\n {8}\S.*\n\n {4}\S.*\n\n {8}\S", re.DOTALL)
-UNDESCRIBED = {"quip-select-attention"}
 
 
 def read_descriptions():
@@ -33,10 +32,7 @@ def find_faults():
     if not descriptions:
         yield "Passes.td has no passes"
     for flag, description in descriptions.items():
-        has_example = EXAMPLE.search(description)
-        if flag in UNDESCRIBED and has_example:
-            yield f"{flag} has an example, so take it out of UNDESCRIBED"
-        if flag not in UNDESCRIBED and not has_example:
+        if not EXAMPLE.search(description):
             yield f"{flag} needs a description with an example before and after"
         name = re.sub("^(quip|qexec)-", "", flag) + ".mlir"
         if not any(runs_alone(test, flag, set(descriptions)) for test in TESTS.glob(f"*/{name}")):

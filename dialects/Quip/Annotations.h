@@ -62,6 +62,13 @@ struct Count : Single<OpT, mlir::IntegerAttr> {
   void set(OpT op, int64_t count) const {
     Base::set(op, mlir::Builder(op->getContext()).getI64IntegerAttr(count));
   }
+
+  static bool fits(mlir::Operation *op) { return Base::fits(op); }
+  static bool fits(mlir::Attribute value) {
+    auto count = llvm::dyn_cast<mlir::IntegerAttr>(value);
+    return count && count.getType().isSignlessInteger(64) &&
+           count.getInt() >= 0;
+  }
 };
 
 template <typename OpT, typename ItemT>

@@ -9,6 +9,6 @@ quipc_tablegen(QuipQuantGenerated QuantOps.td QuantOps.h.inc -gen-op-decls Quant
 
 quipc_compiler_library(QuipDialect
   Annotations.cpp Codecs.cpp DimensionRules.cpp Folders.cpp HadamardMatrix.cpp LibraryOps.cpp QuantOps.cpp
-  QuipDialect.cpp StridedLayout.cpp TensorBuilder.cpp Verifiers.cpp
+  QuipDialect.cpp ScoreChange.cpp StridedLayout.cpp TensorBuilder.cpp Verifiers.cpp
   LINK MLIRFuncDialect MLIRInferTypeOpInterface MLIRSideEffectInterfaces QuipcTarget
   GENERATED QuipAttrsGenerated QuipInterfacesGenerated QuipGenerated QuipQuantGenerated)

@@ -190,7 +190,7 @@ DimensionRule ConvolutionOp::getDimensionRule() {
 
 /// Along the batch, and along the heads unless queries share them. Tensors are
 /// [batch, length, heads, size], but for those in `byHead`.
-static DimensionRule getAttentionRule(Operation *op, ArrayRef<Value> byHead) {
+static DimensionRule getAttentionRule(Operation *op, ValueRange byHead) {
   constexpr int64_t kBatch = 0, kHeads = 2;
   ArrayRef<int64_t> query = shapeOf(op->getOperand(0));
   DimensionRule rule;
@@ -211,7 +211,7 @@ static DimensionRule getAttentionRule(Operation *op, ArrayRef<Value> byHead) {
 }
 
 DimensionRule AttentionOp::getDimensionRule() {
-  return getAttentionRule(*this, {getMask()});
+  return getAttentionRule(*this, getTerms());
 }
 
 // The library keys its dropout masks by their position in the whole call.

@@ -456,21 +456,29 @@ def Quip_DropoutOp : Quip_Op<"dropout", [Pure, Quip_HasDimensionRule, SameOperan
   let hasVerifier = 1;
 }
 
-def Quip_AttentionOp : Quip_Op<"attention", [Pure, Quip_HasDimensionRule, AllElementTypesMatch<["query", "key", "value", "result"]>]> {
+def Quip_AttentionOp : Quip_Op<"attention", [Pure, IsolatedFromAbove, Quip_HasDimensionRule,
+    AllElementTypesMatch<["query", "key", "value", "result"]>]> {
   let summary = "Scaled dot-product attention on [batch, length, heads, size] tensors";
   let description = [{
-    Key and value may have fewer heads than the query. The mask is
-    [batch, heads, queries, keys]: i1 for the keys that a query sees, or floats
-    added to the scores. With `causal`, query i also sees no key after i. A query
-    that sees nothing gives zeros. `quip-select-attention` removes this op.
+    Key and value may have fewer heads than the query. The region, if there is
+    one, masks or changes each scaled score before the softmax. It holds
+    elementwise ops on tensors of rank 0: the score, in at least f32, and the
+    element of each of `terms`, which are [batch, heads, queries, keys]. A key
+    whose score becomes -inf is hidden, and only the terms may decide that.
+
+    With `causal`, query i also sees no key after i. A query that sees nothing
+    gives zeros. `quip-select-attention` removes this op.
   }];
   let arguments = (ins Quip_FloatTensor:$query, Quip_FloatTensor:$key, Quip_FloatTensor:$value,
-                       Optional<Quip_Tensor>:$mask, F64Attr:$scale, UnitAttr:$causal,
+                       Variadic<Quip_Tensor>:$terms, F64Attr:$scale, UnitAttr:$causal,
                        DefaultValuedOptionalAttr<F64Attr, "0.0">:$dropout,
                        DefaultValuedOptionalAttr<SI64Attr, "0">:$stream);
   let results = (outs Quip_FloatTensor:$result);
-  let assemblyFormat = "$query `,` $key `,` $value (`mask` $mask^)? attr-dict `:` functional-type(operands, results)";
-  let hasVerifier = 1;
+  let regions = (region MaxSizedRegion<1>:$change);
+  let assemblyFormat = [{
+    $query `,` $key `,` $value (`with` $terms^)? attr-dict `:` functional-type(operands, results) ($change^)?
+  }];
+  let hasRegionVerifier = 1;
 }
 
 class Quip_FusedAttentionBase<string mnemonic, dag extraOperands>
@@ -536,7 +544,8 @@ def Quip_FusionOp : Quip_Op<"fusion", [Pure, Quip_HasDimensionRule, IsolatedFrom
   }];
 }
 
-def Quip_YieldOp : Quip_Op<"yield", [Pure, Terminator, ParentOneOf<["FusionOp", "CustomGradientOp"]>]> {
+def Quip_YieldOp : Quip_Op<"yield", [Pure, Terminator, 
+    ParentOneOf<["AttentionOp", "CustomGradientOp", "FusionOp"]>]> {
   let summary = "A body's results";
   let arguments = (ins Variadic<Quip_Tensor>:$values);
   let assemblyFormat = "$values attr-dict `:` type($values)";

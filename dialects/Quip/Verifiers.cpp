@@ -1,6 +1,6 @@
 //===- Verifiers.cpp - Shape and type rules of the quip ops ---------------===//
 
-#include "dialects/Quip/QuipOps.h"
+#include "dialects/Quip/ScoreChange.h"
 
 using namespace mlir;
 using namespace quipc::quip;
@@ -238,7 +238,7 @@ LogicalResult DropoutOp::verify() {
 }
 
 template <typename OpT>
-static LogicalResult verifyAttention(OpT op, Value output, Value mask) {
+static LogicalResult verifyAttention(OpT op, Value output, ValueRange terms) {
   ArrayRef<int64_t> query = shapeOf(op.getQuery()), key = shapeOf(op.getKey()),
                     value = shapeOf(op.getValue());
   if (query.size() != 4 || key.size() != 4 || value.size() != 4 ||
@@ -248,23 +248,41 @@ static LogicalResult verifyAttention(OpT op, Value output, Value mask) {
                    Shape{query[0], query[1], query[2], value[3]}))
     return op.emitOpError("query, key, value and output shapes do not agree");
   Shape scores{query[0], query[2], query[1], key[1]};
-  if (mask && !(isa<AttentionOp>(op) ? shapeOf(mask) == ArrayRef(scores)
-                                     : broadcastsTo(shapeOf(mask), scores) &&
-                                           shapeOf(mask).take_back(2) ==
-                                               ArrayRef(scores).take_back(2)))
-    return op.emitOpError("mask must be [batch, heads, queries, keys]");
+  for (Value term : terms)
+    if (!(isa<AttentionOp>(op) ? shapeOf(term) == ArrayRef(scores)
+                               : broadcastsTo(shapeOf(term), scores) &&
+                                     shapeOf(term).take_back(2) ==
+                                         ArrayRef(scores).take_back(2)))
+      return op.emitOpError("mask must be [batch, heads, queries, keys]");
   return verifyProbability(op, op.getDropout());
 }
 
-LogicalResult AttentionOp::verify() {
-  return verifyAttention(*this, getResult(), getMask());
+LogicalResult AttentionOp::verifyRegions() {
+  if (failed(verifyAttention(*this, getResult(), getTerms())))
+    return failure();
+  if (getChange().empty() && getTerms().empty())
+    return success();
+  SmallVector<Type> arguments = getScoreArguments(*this, getTerms());
+  auto isOnScalars = [](Operation &op) {
+    return (isa<ConstantOp>(op) || op.hasTrait<OpTrait::Elementwise>()) &&
+           rankOf(op.getResult(0)) == 0;
+  };
+  Block *body = getChange().empty() ? nullptr : &getChange().front();
+  if (!body || !llvm::equal(body->getArgumentTypes(), arguments) ||
+      !llvm::all_of(body->without_terminator(), isOnScalars) ||
+      !llvm::equal(body->back().getOperandTypes(), ArrayRef(arguments.front())))
+    return emitOpError("needs a region of elementwise ops that turns a score, "
+                       "and an element of each term, into a score");
+  return success();
 }
 
 template <typename OpT>
 static LogicalResult verifyFusedAttention(OpT op) {
   if (op.getDropout().isZero() == static_cast<bool>(op.getSeed()))
     return op.emitOpError("needs a seed exactly when it has dropout");
-  return verifyAttention(op, op.getOutput(), op.getBias());
+  Value bias = op.getBias();
+  return verifyAttention(op, op.getOutput(),
+                         bias ? ValueRange(bias) : ValueRange());
 }
 
 LogicalResult FusedAttentionOp::verify() { return verifyFusedAttention(*this); }

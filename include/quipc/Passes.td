@@ -269,6 +269,7 @@ def VerifyLinksPass : ModulePass<"qexec-verify-links"> {
 
         error: ... would keep device 0 waiting for ever
   }];
+  let dependentDialects = ["::quipc::quip::QuipDialect"];
 }
 
 //===----------------------------------------------------------------------===//
@@ -321,6 +322,18 @@ def SimplifyPass : FunctionPass<"quip-simplify"> {
 
 def SelectAttentionPass : ModulePass<"quip-select-attention"> {
   let summary = "Chooses the fused kernel or plain products for each attention";
+  let description = [{
+    If a provider can run the attention, it becomes one library call, and its mask
+    an additive bias that all layers share. Otherwise it becomes two GEMMs around
+    a softmax, with its region applied to the whole tensor of scores, and the plan
+    lists it with the provider's reason.
+
+        %0 = quip.attention %q, %k, %v {causal, scale = 0.125}
+
+    becomes
+
+        %0, %stats = quip.fused_attention %q, %k, %v {causal, scale = 0.125, ...}
+  }];
 }
 
 def ChunkHeadPass : ModulePass<"quip-chunk-head"> {
@@ -445,6 +458,31 @@ def ChainProductsPass : FunctionPass<"quip-chain-products"> {
 //===----------------------------------------------------------------------===//
 // lib/Fusion
 //===----------------------------------------------------------------------===//
+
+def FuseAttentionPass : ModulePass<"quip-fuse-attention"> {
+  let summary = "Forms each attention's region of mask and score changes";
+  let description = [{
+    Where a model spells attention out as two GEMMs and a softmax, the elementwise
+    ops on the scores become the region of one `quip.attention`, if some provider
+    can run that. In every attention, a causal mask becomes a flag, and keys and
+    values that were repeated for grouped queries are taken as they were.
+
+        %0 = quip.matmul %q, %transposed_k
+        %1 = quip.mul %0, %eighth
+        %2 = quip.select %visible, %1, %minus_infinity
+        %3 = quip.softmax %2
+        %4 = quip.matmul %3, %v
+
+    becomes
+
+        %4 = quip.attention %q, %k, %v with %visible {scale = 0.125} ... {
+        ^bb0(%score: tensor<f32>, %sees: tensor<i1>):
+          %hidden = quip.constant dense<0xFF800000> : tensor<f32>
+          %changed = quip.select %sees, %score, %hidden
+          quip.yield %changed
+        }
+  }];
+}
 
 def SplitReductionsPass : FunctionPass<"quip-split-reductions"> {
   let summary = "Splits long reductions in two, so that they fill the device";

@@ -83,8 +83,9 @@ public:
     if (std::optional<int64_t> next = getPhaseBegun(op))
       phase = next;
     cluster.phase = phase;
-    cluster.isLate = isLibraryCall(op) || getPhaseBegun(op) ||
-                     cluster.recomputation ||
+    // The work on both sides of a collective is one stretch, as it is without.
+    cluster.isLate = (isLibraryCall(op) && !op->hasTrait<Collective>()) ||
+                     getPhaseBegun(op) || cluster.recomputation ||
                      llvm::any_of(node.reads, [&](const Node::Read &read) {
                        return getNode(read.root)->cluster->isLate;
                      });

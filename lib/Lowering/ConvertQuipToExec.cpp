@@ -155,9 +155,10 @@ private:
         });
   }
 
-  /// Only a state's parts can be told apart.
+  /// Only the parts of a state with one place can be told apart.
   SmallVector<Value> createBuckets(Value data) {
-    if (!buffers.at(data).getDefiningOp<qexec::BufferOp>().getOffset())
+    auto whole = buffers.at(data).getDefiningOp<qexec::BufferOp>();
+    if (!whole.getOffset() || whole.getPerMicroBatch())
       return {createFlatView(data)};
     SmallVector<Value> buckets;
     int64_t size = sizeOf(data),

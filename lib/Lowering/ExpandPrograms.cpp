@@ -62,7 +62,8 @@ static void moveLinkBefore(Operation *link, Operation *place) {
   Value data = link->getOperand(0);
   for (Operation *moved :
        {qexec::getBufferOf(data).getOperation(), data.getDefiningOp(), link})
-    moved->moveBefore(place);
+    if (place->isBeforeInBlock(moved))
+      moved->moveBefore(place);
 }
 
 /// Moves an all-reduce up to where its data is complete, so that the chain of

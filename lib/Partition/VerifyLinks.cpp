@@ -9,6 +9,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "dialects/Quip/QuipOps.h"
 #include "quipc/Partition/Simulation.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Stages.h"

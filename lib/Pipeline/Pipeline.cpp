@@ -42,6 +42,7 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createWeighMicroBatchesPass());
     passes.addPass(createLowerIndexChecksPass());
     addFunctionPass(createSimplifyPass());
+    passes.addPass(createFuseAttentionPass());
     passes.addPass(createSelectAttentionPass());
     passes.addPass(createLowerDropoutPass());
     addFunctionPass(createSimplifyPass());
@@ -105,9 +106,7 @@ static LogicalResult run(PassManager &passes, ModuleOp module,
                          const CompileOptions &options) {
   // Checking the IR after every pass would take as long as the passes do.
   passes.enableVerifier(false);
-  if (options.applyPassFlags && failed(options.applyPassFlags(passes)))
-    return failure();
-  return passes.run(module);
+  return options.runPasses(passes, module);
 }
 
 LogicalResult quipc::runPhases(ModuleOp module, const CompileOptions &options,

@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "BuiltIn.h"
+#include "dialects/Quip/ScoreChange.h"
 #include "quipc/Providers/Addresses.h"
 
 using namespace mlir;
@@ -64,12 +65,15 @@ struct Dnn : Provider {
       return std::nullopt;
     if (!isHalf(elementOf(op)))
       return "fused attention needs a 16-bit type";
-    if (op.getMask() && isFloat(op.getMask()))
+    Value mask = getMask(op);
+    if (!mask && !op.getChange().empty())
+      return "fused attention takes a mask, but no other change of the scores";
+    if (mask && isFloat(mask))
       return "fused attention takes boolean masks, not additive ones";
     if (op.getDropout().convertToDouble() == 1)
       return "fused attention cannot drop everything";
     return target::findObstacle(target.findCard().getGeneration(),
-                                describeAttention(op, op.getMask()));
+                                describeAttention(op, mask));
   }
 
   FailureOr<std::vector<Offer>> offer(Steps steps, SymbolTable &) override {

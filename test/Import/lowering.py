@@ -43,7 +43,7 @@ def no_grad(g):
 # LM: quip.dropout {{.*}} stream = 0
 # LM-NOT: quip.dropout
 # LM-NOT: quip.concat
-# LM: quip.attention {{.*}} mask {{.*}} stream = 1 {{.*}} tensor<2x1x3x3xi1>) -> tensor<2x3x1x4xf32>
+# LM: quip.attention {{.*}} with {{.*}} stream = 1 {{.*}} tensor<2x1x3x3xi1>) -> tensor<2x3x1x4xf32>
 # LM: %[[LABELS:.*]] = quip.check_index {{.*}} in 0 to 4 or -100
 # LM: %[[VALID:.*]] = quip.compare ne %[[LABELS]]
 # LM: quip.reduce sum {{.*}} -> tensor<1xi64>

@@ -1,5 +1,4 @@
 // An all-reduce starts as soon as its data is complete, also where that is a temporary which others have used.
-// XFAIL: *
 // RUN: quipc-opt %s --qexec-expand-programs | FileCheck %s
 
 !v = memref<4xf32>

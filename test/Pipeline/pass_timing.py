@@ -1,5 +1,4 @@
 # Each pass that runs has a row under its own name, although several pass managers run them.
-# XFAIL: *
 # RUN: %python %s %t
 # DEFINE: %{passes} = 2>&1 | grep -oE "[A-Za-z]+Pass\b" | sort -u
 # RUN: quipc compile %t/tiny.pt2 --emit=mlir -o %t/out --mlir-print-ir-before-all %{passes} > %t/ran

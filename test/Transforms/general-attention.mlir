@@ -32,8 +32,13 @@ func.func @train(%wide: !wide, %half: !half, %odd: !odd, %large: !large, %single
   %3 = quip.attention %large, %large, %large {scale = 1.0} : (!large, !large, !large) -> !large loc("large")
   %4 = quip.attention %half, %single, %single {scale = 1.0} : (!half, !single, !single) -> !half loc("single")
   %mask = quip.neg %bias : tensor<1x1x2x2xf16>
-  %5 = quip.attention %half, %half, %half mask %mask {scale = 1.0}
-      : (!half, !half, !half, tensor<1x1x2x2xf16>) -> !half loc("additive")
+  %5 = quip.attention %half, %half, %half with %mask {scale = 1.0}
+      : (!half, !half, !half, tensor<1x1x2x2xf16>) -> !half {
+  ^bb0(%score: tensor<f32>, %term: tensor<f16>):
+    %wider = quip.convert %term : tensor<f16> -> tensor<f32>
+    %changed = quip.add %score, %wider : tensor<f32>
+    quip.yield %changed : tensor<f32>
+  } loc("additive")
 
   // Keys are not repeated, scores are f32, and the mask comes before the softmax and dropout after.
   // CHECK: quip.matmul {{.*}} (tensor<1x12x8xf16>, tensor<1x8x2xf16>) -> tensor<1x12x2xf32>

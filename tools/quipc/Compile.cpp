@@ -10,6 +10,8 @@
 #include "quipc/Target/Cuda.h"
 #include "llvm/Support/FileSystem.h"
 
+#include <atomic>
+
 using namespace mlir;
 using namespace quipc;
 namespace cl = llvm::cl;
@@ -273,6 +275,7 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
   if (!module || failed(training.apply(*module)))
     return failure();
 
+  std::atomic<int> runs = 0;
   CompileOptions options = {
       .backend = backend,
       .card = *findCard(),
@@ -292,9 +295,12 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .includesPtx = ptx,
       .nvrtcPath =
           nvrtc.empty() ? target::chooseCudaRelease()->nvrtc : nvrtc.getValue(),
-      .applyPassFlags = [&](PassManager &passes) {
-        passes.enableTiming(whole);
-        return applyPassManagerCLOptions(passes);
+      .runPasses = [&](PassManager &passes, Operation *op) {
+        // MLIR tells passes apart by their addresses, which later ones reuse.
+        TimingScope own = whole.nest("Passes " + std::to_string(++runs));
+        passes.enableTiming(own);
+        return success(succeeded(applyPassManagerCLOptions(passes)) &&
+                       succeeded(passes.run(op)));
       }};
   std::string contents;
   llvm::raw_string_ostream buffer(contents);

@@ -46,8 +46,9 @@ struct CompileOptions {
   /// Whether the artifact also holds PTX, for other cards.
   bool includesPtx = true;
   std::string nvrtcPath;
-  /// Sees each pass manager before it runs, to print IR or to time passes.
-  std::function<mlir::LogicalResult(mlir::PassManager &)> applyPassFlags = {};
+  /// Runs each list of passes, and may print their IR or time them.
+  std::function<mlir::LogicalResult(mlir::PassManager &, mlir::Operation *)>
+      runPasses = &mlir::PassManager::run;
 };
 
 /// With the derivative rules and the providers.

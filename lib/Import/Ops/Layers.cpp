@@ -1,6 +1,7 @@
 //===- Layers.cpp - Dropout and attention ---------------------------------===//
 
 #include "Ops/Formulas.h"
+#include "dialects/Quip/ScoreChange.h"
 
 #include <cmath>
 
@@ -109,10 +110,12 @@ static LogicalResult importAttention(Call &call) {
   double scale = call.has("scale") ? call.number("scale")
                                    : 1 / std::sqrt(static_cast<double>(q[2]));
   double dropout = call.number("dropout_p");
-  Value result = b.create<AttentionOp>(
-      typeOf(query).clone({batches, q[1], heads, v[2]}), query, key, value,
-      mask, llvm::APFloat(scale), call.flag("is_causal"),
-      llvm::APFloat(dropout), dropout > 0 ? call.context.streams++ : 0);
+  auto result = AttentionOp::create(
+      b.builder, b.location, typeOf(query).clone({batches, q[1], heads, v[2]}),
+      query, key, value, mlir::ValueRange(), llvm::APFloat(scale),
+      call.flag("is_causal"), llvm::APFloat(dropout),
+      dropout > 0 ? call.context.streams++ : 0);
+  setMask(result, mask);
   Shape shape = withBatch({heads, q[1], v[2]});
   return call.give(
       b.reshape(b.swapDims(result, 1, 2), Dims(shape).take_back(rank)));

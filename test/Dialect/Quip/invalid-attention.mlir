@@ -56,8 +56,29 @@ func.func @output(%q: tensor<1x4x2x8xbf16>, %k: tensor<1x4x2x8xbf16>, %v: tensor
 
 func.func @mask(%q: tensor<1x4x2x8xbf16>, %k: tensor<1x4x2x8xbf16>, %v: tensor<1x4x2x8xbf16>, %m: tensor<1x1x4x4xi1>) {
   // expected-error @below {{mask must be [batch, heads, queries, keys]}}
-  %0 = quip.attention %q, %k, %v mask %m {scale = 1.0}
+  %0 = quip.attention %q, %k, %v with %m {scale = 1.0}
       : (tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x1x4x4xi1>) -> tensor<1x4x2x8xbf16>
+  return
+}
+
+// -----
+
+!heads = tensor<1x4x2x8xbf16>
+func.func @term_without_region(%q: !heads, %m: tensor<1x2x4x4xi1>) {
+  // expected-error @below {{needs a region of elementwise ops}}
+  %0 = quip.attention %q, %q, %q with %m {scale = 1.0} : (!heads, !heads, !heads, tensor<1x2x4x4xi1>) -> !heads
+  return
+}
+
+// -----
+
+!heads = tensor<1x4x2x8xbf16>
+func.func @narrow_score(%q: !heads) {
+  // expected-error @below {{needs a region of elementwise ops}}
+  %0 = quip.attention %q, %q, %q {scale = 1.0} : (!heads, !heads, !heads) -> !heads {
+  ^bb0(%score: tensor<bf16>):
+    quip.yield %score : tensor<bf16>
+  }
   return
 }
 
