@@ -96,7 +96,8 @@ def check_training(name, *flags, **model):
 
 def check_refusal(message, *flags, **model):
     process = run("quipc-example", write_model(**model), *flags)
-    assert process.returncode == 1 and message in process.stderr.decode(), process.stderr
+    assert process.returncode == 1, process.stderr
+    assert message in process.stderr.decode(), process.stderr
 
 
 run("rm", "-rf", WORK)
@@ -112,7 +113,8 @@ expected = train_by_hand(first, batches)
 (squeezed,) = check_training("squeezed", f"--budget={plain['total_bytes'] - 2 * ROWS * WIDTH * 4}")
 assert squeezed["recomputed_ops"] > 0
 stages = check_training("pipelined", "--devices=2", micro_batches=4)
-assert len(stages) == 2 and all(stage["predicted_ms"] > 0 for stage in stages)
+assert len(stages) == 2
+assert all(stage["predicted_ms"] > 0 for stage in stages)
 (moved,) = check_training("moved", "--workspaces-on-host")
 assert moved["host_bytes"] > 0 == plain["host_bytes"]
 assert compile_model("--cuda")[0]["target"] == "cuda"

@@ -74,6 +74,8 @@
 # TIMING: Kernels and output
 # TIMING-NOT: Execution time report
 # RUN: not %{compile} --emit=mlir --mlir-print-ir-after=absent 2>&1 | grep "Cannot find option named 'absent'"
+# RUN: quipc compile --help | head -c 65536 | FileCheck %s --check-prefix=HELP
+# HELP: --mlir-print-ir-before=<pass-arg> - Print IR before
 
 # The precision of an archive that does not say.
 # DEFINE: %{plain} = quipc compile %t/plain.pt2 --allow-plain-export --emit=mlir

@@ -108,9 +108,12 @@ struct CompileCommand : Command {
   Option<int64_t> ranks{this, "ranks",
                         "The number of processes that share each batch",
                         cl::init(1)};
+  // MLIR prints --mlir-print-ir-before wider than it reports, and then pads it
+  // by a negative count, unless another flag is as wide as this one.
   List<int64_t> memoryBudgets{this, "memory-budget",
                               "The most bytes that the plan may take on a "
                               "device: one for all, or one each",
+                              cl::value_desc("BYTES[,BYTES...]"),
                               cl::CommaSeparated};
   Option<bool> keepDecoded{this, "keep-decoded",
                            "Spend the budget's spare room on decoded weights"};
