@@ -66,6 +66,24 @@ def test_the_paths_that_pages_name_exist():
 
 
 @pytest.mark.parametrize(
+    ("pages", "pattern", "folders"),
+    [
+        (["CONTRIBUTING.md"], r"\w*([a-z][A-Z]|_)\w+", ["dialects", "include", "lib", "python/quipc"]),
+        (["docs/runtime.md", "docs/checkpoints.md"], r"(quipc|QUIPC)_\w+", ["include/quipc/Runtime"]),
+        (["docs/internals/kernels.md", "docs/internals/providers.md"], r"(quip|qexec)-[a-z-]+", ["include/quipc"]),
+    ],
+    ids=["recipes", "c", "passes"],
+)
+def test_the_names_that_pages_take_from_the_code_exist(pages, pattern, folders):
+    spans = (token.content for page in pages for token in inline(ROOT / page, "code_inline"))
+    named = {span for span in spans if re.fullmatch(pattern, span)}
+    files = (path for folder in folders for path in (ROOT / folder).rglob("*"))
+    code = " ".join(path.read_text() for path in files if path.suffix in {".cpp", ".h", ".py", ".td"})
+    assert len(named) > 3
+    assert [name for name in named if not re.search(rf"\b{name}\b", code)] == []
+
+
+@pytest.mark.parametrize(
     ("pages", "commands"),
     [(["cli.md"], ["compile", "train", "inspect"]), (["finetune.md", "finetune-data.md"], ["finetune"])],
 )
