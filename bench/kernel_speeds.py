@@ -54,7 +54,8 @@ class Kernel(NamedTuple):
 
 def parse_kernels(text: str) -> list[Kernel]:
     """Reads the output of `quipc compile --emit=cuda`."""
-    prelude, *bodies = re.split(r"^(?=// <<<)", text, flags=re.MULTILINE)
+    generated, _, _ = text.partition("// A provider's file")  # those follow the last kernel, and need other headers
+    prelude, *bodies = re.split(r"^(?=// <<<)", generated, flags=re.MULTILINE)
     kernels = []
     for body in bodies:
         ((*launch, signature, name),) = re.findall(r"// <<<(\d+), (\d+), (\d+)>>>(.*)\n.*?(\w+_\d+x\d+)\(", body)
