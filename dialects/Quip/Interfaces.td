@@ -16,7 +16,7 @@ def Quip_SpecialFunction : Quip_Trait<"SpecialFunction">;
 def Quip_DimensionRuleInterface : OpInterface<"DimensionRuleInterface"> {
   let cppNamespace = "::quipc::quip";
   let description = [{
-    How an op can be taken apart, over micro-batches, chunks of rows or ranks.
+    How an op can be taken apart, over micro-batches or ranks.
     Every op with a result has this interface or the trait `Elementwise`.
   }];
   let methods = [

@@ -242,7 +242,7 @@ static Offer makeOffer(const Sum &sum, ExternalKernel kernel,
   products::Arguments args;
   KernelArguments arguments(args, launch);
   arguments.map(&args.result, first.result, getResultAxes(first));
-  arguments.point(&args.bias, first.addend);
+  arguments.point(static_cast<const void *>(&args.bias), first.addend);
   args.rows = static_cast<int>(sum.getRows());
   args.columns = static_cast<int>(sum.getColumns());
   for (const GemmTensors &term : sum.terms) {

@@ -12,6 +12,8 @@ static constexpr int64_t kHalfBytes = 2, kFloatBytes = 4;
 static constexpr int64_t kLeastWorkspaceBytes = 4096;
 /// Of queries, and of keys.
 static constexpr int64_t kTile = 128;
+/// cuDNN gives batches and heads a dimension of the grid each.
+static constexpr int64_t kLongestGridSide = 65535;
 
 static int64_t roundUp(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -26,6 +28,9 @@ std::string target::findObstacle(const Generation &generation,
            std::to_string(traits.largestHead);
   if (attention.keys == 1)
     return "fused attention needs more than one key";
+  if (std::max(attention.batches, attention.heads) > kLongestGridSide)
+    return "fused attention takes at most " + std::to_string(kLongestGridSide) +
+           " sequences, and as many heads";
   if (attention.deterministic && !traits.isAlwaysDeterministic &&
       (attention.hasBias || attention.hasDropout))
     return "on this card, deterministic fused attention takes no dropout and "

@@ -19,6 +19,12 @@ using namespace quipc::quip;
 // A query that sees no key would give NaN. So both paths show it all keys, and
 // its output is zeroed. `seesAny` is null if every query sees one.
 
+/// Whether `quip.fused_attention` can say what the region does.
+static bool onlyHidesKeys(AttentionOp op) {
+  Value mask = getMask(op);
+  return mask ? !isFloat(mask) : op.getChange().empty();
+}
+
 static Value buildFused(Inserter &b, AttentionOp op, Value seesAny,
                         StepEditor &editor) {
   // All layers share this.
@@ -88,6 +94,11 @@ struct SelectAttentionPass
       for (AttentionOp op :
            llvm::make_early_inc_range(function.getOps<AttentionOp>())) {
         std::string obstacle = providers->findObstacle(op);
+        if (obstacle.empty() && !onlyHidesKeys(op)) {
+          op.emitOpError("has a provider for a change of the scores that "
+                         "quip.fused_attention does not carry");
+          return signalPassFailure();
+        }
         if (!obstacle.empty() && function.getName() == kTrainFunction)
           general.push_back(ObstacleAttr::get(
               &getContext(), describeLocation(op.getLoc()), obstacle));

@@ -12,6 +12,7 @@
 // SM90-NOT: "in large"
 // SM80-SAME: #quip.obstacle<location = "in large", reason = "fused attention needs one head size
 // CHECK-SAME: #quip.obstacle<location = "in single", reason = "fused attention needs more than one key">
+// CHECK-SAME: #quip.obstacle<location = "in many", reason = "fused attention takes at most 65535 sequences, and as many heads">
 // CHECK-SAME: #quip.obstacle<location = "in additive", reason = "fused attention takes boolean masks, not additive ones">
 // CHECK-SAME: #quip.obstacle<location = "in everything", reason = "fused attention cannot drop everything">]
 
@@ -20,17 +21,19 @@
 !odd = tensor<1x2x1x12xf16>
 !large = tensor<1x2x1x256xf16>
 !single = tensor<1x1x1x8xf16>
+!many = tensor<65536x2x1x8xf16>
 !grouped = tensor<1x2x6x8xf16>
 quip.state @loss loss : !grouped
 
 // CHECK-LABEL: @train
 func.func @train(%wide: !wide, %half: !half, %odd: !odd, %large: !large, %single: !single, %grouped: !grouped,
-                 %bias: tensor<1x1x2x2xf16>) attributes {quip.per_micro_batch} {
+                 %many: !many, %bias: tensor<1x1x2x2xf16>) attributes {quip.per_micro_batch} {
   %0 = quip.attention %wide, %wide, %wide {scale = 1.0} : (!wide, !wide, !wide) -> !wide loc("wide"("model.py":3:0))
   %1 = quip.attention %odd, %odd, %odd {scale = 1.0} : (!odd, !odd, !odd) -> !odd loc("odd")
   %2 = quip.attention %half, %half, %large {scale = 1.0} : (!half, !half, !large) -> !large loc("uneven")
   %3 = quip.attention %large, %large, %large {scale = 1.0} : (!large, !large, !large) -> !large loc("large")
   %4 = quip.attention %half, %single, %single {scale = 1.0} : (!half, !single, !single) -> !half loc("single")
+  %all = quip.attention %many, %many, %many {scale = 1.0} : (!many, !many, !many) -> !many loc("many")
   %mask = quip.neg %bias : tensor<1x1x2x2xf16>
   %5 = quip.attention %half, %half, %half with %mask {scale = 1.0}
       : (!half, !half, !half, tensor<1x1x2x2xf16>) -> !half {

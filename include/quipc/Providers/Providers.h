@@ -17,7 +17,7 @@ namespace quipc {
 class Addresses;
 namespace fb {
 struct OperationUnion;
-}
+} // namespace fb
 
 /// A call, and then commands of its epilogue.
 using Steps = llvm::ArrayRef<mlir::Operation *>;
