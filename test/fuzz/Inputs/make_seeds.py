@@ -95,7 +95,7 @@ def seed_artifact(work, seeds):
     quipc.export(wide, lambda model, x: model(x).mean(), rows, work / "wide.pt2", precision="bf16")
     for name, flags in {
         "tagger": ["--target=cpu"],
-        "mixed": ["--target=cpu", "--ranks=2"],
+        "mixed": ["--target=cpu", "--ranks=2", "--accumulate=average"],
         "bigram": ["--target=cpu", "--devices=2"],
         "wide": ["--gpu-arch=90", "--ptx=false"],
     }.items():
