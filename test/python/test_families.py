@@ -19,7 +19,7 @@ UNFUSED = {"t5", "swin", "gpt-j", "bloom", "mpt", "deberta", "mamba", "lstm", "g
 UNFUSED |= {"resnet", "convnext", "mobilenet", "unet"}
 RUNS = [
     *(pytest.param(name, "cpu", "fp32", marks=() if name in families.NAMED else on_demand) for name in FAMILIES),
-    *(pytest.param(name, "cpu", "bf16", marks=() if name == "mistral" else on_demand) for name in FAMILIES),
+    *(pytest.param(name, "cpu", "bf16", marks=() if name in ("mistral", "lstm") else on_demand) for name in FAMILIES),
     *(pytest.param(name, "cuda", "bf16", marks=pytest.mark.cuda) for name in FAMILIES),
 ]
 

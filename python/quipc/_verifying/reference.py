@@ -129,7 +129,7 @@ class _ReferenceMode(TorchFunctionMode):
             else:
                 kwargs[keyword] = 0.0
         if func in _RECURRENCES:
-            func = _without_cudnn()(func)
+            func = _without_dnn_libraries()(func)
         if self._wide is not None:
             return self._call_widened(func, args, kwargs, self._wide)
         result = func(*args, **kwargs)
@@ -172,14 +172,16 @@ def _is_narrower(dtype: torch.dtype, wide: torch.dtype) -> bool:
 
 
 @contextlib.contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Its recurrent layers compute in TF32, and under any autocast in fp16, so they would be another precision."""
-    was_enabled = torch.backends.cudnn.enabled
+def _without_dnn_libraries() -> Iterator[None]:
+    """cuDNN's recurrent layers compute in TF32, or under any autocast in fp16. oneDNN's lack bf16 on many CPUs."""
+    had_cudnn, had_mkldnn = torch.backends.cudnn.enabled, bool(torch.backends.mkldnn.enabled)
     private.set_cudnn_enabled(False)
+    private.set_mkldnn_enabled(False)
     try:
         yield
     finally:
-        private.set_cudnn_enabled(was_enabled)
+        private.set_cudnn_enabled(had_cudnn)
+        private.set_mkldnn_enabled(had_mkldnn)
 
 
 @contextlib.contextmanager
