@@ -24,6 +24,7 @@ PartBuilder::PartBuilder(Context &context, const Image &image,
   });
   chooseWays(gpu, image, commands);
   prepareCudnnCalls(overflow);
+  // Only choices that have a cuDNN call are still open.
   chooseWays(gpu, image, commands);
 }
 
