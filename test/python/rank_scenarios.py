@@ -117,6 +117,16 @@ def with_stages(device, folder):
     assert_same_on_all_ranks(matches_one_process(device, folder, stages=2))
 
 
+def lengths_without_buckets(device, folder):
+    model, joined = build(0), joined_batch(0)
+    trainer = eager.compile_step(model, tiny.bigram_loss, own_part(joined), device)
+    # Rank 0 has no label beyond its second column, so it may be shorter.
+    for longest, own in [(7, 7), (9, 9 if RANK else 3)]:
+        whole = {name: tensor[:, :longest] for name, tensor in joined.items()}
+        gradients = trainer.gradients({name: tensor[:, :own] for name, tensor in own_part(whole).items()})
+        eager.assert_close(gradients, eager.gradients(model, tiny.bigram_loss, whole)[1], 1e-5)
+
+
 def dropout_and_checkpoints(device, folder):
     def masked_sum(model, x):
         return (torch.nn.functional.dropout(model[0] * x, 0.5)).sum(1).mean()

@@ -21,6 +21,7 @@ SCENARIOS = [
     "python_state",
     "connecting_again",
     "short_averaged_batch",
+    "lengths_without_buckets",
     "different_programs",
     "a_rank_dies",
 ]

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 import types
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -154,7 +154,8 @@ class Assumptions:
         # The reads are of the state after this.
         self.set_up = SetUp()
         self.fixed_places: set[Place] = set()
-        self.effects: dict[Place, Effect] = {}
+        # By the sizes of the batch.
+        self.effects: dict[Hashable, dict[Place, Effect]] = {}
         # The tensors outside the model that the graphs read, by name.
         self.captured: dict[str, torch.Tensor] = {}
         self._captured_flags: list[bool] = []
@@ -275,11 +276,12 @@ class Assumptions:
     def _move(self, comparison: Comparison) -> None:
         moved, is_new = comparison.moved, False
         self.captured = {name: moved.get(id(tensor), tensor) for name, tensor in self.captured.items()}
-        effects = [
-            effect._replace(place=place.on(moved.get(id(place.owner), place.owner)))
-            for place, effect in self.effects.items()
-        ]
-        self.effects = {effect.place: effect for effect in effects}
+        for sizes, own in self.effects.items():
+            effects = [
+                effect._replace(place=place.on(moved.get(id(place.owner), place.owner)))
+                for place, effect in own.items()
+            ]
+            self.effects[sizes] = {effect.place: effect for effect in effects}
         for read, place, value in comparison.updates:
             is_new |= not read.is_volatile
             read.place, read.value, read.is_volatile = place, value, True
@@ -287,8 +289,14 @@ class Assumptions:
         if is_new:
             self._index()
 
-    def apply_effects(self) -> None:
+    def share_effects(self, traced: Hashable, sizes: Hashable) -> None:
+        """The trace for the first sizes holds for the second too."""
+        if traced in self.effects:
+            self.effects[sizes] = self.effects[traced]
+
+    def apply_effects(self, sizes: Hashable) -> None:
         if self.set_up.writes:
             self.set_up.do()
-        for effect in self.effects.values():
-            effect.apply()
+        if self.effects:
+            for effect in self.effects.get(sizes, {}).values():
+                effect.apply()

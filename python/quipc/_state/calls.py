@@ -58,6 +58,8 @@ def _set_attribute(recorder: Recorder, owner: Any, name: Any, *value: Any, is_di
 
 
 def _type(recorder: Recorder, *args: Any) -> Any:
+    if len(args) == 1:
+        recorder.note_type_of(args[0])
     if len(args) != 1 or args[0] is UNKNOWN:
         return _escape(recorder, *args)
     recorder.identify(args)

@@ -179,3 +179,6 @@ class Ledger:
 
     def holds_traced_values(self, value: Any) -> bool:
         return holds_traced_values(value, self._known)
+
+    def holds_symbols(self, value: Any) -> bool:
+        return holds_traced_values(value, self._known, only_symbols=True)

@@ -112,7 +112,8 @@ class Varying(Impostor):
 def _binary(function: Callable[[Any, Any], Any], *, is_reflected: bool = False) -> Callable[[Varying, Any], Any]:
     def method(self: Varying, other: Any) -> Any:
         if is_a(other, (torch.SymInt, torch.SymFloat)):
-            return function(other, self.pin()) if is_reflected else function(self.pin(), other)
+            # To hold the trace to this size costs a trace for each size, and to this number one for each step.
+            other = int(other) if is_a(other, torch.SymInt) else float(other)
         if not is_a(other, Varying) and not is_a(other, numbers.Number):
             return NotImplemented
         return self.tape.apply(function, other, self) if is_reflected else self.tape.apply(function, self, other)
@@ -324,15 +325,18 @@ def _put_back(variables: dict[str, Any], saved: dict[str, Any]) -> None:
             variables[name] = value
 
 
-def holds_traced_values(value: Any, known: Container[int]) -> bool:
+def holds_traced_values(value: Any, known: Container[int], *, only_symbols: bool = False) -> bool:
     """Whether it leads to something that means nothing after the trace, other than by way of a known object."""
     pending, seen = [value], set()
     while pending:
         value = pending.pop()
         if is_a(value, torch.Tensor):
-            if private.is_fake(value):
+            if private.is_fake(value) and not only_symbols:
                 return True
-        elif is_a(value, (Impostor, torch.SymInt, torch.SymFloat, torch.SymBool)):
+        elif is_a(value, Impostor):
+            if not only_symbols:
+                return True
+        elif is_a(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
             return True
         elif id(value) not in seen and id(value) not in known and not is_a(value, (type, types.ModuleType)):
             seen.add(id(value))

@@ -82,6 +82,8 @@ class Recorder(Ledger):
         # The stand-ins for numbers whose identity or class was asked for, and the sequences that one has indexed.
         self.exposed_impostors: list[Any] = []
         self.indexed_by_impostors: set[int] = set()
+        # Whether `type` may have told a symbol for a size from a number.
+        self.may_know_symbols = False
         # By the ids of their attributes' dictionaries.
         self._modules: dict[int, nn.Module] = {}
         self._cells: dict[str, list[Place]] = collections.defaultdict(list)
@@ -298,6 +300,12 @@ class Recorder(Ledger):
         )
 
     # Attributes
+
+    def note_type_of(self, value: Any) -> None:
+        """Libraries ask for many types that are not known here, but not for those of sizes."""
+        is_own = self.frame is not None and "-packages" not in self.frame.f_code.co_filename
+        is_own = is_own and scope_of(self.frame and self.frame.f_globals.get("__name__")) is Scope.FOLLOWED
+        self.may_know_symbols |= is_a(value, (torch.SymInt, torch.SymFloat)) or (value is UNKNOWN and is_own)
 
     def class_of(self, value: Any) -> Any:
         if value is UNKNOWN or is_a(value, torch.Tensor):

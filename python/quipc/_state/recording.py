@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
@@ -206,8 +206,18 @@ class Recording(Observer):
             _frames(change.where),
         )
 
-    def keep(self) -> None:
-        """Adds to the assumptions, once the export is over."""
+    def refuse_escaped_sizes(self) -> None:
+        """For a trace with symbols for sizes, once the export is over."""
+        if self._recorder.may_know_symbols:
+            self._refuse("the loss may ask for the type of a size")
+        stores = [change for change in self._own_changes() if self._recorder.holds_symbols(change.after)]
+        reached = Assumptions().add(self._recorder.anchors, self._recorder.reads) if stores else ()
+        for change in stores:
+            if id(change.place.owner) in reached and change.place.access is not places.RESULT:
+                self._refuse(f"the loss stores a size in {change.name}", _frames(change.where))
+
+    def keep(self, sizes: Hashable) -> None:
+        """Adds to the assumptions, once the export is over. What the loss stores may depend on the batch's `sizes`."""
         recorder, assumptions, reached = self._recorder, self._assumptions, self.keep_reads()
         own_tables = {id(table) for _, table, _ in self._tensors.slots}
         for change in self._own_changes():
@@ -217,7 +227,7 @@ class Recording(Observer):
                 self.refuse_advance(change)
             if id(change.place.owner) not in own_tables:
                 template = template_of(change.after, change.name, self._is_lasting, recorder.holds_traced_values)
-                assumptions.effects[change.place] = Effect(change.place, template)
+                assumptions.effects.setdefault(sizes, {})[change.place] = Effect(change.place, template)
         assumptions.tape.run()
 
     def _is_lasting(self, value: Any) -> bool:

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import logging
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 from unittest import mock
 
+import sympy
 import torch
 import torch.utils.checkpoint
 from torch import nn
@@ -21,12 +23,14 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd.function import FunctionMeta, _is_setup_context_defined
 from torch.export import ExportedProgram
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.sym_node import SymNode
 from torch.nn.modules import module as module_globals
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._sympy import functions as sympy_functions
 
 Patch = contextlib.AbstractContextManager[object]
 Hooks = dict[Any, Any]
@@ -160,6 +164,9 @@ def has_setup_context(function: Any) -> bool:
 # Export
 
 SerializeError = serialize.SerializeError
+# The starts of the targets that repeat in a graph what its guards say.
+SIZE_ASSERTIONS = ("torch.ops.aten._assert_scalar.", "torch.ops.aten.sym_constrain_range")
+_SYMBOLIC_OPERATIONS = "wrap_int add sub mul mod int_floordiv eq ne lt le gt ge sym_and sym_or sym_min sym_max".split()  # noqa: SIM905
 
 
 def serialize_program(program: ExportedProgram) -> bytes:
@@ -175,6 +182,45 @@ def serialize_program(program: ExportedProgram) -> bytes:
         torch_version=torch.__version__,
     )
     return serialize._to_json_bytes(exported)
+
+
+def parse_formula(text: str) -> Any:
+    """The SymPy expression of a symbolic size in that JSON."""
+    return sympy.sympify(text, locals=dict(vars(sympy_functions)))
+
+
+@contextlib.contextmanager
+def remembering_formulas() -> Iterator[None]:
+    """For one export with symbols. Every layer works out the same sizes, which would double the export's time."""
+
+    def remembering(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        results: dict[object, Any] = {}
+
+        def remembered(node: Any, other: Any) -> Any:
+            operand = (other._expr, other.pytype) if type(other) is SymNode else other
+            key = node._expr, node.pytype, operand, proxy_tensor.get_proxy_mode() is None
+            if (result := results.get(key)) is None or result.shape_env is not node.shape_env:
+                result = results[key] = method(node, other)
+            return result
+
+        return remembered
+
+    def validate(mode: Any, op: Any, args: Any, kwargs: Any) -> None:
+        # Its operand is a temporary, so nothing can tell that a result from the cache is no view of it.
+        if op is not torch.ops.aten._unsafe_view.default or torch.SymInt not in map(type, args[1]):
+            original(mode, op, args, kwargs)
+
+    original = FakeTensorMode._validate_cache_key
+    with contextlib.ExitStack() as stack:
+        for name in _SYMBOLIC_OPERATIONS:
+            stack.enter_context(mock.patch.object(SymNode, name, remembering(getattr(SymNode, name))))
+        stack.enter_context(mock.patch.object(FakeTensorMode, "_validate_cache_key", validate))
+        yield
+
+
+def without_logged_failures() -> Patch:
+    """PyTorch prints the traceback of an op that refuses its fake operands, even if the error is then caught."""
+    return mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
 
 
 def forget_last_export() -> None:

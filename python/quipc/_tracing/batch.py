@@ -1,6 +1,7 @@
 """Knows which sizes of a batch may vary, and how it splits into micro-batches and joins across ranks."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from quipc._errors import InputError
+from quipc._tracing.lengths import Buckets, Foresight, Lengths, Shapes, list_readings
 from quipc._tracing.nesting import SHAPE_ADVICE, Nesting, TensorPart
 
 # The compiler adds this to the names of a short last micro-batch's inputs.
@@ -16,10 +18,12 @@ _OF_LAST = " (last micro-batch)"
 
 
 class Extent(NamedTuple):
-    """The sizes that may vary: a batch's dimension 0, and with buckets its dimension 1. They are 0 where absent."""
+    """The sizes of a batch."""
 
+    # 0 for a batch of scalars.
     rows: int
-    length: int
+    # A tensor with rows has its entries for one row on dimension 0.
+    shapes: Shapes
 
 
 class Variant(NamedTuple):
@@ -36,9 +40,14 @@ class Variant(NamedTuple):
     last_rows: int = 0
     continues: str = ""
 
+    @property
+    def last_extent(self) -> Extent:
+        """What the last call of the loss gets."""
+        return self.extent._replace(rows=self.last_rows) if self.last_rows else self.extent
+
     def with_last(self) -> list["Variant"]:
         """All whose graphs a batch runs through."""
-        last = Variant(f"{self.name}_last", self.extent._replace(rows=self.last_rows), 1, continues=self.name)
+        last = Variant(f"{self.name}_last", self.last_extent, 1, continues=self.name)
         return [self, last] if self.last_rows else [self]
 
     def of(self, program: str) -> str:
@@ -47,9 +56,8 @@ class Variant(NamedTuple):
 
 @dataclasses.dataclass
 class _Tensor(TensorPart):
-    # Of dimension 0, for each row of the batch. It is 0 for a tensor that is the same for any number of rows.
+    # Of dimension 0, for each row of the example. It is 0 for a tensor that is the same for any number of rows.
     entries_per_row: int = 0
-    has_length: bool = False
     # Whether the ranks' tensors join on dimension 0, where otherwise they are the same.
     is_joined: bool = False
 
@@ -57,24 +65,27 @@ class _Tensor(TensorPart):
     def has_rows(self) -> bool:
         return self.entries_per_row > 0
 
-    def shape_at(self, extent: Extent, ranks: int = 1) -> tuple[int, ...]:
-        shape = list(self.shape)
-        if self.has_rows:
-            shape[0] = extent.rows * self.entries_per_row
-        if self.is_joined:
-            shape[0] *= ranks
-        if self.has_length:
-            shape[1] = extent.length
-        return tuple(shape)
+    def shape_per_row(self, shape: Sequence[int], rows: int) -> tuple[int, ...]:
+        return (shape[0] // rows, *shape[1:]) if self.has_rows else tuple(shape)
+
+    def whole_shape(self, per_row: tuple[int, ...], rows: int, ranks: int) -> tuple[int, ...]:
+        factor = (rows if self.has_rows else 1) * (ranks if self.is_joined else 1)
+        return (per_row[0] * factor, *per_row[1:]) if per_row else ()
 
 
 class BatchLayout:
     """The structure, shapes and types of the example batch. It keeps none of its data."""
 
+    lengths: Lengths
+    # That of the variant without a name: the example's, with each length at its largest bucket.
+    largest: Extent
+
     def __init__(
-        self, example: object, micro_batches: int, buckets: Sequence[int], accumulate: str, ranks: int
+        self, example: object, micro_batches: int, buckets: Buckets | Foresight, accumulate: str, ranks: int
     ) -> None:
-        """`buckets` ascend."""
+        self.foresight = buckets if isinstance(buckets, Foresight) else None
+        if isinstance(buckets, Foresight):
+            buckets = sorted({length for _, length in (*buckets.training, *buckets.evaluation)})
         self.micro_batches, self.buckets, self.accumulate, self.ranks = micro_batches, buckets, accumulate, ranks
         # Whether the loss is that of the whole batch of all ranks, and is traced so.
         self.is_unsplit = accumulate == "mean"
@@ -83,15 +94,19 @@ class BatchLayout:
         self.names = [tensor.path for tensor in self._tensors]
         if micro_batches > 1:
             self._check_divisible()
-        self.largest = Extent(self._find_rows(), self._find_length())
-        self.micro_batch_rows = self.largest.rows // micro_batches
+        self._rows = self._find_rows()
         self.positions = {
             name: position for position, name in enumerate([*self.names, *(name + _OF_LAST for name in self.names)])
         }
-        self.has_length = [tensor.has_length for tensor in self._tensors]
-        self._largest_shapes = [tensor.shape_at(self.largest) for tensor in self._tensors]
-        self._joinings = self._list_joinings()
-        self.try_next_joining()
+        has_rows = [tensor.has_rows for tensor in self._tensors]
+        self.row_dimensions = [(position, 0) for position, has in enumerate(has_rows) if has]
+        # Flattened labels have more entries for each row of a longer batch, so other tensors count the rows.
+        counting = [position for position, tensor in enumerate(self._tensors) if tensor.entries_per_row == 1]
+        self._counting = counting or [position for position, _ in self.row_dimensions]
+        shapes = tuple(tensor.shape_per_row(tensor.shape, self._rows) for tensor in self._tensors)
+        readings = list_readings(shapes, self.names, has_rows, buckets)
+        self._readings = list(itertools.product(readings, self._list_joinings()))
+        self.try_next_reading()
 
     @property
     def shared_names(self) -> list[str]:
@@ -104,19 +119,22 @@ class BatchLayout:
         if self.ranks == 1 or not self.is_unsplit:
             return [with_rows]
         any_size = [bool(tensor.shape) for tensor in self._tensors]
-        multiples = [bool(tensor.shape) and not tensor.shape[0] % max(self.largest.rows, 1) for tensor in self._tensors]
+        multiples = [bool(tensor.shape) and not tensor.shape[0] % max(self._rows, 1) for tensor in self._tensors]
         return list(map(list, dict.fromkeys(map(tuple, (any_size, multiples, with_rows)))))
 
-    def try_next_joining(self) -> bool:
-        """After the loss has failed on the ranks' joined batch, takes fewer of its tensors to have rows, if it can."""
-        if not self._joinings:
+    def try_next_reading(self) -> bool:
+        """After the loss has failed, takes other tensors of the example to have rows or lengths, if it can."""
+        if not self._readings:
             return False
-        for tensor, is_joined in zip(self._tensors, self._joinings.pop(0), strict=True):
+        self.lengths, joining = self._readings.pop(0)
+        for tensor, is_joined in zip(self._tensors, joining, strict=True):
             tensor.is_joined = is_joined
+        self.largest = Extent(self._rows, self.lengths.largest)
+        self._largest_shapes = list(self._whole_shapes(self.largest, 1))
         return True
 
-    def keep_joining(self) -> None:
-        self._joinings.clear()
+    def keep_reading(self) -> None:
+        self._readings.clear()
 
     def _find_rows(self) -> int:
         sizes = [tensor.shape[0] for tensor in self._tensors if tensor.shape] or [0]
@@ -129,18 +147,6 @@ class BatchLayout:
         for tensor in self._tensors:
             tensor.entries_per_row = int(tensor.shape[:1] == (rows,))
         return rows
-
-    def _find_length(self) -> int:
-        if not self.buckets:
-            return 0
-        sequences = [tensor for tensor in self._tensors if tensor.has_rows and len(tensor.shape) > 1]
-        if not sequences:
-            raise InputError("buckets are lengths of dimension 1, which no tensor of the example batch has")
-        length = statistics.mode(tensor.shape[1] for tensor in sequences)
-        for tensor in sequences:
-            tensor.has_length = tensor.shape[1] == length
-        self.bucket_for(length)
-        return self.buckets[-1]
 
     def _check_divisible(self) -> None:
         if not any(tensor.shape for tensor in self._tensors):
@@ -158,54 +164,68 @@ class BatchLayout:
             return tensors, self.largest
         pairs = list(zip(self._tensors, tensors, strict=True))
         rows = self._count_rows(tensors)
-        length = max((tensor.shape[1] for node, tensor in pairs if node.has_length), default=0)
-        extent = Extent(rows if 0 < rows <= self.largest.rows else self.largest.rows, length)
-        for node, tensor in pairs:
-            if tensor.shape != node.shape_at(extent):
+        agree = all(tensors[p].shape[0] == rows * self._tensors[p].entries_per_row for p in self._counting)
+        if not rows or (rows > self._rows and (self.micro_batches > 1 or not agree)):
+            rows = self._rows
+        for position, (node, tensor) in enumerate(pairs):
+            if position in self._counting:
+                fits = tensor.shape[0] == rows * node.entries_per_row
+            else:
+                fits = not node.has_rows or not tensor.shape[0] % rows
+            if not fits:
                 node.reject(tensor, SHAPE_ADVICE)
-        self.bucket_for(length)
-        return tensors, extent
+        return tensors, Extent(rows, tuple(node.shape_per_row(tensor.shape, rows) for node, tensor in pairs))
 
     def _count_rows(self, tensors: Sequence[torch.Tensor]) -> int:
-        pairs = zip(self._tensors, tensors, strict=True)
-        return max((tensor.shape[0] // node.entries_per_row for node, tensor in pairs if node.has_rows), default=0)
+        counts = (tensors[position].shape[0] // self._tensors[position].entries_per_row for position in self._counting)
+        return max(counts, default=0)
 
-    def bucket_for(self, length: int) -> int:
-        for bucket in self.buckets:
-            if 0 < length <= bucket:
-                return bucket
-        if self.buckets:
-            name = next(tensor.path for tensor in self._tensors if tensor.has_length)
-            raise InputError(f"{name} has the length {length}, which fits none of the buckets {list(self.buckets)}")
-        return 0
+    def shapes_of(self, tensors: Sequence[torch.Tensor]) -> Shapes:
+        """As an `Extent` has them."""
+        rows, pairs = self._count_rows(tensors), zip(self._tensors, tensors, strict=True)
+        return tuple(node.shape_per_row(tensor.shape, rows) for node, tensor in pairs)
+
+    def describe_change(self, tensors: Sequence[torch.Tensor]) -> str:
+        pairs = zip(self._tensors, tensors, strict=True)
+        return ", and ".join(node.contrast(tensor) for node, tensor in pairs if tensor.shape != node.shape)
+
+    def _micro_batch_rows(self, rows: int) -> int:
+        """They have the example's size, but for a short last one."""
+        return rows if self.micro_batches == 1 else min(self._rows // self.micro_batches, rows)
 
     def variant(self, extent: Extent) -> Variant:
-        """The micro-batches have the example's size, but for a short last one."""
-        sizes = zip(Extent._fields, extent, self.largest, strict=True)
-        name = "_".join(f"{field}{value}" for field, value, largest in sizes if value != largest)
-        size = min(self.micro_batch_rows, extent.rows)
+        rows = "" if extent.rows == self._rows else f"rows{extent.rows}"
+        name = "_".join(filter(None, (rows, self.lengths.name(extent.shapes))))
+        size = self._micro_batch_rows(extent.rows)
         count = -(-extent.rows // size) if size else 1
         if self.is_unsplit:
             return Variant(name, extent, count, split_rows=size if count * self.ranks > 1 else None)
         last_rows = extent.rows % size if size else 0
-        return Variant(name, Extent(size, extent.length), count - bool(last_rows), last_rows=last_rows)
+        return Variant(name, Extent(size, extent.shapes), count - bool(last_rows), last_rows=last_rows)
 
     def declared_variants(self) -> list[Variant]:
         """One for each bucket, from the largest down."""
-        return [self.variant(Extent(self.largest.rows, length)) for length in reversed(self.buckets or [0])]
+        if self.foresight:
+            return self.foreseen_variants(
+                [(self._rows, max(self.lengths.lengths[0].buckets)), *self.foresight.training]
+            )
+        return [self.variant(Extent(self._rows, shapes)) for shapes in self.lengths.declared()]
+
+    def foreseen_variants(self, shapes: Sequence[tuple[int, int]]) -> list[Variant]:
+        extents = (Extent(rows, self.lengths.at([length])) for rows, length in sorted(set(shapes), reverse=True))
+        return [own for extent in extents for own in self.variant(extent).with_last()]
 
     def _take_rows(self, tensors: Sequence[torch.Tensor], start: int, end: int) -> list[torch.Tensor]:
+        triples = zip(self._tensors, tensors, self.shapes_of(tensors), strict=True)
         return [
-            tensor[start * node.entries_per_row : end * node.entries_per_row] if node.has_rows else tensor
-            for node, tensor in zip(self._tensors, tensors, strict=True)
+            tensor[start * shape[0] : end * shape[0]] if node.has_rows else tensor for node, tensor, shape in triples
         ]
 
     def split(self, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
         """Into micro-batches, of which the last may be short."""
-        size = max(self.micro_batch_rows, 1)
-        return [
-            self._take_rows(tensors, start, start + size) for start in range(0, self._count_rows(tensors) or 1, size)
-        ]
+        rows = self._count_rows(tensors)
+        size = max(self._micro_batch_rows(rows), 1)
+        return [self._take_rows(tensors, start, start + size) for start in range(0, rows or 1, size)]
 
     def arrange(self, tensors: list[torch.Tensor], variant: Variant) -> list[torch.Tensor]:
         """As the variant's programs take them, at their `positions`."""
@@ -227,12 +247,18 @@ class BatchLayout:
     def build(self, tensors: Iterable[torch.Tensor]) -> Any:
         return self._nesting.build(tensors)
 
+    def _whole_shapes(self, extent: Extent, ranks: int) -> Shapes:
+        pairs = zip(self._tensors, extent.shapes, strict=True)
+        return tuple(node.whole_shape(shape, extent.rows, ranks) for node, shape in pairs)
+
+    def traced_shapes(self, extent: Extent) -> Shapes:
+        """Those of the tensors that the loss gets."""
+        return self._whole_shapes(extent, self.ranks if self.is_unsplit else 1)
+
     def blanks(self, extent: Extent, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Distinct tensors to trace with: export would merge two inputs that are one tensor."""
-        ranks = self.ranks if self.is_unsplit else 1
-        return tuple(
-            torch.empty(node.shape_at(extent, ranks), dtype=node.dtype, device=device) for node in self._tensors
-        )
+        pairs = zip(self._tensors, self.traced_shapes(extent), strict=True)
+        return tuple(torch.empty(shape, dtype=node.dtype, device=device) for node, shape in pairs)
 
     def describe(self) -> dict[str, str]:
         return {tensor.path: tensor.expected for tensor in self._tensors}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from quipc._engine.compiler import imported_ops
 from quipc._support import private
@@ -31,6 +32,7 @@ _FP32_UNDER_AUTOCAST = frozenset(
 )
 # And these in the widest type of their operands.
 _WIDEST_UNDER_AUTOCAST = frozenset({"cross", "tensordot", "vdot"})
+_PLUMBING = ("getitem", "wrap_with_set_grad_enabled", "wrap_with_autocast")
 RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -38,6 +40,16 @@ def is_imported(op: OpOverload) -> bool:
     name, _, overload = op.__name__.partition(".")
     out_of_place = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
     return any(key in imported_ops() for base in (name, out_of_place) for key in (base, f"{base}.{overload}"))
+
+
+def is_importable(program: ExportedProgram) -> bool:
+    """Whether the importer has a rule for each op that gives a tensor, as far as the ops' names tell."""
+    modules = (module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule))
+    nodes = (node for module in modules for node in module.graph.nodes if node.op == "call_function")
+    targets = {node.target for node in nodes if tensors_in(node.meta.get("val"))}
+    ops = {target for target in targets if isinstance(target, OpOverload)}
+    has_rules = all(is_imported(op) if op.namespace == "aten" else op.name() in imported_ops() for op in ops)
+    return has_rules and all(getattr(target, "__name__", "") in _PLUMBING for target in targets - ops)
 
 
 def _compute_into(op: OpOverload, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:

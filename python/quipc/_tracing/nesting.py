@@ -14,8 +14,8 @@ from quipc._tensors import trees
 from quipc._tensors.model import check_representable
 
 SHAPE_ADVICE = (
-    "A batch may have fewer rows than the example, and with buckets=[...] another length on dimension 1, "
-    "if all its tensors agree on them; nothing else may differ."
+    "A batch may have fewer rows than the example, or more if it is one micro-batch, but its tensors must agree on "
+    "them and keep their number of dimensions."
 )
 _CONSTANT_TYPES = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 _ROOT = "batch"
@@ -45,10 +45,11 @@ class _Part:
     path: str
     expected: str
 
+    def contrast(self, value: object) -> str:
+        return f"{self.path} is {_describe(value)}, but in the example it is {self.expected}"
+
     def reject(self, value: object, advice: str) -> NoReturn:
-        raise InputError(
-            f"{self.path} is {_describe(value)}, but in the example it is {self.expected}. {advice}"
-        ) from None
+        raise InputError(f"{self.contrast(value)}. {advice}") from None
 
 
 @dataclasses.dataclass

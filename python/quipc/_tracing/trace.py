@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from quipc._errors import CompileError
 from quipc._spread import StayingOn, devices_handled
 from quipc._state.assumptions import Assumptions
 from quipc._state.recording import Recording
-from quipc._support.private import FakeTensorMode, version
+from quipc._support.private import FakeTensorMode, version, without_logged_failures
 from quipc._tensors.aliases import address
 from quipc._tensors.hooks import refuse_backward_hooks, without_global_hooks
 from quipc._tensors.model import ModelTensors, gradient_leaves
@@ -27,7 +27,9 @@ from quipc._tracing.batch import BatchLayout, Extent
 from quipc._tracing.checkpointing import without_recomputation
 from quipc._tracing.guard import TraceGuard, locate
 from quipc._tracing.interceptions import prove_interceptions
+from quipc._tracing.lengths import Dimension
 from quipc._tracing.modes import TrainingModes, in_modes, on_copies
+from quipc._tracing.symbols import symbols_as_numbers
 from quipc._tracing.written_inputs import WrittenInputs, find_written_inputs
 
 MODULE_PREFIX = "model."
@@ -163,9 +165,7 @@ class _Export(NamedTuple):
     written_inputs: WrittenInputs | None
 
 
-def _export(
-    outputs: _Outputs, extent: Extent, assumptions: Assumptions, dynamic_shapes: Sequence[Any] | None
-) -> _Export:
+def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symbolic: Sequence[Dimension]) -> _Export:
     objective = outputs.objective
     model = objective.tensors.model
     guard, attributes = TraceGuard(objective.tensors), AttributeSnapshot(model)
@@ -187,7 +187,8 @@ def _export(
 
         versions = list(map(version, inputs))
         copies = on_copies(objective.tensors, is_wanted=outputs.is_evaluation)
-        with global_hooks(), copies as guard.copies, moves, guard.watching():
+        sizes = symbols_as_numbers() if symbolic else contextlib.nullcontext()
+        with global_hooks(), copies as guard.copies, moves, guard.watching(), sizes:
             loss, *metrics = recording.run(run)
         guard.check_no_custom_backward(loss)
         written_inputs = find_written_inputs(inputs, versions, guard.reshaped_at, assumptions.tape.input)
@@ -197,13 +198,15 @@ def _export(
         return (loss, *metrics) if metrics else loss
 
     inputs = objective.layout.blanks(extent, objective.tensors.device)
-    shapes = None if dynamic_shapes is None else (tuple(dynamic_shapes),)
+    by_input = tuple({dim: Dim.AUTO for own, dim in symbolic if own == position} for position in range(len(inputs)))
+    shapes = (by_input,) if symbolic else None
     try:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             objective.autocast(),
             without_recomputation(guard.recomputations.region),
+            without_logged_failures(),
             without_global_hooks() as global_hooks,
         ):
             program = torch.export.export(_Loss(model, compute), inputs, dynamic_shapes=shapes, strict=False)
@@ -316,12 +319,11 @@ def trace(
     extent: Extent,
     metrics: tuple[str, ...] | None = None,
     *,
-    dynamic_shapes: Sequence[Any] | None = None,
+    symbolic: Sequence[Dimension] = (),
 ) -> Trace:
     """Exports with the modules in the given modes, or for None in eval mode. Changes no state.
 
-    `metrics` are those of the graphs that this one will be compiled with. `dynamic_shapes` has an entry, as
-    `torch.export` takes it, for each tensor of the batch.
+    `metrics` are those of the graphs that this one will be compiled with. The `symbolic` dimensions get symbols.
     """
     prove_interceptions()
     tensors, outputs = objective.tensors, _Outputs(objective, metrics, is_evaluation=modes is None)
@@ -332,11 +334,13 @@ def trace(
     given_modes = contextlib.nullcontext() if modes is None else in_modes(tensors.model, modes)
     with assumptions.set_up.done():
         with given_modes, _on_one_device(tensors), devices_handled():
-            export = functools.partial(_export, outputs, extent, assumptions, dynamic_shapes)
+            export = functools.partial(_export, outputs, extent, assumptions, symbolic)
             *earlier, (program, guard, recording, leaves, written_inputs) = _export_steady(export, assumptions)
+        if symbolic:
+            recording.refuse_escaped_sizes()
         for first_call in earlier:
             first_call.recording.keep_reads()
-        recording.keep()
+        recording.keep(extent)
     numbers = _find_placeholder(program, assumptions.tape.input)
     names = _name_placeholders(program, guard, tensors, numbers)
     tensors.check_usable()

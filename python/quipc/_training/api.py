@@ -14,13 +14,13 @@ from quipc._devices.choice import choose_device, choose_devices
 from quipc._devices.ranks import Ranks, count_ranks
 from quipc._errors import CompileError
 from quipc._tensors.model import ModelTensors
-from quipc._tracing.archive import Entry, serialize_graph, write_archive
+from quipc._tracing.archive import Entries, Entry, serialize_graph, write_archive
 from quipc._tracing.batch import BatchLayout
 from quipc._tracing.modes import training_modes
-from quipc._tracing.trace import LossFunction, Objective, trace
+from quipc._tracing.trace import LossFunction, Objective, Trace, trace
 from quipc._training import options
 from quipc._training.budget import Budget, parse_budgets
-from quipc._training.compiler import Settings, add_graphs
+from quipc._training.compiler import Settings, add_graphs, first_that_traces
 from quipc._training.planning import PlanOnlyTrainer
 from quipc._training.trainer import Trainer
 
@@ -31,7 +31,7 @@ def _objective(
     example: Any,
     precision: str,
     micro_batches: int,
-    buckets: Sequence[int] | None,
+    buckets: options.GivenBuckets,
     accumulate: str,
     ranks: int,
 ) -> Objective:
@@ -61,7 +61,7 @@ def compile(
     clip_grad_norm: float | None = None,
     memory_budget: Budget | Sequence[Budget] = None,
     placement: Mapping[str, int] | None = None,
-    buckets: Sequence[int] | None = None,
+    buckets: options.GivenBuckets = None,
     seed: int | None = None,
     deterministic: bool = False,
     skip_nonfinite: bool = True,
@@ -112,7 +112,7 @@ def export(
     precision: str | None = None,
     micro_batches: int = 1,
     ranks: int = 1,
-    buckets: Sequence[int] | None = None,
+    buckets: options.GivenBuckets = None,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> None:
     """Writes the loss's training and evaluation graphs, with the weights if it has any, for `quipc compile`.
@@ -127,11 +127,19 @@ def export(
         for accumulate in ("sum", "mean")
     )
     description = None if optimizer is None else OptimizerLink(optimizer, tensors).description
-    largest, *smaller = part.layout.declared_variants()
-    train = trace(part, modes, largest.extent)
-    entries = {"train": Entry(serialize_graph(train, part, largest.extent), largest)}
-    entries = add_graphs(add_graphs(entries, part, modes, smaller), part, None, [largest, *smaller])
+
+    def trace_part() -> tuple[Trace, Entries]:
+        largest, *smaller = part.layout.declared_variants()
+        # The archive's main program is for `torch.export.load` too, and so it has no symbols.
+        train = trace(part, modes, largest.extent)
+        entries = {"train": Entry(serialize_graph(train, part, largest.extent), largest)}
+        return train, add_graphs(add_graphs(entries, part, modes, smaller), part, None, [largest, *smaller])
+
+    def trace_whole() -> Entries:
+        variants = whole.layout.declared_variants()
+        return add_graphs(add_graphs({}, whole, modes, variants), whole, None, variants)
+
+    train, entries = first_that_traces(part.layout, trace_part)
     # `quipc compile` chooses how the parts combine, so the archive has graphs for both ways.
-    variants = whole.layout.declared_variants() if micro_batches * ranks > 1 else []
-    unsplit = add_graphs(add_graphs({}, whole, modes, variants), whole, None, variants)
+    unsplit = first_that_traces(whole.layout, trace_whole) if micro_batches * ranks > 1 else {}
     write_archive(Path(path), whole, train, entries, unsplit, description)

@@ -1,10 +1,12 @@
 """Exports a step's graphs and runs the compiler on them, alike on all ranks."""
 
+import contextlib
 import dataclasses
 import json
+import weakref
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,9 +16,13 @@ from quipc._errors import CompileError, warn
 from quipc._plan import Plan
 from quipc._support import progress
 from quipc._tracing.archive import Entries, Entry, Graph, serialize_graph, temporary_archive
-from quipc._tracing.batch import Variant
+from quipc._tracing.batch import BatchLayout, Variant
+from quipc._tracing.lengths import Dimension, Lengths
 from quipc._tracing.modes import TrainingModes
-from quipc._tracing.trace import Objective, Trace, trace, without_garbage_collection
+from quipc._tracing.trace import Objective, trace, without_garbage_collection
+from quipc._training.templates import Templates
+
+Result = TypeVar("Result")
 
 # In a graph, these depend on the rank's GPU and on where its files lie.
 _LOCAL_KEYS = {"metadata", "device", "as_device", "module_call_graph", "torch_version"}
@@ -34,39 +40,71 @@ class Settings:
     seed: int | None
 
 
-def _trace_variant(
-    objective: Objective, modes: TrainingModes | None, variant: Variant, metrics: tuple[str, ...] | None
-) -> Trace:
-    while True:
-        try:
-            traced = trace(objective, modes, variant.extent, metrics)
-        except CompileError as error:
-            if objective.layout.try_next_joining():
-                continue
-            if variant.split_rows is None or not isinstance(error.__cause__, RuntimeError):
-                raise
-            raise CompileError(
-                f'{error}\nFor accumulate="mean" the loss is traced on the whole batch of all micro-batches and '
-                'ranks. If it takes only one part\'s rows, pass accumulate="average"'
-            ) from error
-        objective.layout.keep_joining()
-        return traced
+def _export(
+    objective: Objective,
+    modes: TrainingModes | None,
+    variant: Variant,
+    metrics: tuple[str, ...] | None,
+    templates: Templates,
+    symbolic: Sequence[Dimension],
+) -> Graph:
+    extent = variant.extent
+    if symbolic:
+        # The static trace below says what is wrong, if anything is.
+        with contextlib.suppress(CompileError):
+            traced = trace(objective, modes, extent, metrics, symbolic=symbolic)
+            return templates.add(traced, objective, extent, symbolic)
+    try:
+        graph = serialize_graph(trace(objective, modes, extent, metrics), objective, extent)
+    except CompileError as error:
+        if variant.split_rows is None or not isinstance(error.__cause__, RuntimeError):
+            raise
+        raise CompileError(
+            f'{error}\nFor accumulate="mean" the loss is traced on the whole batch of all micro-batches and '
+            'ranks. If it takes only one part\'s rows, pass accumulate="average"'
+        ) from error
+    if symbolic:
+        templates.give_up()
+    return graph
 
 
 def add_graphs(
-    entries: Entries, objective: Objective, modes: TrainingModes | None, variants: Sequence[Variant]
+    entries: Entries,
+    objective: Objective,
+    modes: TrainingModes | None,
+    variants: Sequence[Variant],
+    templates: Templates | None = None,
 ) -> Entries:
     """Adds the variants' training graphs, or for `modes` of None their evaluation graphs."""
-    kind, entries = "eval" if modes is None else "train", dict(entries)
+    kind, entries, templates = "eval" if modes is None else "train", dict(entries), templates or Templates()
+    known = {entry.graph.extent: entry.graph for name, entry in entries.items() if name.startswith(kind)}
     for variant in progress.counted("export", variants):
-        known = (entry.graph for name, entry in entries.items() if name.startswith(kind))
-        graph = next((graph for graph in known if graph.extent == variant.extent), None)
+        graph = known.get(variant.extent) or templates.instantiate(variant.extent, objective)
         if graph is None:
             metrics = entries["train"].graph.metrics if entries else None
+            missing = [own.extent for own in variants if own.extent not in known]
+            symbolic = templates.choose_symbols(objective.layout, missing, known)
             with without_garbage_collection():
-                graph = serialize_graph(_trace_variant(objective, modes, variant, metrics), objective, variant.extent)
-        entries[variant.of(kind)] = Entry(graph, variant)
+                graph = _export(objective, modes, variant, metrics, templates, symbolic)
+        entries[variant.of(kind)], known[variant.extent] = Entry(graph, variant), graph
     return entries
+
+
+def first_that_traces(layout: BatchLayout, action: Callable[[], Result]) -> Result:
+    """Runs an action that traces the declared variants, with one reading of the example after another."""
+    # The last joining of the likeliest lengths assumes the least.
+    errors: dict[Lengths, CompileError] = {}
+    while True:
+        try:
+            result = action()
+        except CompileError as error:
+            errors[layout.lengths] = error
+            if layout.try_next_reading():
+                continue
+        else:
+            layout.keep_reading()
+            return result
+        raise next(iter(errors.values()))
 
 
 def read_tensors(entries: Entries) -> set[str]:
@@ -84,6 +122,7 @@ class Compiler:
         self._objective, self._optimizer, self._settings, self._ranks = objective, optimizer, settings, ranks
         self._budget_flags: list[str] = []
         self._warnings: set[str] = set()
+        self._digests: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
         if ranks.count > 1:
             ranks.require_equal(self._describe())
 
@@ -93,7 +132,7 @@ class Compiler:
             "their options": " ".join(settings.flags),
             "memory_budget": settings.budgets,
             "micro_batches": layout.micro_batches,
-            "buckets": layout.buckets,
+            "buckets": str(layout.foresight or layout.buckets),
             **layout.describe(),
             **{
                 name: f"{'trainable' if name in tensors.trainable else 'frozen'} {tensor.dtype} {list(tensor.shape)}"
@@ -130,8 +169,11 @@ class Compiler:
 
     def compile(self, entries: Entries, *flags: str) -> bytes:
         if self._ranks.count > 1:
-            graphs = {f"the digest of the {name} graph": _digest_graph(entry.graph) for name, entry in entries.items()}
-            self._ranks.require_equal(graphs)
+            for graph in {entry.graph for entry in entries.values()} - set(self._digests):
+                self._digests[graph] = _digest_graph(graph)
+            self._ranks.require_equal(
+                {f"the digest of the {name} graph": self._digests[entry.graph] for name, entry in entries.items()}
+            )
         with progress.during("compile"), temporary_archive(self._objective, entries, self._optimizer) as archive:
             output, warnings = run_compiler(archive, [*self._settings.flags, *self._budget_flags, *flags])
         for message in warnings:

@@ -2,12 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from quipc._errors import CompileError
+from quipc._tracing.lengths import Buckets, Foresight
+
+GivenBuckets = Sequence[int] | Mapping[Any, Sequence[int]] | Foresight | None
 
 
 def choose_precision(precision: str | None, device: torch.device) -> str:
@@ -16,10 +20,26 @@ def choose_precision(precision: str | None, device: torch.device) -> str:
     return check_choice("precision", precision, ("bf16", "fp16", "fp32"))
 
 
-def check_buckets(buckets: object) -> list[int]:
+def check_buckets(buckets: object) -> Buckets | Foresight:
+    if buckets is None or isinstance(buckets, Foresight):
+        return buckets or []
+    if isinstance(buckets, Mapping) and buckets:
+        checked = {_check_dimension(key): _check_lengths(lengths) for key, lengths in buckets.items()}
+        if len(checked) < len(buckets):
+            raise CompileError(f"buckets names one dimension twice: {list(buckets)}")
+        return checked
+    return _check_lengths(buckets)
+
+
+def _check_dimension(key: object) -> tuple[str, int]:
+    name, dim = key if isinstance(key, tuple) and len(key) == 2 else (key, 1)
+    if not isinstance(name, str):
+        raise CompileError(f'a key of buckets must be a tensor\'s name, or a pair such as ("image", 2), not {key!r}')
+    return name, check_integer(f"the dimension of {name} in buckets", dim, 1, 63)
+
+
+def _check_lengths(buckets: object) -> list[int]:
     """Returns them in ascending order."""
-    if buckets is None:
-        return []
     if not isinstance(buckets, list | tuple | range) or not buckets:
         raise CompileError(f"buckets must be a list of lengths such as [128, 512], not {buckets!r}")
     return sorted({check_integer("each bucket", bucket, 1, 2**31 - 1) for bucket in buckets})

@@ -10,7 +10,7 @@ from quipc._plan import Plan, parse_plan
 from quipc._tracing.modes import training_modes
 from quipc._tracing.trace import Objective
 from quipc._training.budget import Room
-from quipc._training.compiler import Compiler, Settings, add_graphs, read_tensors
+from quipc._training.compiler import Compiler, Settings, add_graphs, first_that_traces, read_tensors
 from quipc._training.trainer import Trainer
 
 
@@ -21,7 +21,8 @@ class PlanOnlyTrainer(Trainer):
         tensors, alone = objective.tensors, Ranks()
         self._meta_tensor = tensors.first_on_meta
         compiler = Compiler(objective, optimizer.description, settings, alone)
-        entries = add_graphs({}, objective, training_modes(tensors.model), objective.layout.declared_variants())
+        layout, modes = objective.layout, training_modes(tensors.model)
+        entries = first_that_traces(layout, lambda: add_graphs({}, objective, modes, layout.declared_variants()))
         if all(settings.budgets):
             compiler.set_budgets([0] * len(settings.devices))
         elif gpu and (room := usable_bytes(gpu)):

@@ -69,12 +69,14 @@ class Programs:
         self._streaks: dict[str, tuple[str, int]] = {}
 
         def compile_first(entries: Entries) -> None:
+            if self._layout.foresight and not previous:
+                entries = entries | self.versions.add_evaluation(first, entries, self._layout.foresight)
             self.room = Room(self._tensors, read_tensors(entries), settings.devices, ranks)
             self._compiler.set_budgets(self.room.default_budgets())
             self.loaded = self._find(entries, {}) or self._compile(entries)
 
         first = Version("train", Assumptions(previous.versions.varying_sites() if previous else ()), [])
-        self.versions.extend(first, self._layout.declared_variants(), compile_first)
+        self.versions.extend(first, None, compile_first)
 
     def _describe(self, names: set[str]) -> dict[str, object]:
         by_name = self._tensors.by_name
@@ -117,10 +119,10 @@ class Programs:
             self._streaks.pop(kind, None)
             self.require(version, load)
         elif kind == "train":
-            self.extend(version, self._layout.declared_variants(), load)
+            self.extend(version, None, load)
         return version
 
-    def extend(self, version: Version, variants: Sequence[Variant], load: Callable[[Compiled], None]) -> None:
+    def extend(self, version: Version, variants: Sequence[Variant] | None, load: Callable[[Compiled], None]) -> None:
         self.versions.extend(version, variants, lambda entries: self._provide(version, entries, load))
         self._tensors.release(self.versions.captured_names() | self.loaded.tensors.keys())
 

@@ -56,9 +56,9 @@ class Trainer:
 
     def __init__(self, objective: Objective, optimizer: OptimizerLink, settings: Settings, ranks: Ranks) -> None:
         self._layout, self._settings, self._devices, self._ranks = objective.layout, settings, settings.devices, ranks
-        self._largest, self._alone_and_largest = self._layout.variant(self._layout.largest), [self._layout.largest]
         self._variants_by_version: weakref.WeakKeyDictionary[Version, Variants] = weakref.WeakKeyDictionary()
         self._start(objective, optimizer)
+        self._largest, self._alone_and_largest = self._layout.variant(self._layout.largest), [self._layout.largest]
         self._agree("compile")
 
     def _start(self, objective: Objective, optimizer: OptimizerLink, *, is_restart: bool = False) -> None:
@@ -111,7 +111,7 @@ class Trainer:
         result = self._binding.step(call.variant.of("step"), self._inputs(call))
         if write_back:
             write_back()
-        self._version.assumptions.apply_effects()
+        self._version.assumptions.apply_effects(call.variant.last_extent)
         return result
 
     def gradients(self, batch: Any) -> dict[str, torch.Tensor]:
@@ -129,8 +129,14 @@ class Trainer:
         loss = self._run("evaluate", call).loss
         if write_back:
             write_back()
-        self._version.assumptions.apply_effects()
+        self._version.assumptions.apply_effects(call.variant.last_extent)
         return loss
+
+    def _training_loss(self, batch: Any) -> float:
+        """What a step would report. Changes no state."""
+        with self._ranks.sharing_errors():
+            call = self._prepare("gradients", batch)
+        return self._run("gradients", call).loss
 
     def verify(self, batch: Any) -> VerificationReport:
         """Compares the loss and every gradient with eager PyTorch's. Changes no state.
@@ -181,7 +187,7 @@ class Trainer:
             self._agree("load_checkpoint")
             return checkpoint.load(folder, self._binding, self._optimizer, self._ranks)
 
-    def _agree(self, activity: str, extent: Extent = Extent(0, 0)) -> list[Extent]:  # noqa: B008
+    def _agree(self, activity: str, extent: Extent = Extent(0, ())) -> list[Extent]:  # noqa: B008
         """Makes sure that all ranks do the same to the same weights. Returns their extents."""
         if self._ranks.count == 1:
             return [extent]
@@ -198,7 +204,7 @@ class Trainer:
             raise Error("the ranks' param_groups hold different numbers: step the scheduler on every rank")
         if any(names) or any(optimizers):
             self._binding.take_first_ranks(set().union(*names), optimizer=any(optimizers))
-        return [Extent(*theirs) for theirs in extents]
+        return [Extent(rows, tuple(map(tuple, shapes))) for rows, shapes in extents]
 
     def _restarting(self, action: Callable[..., Result], *args: Any) -> Result:
         try:
@@ -255,7 +261,7 @@ class Trainer:
         """What is proven about padding holds for one version."""
         if self._version not in self._variants_by_version:
             objective = dataclasses.replace(self._objective, assumptions=self._version.assumptions)
-            self._variants_by_version[self._version] = Variants(objective, self._ranks)
+            self._variants_by_version[self._version] = Variants(objective, self._ranks, self._version.templates)
         return self._variants_by_version[self._version]
 
     def _inputs(self, call: Call, *, has_dropout: bool = True) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """Chooses the programs that a batch runs in, and fits the batch to them."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,15 +8,20 @@ from typing import NamedTuple
 import torch
 
 from quipc._devices.ranks import Ranks
-from quipc._errors import CompileError, InputError
+from quipc._errors import CompileError, InputError, MemoryBudgetError
 from quipc._tracing.archive import Entries
 from quipc._tracing.batch import Extent, Variant
+from quipc._tracing.lengths import Dimension, Growth, Shapes, sizes_of
 from quipc._tracing.modes import TrainingModes
 from quipc._tracing.padding.judge import Padding
 from quipc._tracing.trace import Objective
+from quipc._training.templates import Templates
 
 # A new variant compiles all the others again, so the oldest ones for lengths that are no bucket make room.
 _MOST_UNPADDED_VARIANTS = 16
+_MOST_KNOWN_FITS = 4096
+# Beside the example's. Without buckets nothing else bounds their number.
+_MOST_NEW_SHAPES = 16
 
 
 class Call(NamedTuple):
@@ -30,10 +36,12 @@ class Call(NamedTuple):
 class Variants:
     """For one kind of graph and one state of Python."""
 
-    def __init__(self, objective: Objective, ranks: Ranks) -> None:
-        self._objective, self._layout, self._ranks = objective, objective.layout, ranks
-        # By the rows that were traced.
-        self._paddings: dict[int, Padding] = {}
+    def __init__(self, objective: Objective, ranks: Ranks, templates: Templates) -> None:
+        self._objective, self._layout, self._ranks, self._templates = objective, objective.layout, ranks, templates
+        # By the rows that were traced, and the dimensions that they pad.
+        self._paddings: dict[tuple[int, tuple[tuple[Dimension, int], ...]], Padding] = {}
+        # So that a batch of known shapes costs the host next to nothing.
+        self._fit_shapes = functools.lru_cache(_MOST_KNOWN_FITS)(self._layout.lengths.fit)
 
     def fit(
         self,
@@ -44,36 +52,75 @@ class Variants:
         add: Callable[[Entries, Variant], None],
     ) -> Call:
         """`extents` are those of all ranks, and `modes` of None is evaluation. `add` compiles one more variant."""
-        kind, (rows, lengths) = "eval" if modes is None else "train", zip(*extents, strict=True)
+        layout, kind = self._layout, "eval" if modes is None else "train"
+        rows, shapes = zip(*extents, strict=True)
         if len(set(rows)) > 1:
             raise InputError(f"the ranks' batches have {list(rows)} rows, but all must have the same number")
         self._check_shared(tensors)
-        variant = self._layout.variant(Extent(rows[0], self._layout.bucket_for(max(lengths))))
-        given = padded = tensors
-        if min(lengths) < variant.extent.length:
-            paddings = [self._padding_for(own.extent.rows, modes) for own in variant.with_last()]
-            length, bucket = lengths[self._ranks.rank], variant.extent.length
-            problems = (padding.find_problem(tensors, length, bucket) for padding in paddings if length < bucket)
-            problem = next(filter(None, problems), None)
-            if problem := next(filter(None, self._ranks.gather("padding", problem)), None):
-                variant = self._layout.variant(extents[0])
-                self._announce_unpadded(lengths, problem, is_new=variant.of(kind) not in entries)
-            elif length < bucket:
-                padded = paddings[0].pad(tensors, bucket)
-                given = padded if len(set(lengths)) > 1 else tensors
+        target, growths = self._fit_shapes(shapes, self._ranks.rank)
+        variant, padded, problem = layout.variant(Extent(rows[0], target)), tensors, None
+        if any(own != target for own in shapes):
+            padded, problem = self._pad(tensors, growths, variant, modes)
+            problem = next(filter(None, self._ranks.gather("padding", problem)), None)
+        if problem:
+            if len(set(shapes)) > 1:
+                raise InputError(f"the ranks' batches have {self._list_lengths(shapes)}, and {self._explain(problem)}")
+            variant, padded = layout.variant(extents[0]), tensors
         if variant.of(kind) not in entries:
+            if not problem:
+                self._check_room(tensors, Extent(rows[0], target), entries)
             try:
-                add(self._without_oldest(entries), variant)
+                add(self._without_oldest(entries) if problem else entries, variant)
             except CompileError as error:
-                if rows[0] < self._layout.largest.rows:
-                    raise InputError(f"the step cannot be compiled for a batch of {rows[0]} rows: {error}") from error
+                self._blame_batch(tensors, extents[self._ranks.rank], error)
                 raise
-        return Call(variant, given, self._layout.arrange(padded, variant))
+            if problem:
+                lengths = self._list_lengths([target, shapes[0]], start=1)
+                logging.getLogger("quipc").warning("quipc compiles for %s, because %s", lengths, self._explain(problem))
+        return Call(variant, padded if len(set(shapes)) > 1 else tensors, layout.arrange(padded, variant))
 
-    def _padding_for(self, rows: int, modes: TrainingModes | None) -> Padding:
-        if rows not in self._paddings:
-            self._paddings[rows] = Padding(self._objective, modes, rows)
-        return self._paddings[rows]
+    def _pad(
+        self, tensors: list[torch.Tensor], growths: Sequence[Growth], variant: Variant, modes: TrainingModes | None
+    ) -> tuple[list[torch.Tensor], str | None]:
+        """One length after another, each with a proof of its own. Stops at a problem, and returns that too."""
+        for offsets, length, bucket in growths:
+            if names := [self._layout.names[position] for (position, dim), _ in offsets if not dim]:
+                return tensors, f"{names[0]} differs on dimension 0, which is never padded"
+            for own in variant.with_last():
+                key = own.extent.rows, offsets
+                if key not in self._paddings:
+                    graphs = self._templates.proof_graphs
+                    self._paddings[key] = Padding(self._objective, modes, own.extent.rows, dict(offsets), graphs)
+                if problem := self._paddings[key].find_problem(tensors, length, bucket):
+                    return tensors, problem
+            tensors = self._paddings[variant.extent.rows, offsets].pad(tensors, bucket)
+        return tensors, None
+
+    def _check_room(self, tensors: Sequence[torch.Tensor], extent: Extent, entries: Entries) -> None:
+        layout = self._layout
+
+        def counted(extent: Extent) -> Extent | None:
+            """Fewer rows are of a bounded number too."""
+            rows = max(extent.rows, layout.largest.rows)
+            is_bounded = rows == layout.largest.rows and layout.lengths.is_bucketed(extent.shapes)
+            return None if is_bounded else Extent(rows, extent.shapes)
+
+        known = {counted(entry.variant.extent) for entry in entries.values()} - {None}
+        if counted(extent) not in (None, *known) and len(known) >= _MOST_NEW_SHAPES:
+            advice = "compile with an example that has the most rows, and " if extent.rows > layout.largest.rows else ""
+            raise InputError(
+                f"{layout.describe_change(tensors)}. The step has been compiled for {len(known)} other shapes, which "
+                f"is the limit: {advice}pass buckets=[...] to quipc.compile, with the few lengths to pad to, or pad "
+                "the batches yourself"
+            )
+
+    def _blame_batch(self, tensors: Sequence[torch.Tensor], extent: Extent, error: CompileError) -> None:
+        layout = self._layout
+        if extent.rows < layout.largest.rows and extent.shapes == layout.lengths.example:
+            raise InputError(f"the step cannot be compiled for a batch of {extent.rows} rows: {error}") from error
+        is_declared = extent.rows == layout.largest.rows and extent.shapes in layout.lengths.declared()
+        if (change := layout.describe_change(tensors)) and not is_declared and not isinstance(error, MemoryBudgetError):
+            raise InputError(f"{change}. The step cannot be compiled for that: {error}") from error
 
     def _check_shared(self, tensors: Sequence[torch.Tensor]) -> None:
         for name in self._layout.shared_names if self._layout.is_unsplit and self._ranks.count > 1 else ():
@@ -84,21 +131,24 @@ class Variants:
                     'Pass accumulate="average" to average the ranks\' own losses, as DDP does'
                 )
 
-    def _announce_unpadded(self, lengths: Sequence[int], problem: str, *, is_new: bool) -> None:
-        cause = (
-            f"padding may change the result: {problem}. Pass a mask that hides the padding, "
-            f"or pad to one of the lengths {list(self._layout.buckets)} yourself"
-        )
-        if len(set(lengths)) > 1:
-            raise InputError(f"the ranks' batches have the lengths {list(lengths)}, and {cause}")
-        if is_new:
-            logging.getLogger("quipc").warning("quipc compiles for the length %d, because %s", lengths[0], cause)
+    @staticmethod
+    def _list_lengths(all_shapes: Sequence[Shapes], start: int = 0) -> str:
+        """Those in which the shapes differ, of all from `start` on."""
+        by_dimension = zip(*([size for _, size in sizes_of(shapes)] for shapes in all_shapes), strict=True)
+        varying = dict.fromkeys(sizes[start:] for sizes in by_dimension if len(set(sizes)) > 1)
+        return " and ".join(f"the lengths {list(own)}" if own[1:] else f"the length {own[0]}" for own in varying)
+
+    def _explain(self, problem: str) -> str:
+        buckets = " and ".join(str(list(length.buckets)) for length in self._layout.lengths.lengths)
+        lengths = f"one of the lengths {buckets}" if buckets else "one length"
+        advice = f"Pass a mask that hides the padding, or pad to {lengths} yourself"
+        return f"padding may change the result: {problem}. {advice}"
 
     def _without_oldest(self, entries: Entries) -> Entries:
-        buckets = self._layout.buckets or [0]
+        lengths = self._layout.lengths
         owners = {name: entry.variant.continues or entry.variant.name for name, entry in entries.items()}
         unpadded = dict.fromkeys(
-            owners[name] for name, entry in entries.items() if entry.variant.extent.length not in buckets
+            owners[name] for name, entry in entries.items() if not lengths.is_bucketed(entry.variant.extent.shapes)
         )
         dropped = list(unpadded)[:-_MOST_UNPADDED_VARIANTS]
         return {name: entry for name, entry in entries.items() if owners[name] not in dropped}

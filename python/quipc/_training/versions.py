@@ -10,9 +10,11 @@ from quipc._errors import CompileError
 from quipc._state.assumptions import Assumptions, Site
 from quipc._tracing.archive import Entries, Graph
 from quipc._tracing.batch import Variant
+from quipc._tracing.lengths import Foresight
 from quipc._tracing.modes import training_modes
 from quipc._tracing.trace import Objective
-from quipc._training.compiler import add_graphs
+from quipc._training.compiler import add_graphs, first_that_traces
+from quipc._training.templates import Templates
 
 # Of each kind. The one that was used longest ago goes first.
 _MOST_VERSIONS = 16
@@ -28,6 +30,7 @@ class Version:
     entries: Entries = dataclasses.field(default_factory=dict)
     # Whether any of its graphs writes into the batch.
     writes_inputs: bool = False
+    templates: Templates = dataclasses.field(default_factory=Templates)
 
     def metrics(self) -> tuple[str, ...]:
         return next(iter(self.entries.values())).graph.metrics
@@ -103,29 +106,54 @@ class Versions:
                 for name, tensor in captured.items():
                     self._tensors.recapture(name, moved.get(id(tensor), tensor))
 
-    def extend(self, version: Version, variants: Sequence[Variant], use: Callable[[Entries], None]) -> None:
-        """Traces the variants, and keeps their graphs once `use` has taken all of the version's."""
+    def extend(self, version: Version, variants: Sequence[Variant] | None, use: Callable[[Entries], None]) -> None:
+        """Traces the variants, or else the declared ones. Keeps their graphs once `use` has taken all the version's."""
+        layout = self._objective.layout
+
+        def trace() -> Entries:
+            if variants is not None:
+                return self._trace(version, variants)
+            version.templates = Templates()
+            return self._trace(version, layout.declared_variants())
+
         try:
-            entries = self._trace(version, variants)
+            entries = first_that_traces(layout, trace)
             use(entries)
         except CompileError:
             if version.entries or not version.assumptions.sites:
                 raise
-            version.assumptions = Assumptions()  # the loss may need real numbers
-            entries = self._trace(version, variants)
+            version.assumptions, version.templates = Assumptions(), Templates()  # the loss may need real numbers
+            entries = trace()
             use(entries)
+        self._keep(version, entries)
+
+    def add_evaluation(self, training: Version, entries: Entries, foresight: Foresight) -> Entries:
+        """Traces the foreseen evaluation of a version that has yet to be kept with these `entries`."""
+        variants = self._objective.layout.foreseen_variants(foresight.evaluation)
+        if not variants:
+            return {}
+        if foresight.evaluates_as_it_trains:
+            version = Version("eval", training.assumptions, [], templates=training.templates)
+            known = {entry.variant.of("eval"): entry for entry in entries.values()}
+        else:
+            version, known = Version("eval", Assumptions(), []), {}
+        self._keep(version, self._trace(version, variants, entries | known))
+        return version.entries
+
+    def _keep(self, version: Version, entries: Entries) -> None:
         versions = self._versions[version.kind]
         if not version.entries:
             versions[:] = [version, *versions[: _MOST_VERSIONS - 1]]
         version.entries = entries
         version.writes_inputs = any(entry.graph.written_inputs for entry in entries.values())
 
-    def _trace(self, version: Version, variants: Sequence[Variant]) -> Entries:
+    def _trace(self, version: Version, variants: Sequence[Variant], training: Entries | None = None) -> Entries:
         objective, entries = dataclasses.replace(self._objective, assumptions=version.assumptions), version.entries
         if version.kind == "train":
-            traced = add_graphs(entries, objective, training_modes(self._tensors.model), variants)
+            traced = add_graphs(entries, objective, training_modes(self._tensors.model), variants, version.templates)
         else:
-            traced = add_graphs(self._versions["train"][0].entries | entries, objective, None, variants)
+            training = training or self._versions["train"][0].entries
+            traced = add_graphs(training | entries, objective, None, variants, version.templates)
         captured, graphs = dict(version.assumptions.captured), {entry.graph: entry.graph for entry in entries.values()}
         entries = dict(entries)
         for name in (variant.of(version.kind) for variant in variants):

@@ -80,7 +80,7 @@ class WriteBack:
                 self._check_layout(position, writes)
                 if position not in writes.repeatable:
                     self._lost[position] = "with values from outside the batch or from random draws"
-                elif extent.length != variant.extent.length:
+                elif extent.shapes != variant.extent.shapes:
                     self._lost[position] = "after padding it to a bucket"
                 elif layout.is_unsplit and layout.ranks > 1:
                     self._lost[position] = "after joining the ranks' batches"

@@ -1,4 +1,4 @@
-"""A loss that was traced with a symbol for its length, as plain data that keeps no tensor alive."""
+"""A loss that was traced with symbols for its lengths, as plain data that keeps no tensor alive."""
 
 import dataclasses
 import operator
@@ -15,10 +15,12 @@ from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
 from quipc._support import private
+from quipc._tracing.batch import BatchLayout
 from quipc._tracing.expansions import RECURRENT_LAYERS
+from quipc._tracing.padding.fills import find_fills
+from quipc._tracing.symbols import SYMBOLIC, Symbols, Values, evaluate
 
 _aten = torch.ops.aten
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = {"site-packages", "dist-packages"}
 
@@ -79,9 +81,8 @@ class RecurrenceAsScan(TorchFunctionMode):
 
 
 class SymbolicGraph:
-    """The inputs' lengths are all symbols, or it is of no use: see `has_fixed_length`."""
-
-    def __init__(self, exported: ExportedProgram, has_length: Sequence[bool]) -> None:
+    def __init__(self, exported: ExportedProgram, symbols: Symbols, layout: BatchLayout) -> None:
+        self.symbols, self.fills = symbols, find_fills(exported, layout)
         self._formulas: dict[Any, Formula] = {}
         self._ops: list[Op] = []
         self._tensors = 0
@@ -93,34 +94,17 @@ class SymbolicGraph:
             self._describe(node.meta["val"], exported.constants.get(spec.target or ""))
             for node, spec in zip(nodes, specs, strict=True)
         ]
-        batch = [index for index, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT][: len(has_length)]
+        batch = [index for index, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT][: len(layout.names)]
         state = [tensor for index, tensor in enumerate(given) if index not in batch]
         outputs = self._inline(exported.graph_module, given)
         self.program = Program([given[index] for index in batch], state, self._ops, list(outputs))
 
-        lengths = [nodes[index].meta["val"].shape[1] for index, has in zip(batch, has_length, strict=True) if has]
-        self.has_fixed_length = not all(
-            isinstance(length, torch.SymInt) and length.node.expr.free_symbols for length in lengths
-        )
-        if not self.has_fixed_length:
-            shapes = lengths[0].node.shape_env
-            self._guards = [guard.expr for guard in shapes.guards]
-            self._guards += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
-            self._ranges = [(bounds.lower, bounds.upper) for bounds in shapes.var_to_range.values()]
-
-    def holds_for(self, length: int) -> bool:
-        """Whether Python would take the same path."""
-        return all(lower <= length <= upper for lower, upper in self._ranges) and all(
-            _evaluate(guard, length) for guard in self._guards
-        )
-
-    def evaluate(self, length: int) -> list[float]:
+    def evaluate(self, values: Values) -> list[float]:
         """Each formula's value."""
-        values = (_evaluate(formula, length) for formula in self._formulas)
-        return [float(value) if value.is_number else bool(value) for value in values]
+        return [evaluate(formula, values) for formula in self._formulas]
 
     def _describe(self, value: Any, constant: object = None) -> Any:
-        if isinstance(value, _SYMBOLIC):
+        if isinstance(value, SYMBOLIC):
             formula = value.node.expr
             if formula.is_Integer:
                 return int(formula)
@@ -163,7 +147,3 @@ class SymbolicGraph:
             arguments |= dict(zip(arguments, args, strict=False)) | kwargs
             self._ops.append(Op(target, arguments, results, node.meta.get("stack_trace") or ""))
         return result
-
-
-def _evaluate(formula: Any, length: int) -> Any:
-    return formula.subs(dict.fromkeys(formula.free_symbols, length))
