@@ -1,6 +1,7 @@
 """Measures `quipc finetune` from outside, by its own metrics."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from workloads.stored import Chats
 
 # The command's rate is the mean of its last 20 steps, so by then the first few have left it.
 _WARM_UP_STEPS = 25
+# The lines that say where the command's time went, and how it laid out the rows.
+_SUMMARY = re.compile(r"^Seconds spent|% padding$|cannot take joined rows")
 
 
 def _flags(case: Case, chats: Chats, variant: CommandVariant) -> list[str]:
@@ -51,6 +54,8 @@ def measure_command(case: Case, chats: Chats, variant: CommandVariant, orders: O
         steps = [record for record in records if "tokens" in record]
     if orders.profile:
         print(finished.stdout)
+    else:
+        print(*filter(_SUMMARY.search, finished.stdout.splitlines()), sep="\n", file=sys.stderr)
     if any(step["skipped"] for step in steps):
         return {"error": "the command skipped a step"}
     rate = statistics.median(step["tokens_per_second"] for step in steps[min(_WARM_UP_STEPS, len(steps) - 1) :])

@@ -15,7 +15,7 @@ import finetuning
 import quipc
 from finetuning import finetune, logged
 from quipc._command import saving
-from quipc._command.learner import Learner, _see_earlier_documents
+from quipc._command.learner import Learner
 from quipc._command.loop import Loop
 
 
@@ -164,15 +164,6 @@ def test_packed_documents_are_apart_on_the_fused_attention_path(base, texts, out
     options = "--pack --seq-len 64 --batch-size 1 --steps 1 --precision bf16 --deterministic --validation 0 --verify"
     assert finetune(base, texts, out, options, device) == 0
     assert checked == [(True, False)]
-
-
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "gpt2", "gpt_neox"])
-def test_a_model_that_may_be_packed_treats_each_document_as_if_alone(kind):
-    model = transformers.AutoModelForCausalLM.from_config(finetuning.config(kind, head_dim=16)).eval()
-    assert not _see_earlier_documents(model)
-    ids, positions = torch.randint(300, (1, 12)), torch.tensor([[*range(5), *range(7)]])
-    packed = model(input_ids=ids, position_ids=positions, use_cache=False).logits
-    torch.testing.assert_close(packed[:, 5:], model(input_ids=ids[:, 5:]).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["bloom", "opt"])

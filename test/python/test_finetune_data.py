@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import random
 import tracemalloc
 
 import numpy as np
@@ -16,7 +15,8 @@ import finetuning
 import quipc
 from finetuning import marked
 from quipc._data import arrow, rows, tables
-from quipc._data.batches import BatchShape, Rows, TrainingBatches, choose_buckets, split
+from quipc._data.batches import Collator
+from quipc._data.buckets import Shape
 from quipc._data.documents import Encoder
 from quipc._data.fields import Columns
 from quipc._data.layouts import IGNORED
@@ -198,7 +198,7 @@ def test_large_files_stream(tmp_path, monkeypatch, name):
 def test_one_bos_and_a_labelled_eos_though_it_is_also_the_padding(read, tokenizer, text):
     corpus = read([{"text": text}, {"text": "the lamp was lit at dusk"}])
     assert marked(corpus[0], tokenizer) == "<s>{the lamp</s>}"
-    batch = BatchShape(2, [16], packed=False).in_order(Rows(corpus, np.arange(2), None, None), 0).tensors
+    batch = Collator(has_positions=False).build([[corpus[0]], [corpus[1]]], Shape(2, 16)).tensors
     ids = [*tokenizer("the lamp").input_ids, tokenizer.eos_token_id]
     assert batch["input_ids"][0, : len(ids)].tolist() == ids
     assert batch["targets"][0].tolist() == ids[1:] + [IGNORED] * (17 - len(ids))
@@ -305,48 +305,3 @@ def test_truncated_and_label_free_rows_are_counted(read):
         read(label_free)
     with pytest.raises(quipc.InputError, match="Raise --seq-len"):
         read([{"prompt": long, "completion": "a"}], length=8)
-
-
-def documents_of(tensors):
-    """Recovers each document from a batch, and checks that its targets are its own next tokens."""
-    for ids, targets in zip(tensors["input_ids"].tolist(), tensors["targets"].tolist(), strict=True):
-        start = 0
-        while start < len(ids) and targets[start] != IGNORED:
-            end = targets.index(IGNORED, start) + 1
-            assert targets[start : end - 1] == ids[start + 1 : end]
-            yield start, tuple(ids[start:end])
-            start = end
-        assert set(targets[start:]) <= {IGNORED}
-
-
-@pytest.mark.parametrize("pack_to", [None, 64])
-def test_each_epoch_has_every_document_once_over_all_ranks(read, pack_to):
-    generator = random.Random(0)
-    documents = [tuple(generator.choices(range(1, 320), k=generator.randint(2, 64))) for _ in range(500)]
-    corpus = read([{"input_ids": ids} for ids in documents])
-    kept, held_out = split(500, 23, seed=3)
-    assert sorted([*kept, *held_out]) == list(range(500))
-    arranged = Rows(corpus, kept, pack_to, 3)
-    assert not pack_to or arranged.lengths.mean() > 0.95 * pack_to
-    shapes = [BatchShape(6, [48, 56, 64], bool(pack_to), rank, 2) for rank in range(2)]
-    ranks = [TrainingBatches(arranged, shape, 3, shuffle=True) for shape in shapes]
-    epochs = []
-    for epoch in range(2):
-        epochs.append([])
-        for step in range(epoch * ranks[0].per_epoch, (epoch + 1) * ranks[0].per_epoch):
-            batches = [rank[step] for rank in ranks]
-            assert {batch.tensors["input_ids"].shape for batch in batches} in [{(3, n)} for n in (48, 56, 64)]
-            found = [entry for batch in batches for entry in documents_of(batch.tensors)]
-            assert batches[0].tokens == sum(len(ids) for _, ids in found) == batches[0].labels + len(found)
-            if pack_to:
-                assert sum(int((batch.tensors["position_ids"] == 0).sum()) for batch in batches) >= len(found)
-            epochs[-1] += [ids for _, ids in found]
-        assert sorted(epochs[-1]) == sorted(documents[index] for index in kept)
-    assert epochs[0] != epochs[1]
-
-
-def test_buckets_are_compiled_only_where_they_pay():
-    lengths = np.array([100] * 95 + [1000] * 5)
-    assert choose_buckets(lengths, 1024, batch_size=8, steps=1000) == [128, 1024]
-    assert choose_buckets(lengths, 1024, batch_size=8, steps=50) == [1024]
-    assert choose_buckets(lengths, 1024, batch_size=128, steps=1000) == [1024]

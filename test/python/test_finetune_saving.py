@@ -88,7 +88,7 @@ def test_the_saved_model_stops_at_the_templates_token_and_keeps_its_other_settin
 
 
 def test_a_model_that_cannot_be_saved_is_not_trained(base, texts, out, monkeypatch, capsys):
-    monkeypatch.delattr(job._Job, "_compile")
+    monkeypatch.delattr(job.StepCompiler, "compile")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:

@@ -1,4 +1,4 @@
-"""From the command's options to its batches and the number of its steps."""
+"""From the command's options to its rows and the number of its steps."""
 
 import dataclasses
 import datetime
@@ -19,7 +19,7 @@ from quipc._command.settings import (
     Settings,
     resolve_amount,
 )
-from quipc._data.batches import BatchShape, Indices, Rows, TrainingBatches, choose_buckets, fitting_length, split
+from quipc._data.batches import Order, Rows, split
 from quipc._data.corpus import Corpus, read_corpus
 from quipc._data.documents import Encoder
 from quipc._data.fields import Columns
@@ -27,15 +27,14 @@ from quipc._data.sources import TRAINING_SPLITS, VALIDATION_SPLITS, Source, find
 from quipc._data.version_1 import Version1Encoder
 from quipc._errors import Error
 
-_LEAST_FILL_WITHOUT_ADVICE = 0.4
-_BATCHES_SAMPLED = 20
-
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    training: TrainingBatches
+    training: Order
     validation: Rows | None
     steps: int
+    # The most tokens in a row.
+    limit: int
     # The tokens that end a reply or a text.
     stops: set[int]
 
@@ -78,18 +77,11 @@ def _count_held_out(settings: Settings, rows: int) -> int:
     return count
 
 
-def _describe_batches(data: Data, feedback: Feedback) -> None:
-    batches, held_out = data.training, data.validation.document_count if data.validation else 0
-    rows, shape = batches.rows, batches.shape
-    packed = f", packed into {len(rows):,}" if rows.share_rows else ""
-    feedback.say(f"Training on {rows.document_count:,} rows{packed}; validating on {held_out:,}")
-    sample = [batches[step] for step in range(min(batches.per_epoch, _BATCHES_SAMPLED))]
-    fill = sum(b.tokens for b in sample) / sum(b.tensors["input_ids"].numel() * shape.ranks for b in sample)
-    advice = "; --pack would fill them" if fill < _LEAST_FILL_WITHOUT_ADVICE and not shape.packed else ""
-    feedback.say(
-        f"{data.steps:,} steps ({data.steps / batches.per_epoch:.3g} epochs) of {shape.size} rows of "
-        f"{' or '.join(map(str, shape.buckets))} tokens, about {1 - fill:.0%} padding{advice}"
-    )
+def _describe_steps(data: Data, feedback: Feedback) -> None:
+    order, held_out = data.training, data.validation.document_count if data.validation else 0
+    packed = f", packed into {len(order.rows):,}" if order.rows.share_rows else ""
+    feedback.say(f"Training on {order.rows.document_count:,} rows{packed}; validating on {held_out:,}")
+    feedback.say(f"{data.steps:,} steps ({data.steps / order.per_epoch:.3g} epochs) of {order.size} rows")
 
 
 class DataReader:
@@ -166,28 +158,12 @@ class DataReader:
         kept, held_out = split(len(corpus), _count_held_out(settings, len(corpus)), settings.seed)
         held_out = np.arange(len(other)) if sources.validation else held_out
         run.fix({"the number of validation rows": len(held_out)})
-        batches = _arrange(settings, self._limit, self._hardware, (corpus, kept), (other, held_out))
-        data = Data(*batches, encoder.stops_used)
-        _describe_batches(data, feedback)
+        pack_to = self._limit if settings.pack else None
+        rows = Rows(corpus, kept, pack_to, settings.seed if settings.shuffle else None)
+        order = Order(rows, settings.batch_size, settings.seed, shuffle=settings.shuffle)
+        validation = Rows(other, held_out, pack_to, None) if len(held_out) else None
+        steps = settings.steps or max(1, math.ceil(round(settings.epochs * order.per_epoch, 9)))
+        data = Data(order, validation, steps, self._limit, encoder.stops_used)
+        _describe_steps(data, feedback)
         feedback.show_sample(corpus[kept[0]], self._tokenizer)
         return data
-
-
-def _arrange(
-    settings: Settings,
-    limit: int,
-    hardware: Hardware,
-    training: tuple[Corpus, Indices],
-    held_out: tuple[Corpus, Indices],
-) -> tuple[TrainingBatches, Rows | None, int]:
-    pack_to = limit if settings.pack else None
-    rows = Rows(*training, pack_to, settings.seed if settings.shuffle else None)
-    validation = Rows(*held_out, pack_to, None) if len(held_out[1]) else None
-    every = [rows, validation] if validation else [rows]
-
-    steps = settings.steps or math.ceil(round(settings.epochs * math.ceil(len(rows) / settings.batch_size), 9))
-    longest = fitting_length(max(int(each.lengths.max()) for each in every), limit)
-    buckets = settings.buckets or choose_buckets(rows.lengths, longest, settings.batch_size, steps)
-    is_packed = any(each.share_rows for each in every)
-    shape = BatchShape(settings.batch_size, buckets, is_packed, hardware.ranks.rank, hardware.ranks.count)
-    return TrainingBatches(rows, shape, settings.seed, shuffle=settings.shuffle), validation, max(1, steps)

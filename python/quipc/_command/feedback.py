@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from quipc._command.startup import meanwhile
+from quipc._command.stopwatch import Stopwatch
 from quipc._data.documents import Tokens
 from quipc._data.layouts import IGNORED
 from quipc._errors import CompileWarning
@@ -34,7 +36,8 @@ def duration(seconds: float) -> str:
 
 
 class Feedback:
-    def __init__(self, *, quiet: bool) -> None:
+    def __init__(self, stopwatch: Stopwatch, *, quiet: bool) -> None:
+        self.timing = stopwatch.timing
         self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
@@ -46,7 +49,7 @@ class Feedback:
             refresh_per_second=2,
             disable=not self._console.is_interactive,
         )
-        self._stages: dict[str, tuple[TaskID, float]] = {}
+        self._stages: dict[str, tuple[TaskID, float, contextlib.ExitStack]] = {}
         self._last_line = -math.inf
         if quiet or not self._console.is_interactive:
             transformers.logging.disable_progress_bar()
@@ -58,14 +61,16 @@ class Feedback:
         self._console.print(Text(f"Warning: {_printable(str(message))}", "yellow"))
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, while_compiling: Callable[[], object]) -> Iterator[None]:
         """Shows the library's stages and warnings, and gives the terminal back however the run ends."""
+        self._while_compiling = while_compiling
         with progress.observed(self._follow_stage), warnings.catch_warnings():
             warnings.showwarning = self.warn
             warnings.simplefilter("default", CompileWarning)
             try:
                 yield
             finally:
+                self.drop_stages()
                 self._bars.stop()
 
     def _begin(self, title: str, total: int | None) -> TaskID:
@@ -81,15 +86,25 @@ class Feedback:
     def _follow_stage(self, stage: str, done: int, total: int) -> None:
         title = _STAGES.get(stage, stage)
         if stage not in self._stages:
-            self._stages[stage] = self._begin(title, total if total > 1 else None), time.perf_counter()
+            task, ending = self._begin(title, total if total > 1 else None), contextlib.ExitStack()
+            self._stages[stage] = task, time.perf_counter(), ending
+            ending.callback(self._end, task)
+            ending.enter_context(self.timing(title.lower()))
+            if stage == "compile":  # which is another process's work
+                ending.enter_context(meanwhile(self._while_compiling))
             if self._bars.disable:
                 self.say(f"{title}...")
-        task, start = self._stages[stage]
+        task, start, ending = self._stages[stage]
         self._bars.update(task, completed=done)
         if done >= total:
             del self._stages[stage]
-            self._end(task)
+            ending.close()
             self.say(f"{title} took {duration(time.perf_counter() - start)}")
+
+    def drop_stages(self) -> None:
+        """Those that an error has left unfinished."""
+        while self._stages:
+            self._stages.popitem()[1][2].close()
 
     @contextlib.contextmanager
     def bar(self, title: str, total: int | None) -> Iterator[Callable[[int, str], None]]:

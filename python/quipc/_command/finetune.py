@@ -6,20 +6,35 @@ from collections.abc import Sequence
 
 from quipc._command.interruptions import surviving_closed_output
 from quipc._command.settings import Settings, parse_settings
+from quipc._command.stopwatch import Stopwatch
 from quipc._errors import Error
 
 
-def finetune(arguments: Sequence[str]) -> int:
+def finetune(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     settings = parse_settings(arguments)
     with surviving_closed_output():
-        return _run(settings)
+        return _run(settings, owns_process=owns_process)
 
 
-def _run(settings: Settings) -> int:
+def _start(settings: Settings, *, owns_process: bool) -> int:
+    stopwatch = Stopwatch()
+    with stopwatch.timing("imports"):
+        from quipc._command import startup
+        from quipc._command.hardware import find_hardware
+
+        hardware = find_hardware(settings)
+        is_on_gpu = hardware.home.type == "cuda" and not settings.dry_run
+        with startup.meanwhile(lambda: startup.wake(hardware.home) if is_on_gpu else None):
+            if owns_process:
+                startup.import_transformers_alone()
+            from quipc._command.job import run_job
+
+    return run_job(settings, hardware, stopwatch)
+
+
+def _run(settings: Settings, *, owns_process: bool) -> int:
     try:
-        from quipc._command.job import run_job
-
-        ended_by = run_job(settings)
+        ended_by = _start(settings, owns_process=owns_process)
     except (Error, OSError) as error:
         print(f"quipc finetune: error: {error}", file=sys.stderr)
         return 1

@@ -1,53 +1,36 @@
 """One run of the command, from its checks to the saved model."""
 
 import contextlib
-import dataclasses
 import gc
 import signal
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from quipc._command.compiling import Compiled, StepCompiler
 from quipc._command.data import Data, DataReader, Sources, find_sources
 from quipc._command.feedback import Feedback, duration
-from quipc._command.hardware import Hardware, find_hardware
+from quipc._command.hardware import Hardware
 from quipc._command.interruptions import Interruption
 from quipc._command.learner import Learner, describe_config, load_tokenizer, read_config, read_stops
 from quipc._command.loop import Loop, Schedule, make_schedule
-from quipc._command.metrics import PLOT_FILE, MetricsLog, check_tensorboard, plot_losses, read_losses, sparkline
+from quipc._command.metrics import (
+    PLOT_FILE,
+    MetricsLog,
+    check_tensorboard,
+    plot_losses,
+    prepare_plotting,
+    read_losses,
+    sparkline,
+)
 from quipc._command.output import OutputFolder
 from quipc._command.resuming import Run
 from quipc._command.saving import Saver, check_room, is_rounded, measure_loss
 from quipc._command.settings import Settings
-from quipc._errors import Error, MemoryBudgetError
-from quipc._training import api
-from quipc._training.budget import parse_budgets
-from quipc._training.trainer import Trainer
-
-_MICRO_BATCHES_PER_STAGE = 2
-
-
-def _micro_batch_counts(settings: Settings, hardware: Hardware) -> list[int]:
-    """To be tried in turn. A pipeline needs several to keep its stages busy."""
-    rows, stages = settings.batch_size // hardware.ranks.count, len(hardware.devices)
-    if settings.micro_batches:
-        if rows % settings.micro_batches:
-            raise Error(f"--micro-batches must divide the {rows} rows that a rank has in each step")
-        return [settings.micro_batches]
-    if settings.teacher:  # the teacher's probabilities take 500 MB for each row of the recipe
-        return [rows]
-    least = 1 if stages == 1 else min(rows, _MICRO_BATCHES_PER_STAGE * stages)
-    return [count for count in range(least, rows + 1) if rows % count == 0]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Compiled:
-    learner: Learner
-    saver: Saver
-    optimizer: torch.optim.Optimizer
-    trainer: Trainer
+from quipc._command.stopwatch import Stopwatch
+from quipc._data.arrangement import Arranger
+from quipc._errors import Error
 
 
 class _Job:
@@ -55,10 +38,7 @@ class _Job:
         self._settings = settings
         self._hardware = hardware
         self._feedback = feedback
-        self._micro_batch_counts = _micro_batch_counts(settings, hardware)
-        budgets = [int(size) if size.isdecimal() else size for size in settings.memory_budget or ()]
-        self._budget = budgets[0] if len(budgets) == 1 else budgets or None
-        parse_budgets(self._budget, len(hardware.devices))
+        self._compiler = StepCompiler(settings, hardware, feedback)
         self._folder = OutputFolder(settings) if settings.out else None
 
     def run(self) -> int:
@@ -69,12 +49,15 @@ class _Job:
         if folder and hardware.is_leader:
             self._check_folder(folder, sources)
         self._run = run = Run(settings, folder.read_resumed() if folder and settings.resume else None)
-        config, tokenizer = read_config(settings), load_tokenizer(settings)
+        with feedback.timing("configuration"):
+            config, tokenizer = read_config(settings), load_tokenizer(settings)
         run.fix({f"the model's {name}": value for name, value in describe_config(config).items()})
         if run.record.first_version == 1:
             feedback.say("This run began in an earlier release, and goes on with that release's tokens and labels")
         stops = read_stops(settings, config)
-        data = DataReader(settings, config.get_text_config(), tokenizer, stops, hardware, feedback).read(sources, run)
+        with feedback.timing("data"):
+            reader = DataReader(settings, config.get_text_config(), tokenizer, stops, hardware, feedback)
+            data = reader.read(sources, run)
         schedule = make_schedule(settings, data)
         feedback.say(f"Learning rate {schedule.lr:g}, {schedule.decay}, after {schedule.warmup:,} steps of warm-up")
         for change in run.settle({**schedule.as_settings(), "precision": hardware.precision}):
@@ -99,28 +82,36 @@ class _Job:
 
     def _learn(self, config: Any, tokenizer: Any, data: Data, schedule: Schedule) -> int:
         settings, hardware, feedback = self._settings, self._hardware, self._feedback
-        learner = self._load(config)
-        saver = Saver(settings, learner, tokenizer, data.stops)
+        arranger = Arranger(data.training, data.steps, data.validation, schedule.validations, data.limit)
+        while not (prepared := self._prepare(config, tokenizer, data, schedule, arranger)):
+            gc.collect()  # of the model and the trainer, which the next ones replace
+        learner, saver, compiled = prepared
+        arrangement, _, trainer = compiled
         if saver.new_stops:
             feedback.say(
                 f"The saved model will also stop at {', '.join(tokenizer.convert_ids_to_tokens(saver.new_stops))}"
             )
-        if hardware.is_leader and not settings.dry_run:
-            self._check_saving(learner, saver, schedule)
-        optimizer = learner.make_optimizer()
-        trainer = self._compile(learner, optimizer, data)
+        for line in self._compiler.describe(arrangement, data.steps, data.limit):
+            feedback.say(line)
         feedback.say(f"Plan for {', '.join(map(str, hardware.devices))}: {trainer.plan}")
         if settings.dry_run:
-            unchecked = (
-                " Whether the model keeps packed documents apart is checked once it has weights." * settings.pack
-            )
-            feedback.say(f"This was a dry run: no weights were read, and nothing was written.{unchecked}")
+            feedback.say("This was a dry run: no weights were read, and nothing was written.")
             return 0
         if settings.verify:
-            feedback.say(f"Verified: {trainer.verify(data.training[0].tensors)}")
-        if data.validation:  # compiles now, so that a failure costs no training
-            trainer.evaluate(data.training.shape.in_order(data.validation, 0).tensors)
-        return self._train(_Compiled(learner, saver, optimizer, trainer), data, schedule)
+            with feedback.timing("verification"):
+                feedback.say(f"Verified: {trainer.verify(arrangement.training_batch(0).tensors)}")
+        return self._train(learner, saver, compiled, schedule)
+
+    def _prepare(
+        self, config: Any, tokenizer: Any, data: Data, schedule: Schedule, arranger: Arranger
+    ) -> tuple[Learner, Saver, Compiled] | None:
+        with self._feedback.timing("model"):
+            learner = self._load(config)
+        saver = Saver(self._settings, learner, tokenizer, data.stops)
+        if self._hardware.is_leader and not self._settings.dry_run:
+            self._check_saving(learner, saver, schedule)
+        compiled = self._compiler.compile(learner, arranger)
+        return compiled and (learner, saver, compiled)
 
     def _load(self, config: Any) -> Learner:
         settings, precision = self._settings, self._hardware.precision
@@ -136,7 +127,7 @@ class _Job:
         folder, every = self._folder, self._settings.save_every
         assert folder
         saver.check_memory()
-        with self._feedback.bar("Trying to save the model", None):
+        with self._feedback.timing("saving"), self._feedback.bar("Trying to save the model", None):
             size = folder.rehearse(saver.save)
         # A checkpoint is removed once the next is whole. The best weights of each stay, and so do the latest.
         checkpoints = 0 if not every else 1 + (every < schedule.steps or self._settings.resume)
@@ -144,43 +135,10 @@ class _Job:
         freed = folder.run_bytes()
         check_room(folder.path, learner.trainable, model_bytes=size, freed=freed, checkpoints=checkpoints, bests=bests)
 
-    def _compile(self, learner: Learner, optimizer: torch.optim.Optimizer, data: Data) -> Trainer:
-        settings, shape = self._settings, data.training.shape
-        example = shape.build(data.training.rows, np.arange(1), shape.buckets[-1]).tensors
-        counts = list(self._micro_batch_counts)
-        while True:
-            try:
-                return api.compile(
-                    learner.root,
-                    learner.loss_fn,
-                    example,
-                    optimizer,
-                    precision=self._hardware.precision,
-                    devices=self._hardware.devices,
-                    gpu=settings.gpu,
-                    micro_batches=counts.pop(0),
-                    clip_grad_norm=settings.clip_grad_norm or None,
-                    memory_budget=self._budget,
-                    buckets=shape.buckets if len(shape.buckets) > 1 else None,
-                    seed=settings.seed,
-                    deterministic=settings.deterministic,
-                    allow_unused=settings.allow_unused,
-                )
-            except MemoryBudgetError as error:
-                if not counts:
-                    savings = "a lower --seq-len, more --devices" + (
-                        "" if settings.quantize else ", --lora or --quantize"
-                    )
-                    raise Error(f"{error}\nThese take less of a device: more --micro-batches, {savings}") from error
-                self._feedback.say(
-                    f"The step needs {error.least_bytes / 2**20:,.0f} MiB; trying {counts[0]} micro-batches"
-                )
-
-    def _train(self, compiled: _Compiled, data: Data, schedule: Schedule) -> int:
+    def _train(self, learner: Learner, saver: Saver, compiled: Compiled, schedule: Schedule) -> int:
         settings, hardware, feedback, folder = self._settings, self._hardware, self._feedback, self._folder
         assert folder
-        weights = compiled.learner.trainable
-        loop = Loop(settings, schedule, data, compiled.trainer, compiled.optimizer, weights, hardware, folder, feedback)
+        loop = Loop(settings, schedule, compiled, learner.trainable, hardware, folder, feedback)
         interruption, log = Interruption(), None
         with interruption.caught(), contextlib.ExitStack() as stack:
             if hardware.is_leader:
@@ -202,10 +160,11 @@ class _Job:
                 except Error as error:  # the model is smaller, and matters more
                     feedback.warn(f"the last checkpoint was not saved: {error}")
             if hardware.is_leader:
-                self._finish(loop, schedule, compiled, folder)
+                with feedback.timing("saving"):
+                    self._finish(loop, schedule, learner, saver, folder)
         return 0
 
-    def _finish(self, loop: Loop, schedule: Schedule, compiled: _Compiled, folder: OutputFolder) -> None:
+    def _finish(self, loop: Loop, schedule: Schedule, learner: Learner, saver: Saver, folder: OutputFolder) -> None:
         position, speed, say = loop.position, loop.speed, self._feedback.say
         if speed.tokens:
             rate = speed.tokens / speed.seconds
@@ -218,11 +177,11 @@ class _Job:
         if schedule.keep_best and position.best_step not in (None, step):
             assert position.best_step is not None
             step, loss = position.best_step, position.best_loss
-            folder.load_best(step, compiled.learner.trainable)
+            folder.load_best(step, learner.trainable)
             if step == 0:
                 self._feedback.warn("no step lowered the validation loss, so the best weights are the initial ones")
         try:
-            kept = folder.publish(compiled.saver.save)
+            kept = folder.publish(saver.save)
         except Error as error:
             if step != position.step or self._hardware.ranks.count > 1:
                 raise
@@ -255,9 +214,12 @@ class _Job:
         self._feedback.say(f"{rounded}, and its own validation loss is {loss:.4f}")
 
 
-def run_job(settings: Settings) -> int:
+def run_job(settings: Settings, hardware: Hardware, stopwatch: Stopwatch) -> int:
     """Returns the signal that interrupted it, or 0."""
-    hardware = find_hardware(settings)
-    feedback = Feedback(quiet=not hardware.is_leader)
-    with feedback.watching():
-        return _Job(settings, hardware, feedback).run()
+    feedback = Feedback(stopwatch, quiet=not hardware.is_leader)
+    plots = hardware.is_leader and not settings.dry_run
+    with feedback.watching(while_compiling=prepare_plotting if plots else lambda: None):
+        number = _Job(settings, hardware, feedback).run()
+        if not number and not settings.dry_run:
+            feedback.say(f"Seconds spent: {stopwatch}")
+    return number

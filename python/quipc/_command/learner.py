@@ -114,21 +114,6 @@ def _distillation_loss(pair: nn.ModuleDict, batch: Tensors) -> torch.Tensor:
     return (losses * counts).sum() / counts.sum()
 
 
-def _see_earlier_documents(model: Any) -> bool:
-    """Changes the first of two documents, and compares the effect on the second with that of having no boundary."""
-    ids = torch.arange(16, device=model.device)[None] % model.config.get_text_config().vocab_size
-    changed = torch.cat([ids[:, :8].flip(1), ids[:, 8:]], 1)
-
-    def effect(positions: torch.Tensor) -> float:
-        first, second = (_logits(model, {"input_ids": x, "position_ids": positions})[8:] for x in (ids, changed))
-        return float((first - second).abs().max())
-
-    positions = torch.arange(16, device=model.device)[None]
-    with torch.no_grad(), explained("pass position_ids to the model, which --pack needs"):
-        # Not zero, as a mixture of experts rounds otherwise when its routing changes.
-        return not effect(positions % 8) < 1e-3 * effect(positions)
-
-
 def _fingerprint(*models: nn.Module) -> str:
     """Of the start of each weight, in a type that they all can be loaded in."""
     digest = hashlib.sha256()
@@ -167,15 +152,10 @@ class Learner:
         dtype = DTYPES[settings.dtype] if settings.dtype else default
         self.model = load_model(anchored(settings.model), device=device, dtype=dtype, quantize=settings.quantize)
         self.root, self.loss_fn = _with_teacher(settings, self.model, device, precision)
-        loaded = list(self.root.children()) if settings.teacher else [self.model]
-        self.fingerprint = _fingerprint(*loaded)
+        self.fingerprint = _fingerprint(*self.language_models)
         self.dense_elements: int = sum(p.numel() for p in self.model.parameters()) + sum(
             layer.weight.numel() for layer in self.model.modules() if isinstance(layer, NF4Layer)
         )
-        if settings.pack and not settings.dry_run and any(map(_see_earlier_documents, loaded)):
-            raise Error(
-                f"documents in one row would see each other in this {config.model_type} model: leave out --pack"
-            )
         if settings.lora:
             targets = settings.lora_targets or (
                 adapters.ALL_LINEAR if version == 1 else adapters.default_targets(anchored(settings.model))
@@ -188,6 +168,10 @@ class Learner:
             )
         self.model.train()
         self.trainable: Tensors = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    @property
+    def language_models(self) -> list[Any]:
+        return list(self.root.children()) if self._settings.teacher else [self.model]
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         groups: dict[tuple[float, bool], list[torch.Tensor]] = {}

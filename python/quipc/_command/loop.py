@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import transformers
 
+from quipc._command.compiling import Compiled
 from quipc._command.data import Data
 from quipc._command.feedback import Feedback, duration
 from quipc._command.hardware import Hardware
@@ -19,7 +19,6 @@ from quipc._command.output import OutputFolder
 from quipc._command.settings import QUIP_EARLY_STOP, Settings, resolve_amount
 from quipc._engine.result import StepResult
 from quipc._errors import Error
-from quipc._training.trainer import Trainer
 
 # Reading a result waits for its step, so a GPU is given this many more first.
 _STEPS_AHEAD = {"cpu": 0, "cuda": 2}
@@ -41,6 +40,10 @@ class Schedule:
     early_stop: int
     keep_best: bool
 
+    @property
+    def validations(self) -> int:
+        return math.ceil(self.steps / self.validate_every) + 1
+
     def as_settings(self) -> dict[str, Any]:
         return {"schedule" if name == "decay" else name: value for name, value in vars(self).items()}
 
@@ -50,7 +53,7 @@ def make_schedule(settings: Settings, data: Data) -> Schedule:
         raise Error("--keep-best, --early-stop and --validate-every need rows: pass --validation or --validation-data")
     every, early_stop = data.training.per_epoch, QUIP_EARLY_STOP if data.validation else 0
     if not settings.teacher:
-        least = _LEAST_STEPS_PER_VALIDATION_BATCH * data.training.shape.count(data.validation) if data.validation else 1
+        least = _LEAST_STEPS_PER_VALIDATION_BATCH * math.ceil(len(data.validation or ()) / data.training.size)
         every, early_stop = min(every, max(math.ceil(data.steps / _DEFAULT_VALIDATIONS), least)), 0
     if settings.early_stop is not None:
         early_stop = settings.early_stop
@@ -91,9 +94,7 @@ class Loop:
         self,
         settings: Settings,
         schedule: Schedule,
-        data: Data,
-        trainer: Trainer,
-        optimizer: torch.optim.Optimizer,
+        compiled: Compiled,
         weights: Tensors,
         hardware: Hardware,
         folder: OutputFolder,
@@ -101,15 +102,13 @@ class Loop:
     ) -> None:
         self._save_every = settings.save_every
         self._schedule = schedule
-        self._data = data
-        self._trainer = trainer
-        self._optimizer = optimizer
+        self._arrangement, self._optimizer, self._trainer = compiled
         self._weights = weights
         self._hardware = hardware
         self._folder = folder
         self._feedback = feedback
         name = "constant_with_warmup" if schedule.decay == "constant" else schedule.decay
-        self._scheduler = transformers.get_scheduler(name, optimizer, schedule.warmup, schedule.steps)
+        self._scheduler = transformers.get_scheduler(name, self._optimizer, schedule.warmup, schedule.steps)
         self._peak_rates: list[float] = list(self._scheduler.base_lrs)
         self._queued: collections.deque[_Queued] = collections.deque()
         self._skipped_in_a_row = 0
@@ -138,7 +137,7 @@ class Loop:
         self._read_results(0)
         if self._log:
             self.position.metrics_bytes = self._log.sync()
-        with self._feedback.bar("Saving a checkpoint", None):
+        with self._feedback.timing("saving"), self._feedback.bar("Saving a checkpoint", None):
             self._trainer._save_checkpoint(
                 self._folder.checkpoint, {_CHECKPOINT_KEY: dataclasses.asdict(self.position)}
             )
@@ -154,12 +153,12 @@ class Loop:
     def run(self, log: MetricsLog | None, interruption: Interruption) -> int:
         """Returns the signal that ended it, or 0. The last checkpoint is the caller's to save."""
         self._log, position, schedule = log, self.position, self._schedule
-        if self._data.validation and position.step == 0:
+        if self._arrangement.validation and position.step == 0:
             self._validate()
         elif schedule.keep_best and self._hardware.is_leader and position.best_step == position.step:
             self._folder.save_best(position.step, self._weights)  # the checkpoint has them, if best/ no longer does
         ahead = _STEPS_AHEAD[self._hardware.devices[0].type]
-        with self._feedback.bar("Training", schedule.steps) as update:
+        with self._feedback.timing("steps"), self._feedback.bar("Training", schedule.steps) as update:
             self._show: Callable[[int, str], None] = update
             self.speed.restart()
             while position.step < schedule.steps and not self.has_stopped_early:
@@ -170,14 +169,14 @@ class Loop:
                 self._step()
                 is_last = position.step == schedule.steps
                 self._read_results(0 if is_last else ahead)
-                if self._data.validation and (position.step % schedule.validate_every == 0 or is_last):
+                if self._arrangement.validation and (position.step % schedule.validate_every == 0 or is_last):
                     self._validate()
                 if self._save_every and position.step % self._save_every == 0 and not is_last:
                     self.save_checkpoint()
         return 0
 
     def _step(self) -> None:
-        batch = self._data.training[self.position.step]
+        batch = self._arrangement.training_batch(self.position.step)
         factor = self._scheduler.lr_lambdas[0](self.position.step)
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
@@ -197,7 +196,7 @@ class Loop:
             rate, seconds = self.speed.note_step(queued.tokens)
             self._write(
                 step,
-                epoch=round(step / self._data.training.per_epoch, 4),
+                epoch=round(step / self._arrangement.order.per_epoch, 4),
                 loss=loss,
                 grad_norm=result.grad_norm,
                 lr=queued.lr,
@@ -225,12 +224,10 @@ class Loop:
 
     def _measure_validation_loss(self) -> float:
         """The mean over all labels, however the batches divide them."""
-        rows, shape = self._data.validation, self._data.training.shape
-        assert rows
-        total, labels = 0.0, 0
-        with self._feedback.counting("Validating", "batches", shape.count(rows)) as report:
-            for index in range(shape.count(rows)):
-                batch = shape.in_order(rows, index)
+        total, labels, count = 0.0, 0, len(self._arrangement.validation)
+        with self._feedback.timing("validation"), self._feedback.counting("Validating", "batches", count) as report:
+            for index in range(count):
+                batch = self._arrangement.validation_batch(index)
                 total, labels = total + self._trainer.evaluate(batch.tensors) * batch.labels, labels + batch.labels
                 report(index + 1)
         return total / labels

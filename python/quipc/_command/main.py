@@ -1,11 +1,15 @@
 """Hands the command line to `finetune` or to the native compiler."""
 
+import gc
 import os
 import sys
 
 from quipc._engine import cuda
 from quipc._engine.files import native_file
 from quipc._errors import Error
+
+# Imports and traces make millions of lasting objects, which at Python's default the collector visits again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main() -> None:
@@ -14,7 +18,10 @@ def main() -> None:
     if arguments[:1] == ["finetune"]:
         from quipc._command.finetune import finetune  # the compiler's commands start faster without it
 
-        sys.exit(finetune(arguments[1:]))
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        status = finetune(arguments[1:], owns_process=True)
+        gc.freeze()  # or Python would search them all for garbage, several times, as it exits
+        sys.exit(status)
     try:
         if arguments[:1] == ["compile"] and not any(a.lstrip("-").startswith("nvrtc") for a in arguments):
             arguments[1:1] = cuda.nvrtc_flags()

@@ -1,7 +1,9 @@
 """Records a run in metrics.jsonl and TensorBoard, and plots it."""
 
 import collections
+import functools
 import importlib.util
+import io
 import json
 import math
 import os
@@ -91,7 +93,7 @@ def read_losses(folder: Path) -> list[dict[int, float]]:
     return list(curves.values())
 
 
-def plot_losses(training: dict[int, float], validation: dict[int, float], path: Path) -> None:
+def plot_losses(training: dict[int, float], validation: dict[int, float], path: Path | io.BytesIO) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
@@ -102,6 +104,12 @@ def plot_losses(training: dict[int, float], validation: dict[int, float], path: 
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=120)
+
+
+@functools.cache
+def prepare_plotting() -> None:
+    """The first plot takes a second or more, for imports and fonts."""
+    plot_losses({0: 1.0}, {}, io.BytesIO())
 
 
 def sparkline(training: dict[int, float]) -> str:

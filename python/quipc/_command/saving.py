@@ -15,7 +15,8 @@ import transformers
 from quipc._command.learner import DTYPES, Learner, Tensors, anchored, listed, load_trained
 from quipc._command.record import ADAPTER_FOLDER
 from quipc._command.settings import Settings
-from quipc._data.batches import BatchShape, Rows
+from quipc._data.batches import Collator, Rows
+from quipc._data.buckets import Shape
 from quipc._errors import Error
 from quipc._models import adapters
 
@@ -97,7 +98,7 @@ def measure_loss(settings: Settings, folder: Path, rows: Rows, device: torch.dev
     root, loss_fn = load_trained(settings, folder, device, precision)
     total, labels = 0.0, 0
     for index, length in enumerate(rows.lengths.tolist()):
-        batch = BatchShape(1, [length], rows.share_rows).in_order(rows, index)
+        batch = Collator(rows.share_rows).build([rows[index]], Shape(1, length))
         with torch.no_grad():
             loss = loss_fn(root, {name: tensor.to(device) for name, tensor in batch.tensors.items()})
         total, labels = total + float(loss) * batch.labels, labels + batch.labels

@@ -144,8 +144,8 @@ def _add_data_options(parser: argparse.ArgumentParser) -> None:
         help="such as prompt=question,completion=answer; FIELD= leaves a column out",
     )
     add("--seq-len", type=_length, metavar="N", help=f"most tokens in a row (default: {DEFAULT_LENGTH})")
-    add("--pack", action="store_true", help="put several documents in a row; they do not see each other")
-    add("--buckets", type=_list_of(_length), metavar="N,N", help="lengths to pad to (default: chosen from the data)")
+    add("--pack", action="store_true", help="fill each row with documents, so that an epoch has fewer steps")
+    add("--buckets", type=_list_of(_length), metavar="N,N", help="pad rows to these lengths, instead of joining them")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the files' order")
     add("--tokenizer", metavar="MODEL", help="default: the model's, or else the teacher's")
     add("--chat-template", type=Path, metavar="FILE", help="a Jinja template, in place of the tokenizer's")

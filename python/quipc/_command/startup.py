@@ -1,0 +1,50 @@
+"""Shortens the wait before the first step, of which imports are the largest part."""
+
+import contextlib
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.nn import functional as F
+
+# transformers imports these if it finds them, for assisted generation and for detecting objects.
+_NEEDLESS_PACKAGES = ("sklearn", "scipy")
+
+
+def import_transformers_alone() -> None:
+    """For the rest of the process, transformers takes those packages to be missing."""
+    hidden = [name for name in _NEEDLESS_PACKAGES if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        importlib.import_module("transformers.modeling_utils")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+def wake(device: torch.device) -> None:
+    """A GPU loads cuBLAS and each of PyTorch's kernels on first use. These are the ones that most models need."""
+    ids = torch.arange(16, device=device)
+    for dtype in (torch.bfloat16, torch.float32):
+        weight = torch.ones(16, 16, dtype=dtype, device=device)
+        x = F.linear(F.embedding(ids.cumsum(0) // 16, weight), weight).float()
+        x = torch.cat([x.cos(), -x.sin()]) * (x.pow(2).mean() + 1).rsqrt()
+        F.cross_entropy(F.silu(x[None] @ x.T[None]).softmax(-1)[0, :16].where(ids == ids, 0), ids)
+
+
+@contextlib.contextmanager
+def meanwhile(action: Callable[[], object]) -> Iterator[None]:
+    """Warms something up in another thread. A failure shows where the work is done in earnest."""
+
+    def attempt() -> None:
+        with contextlib.suppress(Exception):
+            action()
+
+    thread = threading.Thread(target=attempt)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
