@@ -3,6 +3,7 @@
 #include "Grouping.h"
 #include "Recomputation.h"
 #include "Roots.h"
+#include "mlir/IR/Threading.h"
 #include "quipc/Analysis/CostModel.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
@@ -101,12 +102,16 @@ struct RematerializePass
 
   void runOnOperation() override {
     StepEditor editor(getOperation());
-    for (func::FuncOp function : editor.getLossFunctions()) {
-      int64_t repeated =
-          rematerialize(function, editor, liveBytes, fusesChains);
-      if (function.getName() == kTrainFunction)
-        kRecomputedOps.set(getOperation(), repeated);
-    }
+    std::optional<int64_t> inTraining;
+    parallelForEach(
+        &getContext(), editor.getLossFunctions(), [&](func::FuncOp function) {
+          int64_t repeated =
+              rematerialize(function, editor, liveBytes, fusesChains);
+          if (function.getName() == kTrainFunction)
+            inTraining = repeated;
+        });
+    if (inTraining)
+      kRecomputedOps.set(getOperation(), *inTraining);
   }
 };
 } // namespace

@@ -10,6 +10,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Roots.h"
+#include "mlir/IR/Threading.h"
 #include "quipc/Passes.h"
 
 #include <map>
@@ -169,13 +170,15 @@ struct SchedulePass : quipc::impl::SchedulePassBase<SchedulePass> {
   void runOnOperation() override {
     StepEditor editor(getOperation());
     SmallVector<func::FuncOp> lossFunctions = editor.getLossFunctions();
-    for (func::FuncOp function : getOperation().getOps<func::FuncOp>()) {
+    auto functions = llvm::to_vector(getOperation().getOps<func::FuncOp>());
+    for (func::FuncOp function : functions)
       if (kInFlight.getOr(function, 1) > 1)
         copyWrittenBuffers(function, editor);
+    parallelForEach(&getContext(), functions, [&](func::FuncOp function) {
       if (!kLinks.get(function).empty() ||
           llvm::is_contained(lossFunctions, function))
         Scheduler(function, editor).run();
-    }
+    });
   }
 };
 } // namespace

@@ -5,7 +5,9 @@
 
 #include "Zip.h"
 #include "quipc/Support/Names.h"
+#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Parallel.h"
 
 #include <set>
 
@@ -285,17 +287,22 @@ Expected<Archive> readArchive(StringRef path) {
   }
   if (Error error = folder->parse(kManifestPath, archive))
     return std::move(error);
-  llvm::StringMap<std::shared_ptr<ExportedProgram>> programs;
+  llvm::MapVector<StringRef, std::shared_ptr<ExportedProgram>> programs;
   for (GraphEntry &graph :
        llvm::concat<GraphEntry>(archive.graphs, archive.unsplitGraphs)) {
     std::shared_ptr<ExportedProgram> &program = programs[graph.path];
-    if (!program) {
+    if (!program)
       program = std::make_shared<ExportedProgram>();
-      if (Error error = folder->parse(graph.path, *program))
-        return std::move(error);
-    }
     graph.program = program;
   }
+  std::vector<std::string> problems(programs.size());
+  llvm::parallelFor(0, programs.size(), [&](size_t number) {
+    auto &[inner, program] = programs.begin()[number];
+    problems[number] = llvm::toString(folder->parse(inner, *program));
+  });
+  for (const std::string &problem : problems)
+    if (!problem.empty())
+      return llvm::createStringError(problem);
   return archive;
 }
 

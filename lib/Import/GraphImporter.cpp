@@ -29,6 +29,12 @@ void Problems::add(Location location, const Twine &message) {
   entry->second.places.insert(location);
 }
 
+void Problems::add(const Problems &others) {
+  for (const auto &entry : others.problems)
+    problems.insert(entry).first->second.places.insert_range(
+        entry.second.places);
+}
+
 void Problems::emit() const {
   for (const auto &[key, problem] : problems) {
     mlir::InFlightDiagnostic error = mlir::emitError(problem.location);

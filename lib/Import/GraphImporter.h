@@ -13,6 +13,7 @@ namespace quipc::importer {
 class Problems {
 public:
   void add(mlir::Location location, const Twine &message);
+  void add(const Problems &others);
   bool empty() const { return problems.empty(); }
   void emit() const;
 

@@ -6,6 +6,7 @@
 #include "ChannelsLast.h"
 #include "GraphImporter.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/Threading.h"
 #include "quipc/Support/Names.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -17,6 +18,41 @@ using namespace quipc::importer;
 
 namespace {
 
+/// A graph's input, and the state behind it.
+struct Placeholder {
+  const InputSpec *spec;
+  const TensorRecord *record;
+  /// Null if the tensor has no elements, or after an error.
+  StateOp state;
+};
+
+/// Changes nothing outside its function, so that several can run side by side.
+class FunctionImporter {
+public:
+  FunctionImporter(const Archive &archive, mlir::func::FuncOp function,
+                   Precision precision, ArrayRef<StateOp> results,
+                   Problems &problems)
+      : archive(archive), function(function), precision(precision),
+        results(results), problems(problems), builder(function.getContext()),
+        unknown(builder.getUnknownLoc()) {}
+
+  void run(const Graph &graph, ArrayRef<Placeholder> placeholders);
+
+private:
+  void writeResults(const Graph &graph, const Scope &scope, Memory &memory);
+  void writeResult(StateOp state, const Argument &output, const Scope &scope,
+                   Memory &memory);
+  void refuse(const Twine &reason) { problems.add(unknown, reason); }
+
+  const Archive &archive;
+  mlir::func::FuncOp function;
+  Precision precision;
+  ArrayRef<StateOp> results;
+  Problems &problems;
+  mlir::OpBuilder builder;
+  mlir::Location unknown;
+};
+
 class ModuleImporter {
 public:
   ModuleImporter(const Archive &archive, mlir::ModuleOp module,
@@ -27,24 +63,13 @@ public:
   LogicalResult run();
 
 private:
-  /// A graph's input, and the state behind it.
-  struct Placeholder {
-    const InputSpec *spec;
-    const TensorRecord *record;
-    /// Null if the tensor has no elements, or after an error.
-    StateOp state;
-  };
-
   std::vector<Placeholder> declareStates(const GraphEntry &graph);
   StateOp declare(StateOp &state, Role role, StringRef label,
                   const TensorRecord &record);
   StateOp declareInput(const GraphEntry &graph, size_t position,
                        const TensorRecord &record);
-  void importFunction(mlir::func::FuncOp function, const Graph &graph,
-                      ArrayRef<Placeholder> placeholders);
-  void writeResults(const Graph &graph, const Scope &scope, Memory &memory);
-  void writeResult(StateOp state, const Argument &output, const Scope &scope,
-                   Memory &memory);
+  void importFunctions(ArrayRef<mlir::func::FuncOp> functions,
+                       ArrayRef<std::vector<Placeholder>> placeholders);
   OptimizerAttr importOptimizer(const OptimizerEntry &optimizer);
   void refuse(const Twine &reason) { problems.add(unknown, reason); }
 
@@ -126,7 +151,7 @@ StateOp ModuleImporter::declareInput(const GraphEntry &graph, size_t position,
   return state;
 }
 
-std::vector<ModuleImporter::Placeholder>
+std::vector<Placeholder>
 ModuleImporter::declareStates(const GraphEntry &graph) {
   std::vector<Placeholder> placeholders;
   const auto &records = graph.program->graph.tensors;
@@ -171,8 +196,8 @@ static std::string describeExpected(StateOp result) {
       .str();
 }
 
-void ModuleImporter::writeResult(StateOp state, const Argument &output,
-                                 const Scope &scope, Memory &memory) {
+void FunctionImporter::writeResult(StateOp state, const Argument &output,
+                                   const Scope &scope, Memory &memory) {
   if (output.kind != Argument::Kind::Tensor ||
       !scope.contains(output.names.front()))
     return refuse(describeExpected(state) + "the graph's output is no tensor");
@@ -192,8 +217,8 @@ void ModuleImporter::writeResult(StateOp state, const Argument &output,
   b.write(state, b.convert(b.reshape(value, {}), builder.getF64Type()));
 }
 
-void ModuleImporter::writeResults(const Graph &graph, const Scope &scope,
-                                  Memory &memory) {
+void FunctionImporter::writeResults(const Graph &graph, const Scope &scope,
+                                    Memory &memory) {
   if (graph.outputs.size() != results.size()) {
     std::string expected =
         archive.metrics.empty()
@@ -207,9 +232,8 @@ void ModuleImporter::writeResults(const Graph &graph, const Scope &scope,
     writeResult(state, output, scope, memory);
 }
 
-void ModuleImporter::importFunction(mlir::func::FuncOp function,
-                                    const Graph &graph,
-                                    ArrayRef<Placeholder> placeholders) {
+void FunctionImporter::run(const Graph &graph,
+                           ArrayRef<Placeholder> placeholders) {
   mlir::Block &block = *function.addEntryBlock();
   builder.setInsertionPointToEnd(&block);
   Context context(block);
@@ -250,6 +274,26 @@ void ModuleImporter::importFunction(mlir::func::FuncOp function,
   mlir::func::ReturnOp::create(builder, unknown);
   if (problems.empty())
     keepChannelsLast(block, context.channelsLast);
+}
+
+void ModuleImporter::importFunctions(
+    ArrayRef<mlir::func::FuncOp> functions,
+    ArrayRef<std::vector<Placeholder>> placeholders) {
+  std::vector<Problems> found(functions.size(), problems);
+  mlir::parallelFor(
+      module.getContext(), 0, functions.size(), [&](size_t number) {
+        FunctionImporter(archive, functions[number], precision, results,
+                         found[number])
+            .run(archive.graphs[number].program->graph, placeholders[number]);
+      });
+  for (auto [function, own] : llvm::zip_equal(functions, found)) {
+    problems.add(own);
+    function->moveBefore(module.getBody(), module.getBody()->end());
+    for (WriteOp write : function->getRegion(0).getOps<WriteOp>())
+      if (auto state = symbols.lookup<StateOp>(write.getState());
+          !llvm::is_contained(results, state))
+        state.setRole(Role::Buffer);
+  }
 }
 
 OptimizerAttr ModuleImporter::importOptimizer(const OptimizerEntry &optimizer) {
@@ -318,11 +362,7 @@ LogicalResult ModuleImporter::run() {
     results.push_back(
         createState(symbols, unknown, Role::Metric, name, scalar));
 
-  for (auto [function, graph, inputsOfGraph] :
-       llvm::zip(functions, archive.graphs, placeholders)) {
-    function->moveBefore(module.getBody(), module.getBody()->end());
-    importFunction(function, graph.program->graph, inputsOfGraph);
-  }
+  importFunctions(functions, placeholders);
   if (archive.optimizer)
     kOptimizer.set(module, importOptimizer(*archive.optimizer));
   problems.emit();
@@ -396,6 +436,9 @@ quipc::importArchive(mlir::MLIRContext &context, StringRef path,
   mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(unknown);
   if (failed(ModuleImporter(*archive, *module, precision).run()))
     return {};
+  // Freeing a graph takes a good part of the time that importing it does.
+  mlir::parallelForEach(&context, archive->graphs,
+                        [](GraphEntry &graph) { graph.program.reset(); });
   if (options.accumulation != Accumulation::Mean)
     kAccumulate.set(*module,
                     AccumulationAttr::get(&context, options.accumulation));

@@ -212,7 +212,6 @@ void Memory::writeBuffers(TensorBuilder &b) {
     if (!storage.state || storage.version == 0 ||
         storage.state.getRole() == Role::Input)
       continue;
-    storage.state.setRole(Role::Buffer);
     b.write(storage.state, stopGradient(b, storage.value));
   }
 }

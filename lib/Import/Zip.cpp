@@ -72,11 +72,13 @@ Expected<std::string> ZipFolder::read(StringRef name, uint64_t limit) {
 }
 
 Expected<llvm::json::Value> ZipFolder::readJson(StringRef name) {
+  std::unique_lock lock(*reading);
   Expected<std::string> text =
       read(name, std::min(kMaxJsonFileBytes, kMaxJsonBytes - jsonBytesRead));
   if (!text)
     return text.takeError();
   jsonBytesRead += text->size();
+  lock.unlock();
   Expected<llvm::json::Value> json = parseJson(*text);
   if (!json)
     return llvm::createStringError(name + " " +

@@ -7,6 +7,7 @@
 #include "llvm/Support/JSON.h"
 
 #include <minizip/unzip.h>
+#include <mutex>
 
 namespace quipc::importer {
 
@@ -19,6 +20,7 @@ public:
   /// Refuses a file of more than `limit` bytes.
   llvm::Expected<std::string> read(llvm::StringRef name, uint64_t limit);
 
+  /// Threads may do this side by side.
   template <typename T>
   llvm::Error parse(llvm::StringRef name, T &result) {
     llvm::Expected<llvm::json::Value> json = readJson(name);
@@ -41,6 +43,7 @@ private:
   /// By path in the root folder.
   llvm::StringMap<File> files;
   uint64_t jsonBytesRead = 0;
+  std::unique_ptr<std::mutex> reading = std::make_unique<std::mutex>();
 };
 
 } // namespace quipc::importer

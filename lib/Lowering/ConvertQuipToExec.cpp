@@ -4,6 +4,7 @@
 #include "ScalarOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/Threading.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 #include "quipc/Providers/Providers.h"
@@ -25,9 +26,10 @@ namespace {
 class CommandBuilder {
 public:
   CommandBuilder(func::FuncOp function, StepEditor &editor,
-                 KernelLibrary &kernels, const Providers &providers)
+                 KernelLibrary &kernels, const Providers &providers,
+                 BufferAssignment assignment)
       : editor(editor), kernels(kernels), providers(providers),
-        assignment(assignBuffers(function, editor, kernels)),
+        assignment(std::move(assignment)),
         b(function.getLoc(), function.front().getTerminator()),
         allLinks(kLinks.get(function)), links(allLinks) {
     for (WriteOp write : function.getOps<WriteOp>())
@@ -251,29 +253,41 @@ struct ConvertQuipToExecPass
       if (!kSchedule.has(function))
         scheduleInOnePhase(function);
 
-    FailureOr<Providers> providers = Providers::of(getOperation());
-    if (failed(providers))
+    if (failed(Providers::of(getOperation())))
       return failure();
     KernelLibrary kernels(editor.symbols,
                           TargetAttr::of(getOperation()).getDeterministic());
-    SmallVector<Operation *> converted;
-    for (func::FuncOp function :
-         llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
-      for (FusionOp fusion : function.getOps<FusionOp>())
-        if (!kernels.get(fusion))
-          return failure();
-      CommandBuilder commands(function, editor, kernels, *providers);
-      for (Operation *op : llvm::to_vector(llvm::make_pointer_range(
-               function.front().without_terminator()))) {
-        if (failed(commands.convert(op)))
-          return failure();
-        converted.push_back(op);
-      }
-      commands.beginPhase(std::numeric_limits<int64_t>::max());
+    auto functions = llvm::to_vector(getOperation().getOps<func::FuncOp>());
+    auto buildKernels = [&](func::FuncOp function) {
+      return success(
+          llvm::all_of(function.getOps<FusionOp>(),
+                       [&](FusionOp fusion) { return kernels.get(fusion); }));
+    };
+    std::vector<BufferAssignment> assignments;
+    for (func::FuncOp function : functions) {
+      if (failed(buildKernels(function)))
+        return failure();
+      assignments.push_back(assignBuffers(function, editor, kernels));
+      // That may have added copies. The threads below must build no kernel.
+      if (failed(buildKernels(function)))
+        return failure();
     }
-    for (Operation *op : llvm::reverse(converted))
-      op->erase();
-    return success();
+    return failableParallelForEachN(
+        &getContext(), 0, functions.size(), [&](size_t number) {
+          func::FuncOp function = functions[number];
+          FailureOr<Providers> providers = Providers::of(getOperation());
+          CommandBuilder commands(function, editor, kernels, *providers,
+                                  std::move(assignments[number]));
+          SmallVector<Operation *> converted = llvm::to_vector(
+              llvm::make_pointer_range(function.front().without_terminator()));
+          for (Operation *op : converted)
+            if (failed(commands.convert(op)))
+              return failure();
+          commands.beginPhase(std::numeric_limits<int64_t>::max());
+          for (Operation *op : llvm::reverse(converted))
+            op->erase();
+          return success();
+        });
   }
 };
 } // namespace

@@ -1,6 +1,7 @@
 //===- ExpandPrograms.cpp - One flat list of commands per program ---------===//
 
 #include "dialects/Exec/ExecOps.h"
+#include "mlir/IR/Threading.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
@@ -178,19 +179,20 @@ struct ExpandProgramsPass
     : quipc::impl::ExpandProgramsPassBase<ExpandProgramsPass> {
   void runOnOperation() override {
     StepEditor editor(getOperation());
-    SmallVector<func::FuncOp> functions = llvm::to_vector(
-                                  getOperation().getOps<func::FuncOp>()),
-                              expanded;
-    for (quip::ProgramOp program :
-         llvm::make_early_inc_range(getOperation().getOps<quip::ProgramOp>())) {
-      ProgramBuilder builder(program);
-      expanded.push_back(builder.function);
-      for (auto name : program.getFunctions().getAsRange<FlatSymbolRefAttr>())
+    auto functions = llvm::to_vector(getOperation().getOps<func::FuncOp>());
+    auto programs = llvm::to_vector(getOperation().getOps<quip::ProgramOp>());
+    SmallVector<func::FuncOp> expanded(programs.size());
+    parallelFor(&getContext(), 0, programs.size(), [&](size_t number) {
+      ProgramBuilder builder(programs[number]);
+      expanded[number] = builder.function;
+      for (auto name :
+           programs[number].getFunctions().getAsRange<FlatSymbolRefAttr>())
         builder.appendCalls(
             editor.symbols.lookup<func::FuncOp>(name.getAttr()));
       builder.finish();
+    });
+    for (quip::ProgramOp program : programs)
       program.erase();
-    }
     if (llvm::any_of(functions, [](func::FuncOp function) {
           return failed(checkPipelining(function));
         }))

@@ -5,7 +5,9 @@
 #include "dialects/Exec/QuantOps.h"
 #include "dialects/Quip/QuantOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "quipc/Analysis/Indexing.h"
+#include "quipc/Support/Names.h"
 
 #include <map>
 #include <set>
@@ -402,18 +404,19 @@ qexec::KernelOp KernelLibrary::share(qexec::KernelOp built) {
 }
 
 const Kernel *KernelLibrary::get(FusionOp fusion) {
+  if (const Kernel *seen = assigned.lookup(fusion))
+    return seen;
   const Kernel *&kernel = assigned[fusion];
-  if (kernel)
-    return kernel;
   auto &alike = known[hashBody(fusion)];
   for (auto [other, built] : alike)
     if (other->getAttrDictionary() == fusion->getAttrDictionary() &&
         haveSameBody(other, fusion))
       return kernel = built;
 
+  StringRef function = fusion->getParentOfType<func::FuncOp>().getName();
+  size_t &count = counts[function.split(kVariantSeparator).second];
   std::optional<Kernel> built =
-      KernelBuilder(fusion, nameKernel(fusion, kernels.size()))
-          .build(deterministic);
+      KernelBuilder(fusion, nameKernel(fusion, count++)).build(deterministic);
   if (!built)
     return nullptr;
   built->op = share(built->op);

@@ -34,7 +34,7 @@ public:
   KernelLibrary(mlir::SymbolTable &symbols, bool deterministic)
       : symbols(symbols), deterministic(deterministic) {}
 
-  /// Null after an error.
+  /// Null after an error. Threads may share it for fusions that it has seen.
   const Kernel *get(quip::FusionOp fusion);
 
 private:
@@ -43,6 +43,9 @@ private:
   mlir::SymbolTable &symbols;
   bool deterministic;
   std::deque<Kernel> kernels;
+  /// Each variant counts its own, so that a new one leaves the others' names,
+  /// and with them their entries in the cache, as they are.
+  llvm::StringMap<size_t> counts;
   llvm::DenseMap<
       llvm::hash_code,
       llvm::SmallVector<std::pair<quip::FusionOp, const Kernel *>, 1>>

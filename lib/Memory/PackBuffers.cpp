@@ -2,6 +2,7 @@
 
 #include "Borrowing.h"
 #include "Packing.h"
+#include "mlir/IR/Threading.h"
 #include "quipc/Memory/Lifetimes.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Stages.h"
@@ -85,28 +86,38 @@ struct Program {
 /// Packs equal stretches once.
 class Packer {
 public:
-  explicit Packer(int64_t goal) : goal(goal) {}
+  Packer(MLIRContext *context, int64_t goal) : context(context), goal(goal) {}
+
+  void add(const Program &program) {
+    for (const Stretch &stretch : program.stretches)
+      placements.try_emplace({program.isPipelined, stretch.blocks});
+  }
+
+  void packStretches() {
+    parallelForEach(context, placements, [&](auto &entry) {
+      const auto &[isPipelined, blocks] = entry.first;
+      entry.second =
+          packing::pack(blocks, isPipelined ? packing::findPeak(blocks) : goal);
+    });
+  }
 
   /// Gives each stretch's offset, and the height of them all.
-  packing::Placement pack(const Program &program) {
+  packing::Placement stack(const Program &program) const {
     std::vector<packing::Block> wholes;
-    for (const Stretch &stretch : program.stretches) {
-      auto [entry, isNew] =
-          placements.try_emplace({program.isPipelined, stretch.blocks});
-      if (isNew)
-        entry->second = packing::pack(
-            stretch.blocks,
-            program.isPipelined ? packing::findPeak(stretch.blocks) : goal);
+    wholes.reserve(program.stretches.size());
+    for (const Stretch &stretch : program.stretches)
       wholes.push_back(
-          {stretch.whole.first, stretch.whole.last, entry->second.height});
-    }
+          {stretch.whole.first, stretch.whole.last,
+           placements.at({program.isPipelined, stretch.blocks}).height});
     return packing::pack(wholes, packing::findPeak(wholes));
   }
 
   void spreadOut(int64_t height) {
-    for (auto &[key, placement] : placements)
+    parallelForEach(context, placements, [&](auto &entry) {
+      auto &[key, placement] = entry;
       packing::spreadOut(key.second, placement.offsets,
                          key.first ? placement.height : height);
+    });
   }
 
   void place(Program &program, ArrayRef<int64_t> bases) const {
@@ -121,6 +132,7 @@ public:
   }
 
 private:
+  MLIRContext *context;
   int64_t goal;
   std::map<std::pair<bool, std::vector<packing::Block>>, packing::Placement>
       placements;
@@ -142,7 +154,7 @@ struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
 
   /// Gives the most bytes that a program borrows.
   int64_t borrow() {
-    auto functions = getOperation().getOps<func::FuncOp>();
+    auto functions = llvm::to_vector(getOperation().getOps<func::FuncOp>());
     if (borrowAbove != 0 &&
         llvm::none_of(functions, [&](func::FuncOp function) {
           return Program(function, qexec::Space::Device).peak > borrowAbove;
@@ -152,10 +164,11 @@ struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
         getOperation().getOps<quip::StateOp>(), [](quip::StateOp state) {
           return state.getRole() == quip::Role::Gradient;
         });
-    int64_t borrowed = 0;
-    for (func::FuncOp function : functions)
-      borrowed = std::max(borrowed, borrowGradients(function, gradients));
-    return borrowed;
+    SmallVector<int64_t> borrowed(functions.size());
+    parallelFor(&getContext(), 0, functions.size(), [&](size_t number) {
+      borrowed[number] = borrowGradients(functions[number], gradients);
+    });
+    return borrowed.empty() ? 0 : *llvm::max_element(borrowed);
   }
 
   /// Gives the most bytes that are live at once, and the arena's size.
@@ -167,12 +180,15 @@ struct PackBuffersPass : quipc::impl::PackBuffersPassBase<PackBuffersPass> {
                        [&](auto buffer) { return isUnplaced(buffer, space); }))
         peak = std::max(peak, programs.emplace_back(function, space).peak);
 
-    Packer packer(peak);
+    Packer packer(&getContext(), peak);
+    for (const Program &program : programs)
+      packer.add(program);
+    packer.packStretches();
     std::vector<packing::Placement> layouts;
     int64_t height = peak;
     for (const Program &program : programs)
       height =
-          std::max(height, layouts.emplace_back(packer.pack(program)).height);
+          std::max(height, layouts.emplace_back(packer.stack(program)).height);
     packer.spreadOut(height);
     for (auto [program, layout] : llvm::zip_equal(programs, layouts))
       packer.place(program, layout.offsets);

@@ -3,6 +3,7 @@
 #include "ArtifactParts.h"
 #include "mlir/IR/Threading.h"
 #include "quipc/Codegen/Toolchain.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
 using namespace mlir;
@@ -40,7 +41,7 @@ public:
     return artifact.kernels.size() - 1;
   }
 
-  FailureOr<uint32_t> add(qexec::KernelOp op) {
+  FailureOr<uint32_t> add(qexec::KernelOp op, StringRef variant) {
     auto [known, isNew] =
         generated.try_emplace(op.getName(), artifact.kernels.size());
     if (!isNew)
@@ -51,15 +52,21 @@ public:
     if (source->blocks > std::numeric_limits<int32_t>::max())
       return op.emitError(
           "this kernel needs more blocks than a device can launch");
-    // A GPU's kernels are cached apart. The host's compiler is slow to start.
+    // Starting a compiler takes longer than most kernels do, so a variant's go
+    // together. Those of a GPU's plain step, which may be the only one, are
+    // compiled side by side and cached apart.
     bool isForGpu = options.backend == Backend::Cuda;
-    if (isForGpu || generated.size() == 1)
+    size_t number = isForGpu && variant.empty()
+                        ? programs.size()
+                        : variantPrograms.try_emplace(variant, programs.size())
+                              .first->second;
+    if (number == programs.size())
       programs.push_back({{getPrelude(options.backend), {}}, false});
-    programs.back().source.text += source->text;
+    programs[number].source.text += source->text;
 
     fb::KernelT &kernel = append(artifact.kernels);
     kernel.symbol = op.getName();
-    kernel.code_object = programs.size() - 1;
+    kernel.code_object = number;
     kernel.blocks = source->blocks;
     kernel.threads = source->threads;
     kernel.shared_bytes = source->sharedBytes;
@@ -116,10 +123,25 @@ private:
   /// The program of each source, and the kernel of each name.
   DenseMap<std::tuple<Attribute, Attribute, Attribute>, uint32_t> externals;
   llvm::StringMap<uint32_t> generated;
+  llvm::StringMap<size_t> variantPrograms;
   std::optional<Nvrtc> nvrtc;
   CodeCache cache;
 };
 } // namespace
+
+/// For each kernel, the first variant that launches it.
+static llvm::StringMap<StringRef> findVariants(ModuleOp device) {
+  llvm::StringMap<StringRef> variants;
+  for (func::FuncOp program : device.getOps<func::FuncOp>()) {
+    StringRef variant = program.getName().split(kVariantSeparator).second;
+    program.walk([&](qexec::LaunchOp launch) {
+      StringRef &first =
+          variants.try_emplace(launch.getKernel(), variant).first->second;
+      first = std::min(first, variant);
+    });
+  }
+  return variants;
+}
 
 FailureOr<KernelNumbers> quipc::addKernels(ModuleOp module,
                                            const CompileOptions &options,
@@ -131,8 +153,10 @@ FailureOr<KernelNumbers> quipc::addKernels(ModuleOp module,
     for (auto op : device.getOps<qexec::ExternalKernelOp>())
       numbers[op] = writer.add(op);
   for (ModuleOp device : getDeviceModules(module)) {
+    llvm::StringMap<StringRef> variants = findVariants(device);
     for (auto op : device.getOps<qexec::KernelOp>()) {
-      FailureOr<uint32_t> number = writer.add(op);
+      FailureOr<uint32_t> number =
+          writer.add(op, variants.lookup(op.getName()));
       if (failed(number))
         return failure();
       numbers[op] = *number;

@@ -2,7 +2,7 @@
 //
 // Only a packed plan says for certain what a step needs. So this plans trial
 // copies of the module, with ever smaller chunks of logits and ever more
-// recomputation.
+// recomputation. Where it can, it leaves the smaller variants out of them.
 //
 //===----------------------------------------------------------------------===//
 
@@ -26,6 +26,14 @@ static constexpr int64_t kSmallestChunkFraction = 512;
 static constexpr int64_t kSpareFraction = 100;
 /// Decoded weights take the arena's room in steps of this fraction of it.
 static constexpr int64_t kTradedFraction = 6;
+
+/// How often limits that suit the largest variants are tried on all.
+static constexpr int kTriesOnAllVariants = 3;
+/// The other variants' graphs take room too, and recomputation adds about this
+/// fraction to them.
+static constexpr int64_t kGraphGrowthFraction = 16;
+/// One of them may need this fraction more of an arena for its holes.
+static constexpr int64_t kOtherHolesFraction = 32;
 
 /// Leaves a little room for the programs that are added later, such as
 /// evaluation.
@@ -103,10 +111,7 @@ class DeviceSearch {
 public:
   DeviceSearch(ModuleOp differentiated, size_t device,
                const CompileOptions &options)
-      : differentiated(differentiated), options(options),
-        budget(options.memoryBudgets.empty()
-                   ? std::numeric_limits<int64_t>::max()
-                   : options.memoryBudgets[device]) {}
+      : differentiated(differentiated), device(device), options(options) {}
 
   FailureOr<Trial> plan(MemoryLimits limits) {
     if (!optimized || limits.decodedBytes != optimizedFor) {
@@ -121,7 +126,10 @@ public:
                          Phase::Pack)))
       return failure();
     trial.use = measureMemory(*trial.packed, options);
-    trial.excess = trial.use.getTotal() - budget;
+    trial.excess =
+        trial.use.getTotal() - (options.memoryBudgets.empty()
+                                    ? std::numeric_limits<int64_t>::max()
+                                    : options.memoryBudgets[device]);
     return trial;
   }
 
@@ -210,8 +218,8 @@ public:
 
 private:
   ModuleOp differentiated;
+  size_t device;
   const CompileOptions &options;
-  int64_t budget;
   OwningOpRef<ModuleOp> optimized;
   int64_t optimizedFor = 0;
 };
@@ -224,9 +232,70 @@ public:
   FailureOr<FittedModule> run() {
     if (failed(planPlainly()))
       return failure();
-    if (fits())
-      return finish();
     int64_t plainExcess = findWorst().excess;
+    if (!fits() || (options.keepsDecoded && decodes(prepared))) {
+      if (OwningOpRef<ModuleOp> largest = keepLargestVariants(prepared)) {
+        FailureOr<bool> hasFollowed = follow(*largest);
+        if (succeeded(hasFollowed) && *hasFollowed)
+          return take();
+        if (failed(hasFollowed) || failed(planPlainly()))
+          return failure();
+      }
+    }
+    if (failed(search()))
+      return failure();
+    if (fits())
+      return take();
+    // On a GPU, a small step's further kernels take more room than they save.
+    if (plainExcess < findWorst().excess && failed(planPlainly()))
+      return failure();
+    Trial &worst = findWorst();
+    return refuse(*worst.packed, &worst - trials.begin(), options);
+  }
+
+private:
+  /// From the plain trials, to a set with the limits that a search finds for
+  /// the `largest` variants alone. Tells whether that fits.
+  FailureOr<bool> follow(ModuleOp largest) {
+    CompileOptions narrowed = options;
+    for (int tries = 0; tries < kTriesOnAllVariants; ++tries) {
+      BudgetSearch leader(largest, narrowed);
+      if (failed(leader.planPlainly()))
+        return failure();
+      if (tries == 0) {
+        for (auto [budget, all, own] :
+             llvm::zip_equal(narrowed.memoryBudgets, trials, leader.trials)) {
+          int64_t others = all.use.graphs - own.use.graphs;
+          others += others / kGraphGrowthFraction;
+          others += std::max<int64_t>(own.getRoom() - others, 0) /
+                    kOtherHolesFraction;
+          budget -= others;
+          own.excess += others;
+        }
+      }
+      if (failed(leader.search()))
+        return failure();
+      if (!leader.fits())
+        return false;
+      if (failed(planAll(leader.trials.front().limits,
+                         [&](DeviceSearch &search, size_t device) {
+                           return search.plan(leader.trials[device].limits);
+                         })))
+        return failure();
+      if (fits())
+        return true;
+      for (auto [budget, all, own] :
+           llvm::zip_equal(narrowed.memoryBudgets, trials, leader.trials))
+        if (!all.fits())
+          budget = own.use.getTotal() - (all.excess << tries);
+    }
+    return false;
+  }
+
+  /// From the plain trials, to the best that fit or else the smallest.
+  LogicalResult search() {
+    if (fits())
+      return improve();
 
     // The last stage has the output head, so the chunks serve its device.
     size_t last = getStageDevices(prepared).back();
@@ -252,7 +321,7 @@ public:
           })))
         return failure();
       if (fits())
-        return finish();
+        return improve();
       if (trials[last].fits())
         break;
     }
@@ -266,16 +335,9 @@ public:
                    rooms[device] ? std::optional<int64_t>(0) : std::nullopt}));
             })))
       return failure();
-    if (fits())
-      return finish();
-    // On a GPU, a small step's further kernels take more room than they save.
-    if (plainExcess < findWorst().excess && failed(planPlainly()))
-      return failure();
-    Trial &worst = findWorst();
-    return refuse(*worst.packed, &worst - trials.begin(), options);
+    return fits() ? improve() : success();
   }
 
-private:
   Trial &findWorst() {
     return *std::ranges::max_element(trials, {}, &Trial::excess);
   }
@@ -307,8 +369,7 @@ private:
     return success();
   }
 
-  FailureOr<FittedModule> finish() {
-    FittedModule fitted;
+  LogicalResult improve() {
     for (auto [search, trial, device] :
          llvm::zip_equal(searches, trials, getDeviceModules(*differentiated))) {
       FailureOr<Trial> best = std::move(trial);
@@ -320,8 +381,17 @@ private:
         best = search.tryFusingChains(std::move(*best));
       if (failed(best))
         return failure();
-      fitted.limits.push_back(best->limits);
-      takeModule(device, *best->packed);
+      trial = std::move(*best);
+    }
+    return success();
+  }
+
+  FittedModule take() {
+    FittedModule fitted;
+    for (auto [trial, device] :
+         llvm::zip_equal(trials, getDeviceModules(*differentiated))) {
+      fitted.limits.push_back(trial.limits);
+      takeModule(device, *trial.packed);
     }
     fitted.packed = std::move(differentiated);
     return fitted;

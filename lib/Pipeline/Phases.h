@@ -30,6 +30,10 @@ inline void takeModule(mlir::ModuleOp module, mlir::ModuleOp other) {
   module->setAttrs(other->getAttrs());
 }
 
+/// A copy of a prepared module without the variants whose inputs are nowhere
+/// larger than another's. Null if it has none such.
+mlir::OwningOpRef<mlir::ModuleOp> keepLargestVariants(mlir::ModuleOp module);
+
 struct FittedModule {
   /// For each device. They all have the same chunks.
   llvm::SmallVector<MemoryLimits> limits;

@@ -10,6 +10,7 @@
 #include "mlir/Pass/PassManager.h"
 #include "quipc/Passes.h"
 #include "quipc/Providers/Providers.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
 namespace quipc {
@@ -132,6 +133,16 @@ static void setTarget(ModuleOp module, const CompileOptions &options) {
     quip::kRanks.set(module, options.ranks);
 }
 
+static void dropGradientPrograms(ModuleOp module, ArrayRef<std::string> kept) {
+  for (quip::ProgramOp program :
+       llvm::make_early_inc_range(module.getOps<quip::ProgramOp>())) {
+    auto [kind, variant] = program.getName().split(kVariantSeparator);
+    if (kind == kGradientsProgram && !variant.empty() &&
+        !llvm::is_contained(kept, variant))
+      program.erase();
+  }
+}
+
 LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
                                  Phase last) {
   quip::PrecisionAttr precision = quip::kPrecision.get(module);
@@ -146,6 +157,8 @@ LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
     return failure();
   if (last <= Phase::Prepare)
     return success();
+  if (options.gradientVariants)
+    dropGradientPrograms(module, *options.gradientVariants);
 
   FailureOr<FittedModule> fitted =
       FittedModule{SmallVector<MemoryLimits>(options.devices), {}};

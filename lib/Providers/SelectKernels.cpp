@@ -1,8 +1,10 @@
 //===- SelectKernels.cpp - Turns providers' offers into choices -----------===//
 
 #include "BuiltIn.h"
+#include "mlir/IR/Threading.h"
 #include "quipc/Analysis/CostModel.h"
 #include "quipc/Passes.h"
+#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
 
 namespace quipc {
@@ -34,11 +36,16 @@ struct Bid : Offer {
   StringRef provider;
 };
 
+/// The launches of each kernel that is yet to be declared, by its attributes.
+using Launches = llvm::MapVector<DictionaryAttr, SmallVector<LaunchOp>>;
+
+/// Changes nothing outside the calls' function.
 class Selector {
 public:
-  Selector(ModuleOp module, const Providers &providers)
-      : providers(providers), symbols(module), costs(module),
-        b(module.getLoc(), module.getContext()),
+  Selector(ModuleOp module, const Providers &providers, SymbolTable &symbols,
+           Launches &launches)
+      : providers(providers), symbols(symbols), launches(launches),
+        costs(module), b(module.getLoc(), module.getContext()),
         deterministic(quip::TargetAttr::of(module).getDeterministic()) {}
 
   LogicalResult select(CallOp call) {
@@ -121,10 +128,11 @@ private:
       if (!staysWithin(launch, steps.take_front(bid.steps)))
         return call.emitError() << "the provider '" << bid.provider
                                 << "' touches memory that its call may not";
-      LaunchOp::create(b, call.getType(), declare(launch.kernel), launch.inputs,
-                       launch.outputs, ValueRange(), launch.arguments,
-                       launch.isHelper ? WorkAttr()
-                                       : describe(steps.take_front(bid.steps)));
+      auto op = LaunchOp::create(
+          b, call.getType(), launch.kernel.entry, launch.inputs, launch.outputs,
+          ValueRange(), launch.arguments,
+          launch.isHelper ? WorkAttr() : describe(steps.take_front(bid.steps)));
+      launches[describe(launch.kernel)].push_back(op);
     }
     return success();
   }
@@ -167,39 +175,64 @@ private:
                          static_cast<int64_t>(costs.estimate(bytes, all)));
   }
 
-  /// Gives the symbol of the one op for such a kernel.
-  StringRef declare(const ExternalKernel &kernel) {
+  DictionaryAttr describe(const ExternalKernel &kernel) {
     OpBuilder unplaced(b.getContext());
     OwningOpRef<ExternalKernelOp> op = ExternalKernelOp::create(
         unplaced, b.getUnknownLoc(), kernel.entry, kernel.entry, kernel.source,
         kernel.blocks, kernel.threads, kernel.sharedBytes,
         kernel.residentCluster, kernel.isSpecific, kernel.awaitsProducers,
         kernel.contracts);
-    StringAttr &name = declared[op.get()->getAttrDictionary()];
-    if (!name)
-      name = symbols.insert(op.release());
-    return name;
+    return op.get()->getAttrDictionary();
   }
 
   const Providers &providers;
-  SymbolTable symbols;
+  SymbolTable &symbols;
+  Launches &launches;
   CostModel costs;
   ImplicitLocOpBuilder b;
   bool deterministic;
-  DenseMap<DictionaryAttr, StringAttr> declared;
 };
 
 struct SelectKernelsPass
     : quipc::impl::SelectKernelsPassBase<SelectKernelsPass> {
   void runOnOperation() override {
-    FailureOr<Providers> providers = Providers::of(getOperation());
-    if (failed(providers))
+    if (failed(Providers::of(getOperation())))
       return signalPassFailure();
-    Selector selector(getOperation(), *providers);
-    for (func::FuncOp function : getOperation().getOps<func::FuncOp>())
-      for (CallOp call : llvm::make_early_inc_range(function.getOps<CallOp>()))
-        if (failed(selector.select(call)))
-          return signalPassFailure();
+    SymbolTable symbols(getOperation());
+    auto functions = llvm::to_vector(getOperation().getOps<func::FuncOp>());
+    std::vector<Launches> launches(functions.size());
+    if (failed(failableParallelForEachN(
+            &getContext(), 0, functions.size(), [&](size_t number) {
+              // A provider may keep what it has worked out, so threads share
+              // none.
+              FailureOr<Providers> providers = Providers::of(getOperation());
+              Selector selector(getOperation(), *providers, symbols,
+                                launches[number]);
+              for (CallOp call : llvm::make_early_inc_range(
+                       functions[number].getOps<CallOp>()))
+                if (failed(selector.select(call)))
+                  return failure();
+              return success();
+            })))
+      return signalPassFailure();
+    declare(launches, symbols);
+  }
+
+  /// Equal kernels share one op.
+  void declare(ArrayRef<Launches> byFunction, SymbolTable &symbols) {
+    OpBuilder b(&getContext());
+    DenseMap<DictionaryAttr, StringAttr> names;
+    for (const Launches &launches : byFunction) {
+      for (const auto &[attributes, ops] : launches) {
+        StringAttr &name = names[attributes];
+        if (!name)
+          name = symbols.insert(
+              ExternalKernelOp::create(b, b.getUnknownLoc(), TypeRange(),
+                                       ValueRange(), attributes.getValue()));
+        for (LaunchOp op : ops)
+          op.setKernel(name);
+      }
+    }
   }
 };
 } // namespace

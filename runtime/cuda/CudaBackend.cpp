@@ -5,6 +5,8 @@
 #include "cuda/PartBuilder.h"
 
 #include <algorithm>
+#include <array>
+#include <deque>
 
 namespace quipc::runtime::cuda {
 namespace {
@@ -41,9 +43,11 @@ public:
     for (int ordinal : context.options.ordinals)
       lanes.push_back(makeOnDevice<Lane>(ordinal, image, lanes.size(), ordinal,
                                          runs.size()));
+    std::vector<const Program *> first;
     for (const Program &program : image.catalog->programs)
       if (program.isStep || program.name == refreshProgram)
-        graphsOf(program);
+        first.push_back(&program);
+    addGraphs(first);
   }
 
   ~CudaExecutable() override { waitUntilIdle(never); }
@@ -77,14 +81,15 @@ public:
     auto stampsOf = [&](size_t stage) {
       return std::vector<protocol::Word>(steps[stage].size() + 2);
     };
-    Graphs timed =
-        buildGraphs(request.program, [&](PartBuilder &builder, size_t stage) {
-          steps[stage] = builder.listSteps();
-          stamps[stage] =
-              allocateOnDevice(stampsOf(stage).size() * sizeof(protocol::Word));
-          return builder.buildTimed(
-              reinterpret_cast<protocol::Word *>(stamps[stage].get()));
-        });
+    Graphs timed;
+    forEachPart(std::array{&request.program},
+                [&](const Program *, PartBuilder &builder, size_t stage) {
+                  steps[stage] = builder.listSteps();
+                  stamps[stage] = allocateOnDevice(stampsOf(stage).size() *
+                                                   sizeof(protocol::Word));
+                  timed.push_back(builder.buildTimed(
+                      reinterpret_cast<protocol::Word *>(stamps[stage].get())));
+                });
 
     std::vector<Durations> measured(count);
     for (Durations &durations : measured) {
@@ -111,26 +116,43 @@ private:
     }
   }
 
+  /// Prepares a stage's parts together, so that cuDNN builds the plans of all
+  /// variants side by side.
   template <typename Build>
-  Graphs buildGraphs(const Program &program, const Build &build) {
+  void forEachPart(std::span<const Program *const> programs,
+                   const Build &build) {
     waitUntilIdle(never);
-    Graphs built;
     forEachStage([&](size_t stage) {
       int ordinal = context.options.ordinals[stage];
-      PartBuilder builder(context, image, *kernels.at(ordinal),
-                          channels.getWiring(), overflows[stage], program,
-                          stage);
-      built.push_back(build(builder, stage));
+      std::deque<PartBuilder> builders;
+      for (const Program *program : programs)
+        builders.emplace_back(context, image, *kernels.at(ordinal),
+                              channels.getWiring(), *program, stage);
+      for (PartBuilder &builder : builders)
+        builder.prepareOtherCalls();
+      for (PartBuilder &builder : builders)
+        builder.prepareCudnnCalls(overflows[stage]);
+      for (const Program *program : programs) {
+        builders.front().chooseLastWays();
+        build(program, builders.front(), stage);
+        builders.pop_front();
+      }
     });
-    return built;
+  }
+
+  void addGraphs(std::span<const Program *const> programs) {
+    std::map<const Program *, Graphs> built;
+    forEachPart(programs,
+                [&](const Program *program, PartBuilder &builder, size_t) {
+                  built[program].push_back(builder.build());
+                });
+    graphs.merge(built);
   }
 
   const Graphs &graphsOf(const Program &program) {
-    if (auto found = graphs.find(&program); found != graphs.end())
-      return found->second;
-    Graphs built = buildGraphs(
-        program, [](PartBuilder &builder, size_t) { return builder.build(); });
-    return graphs[&program] = std::move(built);
+    if (!graphs.contains(&program))
+      addGraphs(std::array{&program});
+    return graphs.at(&program);
   }
 
   /// No stage starts before all have their inputs queued, and none queues a

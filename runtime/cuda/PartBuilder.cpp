@@ -9,24 +9,25 @@ namespace quipc::runtime::cuda {
 
 PartBuilder::PartBuilder(Context &context, const Image &image,
                          const Kernels &kernels, const Wiring &wiring,
-                         Overflow &overflow, const Program &program,
-                         size_t stage)
-    : context(context), image(image), gpu(context.gpuOf(stage)),
-      part(*program.parts[stage]), route(image, program, stage, wiring),
-      rollCall(prepare(route.rollCall)) {
+                         const Program &program, size_t stage)
+    : context(context), image(image), kernels(kernels),
+      gpu(context.gpuOf(stage)), part(*program.parts[stage]),
+      route(image, program, stage, wiring), rollCall(prepare(route.rollCall)) {
   for (const auto &command : part.commands)
     commands.push_back(listWays(*command, kernels));
-  // These first, since cuDNN's plans are built while products are timed.
   forEachStep([&](Step &step, size_t) { prepareAttentionOrConvolution(step); });
+}
+
+void PartBuilder::prepareOtherCalls() {
   forEachStep([&](Step &step, size_t index) {
     if (!step.enqueue && !step.cudnnCall)
-      step.enqueue = prepare(kernels, step, index);
+      step.enqueue = prepare(step, index);
   });
   chooseWays(gpu, image, commands);
-  prepareCudnnCalls(overflow);
-  // Only choices that have a cuDNN call are still open.
-  chooseWays(gpu, image, commands);
 }
+
+/// Only choices that have a cuDNN call are still open.
+void PartBuilder::chooseLastWays() { chooseWays(gpu, image, commands); }
 
 void PartBuilder::forEachStep(
     const std::function<void(Step &, size_t)> &action) {
@@ -86,8 +87,7 @@ void PartBuilder::attempt(size_t index,
   }
 }
 
-Enqueue PartBuilder::prepare(const Kernels &kernels, const Step &step,
-                             size_t index) {
+Enqueue PartBuilder::prepare(const Step &step, size_t index) {
   const fb::OperationUnion &operation = step.command->operation;
   if (const fb::LaunchT *launch = operation.AsLaunch())
     return kernels.prepare(image, *launch);

@@ -21,10 +21,19 @@ using Overflow = std::vector<std::pair<Memory, size_t>>;
 /// be running. Used only while the stage's GPU is current.
 class PartBuilder {
 public:
-  /// Prepares every command, so that the capture itself needs no set-up.
+  /// Asks for cuDNN's plans, which other threads then build.
   PartBuilder(Context &context, const Image &image, const Kernels &kernels,
-              const Wiring &wiring, Overflow &overflow, const Program &program,
-              size_t stage);
+              const Wiring &wiring, const Program &program, size_t stage);
+
+  // These three, in this order, prepare every command, so that the capture
+  // itself needs no set-up.
+
+  /// Times products while cuDNN's plans are built.
+  void prepareOtherCalls();
+  /// Waits for the plans.
+  void prepareCudnnCalls(Overflow &overflow);
+  /// It may capture cuDNN's calls, so no builder's plans may be unfinished.
+  void chooseLastWays();
 
   StageGraph build() const;
   /// A chain that reads the clock twice at its start, and after each step.
@@ -37,8 +46,7 @@ private:
   /// number.
   void forEachStep(const std::function<void(Step &, size_t index)> &action);
   void prepareAttentionOrConvolution(Step &step);
-  void prepareCudnnCalls(Overflow &overflow);
-  Enqueue prepare(const Kernels &kernels, const Step &step, size_t index);
+  Enqueue prepare(const Step &step, size_t index);
   Enqueue prepare(const Moves &moves);
   /// Names the command in what `action` throws.
   void attempt(size_t index, const std::function<void()> &action) const;
@@ -47,11 +55,12 @@ private:
 
   Context &context;
   const Image &image;
+  const Kernels &kernels;
   Gpu &gpu;
   const fb::ProgramT &part;
   Route route;
   Enqueue rollCall;
-  /// Once this is constructed, each has one way.
+  /// Once this is prepared, each has one way.
   std::vector<std::vector<Way>> commands;
 };
 

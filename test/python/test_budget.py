@@ -215,3 +215,13 @@ def test_compiling_frees_the_old_weights_without_the_garbage_collector(device):
         assert all(storage.expired() for storage in storages)
     finally:
         gc.enable()
+
+
+def test_the_limits_that_suit_the_largest_bucket_serve_the_others(device):
+    model, options = tiny.bigram(), {"buckets": [16, 60, 64]}
+    free, *bounded = trainers_down_to_the_least(
+        model, tiny.bigram_loss, tiny.tokens(16, 64), device, (0.5, 0), **options
+    )
+    for batch in (tiny.tokens(16, length) for length in options["buckets"]):
+        for trainer in bounded:
+            eager.assert_close(trainer.gradients(batch), free.gradients(batch), TOLERANCES["fp32"])

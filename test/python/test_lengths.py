@@ -242,13 +242,16 @@ def test_what_the_loss_stores_writes_and_reads_keeps_up_with_the_length():
 
 def test_foreseen_shapes_and_their_evaluation_take_one_trace_and_one_compile(device):
     model, shapes = tiny.bigram(), [(4, 8), (3, 6), (2, 8)]
-    foresight = Foresight(shapes, [(3, 6), (2, 5)], evaluates_as_it_trains=True)
+    foresight = Foresight(shapes, [(3, 6), (2, 5)], evaluates_as_it_trains=True, differentiated=[(3, 6)])
     with counting_work() as work:
         trainer = eager.compile_step(
             model, tiny.bigram_loss, tiny.tokens(4, 8), device, buckets=foresight, micro_batches=4
         )
-        for shape in shapes:
+        for shape in shapes[:2]:
             assert_right(trainer, model, tiny.bigram_loss, tiny.tokens(*shape))
         for batch in (tiny.tokens(*shape) for shape in foresight.evaluation):
             eager.assert_close(trainer.evaluate(batch), eager.loss_of(model, tiny.bigram_loss, batch))
-    assert (work.exports, work.compiles) == (1, 1)
+        assert not trainer.step(tiny.tokens(2, 8)).skipped
+        assert (work.exports, work.compiles) == (1, 1)
+        assert_right(trainer, model, tiny.bigram_loss, tiny.tokens(2, 8))
+        assert (work.exports, work.compiles) == (1, 2)

@@ -132,6 +132,9 @@ struct CompileCommand : Command {
   // For the Python package and for tests.
   Option<bool> verification{this, "verification-program",
                             "Add a program without dropout", cl::Hidden};
+  List<std::string> gradientVariants{
+      this, "gradients-of", "Give no other variant a program for its gradients",
+      cl::Hidden};
   Option<bool> countOverhead{
       this, "count-overhead",
       "Count a GPU's code and graphs, which dwarf a tiny model", cl::Hidden,
@@ -295,6 +298,10 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .skipNonfinite = skipNonfinite,
       .allowUnused = allowUnused,
       .verificationProgram = verification,
+      .gradientVariants =
+          gradientVariants.empty()
+              ? std::nullopt
+              : std::optional(llvm::to_vector(gradientVariants)),
       .includesPtx = ptx,
       .nvrtcPath =
           nvrtc.empty() ? target::chooseCudaRelease()->nvrtc : nvrtc.getValue(),

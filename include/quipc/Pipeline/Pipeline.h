@@ -43,6 +43,9 @@ struct CompileOptions {
   bool skipNonfinite = true;
   bool allowUnused = false;
   bool verificationProgram = false;
+  /// If present, only these variants and the plain one have a program that
+  /// gives the gradients.
+  std::optional<llvm::SmallVector<std::string>> gradientVariants = {};
   /// Whether the artifact also holds PTX, for other cards.
   bool includesPtx = true;
   std::string nvrtcPath;

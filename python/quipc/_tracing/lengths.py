@@ -23,6 +23,8 @@ class Foresight(NamedTuple):
     evaluation: Sequence[tuple[int, int]] = ()
     # The caller vouches that eval mode runs the same operations, so that training's trace serves for it.
     evaluates_as_it_trains: bool = False
+    # Beside the largest, those that `gradients` or `verify` will get. Any other shape compiles again for them.
+    differentiated: Sequence[tuple[int, int]] = ()
 
 
 class Length(NamedTuple):

@@ -36,6 +36,11 @@ class Compiled(NamedTuple):
         return all(self.entries.get(name) == entry for name, entry in entries.items())
 
 
+def gradients_flag(variant: Variant) -> str:
+    """With any of these flags, only the variants that they name have a program for their gradients."""
+    return f"--gradients-of={variant.name}"
+
+
 def _graphs_in(cache: list[Compiled]) -> Iterator[Graph]:
     return (entry.graph for compiled in cache for entry in compiled.entries.values())
 
@@ -60,6 +65,12 @@ class Programs:
         self._compiler = Compiler(objective, optimizer.description, settings, ranks)
         self._training = set(self._tensors.trainable), optimizer.description
         self._flags: list[str] = []
+        if foresight := self._layout.foresight:
+            variants = [
+                self._layout.variant(self._layout.largest),
+                *self._layout.foreseen_variants(foresight.differentiated),
+            ]
+            self._flags += map(gradients_flag, variants)
         self.versions = Versions(objective, functools.partial(_graphs_in, cache))
         # The version of each kind whose graphs the loaded artifact is known to hold.
         self._present: dict[str, Version] = {}

@@ -29,7 +29,7 @@ from quipc._tracing.modes import training_modes
 from quipc._tracing.trace import Objective
 from quipc._training.compiler import Settings
 from quipc._training.profile import build_profile
-from quipc._training.programs import Compiled, Programs
+from quipc._training.programs import Compiled, Programs, gradients_flag
 from quipc._training.variants import Call, Variants
 from quipc._training.versions import Version
 from quipc._training.write_back import Outdated, WriteBack
@@ -226,6 +226,8 @@ class Trainer:
     def _prepare(self, activity: str, batch: Any, kind: str = "train") -> Call:
         """Takes up all that has changed since the last call, and compiles if it must."""
         call = self._restarting(self._prepare_once, activity, batch, kind)
+        if self._layout.foresight and activity in ("gradients", "verify"):
+            self._programs.require(self._version, self._load, gradients_flag(call.variant))
         if self._version.writes_inputs:
             self._outdated = self._outdated or Outdated()
             self._plan_writes(batch, call, kind)  # for its refusals, which hold for every kind of call
