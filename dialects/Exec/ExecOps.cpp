@@ -1,5 +1,6 @@
 //===- ExecOps.cpp - The qexec dialect ------------------------------------===//
 
+#include "dialects/Exec/GroupedOps.h"
 #include "dialects/Exec/QuantOps.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -22,6 +23,9 @@ using namespace quipc::qexec;
 #include "dialects/Exec/ExecOps.cpp.inc"
 
 #define GET_OP_CLASSES
+#include "dialects/Exec/GroupedOps.cpp.inc"
+
+#define GET_OP_CLASSES
 #include "dialects/Exec/QuantOps.cpp.inc"
 
 void ExecDialect::initialize() {
@@ -31,7 +35,7 @@ void ExecDialect::initialize() {
 #define GET_OP_LIST
 #include "dialects/Exec/ExecOps.cpp.inc"
       >();
-  addOperations<DecodeOp, HadamardOp>();
+  addOperations<DecodeOp, HadamardOp, LiveRowsOp>();
 }
 
 LogicalResult ExecDialect::verifyOperationAttribute(Operation *op,

@@ -5,10 +5,12 @@ quipc_tablegen(QuipAttrsGenerated QuipAttrs.td
 quipc_tablegen(QuipInterfacesGenerated Interfaces.td
   Interfaces.h.inc -gen-op-interface-decls Interfaces.cpp.inc -gen-op-interface-defs)
 quipc_tablegen(QuipGenerated QuipOps.td QuipOps.h.inc -gen-op-decls QuipOps.cpp.inc -gen-op-defs)
+quipc_tablegen(QuipGroupedGenerated GroupedOps.td GroupedOps.h.inc -gen-op-decls GroupedOps.cpp.inc -gen-op-defs)
 quipc_tablegen(QuipQuantGenerated QuantOps.td QuantOps.h.inc -gen-op-decls QuantOps.cpp.inc -gen-op-defs)
 
 quipc_compiler_library(QuipDialect
   Annotations.cpp Codecs.cpp DimensionRules.cpp Folders.cpp HadamardMatrix.cpp LibraryOps.cpp QuantOps.cpp
   QuipDialect.cpp ScoreChange.cpp StridedLayout.cpp TensorBuilder.cpp Verifiers.cpp
+  GroupedOps.cpp
   LINK MLIRFuncDialect MLIRInferTypeOpInterface MLIRSideEffectInterfaces QuipcTarget
-  GENERATED QuipAttrsGenerated QuipInterfacesGenerated QuipGenerated QuipQuantGenerated)
+  GENERATED QuipAttrsGenerated QuipInterfacesGenerated QuipGenerated QuipGroupedGenerated QuipQuantGenerated)

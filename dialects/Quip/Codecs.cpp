@@ -236,6 +236,37 @@ static std::string printNf4(const Encoding &encoding) {
 }
 
 //===----------------------------------------------------------------------===//
+// MXFP4, as gpt-oss stores it
+//===----------------------------------------------------------------------===//
+
+static constexpr int64_t kMxfp4Block = 32;
+
+/// A byte holds two E2M1 numbers, the first in its low half. A block's scale is
+/// the exponent of an f32.
+static constexpr StringRef kMxfp4Decoder = R"(
+const u32 exponent = p1[group / 4] & 255, doubledLevels = 0xC8643210;
+const float scale = floatOfBits(exponent == 0 ? 1 << 22 : exponent << 23);
+for (int lane = 0; lane < 8; ++lane) {
+  const u32 code = p0[group * 4 + lane / 2] >> lane % 2 * 4;
+  values[lane] = Real(doubledLevels >> code % 8 * 4 & 15) * (code & 8 ? -0.5f : 0.5f) * scale;
+}
+)";
+
+static Defect checkMxfp4(const Encoding &encoding) {
+  if (Defect defect = checkCounts(encoding, 2, 0))
+    return defect;
+  if (encoding.columns % kMxfp4Block != 0)
+    return formatv("mxfp4 needs rows of whole blocks of {0}, not of {1}",
+                   kMxfp4Block, encoding.columns);
+  int64_t size = encoding.rows * encoding.columns;
+  if (Defect defect = checkPart(encoding, 0, size / 2, "ui8"))
+    return defect;
+  return checkPart(encoding, 1, size / kMxfp4Block, "ui8");
+}
+
+static std::string printMxfp4(const Encoding &) { return kMxfp4Decoder.str(); }
+
+//===----------------------------------------------------------------------===//
 // All codecs
 //===----------------------------------------------------------------------===//
 
@@ -251,7 +282,7 @@ static constexpr std::array kCodecs = {
     Codec{"e8p12", checkE8p<2>, printE8p<2>},
     Codec{"e8p12rvq3b", checkE8p<3>, printE8p<3>},
     Codec{"e8p12rvq4b", checkE8p<4>, printE8p<4>},
-    Codec{"nf4", checkNf4, printNf4}};
+    Codec{"mxfp4", checkMxfp4, printMxfp4}, Codec{"nf4", checkNf4, printNf4}};
 
 static const Codec *findCodec(StringRef name) {
   return llvm::find_if(kCodecs,

@@ -1,5 +1,6 @@
 //===- QuipDialect.cpp - Registration and syntax of the quip dialect ------===//
 
+#include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
 
 using namespace mlir;
@@ -46,6 +47,7 @@ void QuipDialect::initialize() {
 #include "dialects/Quip/QuipOps.cpp.inc"
       >();
   addOperations<DecodeOp, HadamardOp>();
+  addOperations<GroupedMatmulOp, GroupedOuterOp, LiveRowsOp, SortRowsOp>();
 }
 
 void StateOp::build(OpBuilder &builder, OperationState &state, StringRef name,

@@ -1,5 +1,6 @@
 //===- Differentiate.cpp - Reverse-mode differentiation -------------------===//
 
+#include "dialects/Quip/GroupedOps.h"
 #include "quipc/Autodiff/VjpOpInterface.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
@@ -32,6 +33,11 @@ static Value widenAtSource(Value gradient, Inserter &b) {
       product && !product.getAddend() && isHalf(elementOf(product)))
     return here.matmul(product.getLhs(), product.getRhs(), {},
                        b.builder.getF32Type());
+  if (auto outer = dyn_cast<GroupedOuterOp>(op);
+      outer && isHalf(elementOf(outer)))
+    return here.create<GroupedOuterOp>(
+        typeOf(outer).clone(b.builder.getF32Type()), outer.getLhs(),
+        outer.getRhs(), outer.getRoute(), Value());
   if (isa<ReshapeOp, TransposeOp>(op))
     return here.applyView(op, widenAtSource(op->getOperand(0), here));
   if (isa<MulOp>(op) && matchNumber(op->getOperand(1)) &&
@@ -47,7 +53,8 @@ static Value widenAtSource(Value gradient, Inserter &b) {
 static bool isSharedWeight(Value value) {
   return value.hasNUsesOrMore(2) &&
          llvm::all_of(value.getUses(), [](OpOperand &use) {
-           return isa<MatmulOp>(use.getOwner()) && use.getOperandNumber() == 1;
+           return isa<MatmulOp, GroupedMatmulOp>(use.getOwner()) &&
+                  use.getOperandNumber() == 1;
          });
 }
 

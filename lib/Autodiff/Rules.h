@@ -41,6 +41,7 @@ void attachRules(mlir::MLIRContext &context) {
 }
 
 void attachElementwiseRules(mlir::MLIRContext &context);
+void attachGroupedRules(mlir::MLIRContext &context);
 void attachQuantizationRules(mlir::MLIRContext &context);
 
 } // namespace quipc

@@ -224,6 +224,7 @@ void differentiate(FusedAttentionOp op, const Backward &backward) {
 void registerVjpRules(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, QuipDialect *) {
     attachElementwiseRules(*context);
+    attachGroupedRules(*context);
     attachQuantizationRules(*context);
     attachRules<ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp,
                 GatherOp, ScatterAddOp, ReduceOp, CumsumOp, MatmulOp, SoftmaxOp,

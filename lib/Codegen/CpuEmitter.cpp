@@ -46,6 +46,10 @@ private:
          tileColumns);
     line("const Index end = Min::of<Index>(begin + {0}, {1});", tileColumns,
          columns);
+    if (Value count = findLiveRows()) {
+      defineAll(count);
+      line("if (band * {0} >= {1}) continue;", chunk, getName(count));
+    }
     for (HadamardOp op : transforms) {
       line("static const u32 {0}Signs[] = {1};", getName(op),
            HadamardPlan(op).printSigns());

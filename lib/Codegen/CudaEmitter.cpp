@@ -85,6 +85,10 @@ private:
          tiling.width);
     line("const Index tile = blockIdx.x % {0}, band = blockIdx.x / {1};",
          tiling.tiles, tiling.tiles * tiling.owners);
+    if (Value count = findLiveRows()) {
+      defineAll(count);
+      line("if (band * {0} >= {1}) return;", tiling.blockRows, getName(count));
+    }
     for (ReduceOp op : columnReductions) {
       line("{0} {1}Totals[{2}][{3}];", getRegisterType(op.getType()),
            getName(op), tiling.steps, tiling.lanes);

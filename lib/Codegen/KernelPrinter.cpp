@@ -1,6 +1,7 @@
 //===- KernelPrinter.cpp - A kernel's scalar code as C++ ------------------===//
 
 #include "KernelPrinter.h"
+#include "dialects/Exec/GroupedOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
@@ -39,6 +40,23 @@ KernelPrinter::KernelPrinter(KernelOp kernel)
     }
   }
   planSweeps();
+}
+
+Value KernelPrinter::findLiveRows() {
+  if (rowReductions.empty() || !columnReductions.empty() ||
+      !accumulations.empty())
+    return {};
+  for (LiveRowsOp live : kernel.getOps<LiveRowsOp>()) {
+    llvm::SetVector<Operation *> reached;
+    reached.insert(live);
+    for (size_t next = 0; next < reached.size(); ++next)
+      reached.insert_range(reached[next]->getUsers());
+    if (live.getRows() == rows &&
+        llvm::all_of(kernel.getOps<StoreOp>(),
+                     [&](StoreOp store) { return reached.contains(store); }))
+      return live.getCount();
+  }
+  return {};
 }
 
 KernelPrinter::Sweep &KernelPrinter::addToSweep(ValueRange needs,
@@ -398,6 +416,8 @@ std::string KernelPrinter::printExpression(Operation *op) {
     return printLoad(load);
   if (auto transform = dyn_cast<HadamardOp>(op))
     return printTransformed(transform);
+  if (auto live = dyn_cast<LiveRowsOp>(op))
+    return getName(live.getInput());
   if (auto rounding = dyn_cast<arith::TruncFOp>(op))
     return printRounding(getName(rounding.getIn()), rounding.getType());
   if (auto position = dyn_cast<PositionOp>(op))

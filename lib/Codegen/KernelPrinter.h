@@ -69,6 +69,9 @@ protected:
   /// reductions and transforms.
   llvm::SmallVector<mlir::Operation *>
   findNeeded(llvm::ArrayRef<Value> roots) const;
+  /// The count of the first rows, if nothing that it stores for the others
+  /// matters. Otherwise null.
+  Value findLiveRows();
   /// Loads what a row's own results may overwrite, before any thread can store
   /// them.
   void defineRowLoads();

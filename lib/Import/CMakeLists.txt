@@ -15,6 +15,7 @@ quipc_compiler_library(QuipcImport
   Ops/Arithmetic.cpp
   Ops/Convolutions.cpp
   Ops/CustomGradients.cpp
+  Ops/Experts.cpp
   Ops/Factories.cpp
   Ops/Formulas.cpp
   Ops/Indexing.cpp

@@ -78,6 +78,7 @@ static constexpr std::pair<StringRef, void (*)(OpTable &)> kFamilies[] = {
     {"Arithmetic", addArithmetic},
     {"Convolutions", addConvolutions},
     {"CustomGradients", addCustomGradients},
+    {"Experts", addExperts},
     {"Factories", addFactories},
     {"Indexing", addIndexing},
     {"Layers", addLayers},

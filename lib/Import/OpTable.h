@@ -103,6 +103,7 @@ void addActivations(OpTable &table);
 void addArithmetic(OpTable &table);
 void addConvolutions(OpTable &table);
 void addCustomGradients(OpTable &table);
+void addExperts(OpTable &table);
 void addFactories(OpTable &table);
 void addIndexing(OpTable &table);
 void addLayers(OpTable &table);

@@ -1,6 +1,8 @@
 //===- ScalarOps.cpp - Elementwise quip ops as arith and math -------------===//
 
 #include "ScalarOps.h"
+#include "dialects/Exec/GroupedOps.h"
+#include "dialects/Quip/GroupedOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
@@ -143,6 +145,9 @@ Value ScalarBuilder::buildElementwise(Operation *op, ArrayRef<Value> operands) {
   Type element = elementOf(op->getOperand(0));
   if (isa<CopyOp>(op))
     return operands[0];
+  if (auto live = dyn_cast<LiveRowsOp>(op))
+    return qexec::LiveRowsOp::create(*this, operands[0].getType(), operands[0],
+                                     operands[1], shapeOf(live)[0]);
   if (isa<SelectOp>(op))
     return arith::SelectOp::create(*this, operands[0], operands[1],
                                    operands[2]);

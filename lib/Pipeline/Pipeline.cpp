@@ -54,10 +54,9 @@ static void addPasses(PassManager &passes, Phase phase,
     return;
 
   case Phase::Differentiate:
-    if (limits.chunkBytes) {
-      passes.addPass(createChunkHeadPass({*limits.chunkBytes}));
+    passes.addPass(createChunkHeadPass({limits.chunkBytes.value_or(0)}));
+    if (limits.chunkBytes)
       addFunctionPass(createSimplifyPass());
-    }
     addFunctionPass(createChainProductsPass());
     passes.addPass(createDifferentiatePass({options.allowUnused}));
     passes.addPass(createSplitDevicesPass());

@@ -19,8 +19,10 @@ using namespace quipc::qexec;
 void quipc::registerProviders(DialectRegistry &registry) {
   registerBlas(registry);
   registerDnn(registry);
+  registerGrouped(registry);
   registerHopperAttention(registry);
   registerHopperGemm(registry);
+  registerHopperGrouped(registry);
 }
 
 namespace {

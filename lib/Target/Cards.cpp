@@ -12,21 +12,27 @@ using namespace quipc::target;
 
 const Generation &quipc::target::getGeneration(unsigned capability) {
   static constexpr std::string_view kHopperProviders[] = {
-      "hopper-attention", "blas", "dnn", "hopper-gemm"};
-  static constexpr Generation kAmpere{};
+      "hopper-attention", "blas",           "dnn",
+      "hopper-gemm",      "hopper-grouped", "grouped"};
+  static constexpr std::string_view kOtherProviders[] = {"blas", "dnn",
+                                                         "grouped"};
+  static constexpr Generation kAmpere{.providers = kOtherProviders};
   static constexpr Generation kHopper{
       .startsEarly = true,
       .providers = kHopperProviders,
       .attention = {.largestHead = 256, .sizeMultiple = 64, .querySums = 1}};
   static constexpr Generation kBlackwell{
       .startsEarly = true,
+      .providers = kOtherProviders,
       .hasTensorMemory = true,
       .attention = {.isAlwaysDeterministic = false,
                     .storesScores = false,
                     .storesDropout = true}};
-  static constexpr Generation kBlackwellRtx{.startsEarly = true};
+  static constexpr Generation kBlackwellRtx{.startsEarly = true,
+                                            .providers = kOtherProviders};
   static constexpr Generation kUnknown{
       .startsEarly = true,
+      .providers = kOtherProviders,
       .hasTensorMemory = true,
       .attention = {.isAlwaysDeterministic = false, .storesDropout = true}};
   switch (capability / 10) {

@@ -5,8 +5,12 @@
 // differentiation, so any loss gets its gradient in chunks too; the scheduler
 // then runs each chunk's forward and backward together.
 //
+// Where the loss ignores some rows, the others move to the front, and the
+// device computes only as many as there are.
+//
 //===----------------------------------------------------------------------===//
 
+#include "LabelledRows.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
@@ -23,7 +27,10 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
-static constexpr int64_t kMostChunks = 256, kRowsOfTile = 64;
+static constexpr int64_t kMostChunks = 256, kRowsOfTile = 64,
+                         kRowsOfCountedTile = 256;
+/// A smaller head gains less from skipping rows than moving them costs.
+static constexpr int64_t kFewestSkippingRows = 1024, kFewestClasses = 8192;
 
 // A row is a tensor's last dimension.
 
@@ -67,6 +74,11 @@ static bool condensesRows(Operation *op) {
   return isa<CrossEntropyOp>(op) || (isa<GatherOp>(op) && worksByRow(op));
 }
 
+static bool isBias(Value addend) {
+  auto broadcast = addend.getDefiningOp<BroadcastOp>();
+  return broadcast && getRows(broadcast.getInput()) == 1;
+}
+
 namespace {
 /// What is computed by row from some products.
 struct Head {
@@ -93,15 +105,47 @@ struct Head {
     return true;
   }
 
+  /// For the head of one product: the condition of the rows that matter, if the
+  /// others can be left out.
+  Value findMask(MatmulOp product) const {
+    auto isOwn = [&](OpOperand &operand) {
+      // Nothing else may need a gradient, which would sum over all rows.
+      return ops.contains(operand.get().getDefiningOp()) ||
+             !isFloat(operand.get()) || matchNumber(operand.get());
+    };
+    SmallVector<Value> kept;
+    for (Operation *end : ends) {
+      kept.push_back(end->getResult(0));
+      if (sizeOf(kept.back()) != getRows(end->getOperand(0)))
+        return {};
+    }
+    for (Operation *op : ops) {
+      bool isWide = 2 * getWidth(op->getResult(0)) > getWidth(product);
+      if (op != product && (isWide ? !llvm::all_of(op->getOpOperands(), isOwn)
+                                   : isa<SliceOp>(op)))
+        return {};
+    }
+    return LabelledRows::findMask(kept);
+  }
+
   DenseSet<Operation *> ops;
   SetVector<Operation *> ends;
 };
 
+/// The ops that rearrange a value's rows before a chunk is taken, last one
+/// first.
+using Views = std::vector<Operation *>;
+/// By value, the matrices that all chunks take their rows from.
+using Matrices = std::map<std::pair<void *, Views>, Value>;
+
 /// Builds one chunk of rows of a head's values, as matrices.
 class ChunkBuilder {
 public:
-  ChunkBuilder(Inserter &b, const Head &head, int64_t first, int64_t count)
-      : b(b), head(head), first(first), count(count) {}
+  /// `labelled` is null if all rows matter.
+  ChunkBuilder(Inserter &b, const Head &head, LabelledRows *labelled,
+               Matrices &taken, int64_t first, int64_t count)
+      : b(b), head(head), labelled(labelled), taken(taken), first(first),
+        count(count) {}
 
   /// A column or so, which is all that is kept of the chunk.
   Value buildEnd(Operation *op) {
@@ -110,7 +154,8 @@ public:
       return compute(op, {});
     Value logits = get(loss.getLogits(), {});
     b.location = op->getLoc();
-    Value labels = b.slice(loss.getLabels(), 0, first, count);
+    Value labels = b.reshape(
+        take(b.reshape(loss.getLabels(), {sizeOf(loss), 1}), {}), {count});
     return b.reshape(
         b.create<CrossEntropyOp>(typeOf(labels).clone(elementOf(logits)),
                                  logits, labels),
@@ -118,10 +163,6 @@ public:
   }
 
 private:
-  /// The ops that rearrange a value's rows before the chunk is taken, last one
-  /// first.
-  using Views = std::vector<Operation *>;
-
   Value get(Value value, const Views &views) {
     Operation *op = value.getDefiningOp();
     if (!head.ops.contains(op))
@@ -133,6 +174,16 @@ private:
   }
 
   Value take(Value value, const Views &views) {
+    Value &matrix = taken[{value.getAsOpaquePointer(), views}];
+    if (!matrix) {
+      matrix = rearrange(value, views);
+      if (labelled)
+        matrix = labelled->moveToFront(matrix);
+    }
+    return b.slice(matrix, 0, first, count);
+  }
+
+  Value rearrange(Value value, const Views &views) {
     int64_t width = getWidth(value);
     for (Operation *view : llvm::reverse(views)) {
       Shape shape(shapeOf(view->getResult(0)));
@@ -140,7 +191,7 @@ private:
       value = isa<ReshapeOp>(view) ? b.reshape(value, shape)
                                    : b.applyView(view, value);
     }
-    return b.slice(b.reshape(value, {getRows(value), width}), 0, first, count);
+    return b.reshape(value, {getRows(value), width});
   }
 
   Value compute(Operation *op, Views views) {
@@ -148,6 +199,9 @@ private:
       views.push_back(op);
       return get(op->getOperand(0), views);
     }
+    b.location = op->getLoc();
+    if (auto product = dyn_cast<MatmulOp>(op); product && labelled)
+      return labelled->multiply(product, take(product.getLhs(), views), first);
     SmallVector<Value> operands;
     for (OpOperand &operand : op->getOpOperands()) {
       b.location = op->getLoc();
@@ -175,45 +229,39 @@ private:
 
   /// A bias stays one row, so that its gradient is summed chunk by chunk.
   Value takeAddend(Value addend, const Views &views) {
-    auto bias = addend.getDefiningOp<BroadcastOp>();
-    if (bias && getRows(bias.getInput()) == 1)
-      return b.broadcast(bias.getInput(), {count, getWidth(addend)});
+    if (isBias(addend))
+      return b.broadcast(addend.getDefiningOp()->getOperand(0),
+                         {count, getWidth(addend)});
     return get(addend, views);
   }
 
   Inserter &b;
   const Head &head;
+  LabelledRows *labelled;
+  Matrices &taken;
   int64_t first, count;
   std::map<std::pair<Operation *, Views>, Value> chunks;
 };
 } // namespace
 
-/// Gives the number of chunks.
-static int64_t chunkHead(func::FuncOp function, int64_t mostBytes) {
-  Head head;
-  int64_t rowsPerChunk = std::numeric_limits<int64_t>::max(), mostRows = 0;
-  for (MatmulOp product : function.getOps<MatmulOp>()) {
-    if (rankOf(product) != 2 || getRows(product) == 1 ||
-        bytesOf(product) <= mostBytes ||
-        bytesOf(product) <= bytesOf(product.getLhs()) || !head.grow(product))
-      continue;
-    int64_t rows = getRows(product);
-    mostRows = std::max(mostRows, rows);
-    rowsPerChunk =
-        std::min(rowsPerChunk, mostBytes / (bytesOf(product) / rows));
-  }
-  if (head.ends.empty())
-    return 1;
-  if (rowsPerChunk > kRowsOfTile)
-    rowsPerChunk -= rowsPerChunk % kRowsOfTile;
-  rowsPerChunk =
-      std::max(rowsPerChunk, llvm::divideCeilSigned(mostRows, kMostChunks));
+/// With a `mask`, only its rows are computed. Gives the number of chunks.
+static int64_t rebuild(Head &head, int64_t mostRows, int64_t rowsPerChunk,
+                       Value mask = {}) {
+  int64_t tile = mask && rowsPerChunk > kRowsOfCountedTile ? kRowsOfCountedTile
+                                                           : kRowsOfTile;
+  if (rowsPerChunk > tile && rowsPerChunk < mostRows)
+    rowsPerChunk -= rowsPerChunk % tile;
+  rowsPerChunk = std::clamp(
+      rowsPerChunk, llvm::divideCeilSigned(mostRows, kMostChunks), mostRows);
 
   SmallVector<Operation *> ends = head.ends.takeVector();
   llvm::sort(ends, [](Operation *lhs, Operation *rhs) {
     return lhs->isBeforeInBlock(rhs);
   });
   Inserter b(ends.back());
+  auto labelled =
+      mask ? std::make_unique<LabelledRows>(b, mask, rowsPerChunk) : nullptr;
+  Matrices taken;
   SmallVector<SmallVector<Value>> pieces(ends.size());
   for (int64_t first = 0; first < mostRows; first += rowsPerChunk) {
     std::map<int64_t, ChunkBuilder> byCount;
@@ -221,13 +269,17 @@ static int64_t chunkHead(func::FuncOp function, int64_t mostBytes) {
       if (int64_t count =
               std::min(rowsPerChunk, getRows(end->getOperand(0)) - first);
           count > 0)
-        own.push_back(byCount.try_emplace(count, b, head, first, count)
+        own.push_back(byCount
+                          .try_emplace(count, b, head, labelled.get(), taken,
+                                       first, count)
                           .first->second.buildEnd(end));
   }
 
   for (auto [end, own] : llvm::zip_equal(ends, pieces)) {
     b.location = end->getLoc();
     Value joined = b.concat(own, 0);
+    if (labelled)
+      joined = labelled->moveBack(joined);
     if (auto reduce = dyn_cast<ReduceOp>(end)) {
       Shape byRow(shapeOf(reduce.getInput()));
       byRow.back() = 1;
@@ -237,9 +289,59 @@ static int64_t chunkHead(func::FuncOp function, int64_t mostBytes) {
     end->getResult(0).replaceAllUsesWith(
         b.reshape(joined, shapeOf(end->getResult(0))));
   }
+  auto function = ends.back()->getParentOfType<func::FuncOp>();
   sortTopologically(&function.front());
   eraseDeadOps(function);
   return llvm::divideCeilSigned(mostRows, rowsPerChunk);
+}
+
+/// All of them, unless the product is worth chunking.
+static int64_t countRowsPerChunk(MatmulOp product, int64_t mostBytes) {
+  if (mostBytes == 0 || bytesOf(product) <= bytesOf(product.getLhs()))
+    return getRows(product);
+  return std::min(getRows(product),
+                  mostBytes / (bytesOf(product) / getRows(product)));
+}
+
+/// Only where counted products are as fast as the vendor's GEMMs, so that a
+/// batch with all its labels loses nothing.
+static bool gainsFromSkipping(MatmulOp product) {
+  constexpr int64_t kAlignment = 8;
+  return rankOf(product) == 2 && isHalf(elementOf(product)) &&
+         getRows(product) >= kFewestSkippingRows &&
+         getWidth(product) >= kFewestClasses &&
+         getWidth(product) % kAlignment == 0 &&
+         getWidth(product.getLhs()) % kAlignment == 0 &&
+         (!product.getAddend() || isBias(product.getAddend())) &&
+         llvm::is_contained(
+             TargetAttr::of(product).findCard().getGeneration().providers,
+             "hopper-grouped");
+}
+
+/// Rebuilds one head that can skip rows. Gives its chunks, or 0 if none is
+/// left.
+static int64_t skipRows(func::FuncOp function, int64_t mostBytes) {
+  for (MatmulOp product : function.getOps<MatmulOp>())
+    if (Head head; gainsFromSkipping(product) && head.grow(product))
+      if (Value mask = head.findMask(product))
+        return rebuild(head, sizeOf(mask),
+                       countRowsPerChunk(product, mostBytes), mask);
+  return 0;
+}
+
+/// Chunks all other heads together. Gives the number of chunks.
+static int64_t chunkHeads(func::FuncOp function, int64_t mostBytes) {
+  Head head;
+  int64_t rowsPerChunk = std::numeric_limits<int64_t>::max(), mostRows = 0;
+  for (MatmulOp product : function.getOps<MatmulOp>()) {
+    int64_t rows = getRows(product),
+            own = countRowsPerChunk(product, mostBytes);
+    if (rankOf(product) != 2 || rows == 1 || own == rows || !head.grow(product))
+      continue;
+    mostRows = std::max(mostRows, rows);
+    rowsPerChunk = std::min(rowsPerChunk, own);
+  }
+  return head.ends.empty() ? 1 : rebuild(head, mostRows, rowsPerChunk);
 }
 
 namespace {
@@ -249,8 +351,11 @@ struct ChunkHeadPass : quipc::impl::ChunkHeadPassBase<ChunkHeadPass> {
   void runOnOperation() override {
     for (func::FuncOp function :
          StepEditor(getOperation()).getLossFunctions()) {
-      int64_t chunks = chunkHead(function, chunkBytes);
-      if (function.getName() == kTrainFunction)
+      int64_t chunks = 1;
+      while (int64_t own = skipRows(function, chunkBytes))
+        chunks = std::max(chunks, own);
+      chunks = std::max(chunks, chunkHeads(function, chunkBytes));
+      if (chunkBytes != 0 && function.getName() == kTrainFunction)
         kHeadChunks.set(getOperation(), chunks);
     }
   }

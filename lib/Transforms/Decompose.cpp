@@ -1,5 +1,6 @@
 //===- Decompose.cpp - Composite ops as primitives ------------------------===//
 
+#include "GroupedProducts.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 #include "quipc/Passes.h"
 #include "quipc/Transforms/Composites.h"
@@ -142,6 +143,7 @@ struct DecomposePass : quipc::impl::DecomposePassBase<DecomposePass> {
         .add(rewrite<CrossEntropyOp>)
         .add(rewrite<ReduceOp>)
         .add(rewrite<CumsumOp>);
+    addSortingPatterns(patterns);
     if (failed(applyPatternsGreedily(
             getOperation(), std::move(patterns),
             GreedyRewriteConfig().setUseTopDownTraversal())))

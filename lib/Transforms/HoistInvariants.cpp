@@ -1,6 +1,7 @@
 //===- HoistInvariants.cpp - Work that never changes runs at load time ----===//
 
 #include "KeepDecoded.h"
+#include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
@@ -57,8 +58,8 @@ static SetVector<Value> findWorthHoisting(func::FuncOp function,
       };
       while (isFree(operand.getDefiningOp()))
         operand = operand.getDefiningOp()->getOperand(0);
-      if (isCostly.lookup(operand) ||
-          (isa<MatmulOp>(op) && operand.getDefiningOp<ConvertOp>()))
+      if (isCostly.lookup(operand) || (isa<MatmulOp, GroupedMatmulOp>(op) &&
+                                       operand.getDefiningOp<ConvertOp>()))
         chosen.insert(operand);
     }
   }

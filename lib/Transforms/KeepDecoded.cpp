@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "KeepDecoded.h"
+#include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Support/Names.h"
@@ -85,6 +86,16 @@ static SmallVector<const void *> identify(DecodeOp op, StepEditor &editor) {
   return key;
 }
 
+/// Experts are most of their model, and keeping them would undo its
+/// quantization.
+static bool holdsExperts(Value matrix) {
+  return llvm::any_of(matrix.getUsers(), [](Operation *user) {
+    auto product = dyn_cast<GroupedMatmulOp>(user);
+    return product ? !product.isCounted()
+                   : isView(user) && holdsExperts(user->getResult(0));
+  });
+}
+
 static std::vector<Weight> findWeights(StepEditor &editor,
                                        ArrayRef<func::FuncOp> functions) {
   std::vector<Weight> weights;
@@ -92,7 +103,7 @@ static std::vector<Weight> findWeights(StepEditor &editor,
   for (func::FuncOp function : functions) {
     for (DecodeOp op : function.getOps<DecodeOp>()) {
       SmallVector<const void *> key = identify(op, editor);
-      if (key.empty())
+      if (key.empty() || holdsExperts(op))
         continue;
       size_t number = numbers.try_emplace(key, weights.size()).first->second;
       weights.resize(numbers.size());

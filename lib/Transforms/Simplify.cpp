@@ -1,5 +1,6 @@
 //===- Simplify.cpp - Folds index arithmetic and removes needless work ----===//
 
+#include "GroupedProducts.h"
 #include "SigmoidGates.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
@@ -210,6 +211,7 @@ struct SimplifyPass : quipc::impl::SimplifyPassBase<SimplifyPass> {
     patterns.add(convertBeforeView)
         .add(transposeProduct)
         .add(absorbAddend)
+        .add(absorbIntoOuter)
         .add(joinPaddedSum)
         .add(joinHeadGradients);
     if (failed(applyPatternsGreedily(

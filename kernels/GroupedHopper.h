@@ -1,0 +1,550 @@
+// Grouped products of 16-bit numbers on sm_90.
+//
+// A block stays on its multiprocessor. One warp group loads: it gathers routed
+// rows itself, and leaves the rest to the copy engine. Two others multiply 64
+// rows each. They hold a finished tile in registers, and store it piece by
+// piece while the tensor cores work on the next.
+
+#ifndef QUIPC_KERNELS_GROUPEDHOPPER_H
+#define QUIPC_KERNELS_GROUPEDHOPPER_H
+
+#include "GroupedHopperArguments.h"
+#include "GroupedTiles.h"
+
+namespace quipc::grouped::sm90 {
+
+constexpr unsigned slots = 4;
+constexpr int workerWarps = tileRows / warpRows;
+constexpr int panelBytes = tileDepth * panelRowBytes,
+              lhsPanels = tileRows / panelColumns,
+              rhsPanels = tileColumns / panelColumns;
+constexpr int rowChunks = panelRowBytes / chunkBytes,
+              gatheredRows = groupThreads / rowChunks;
+/// A piece is a warp's 16 rows of 128 bytes.
+constexpr int pieceWords = 16, heldPieces = 4;
+constexpr int mostParts = 16, fewestPartSteps = 16;
+
+struct Shared {
+  alignas(1024) char lhs[slots][lhsPanels][panelBytes];
+  char rhs[slots][rhsPanels][panelBytes];
+  char staged[workerWarps][warpRows * panelRowBytes];
+  int starts[mostGroups + 1], firstTiles[mostGroups + 1];
+  Ring<slots> ring;
+};
+static_assert(sizeof(Shared) <= hopper::sharedBytes);
+
+/// Of the ways that fit in `slots`, the one whose last round ends first.
+inline Split chooseSplit(int tiles, int clusters, int steps, int slots) {
+  int left = tiles % clusters, best = 1;
+  for (int parts = 2; parts <= mostParts && parts * left <= slots &&
+                      parts * fewestPartSteps <= steps;
+       ++parts)
+    if (divideUp(left * parts, clusters) * best <
+        divideUp(left * best, clusters) * parts)
+      best = parts;
+  return best == 1 ? Split{tiles, 0, 1} : Split{tiles - left, left, best};
+}
+
+inline float *findSlot(const Arguments &args, int slot) {
+  return reinterpret_cast<float *>(args.split) +
+         (splitBytes + slot * slotBytes) / 4;
+}
+
+/// With `IsWide`, the result is f32. With `Splits`, `finishSplit` must follow.
+template <const Form &form, bool IsWide, bool Splits>
+class Block {
+public:
+  explicit Block(const Arguments &args) : args(args), problem(args.problem) {}
+
+  void run() {
+    if (threadIdx.x == 0)
+      shared().ring.initialize(form.isRouted ? groupThreads + !form.isOuter : 1,
+                               clusterBlocks * workerWarps);
+    awaitProducers();
+    if (warpIndex == 0)
+      listGroups();
+    syncCluster();
+
+    if (warpIndex < workerWarps) {
+      growRegisters<224>();
+      work();
+    } else {
+      shrinkRegisters<56>();
+      if constexpr (!form.isRouted) {
+        if (threadIdx.x % groupThreads == 0)
+          forEachJob([&](const Part &job) { loadBoxes(job); });
+      } else if constexpr (form.isOuter) {
+        forEachJob([&](const Part &job) { gatherBoth(job); });
+      } else {
+        forEachJob([&](const Part &job) { gatherLhs(job); });
+      }
+    }
+    __syncwarp();
+    // No block may end while another can still arrive at its barriers.
+    syncCluster();
+  }
+
+private:
+  static constexpr int clusterBlocks = getClusterBlocks(form.isRouted),
+                       clusterRows = clusterBlocks * tileRows;
+  static constexpr Along lhsRows = form.isOuter ? Width : Depth,
+                         rhsRows = form.isTransposed ? Depth : Width;
+
+  static Shared &shared() {
+    extern __shared__ Shared groupedMemory[];
+    return *groupedMemory;
+  }
+  static int rankInCluster() { return blockIdx.x % clusterBlocks; }
+
+  //===--------------------------------------------------------------------===//
+  // Tiles
+  //===--------------------------------------------------------------------===//
+
+  struct Part : Job {
+    int firstStep, steps;
+    /// Where its sums go, or -1 if it is a whole tile.
+    int slot;
+  };
+
+  void listGroups() {
+    int tiles = 0;
+    for (int first = 0; first <= problem.groups; first += warpThreads) {
+      int group = first + lane(),
+          begin = problem.getStart(min(group, problem.groups)),
+          end = problem.getStart(min(group + 1, problem.groups));
+      int own = divideUp(form.isOuter ? problem.lhsColumns : end - begin,
+                         clusterRows),
+          reached = tiles + sumUpToLane(own);
+      if (group <= problem.groups) {
+        shared().starts[group] = begin;
+        shared().firstTiles[group] = reached - own;
+      }
+      tiles = __shfl_sync(wholeWarp, reached, warpThreads - 1);
+    }
+  }
+
+  /// The last one that starts at this row of tiles or before.
+  int findGroup(int tileRow) const {
+    if (!form.isRouted)
+      return 0;
+    int group = 0;
+    for (int first = 1; first < problem.groups; first += warpThreads)
+      group += __popc(__ballot_sync(
+          wholeWarp,
+          shared().firstTiles[min(first + lane(), problem.groups)] <= tileRow));
+    return group;
+  }
+
+  Part describe(int2 tile) const {
+    Part job{};
+    job.group = findGroup(tile.y);
+    job.left = tile.x * tileColumns;
+    job.begin = shared().starts[job.group];
+    job.end = shared().starts[job.group + 1];
+    job.slot = -1;
+    int top = (tile.y - shared().firstTiles[job.group]) * clusterRows +
+              rankInCluster() * tileRows;
+    if (form.isOuter) {
+      job.top = top;
+      // An empty group takes one step of zeros, unless its sums are in place.
+      job.steps = max(divideUp(job.end - job.begin, tileDepth),
+                      int{problem.addend != problem.result});
+    } else {
+      job.begin += top;
+      job.end = min(job.end, job.begin + tileRows);
+      job.steps = divideUp(problem.lhsColumns, tileDepth);
+    }
+    return job;
+  }
+
+  template <typename Visit>
+  void forEachJob(Visit visit) {
+    int rows = shared().firstTiles[problem.groups],
+        columns = divideUp(problem.columns, tileColumns),
+        clusters = gridDim.x / clusterBlocks;
+    Split split{rows * columns, 0, 1};
+    if constexpr (Splits) {
+      split = chooseSplit(rows * columns, clusters,
+                          divideUp(problem.lhsColumns, tileDepth), args.slots);
+      if (blockIdx.x == 0 && threadIdx.x == 0)
+        *args.split = split;
+    }
+    for (int number = blockIdx.x / clusterBlocks;
+         number < split.wholeTiles + split.splitTiles * split.parts;
+         number += clusters) {
+      int slot = number - split.wholeTiles;
+      bool isPart = Splits && slot >= 0;
+      Part job = describe(locateTile(
+          isPart ? split.wholeTiles + slot % split.splitTiles : number, rows,
+          columns));
+      if (isPart) {
+        int part = slot / split.splitTiles;
+        job.slot = slot;
+        job.firstStep = job.steps * part / split.parts;
+        job.steps = job.steps * (part + 1) / split.parts - job.firstStep;
+      }
+      if (job.steps > 0)
+        visit(job);
+    }
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Loading
+  //===--------------------------------------------------------------------===//
+
+  static int2 orient(Along rows, int depth, int column) {
+    return rows == Depth ? int2{depth, column} : int2{column, depth};
+  }
+
+  void loadBoxes(const Part &job) {
+    for (int step = 0; step < job.steps; ++step, ++turn) {
+      // Beyond the tensor's end are zeros.
+      int depth = form.isOuter && job.end == 0
+                      ? problem.rows
+                      : (job.firstStep + step) * tileDepth;
+      Barrier &full = shared().ring.full(turn);
+      shared().ring.awaitEmpty(turn);
+      full.arriveAndExpect((lhsPanels + rhsPanels) * panelBytes);
+#pragma unroll
+      for (int panel = 0; panel < lhsPanels; ++panel)
+        loadBox(
+            addressOf(shared().lhs[turn % slots][panel]), args.lhs,
+            orient(lhsRows, depth,
+                   (form.isOuter ? job.top : job.begin) + panel * panelColumns),
+            full);
+#pragma unroll
+      for (int share = 0; share < rhsPanels / clusterBlocks; ++share) {
+        int panel = share * clusterBlocks + rankInCluster();
+        loadBoxForAll<clusterBlocks>(
+            addressOf(shared().rhs[turn % slots][panel]), args.rhs,
+            orient(rhsRows, depth, job.left + panel * panelColumns), full);
+      }
+    }
+  }
+
+  // A thread gathers the same chunk of every 16th row.
+
+  static int ownRow() { return threadIdx.x % groupThreads / rowChunks; }
+  static int ownColumn() { return threadIdx.x % rowChunks * chunkColumns; }
+  static Address ownChunk(const void *panel, int index) {
+    return addressOf(panel) +
+           (ownRow() + index * gatheredRows) * panelRowBytes +
+           (threadIdx.x % rowChunks ^ ownRow() % 8) * chunkBytes;
+  }
+  /// -1 from `end` on.
+  int findOwnRow(int begin, int end, int index) const {
+    int place = begin + ownRow() + index * gatheredRows;
+    return place < end ? problem.table[problem.groups + 1 + place] : -1;
+  }
+  void arriveAfterChunks() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
+                     addressOf(&shared().ring.full(turn)))
+                 : "memory");
+  }
+
+  void gatherLhs(const Part &job) {
+    constexpr int count = tileRows / gatheredRows;
+    int rows[count];
+#pragma unroll
+    for (int index = 0; index < count; ++index)
+      rows[index] = findOwnRow(job.begin, job.end, index);
+    for (int depth = 0; depth < problem.lhsColumns;
+         depth += tileDepth, ++turn) {
+      shared().ring.awaitEmpty(turn);
+      if (threadIdx.x % groupThreads == 0)
+        loadWeights(job, depth);
+      int column = depth + ownColumn();
+#pragma unroll
+      for (int index = 0; index < count; ++index)
+        startChunk(ownChunk(shared().lhs[turn % slots], index),
+                   findRow<form.lhsShare>(problem.lhs, problem.lhsStride,
+                                          max(rows[index], 0)) +
+                       column,
+                   rows[index] >= 0 && column < problem.lhsColumns);
+      arriveAfterChunks();
+    }
+  }
+
+  void loadWeights(const Part &job, int depth) {
+    Barrier &full = shared().ring.full(turn);
+    int panels =
+        min(divideUp(problem.columns - job.left, panelColumns), rhsPanels);
+    full.arriveAndExpect(panels * panelBytes);
+    for (int panel = 0; panel < panels; ++panel) {
+      int2 at = orient(rhsRows, depth, job.left + panel * panelColumns);
+      loadBox(addressOf(shared().rhs[turn % slots][panel]), args.rhs,
+              int4{at.x, at.y, job.group, 0}, full);
+    }
+  }
+
+  /// Columns beyond `end` reach no element of the result, and stay as they are.
+  template <int Panels>
+  static void gatherPanels(char (&panels)[Panels][panelBytes], int index,
+                           const Element *row, int first, int end,
+                           bool exists) {
+#pragma unroll
+    for (int panel = 0; panel < Panels; ++panel)
+      if (int column = first + ownColumn() + panel * panelColumns; column < end)
+        startChunk(ownChunk(panels[panel], index), row + column, exists);
+  }
+
+  void gatherBoth(const Part &job) {
+    constexpr int count = tileDepth / gatheredRows;
+    int next[count];
+#pragma unroll
+    for (int index = 0; index < count; ++index)
+      next[index] = findOwnRow(job.begin, job.end, index);
+    for (int step = 1; step <= job.steps; ++step, ++turn) {
+      int rows[count];
+#pragma unroll
+      for (int index = 0; index < count; ++index) {
+        rows[index] = next[index];
+        next[index] = findOwnRow(job.begin + step * tileDepth, job.end, index);
+      }
+      shared().ring.awaitEmpty(turn);
+#pragma unroll
+      for (int index = 0; index < count; ++index) {
+        int row = max(rows[index], 0);
+        gatherPanels(
+            shared().lhs[turn % slots], index,
+            findRow<form.lhsShare>(problem.lhs, problem.lhsStride, row),
+            job.top, problem.lhsColumns, rows[index] >= 0);
+        gatherPanels(
+            shared().rhs[turn % slots], index,
+            findRow<form.rhsShare>(problem.rhs, problem.rhsStride, row),
+            job.left, problem.columns, rows[index] >= 0);
+      }
+      arriveAfterChunks();
+    }
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Multiplying
+  //===--------------------------------------------------------------------===//
+
+  void work() {
+    forEachJob([&](const Part &job) {
+      int height =
+          form.isOuter ? problem.lhsColumns - job.top : job.end - job.begin;
+      // The shuffles tell the compiler that all of a warp agree.
+      int steps = __shfl_sync(wholeWarp, job.steps, 0);
+      if (__shfl_sync(wholeWarp, height, 0) <=
+          warpIndex / groupWarps * groupRows)
+        return passTile(steps);
+      int row = findResultRow(problem, form.isOuter, job,
+                              warpIndex * warpRows + lane() % warpRows);
+      sumTile(steps);
+      storeAllHeld();
+      if (Splits && job.slot >= 0)
+        return storePart(job.slot);
+      heldRow = row;
+      heldLeft = job.left;
+      hold();
+    });
+    storeAllHeld();
+  }
+
+  /// For a warp group that has no row in it.
+  void passTile(int steps) {
+    for (int step = 0; step < steps; ++step, ++turn) {
+      shared().ring.awaitFull(turn);
+      __syncwarp();
+      release(turn);
+    }
+  }
+
+  void sumTile(int steps) {
+    for (int step = 0; step < steps; ++step, ++turn) {
+      Operand<lhsRows, tileDepth> lhs{
+          addressOf(shared().lhs[turn % slots][warpIndex / groupWarps])};
+      Operand<rhsRows, tileDepth> rhs{addressOf(shared().rhs[turn % slots])};
+      shared().ring.awaitFull(turn);
+      // Gathered rows have not come through the copy engine.
+      if (form.isRouted)
+        publishShared();
+      startProduct<tileDepth / stepDepth>(sums, lhs, rhs, step != 0);
+      awaitProducts<1>();
+      if (step != 0)
+        release(turn - 1);
+      if (step % 2 != 0)
+        storeNextHeld();
+    }
+    awaitProducts<0>();
+    pin(sums);
+    release(turn - 1);
+  }
+
+  /// Each block's loads write into all blocks' slots.
+  void release(unsigned done) {
+    if (clusterBlocks == 1 && lane() == 0)
+      shared().ring.empty(done).arrive();
+    if (clusterBlocks > 1 && lane() < clusterBlocks)
+      shared().ring.empty(done).arriveAt(lane());
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Storing
+  //===--------------------------------------------------------------------===//
+
+  static constexpr int sumCount = groupRows * tileColumns / groupThreads;
+  static constexpr int resultBytes = IsWide ? 4 : 2,
+                       pieces = tileColumns * resultBytes / panelRowBytes,
+                       firstHeld = pieces - heldPieces;
+
+  /// Half of a wide tile is stored at once.
+  void hold() {
+#pragma unroll
+    for (int piece = 0; piece < pieces; ++piece) {
+      unsigned (&words)[pieceWords] = held[piece % heldPieces];
+#pragma unroll
+      for (int word = 0; word < pieceWords; ++word) {
+        int at = piece * pieceWords + word;
+        if constexpr (IsWide)
+          words[word] = __float_as_uint(sums[at]);
+        else
+          words[word] = hopper::pack(sums[2 * at], sums[2 * at + 1]);
+      }
+      if (piece < firstHeld) {
+        stage(words);
+        storeStaged(piece);
+      }
+    }
+    nextHeld = 0;
+  }
+
+  void storeNextHeld() {
+    if (nextHeld == heldPieces)
+      return;
+#pragma unroll
+    for (int piece = 0; piece < heldPieces; ++piece)
+      if (piece == nextHeld)
+        stage(held[piece]);
+    storeStaged(firstHeld + nextHeld++);
+  }
+
+  void storeAllHeld() {
+#pragma unroll 1
+    while (nextHeld != heldPieces)
+      storeNextHeld();
+  }
+
+  Address findStaged(int row, int chunk) const {
+    return addressOf(shared().staged[warpIndex]) + row * panelRowBytes +
+           (chunk ^ (IsWide ? row % 4 * 2 : row % 8)) * chunkBytes;
+  }
+
+  void stage(const unsigned (&words)[pieceWords]) {
+    __syncwarp();
+#pragma unroll
+    for (int at = 0; at < pieceWords; at += IsWide ? 2 : 4)
+      if constexpr (IsWide)
+        asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(
+                         findStaged(lane() / 4 + at % 4 * 4,
+                                    at / 4 * 2 + lane() % 4 / 2) +
+                         lane() % 2 * 8),
+                     "r"(words[at]), "r"(words[at + 1])
+                     : "memory");
+      else
+        storeFragment(addressOf(shared().staged[warpIndex]), at / 4,
+                      {words[at], words[at + 1], words[at + 2], words[at + 3]});
+    __syncwarp();
+  }
+
+  /// Eight lanes store each row's 128 bytes.
+  void storeStaged(int piece) {
+    int column = heldLeft + (piece * rowChunks + lane() % rowChunks) *
+                                (chunkBytes / resultBytes);
+#pragma unroll
+    for (int first = 0; first < warpRows; first += warpThreads / rowChunks) {
+      int inPiece = first + lane() / rowChunks,
+          row = __shfl_sync(wholeWarp, heldRow, inPiece);
+      float4 chunk;
+      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(chunk.x), "=f"(chunk.y), "=f"(chunk.z), "=f"(chunk.w)
+                   : "r"(findStaged(inPiece, lane() % rowChunks))
+                   : "memory");
+      if (row >= 0 && column < problem.columns)
+        storeChunk((static_cast<long long>(row) * problem.columns + column) *
+                       resultBytes / chunkBytes,
+                   chunk);
+    }
+  }
+
+  void storeChunk(long long at, float4 chunk) {
+    float4 *target = static_cast<float4 *>(problem.result) + at;
+    if (IsWide && problem.addend == problem.result) {
+      // Nothing else adds to this chunk, but this way nothing waits for a load.
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
+                       __cvta_generic_to_global(target)),
+                   "f"(chunk.x), "f"(chunk.y), "f"(chunk.z), "f"(chunk.w)
+                   : "memory");
+      return;
+    }
+    if (IsWide && problem.addend) {
+      float4 old = static_cast<const float4 *>(problem.addend)[at];
+      chunk = {chunk.x + old.x, chunk.y + old.y, chunk.z + old.z,
+               chunk.w + old.w};
+    }
+    *target = chunk;
+  }
+
+  void storePart(int slot) {
+    float *own =
+        findSlot(args, slot) +
+        (rankInCluster() * tileRows + warpIndex * warpRows + lane() / 4) *
+            tileColumns +
+        lane() % 4 * 2;
+#pragma unroll
+    for (int at = 0; at < sumCount; at += 2)
+      *reinterpret_cast<float2 *>(own + at % 4 * 4 * tileColumns +
+                                  at / 4 * 8) = {sums[at], sums[at + 1]};
+  }
+
+  const Arguments &args;
+  const Problem &problem;
+  int warpIndex = warp();
+  unsigned turn = 0;
+  /// Left undefined, they make CUDA 12's assembler wait after each product.
+  float sums[sumCount] = {};
+  unsigned held[heldPieces][pieceWords];
+  /// Lane i knows the held tile's row i of this warp.
+  int heldRow, heldLeft, nextHeld = heldPieces;
+};
+
+/// Adds up the parts of the split tiles, always in the same order.
+inline void finishSplit(const Arguments &args) {
+  constexpr int clusterRows = getClusterBlocks(false) * tileRows,
+                blocksOfTile = clusterRows / finishedRows;
+  awaitProducers();
+  const Problem &problem = args.problem;
+  Split split = *args.split;
+  int number = blockIdx.x / blocksOfTile, end = problem.getStart(1);
+  if (number >= split.splitTiles)
+    return;
+  int2 tile = locateTile(split.wholeTiles + number, divideUp(end, clusterRows),
+                         divideUp(problem.columns, tileColumns));
+#pragma unroll
+  for (int at = 0; at < finishedRows * tileColumns;
+       at += 4 * finishingThreads) {
+    int inTile = blockIdx.x % blocksOfTile * finishedRows * tileColumns + at +
+                 4 * threadIdx.x;
+    long long row = tile.y * clusterRows + inTile / tileColumns;
+    int column = tile.x * tileColumns + inTile % tileColumns;
+    if (row >= end || column >= problem.columns)
+      continue;
+    float4 sum = {};
+#pragma unroll 4
+    for (int part = 0; part < split.parts; ++part) {
+      float4 term = *reinterpret_cast<const float4 *>(
+          findSlot(args, part * split.splitTiles + number) + inTile);
+      sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+    }
+    static_cast<uint2 *>(
+        problem.result)[(row * problem.columns + column) / 4] = {
+        hopper::pack(sum.x, sum.y), hopper::pack(sum.z, sum.w)};
+  }
+}
+
+} // namespace quipc::grouped::sm90
+
+#endif // QUIPC_KERNELS_GROUPEDHOPPER_H

@@ -1,0 +1,179 @@
+//===- Grouped.cpp - Grouped products on any GPU, and on the CPU ----------===//
+
+#include "BuiltIn.h"
+#include "GroupedTensors.h"
+#include "quipc/Codegen/Emitters.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+using llvm::formatv;
+
+static constexpr const char *kAmpereText = R"(#define QUIPC_BF16 {0}
+#include "GroupedAmpere.h"
+{1}
+namespace ampere = quipc::grouped::ampere;
+extern "C" __global__ void __launch_bounds__(ampere::threads, 2)
+quipc_grouped_mma(const __grid_constant__ quipc::grouped::Problem problem) {{
+  ampere::Block<form, {2}>(problem).run();
+}
+)";
+
+static constexpr const char *kPlainText = R"(#include "Prelude.h"
+{0}
+#include "GroupedPlain.h"
+{1}
+extern "C" __global__ void __launch_bounds__(quipc::grouped::plain::threads)
+quipc_grouped_plain(const __grid_constant__ quipc::grouped::Problem problem) {{
+  quipc::grouped::plain::multiplyTile<form, Input, Result>(problem);
+}
+)";
+
+static constexpr const char *kHostText = R"(
+extern "C" void quipc_grouped(void *const *p, long first, long last) {{
+  quipc::grouped::Problem problem = {{p[0], p[1], {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}};
+  while (first < last)
+    quipc::grouped::host::multiplyTile(problem, first++);
+}
+)";
+
+static constexpr const char *kSortText = R"(#include "GroupedSort.h"
+extern "C" __global__ void __launch_bounds__(quipc::grouped::sortingThreads)
+quipc_sort_rows(const __grid_constant__ quipc::grouped::Sorting sorting) {
+  quipc::grouped::sortRows(sorting);
+}
+)";
+
+/// It counts each group's rows, and fills the groups from their ends.
+static constexpr const char *kHostSortText = R"(
+extern "C" void quipc_sort_rows(void *const *p, long, long) {{
+  constexpr int groups = {0}, rows = {1};
+  int *starts = static_cast<int *>(p[1]), *order = starts + groups + 1, *places = order + rows;
+  auto choose = [&](int row) {{
+    long long choice = static_cast<const long long *>(p[0])[row];
+    return choice < 0 ? 0 : choice < groups ? choice : groups - 1;
+  };
+  for (int group = 0; group <= groups; ++group)
+    starts[group] = 0;
+  for (int row = 0; row < rows; ++row)
+    ++starts[choose(row)];
+  for (int group = 0; group < groups; ++group)
+    starts[group + 1] += starts[group];
+  for (int row = rows - 1; row >= 0; --row)
+    order[places[row] = --starts[choose(row)]] = row;
+}
+)";
+
+static StringRef getTypeName(const Tensor &tensor) {
+  Type element = tensor.getElement();
+  return element.isBF16()  ? "bf16"
+         : element.isF16() ? "f16"
+         : element.isF32() ? "float"
+                           : "double";
+}
+
+static std::string printTypes(const GroupedTensors &tensors) {
+  return formatv("using Input = {0};\nusing Result = {1};\n"
+                 "#define QUIPC_ROUND {2}\n",
+                 getTypeName(tensors.lhs), getTypeName(tensors.result),
+                 tensors.result.getElement().isBF16() ? "roundToBf16" : "");
+}
+
+static std::string readKernelFile(StringRef name) {
+  SmallVector<SourceFile> files = listKernelFiles();
+  return llvm::find_if(files,
+                       [&](SourceFile file) { return file.name == name; })
+      ->text;
+}
+
+static Offer::Launch launchOnHost(const GroupedTensors &tensors) {
+  using namespace grouped::host;
+  const grouped::Problem &problem = tensors.problem;
+  std::string entry = formatv(
+      kHostText, tensors.addend ? "p[3], p[4]" : "nullptr, p[3]",
+      tensors.form.isRouted ? "static_cast<int *>(p[2]), nullptr"
+                            : "nullptr, static_cast<long long *>(p[2])",
+      problem.lhsStride, problem.rhsStride, problem.groupStride, problem.groups,
+      problem.rows, problem.lhsColumns, problem.columns);
+  return tensors.launch({.entry = "quipc_grouped",
+                         .source = getPrelude(Backend::Cpu) +
+                                   readKernelFile("GroupedArguments.h") +
+                                   printTypes(tensors) + tensors.printForm() +
+                                   readKernelFile("GroupedHost.h") + entry,
+                         .blocks = tensors.countTiles(tileRows, tileColumns),
+                         .threads = int64_t{tileRows} * tileColumns});
+}
+
+static ExternalKernel describeGpuKernel(const GroupedTensors &tensors) {
+  using namespace grouped;
+  if (!tensors.suitsTensorCores())
+    return {.entry = "quipc_grouped_plain",
+            .source =
+                formatv(kPlainText, printTypes(tensors), tensors.printForm()),
+            .blocks = tensors.countTiles(plain::tileSize, plain::tileSize),
+            .threads = plain::threads,
+            .contracts = true};
+  return {.entry = "quipc_grouped_mma",
+          .source =
+              formatv(kAmpereText, int{tensors.lhs.getElement().isBF16()},
+                      tensors.printForm(), tensors.result.getElement().isF32()),
+          .blocks = tensors.countTiles(ampere::tileSize, ampere::tileSize),
+          .threads = ampere::threads,
+          .sharedBytes = ampere::sharedBytes};
+}
+
+static Offer::Launch launchOnGpu(const GroupedTensors &tensors) {
+  Offer::Launch launch = tensors.launch(describeGpuKernel(tensors));
+  grouped::Problem problem;
+  KernelArguments arguments(problem, launch);
+  tensors.describe(problem, arguments);
+  launch.arguments = arguments.finish();
+  return launch;
+}
+
+static Offer::Launch launchSorting(qexec::CallOp call, Backend backend) {
+  auto op = cast<SortRowsOp>(call.getOp());
+  int64_t rows = sizeOf(op.getChoices());
+  Offer::Launch launch = {
+      {"quipc_sort_rows", kSortText, op.getGroups(), grouped::sortingThreads},
+      call.getInputs(),
+      call.getOutputs()};
+  if (backend == Backend::Cpu) {
+    launch.kernel.source = formatv(kHostSortText, op.getGroups(), rows);
+    launch.kernel.blocks = 1;
+    return launch;
+  }
+  grouped::Sorting sorting;
+  KernelArguments arguments(sorting, launch);
+  arguments.point(static_cast<const void *>(&sorting.choices),
+                  launch.inputs.front());
+  arguments.point(static_cast<const void *>(&sorting.table),
+                  launch.outputs.front());
+  sorting.rows = rows;
+  launch.arguments = arguments.finish();
+  return launch;
+}
+
+namespace {
+struct Grouped : Provider {
+  static constexpr StringLiteral kName = "grouped";
+  using Provider::Provider;
+
+  FailureOr<std::vector<Offer>> offer(Steps steps, SymbolTable &) override {
+    auto call = cast<qexec::CallOp>(steps.front());
+    std::vector<Offer> offers;
+    if (isa<SortRowsOp>(*call.getOp()))
+      offers.push_back({{launchSorting(call, target.getBackend())}});
+    else if (isGroupedProduct(call.getOp()))
+      offers.push_back({{target.getBackend() == Backend::Cpu
+                             ? launchOnHost(GroupedTensors(call))
+                             : launchOnGpu(GroupedTensors(call))}});
+    return offers;
+  }
+};
+} // namespace
+
+void quipc::registerGrouped(DialectRegistry &registry) {
+  Providers::add<Grouped>(registry);
+}

@@ -1,0 +1,152 @@
+//===- HopperGrouped.cpp - Grouped products on sm_90 ----------------------===//
+//
+// kernels/GroupedHopper.h is the kernel.
+//
+//===----------------------------------------------------------------------===//
+
+#include "BuiltIn.h"
+#include "GroupedTensors.h"
+#include "kernels/GroupedHopperArguments.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+namespace sm90 = grouped::sm90;
+
+static constexpr const char *kText = R"(#define QUIPC_BF16 {0}
+#include "GroupedHopper.h"
+{1}
+namespace sm90 = quipc::grouped::sm90;
+extern "C" __global__ void __launch_bounds__(sm90::threads, 1) __cluster_dims__({2})
+quipc_grouped_wgmma(const __grid_constant__ sm90::Arguments args) {{
+  sm90::Block<form, {3}, {4}>(args).run();
+}
+)";
+static constexpr const char *kFinishText = R"(
+extern "C" __global__ void quipc_grouped_finish(const __grid_constant__ sm90::Arguments args) {
+  sm90::finishSplit(args);
+}
+)";
+
+/// A deep product with few columns, as for the gradient of a head's input, has
+/// few and long tiles. Its parts take no more room than cuBLASLt's would.
+static int64_t countSlots(Operation *op) {
+  auto product = dyn_cast<GroupedMatmulOp>(op);
+  if (!product || !product.isCounted())
+    return 0;
+  int64_t depth = shapeOf(product.getLhs()).back();
+  if (depth <= shapeOf(product).back())
+    return 0;
+  return (target::getProductWorkspaceBytes(sizeOf(product), depth) -
+          sm90::splitBytes) /
+         sm90::slotBytes;
+}
+
+/// The matrix of each group, in boxes of one panel.
+static SmallVector<TmaAxis> getAxes(const Tensor &matrices) {
+  const auto &[shape, strides, offset] = matrices.layout;
+  size_t last = shape.size() - 1;
+  SmallVector<TmaAxis> axes = {
+      {shape[last], strides[last], hopper::panelColumns},
+      {shape[last - 1], strides[last - 1], hopper::panelColumns}};
+  if (shape.size() == 3)
+    axes.append({{shape[0], strides[0], 1}, {1, 0, 1}});
+  return axes;
+}
+
+/// Routed rows are gathered without the copy engine.
+static bool mapsLhs(grouped::Form form) { return !form.isRouted; }
+static bool mapsRhs(grouped::Form form) {
+  return !form.isRouted || !form.isOuter;
+}
+
+static bool canRun(const GroupedTensors &tensors) {
+  return tensors.suitsTensorCores() &&
+         tensors.problem.groups <= sm90::mostGroups &&
+         (!mapsLhs(tensors.form) ||
+          canMap(tensors.lhs, getAxes(tensors.lhs))) &&
+         (!mapsRhs(tensors.form) || canMap(tensors.rhs, getAxes(tensors.rhs)));
+}
+
+static Offer::Launch makeLaunch(const GroupedTensors &tensors,
+                                ExternalKernel kernel, Tensor workspace,
+                                int64_t slots) {
+  Offer::Launch launch = tensors.launch(std::move(kernel));
+  if (slots != 0)
+    launch.outputs.push_back(workspace.view);
+  sm90::Arguments args;
+  KernelArguments arguments(args, launch);
+  tensors.describe(args.problem, arguments);
+  if (mapsLhs(tensors.form))
+    arguments.map(&args.lhs, tensors.lhs, getAxes(tensors.lhs));
+  if (mapsRhs(tensors.form))
+    arguments.map(&args.rhs, tensors.rhs, getAxes(tensors.rhs));
+  if (slots != 0)
+    arguments.point(static_cast<const void *>(&args.split), workspace);
+  args.slots = static_cast<int>(slots);
+  launch.arguments = arguments.finish();
+  return launch;
+}
+
+static Offer makeOffer(qexec::CallOp call, const GroupedTensors &tensors) {
+  int64_t cluster = sm90::getClusterBlocks(tensors.form.isRouted),
+          slots = countSlots(call.getOp());
+  int64_t tiles =
+      tensors.countTiles(cluster * sm90::tileRows, sm90::tileColumns);
+  bool splits = slots >= 2;
+  ExternalKernel kernel = {
+      .entry = "quipc_grouped_wgmma",
+      .source = llvm::formatv(kText, int{tensors.lhs.getElement().isBF16()},
+                              tensors.printForm(), cluster,
+                              tensors.result.getElement().isF32(), splits)
+                    .str() +
+                (splits ? kFinishText : ""),
+      .blocks = (tiles + slots) * cluster,
+      .threads = sm90::threads,
+      .sharedBytes = hopper::sharedBytes,
+      .residentCluster = cluster,
+      .isSpecific = true,
+      .awaitsProducers = true};
+  Offer offer = {
+      {makeLaunch(tensors, kernel, call.getWorkspace(), splits ? slots : 0)}};
+  if (!splits)
+    return offer;
+  // A split tile has at least two parts.
+  offer.launches.push_back(makeLaunch(
+      tensors,
+      {.entry = "quipc_grouped_finish",
+       .source = kernel.source,
+       .blocks = slots / 2 * cluster * sm90::tileRows / sm90::finishedRows,
+       .threads = sm90::finishingThreads,
+       .isSpecific = true,
+       .awaitsProducers = true},
+      call.getWorkspace(), slots));
+  offer.launches.back().isHelper = true;
+  return offer;
+}
+
+namespace {
+struct HopperGrouped : Provider {
+  static constexpr StringLiteral kName = "hopper-grouped";
+  using Provider::Provider;
+
+  int64_t getWorkspaceBytes(LibraryOpInterface op) override {
+    int64_t slots = countSlots(op);
+    return slots == 0 ? 0 : sm90::splitBytes + slots * sm90::slotBytes;
+  }
+
+  FailureOr<std::vector<Offer>> offer(Steps steps, SymbolTable &) override {
+    auto call = cast<qexec::CallOp>(steps.front());
+    std::vector<Offer> offers;
+    if (target.getBackend() == Backend::Cuda && isGroupedProduct(call.getOp()))
+      if (GroupedTensors tensors(call); canRun(tensors))
+        offers.push_back(makeOffer(call, tensors));
+    return offers;
+  }
+};
+} // namespace
+
+void quipc::registerHopperGrouped(DialectRegistry &registry) {
+  Providers::add<HopperGrouped>(registry);
+}
