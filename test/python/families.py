@@ -134,3 +134,24 @@ OTHERS = {
     "gru": recurrent(nn.GRU, bidirectional=True),
     "unet": unet,
 }
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+GROUPED_ROUTING = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
+NARROW_EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+MIXTURES = {
+    "qwen3-moe": decoder("qwen3_moe", **DECODER, **NARROW_EXPERTS, num_experts=8),
+    "olmoe": decoder("olmoe", **SIZES, num_experts=8, num_experts_per_tok=3),
+    "gpt-oss": decoder("gpt_oss", **DECODER | {"intermediate_size": 64}, num_local_experts=8, sliding_window=8),
+    "deepseek-v3": decoder("deepseek_v3", **SIZES | LATENT | GROUPED_ROUTING | NARROW_EXPERTS, num_key_value_heads=2),
+    "glm-4.5": decoder("glm4_moe", **DECODER | GROUPED_ROUTING | NARROW_EXPERTS),
+    "granite": decoder("granitemoe", **SIZES, num_local_experts=4),
+    "gemma4": decoder(
+        "gemma4_text",
+        **DECODER,
+        global_head_dim=16,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=16,
+    ),
+}

@@ -9,8 +9,10 @@ import torch
 import transformers
 from torch import nn
 
-from quipc._errors import explained
+from quipc._errors import Error, explained
+from quipc._experts.layer import is_experts, weight_names
 from quipc._models.load import load_model
+from quipc._quant.experts import QuantizedExperts
 from quipc._quant.nf4_linear import NF4Layer
 from quipc._support import private
 
@@ -47,8 +49,17 @@ def _layers_in_use(model: Any, layers: dict[str, nn.Module]) -> set[str]:
     return {name for name, probe in probes.items() if id(probe) in reached}
 
 
+def _expert_weights(model: Any) -> list[str]:
+    experts = {path: layer for path, layer in model.named_modules() if is_experts(layer)}
+    return [f"{path}.{name}" for path, layer in experts.items() for name in weight_names(layer)]
+
+
+def _names(target: str, paths: Iterable[str]) -> bool:
+    return any(f".{path}".endswith(f".{target}") for path in paths)
+
+
 def default_targets(source: str) -> list[str] | str:
-    """The linear layers that an adapter can train, less the head. It needs no weights."""
+    """The linear layers that an adapter can train, less the head, and the experts. It needs no weights."""
     model = load_model(source, device="meta", dtype=torch.bfloat16)
     layers = {
         name: layer
@@ -60,30 +71,50 @@ def default_targets(source: str) -> list[str] | str:
     with contextlib.suppress(Exception):
         names = _layers_in_use(model, layers)
     names = {name for name in names if private.peft_adapts(model, name)}
+    names |= set(_expert_weights(model))
     return ALL_LINEAR if names == set(layers) else sorted(names)
 
 
 def first_unknown(model: Any, targets: Iterable[str]) -> str | None:
-    """A target that names no module. PEFT is content if any one of them does."""
-    paths = [f".{name}" for name, _ in model.named_modules()]
-    return next((target for target in targets if not any(path.endswith(f".{target}") for path in paths)), None)
+    """A target that names no module and no weight of experts. PEFT is content if any one of them does."""
+    paths = [*dict(model.named_modules()), *_expert_weights(model)]
+    return next((target for target in targets if not _names(target, paths)), None)
 
 
 def with_lora(
-    model: Any, targets: list[str] | str, rank: int, alpha: float | None = None, dropout: float | None = None
+    model: Any,
+    targets: list[str] | str,
+    rank: int,
+    alpha: float | None = None,
+    dropout: float | None = None,
+    *,
+    with_experts: bool = True,
 ) -> Any:
+    """Stored runs of format version 1 have no adapters on experts, whatever their targets name."""
     import peft
 
+    named = targets if with_experts and not isinstance(targets, str) else []
+    weights = [path for path in _expert_weights(model) if any(_names(target, [path]) for target in named)]
+    if weights:
+        if dropout:
+            raise Error("PEFT has no dropout for adapters on experts: leave out the dropout, or target other layers")
+        # In full, or PEFT would take some of these names for the experts' too, and double their rank.
+        modules = [path for path, _ in model.named_modules()]
+        targets = [path for path in modules if any(_names(target, [path]) for target in named)]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=alpha or 2 * rank,
         lora_dropout=dropout or 0.0,
         target_modules=targets,
+        target_parameters=weights or None,
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
     )
     with explained("add the adapter"):
-        return peft.get_peft_model(model, config)
+        adapted = peft.get_peft_model(model, config)
+    if weights:  # PEFT has shortened them
+        adapted.active_peft_config.target_modules = set(targets)
+    return adapted
 
 
 def _untie_if_adapted(model: Any, adapted: set[str]) -> None:
@@ -108,5 +139,9 @@ def merge(trained: Any, source: str, adapter: Path, dtype: torch.dtype) -> Any:
             values = layer.matrix().decode(dtype)
             weight = base.get_submodule(name.removesuffix(".base_layer")).weight
             weight.data.copy_(values.T if isinstance(layer, transformers.Conv1D) else values)
+        elif isinstance(layer, QuantizedExperts):
+            for own, stack in layer.encodings.items():
+                weight = base.get_parameter(f"{name.replace('.base_layer', '')}.{own}")
+                weight.data.copy_(stack.unstack(layer.matrix(own).decode(dtype)))
     _untie_if_adapted(base, {name for name, layer in layers.items() if hasattr(layer, "base_layer")})
     return peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()

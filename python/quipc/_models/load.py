@@ -33,8 +33,20 @@ def load_model(
 
     `device` defaults to that of `compile`; on "meta" only the configuration is read.
     `dtype` defaults to the configuration's, and for QuIP# to fp32.
-    `quantize="nf4"` stores the linear layers in 4 bits. See docs/quantized.md.
+    `quantize="nf4"` stores the linear layers and the experts in 4 bits. See docs/quantized.md.
     """
+    return load_as(folder_or_hub_name, device=device, dtype=dtype, quantize=quantize)
+
+
+def load_as(
+    folder_or_hub_name: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    with_experts: bool = True,
+) -> Any:
+    """`load_model`. Stored runs of format version 1 were quantized without their experts."""
     name = os.fspath(folder_or_hub_name)
     try:
         if missing := [package for package in _REQUIRED_PACKAGES if not importlib.util.find_spec(package)]:
@@ -44,7 +56,7 @@ def load_model(
         if quantize not in (None, "nf4"):
             raise Error(f'quantize must be "nf4" or None, not {quantize!r}')
         target = _choose_device(device)
-        model = _load(_resolve(folder_or_hub_name), target, dtype, quantize)
+        model = _load(_resolve(folder_or_hub_name), target, dtype, quantize, with_experts)
         claim([*model.parameters(), *model.buffers()])  # safetensors has let go of the memory that it read into
         return model
     except Exception as error:  # transformers, the hub's client and safetensors share no base class
@@ -52,16 +64,22 @@ def load_model(
         raise Error(f"cannot load {name}: {cause}") from error
 
 
-def _load(source: str, device: torch.device, dtype: torch.dtype | None, quantize: str | None) -> Any:
+def _load(
+    source: str, device: torch.device, dtype: torch.dtype | None, quantize: str | None, with_experts: bool
+) -> Any:
     settings = _read_settings(source)
     if settings.get("quip_params") is not None:
         if quantize:
             raise Error(f"it is already quantized with QuIP#, so it cannot be quantized to {quantize}")
         return _load_quip(source, settings, device, dtype)
     config, stored = _parse(source, settings), settings.get("quantization_config")
+    if isinstance(stored, dict) and stored.get("quant_method") == "mxfp4":
+        if quantize:
+            raise Error(f"it is already quantized with MXFP4, so it cannot be quantized to {quantize}")
+        return _load_mxfp4(source, config, stored, device, dtype or config.dtype or torch.bfloat16)
     dtype = dtype or config.dtype or torch.float32
     if quantize or stored is not None:
-        return _load_nf4(source, config, stored, device, dtype)
+        return _load_nf4(source, config, stored, device, dtype, with_experts and bool(quantize))
     return _build_on_meta(config, dtype) if device.type == "meta" else _stream(source, config, device, dtype)
 
 
@@ -74,16 +92,30 @@ def _load_quip(source: str, settings: dict[str, Any], device: torch.device, dtyp
     return quip_load.load(source, config, settings, scheme, device, dtype)
 
 
-def _load_nf4(source: str, config: Any, stored: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_nf4(
+    source: str, config: Any, stored: Any, device: torch.device, dtype: torch.dtype, with_experts: bool
+) -> Any:
     """`stored` is the `quantization_config` of a checkpoint that is already quantized."""
     from quipc._quant import nf4_format, nf4_quantizer
 
     if stored is not None:
         nf4_format.check_settings(stored)
+    settings = nf4_quantizer.NF4Config(stored, with_experts)
     if device.type != "meta":
-        return _stream(source, config, device, dtype, **nf4_quantizer.loading_options(config, stored))
+        return _stream(source, config, device, dtype, **nf4_quantizer.loading_options(config, settings))
     model = _build_on_meta(config, dtype)
-    nf4_quantizer.quantize_on_meta(model, stored)
+    nf4_quantizer.quantize_on_meta(model, settings)
+    return model
+
+
+def _load_mxfp4(source: str, config: Any, stored: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+    from quipc._quant import mxfp4_quantizer
+
+    if device.type != "meta":
+        config.quantization_config = mxfp4_quantizer.MXFP4Config(stored).to_dict()
+        return _stream(source, config, device, dtype)
+    model = _build_on_meta(config, dtype)
+    mxfp4_quantizer.quantize_on_meta(model, stored)
     return model
 
 

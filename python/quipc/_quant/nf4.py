@@ -24,7 +24,7 @@ LEVELS = (
     0.7229568362236023,
     1.0,
 )
-BLOCK_SIZE = 64
+BLOCK_SIZE, NESTED_BLOCK_SIZE = 64, 256
 # Bounds the memory that quantizing takes.
 _QUANTIZED_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}
 
@@ -76,3 +76,16 @@ def quantize(weight: torch.Tensor) -> list[torch.Tensor]:
         codes = torch.bucketize(ratios, midpoints, out_int32=True).view(-1, 2)[: len(its_bytes)]
         its_bytes.copy_(codes[:, :1] << 4 | codes[:, 1:])
     return [packed, scales]
+
+
+def quantize_scales(parts: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Double quantization: each scale becomes a byte, for its distance from the mean in `NESTED_BLOCK_SIZE` blocks."""
+    packed, scales = parts
+    # They are densest near the mean, as the scales are.
+    even = torch.linspace(-1, 1, 256, dtype=torch.float32, device=scales.device)
+    table, offset = even * even.abs(), scales.mean(0, keepdim=True)
+    blocks = _in_blocks(scales - offset, NESTED_BLOCK_SIZE)
+    nested_scales = blocks.abs().amax(dim=1)
+    ratios = blocks / nested_scales.clamp(min=torch.finfo(torch.float32).tiny)[:, None]
+    codes = torch.bucketize(ratios, (table[:-1] + table[1:]) / 2, out_int32=True).flatten()[: len(scales)]
+    return [packed, codes.byte(), nested_scales, table, offset]

@@ -17,7 +17,6 @@ _LEVELS = "weight.quant_map"
 # Every name that a layer's weight may be stored under. No name matches the start of a later one.
 NAMES = (*_PARTS[:0:-1], _LEVELS, _STATE, "weight.quant_state.bitsandbytes__fp4", "weight")
 _BLOCK_SIZES = [2**power for power in range(5, 13)]
-_NESTED_BLOCK_SIZE = 256
 
 
 def check_settings(settings: object) -> None:
@@ -33,7 +32,7 @@ def check_settings(settings: object) -> None:
         kind = f"bitsandbytes' {quant_type}"
     else:
         return
-    raise Error(f"it is quantized with {kind}, and only QuIP# and bitsandbytes' nf4 are supported")
+    raise Error(f"it is quantized with {kind}, and only QuIP#, MXFP4 and bitsandbytes' nf4 are supported")
 
 
 def settings(dtype: torch.dtype, nested: bool, dense_layers: list[str]) -> dict[str, Any]:
@@ -65,7 +64,7 @@ def blank(rows: int, columns: int, numbers: list[float]) -> EncodedMatrix:
 
 
 def default_numbers(nested: bool) -> list[float]:
-    return [nf4.BLOCK_SIZE, _NESTED_BLOCK_SIZE] if nested else [nf4.BLOCK_SIZE]
+    return [nf4.BLOCK_SIZE, nf4.NESTED_BLOCK_SIZE] if nested else [nf4.BLOCK_SIZE]
 
 
 def _read_state(name: str, stored: torch.Tensor, shape: list[int]) -> list[float]:

@@ -11,10 +11,12 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from quipc._errors import Error
-from quipc._quant import nf4, nf4_format
+from quipc._experts.layer import is_experts, weight_names
+from quipc._quant import experts, nf4, nf4_format
+from quipc._quant.encoded_layer import check_loaded_tensors, dequantize_layers
 from quipc._quant.nf4_linear import ENCODED_CLASSES, PARTS, NF4Layer, encode
 from quipc._quant.ops import EncodedMatrix
-from quipc._quant.problems import refuse_any, wrong_shape
+from quipc._quant.problems import wrong_shape
 from quipc._support import private
 
 _METHOD = "quipc_nf4"
@@ -22,9 +24,9 @@ _METHOD = "quipc_nf4"
 
 @register_quantization_config(_METHOD)
 class NF4Config(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(self, stored: dict[str, Any] | None = None, **_: Any) -> None:
+    def __init__(self, stored: dict[str, Any] | None = None, with_experts: bool = True, **_: Any) -> None:
         """`stored` is the `quantization_config` of a checkpoint that is already quantized."""
-        self.quant_method, self.stored = _METHOD, stored or {}
+        self.quant_method, self.stored, self.with_experts = _METHOD, stored or {}, with_experts
 
 
 def _matrix_shape(layer: Any) -> tuple[int, int]:
@@ -33,18 +35,28 @@ def _matrix_shape(layer: Any) -> tuple[int, int]:
 
 def _set_aside(model: nn.Module, name: str, value: object) -> dict[str, torch.Tensor]:
     """A layer stays dense until the model is loaded, with its codes beside a weight that takes no room."""
-    layer = model.get_submodule(name.removesuffix(".weight"))
-    vars(layer)["quipc_codes"] = value
+    path, _, weight = name.rpartition(".")
+    vars(model.get_submodule(path)).setdefault("quipc_codes", {})[weight] = value
     return {name: torch.empty(0)}
+
+
+def _quantize_stack(weight: torch.Tensor) -> experts.EncodedStack:
+    """Experts are most of their model, so their scales are quantized too."""
+    matrix = nf4_format.blank(*weight.flatten(0, 1).shape, nf4_format.default_numbers(nested=True))
+    if not weight.is_meta:
+        matrix.parts[:] = nf4.quantize_scales(nf4.quantize(weight))
+    return experts.EncodedStack(matrix, tuple(weight.shape))
 
 
 class _Quantize(ConversionOps):  # type: ignore[misc]
     def convert(self, tensors: dict[str, Any], model: nn.Module, **_: Any) -> dict[str, torch.Tensor]:
         ((name, weight),) = tensors.items()
         weight = weight[0] if isinstance(weight, list) else weight
-        layer = model.get_submodule(name.removesuffix(".weight"))
+        layer = model.get_submodule(name.rpartition(".")[0])
         if weight.shape != model.get_parameter(name).shape:
             return {name: weight}  # to be reported with the other tensors
+        if is_experts(layer):
+            return _set_aside(model, name, _quantize_stack(weight))
         parts = nf4.quantize(weight.T if isinstance(layer, Conv1D) else weight)
         return _set_aside(model, name, EncodedMatrix(parts, "nf4", *_matrix_shape(layer), [nf4.BLOCK_SIZE]))
 
@@ -72,11 +84,14 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
             for path, layer in model.named_modules()
             if type(layer) in ENCODED_CLASSES and should_convert_module(path, skipped)
         }
+        for path, layer in model.named_modules() if self.quantization_config.with_experts else ():
+            if is_experts(layer) and should_convert_module(path, skipped):
+                self.targets |= {f"{path}.{name}" for name in weight_names(layer)}
         if not self.targets:
             raise Error("it has no linear layer to quantize")
         # transformers would convert codes that are stored as floats to the model's type.
         if (storage := getattr(torch, stored.get("bnb_4bit_quant_storage", "uint8"))).is_floating_point:
-            for weight in map(model.get_parameter, self.targets):
+            for weight in (model.get_parameter(name) for name in self.targets if name.endswith(".weight")):
                 weight.data = weight.data.to(storage)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -98,7 +113,10 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
 
     def after_loading(self, model: Any) -> None:
         for path, layer in model.named_modules():
-            if (codes := vars(layer).pop("quipc_codes", None)) is None:
+            aside = vars(layer).pop("quipc_codes", {})
+            if is_experts(layer) and f"{path}.down_proj" in self.targets:
+                self._encode_experts(path, layer, aside)
+            if (codes := aside.get("weight")) is None:
                 continue
             if type(layer) not in ENCODED_CLASSES:
                 raise Error(f"{path} is quantized, but it is a {type(layer).__name__} and not a linear layer")
@@ -106,21 +124,23 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
             if not self.pre_quantized and not matrix.parts[1].is_meta and not matrix.parts[1].isfinite().all():
                 raise Error(f"{path}.weight is not finite")
             encode(layer, matrix, self.expected.pop(f"{path}.weight")[1])
-        self._check_dense_tensors(model)
+        check_loaded_tensors(model, self.expected)
         del self.expected, self.targets
         private.drop_weight_conversions(model, lambda c: isinstance(getattr(c, "operations", [0])[0], _Gather))
         model.is_loaded_in_4bit = True
         self._describe(model)
 
-    def _check_dense_tensors(self, model: Any) -> None:
-        """transformers checks neither shapes nor types once there is a quantizer."""
-        tensors, problems = model.state_dict(keep_vars=True), []
-        for name, (shape, dtype) in self.expected.items():
-            if tensors[name].shape != shape:
-                problems.append(wrong_shape(name, tensors[name].shape, shape))
-            elif tensors[name].dtype != dtype and should_convert_module(name, private.modules_kept_in_fp32(model)):
-                tensors[name].data = tensors[name].data.to(dtype)
-        refuse_any(problems)
+    def _encode_experts(self, path: str, layer: Any, stacks: dict[str, experts.EncodedStack]) -> None:
+        """bitsandbytes' checkpoints hold them dense, and transformers quantizes nothing in those."""
+        expected = {name: self.expected.pop(f"{path}.{name}") for name in weight_names(layer)}
+        for name, (shape, _) in expected.items():
+            if name not in stacks:
+                if (weight := getattr(layer, name)).shape != shape:
+                    raise Error(wrong_shape(f"{path}.{name}", weight.shape, shape))
+                stacks[name] = _quantize_stack(weight)
+            if not (offset := stacks[name].matrix.parts[-1]).is_meta and not offset.isfinite():
+                raise Error(f"{path}.{name} is not finite")
+        experts.encode(layer, stacks, expected["down_proj"][1])
 
     def _describe(self, model: Any) -> None:
         """Brings the configuration in line with the layers, of which merging makes some dense."""
@@ -136,7 +156,7 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         self._describe(model)
-        state = model.state_dict()
+        state = experts.dense_state(model, model.state_dict())
         for path, layer in model.named_modules():
             if isinstance(layer, NF4Layer):
                 for name in (*PARTS, "weight_type"):
@@ -146,13 +166,8 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
         return state, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        """Without a `dtype`, the model keeps the types that it has."""
-        for layer in model.modules():
-            if isinstance(layer, NF4Layer):
-                (layer.to(dtype) if dtype else layer).dequantize()
+        dequantize_layers(model, dtype)
         self.remove_quantization_config(model)
-        for parameter in model.parameters() if dtype else ():
-            parameter.data = parameter.data.to(dtype)
         return model
 
     def remove_quantization_config(self, model: Any) -> None:
@@ -160,20 +175,21 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
         model.is_loaded_in_4bit = False
 
 
-def loading_options(config: Any, stored: dict[str, Any] | None) -> dict[str, Any]:
-    """Makes `from_pretrained` quantize the weights, or read them if it is given their `stored` settings."""
-    if stored is None:
-        return {"quantization_config": NF4Config()}
-    config.quantization_config = NF4Config(stored).to_dict()
+def loading_options(config: Any, settings: NF4Config) -> dict[str, Any]:
+    """Makes `from_pretrained` quantize the weights, or read them if it is given their stored settings."""
+    if not settings.stored:
+        return {"quantization_config": settings}
+    config.quantization_config = settings.to_dict()
     return {}
 
 
-def quantize_on_meta(model: Any, stored: dict[str, Any] | None) -> None:
+def quantize_on_meta(model: Any, settings: NF4Config) -> None:
     """Gives a model without weights the layers that loading would."""
-    model.hf_quantizer = quantizer = NF4Quantizer(NF4Config(stored), pre_quantized=False)
+    model.hf_quantizer = quantizer = NF4Quantizer(settings, pre_quantized=False)
     quantizer.preprocess_model(model)
-    numbers = nf4_format.default_numbers(nested=bool(stored and stored.get("bnb_4bit_use_double_quant")))
+    numbers = nf4_format.default_numbers(nested=bool(settings.stored.get("bnb_4bit_use_double_quant")))
     for name in quantizer.targets:
-        layer = model.get_submodule(name.removesuffix(".weight"))
-        _set_aside(model, name, nf4_format.blank(*_matrix_shape(layer), numbers))
+        if name.endswith(".weight"):
+            layer = model.get_submodule(name.removesuffix(".weight"))
+            _set_aside(model, name, nf4_format.blank(*_matrix_shape(layer), numbers))
     quantizer.postprocess_model(model)

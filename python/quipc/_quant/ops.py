@@ -10,7 +10,8 @@ import torch
 from torch.nn import functional
 
 from quipc._errors import Error
-from quipc._quant import e8p, nf4
+from quipc._experts.product import product_dtype
+from quipc._quant import e8p, mxfp4, nf4
 from quipc._quant import hadamard as transforms
 from quipc._support.private import storage_identity
 
@@ -43,6 +44,8 @@ def decode(
     """The frozen matrix that `parts` encode."""
     if codec == "nf4":
         return nf4.decode(parts, rows, columns, numbers, dtype)
+    if codec == "mxfp4":
+        return mxfp4.decode(parts, rows, columns, dtype)
     if book := e8p.CODEBOOKS.get(codec.upper()):
         return e8p.decode(book, parts[0], columns, numbers, dtype)
     raise Error(f"there is no codec named {codec!r}")
@@ -53,14 +56,6 @@ def _decode_result(
     parts: list[torch.Tensor], codec: str, rows: int, columns: int, numbers: list[float], dtype: torch.dtype
 ) -> torch.Tensor:
     return parts[0].new_empty((rows, columns), dtype=dtype)
-
-
-def product_dtype(x: torch.Tensor) -> torch.dtype:
-    """The type in which a `Linear` would multiply x, and return it."""
-    kind = x.device.type
-    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return x.dtype
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,10 @@ import torch
 from torch import nn
 
 from quipc._errors import Error
+from quipc._experts.product import product_dtype
 from quipc._quant import e8p
 from quipc._quant.hadamard import factor_order
-from quipc._quant.ops import EncodedMatrix, hadamard, product_dtype
+from quipc._quant.ops import EncodedMatrix, hadamard
 from quipc._quant.quip_params import Scheme
 
 # Decoded weights are near 1, some fifty times the true ones, so in fp16 the product needs this much room.

@@ -355,6 +355,19 @@ class LoadingHooks:
 # PEFT
 
 
+def parameter_adapter_activation() -> Callable[[Any, list[str]], Patch]:
+    from peft.tuners.lora.layer import ParamWrapper
+
+    return ParamWrapper._activate_lora
+
+
+def activating_parameter_adapters(activate: Callable[[Any, list[str]], Patch]) -> Patch:
+    """Replaces the context in which a `ParamWrapper` runs its module, given its active adapters."""
+    if (layers := sys.modules.get("peft.tuners.lora.layer")) is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(layers.ParamWrapper, "_activate_lora", activate)
+
+
 def peft_adapts(model: Any, layer_name: str) -> bool:
     """PEFT refuses some layers of Mamba models, whose fused kernels would pass over an adapter."""
     from peft import LoraConfig

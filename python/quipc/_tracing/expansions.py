@@ -57,6 +57,17 @@ def _compute_into(op: OpOverload, *args: Any, out: torch.Tensor, **kwargs: Any) 
     return out.copy_(result) if result.shape == out.shape else NotImplemented
 
 
+def _count_bins(values: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> Any:
+    """`minlength` is taken as the length, so that a larger value is an index out of range."""
+    if not minlength or values.dim() != 1:
+        return NotImplemented
+    if weights is None:
+        weights = torch.ones_like(values, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(minlength).scatter_add(0, values.long(), weights.detach())
+
+
 @functools.cache
 def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
     gives_tensors = any("Tensor" in str(result.type) for result in schema_of(op).returns)
@@ -66,6 +77,8 @@ def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
         return functools.partial(_compute_into, op)
     if is_imported(op):
         return None
+    if op is torch.ops.aten.bincount.default:
+        return _count_bins
     if private.is_composite(op):
         return op.decompose
     name = op.overloadpacket.__name__.removesuffix("_")

@@ -29,7 +29,7 @@ from quipc._tensors.model import ModelTensors
 from quipc._tensors.trees import map_tensors, tensors_in
 from quipc._tracing.checkpointing import Recomputations
 from quipc._tracing.expansions import RECURRENT_LAYERS, expanding, outside_autocast
-from quipc._tracing.experts import without_sorted_experts
+from quipc._tracing.experts import routing_experts
 from quipc._tracing.functions import trace_function
 from quipc._tracing.writes import sparing_real_tensors
 
@@ -124,7 +124,7 @@ class TraceGuard(TorchFunctionMode):
             stack.enter_context(private.intercepting_functions(self._is_tracing, self._apply_function))
             stack.enter_context(expanding())
             stack.enter_context(sparing_real_tensors())
-            stack.enter_context(without_sorted_experts())
+            stack.enter_context(routing_experts())
             # Their checks of arguments branch on values, and only ever raise.
             stack.enter_context(private.without_distribution_checks())
             stack.enter_context(self)

@@ -11,7 +11,8 @@ import statistics
 import torch
 
 from quipc._report import Comparison
-from quipc._verifying.reference import Reference
+from quipc._verifying.reference import Outcome, Reference
+from quipc._verifying.routing import Routing, Tie
 
 _FP32_TOLERANCE = 1e-4
 _ERROR_FACTOR = 2
@@ -27,6 +28,10 @@ _LARGEST_FP32_NOISE = 1e-2
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
 # After the fewest samples, a miss by more than this factor is no such chance.
 _LARGEST_CHANCE_MISS = 8
+# Two scores this close may change places: in roundings of 16 bits, and in fp32 relative to the largest.
+_TIED_ROUNDINGS, _TIED_IN_FP32 = 8, 1e-5
+_MOST_TRIED_FLIPS = 32
+_REROUTED = ", with tied routes decided as the step did"
 
 
 def _norm(tensor: torch.Tensor) -> float:
@@ -66,16 +71,27 @@ class _Examiner:
         self._gradients, self._reference = gradients, reference
         self._is_narrow = bool(narrow)
         self._rounding, self._rounded_type = max(_ROUNDINGS[dtype] for dtype in narrow or [torch.float32])
-        self._expected = reference.run(torch.float32 if narrow else None)
+        self._wide = torch.float32 if narrow else None
+        self._closeness = _TIED_ROUNDINGS * self._rounding if narrow else _TIED_IN_FP32
+        self._flips: frozenset[Tie] = frozenset()
+        self._expected, self._gaps = self._run_with(self._flips, self._wide)
         self._tensors = reference.objective.tensors
         names = [name for name in self._tensors.parameters if name in gradients or name in self._expected.gradients]
         self.sizes = {name: _distance(None, self._expected.gradients.get(name)) for name in names}
         self._total = math.hypot(*self.sizes.values())
         self._own_loss_error, self._own_errors = None, {}
         if narrow:
-            own = reference.run(None)
+            own = self._run_narrow()
             self._own_loss_error = self._loss_error(own.loss)
             self._own_errors = {name: self._error(own.gradients, name) for name in names}
+
+    def _run_with(self, flips: frozenset[Tie], wide: torch.dtype | None) -> tuple[Outcome, dict[Tie, float]]:
+        with Routing(flips, self._closeness) as routing:
+            return self._reference.run(wide), routing.gaps
+
+    def _run_narrow(self, sample: int = 0) -> Outcome:
+        with Routing():
+            return self._reference.run(None, sample)
 
     def _loss_error(self, loss: float) -> float:
         return _ratio(abs(loss - self._expected.loss), abs(self._expected.loss))
@@ -85,7 +101,7 @@ class _Examiner:
 
     @functools.cached_property
     def _gradients_in_f64(self) -> dict[str, torch.Tensor]:
-        return self._reference.run(torch.float64).gradients
+        return self._run_with(self._flips, torch.float64)[0].gradients
 
     @functools.cached_property
     def _floor_of_small_tensors(self) -> tuple[float, str]:
@@ -131,12 +147,37 @@ class _Examiner:
             may_be_chance = all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses)
             if not misses or (sample >= _FEWEST_SAMPLES and not may_be_chance):
                 return
-            drawn = self._reference.run(None, sample).gradients
+            drawn = self._run_narrow(sample).gradients
             for miss in misses:
                 tolerance = _ERROR_FACTOR * self._error(drawn, miss.name)
                 if miss.tolerance < tolerance < math.inf:
                     rule = f"twice PyTorch's own 16-bit error, the largest of {sample + 1} runs"
                     comparisons[miss.name] = Comparison(miss.name, miss.error, tolerance, rule)
+
+    def _distance_to(self, outcome: Outcome) -> float:
+        pairs = ((self._gradients.get(name), outcome.gradients.get(name), size) for name, size in self.sizes.items())
+        return math.hypot(
+            *(_distance(ours, theirs) / size for ours, theirs, size in pairs if size > _FP32_TOLERANCE * self._total)
+        )
+
+    def follow_flipped_routes(self, comparisons: dict[str, Comparison]) -> None:
+        """While a gradient misses, breaks the closest ties the other way if that fits better. No tolerance grows."""
+        tried: set[Tie] = set()
+        while not all(comparison.passed for comparison in comparisons.values()):
+            if not (left := self._gaps.keys() - tried) or len(tried) == _MOST_TRIED_FLIPS:
+                return
+            tried.add(tie := min(left, key=lambda tie: (self._gaps[tie], tie)))
+            outcome, gaps = self._run_with(self._flips | {tie}, self._wide)
+            if not self._distance_to(outcome) < self._distance_to(self._expected):
+                continue
+            self._expected, self._gaps, self._flips = outcome, gaps, self._flips | {tie}
+            vars(self).pop("_gradients_in_f64", None)
+            for name, before in comparisons.items():
+                judged = self.judge_gradient(name)
+                if not judged.passed and before.tolerance > judged.tolerance:
+                    judged = dataclasses.replace(before, error=judged.error)
+                rule = judged.rule.removesuffix(_REROUTED) + _REROUTED
+                comparisons[name] = dataclasses.replace(judged, rule=rule)
 
 
 def compare(
@@ -147,4 +188,5 @@ def compare(
     comparisons = {name: examiner.judge_gradient(name) for name in examiner.sizes}
     if narrow:
         examiner.excuse_chance_misses(comparisons)
+    examiner.follow_flipped_routes(comparisons)
     return examiner.judge_loss(loss), comparisons

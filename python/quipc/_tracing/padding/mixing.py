@@ -188,6 +188,16 @@ def _product(call: Call) -> None:
         result.axes = broadcast_axes(result, [result, *addends])
 
 
+@rule("routed_product")
+def _routed_product(call: Call) -> None:
+    """A token's rows meet only the matrices that it chooses."""
+    rows, matrices, choices = call.tensors
+    require(not matrices.axes, "works across the positions")
+    _contract([rows, choices], ["tpk", "tp"], call.result, "tpn")
+    call.result.axes = {dim: axis.bare() for dim, axis in call.result.axes.items()}
+    _require_finite([matrices])
+
+
 @rule("outer")
 def _outer(call: Call) -> None:
     _contract(call.tensors, ["m", "n"], call.result, "mn")
