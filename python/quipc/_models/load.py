@@ -1,17 +1,15 @@
 """Loads transformers models, one tensor at a time."""
 
-import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from quipc._devices.choice import choose_device
 from quipc._errors import Error
+from quipc._models.shards import reading_one_tensor_at_a_time
 from quipc._quant.problems import refuse_any, wrong_shape
 from quipc._support import private
 from quipc._tensors.aliases import claim
@@ -183,23 +181,6 @@ def _build_on_meta(config: Any, dtype: torch.dtype) -> Any:
         ).eval()
 
 
-@contextlib.contextmanager
-def _reading_one_tensor_at_a_time() -> Iterator[None]:
-    """transformers maps every shard until the last is loaded, which makes the whole model resident."""
-    from transformers import modeling_utils
-
-    safe_open = modeling_utils.safe_open
-
-    def open_unmapped(*arguments: Any, **keywords: Any) -> Any:
-        return safe_open(*arguments, **{**keywords, "backend": "pread"})
-
-    with (
-        mock.patch.object(modeling_utils, "safe_open", open_unmapped),
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-    ):
-        yield
-
-
 def _check_has_weights(source: str) -> None:
     if not _has(source, *_SAFETENSORS):
         if _has(source, *_PICKLES):
@@ -211,7 +192,7 @@ def _stream(source: str, config: Any, device: torch.device, dtype: torch.dtype, 
     from transformers import AutoModelForCausalLM
 
     _check_has_weights(source)
-    with _reading_one_tensor_at_a_time():
+    with reading_one_tensor_at_a_time(device):
         model, report = AutoModelForCausalLM.from_pretrained(
             source,
             config=config,

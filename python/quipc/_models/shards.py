@@ -1,0 +1,67 @@
+"""Lets transformers read a checkpoint without holding more than a tensor of it."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+# Mapping a file parses its header again, which a smaller tensor does not make up for.
+_LEAST_MAPPED_ELEMENTS = 2**20
+
+
+class _MappedSlice:
+    """Has a mapping of its own, which goes with its tensor. That is ten times as fast as reading into fresh memory."""
+
+    def __init__(self, unread: Any, name: str, map_file: Callable[[], Any], device: torch.device) -> None:
+        self._unread, self._name, self._map_file, self._device = unread, name, map_file, device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._unread, name)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        with self._map_file() as file:
+            tensor: torch.Tensor = file.get_slice(self._name)[index]
+        # A model on the host must not change with its files.
+        return tensor.clone() if self._device.type == "cpu" else tensor
+
+
+class _Shard:
+    def __init__(self, open_file: Callable[..., Any], device: torch.device) -> None:
+        self._file, self._device = open_file(backend="pread"), device
+        self._map_file = functools.partial(open_file, backend="mmap")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __enter__(self) -> "_Shard":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._file.__exit__(*details)
+
+    def get_slice(self, name: str) -> Any:
+        unread = self._file.get_slice(name)
+        is_large = math.prod(unread.get_shape()) >= _LEAST_MAPPED_ELEMENTS
+        return _MappedSlice(unread, name, self._map_file, self._device) if is_large else unread
+
+
+@contextlib.contextmanager
+def reading_one_tensor_at_a_time(device: torch.device) -> Iterator[None]:
+    """transformers maps every shard until the last is loaded, which makes the whole model resident."""
+    from transformers import modeling_utils
+
+    safe_open = modeling_utils.safe_open
+
+    def open_shard(*arguments: Any, **keywords: Any) -> _Shard:
+        return _Shard(functools.partial(safe_open, *arguments, **keywords), device)
+
+    with (
+        mock.patch.object(modeling_utils, "safe_open", open_shard),
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+    ):
+        yield
