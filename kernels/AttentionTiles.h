@@ -1,23 +1,72 @@
-// How attention's gradients lie in the workspace, and how they leave it.
-// QUIPC_HEAD_SIZE is the head size, rounded up to whole panels.
+// How attention's work is divided into jobs, how sums lie in the workspace, and
+// how they leave the registers.
 
 #ifndef QUIPC_KERNELS_ATTENTIONTILES_H
 #define QUIPC_KERNELS_ATTENTIONTILES_H
 
+#include "AttentionRules.h"
 #include "Instructions.h"
 
-namespace quipc::hopper::attention {
+namespace quipc::attention {
 
-constexpr int headSize = QUIPC_HEAD_SIZE, panels = headSize / panelColumns;
-/// Each thread's share of 64 rows of a head.
-constexpr int headSums = groupRows * headSize / groupThreads;
+using namespace hopper;
+
 constexpr float log2OfE = 1.4426950408889634F;
 
-inline float infinity() { return __int_as_float(0x7F800000); }
+/// A tile of rows of one unit, which is a head or a part of one. Within a
+/// round, tiles come in order, so that the longest jobs can start first.
+struct Ticket {
+  int unit, tile;
 
-inline Element *rowOf(const Heads &tensor, int batch, int row, int head) {
-  return static_cast<Element *>(tensor.data) + batch * tensor.batchStride +
-         row * tensor.rowStride + head * tensor.headStride;
+  Ticket(int number, int units, int tiles, int rounds) {
+    int round = ((number / tiles + 1LL) * rounds - 1) / units;
+    int first = 1LL * round * units / rounds,
+        count = (round + 1LL) * units / rounds - first;
+    int inRound = number - first * tiles;
+    unit = first + inRound % count, tile = inRound / count;
+  }
+};
+
+/// The `Rows` keys or else queries that a block owns, from `first` on.
+template <bool AreKeys, int Rows>
+struct Owned {
+  int batch, head, part, first;
+
+  static int countUnits(const Arguments &args) {
+    return args.batches * (AreKeys ? args.keyHeads * args.parts : args.heads);
+  }
+  static int countTiles(const Arguments &args) {
+    return divideUp(AreKeys ? args.keys : args.queries, Rows);
+  }
+  static int count(const Arguments &args) {
+    return countUnits(args) * countTiles(args);
+  }
+
+  /// Under a causal mask, the first keys and the last queries take longest.
+  static Owned find(const Arguments &args, int number) {
+    int tiles = countTiles(args), parts = AreKeys ? args.parts : 1,
+        heads = AreKeys ? args.keyHeads : args.heads;
+    Ticket ticket(number, countUnits(args), tiles,
+                  AreKeys ? args.keyRounds : args.queryRounds);
+    return {ticket.unit / parts / heads, ticket.unit / parts % heads,
+            ticket.unit % parts,
+            (AreKeys ? ticket.tile : tiles - 1 - ticket.tile) * Rows};
+  }
+};
+
+/// Among all heads' tiles of queries.
+inline int tileOfQuery(const Arguments &args, int batch, int head, int query) {
+  return (batch * args.heads + head) * args.queryTiles + query / tileQueries;
+}
+
+inline float *termsOfTile(const Arguments &args, int tile) {
+  return args.rowTerms + 2LL * tileQueries * tile;
+}
+
+/// Where a query's term lies among its tile's, so that a thread finds those of
+/// two times 8 columns side by side.
+inline int placeOfTerm(int query) {
+  return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
 }
 
 /// A warp's share of 64 rows of a panel, in the order of its registers.
@@ -31,22 +80,12 @@ inline WarpSums *sumsOf(float *tiles, int tile) {
   return reinterpret_cast<WarpSums *>(tiles) +
          (static_cast<long long>(tile) * groupWarps +
           threadIdx.x / warpThreads % groupWarps) *
-             panels;
+             (keySize / panelColumns);
 }
 
 /// This thread's `index`th four.
 inline float4 *fourOf(WarpSums *sums, int index) {
   return &sums[index / WarpSums::fours].values[index % WarpSums::fours][lane()];
-}
-
-inline void addSums(WarpSums *target, const float (&sums)[headSums]) {
-#pragma unroll
-  for (int at = 0; at < headSums; at += 4)
-    asm volatile(
-        "red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
-            fourOf(target, at / 4)),
-        "f"(sums[at]), "f"(sums[at + 1]), "f"(sums[at + 2]), "f"(sums[at + 3])
-        : "memory");
 }
 
 /// Among four neighbouring lanes, lane i's jth pair becomes lane j's ith.
@@ -66,52 +105,43 @@ inline void transposePairs(Pair (&pairs)[4]) {
   }
 }
 
-/// A warp group writes the 64 rows of a head from `first` on, as far as they
-/// are below `length`.
-inline void storeRows(const Heads &tensor, int batch, int first, int head,
-                      int length, int size, const float (&sums)[headSums],
-                      float factor) {
-  int warpInGroup = threadIdx.x / warpThreads % groupWarps;
+/// Where a warp writes 16 rows of a head, as far as they are below `length`,
+/// and their columns below `size`.
+struct Target {
+  const Heads &tensor;
+  int batch, head, firstRow, length, size, firstColumn = 0;
+
+  /// The factors are for this thread's two rows.
+  template <int Count>
+  void store(const float (&sums)[Count], float upper, float lower) const {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    int row = first + warpInGroup * warpRows + lane() / 4 + 8 * half;
-    Element *elements = rowOf(tensor, batch, row, head);
+    for (int half = 0; half < 2; ++half) {
+      int row = firstRow + lane() / 4 + 8 * half;
+      float factor = half ? lower : upper;
+      Element *elements = rowOf<Element>(tensor, batch, row, head);
 #pragma unroll
-    for (int start = 0; start < headSize; start += 32) {
-      Pair pairs[4];
+      for (int start = 0; start < 2 * Count; start += 32) {
+        Pair pairs[4];
 #pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        int at = start / 2 + 4 * index + 2 * half;
-        pairs[index] = pack(sums[at] * factor, sums[at + 1] * factor);
+        for (int index = 0; index < 4; ++index) {
+          int at = start / 2 + 4 * index + 2 * half;
+          pairs[index] = pack(sums[at] * factor, sums[at + 1] * factor);
+        }
+        transposePairs(pairs);
+        int column = firstColumn + start + lane() % 4 * 8;
+        if (row < length && column < size)
+          *reinterpret_cast<uint4 *>(elements + column) = {pairs[0], pairs[1],
+                                                           pairs[2], pairs[3]};
       }
-      transposePairs(pairs);
-      int column = start + lane() % 4 * 8;
-      if (row < length && column < size)
-        *reinterpret_cast<uint4 *>(elements + column) = {pairs[0], pairs[1],
-                                                         pairs[2], pairs[3]};
     }
   }
-}
 
-/// Where a query's term lies among its tile's, so that a thread finds those of
-/// two times 8 columns side by side.
-inline int placeOfTerm(int query) {
-  return query / 16 * 16 + query % 8 / 2 * 4 + query / 8 % 2 * 2 + query % 2;
-}
+  template <int Count>
+  void store(const float (&sums)[Count], float factor) const {
+    store(sums, factor, factor);
+  }
+};
 
-/// The index of a head's matrix of the bias.
-inline int biasMatrixOf(const Arguments &args, int batch, int head) {
-  return (args.biasBatches == 1 ? 0 : batch) * args.biasHeads +
-         (args.biasHeads == 1 ? 0 : head);
-}
-
-inline const Element *biasAt(const Arguments &args, int matrix, int query,
-                             int key) {
-  return static_cast<const Element *>(args.bias) +
-         (static_cast<long long>(matrix) * args.queries + query) * args.keys +
-         key;
-}
-
-} // namespace quipc::hopper::attention
+} // namespace quipc::attention
 
 #endif // QUIPC_KERNELS_ATTENTIONTILES_H

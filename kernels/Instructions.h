@@ -60,7 +60,9 @@ inline float2 widen(Pair pair) {
 /// Comes before any access to global memory: the kernel may have been launched
 /// while its producers still ran.
 inline void awaitProducers() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 template <int Count>
@@ -313,68 +315,73 @@ void pin(float (&sums)[Count]) {
   "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3]),  \
       "+f"(sums[at + 4]), "+f"(sums[at + 5]), "+f"(sums[at + 6]),              \
       "+f"(sums[at + 7])
-#define QUIPC_SUMS_32(at)                                                      \
-  QUIPC_SUMS_8(at), QUIPC_SUMS_8(at + 8), QUIPC_SUMS_8(at + 16),               \
-      QUIPC_SUMS_8(at + 24)
-#define QUIPC_NAMES_32                                                         \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "     \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "     \
-  "%30, %31"
+#define QUIPC_SUMS_24 QUIPC_SUMS_8(0), QUIPC_SUMS_8(8), QUIPC_SUMS_8(16)
+#define QUIPC_SUMS_32 QUIPC_SUMS_24, QUIPC_SUMS_8(24)
+#define QUIPC_SUMS_40 QUIPC_SUMS_32, QUIPC_SUMS_8(32)
+#define QUIPC_SUMS_64                                                          \
+  QUIPC_SUMS_40, QUIPC_SUMS_8(40), QUIPC_SUMS_8(48), QUIPC_SUMS_8(56)
+#define QUIPC_SUMS_96                                                          \
+  QUIPC_SUMS_64, QUIPC_SUMS_8(64), QUIPC_SUMS_8(72), QUIPC_SUMS_8(80),         \
+      QUIPC_SUMS_8(88)
+#define QUIPC_SUMS_128                                                         \
+  QUIPC_SUMS_96, QUIPC_SUMS_8(96), QUIPC_SUMS_8(104), QUIPC_SUMS_8(112),       \
+      QUIPC_SUMS_8(120)
+#define QUIPC_NAMES_24                                                         \
+  "%0"                                                                         \
+  ", %1, %2, %3, %4, %5, %6, %7, %8"                                           \
+  ", %9, %10, %11, %12, %13, %14, %15, %16"                                    \
+  ", %17, %18, %19, %20, %21, %22, %23"
+#define QUIPC_NAMES_32 QUIPC_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define QUIPC_NAMES_40 QUIPC_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define QUIPC_NAMES_64                                                         \
-  QUIPC_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, "   \
-                 "%43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, "     \
-                 "%54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+  QUIPC_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"                    \
+                 ", %48, %49, %50, %51, %52, %53, %54, %55"                    \
+                 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define QUIPC_NAMES_96                                                         \
+  QUIPC_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71"                    \
+                 ", %72, %73, %74, %75, %76, %77, %78, %79"                    \
+                 ", %80, %81, %82, %83, %84, %85, %86, %87"                    \
+                 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define QUIPC_NAMES_128                                                        \
-  QUIPC_NAMES_64                                                               \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, "        \
-  "%77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, "     \
-  "%91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, "      \
-  "%104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, "         \
-  "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, "         \
-  "%126, %127"
-#define QUIPC_MULTIPLY(columns, adds, names, operands)                         \
-  "{ .reg .pred adds; setp.ne.b32 adds, " adds                                 \
+  QUIPC_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103"                \
+                 ", %104, %105, %106, %107, %108, %109, %110, %111"            \
+                 ", %112, %113, %114, %115, %116, %117, %118, %119"            \
+                 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define QUIPC_MULTIPLY(count, columns, operands)                               \
+  "{ .reg .pred adds; setp.ne.b32 adds, %" #count                              \
   ", 0; wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." QUIPC_ELEMENT   \
-  "." QUIPC_ELEMENT " {" names "}, " operands "; }"
+  "." QUIPC_ELEMENT " {" QUIPC_NAMES_##count "}, " operands "; }"
 
-/// Starts sums = lhs × rhs for one step of depth, or with `adds` sums += that.
-template <int Count, Along L, int LhsRows, Along R, int RhsRows>
-void multiply(float (&sums)[Count], Operand<L, LhsRows> lhs,
-              Operand<R, RhsRows> rhs, int step, int adds) {
-  static_assert(Count == 32 || Count == 128);
-  if constexpr (Count == 32)
-    asm volatile(QUIPC_MULTIPLY(64, "%32", QUIPC_NAMES_32,
-                                "%33, %34, adds, 1, 1, %35, %36")
-                 : QUIPC_SUMS_32(0)
-                 : "r"(adds), "l"(lhs.describe(step)), "l"(rhs.describe(step)),
-                   "n"(int{L}), "n"(int{R}));
-  else
-    asm volatile(QUIPC_MULTIPLY(256, "%128", QUIPC_NAMES_128,
-                                "%129, %130, adds, 1, 1, %131, %132")
-                 : QUIPC_SUMS_32(0), QUIPC_SUMS_32(32), QUIPC_SUMS_32(64),
-                   QUIPC_SUMS_32(96)
-                 : "r"(adds), "l"(lhs.describe(step)), "l"(rhs.describe(step)),
-                   "n"(int{L}), "n"(int{R}));
-}
-
-template <int Count, int Steps, Along R, int RhsRows>
-void multiply(float (&sums)[Count], const Fragment (&lhs)[Steps],
-              Operand<R, RhsRows> rhs, int step, int adds) {
-  static_assert(Count == 32 || Count == 64);
-  const Pair *pairs = lhs[step].pairs;
-  if constexpr (Count == 32)
-    asm volatile(QUIPC_MULTIPLY(64, "%32", QUIPC_NAMES_32,
-                                "{%33, %34, %35, %36}, %37, adds, 1, 1, %38")
-                 : QUIPC_SUMS_32(0)
-                 : "r"(adds), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
-                   "r"(pairs[3]), "l"(rhs.describe(step)), "n"(int{R}));
-  else
-    asm volatile(QUIPC_MULTIPLY(128, "%64", QUIPC_NAMES_64,
-                                "{%65, %66, %67, %68}, %69, adds, 1, 1, %70")
-                 : QUIPC_SUMS_32(0), QUIPC_SUMS_32(32)
-                 : "r"(adds), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
-                   "r"(pairs[3]), "l"(rhs.describe(step)), "n"(int{R}));
-}
+// `multiply` starts sums = lhs × rhs for one step of depth, or with `adds` sums
+// += that. The lhs is in shared memory or in registers. `a` to `f` are the six
+// numbers after `count`.
+#define QUIPC_DEFINE_MULTIPLY(columns, count, a, b, c, d, e, f)                \
+  template <Along L, int LhsRows, Along R, int RhsRows>                        \
+  void multiply(float (&sums)[count], Operand<L, LhsRows> lhs,                 \
+                Operand<R, RhsRows> rhs, int step, int adds) {                 \
+    asm volatile(QUIPC_MULTIPLY(count, columns,                                \
+                                "%" #a ", %" #b ", adds, 1, 1, %" #c ", %" #d) \
+                 : QUIPC_SUMS_##count                                          \
+                 : "r"(adds), "l"(lhs.describe(step)),                         \
+                   "l"(rhs.describe(step)), "n"(int{L}), "n"(int{R}));         \
+  }                                                                            \
+  template <int Steps, Along R, int RhsRows>                                   \
+  void multiply(float (&sums)[count], const Fragment(&lhs)[Steps],             \
+                Operand<R, RhsRows> rhs, int step, int adds) {                 \
+    const Pair *pairs = lhs[step].pairs;                                       \
+    asm volatile(QUIPC_MULTIPLY(count, columns,                                \
+                                "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e   \
+                                ", adds, 1, 1, %" #f)                          \
+                 : QUIPC_SUMS_##count                                          \
+                 : "r"(adds), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),     \
+                   "r"(pairs[3]), "l"(rhs.describe(step)), "n"(int{R}));       \
+  }
+QUIPC_DEFINE_MULTIPLY(48, 24, 25, 26, 27, 28, 29, 30)
+QUIPC_DEFINE_MULTIPLY(64, 32, 33, 34, 35, 36, 37, 38)
+QUIPC_DEFINE_MULTIPLY(80, 40, 41, 42, 43, 44, 45, 46)
+QUIPC_DEFINE_MULTIPLY(128, 64, 65, 66, 67, 68, 69, 70)
+QUIPC_DEFINE_MULTIPLY(192, 96, 97, 98, 99, 100, 101, 102)
+QUIPC_DEFINE_MULTIPLY(256, 128, 129, 130, 131, 132, 133, 134)
 
 /// Starts and commits a product of `Steps` steps.
 template <int Steps, int Count, typename Lhs, typename Rhs>

@@ -9,8 +9,7 @@ quipc_tablegen(QuipGroupedGenerated GroupedOps.td GroupedOps.h.inc -gen-op-decls
 quipc_tablegen(QuipQuantGenerated QuantOps.td QuantOps.h.inc -gen-op-decls QuantOps.cpp.inc -gen-op-defs)
 
 quipc_compiler_library(QuipDialect
-  Annotations.cpp Codecs.cpp DimensionRules.cpp Folders.cpp HadamardMatrix.cpp LibraryOps.cpp QuantOps.cpp
-  QuipDialect.cpp ScoreChange.cpp StridedLayout.cpp TensorBuilder.cpp Verifiers.cpp
-  GroupedOps.cpp
+  Annotations.cpp Attention.cpp Codecs.cpp DimensionRules.cpp Folders.cpp GroupedOps.cpp HadamardMatrix.cpp
+  LibraryOps.cpp QuantOps.cpp QuipDialect.cpp StridedLayout.cpp TensorBuilder.cpp Verifiers.cpp
   LINK MLIRFuncDialect MLIRInferTypeOpInterface MLIRSideEffectInterfaces QuipcTarget
   GENERATED QuipAttrsGenerated QuipInterfacesGenerated QuipGenerated QuipGroupedGenerated QuipQuantGenerated)

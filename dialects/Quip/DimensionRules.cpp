@@ -1,5 +1,6 @@
 //===- DimensionRules.cpp - The dimensions that ops run along -------------===//
 
+#include "dialects/Quip/Attention.h"
 #include "dialects/Quip/QuantOps.h"
 
 using namespace mlir;
@@ -189,8 +190,10 @@ DimensionRule ConvolutionOp::getDimensionRule() {
 //===----------------------------------------------------------------------===//
 
 /// Along the batch, and along the heads unless queries share them. Tensors are
-/// [batch, length, heads, size], but for those in `byHead`.
-static DimensionRule getAttentionRule(Operation *op, ValueRange byHead) {
+/// [batch, length, heads, size], but for the terms and `perQuery`.
+static DimensionRule getAttentionRule(const AnyAttention &attention,
+                                      Value perQuery) {
+  Operation *op = attention.op;
   constexpr int64_t kBatch = 0, kHeads = 2;
   ArrayRef<int64_t> query = shapeOf(op->getOperand(0));
   DimensionRule rule;
@@ -200,8 +203,11 @@ static DimensionRule getAttentionRule(Operation *op, ValueRange byHead) {
       continue;
     PerOperand operands(op->getNumOperands());
     for (auto [number, operand] : llvm::enumerate(op->getOperands())) {
-      int64_t own =
-          number >= 3 && llvm::is_contained(byHead, operand) ? dim / 2 : dim;
+      if (operand == attention.spans && dim == kHeads)
+        continue;
+      bool isByHead =
+          operand == perQuery || llvm::is_contained(attention.terms, operand);
+      int64_t own = number >= 3 && isByHead ? dim / 2 : dim;
       if (rankOf(operand) > own && shapeOf(operand)[own] == query[dim])
         operands[number] = own;
     }
@@ -211,16 +217,16 @@ static DimensionRule getAttentionRule(Operation *op, ValueRange byHead) {
 }
 
 DimensionRule AttentionOp::getDimensionRule() {
-  return getAttentionRule(*this, getTerms());
+  return getAttentionRule(*this, getSink());
 }
 
-// The library keys its dropout masks by their position in the whole call.
+// The kernels key their dropout masks by their position in the whole call.
 
 DimensionRule FusedAttentionOp::getDimensionRule() {
-  return getSeed() ? DimensionRule() : getAttentionRule(*this, {getBias()});
+  return getSeed() ? DimensionRule() : getAttentionRule(*this, getSink());
 }
 
 DimensionRule FusedAttentionBackwardOp::getDimensionRule() {
-  return getSeed() ? DimensionRule()
-                   : getAttentionRule(*this, {getStats(), getBias()});
+  return getSeed() || getOfTerm() ? DimensionRule()
+                                  : getAttentionRule(*this, getStats());
 }

@@ -174,6 +174,18 @@ static OpFoldResult foldLogic(OpT op, int64_t identity) {
 OpFoldResult AndOp::fold(FoldAdaptor) { return foldLogic(*this, 1); }
 OpFoldResult OrOp::fold(FoldAdaptor) { return foldLogic(*this, 0); }
 
+/// `quip-simplify` compares integers, by their ranges.
+OpFoldResult CompareOp::fold(FoldAdaptor adaptor) {
+  std::optional<double> lhs = getNumber(adaptor.getLhs()),
+                        rhs = getNumber(adaptor.getRhs());
+  if (!lhs || !rhs || !isFloat(getLhs()))
+    return {};
+  std::array results = {*lhs == *rhs, *lhs != *rhs,
+                        *lhs<*rhs, *lhs <= *rhs, *lhs> * rhs, *lhs >= *rhs};
+  return getIntegerSplat(getType(),
+                         results[static_cast<size_t>(getComparison())]);
+}
+
 OpFoldResult SelectOp::fold(FoldAdaptor adaptor) {
   if (std::optional<int64_t> condition = getInteger(adaptor.getCondition()))
     return *condition ? getOnTrue() : getOnFalse();

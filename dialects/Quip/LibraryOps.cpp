@@ -1,6 +1,6 @@
 //===- LibraryOps.cpp - Layouts, costs and workspaces ---------------------===//
 
-#include "dialects/Quip/QuipOps.h"
+#include "dialects/Quip/Attention.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/InterleavedRange.h"
 
@@ -127,12 +127,31 @@ static bool acceptAttentionLayout(unsigned operand,
   return isAligned(layout.offset) && (hasUsableStrides || layout.isDense());
 }
 
+/// The share of the scores that lie in the band.
+static double getDensity(const AnyAttention &attention) {
+  Shape scores = attention.getScoreShape();
+  auto queries = static_cast<double>(scores[2]),
+       keys = static_cast<double>(scores[3]);
+  // The scores left of a diagonal, in the rows up to where it reaches `key`.
+  auto areaUpTo = [&](double key) {
+    double within = std::clamp(key, 0.0, keys);
+    return within * within / 2 + keys * std::max(key - keys, 0.0);
+  };
+  auto areaLeftOf = [&](int64_t diagonal) {
+    auto first = static_cast<double>(diagonal);
+    return areaUpTo(first + queries) - areaUpTo(first);
+  };
+  Band band = attention.getBand();
+  return std::max(areaLeftOf(band.highest) - areaLeftOf(band.lowest - 1), 1.0) /
+         (queries * keys);
+}
+
 template <typename OpT>
 static Arithmetic getAttentionArithmetic(OpT op, double passes) {
   Arithmetic arithmetic =
       multiplyAndAdd(sizeOf(op.getQuery()) + sizeOf(op.getOutput()),
                      shapeOf(op.getKey())[1], elementOf(op.getQuery()));
-  arithmetic.flops *= passes * (op.getCausal() ? 0.5 : 1);
+  arithmetic.flops *= passes * getDensity(op);
   arithmetic.efficiency = kAttentionEfficiency;
   return arithmetic;
 }
@@ -149,11 +168,8 @@ double FusedAttentionOp::getBackwardCost(ArrayRef<bool> wanted) {
   return llvm::is_contained(wanted, true) ? kAttentionBackward : 0;
 }
 
-int64_t FusedAttentionOp::getWorkspaceBytes() {
-  return target::getForwardWorkspaceBytes(
-      TargetAttr::of(*this).findCard().getGeneration(),
-      describeAttention(*this, getBias()));
-}
+/// Attention has no usual kernel, so each provider asks for its own.
+int64_t FusedAttentionOp::getWorkspaceBytes() { return 0; }
 
 StringRef FusedAttentionOp::getProfileKind() { return "attention"; }
 
@@ -167,22 +183,19 @@ bool FusedAttentionBackwardOp::acceptLayout(unsigned operand,
 }
 
 Arithmetic FusedAttentionBackwardOp::getArithmetic() {
-  return getAttentionArithmetic(*this, kAttentionBackward);
+  return getAttentionArithmetic(*this, getOfTerm() ? 1 : kAttentionBackward);
 }
 
 /// Nothing differentiates a backward pass.
 double FusedAttentionBackwardOp::getBackwardCost(ArrayRef<bool>) { return 0; }
 
-int64_t FusedAttentionBackwardOp::getWorkspaceBytes() {
-  return target::getBackwardWorkspaceBytes(
-      TargetAttr::of(*this).findCard().getGeneration(),
-      describeAttention(*this, getBias()));
-}
+int64_t FusedAttentionBackwardOp::getWorkspaceBytes() { return 0; }
 
 StringRef FusedAttentionBackwardOp::getProfileKind() { return "attention"; }
 
 std::string FusedAttentionBackwardOp::describe() {
-  return "backward " + describeShapes({getQuery(), getKey()}, " on ");
+  return (getOfTerm() ? "gradient of a bias, " : "backward ") +
+         describeShapes({getQuery(), getKey()}, " on ");
 }
 
 //===----------------------------------------------------------------------===//

@@ -77,23 +77,6 @@ inline bool isLibraryCall(mlir::Operation *op) {
   return llvm::isa_and_nonnull<LibraryOpInterface>(op);
 }
 
-/// For an op with a query, a key, a value and dropout.
-template <typename OpT>
-target::Attention describeAttention(OpT op, mlir::Value bias) {
-  llvm::ArrayRef<int64_t> query = shapeOf(op.getQuery()),
-                          value = shapeOf(op.getValue());
-  return {.batches = query[0],
-          .heads = query[2],
-          .keyHeads = value[2],
-          .queries = query[1],
-          .keys = value[1],
-          .size = query[3],
-          .valueSize = value[3],
-          .hasBias = static_cast<bool>(bias),
-          .hasDropout = !op.getDropout().isZero(),
-          .deterministic = TargetAttr::of(op).getDeterministic()};
-}
-
 } // namespace quipc::quip
 
 #endif // QUIPC_DIALECTS_QUIP_QUIPOPS_H

@@ -305,6 +305,7 @@ def Quip_CompareOp : Quip_Op<"compare", [Pure, Elementwise, SameTypeOperands,
   let arguments = (ins Quip_Comparison:$comparison, Quip_Tensor:$lhs, Quip_Tensor:$rhs);
   let results = (outs Quip_BoolTensor:$result);
   let assemblyFormat = "$comparison $lhs `,` $rhs attr-dict `:` type($lhs)";
+  let hasFolder = 1;
 }
 
 def Quip_SelectOp : Quip_Op<"select", [Pure, Elementwise, AllTypesMatch<["on_true", "on_false", "result"]>,
@@ -456,8 +457,18 @@ def Quip_DropoutOp : Quip_Op<"dropout", [Pure, Quip_HasDimensionRule, SameOperan
   let hasVerifier = 1;
 }
 
-def Quip_AttentionOp : Quip_Op<"attention", [Pure, IsolatedFromAbove, Quip_HasDimensionRule,
-    AllElementTypesMatch<["query", "key", "value", "result"]>]> {
+class Quip_AttentionBase<string mnemonic, list<Trait> traits>
+    : Quip_Op<mnemonic, traits # [Pure, IsolatedFromAbove, AttrSizedOperandSegments,
+                                  AllElementTypesMatch<["query", "key", "value"]>]> {
+  dag sharedAttributes = (ins F64Attr:$scale, UnitAttr:$causal,
+                              OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<2>]>>:$window,
+                              DefaultValuedOptionalAttr<F64Attr, "0.0">:$dropout);
+  let regions = (region MaxSizedRegion<1>:$change);
+  let hasRegionVerifier = 1;
+}
+
+def Quip_AttentionOp : Quip_AttentionBase<"attention", [Quip_HasDimensionRule,
+    AllElementTypesMatch<["query", "result"]>]> {
   let summary = "Scaled dot-product attention on [batch, length, heads, size] tensors";
   let description = [{
     Key and value may have fewer heads than the query. The region, if there is
@@ -466,54 +477,73 @@ def Quip_AttentionOp : Quip_Op<"attention", [Pure, IsolatedFromAbove, Quip_HasDi
     element of each of `terms`, which are [batch, heads, queries, keys]. A key
     whose score becomes -inf is hidden, and only the terms may decide that.
 
-    With `causal`, query i also sees no key after i. A query that sees nothing
-    gives zeros. `quip-select-attention` removes this op.
+    With `causal`, query i also sees no key after i, and with `window` only those
+    from i + window[0] to i + window[1]. A `sink`, [batch, heads, queries], is the
+    score of one more key, whose value is zero. A query that sees nothing gives
+    zeros, or NaN with `blind_is_nan`. `quip-select-attention` removes this op.
   }];
-  let arguments = (ins Quip_FloatTensor:$query, Quip_FloatTensor:$key, Quip_FloatTensor:$value,
-                       Variadic<Quip_Tensor>:$terms, F64Attr:$scale, UnitAttr:$causal,
-                       DefaultValuedOptionalAttr<F64Attr, "0.0">:$dropout,
-                       DefaultValuedOptionalAttr<SI64Attr, "0">:$stream);
+  let arguments = !con((ins Quip_FloatTensor:$query, Quip_FloatTensor:$key, Quip_FloatTensor:$value,
+                            Variadic<Quip_Tensor>:$terms, Optional<Quip_WideFloatTensor>:$sink),
+                       sharedAttributes,
+                       (ins UnitAttr:$blind_is_nan, DefaultValuedOptionalAttr<SI64Attr, "0">:$stream));
   let results = (outs Quip_FloatTensor:$result);
-  let regions = (region MaxSizedRegion<1>:$change);
+  let builders = [OpBuilder<(ins "::mlir::Value":$query, "::mlir::Value":$key, "::mlir::Value":$value,
+                                 "double":$scale, "double":$dropout, "int64_t":$stream)>];
   let assemblyFormat = [{
-    $query `,` $key `,` $value (`with` $terms^)? attr-dict `:` functional-type(operands, results) ($change^)?
+    $query `,` $key `,` $value oilist(`with` $terms | `sink` $sink) attr-dict `:` functional-type(operands, results)
+    ($change^)?
   }];
-  let hasRegionVerifier = 1;
 }
 
-class Quip_FusedAttentionBase<string mnemonic, dag extraOperands>
-    : Quip_Op<mnemonic, [Pure, AttrSizedOperandSegments, AllElementTypesMatch<["query", "key", "value"]>,
-                         Quip_Library<["getProfileKind", "describe"]>]> {
+class Quip_FusedAttentionBase<string mnemonic, dag ownOperands, dag ownAttributes>
+    : Quip_AttentionBase<mnemonic, [Quip_Library<["getProfileKind", "describe"]>]> {
   let arguments = !con((ins Quip_HalfTensor:$query, Quip_HalfTensor:$key, Quip_HalfTensor:$value),
-                       extraOperands,
-                       (ins Optional<Quip_HalfTensor>:$bias, Optional<Quip_IndexTensor>:$seed,
-                            F64Attr:$scale, UnitAttr:$causal, F64Attr:$dropout));
-  let hasVerifier = 1;
+                       ownOperands,
+                       (ins Variadic<Quip_Tensor>:$terms, Optional<Quip_TensorOf<[I32], "i32">>:$spans,
+                            Optional<Quip_IndexTensor>:$seed),
+                       sharedAttributes, ownAttributes);
 }
 
-def Quip_FusedAttentionOp : Quip_FusedAttentionBase<"fused_attention", (ins)> {
+def Quip_FusedAttentionOp : Quip_FusedAttentionBase<"fused_attention",
+    (ins Optional<Quip_TensorOf<[F32], "f32">>:$sink), (ins UnitAttr:$blind_is_nan)> {
   let summary = "Attention as one library call; also gives each row's log-sum-exp";
   let description = [{
-    The bias may have 1 for its batch and heads, has no gradient, and hides no
-    query's every key.
+    As `quip.attention`, but a term has size 1 in the dimensions along which it
+    does not vary, and what is hidden is known without looking at every score.
+
+    `spans` is [batch or 1, queries + keys, 4]. It gives each query two ranges of
+    keys, and then each key two ranges of queries, as first and end. The mask is
+    open throughout the first range, the run. The second, the rest, covers all
+    else that may be visible. With `spans`, `causal` and `window` only estimate
+    the work.
+
+    The region's last argument may be true for a score in a run, and then spares
+    it the mask. A query that sees nothing has +inf in `stats`.
   }];
   let results = (outs Quip_HalfTensor:$output, Quip_WideFloatTensor:$stats);
   let assemblyFormat = [{
-    $query `,` $key `,` $value oilist(`bias` $bias | `seed` $seed) attr-dict `:` functional-type(operands, results)
+    $query `,` $key `,` $value oilist(`sink` $sink | `with` $terms | `spans` $spans | `seed` $seed) attr-dict
+    `:` functional-type(operands, results) ($change^)?
   }];
 }
 
 def Quip_FusedAttentionBackwardOp : Quip_FusedAttentionBase<"fused_attention_backward",
-    (ins Quip_HalfTensor:$output, Quip_WideFloatTensor:$stats, Quip_HalfTensor:$grad_output)> {
+    (ins Quip_HalfTensor:$output, Quip_WideFloatTensor:$stats, Quip_HalfTensor:$grad_output),
+    (ins UnitAttr:$of_term)> {
   let summary = "The gradients of `quip.fused_attention`";
   let description = [{
     Those of the query, the key and the value, or one result that has the heads
-    of all three side by side.
+    of all three side by side. The region yields the changed score, and its
+    derivative by the score.
+
+    With `of_term` it yields the derivative by a term instead, and the result is
+    that term's gradient: f32 [parts, heads, queries, keys], where each part sums
+    equally many consecutive batches.
   }];
-  let results = (outs Variadic<Quip_HalfTensor>:$gradients);
+  let results = (outs Variadic<Quip_FloatTensor>:$gradients);
   let assemblyFormat = [{
     $query `,` $key `,` $value `,` $output `,` $stats `,` $grad_output
-    oilist(`bias` $bias | `seed` $seed) attr-dict `:` functional-type(operands, results)
+    oilist(`with` $terms | `spans` $spans | `seed` $seed) attr-dict `:` functional-type(operands, results) ($change^)?
   }];
 }
 
@@ -544,8 +574,8 @@ def Quip_FusionOp : Quip_Op<"fusion", [Pure, Quip_HasDimensionRule, IsolatedFrom
   }];
 }
 
-def Quip_YieldOp : Quip_Op<"yield", [Pure, Terminator, 
-    ParentOneOf<["AttentionOp", "CustomGradientOp", "FusionOp"]>]> {
+def Quip_YieldOp : Quip_Op<"yield", [Pure, Terminator,
+    ParentOneOf<["AttentionOp", "FusedAttentionOp", "FusedAttentionBackwardOp", "CustomGradientOp", "FusionOp"]>]> {
   let summary = "A body's results";
   let arguments = (ins Variadic<Quip_Tensor>:$values);
   let assemblyFormat = "$values attr-dict `:` type($values)";

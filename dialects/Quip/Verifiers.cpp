@@ -1,6 +1,6 @@
 //===- Verifiers.cpp - Shape and type rules of the quip ops ---------------===//
 
-#include "dialects/Quip/ScoreChange.h"
+#include "dialects/Quip/Attention.h"
 
 using namespace mlir;
 using namespace quipc::quip;
@@ -237,58 +237,80 @@ LogicalResult DropoutOp::verify() {
   return verifyProbability(*this, getProbability());
 }
 
-template <typename OpT>
-static LogicalResult verifyAttention(OpT op, Value output, ValueRange terms) {
-  ArrayRef<int64_t> query = shapeOf(op.getQuery()), key = shapeOf(op.getKey()),
-                    value = shapeOf(op.getValue());
+/// The region yields `yields` numbers.
+static LogicalResult verifyAttention(const AnyAttention &attention,
+                                     Value output, size_t yields) {
+  Operation *op = attention.op;
+  ArrayRef<int64_t> query = shapeOf(attention.query),
+                    key = shapeOf(attention.key),
+                    value = shapeOf(attention.value);
   if (query.size() != 4 || key.size() != 4 || value.size() != 4 ||
       query[0] != key[0] || query[3] != key[3] ||
       key.drop_back() != value.drop_back() || query[2] % key[2] != 0 ||
       !llvm::equal(shapeOf(output),
                    Shape{query[0], query[1], query[2], value[3]}))
-    return op.emitOpError("query, key, value and output shapes do not agree");
-  Shape scores{query[0], query[2], query[1], key[1]};
-  for (Value term : terms)
-    if (!(isa<AttentionOp>(op) ? shapeOf(term) == ArrayRef(scores)
-                               : broadcastsTo(shapeOf(term), scores) &&
-                                     shapeOf(term).take_back(2) ==
-                                         ArrayRef(scores).take_back(2)))
-      return op.emitOpError("mask must be [batch, heads, queries, keys]");
-  return verifyProbability(op, op.getDropout());
-}
-
-LogicalResult AttentionOp::verifyRegions() {
-  if (failed(verifyAttention(*this, getResult(), getTerms())))
+    return op->emitOpError("query, key, value and output shapes do not agree");
+  bool isFused = !isa<AttentionOp>(op);
+  Shape scores = attention.getScoreShape();
+  for (Value term : attention.terms)
+    if (rankOf(term) != 4 || !(isFused ? broadcastsTo(shapeOf(term), scores)
+                                       : shapeOf(term) == ArrayRef(scores)))
+      return op->emitOpError("terms must be [batch, heads, queries, keys]");
+  if (Value spans = attention.spans;
+      spans && !llvm::is_contained({Shape{1, query[1] + key[1], 4},
+                                    Shape{query[0], query[1] + key[1], 4}},
+                                   Shape(shapeOf(spans))))
+    return op->emitOpError("spans must be [batch or 1, queries + keys, 4]");
+  if (isFused && (attention.dropout == 0) == static_cast<bool>(attention.seed))
+    return op->emitOpError("needs a seed exactly when it has dropout");
+  if (failed(verifyProbability(op, llvm::APFloat(attention.dropout))))
     return failure();
-  if (getChange().empty() && getTerms().empty())
+
+  if (attention.change.empty() && attention.terms.empty())
     return success();
-  SmallVector<Type> arguments = getScoreArguments(*this, getTerms());
-  auto isOnScalars = [](Operation &op) {
-    return (isa<ConstantOp>(op) || op.hasTrait<OpTrait::Elementwise>()) &&
-           rankOf(op.getResult(0)) == 0;
+  SmallVector<Type> arguments = getScoreArguments(attention);
+  auto isOnScalars = [](Operation &step) {
+    return (isa<ConstantOp>(step) || step.hasTrait<OpTrait::Elementwise>()) &&
+           rankOf(step.getResult(0)) == 0;
   };
-  Block *body = getChange().empty() ? nullptr : &getChange().front();
+  Block *body = attention.change.empty() ? nullptr : &attention.change.front();
   if (!body || !llvm::equal(body->getArgumentTypes(), arguments) ||
       !llvm::all_of(body->without_terminator(), isOnScalars) ||
-      !llvm::equal(body->back().getOperandTypes(), ArrayRef(arguments.front())))
-    return emitOpError("needs a region of elementwise ops that turns a score, "
-                       "and an element of each term, into a score");
+      !llvm::equal(body->back().getOperandTypes(),
+                   SmallVector<Type>(yields, arguments.front())))
+    return op->emitOpError("needs a region of elementwise ops that turns a "
+                           "score, and an element of each term, into a score");
   return success();
 }
 
-template <typename OpT>
-static LogicalResult verifyFusedAttention(OpT op) {
-  if (op.getDropout().isZero() == static_cast<bool>(op.getSeed()))
-    return op.emitOpError("needs a seed exactly when it has dropout");
-  Value bias = op.getBias();
-  return verifyAttention(op, op.getOutput(),
-                         bias ? ValueRange(bias) : ValueRange());
+static LogicalResult verifySink(const AnyAttention &attention, Value sink) {
+  if (sink && shapeOf(sink) != ArrayRef(attention.getScoreShape()).drop_back())
+    return attention.op->emitOpError("sink must be [batch, heads, queries]");
+  return success();
 }
 
-LogicalResult FusedAttentionOp::verify() { return verifyFusedAttention(*this); }
-LogicalResult FusedAttentionBackwardOp::verify() {
-  if (failed(verifyFusedAttention(*this)))
+LogicalResult AttentionOp::verifyRegions() {
+  return success(succeeded(verifyAttention(*this, getResult(), 1)) &&
+                 succeeded(verifySink(*this, getSink())));
+}
+
+LogicalResult FusedAttentionOp::verifyRegions() {
+  return success(succeeded(verifyAttention(*this, getOutput(), 1)) &&
+                 succeeded(verifySink(*this, getSink())));
+}
+
+LogicalResult FusedAttentionBackwardOp::verifyRegions() {
+  if (failed(verifyAttention(*this, getOutput(), 2)))
     return failure();
+  if (getOfTerm()) {
+    Shape scores = AnyAttention(*this).getScoreShape();
+    Value parts = getNumResults() == 1 ? getResult(0) : Value();
+    if (!parts || !elementOf(parts).isF32() || rankOf(parts) != 4 ||
+        shapeOf(parts).drop_front() != ArrayRef(scores).drop_front() ||
+        scores[0] % shapeOf(parts)[0] != 0)
+      return emitOpError("must give f32 [parts, heads, queries, keys]");
+    return success();
+  }
   ValueRange inputs = getOperands().take_front(3);
   Shape joined(shapeOf(getQuery()));
   joined[2] = shapeOf(getKey())[2];

@@ -323,10 +323,11 @@ def SimplifyPass : FunctionPass<"quip-simplify"> {
 def SelectAttentionPass : ModulePass<"quip-select-attention"> {
   let summary = "Chooses the fused kernel or plain products for each attention";
   let description = [{
-    If a provider can run the attention, it becomes one library call, and its mask
-    an additive bias that all layers share. Otherwise it becomes two GEMMs around
-    a softmax, with its region applied to the whole tensor of scores, and the plan
-    lists it with the provider's reason.
+    If a provider can run the attention, it becomes one library call. A mask that is
+    more than a band gets spans, which tell the kernels what to skip, and which all
+    layers share. Otherwise the attention becomes two GEMMs around a softmax, with
+    its region applied to the whole tensor of scores, and the plan lists it with
+    the provider's reason.
 
         %0 = quip.attention %q, %k, %v {causal, scale = 0.125}
 
@@ -342,7 +343,9 @@ def ChunkHeadPass : ModulePass<"quip-chunk-head"> {
     A language model's logits are often its largest tensor, although the loss
     reduces each row to one number. Such a GEMM is split by rows. This runs before
     differentiation, so any loss gets its gradient in chunks too, and
-    `quip-schedule` then frees each chunk before the next begins. With
+    `quip-schedule` then frees each chunk before the next begins. Where the loss
+    ignores rows of a large head, the others move to the front, and grouped
+    products compute only as many as the device counts. With
     `chunk-bytes=1600` and bf16,
 
         %logits = quip.matmul %x, %w ... -> tensor<10x100xbf16>
@@ -464,8 +467,10 @@ def FuseAttentionPass : ModulePass<"quip-fuse-attention"> {
   let description = [{
     Where a model spells attention out as two GEMMs and a softmax, the elementwise
     ops on the scores become the region of one `quip.attention`, if some provider
-    can run that. In every attention, a causal mask becomes a flag, and keys and
-    values that were repeated for grouped queries are taken as they were.
+    can run that. In every attention, the ops that compute a mask or a bias from
+    vectors move into the region too. A causal mask or a window becomes an
+    attribute, and keys and values that were repeated for grouped queries are taken
+    as they were.
 
         %0 = quip.matmul %q, %transposed_k
         %1 = quip.mul %0, %eighth

@@ -40,6 +40,7 @@ void attachRules(mlir::MLIRContext &context) {
   (Ops::template attachInterface<Rule<Ops>>(context), ...);
 }
 
+void attachAttentionRules(mlir::MLIRContext &context);
 void attachElementwiseRules(mlir::MLIRContext &context);
 void attachGroupedRules(mlir::MLIRContext &context);
 void attachQuantizationRules(mlir::MLIRContext &context);

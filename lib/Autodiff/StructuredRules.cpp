@@ -209,27 +209,16 @@ void differentiate(CrossEntropyOp op, const Backward &backward) {
   });
 }
 
-template <>
-void differentiate(FusedAttentionOp op, const Backward &backward) {
-  auto gradients = FusedAttentionBackwardOp::create(
-      backward.b.builder, op.getLoc(),
-      op.getOperands().take_front(3).getTypes(), op.getQuery(), op.getKey(),
-      op.getValue(), op.getOutput(), op.getStats(), backward.gradient,
-      op.getBias(), op.getSeed(), op.getScale(), op.getCausal(),
-      op.getDropout());
-  for (OpResult gradient : gradients->getResults())
-    backward.set(gradient.getResultNumber(), [&] { return gradient; });
-}
-
 void registerVjpRules(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, QuipDialect *) {
+    attachAttentionRules(*context);
     attachElementwiseRules(*context);
     attachGroupedRules(*context);
     attachQuantizationRules(*context);
     attachRules<ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp,
                 GatherOp, ScatterAddOp, ReduceOp, CumsumOp, MatmulOp, SoftmaxOp,
-                LogSoftmaxOp, NormalizeOp, CrossEntropyOp, FusedAttentionOp,
-                TransferOp, ConvolutionOp, CustomGradientOp>(*context);
+                LogSoftmaxOp, NormalizeOp, CrossEntropyOp, TransferOp,
+                ConvolutionOp, CustomGradientOp>(*context);
   });
 }
 

@@ -13,5 +13,5 @@ configure_file(Preludes.h.in Preludes.h @ONLY)
 
 quipc_compiler_library(QuipcCodegen
   CpuEmitter.cpp CudaEmitter.cpp CudaTiling.cpp DecodeEmitter.cpp Emitters.cpp EpilogueEmitter.cpp
-  HadamardPlan.cpp KernelPrinter.cpp Toolchain.cpp VectorPrinter.cpp
-  LINK ExecDialect QuipcAnalysis MLIRArithDialect LLVMTargetParser ${CMAKE_DL_LIBS})
+  HadamardPlan.cpp KernelPrinter.cpp ScalarOps.cpp ScoreEmitter.cpp Toolchain.cpp VectorPrinter.cpp
+  LINK ExecDialect QuipcAnalysis MLIRArithDialect MLIRMathDialect LLVMTargetParser ${CMAKE_DL_LIBS})

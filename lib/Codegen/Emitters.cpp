@@ -11,7 +11,8 @@ std::string quipc::getPrelude(Backend backend) {
 }
 
 SmallVector<SourceFile> quipc::listKernelFiles() {
-  SmallVector<SourceFile> files = {{"Prelude.h", kCudaPrelude}};
+  SmallVector<SourceFile> files = {{"Prelude.h", kCudaPrelude},
+                                   {"Scalars.h", kScalarPrelude}};
   for (auto [name, text] : kKernelFiles)
     files.push_back({name, text});
   return files;

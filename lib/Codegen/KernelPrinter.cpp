@@ -266,10 +266,10 @@ StringRef KernelPrinter::getRegisterType(Type type) {
   return kByLogOfWidth[llvm::Log2_32(type.getIntOrFloatBitWidth())];
 }
 
-StringRef KernelPrinter::getMemoryType(Type element) {
+StringRef quipc::getMemoryType(Type element) {
   return element.isBF16()  ? "bf16"
          : element.isF16() ? "f16"
-                           : getRegisterType(element);
+                           : KernelPrinter::getRegisterType(element);
 }
 
 std::string KernelPrinter::getDeclaration(Value memref) const {
@@ -411,6 +411,27 @@ static std::string getFormat(Operation *op) {
       .Default("");
 }
 
+std::string
+KernelPrinter::printScalarOp(Operation *op,
+                             const DenseMap<Value, std::string> &names) {
+  if (auto rounding = dyn_cast<arith::TruncFOp>(op))
+    return printRounding(names.at(rounding.getIn()), rounding.getType());
+  if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
+    if (auto number = dyn_cast<FloatAttr>(constant.getValue()))
+      return printFloat(number.getValueAsDouble(), number.getType());
+    return printInteger(
+        cast<IntegerAttr>(constant.getValue()).getValue().getSExtValue());
+  }
+  std::string format = getFormat(op);
+  if (format.empty())
+    op->emitOpError("cannot be emitted");
+  std::array<std::string, 3> operands;
+  for (auto [name, operand] : llvm::zip(operands, op->getOperands()))
+    name = names.at(operand);
+  return formatv(/*Validate=*/false, format.c_str(), operands[0], operands[1],
+                 operands[2]);
+}
+
 std::string KernelPrinter::printExpression(Operation *op) {
   if (auto load = dyn_cast<LoadOp>(op))
     return printLoad(load);
@@ -418,8 +439,6 @@ std::string KernelPrinter::printExpression(Operation *op) {
     return printTransformed(transform);
   if (auto live = dyn_cast<LiveRowsOp>(op))
     return getName(live.getInput());
-  if (auto rounding = dyn_cast<arith::TruncFOp>(op))
-    return printRounding(getName(rounding.getIn()), rounding.getType());
   if (auto position = dyn_cast<PositionOp>(op))
     return formatv("SignedIndex({0})", printPosition(getPosition(position)));
   if (auto below = dyn_cast<BelowOp>(op))
@@ -428,21 +447,7 @@ std::string KernelPrinter::printExpression(Operation *op) {
   if (auto clamp = dyn_cast<ClampOp>(op))
     return formatv("Min::of(Max::of({0}, 0ll), {1}ll)",
                    getName(clamp.getInput()), clamp.getSize() - 1);
-  if (auto constant = dyn_cast<arith::ConstantOp>(op)) {
-    if (auto number = dyn_cast<FloatAttr>(constant.getValue()))
-      return printFloat(number.getValueAsDouble(), number.getType());
-    return printInteger(
-        cast<IntegerAttr>(constant.getValue()).getValue().getSExtValue());
-  }
-
-  std::string format = getFormat(op);
-  if (format.empty()) {
-    op->emitOpError("cannot be emitted");
-    hasFailed = true;
-  }
-  std::array<std::string, 3> operands;
-  for (auto [name, operand] : llvm::zip(operands, op->getOperands()))
-    name = getName(operand);
-  return formatv(/*Validate=*/false, format.c_str(), operands[0], operands[1],
-                 operands[2]);
+  std::string expression = printScalarOp(op, names);
+  hasFailed |= expression.empty();
+  return expression;
 }

@@ -13,9 +13,16 @@ namespace quipc {
 /// What both emitters share. They print loops that define `row`, `column` and
 /// `band`, and in each ask for the values that they need there.
 class KernelPrinter {
-protected:
+public:
   using Value = mlir::Value;
 
+  static llvm::StringRef getRegisterType(mlir::Type type);
+  /// An op of `arith` or `math`. Empty, after a message, if it cannot be.
+  static std::string
+  printScalarOp(mlir::Operation *op,
+                const llvm::DenseMap<Value, std::string> &names);
+
+protected:
   explicit KernelPrinter(qexec::KernelOp kernel);
   virtual ~KernelPrinter() = default;
 
@@ -86,8 +93,6 @@ protected:
   std::string getName(Value value) const;
   virtual std::string getDeclaration(Value memref) const;
   static mlir::Type getElement(Value memref);
-  static llvm::StringRef getRegisterType(mlir::Type type);
-  static llvm::StringRef getMemoryType(mlir::Type element);
   static std::string printRounding(llvm::StringRef expression, mlir::Type type);
   static llvm::StringRef getCombiner(qexec::ReduceOp op);
   static std::string getIdentity(qexec::ReduceOp op);

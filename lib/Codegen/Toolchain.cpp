@@ -71,7 +71,9 @@ CodeCache::getOrBuild(StringRef key,
 }
 
 static Expected<std::string> runHostCompiler(ArrayRef<std::string> words,
-                                             StringRef source, StringRef what) {
+                                             StringRef source,
+                                             ArrayRef<SourceFile> files,
+                                             StringRef what) {
   SmallString<128> folder;
   if (std::error_code error = sys::fs::createUniqueDirectory("quipc", folder))
     return createStringError("cannot create a temporary folder: " +
@@ -84,6 +86,9 @@ static Expected<std::string> runHostCompiler(ArrayRef<std::string> words,
               log = (folder + "/log").str();
   if (Error error = writeFile(input, source))
     return error;
+  for (auto [name, text] : files)
+    if (Error error = writeFile((folder + "/" + name).str(), text))
+      return error;
   SmallVector<StringRef> command(words);
   command.append({input, "-o", output});
   std::string problem;
@@ -117,13 +122,17 @@ static Expected<SmallVector<std::string>> getHostCommand() {
 }
 
 Expected<std::string> quipc::compileForHost(StringRef source,
+                                            ArrayRef<SourceFile> files,
                                             const CodeCache &cache) {
   Expected<SmallVector<std::string>> command = getHostCommand();
   if (!command)
     return command.takeError();
+  std::string key =
+      sys::getProcessTriple() + join(*command, " ") + source.str();
+  for (SourceFile file : files)
+    key += file.text;
   return cache.getOrBuild(
-      sys::getProcessTriple() + join(*command, " ") + source.str(),
-      [&] { return runHostCompiler(*command, source, "kernels"); });
+      key, [&] { return runHostCompiler(*command, source, files, "kernels"); });
 }
 
 Expected<std::string> quipc::linkForHost(StringRef source,
@@ -132,7 +141,7 @@ Expected<std::string> quipc::linkForHost(StringRef source,
   if (!command)
     return command.takeError();
   append_range(*command, flags);
-  return runHostCompiler(*command, source, "library");
+  return runHostCompiler(*command, source, {}, "library");
 }
 
 Expected<Nvrtc> Nvrtc::load(const std::string &path) {

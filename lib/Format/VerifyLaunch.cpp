@@ -17,8 +17,8 @@ public:
 
   void verify() const {
     const ArgumentsT &arguments = *launch.arguments;
-    require(artifact.target == Target::Cuda,
-            "only a CUDA kernel takes arguments");
+    require(artifact.target == Target::Cuda || arguments.tensor_maps.empty(),
+            "only a CUDA kernel takes tensor maps");
     require(!arguments.bytes.empty() &&
                 arguments.bytes.size() <= mostParameterBytes,
             "a kernel cannot take ", arguments.bytes.size(),

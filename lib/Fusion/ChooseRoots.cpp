@@ -207,6 +207,17 @@ private:
       cut(value);
   }
 
+  /// Whether the value is large, and made by cheap ops from far less.
+  static bool isOuter(Value value, const Recipe &recipe) {
+    return sizeOf(value) >= kManyElements &&
+           64 * recipe.getBytes() < sizeOf(value) &&
+           recipe.getCost() <= kMostCost &&
+           recipe.bytesRead.size() <= kMostReads &&
+           llvm::none_of(
+               recipe.ops,
+               [](Operation *op) { return op->hasTrait<SpecialFunction>(); });
+  }
+
   void addProfitableRoots(Operation *op) {
     if (isa<BroadcastOp, RandomBitsOp>(op))
       cutIfCostly(op->getOperand(0));
@@ -230,6 +241,9 @@ private:
     // be.
     bool readsMore =
         4 * recipe.getBytes() > 5 * bytesOf(findSmallestForm(value, roots));
+    // A mask that is made of vectors must not take quadratic memory.
+    if (isOuter(value, recipe))
+      return;
     if (recipe.getCost() > kMostCost || recipe.bytesRead.size() > kMostReads ||
         (isShared && (readsMore || recipe.getCost() > kMostRepeatedCost)))
       cut(value);

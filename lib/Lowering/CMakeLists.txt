@@ -1,4 +1,3 @@
 quipc_compiler_library(QuipcLowering
   BufferAssignment.cpp ConvertQuipToExec.cpp ExpandPrograms.cpp KernelLibrary.cpp LayOutState.cpp
-  ScalarOps.cpp
-  LINK QuipcTransforms ExecDialect MLIRArithDialect MLIRMathDialect)
+  LINK QuipcCodegen QuipcTransforms ExecDialect MLIRArithDialect MLIRMathDialect)

@@ -1,11 +1,11 @@
 //===- ConvertQuipToExec.cpp - Tensors become buffers, ops commands -------===//
 
 #include "BufferAssignment.h"
-#include "ScalarOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Threading.h"
 #include "quipc/Analysis/Indexing.h"
+#include "quipc/Codegen/ScalarOps.h"
 #include "quipc/Passes.h"
 #include "quipc/Providers/Providers.h"
 #include "quipc/Support/Stages.h"

@@ -1,12 +1,12 @@
 //===- KernelLibrary.cpp - Fusions as scalar kernels ----------------------===//
 
 #include "KernelLibrary.h"
-#include "ScalarOps.h"
 #include "dialects/Exec/QuantOps.h"
 #include "dialects/Quip/QuantOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "quipc/Analysis/Indexing.h"
+#include "quipc/Codegen/ScalarOps.h"
 #include "quipc/Support/Names.h"
 
 #include <map>

@@ -102,7 +102,9 @@ private:
 
   llvm::Error compile(const Program &program, fb::CodeObjectT &code) const {
     if (!nvrtc)
-      return take(compileForHost(program.source.text, cache), code.binary);
+      return take(
+          compileForHost(program.source.text, program.source.files, cache),
+          code.binary);
     auto compileFor = [&](const Twine &architecture) {
       return nvrtc->compile(program.source, architecture.str(), cache);
     };

@@ -102,6 +102,15 @@ static bool isCallOf(Operation *step) {
   return call && isa<OpT>(*call.getOp());
 }
 
+/// A provider's launches have replaced the call, unless a library makes it.
+static bool isForwardAttention(Operation *step) {
+  auto launch = dyn_cast<qexec::LaunchOp>(step);
+  qexec::WorkAttr work = launch ? launch.getWorkAttr() : nullptr;
+  return work ? work.getKind() == "attention" &&
+                    work.getName().starts_with("forward")
+              : isCallOf<quip::FusedAttentionOp>(step);
+}
+
 static json::Object describeDevice(ModuleOp module, size_t number,
                                    const CompileOptions &options) {
   json::Array general;
@@ -112,6 +121,11 @@ static json::Object describeDevice(ModuleOp module, size_t number,
   MemoryUse use = measureMemory(module, options);
   SmallVector<Operation *> steps =
       listSteps(module.lookupSymbol<func::FuncOp>(kStepProgram));
+  SymbolTable symbols(module);
+  auto isGenerated = [&](Operation *step) {
+    auto launch = dyn_cast<qexec::LaunchOp>(step);
+    return launch && symbols.lookup<qexec::KernelOp>(launch.getKernel());
+  };
   return json::Object{
       {"target", options.backend == Backend::Cuda ? "cuda" : "cpu"},
       {"memory_budget", options.memoryBudgets.empty()
@@ -133,11 +147,9 @@ static json::Object describeDevice(ModuleOp module, size_t number,
       {"recomputed_ops", quip::kRecomputedOps.getOr(module, 0)},
       {"head_chunks", quip::kHeadChunks.getOr(module, 1)},
       {"kernels", steps.size()},
-      {"generated_kernels",
-       llvm::count_if(steps, llvm::IsaPred<qexec::LaunchOp>)},
+      {"generated_kernels", llvm::count_if(steps, isGenerated)},
       {"matmuls", llvm::count_if(steps, isCallOf<quip::MatmulOp>)},
-      {"fused_attentions",
-       llvm::count_if(steps, isCallOf<quip::FusedAttentionOp>)},
+      {"fused_attentions", llvm::count_if(steps, isForwardAttention)},
       {"general_attentions", std::move(general)}};
 }
 

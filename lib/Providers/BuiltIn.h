@@ -8,10 +8,10 @@
 namespace quipc {
 
 // Each is in the file of its name.
+void registerAttention(mlir::DialectRegistry &registry);
 void registerBlas(mlir::DialectRegistry &registry);
 void registerDnn(mlir::DialectRegistry &registry);
 void registerGrouped(mlir::DialectRegistry &registry);
-void registerHopperAttention(mlir::DialectRegistry &registry);
 void registerHopperGemm(mlir::DialectRegistry &registry);
 void registerHopperGrouped(mlir::DialectRegistry &registry);
 

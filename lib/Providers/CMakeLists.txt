@@ -2,6 +2,6 @@
 quipc_compiler_library(QuipcProviderInterface Providers.cpp LINK ExecDialect)
 
 quipc_compiler_library(QuipcProviders
-  Addresses.cpp Blas.cpp Dnn.cpp HopperAttention.cpp HopperGemm.cpp KernelArguments.cpp SelectKernels.cpp Tensors.cpp
-  Grouped.cpp GroupedTensors.cpp HopperGrouped.cpp
+  Addresses.cpp Attention.cpp AttentionLaunches.cpp AttentionSource.cpp Blas.cpp Dnn.cpp Grouped.cpp GroupedTensors.cpp
+  HopperGemm.cpp HopperGrouped.cpp KernelArguments.cpp SelectKernels.cpp Tensors.cpp
   LINK QuipcCodegen QuipcFormat QuipcPassBase QuipcProviderInterface)

@@ -4,8 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "AttentionLaunches.h"
 #include "BuiltIn.h"
-#include "dialects/Quip/ScoreChange.h"
 #include "quipc/Providers/Addresses.h"
 
 using namespace mlir;
@@ -19,7 +19,6 @@ static fb::AttentionT describeAttentionCall(qexec::CallOp call,
   attention.query = addresses.getView(tensors.query);
   attention.key = addresses.getView(tensors.key);
   attention.value = addresses.getView(tensors.value);
-  attention.bias = addresses.getView(tensors.bias);
   attention.seed = addresses.getView(tensors.seed);
   attention.output = addresses.getView(tensors.output);
   attention.stats = addresses.getView(tensors.stats);
@@ -28,9 +27,10 @@ static fb::AttentionT describeAttentionCall(qexec::CallOp call,
   attention.grad_key = addresses.getView(tensors.gradKey);
   attention.grad_value = addresses.getView(tensors.gradValue);
   attention.workspace = addresses.getWorkspace(call);
-  attention.scale = tensors.scale;
-  attention.dropout = tensors.dropout;
-  attention.causal = tensors.causal;
+  AnyAttention op = *AnyAttention::ofFused(call.getOp());
+  attention.scale = static_cast<float>(op.scale);
+  attention.dropout = static_cast<float>(op.dropout);
+  attention.causal = op.causal;
   return attention;
 }
 
@@ -59,26 +59,21 @@ struct Dnn : Provider {
   static constexpr StringLiteral kName = "dnn";
   using Provider::Provider;
 
-  std::optional<std::string> findObstacle(Operation *other) override {
-    auto op = dyn_cast<AttentionOp>(other);
-    if (!op)
-      return std::nullopt;
-    if (!isHalf(elementOf(op)))
-      return "fused attention needs a 16-bit type";
-    Value mask = getMask(op);
-    if (!mask && !op.getChange().empty())
-      return "fused attention takes a mask, but no other change of the scores";
-    if (mask && isFloat(mask))
-      return "fused attention takes boolean masks, not additive ones";
-    if (op.getDropout().convertToDouble() == 1)
-      return "fused attention cannot drop everything";
-    return target::findObstacle(target.findCard().getGeneration(),
-                                describeAttention(op, mask));
+  int64_t getWorkspaceBytes(LibraryOpInterface other) override {
+    std::optional<AnyAttention> op = AnyAttention::ofFused(other);
+    if (!op || !isForDnn(*op))
+      return 0;
+    auto getBytes = isa<FusedAttentionOp>(*other)
+                        ? target::getForwardWorkspaceBytes
+                        : target::getBackwardWorkspaceBytes;
+    return getBytes(target.findCard().getGeneration(), op->getSizes());
   }
 
   FailureOr<std::vector<Offer>> offer(Steps steps, SymbolTable &) override {
-    return offerLibraryCall<ConvolutionOp, FusedAttentionOp,
-                            FusedAttentionBackwardOp>(steps);
+    std::optional<AnyAttention> op =
+        AnyAttention::ofFused(cast<qexec::CallOp>(steps.front()).getOp());
+    return op ? std::vector<Offer>(isForDnn(*op))
+              : offerLibraryCall<ConvolutionOp>(steps);
   }
 
   void describe(qexec::CallOp call, const Addresses &addresses,

@@ -17,10 +17,10 @@ using namespace quipc;
 using namespace quipc::qexec;
 
 void quipc::registerProviders(DialectRegistry &registry) {
+  registerAttention(registry);
   registerBlas(registry);
   registerDnn(registry);
   registerGrouped(registry);
-  registerHopperAttention(registry);
   registerHopperGemm(registry);
   registerHopperGrouped(registry);
 }

@@ -50,22 +50,27 @@ AttentionTensors::AttentionTensors(qexec::CallOp call) {
     query = findTensor(call, op.getQuery());
     key = findTensor(call, op.getKey());
     value = findTensor(call, op.getValue());
-    bias = findTensor(call, op.getBias());
+    spans = findTensor(call, op.getSpans());
     seed = findTensor(call, op.getSeed());
     output = findTensor(call, op.getOutput());
     stats = findTensor(call, op.getStats());
-    scale = static_cast<float>(op.getScale().convertToDouble());
-    dropout = static_cast<float>(op.getDropout().convertToDouble());
-    causal = op.getCausal();
+    for (Value term : op.getTerms())
+      terms.push_back(findTensor(call, term));
   };
   auto backward = dyn_cast<FusedAttentionBackwardOp>(*call.getOp());
   if (!backward) {
-    findShared(cast<FusedAttentionOp>(call.getOp()));
+    auto forward = cast<FusedAttentionOp>(call.getOp());
+    findShared(forward);
+    sink = findTensor(call, forward.getSink());
     return;
   }
   findShared(backward);
   gradOutput = findTensor(call, backward.getGradOutput());
   OperandRange gradients = call.getOutputs();
+  if (backward.getOfTerm()) {
+    gradTerm = gradients.front();
+    return;
+  }
   if (gradients.size() == 3) {
     std::tie(gradQuery, gradKey, gradValue) =
         std::tuple(gradients[0], gradients[1], gradients[2]);

@@ -12,10 +12,10 @@ using namespace quipc::target;
 
 const Generation &quipc::target::getGeneration(unsigned capability) {
   static constexpr std::string_view kHopperProviders[] = {
-      "hopper-attention", "blas",           "dnn",
+      "hopper-attention", "blas",           "dnn",    "attention",
       "hopper-gemm",      "hopper-grouped", "grouped"};
-  static constexpr std::string_view kOtherProviders[] = {"blas", "dnn",
-                                                         "grouped"};
+  static constexpr std::string_view kOtherProviders[] = {
+      "blas", "dnn", "attention", "grouped"};
   static constexpr Generation kAmpere{.providers = kOtherProviders};
   static constexpr Generation kHopper{
       .startsEarly = true,

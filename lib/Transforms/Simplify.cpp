@@ -192,9 +192,11 @@ static LogicalResult joinHeadGradients(ConcatOp op, PatternRewriter &rewriter) {
     joined[2] += shape[2];
   }
   rewriter.setInsertionPoint(backward);
-  Operation *single = FusedAttentionBackwardOp::create(
+  auto single = FusedAttentionBackwardOp::create(
       rewriter, backward.getLoc(), TypeRange(typeOf(op).clone(joined)),
       backward.getOperands(), backward->getAttrs());
+  rewriter.cloneRegionBefore(backward.getChange(), single.getChange(),
+                             single.getChange().end());
   rewriter.replaceOp(op, TensorBuilder(rewriter, op.getLoc())
                              .reshape(single->getResult(0), shapeOf(op)));
   return success();

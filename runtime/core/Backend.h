@@ -7,6 +7,7 @@
 #include "core/Options.h"
 
 #include <cstddef>
+#include <cstring>
 #include <span>
 
 namespace quipc::runtime {
@@ -26,6 +27,20 @@ struct Image {
   }
   std::byte *address(const fb::ViewT &view) const {
     return address(*view.region);
+  }
+  std::byte *address(const fb::LaunchT &launch,
+                     const fb::Pointer &pointer) const {
+    return address(launch.operands[pointer.operand()]) + pointer.offset();
+  }
+  /// The launch's struct of arguments, with its pointers filled in.
+  std::vector<uint8_t> fillPointers(const fb::LaunchT &launch) const {
+    std::vector<uint8_t> bytes = launch.arguments->bytes;
+    for (const fb::Pointer &pointer : launch.arguments->pointers) {
+      std::byte *target = address(launch, pointer);
+      std::memcpy(&bytes[pointer.at()], static_cast<const void *>(&target),
+                  sizeof(target));
+    }
+    return bytes;
   }
   std::byte *address(const fb::TensorT &tensor) const {
     return segments[tensor.segment].get() + tensor.offset;

@@ -260,9 +260,17 @@ private:
 
   void runKernel(const fb::LaunchT &launch) const {
     std::vector<void *> operands;
-    operands.reserve(launch.operands.size());
-    for (const fb::Region &operand : launch.operands)
-      operands.push_back(image.address(operand));
+    operands.reserve(launch.operands.size() + 1);
+    std::vector<uint8_t> arguments;
+    if (launch.arguments) {
+      arguments = image.fillPointers(launch);
+      operands.push_back(arguments.data());
+      for (uint32_t passed : launch.arguments->passed)
+        operands.push_back(image.address(launch.operands[passed]));
+    } else {
+      for (const fb::Region &operand : launch.operands)
+        operands.push_back(image.address(operand));
+    }
     const fb::KernelT &kernel = *image.artifact->kernels[launch.kernel];
     if (kernel.blocks == 0)
       return;

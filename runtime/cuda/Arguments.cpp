@@ -39,18 +39,11 @@ CUtensorMap encode(const fb::TensorMapT &map, void *data) {
 
 std::vector<uint8_t> fillArguments(const Image &image,
                                    const fb::LaunchT &launch) {
-  std::vector<uint8_t> bytes = launch.arguments->bytes;
-  auto addressOf = [&](const fb::Pointer &pointer) -> void * {
-    return image.address(launch.operands[pointer.operand()]) + pointer.offset();
-  };
-  auto put = [&](const fb::Pointer &field, const auto &value) {
-    std::memcpy(&bytes[field.at()], static_cast<const void *>(&value),
-                sizeof(value));
-  };
-  for (const fb::Pointer &pointer : launch.arguments->pointers)
-    put(pointer, addressOf(pointer));
-  for (const auto &map : launch.arguments->tensor_maps)
-    put(*map->data, encode(*map, addressOf(*map->data)));
+  std::vector<uint8_t> bytes = image.fillPointers(launch);
+  for (const auto &map : launch.arguments->tensor_maps) {
+    CUtensorMap encoded = encode(*map, image.address(launch, *map->data));
+    std::memcpy(&bytes[map->data->at()], &encoded, sizeof(encoded));
+  }
   return bytes;
 }
 

@@ -110,19 +110,19 @@ func.func @narrow_embedding() attributes {quip.per_micro_batch} {
 !heads = tensor<1x4x2x8xbf16>
 quip.state @q parameter : !heads
 quip.state @seed internal : tensor<i64>
-quip.state @bias input : tensor<1x1x4x4xbf16>
+quip.state @spans input : tensor<1x8x4xi32>
 quip.state @loss loss : !heads
 
 // Backward must draw the same mask.
 // CHECK-LABEL: @attention
-// CHECK: %[[OUTPUT:.*]], %[[STATS:.*]] = quip.fused_attention {{.*}} [[OPTIONS:bias .* seed .* {causal, .*}]] :
+// CHECK: %[[OUTPUT:.*]], %[[STATS:.*]] = quip.fused_attention {{.*}} [[OPTIONS:spans .* seed .* {causal, .*}]] :
 // CHECK: quip.fused_attention_backward %{{.*}}, %[[OUTPUT]], %[[STATS]], %{{.*}} [[OPTIONS]] :
 func.func @attention() attributes {quip.per_micro_batch} {
   %q = quip.read @q : !heads
   %seed = quip.read @seed : tensor<i64>
-  %bias = quip.read @bias : tensor<1x1x4x4xbf16>
-  %0:2 = quip.fused_attention %q, %q, %q bias %bias seed %seed {causal, dropout = 0.5, scale = 0.25}
-      : (!heads, !heads, !heads, tensor<1x1x4x4xbf16>, tensor<i64>) -> (!heads, tensor<1x2x4xf32>)
+  %spans = quip.read @spans : tensor<1x8x4xi32>
+  %0:2 = quip.fused_attention %q, %q, %q spans %spans seed %seed {causal, dropout = 0.5, scale = 0.25}
+      : (!heads, !heads, !heads, tensor<1x8x4xi32>, tensor<i64>) -> (!heads, tensor<1x2x4xf32>)
   quip.write @loss, %0#0 : !heads
   return
 }

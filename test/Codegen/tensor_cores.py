@@ -2,11 +2,18 @@
 
 # RUN: %python %s %t
 # DEFINE: %{kernels} = %S/../../kernels
-# DEFINE: %{attention} = %compile_kernels %{kernels}/Attention.cu %t/code sm_90a -DQUIPC_BF16=1
-# RUN: %{attention} -DQUIPC_HEAD_SIZE=64 -DQUIPC_BIAS=0
-# RUN: %{attention} -DQUIPC_HEAD_SIZE=64 -DQUIPC_BIAS=1
-# RUN: %{attention} -DQUIPC_HEAD_SIZE=128 -DQUIPC_BIAS=0
-# RUN: %{attention} -DQUIPC_HEAD_SIZE=128 -DQUIPC_BIAS=1
+# RUN: cp %S/../../lib/Codegen/Prelude.inc %t/Scalars.h
+# DEFINE: %{flags} = %t/code sm_90a -I%t -DQUIPC_BF16=1 -DQUIPC_ENTRY=entry -DQUIPC_SPANS=1 -DQUIPC_DROPOUT=0 \
+# DEFINE:   -DQUIPC_CHANGES=1 "-DQUIPC_CHANGE=change.score = math::tanh(score);"
+# DEFINE: %{small} = %{flags} -DQUIPC_KEY_SIZE=64 -DQUIPC_VALUE_SIZE=64
+# DEFINE: %{middle} = %{flags} -DQUIPC_KEY_SIZE=128 -DQUIPC_VALUE_SIZE=128
+# DEFINE: %{large} = %{flags} -DQUIPC_KEY_SIZE=256 -DQUIPC_VALUE_SIZE=256
+# RUN: %compile_kernels %{kernels}/AttentionJoint.cu %{small} -DQUIPC_PASS=Keys
+# RUN: %compile_kernels %{kernels}/AttentionJoint.cu %{middle} -DQUIPC_PASS=Keys
+# RUN: %compile_kernels %{kernels}/AttentionKeys.cu %{large} -DQUIPC_PASS=Keys
+# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{large} -DQUIPC_PASS=Queries
+# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{middle} -DQUIPC_PASS=Forward
+# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{large} -DQUIPC_PASS=Forward
 
 # RUN: quipc compile %t/products.pt2 --emit=mlir | sed -nE '/"quipc_products"/s/.* source = "([^"]*)".*/\1/p' \
 # RUN:   | sed 's/\\0A/\n/g; s/\\22/"/g' | csplit --quiet --elide-empty-files --prefix=%t/source - /#define/ {*}

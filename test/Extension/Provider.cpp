@@ -70,12 +70,10 @@ struct DistanceProvider : Provider {
   }
 };
 
-/// It accepts any op, and writes to what its call may only read.
+/// It writes to what its call may only read.
 struct RogueProvider : DistanceProvider {
   static constexpr StringLiteral kName = "rogue";
   using DistanceProvider::DistanceProvider;
-
-  std::optional<std::string> findObstacle(Operation *) override { return ""; }
 
   FailureOr<std::vector<Offer>> offer(Steps steps,
                                       SymbolTable &symbols) override {

@@ -34,26 +34,26 @@ func.func @product() {
 }
 
 quip.state @q internal : tensor<1x2x256x8xbf16>
-quip.state @mask internal : tensor<1x1x256x256xbf16>
+quip.state @mask internal : tensor<1x512x4xi32>
 quip.state @seed internal : tensor<i64>
 
-// A fixed order needs room for the gradient of the scores, and none for sums of the queries'.
+// A fixed order needs no room for sums of the queries' gradients.
 // CHECK-LABEL: @attention
-// CHECK: qexec.call ins({{.*}} d1 * 8 + d2 * 2048 + d3)>>, memref<1x1x256x256xbf16>, memref<i64>)
-// CHECK: quip.fused_attention %arg0, %arg1, %arg2 bias %arg3 seed %arg4
+// CHECK: qexec.call ins({{.*}} d1 * 8 + d2 * 2048 + d3)>>, memref<1x512x4xi32>, memref<i64>)
+// CHECK: quip.fused_attention %arg0, %arg1, %arg2 spans %arg3 seed %arg4
 // CHECK-SAME: {causal, dropout = 5.000000e-01 : f64, scale = 2.500000e-01 : f64}
 // FREE: qexec.call {{.*}} workspace(%{{.*}} : memref<139264xi8>)
 // FIXED: qexec.call {{.*}} workspace(%{{.*}} : memref<270336xi8>)
 // CHECK: quip.fused_attention_backward {{.*}} {causal
 func.func @attention() {
   %stored = quip.read @q : tensor<1x2x256x8xbf16>
-  %mask = quip.read @mask : tensor<1x1x256x256xbf16>
+  %mask = quip.read @mask : tensor<1x512x4xi32>
   %seed = quip.read @seed : tensor<i64>
   %q = quip.transpose %stored [0, 2, 1, 3] : tensor<1x2x256x8xbf16> -> !heads
-  %o, %stats = quip.fused_attention %q, %q, %q bias %mask seed %seed {causal, dropout = 0.5, scale = 0.25}
-      : (!heads, !heads, !heads, tensor<1x1x256x256xbf16>, tensor<i64>) -> (!heads, !stats)
-  %gradients:3 = quip.fused_attention_backward %q, %q, %q, %o, %stats, %o bias %mask seed %seed
+  %o, %stats = quip.fused_attention %q, %q, %q spans %mask seed %seed {causal, dropout = 0.5, scale = 0.25}
+      : (!heads, !heads, !heads, tensor<1x512x4xi32>, tensor<i64>) -> (!heads, !stats)
+  %gradients:3 = quip.fused_attention_backward %q, %q, %q, %o, %stats, %o spans %mask seed %seed
       {causal, dropout = 0.5, scale = 0.25}
-      : (!heads, !heads, !heads, !heads, !stats, !heads, tensor<1x1x256x256xbf16>, tensor<i64>) -> (!heads, !heads, !heads)
+      : (!heads, !heads, !heads, !heads, !stats, !heads, tensor<1x512x4xi32>, tensor<i64>) -> (!heads, !heads, !heads)
   return
 }

@@ -6,7 +6,13 @@
 // DEFINE:   --implicit-check-not=qexec.choice --implicit-check-not=qexec.external_kernel --implicit-check-not="} epilogue"
 // RUN: sed 's/"H100">/"A100">/' %s | %{plain}
 // RUN: sed 's/"H100">/"H100", backend = cpu>/' %s | %{plain}
-// RUN: sed 's/"H100">/"H100", deterministic = true>/' %s | %{plain}
+
+// Nothing is timed in a deterministic step, and attention's sums have a fixed order.
+// RUN: sed 's/"H100">/"H100", deterministic = true>/; /misaligned_attention()/,/^  }/d' %s \
+// RUN:   | quipc-opt --qexec-select-kernels | FileCheck %s --check-prefix=FIXED --implicit-check-not=@quipc_products
+// FIXED: qexec.launch @quipc_attention_queries
+// FIXED-NEXT: qexec.launch @quipc_attention_keys
+// FIXED: qexec.launch @quipc_portable_attention_queries
 
 // A provider that the target names goes first. Nothing is needed behind one that runs on every card.
 // RUN: sed 's/"H100">/"H100", providers = ["dnn"]>/' %s | quipc-opt --qexec-select-kernels \

@@ -19,6 +19,7 @@ from torch.nn import functional as F
 ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT / "bench"), str(ROOT / "test/python")]
 
+import attention_kinds  # noqa: E402
 import catalog  # noqa: E402
 import families  # noqa: E402
 import quipc  # noqa: E402
@@ -71,6 +72,11 @@ MODELS = {
     },
     **{name: functools.partial(benchmark, name) for name in ("mlp", "resnet18", "bert-base")},
     "odd-attentions": odd_attentions,
+    # Every kind, and every tiling.
+    **{
+        f"attention-kinds-{first}": functools.partial(attention_kinds.build, kinds, sizes)
+        for first, (kinds, sizes) in enumerate(attention_kinds.spread())
+    },
     **families.NAMED,
     **families.OTHERS,
 }

@@ -4,6 +4,8 @@ import zlib
 import pytest
 import torch
 
+pytest.register_assert_rewrite("eager")
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 

@@ -1,4 +1,4 @@
-"""Attention that a model writes as two GEMMs and a softmax is fused where that gives the same, and listed elsewhere."""
+"""Attention that a model writes as two GEMMs and a softmax is fused, and gives the same."""
 
 import math
 
@@ -21,22 +21,20 @@ def penalize(scores, hidden, penalty):
     return scores + torch.where(hidden, penalty, 0.0)
 
 
-# Each takes the raw scores and the batch, and says why it is not fused.
+# Each takes the raw scores and the batch.
 CHANGES = {
-    "none": (lambda s, b: s / 4, None),
-    "causal fill": (lambda s, b: (s / 4).masked_fill(future(s), -math.inf), None),
-    "scaled after the mask": (lambda s, b: s.masked_fill(future(s), -math.inf) / 4, None),
-    "causal penalty": (lambda s, b: penalize(s / 4, future(s), LOWEST), None),
-    "padding": (lambda s, b: penalize(s / 4, future(s) | b["right"], -math.inf), None),
-    "padding with a penalty": (lambda s, b: penalize(s / 4, future(s) | b["left"], LOWEST), "additive"),
-    "penalty beside a mask": (
-        lambda s, b: penalize(s / 4, future(s), LOWEST).masked_fill(b["left"], -math.inf),
-        "no other change",
-    ),
-    "mild penalty": (lambda s, b: penalize(s / 4, future(s), -2.0), "additive"),
-    "bias": (lambda s, b: s / 4 + b["bias"], "additive"),
-    "cap": (lambda s, b: (3 * (s / 12).tanh()).masked_fill(future(s), -math.inf), "no other change"),
-    "negated": (lambda s, b: s * -0.25, "no other change"),
+    "none": lambda s, b: s / 4,
+    "causal fill": lambda s, b: (s / 4).masked_fill(future(s), -math.inf),
+    "scaled after the mask": lambda s, b: s.masked_fill(future(s), -math.inf) / 4,
+    "padding": lambda s, b: penalize(s / 4, future(s) | b["right"], -math.inf),
+    "penalty beside a mask": lambda s, b: penalize(s / 4, future(s), LOWEST).masked_fill(b["left"], -math.inf),
+    "mild penalty": lambda s, b: penalize(s / 4, future(s), -2.0),
+    "penalty as a product": lambda s, b: s / 4 + (future(s) | b["left"]).float() * LOWEST,
+    "bias": lambda s, b: s / 4 + b["bias"],
+    "cap after the mask": lambda s, b: (s / 12).masked_fill(future(s), -math.inf).tanh() * 3,
+    "logarithm": lambda s, b: (s.float() + 40).log().masked_fill(b["right"], -math.inf) * 8,
+    "negated": lambda s, b: s * -0.25,
+    "less the maximum": lambda s, b: s - s.amax(-1, keepdim=True),
 }
 
 
@@ -54,14 +52,12 @@ def build(change):
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_gradients_are_eagers(device, name):
-    change, obstacle = CHANGES[name]
-    model, loss_fn, batch = build(change)
+    model, loss_fn, batch = build(CHANGES[name])
     trainer = eager.compile_step(model, loss_fn, batch, device, precision="bf16")
     autocast, exact = (eager.gradients(model, loss_fn, batch, precision)[1] for precision in ("bf16", "fp32"))
     eager.assert_within_twice(trainer.gradients(batch), autocast, exact)
     plan = trainer.plan.devices[0]
-    assert plan.fused_attentions == (obstacle is None)
-    assert [obstacle in reason for reason in plan.general_attentions] == [True] * (obstacle is not None)
+    assert (plan.fused_attentions, plan.general_attentions) == (1, ())
 
 
 def test_a_query_that_sees_nothing_gives_nan_as_in_pytorch(device):

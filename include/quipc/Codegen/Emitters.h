@@ -23,7 +23,8 @@ std::string getPrelude(Backend backend);
 mlir::FailureOr<KernelSource> emitKernel(qexec::KernelOp kernel,
                                          Backend backend);
 
-/// What an external kernel may include: "Prelude.h", and the files of kernels/.
+/// What an external kernel may include: the files of kernels/, and either the
+/// GPU's "Prelude.h", or "Scalars.h", its part for both back ends.
 llvm::SmallVector<SourceFile> listKernelFiles();
 
 /// The device function `tile_NAME`, which runs `kernel` on a tile of a GEMM's
@@ -37,6 +38,14 @@ struct EpilogueSource {
 };
 mlir::FailureOr<EpilogueSource> emitEpilogue(qexec::KernelOp kernel,
                                              int64_t columns, int64_t pieces);
+
+/// Statements that compute an attention's region from its arguments, which are
+/// the expressions `arguments`, and assign what it yields to `results`.
+mlir::FailureOr<std::string>
+emitScoreChange(mlir::Region &change, llvm::ArrayRef<std::string> arguments,
+                llvm::ArrayRef<llvm::StringRef> results);
+/// As the prelude names it.
+llvm::StringRef getMemoryType(mlir::Type element);
 
 } // namespace quipc
 

@@ -26,17 +26,18 @@ private:
   std::string folder;
 };
 
-/// Gives a shared object, built by $CXX or else c++.
-llvm::Expected<std::string> compileForHost(llvm::StringRef source,
-                                           const CodeCache &cache);
-
-/// The same with further flags, and without the cache.
-llvm::Expected<std::string> linkForHost(llvm::StringRef source,
-                                        llvm::ArrayRef<std::string> flags);
-
 struct SourceFile {
   const char *name, *text;
 };
+
+/// Gives a shared object, built by $CXX or else c++. It may include `files`.
+llvm::Expected<std::string> compileForHost(llvm::StringRef source,
+                                           llvm::ArrayRef<SourceFile> files,
+                                           const CodeCache &cache);
+
+/// The same with further flags, and without files or the cache.
+llvm::Expected<std::string> linkForHost(llvm::StringRef source,
+                                        llvm::ArrayRef<std::string> flags);
 
 struct GpuSource {
   std::string text;

@@ -41,10 +41,9 @@ struct GemmTensors {
 struct AttentionTensors {
   explicit AttentionTensors(qexec::CallOp call);
 
-  Tensor query, key, value, bias, seed, output, stats;
-  Tensor gradOutput, gradQuery, gradKey, gradValue;
-  float scale, dropout;
-  bool causal;
+  Tensor query, key, value, spans, sink, seed, output, stats;
+  llvm::SmallVector<Tensor> terms;
+  Tensor gradOutput, gradQuery, gradKey, gradValue, gradTerm;
 };
 
 } // namespace quipc

@@ -37,15 +37,13 @@ struct AttentionTraits {
   bool storesDropout = false;
 };
 
-inline constexpr std::string_view kLibraryProviders[] = {"blas", "dnn"};
-
 /// What the cards of one major compute capability share.
 struct Generation {
   /// Whether a kernel can start before those that it follows have ended.
   bool startsEarly = false;
   /// Who supplies kernels for library ops, in order of preference. These are
   /// the names of lib/Providers.
-  std::span<const std::string_view> providers = kLibraryProviders;
+  std::span<const std::string_view> providers;
   bool hasTensorMemory = false;
   AttentionTraits attention{};
 };

@@ -1,7 +1,7 @@
 //===- Layers.cpp - Dropout and attention ---------------------------------===//
 
 #include "Ops/Formulas.h"
-#include "dialects/Quip/ScoreChange.h"
+#include "dialects/Quip/Attention.h"
 
 #include <cmath>
 
@@ -110,11 +110,10 @@ static LogicalResult importAttention(Call &call) {
   double scale = call.has("scale") ? call.number("scale")
                                    : 1 / std::sqrt(static_cast<double>(q[2]));
   double dropout = call.number("dropout_p");
-  auto result = AttentionOp::create(
-      b.builder, b.location, typeOf(query).clone({batches, q[1], heads, v[2]}),
-      query, key, value, mlir::ValueRange(), llvm::APFloat(scale),
-      call.flag("is_causal"), llvm::APFloat(dropout),
-      dropout > 0 ? call.context.streams++ : 0);
+  auto result =
+      AttentionOp::create(b.builder, b.location, query, key, value, scale,
+                          dropout, dropout > 0 ? call.context.streams++ : 0);
+  result.setCausal(call.flag("is_causal"));
   setMask(result, mask);
   Shape shape = withBatch({heads, q[1], v[2]});
   return call.give(

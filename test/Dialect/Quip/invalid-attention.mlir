@@ -55,7 +55,7 @@ func.func @output(%q: tensor<1x4x2x8xbf16>, %k: tensor<1x4x2x8xbf16>, %v: tensor
 // -----
 
 func.func @mask(%q: tensor<1x4x2x8xbf16>, %k: tensor<1x4x2x8xbf16>, %v: tensor<1x4x2x8xbf16>, %m: tensor<1x1x4x4xi1>) {
-  // expected-error @below {{mask must be [batch, heads, queries, keys]}}
+  // expected-error @below {{terms must be [batch, heads, queries, keys]}}
   %0 = quip.attention %q, %k, %v with %m {scale = 1.0}
       : (tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x1x4x4xi1>) -> tensor<1x4x2x8xbf16>
   return
@@ -93,10 +93,10 @@ func.func @dropout(%q: tensor<1x4x2x8xbf16>, %k: tensor<1x4x2x8xbf16>, %v: tenso
 
 // -----
 
-func.func @bias(%q: tensor<1x4x2x8xbf16>, %b: tensor<1x1x1x4xbf16>) {
-  // expected-error @below {{mask must be [batch, heads, queries, keys]}}
-  %0:2 = quip.fused_attention %q, %q, %q bias %b {scale = 1.0, dropout = 0.0}
-      : (tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x1x1x4xbf16>) -> (tensor<1x4x2x8xbf16>, tensor<1x2x4xf32>)
+func.func @term(%q: tensor<1x4x2x8xbf16>, %b: tensor<1x1x2x4xbf16>) {
+  // expected-error @below {{terms must be [batch, heads, queries, keys]}}
+  %0:2 = quip.fused_attention %q, %q, %q with %b {scale = 1.0, dropout = 0.0}
+      : (tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x1x2x4xbf16>) -> (tensor<1x4x2x8xbf16>, tensor<1x2x4xf32>)
   return
 }
 
@@ -126,5 +126,34 @@ func.func @too_few_heads(%q: tensor<1x4x2x8xbf16>, %stats: tensor<1x2x4xf32>) {
   %0 = quip.fused_attention_backward %q, %q, %q, %q, %stats, %q {scale = 1.0, dropout = 0.0}
       : (tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x4x2x8xbf16>, tensor<1x2x4xf32>, tensor<1x4x2x8xbf16>)
       -> tensor<1x4x4x8xbf16>
+  return
+}
+
+// -----
+
+!heads = tensor<1x4x2x8xbf16>
+func.func @spans(%q: !heads, %spans: tensor<1x4x4xi32>) {
+  // expected-error @below {{spans must be [batch or 1, queries + keys, 4]}}
+  %0:2 = quip.fused_attention %q, %q, %q spans %spans {scale = 1.0}
+      : (!heads, !heads, !heads, tensor<1x4x4xi32>) -> (!heads, tensor<1x2x4xf32>)
+  return
+}
+
+// -----
+
+!heads = tensor<1x4x2x8xbf16>
+func.func @sink(%q: !heads, %sink: tensor<2xf32>) {
+  // expected-error @below {{sink must be [batch, heads, queries]}}
+  %0 = quip.attention %q, %q, %q sink %sink {scale = 1.0} : (!heads, !heads, !heads, tensor<2xf32>) -> !heads
+  return
+}
+
+// -----
+
+!heads = tensor<3x4x2x8xbf16>
+func.func @uneven_parts(%q: !heads, %stats: tensor<3x2x4xf32>) {
+  // expected-error @below {{must give f32 [parts, heads, queries, keys]}}
+  %0 = quip.fused_attention_backward %q, %q, %q, %q, %stats, %q {scale = 1.0, of_term}
+      : (!heads, !heads, !heads, !heads, tensor<3x2x4xf32>, !heads) -> tensor<2x2x4x4xf32>
   return
 }

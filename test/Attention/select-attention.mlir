@@ -7,14 +7,14 @@ quip.state @q input : !heads
 quip.state @padding input : tensor<2x1x1x3xi1>
 quip.state @loss loss : !heads
 
-// Heads share the bias. A query that sees no key is shown all, and then gives zeros.
+// Heads share the spans of 3 queries and 3 keys. The mask stays a vector, which a score in a run does not need.
 // CHECK-LABEL: @padded
-// CHECK: %[[SEES_ANY:.*]] = quip.reduce max {{.*}} -> tensor<2x1x3x1xi1>
-// CHECK: %[[ROWS:.*]] = quip.broadcast %[[SEES_ANY]]
-// CHECK: %[[BIAS:.*]] = quip.select %[[ROWS]], {{.*}} : tensor<2x1x3x3xbf16>
-// CHECK: %[[OUTPUT:.*]], %{{.*}} = quip.fused_attention {{.*}} bias %[[BIAS]]
-// CHECK: %[[ZEROED:.*]] = quip.select %{{.*}}, %[[OUTPUT]],
-// CHECK: quip.write @loss, %[[ZEROED]]
+// CHECK: %[[PADDING:.*]] = quip.read @padding
+// CHECK: %[[SPANS:.*]] = quip.concat {{.*}} -> tensor<2x6x4xi32>
+// CHECK: quip.fused_attention {{.*}} with %[[PADDING]] spans %[[SPANS]]
+// CHECK-NEXT: ^bb0(%[[SCORE:.*]]: tensor<f32>, %[[SEES:.*]]: tensor<i1>, %[[IN_RUN:.*]]: tensor<i1>)
+// CHECK: %[[MASKED:.*]] = quip.select %[[SEES]], %[[SCORE]],
+// CHECK-NEXT: quip.select %[[IN_RUN]], %[[SCORE]], %[[MASKED]]
 func.func @padded() attributes {quip.per_micro_batch} {
   %q = quip.read @q : !heads
   %padding = quip.read @padding : tensor<2x1x1x3xi1>
@@ -40,10 +40,10 @@ func.func @dropout() attributes {quip.per_micro_batch} {
   return
 }
 
-// No provider takes a cap, so the general path applies it to all scores.
+// Without a mask there are no spans.
 // CHECK-LABEL: @capped
-// CHECK: %[[CAPPED:.*]] = quip.tanh %{{.*}} : tensor<2x4x3x3xf32>
-// CHECK: quip.softmax %[[CAPPED]]
+// CHECK: quip.fused_attention %0, %0, %0 {scale
+// CHECK: quip.tanh %{{.*}} : tensor<f32>
 func.func @capped() attributes {quip.per_micro_batch} {
   %q = quip.read @q : !heads
   %0 = quip.attention %q, %q, %q {scale = 0.5} : (!heads, !heads, !heads) -> !heads {

@@ -1,8 +1,8 @@
 //===- FuseAttention.cpp - Forms attention's mask and score region --------===//
 
-#include "AttentionMasks.h"
+#include "Formulas.h"
 #include "SpelledAttention.h"
-#include "dialects/Quip/ScoreChange.h"
+#include "kernels/AttentionArguments.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 #include "quipc/Providers/Providers.h"
@@ -51,20 +51,12 @@ static void undoRepeatedHeads(AttentionOp op) {
   op.getValueMutable().assign(value);
 }
 
-static void simplifyMask(AttentionOp op) {
-  Value mask = getMask(op);
-  if (!mask)
-    return;
-  if (isFloat(mask)) {
-    Inserter b(op);
-    std::optional<TwoLevels> levels = TwoLevels::match(b, mask);
-    if (!levels || levels->penalty != kHiddenScore)
-      return;
-    mask = levels->visible;
-  }
-  MaskConditions conditions = MaskConditions::of(mask);
-  op.setCausal(op.getCausal() || conditions.hasCausal);
-  setMask(op, conditions.hasOthers ? mask : Value());
+static void simplify(AttentionOp op) {
+  undoRepeatedHeads(op);
+  // `quip-select-attention` may add one.
+  inlineTerms(op, attention::mostTerms - 1);
+  takeBand(op);
+  tidyChange(op);
 }
 
 namespace {
@@ -77,10 +69,8 @@ struct FuseAttentionPass
     SmallVector<ObstacleAttr> general;
     for (func::FuncOp function :
          StepEditor(getOperation()).getLossFunctions()) {
-      for (AttentionOp op : function.getOps<AttentionOp>()) {
-        undoRepeatedHeads(op);
-        simplifyMask(op);
-      }
+      for (AttentionOp op : function.getOps<AttentionOp>())
+        simplify(op);
       for (SoftmaxOp softmax : function.getOps<SoftmaxOp>())
         if (std::string obstacle = fuse(softmax, *providers);
             !obstacle.empty() && function.getName() == kTrainFunction)
@@ -98,7 +88,7 @@ struct FuseAttentionPass
     std::optional<SpelledAttention> spelled = SpelledAttention::match(softmax);
     if (!spelled)
       return "";
-    undoRepeatedHeads(spelled->attention);
+    simplify(spelled->attention);
     std::string obstacle = providers.findObstacle(spelled->attention);
     if (obstacle.empty())
       spelled->replace();

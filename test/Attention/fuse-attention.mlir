@@ -13,7 +13,7 @@ quip.state @matrices input : !matrices
 quip.state @result internal : !matrices
 quip.state @loss loss : !heads
 
-// CHECK: #quip.obstacle<{{.*}}takes a mask, but no other change of the scores
+// CHECK: #quip.obstacle<{{.*}}needs a 16-bit type
 
 // CHECK-LABEL: @causal
 // CHECK-NEXT: quip.read @q
@@ -80,7 +80,7 @@ func.func @additive_causal() attributes {quip.per_micro_batch} {
   return
 }
 
-// A finite penalty hides nothing for certain.
+// A mild penalty hides nothing for certain.
 // CHECK-LABEL: @finite_penalty
 // CHECK: quip.attention {{.*}} with %{{.*}} {scale
 // CHECK: quip.add
@@ -124,7 +124,8 @@ func.func @without_the_diagonal() attributes {quip.per_micro_batch} {
 }
 
 // CHECK-LABEL: @backwards
-// CHECK: quip.attention {{.*}} with %{{.*}} {scale
+// CHECK-NEXT: quip.read @q
+// CHECK-NEXT: quip.attention %0, %0, %0 {scale = 5.000000e-01 : f64, window = array<i64: 0, 1073741824>}
 func.func @backwards() attributes {quip.per_micro_batch} {
   %q = quip.read @q : !heads
   %column = quip.iota : tensor<1x1x3x1xi64>
@@ -165,8 +166,12 @@ func.func @causal_or_prefix() attributes {quip.per_micro_batch} {
   return
 }
 
+// The mask stays a formula of two vectors of positions and one of padding.
 // CHECK-LABEL: @causal_and_padded
-// CHECK: quip.attention {{.*}} with %{{.*}} {causal
+// CHECK: quip.attention {{.*}} with
+// CHECK-NEXT: ^bb0(%{{.*}}: tensor<f32>, %{{.*}}: tensor<i64>, %{{.*}}: tensor<i64>, %{{.*}}: tensor<i1>)
+// CHECK-NEXT: quip.compare le
+// CHECK-NEXT: quip.and
 func.func @causal_and_padded() attributes {quip.per_micro_batch} {
   %q = quip.read @q : !heads
   %column = quip.iota : tensor<1x1x3x1xi64>
@@ -220,10 +225,9 @@ func.func @tiled_heads() attributes {quip.per_micro_batch} {
 // A row that is all hidden gives NaN, as its softmax would.
 // CHECK-LABEL: @spelled_out
 // CHECK-NOT: quip.matmul
-// CHECK: quip.attention {{.*}} with %{{.*}} {scale = 2.500000e-01
+// CHECK: quip.attention {{.*}} with %{{.*}} {blind_is_nan, scale = 2.500000e-01
 // CHECK-NEXT: ^bb0(%[[SCORE:.*]]: tensor<f32>, %[[SEES:.*]]: tensor<i1>)
 // CHECK: quip.select %[[SEES]], %[[SCORE]],
-// CHECK: quip.constant dense<0x7FC0>
 // CHECK-NOT: quip.softmax
 func.func @spelled_out() attributes {quip.per_micro_batch} {
   %x = quip.read @matrices : !matrices
@@ -247,27 +251,20 @@ func.func @spelled_out() attributes {quip.per_micro_batch} {
   return
 }
 
-// A query whose keys all have a finite penalty still sees them.
+// What no provider runs stays as it was.
 // CHECK-LABEL: @train
 // CHECK-NOT: quip.attention
 // CHECK: quip.softmax
+!wide = tensor<8x3x8xf32>
 func.func @train() attributes {quip.per_micro_batch} {
-  %x = quip.read @matrices : !matrices
-  %keys = quip.transpose %x [0, 2, 1] : !matrices -> tensor<8x8x3xbf16>
-  %products = quip.matmul %x, %keys : (!matrices, tensor<8x8x3xbf16>) -> tensor<8x3x3xbf16>
-  %heads = quip.reshape %products : tensor<8x3x3xbf16> -> tensor<2x4x3x3xbf16>
-  %wide = quip.convert %heads : tensor<2x4x3x3xbf16> -> !scores
-  %four = quip.constant dense<4.0> : !scores
-  %scaled = quip.div %wide, %four : !scores
-  %padding = quip.read @padding : tensor<2x1x1x3xi1>
-  %valid = quip.broadcast %padding : tensor<2x1x1x3xi1> -> !mask
-  %low = quip.constant dense<-1.0e30> : !scores
-  %masked = quip.select %valid, %scaled, %low : !scores
-  %weights = quip.softmax %masked : !scores
-  %narrow = quip.convert %weights : !scores -> tensor<2x4x3x3xbf16>
-  %rows = quip.reshape %narrow : tensor<2x4x3x3xbf16> -> tensor<8x3x3xbf16>
-  %mixed = quip.matmul %rows, %x : (tensor<8x3x3xbf16>, !matrices) -> !matrices
-  quip.write @result, %mixed : !matrices
+  %narrow = quip.read @matrices : !matrices
+  %x = quip.convert %narrow : !matrices -> !wide
+  %keys = quip.transpose %x [0, 2, 1] : !wide -> tensor<8x8x3xf32>
+  %products = quip.matmul %x, %keys : (!wide, tensor<8x8x3xf32>) -> tensor<8x3x3xf32>
+  %weights = quip.softmax %products : tensor<8x3x3xf32>
+  %mixed = quip.matmul %weights, %x : (tensor<8x3x3xf32>, !wide) -> !wide
+  %result = quip.convert %mixed : !wide -> !matrices
+  quip.write @result, %result : !matrices
   %q = quip.read @q : !heads
   quip.write @loss, %q : !heads
   return

@@ -1,8 +1,7 @@
-//===- SpelledAttention.h - Attention written as GEMMs and a softmax --*- C++
-//-*-===//
+//===- SpelledAttention.h - Attention as GEMMs and a softmax ----*- C++ -*-===//
 
-#ifndef QUIPC_LIB_FUSION_SPELLEDATTENTION_H
-#define QUIPC_LIB_FUSION_SPELLEDATTENTION_H
+#ifndef QUIPC_LIB_ATTENTION_SPELLEDATTENTION_H
+#define QUIPC_LIB_ATTENTION_SPELLEDATTENTION_H
 
 #include "quipc/Transforms/StepEditor.h"
 
@@ -21,4 +20,4 @@ struct SpelledAttention {
 
 } // namespace quipc
 
-#endif // QUIPC_LIB_FUSION_SPELLEDATTENTION_H
+#endif // QUIPC_LIB_ATTENTION_SPELLEDATTENTION_H

@@ -1,6 +1,6 @@
 //===- ScalarOps.cpp - Elementwise quip ops as arith and math -------------===//
 
-#include "ScalarOps.h"
+#include "quipc/Codegen/ScalarOps.h"
 #include "dialects/Exec/GroupedOps.h"
 #include "dialects/Quip/GroupedOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"

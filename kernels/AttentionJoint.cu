@@ -1,8 +1,6 @@
-// Attention's backward pass. A block stays on its multiprocessor and works off
-// jobs: a tile of keys, against each tile of queries that sees it. Its warp
-// groups run freely, and meet only at rings of shared memory.
+// All three gradients of attention on Hopper, for heads of up to 128. A job is
+// a tile of keys, against each tile of queries that sees it.
 //
-// - One warp loads the tiles, and tells the others what they are.
 // - Two groups own 64 keys each. They compute the scores transposed, so that
 //   the weights and their gradients are in the registers from which the
 //   products for the values' and the keys' gradients read them.
@@ -10,14 +8,16 @@
 //   global memory: by a group of its own, or for large heads by the two owners,
 //   a panel each and one step late.
 
-#include "AttentionEnds.h"
-#include "AttentionLoader.h"
+#include "AttentionHopper.h"
 
-namespace quipc::hopper::attention {
+namespace quipc::attention::joint {
 namespace {
 
-constexpr int keyGroups = tileKeys / groupRows,
-              keyWarps = keyGroups * groupWarps;
+static_assert(keySize == valueSize);
+constexpr int headSize = keySize, panels = headSize / panelColumns;
+/// Each thread's share of 64 rows of a head.
+constexpr int headSums = groupRows * headSize / groupThreads;
+constexpr int keyGroups = tileKeys / groupRows;
 constexpr int headSteps = headSize / stepDepth,
               querySteps = tileQueries / stepDepth;
 /// Each thread's share of 64 × 64 scores.
@@ -28,6 +28,50 @@ constexpr int scoreSums = groupRows * tileQueries / groupThreads;
 constexpr bool isRoomy = panels == 1;
 constexpr int keyRegisters = isRoomy ? 208 : 240, queryRegisters = 64,
               loadRegisters = isRoomy ? 32 : 24;
+
+constexpr unsigned slots = isRoomy ? 4 : 2;
+using KeyJob = Job<true, tileKeys, tileQueries>;
+
+struct Shared {
+  Panels<tileKeys, headSize> keys[2], values;
+  QueryTiles<slots> tiles;
+  Panels<tileKeys, tileQueries> gradScores[slots];
+  WarpSums staged[panels * groupWarps];
+  QuerySteps<slots> steps;
+  KeyJob jobs[2];
+  // A turn of the first two rings is a job, and of the others a step.
+  Ring<2> keyRing;
+  Ring<1> valueRing;
+  Ring<slots> gradScoreRing;
+};
+static_assert(sizeof(Shared) <= sharedBytes);
+
+void load(const Arguments &args, Shared &shared) {
+  unsigned turn = 0;
+  KeyJob::takeAll(args, [&](const KeyJob &taken, unsigned jobTurn) {
+    shared.keyRing.awaitEmpty(jobTurn);
+    const KeyJob &job = shared.jobs[jobTurn % 2] = taken;
+    if (!job.exists())
+      return shared.keyRing.full(jobTurn).arrive();
+    auto [batch, head, part, first] = job.owned;
+    shared.keys[jobTurn % 2].fill(shared.keyRing, jobTurn, args.keyMap, batch,
+                                  first, head);
+    shared.valueRing.awaitEmpty(jobTurn);
+    shared.values.fill(shared.valueRing, jobTurn, args.valueMap, batch, first,
+                       head);
+    shared.steps.load(args, job, shared.tiles, turn);
+  });
+}
+
+void addSums(WarpSums *target, const float (&sums)[headSums]) {
+#pragma unroll
+  for (int at = 0; at < headSums; at += 4)
+    asm volatile(
+        "red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
+            fourOf(target, at / 4)),
+        "f"(sums[at]), "f"(sums[at + 1]), "f"(sums[at + 2]), "f"(sums[at + 3])
+        : "memory");
+}
 
 /// One panel of one tile's share in the queries' gradient.
 struct QuerySums {
@@ -69,13 +113,14 @@ struct QuerySums {
 void sumQueries(const Arguments &args, Shared &shared) {
   for (unsigned jobTurn = 0, turn = 0;; ++jobTurn) {
     shared.keyRing.awaitFull(jobTurn);
-    int steps = shared.jobs[jobTurn % 2].steps;
-    if (steps < 0)
+    const KeyJob &job = shared.jobs[jobTurn % 2];
+    if (!job.exists())
       return;
-    for (; steps > 0; --steps, ++turn) {
-      shared.queryRing.awaitFull(turn);
-      int tile = shared.steps[shared.queryRing.slot(turn)].tile;
-      shared.queryRing.empty(turn).arriveAsWarp();
+    for (int steps = shared.steps.count(args, job); steps > 0;
+         --steps, ++turn) {
+      shared.steps.queryRing.awaitFull(turn);
+      int tile = shared.steps.steps[turn % slots].tile;
+      shared.steps.queryRing.empty(turn).arriveAsWarp();
       QuerySums sums;
       sums.start(shared, jobTurn, turn, 0);
       sums.finish(shared, turn);
@@ -83,67 +128,6 @@ void sumQueries(const Arguments &args, Shared &shared) {
     }
     shared.keyRing.empty(jobTurn).arriveAsWarp();
   }
-}
-
-float powerOfTwo(float exponent) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  return power;
-}
-
-/// Calls `update` with each of a thread's scores and the term of its query.
-template <typename Update>
-void withTerms(const float4 *terms, Update update) {
-#pragma unroll
-  for (int step = 0; step < querySteps; ++step) {
-    float4 four = terms[4 * step + lane() % 4];
-    float each[] = {four.x, four.y, four.x, four.y,
-                    four.z, four.w, four.z, four.w};
-#pragma unroll
-    for (int at = 0; at < 8; ++at)
-      update(8 * step + at, each[at]);
-  }
-}
-
-void narrowAll(Fragment (&fragments)[querySteps],
-               const float (&sums)[scoreSums]) {
-#pragma unroll
-  for (int step = 0; step < querySteps; ++step)
-    fragments[step] = narrow(sums + 8 * step);
-}
-
-/// How far a thread's `at`th score is from its first.
-constexpr int keyOffset(int at) { return at / 2 % 2 * 8; }
-constexpr int queryOffset(int at) { return at / 4 * 8 + at % 2; }
-
-/// `key` is that of the thread's first score.
-void applyMasks(const Arguments &args, const Step &step, int key,
-                float (&exponents)[scoreSums]) {
-  int query = step.firstQuery + lane() % 4 * 2;
-  if (QUIPC_BIAS && step.biasMatrix >= 0) {
-    const Element *bias = biasAt(args, step.biasMatrix, query, key);
-#pragma unroll
-    for (int at = 0; at < scoreSums; ++at) {
-      bool exists = key + keyOffset(at) < args.keys &&
-                    query + queryOffset(at) < args.queries;
-      Element term =
-          exists ? __ldg(bias + queryOffset(at) * args.keys + keyOffset(at))
-                 : 0;
-      exponents[at] += widen(term) * log2OfE;
-    }
-  }
-  if (!step.isCut)
-    return;
-  int firstSeeing[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half)
-    firstSeeing[half] = key + 8 * half >= args.keys ? tileQueries
-                        : args.causal               ? key + 8 * half - query
-                                                    : 0;
-#pragma unroll
-  for (int at = 0; at < scoreSums; ++at)
-    if (queryOffset(at) < firstSeeing[keyOffset(at) / 8])
-      exponents[at] = -infinity();
 }
 
 class KeyOwner {
@@ -155,9 +139,9 @@ public:
   void run() {
     for (;; ++jobTurn) {
       shared.keyRing.awaitFull(jobTurn);
-      int steps = job().steps;
-      if (steps < 0)
+      if (!job().exists())
         return;
+      int steps = shared.steps.count(args, job());
 #pragma unroll
       for (int at = 0; at < headSums; ++at)
         gradKey[at] = gradValue[at] = 0;
@@ -171,12 +155,10 @@ public:
   }
 
 private:
-  const Job &job() const { return shared.jobs[jobTurn % 2]; }
-  unsigned slot() const { return shared.queryRing.slot(turn); }
-  auto &queries() const { return shared.queries[slot()]; }
-  auto &gradOutputs() const {
-    return shared.gradOutputs[shared.gradOutputRing.slot(turn)];
-  }
+  const KeyJob &job() const { return shared.jobs[jobTurn % 2]; }
+  unsigned slot() const { return turn % slots; }
+  auto &queries() const { return shared.tiles.queries[slot()]; }
+  auto &gradOutputs() const { return shared.tiles.gradOutputs[slot()]; }
 
   void runRoomily(int steps) {
     Fragment keys[headSteps], values[headSteps];
@@ -210,7 +192,7 @@ private:
       startScores(scores, keys);
       startGradients(scores, values, steps == 1);
       int lateTile = lastTile;
-      lastTile = shared.steps[slot()].tile;
+      lastTile = shared.steps.steps[slot()].tile;
       if (lateTile < 0) {
         releaseQueries<0>();
         continue;
@@ -230,7 +212,7 @@ private:
 
   template <typename Lhs>
   void startScores(float (&scores)[scoreSums], const Lhs &keys) {
-    shared.queryRing.awaitFull(turn);
+    shared.steps.queryRing.awaitFull(turn);
     startProduct<headSteps>(scores, keys, queries().template operand<Depth>(),
                             false);
   }
@@ -240,25 +222,18 @@ private:
   void startGradients(float (&scores)[scoreSums], const Lhs &values,
                       bool freesValues) {
     float gradients[scoreSums];
-    shared.gradOutputRing.awaitFull(turn);
+    shared.steps.gradOutputRing.awaitFull(turn);
     startProduct<headSteps>(gradients, values,
                             gradOutputs().template operand<Depth>(), false);
 
-    float factor = args.scale * log2OfE;
+    Fragment weights[querySteps], gradScores[querySteps];
+    Patch<true> patch = shared.steps.getPatch(
+        args, job().owned.batch, job().owned.first + firstRow, turn);
     awaitProducts<1>();
     pin(scores);
-    withTerms(shared.rowTerms[slot()][0], [&](int at, float stat) {
-      scores[at] = scores[at] * factor - stat;
-    });
-    applyMasks(args, shared.steps[slot()],
-               job().firstKey + firstRow + lane() / 4, scores);
-#pragma unroll
-    for (float &score : scores)
-      score = powerOfTwo(score);
+    reweigh(patch, shared.steps.getStats(turn), scores, weights);
 
-    Fragment weights[querySteps], gradScores[querySteps];
     auto startValues = [&] {
-      narrowAll(weights, scores);
       startProduct<querySteps>(gradValue, weights,
                                gradOutputs().template operand<Width>(), true);
     };
@@ -270,9 +245,7 @@ private:
     pin(gradients);
     if (freesValues)
       shared.valueRing.empty(jobTurn).arriveAsWarp();
-    withTerms(shared.rowTerms[slot()][1], [&](int at, float mean) {
-      gradients[at] = (gradients[at] - mean) * scores[at];
-    });
+    differentiate(patch, shared.steps.getMeans(turn), scores, gradients);
     narrowAll(gradScores, gradients);
     if constexpr (isRoomy)
       startValues();
@@ -299,25 +272,26 @@ private:
   template <int Later>
   void releaseQueries() {
     awaitProducts<Later + 1>();
-    shared.gradOutputRing.empty(turn).arriveAsWarp();
+    shared.steps.gradOutputRing.empty(turn).arriveAsWarp();
     awaitProducts<Later>();
     pin(gradKey);
     pin(gradValue);
-    shared.queryRing.empty(turn).arriveAsWarp();
+    shared.steps.queryRing.empty(turn).arriveAsWarp();
   }
 
   void storeGradients() {
-    Job done = job();
-    int first = done.firstKey + group * groupRows;
+    auto [batch, head, part, first] = job().owned;
     if (args.parts == 1) {
-      storeRows(args.gradValue, done.batch, first, done.keyHead, args.keys,
-                args.size, gradValue, 1);
-      storeRows(args.gradKey, done.batch, first, done.keyHead, args.keys,
-                args.size, gradKey, args.scale);
-    } else if (done.steps > 0) {
-      int tile = (done.batch * args.keyHeads + done.keyHead) * args.keyTiles *
-                     keyGroups +
-                 first / groupRows;
+      Target{args.gradValue,   batch,     head,
+             first + firstRow, args.keys, args.valueSize}
+          .store(gradValue, 1);
+      Target{args.gradKey,     batch,     head,
+             first + firstRow, args.keys, args.keySize}
+          .store(gradKey, args.scale);
+    } else if (job().walk.steps > 0) {
+      int tile = (batch * args.keyHeads + head) *
+                     divideUp(args.keys, tileKeys) * keyGroups +
+                 first / groupRows + group;
       addSums(sumsOf(args.valueSums, tile), gradValue);
       addSums(sumsOf(args.keySums, tile), gradKey);
     }
@@ -334,22 +308,22 @@ private:
 } // namespace
 
 extern "C" __global__ void __launch_bounds__(threadsFor(headSize), 1)
-    quipc_attention_backward(const __grid_constant__ Arguments args) {
+    QUIPC_ENTRY(const __grid_constant__ Arguments args) {
   extern __shared__ Shared memory[];
   Shared &shared = *memory;
-  constexpr int readers = keyWarps + (isRoomy ? groupWarps : 0);
+  constexpr int readers = workerWarps + (isRoomy ? groupWarps : 0);
   if (threadIdx.x == 0) {
     shared.keyRing.initialize(1, readers);
-    shared.valueRing.initialize(1, keyWarps);
-    shared.queryRing.initialize(1, readers);
-    shared.gradOutputRing.initialize(1, keyWarps);
-    shared.gradScoreRing.initialize(keyWarps, panels * groupWarps);
+    shared.valueRing.initialize(1, workerWarps);
+    shared.steps.queryRing.initialize(1, readers);
+    shared.steps.gradOutputRing.initialize(1, workerWarps);
+    shared.gradScoreRing.initialize(workerWarps, panels * groupWarps);
     publishShared();
   }
   __syncthreads();
   awaitProducers();
 
-  if (int index = warp(); index < keyWarps) {
+  if (int index = warp(); index < workerWarps) {
     growRegisters<keyRegisters>();
     KeyOwner(args, shared, index).run();
     awaitStores();
@@ -364,4 +338,4 @@ extern "C" __global__ void __launch_bounds__(threadsFor(headSize), 1)
   }
 }
 
-} // namespace quipc::hopper::attention
+} // namespace quipc::attention::joint

@@ -1,7 +1,7 @@
 //===- ScalarOps.h - Elementwise quip ops as arith and math -----*- C++ -*-===//
 
-#ifndef QUIPC_LIB_LOWERING_SCALAROPS_H
-#define QUIPC_LIB_LOWERING_SCALAROPS_H
+#ifndef QUIPC_CODEGEN_SCALAROPS_H
+#define QUIPC_CODEGEN_SCALAROPS_H
 
 #include "dialects/Quip/QuipOps.h"
 
@@ -37,4 +37,4 @@ private:
 
 } // namespace quipc
 
-#endif // QUIPC_LIB_LOWERING_SCALAROPS_H
+#endif // QUIPC_CODEGEN_SCALAROPS_H
