@@ -149,6 +149,7 @@ class StepCompiler:
         is_alike: bool,
     ) -> Trainer:
         settings = self._settings
+        verified = [arrangement.shape_of(0)] if settings.verify else []
         with self._feedback.timing("binding"):
             return api.compile(
                 learner.root,
@@ -161,7 +162,7 @@ class StepCompiler:
                 micro_batches=split.micro_batches,
                 clip_grad_norm=settings.clip_grad_norm or None,
                 memory_budget=self._budget,
-                buckets=Foresight(arrangement.shapes, arrangement.validation_shapes, is_alike),
+                buckets=Foresight(arrangement.shapes, arrangement.validation_shapes, is_alike, verified),
                 seed=settings.seed,
                 deterministic=settings.deterministic,
                 allow_unused=settings.allow_unused,

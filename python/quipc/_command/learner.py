@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from quipc._command.settings import Settings
 from quipc._data.layouts import IGNORED
 from quipc._errors import Error, explained
 from quipc._models import adapters
-from quipc._models.load import load_model
+from quipc._models.load import load_as, load_model
+from quipc._quant.experts import QuantizedExperts
 from quipc._quant.nf4_linear import NF4Layer
 from quipc._support import private
 
@@ -124,6 +126,13 @@ def _fingerprint(*models: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
+def _count_dense_elements(model: nn.Module) -> int:
+    layers = list(model.modules())
+    stacks = (stack for layer in layers if isinstance(layer, QuantizedExperts) for stack in layer.encodings.values())
+    weights = [*model.parameters(), *(layer.weight for layer in layers if isinstance(layer, NF4Layer)), *stacks]
+    return sum(math.prod(weight.shape) for weight in weights)
+
+
 def _with_teacher(
     settings: Settings, model: nn.Module, device: torch.device, precision: str
 ) -> tuple[nn.Module, Callable[[Any, Tensors], torch.Tensor]]:
@@ -150,12 +159,12 @@ class Learner:
         # Weights that train are kept and saved whole, as 16 bits would round small updates away.
         default = None if self.is_quip else DTYPES[precision] if settings.lora else torch.float32
         dtype = DTYPES[settings.dtype] if settings.dtype else default
-        self.model = load_model(anchored(settings.model), device=device, dtype=dtype, quantize=settings.quantize)
+        self.model = load_as(
+            anchored(settings.model), device=device, dtype=dtype, quantize=settings.quantize, with_experts=version > 1
+        )
         self.root, self.loss_fn = _with_teacher(settings, self.model, device, precision)
         self.fingerprint = _fingerprint(*self.language_models)
-        self.dense_elements: int = sum(p.numel() for p in self.model.parameters()) + sum(
-            layer.weight.numel() for layer in self.model.modules() if isinstance(layer, NF4Layer)
-        )
+        self.dense_elements = _count_dense_elements(self.model)
         if settings.lora:
             targets = settings.lora_targets or (
                 adapters.ALL_LINEAR if version == 1 else adapters.default_targets(anchored(settings.model))
@@ -164,7 +173,7 @@ class Learner:
             if (unknown := adapters.first_unknown(self.model, settings.lora_targets or ())) is not None:
                 raise Error(f"--lora-targets names {unknown!r}, but the model has no such module")
             self.root = self.model = adapters.with_lora(
-                self.model, targets, settings.lora, settings.lora_alpha, settings.lora_dropout
+                self.model, targets, settings.lora, settings.lora_alpha, settings.lora_dropout, with_experts=version > 1
             )
         self.model.train()
         self.trainable: Tensors = {name: p for name, p in self.model.named_parameters() if p.requires_grad}

@@ -54,7 +54,7 @@ def _multiple_for(longest: int) -> int:
 
 
 def _round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
+    return length + -length % multiple
 
 
 def _alone(rows: Indices) -> list[list[int]]:
@@ -94,6 +94,9 @@ class Arrangement:
         lines = [[tokens for row in line for tokens in rows[row]] for line in group.lines]
         return self.collator.build(lines, group.shape)
 
+    def shape_of(self, step: int) -> Shape:
+        return self._group(step).shape
+
     def training_batch(self, step: int) -> Batch:
         return self._build(self.order.rows, self._group(step))
 
@@ -105,7 +108,7 @@ class Arrangement:
         """Its share of the tokens that those steps compute."""
         read = range(_steps_to_read(self.order, steps))
         real = sum(int(self.order.rows.lengths[self.order[step]].sum()) for step in read)
-        return 1 - real / sum(math.prod(self._group(step).shape) * self.collator.ranks for step in read)
+        return 1 - real / sum(math.prod(self.shape_of(step)) * self.collator.ranks for step in read)
 
 
 def _steps_to_read(order: Order, steps: int) -> int:
