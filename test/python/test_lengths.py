@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import random
 import types
 
@@ -11,9 +12,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import eager
+import families
 import quipc
 import tiny_models as tiny
+from quipc._engine.compiler import run_compiler
 from quipc._tensors.model import ModelTensors
+from quipc._tracing.archive import Entry, temporary_archive
+from quipc._tracing.batch import Extent
 from quipc._tracing.lengths import Foresight
 from quipc._tracing.modes import training_modes
 from quipc._training import api, compiler, variants
@@ -96,6 +101,29 @@ def test_buckets_and_the_proof_of_padding_share_one_trace(device, monkeypatch):
     assert (work.exports, work.compiles) == (1, 1)
 
 
+FAMILIES = ["mistral", "t5", *(["gemma3", "mixtral", "deberta", "bart"] if os.environ.get("QUIPC_TEST_ALL") else [])]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_graph_from_a_template_compiles_to_what_its_own_trace_does(name):
+    model, loss_fn, batch = (families.NAMED | families.OTHERS)[name]()
+    objective = api._objective(ModelTensors(model), loss_fn, batch, "bf16", 1, None, "mean", 1)
+    layout = objective.layout
+    other = Extent(2, tuple((rows, length + 3) for rows, length in layout.largest.shapes))
+
+    def compiled(*extents):
+        with counting_work() as work:
+            *_, entry = compiler.add_graphs(
+                {}, objective, training_modes(model), [*map(layout.variant, extents)]
+            ).values()
+        assert work.exports == 1
+        with temporary_archive(objective, {"train": Entry(entry.graph, layout.variant(layout.largest))}, None) as path:
+            text = run_compiler(path, ["--emit=mlir", "--stop-after=optimize"])[0]
+        return text.translate(None, b"'\"")  # a later trace's literals have names with a prime
+
+    assert compiled(layout.largest, other) == compiled(other)
+
+
 def shifted_loss(model, batch):
     return F.cross_entropy(model(batch["ids"])[:, :-1].flatten(0, 1), batch["next"].flatten())
 
@@ -141,6 +169,32 @@ def test_an_images_sides_vary_on_their_own(device):
         for sides in [(9, 12), (14, 7)]:
             assert_right(trainer, model, squares, torch.randn(2, 2, *sides))
     assert work.exports == 2
+
+
+def test_an_images_sides_take_buckets_and_its_channels_stay(device):
+    def loss_fn(model, batch):
+        return F.cross_entropy(model(batch["image"].movedim(1, -1)).flatten(0, 2), batch["labels"].flatten())
+
+    def image(*sides):
+        return {"image": torch.randn(2, 3, *sides), "labels": torch.randint(4, (2, *sides))}
+
+    model = nn.Linear(3, 4)
+    trainer = eager.compile_step(model, loss_fn, image(5, 5), device, buckets=[8, 16])
+    for sides in [(8, 16), (7, 12)]:
+        assert_right(trainer, model, loss_fn, image(*sides))
+
+
+def test_a_longer_batch_meets_the_budget_or_is_refused_and_the_stages_stay(device, buffers_alone):
+    model = tiny.lora(tiny.llama())
+    options = {"stages": 2, "micro_batches": 2, "memory_budget": "2MB"}
+    trainer = eager.compile_step(model, tiny.lm_loss, tiny.tokens(4, 8), device, eager.adamw(model), **options)
+    first = trainer.plan
+    assert_right(trainer, model, tiny.lm_loss, tiny.tokens(4, 128))
+    assert [stage.modules for stage in trainer.plan.stages] == [stage.modules for stage in first.stages]
+    assert all(part.total_bytes <= 2_000_000 for part in trainer.plan.devices)
+    with pytest.raises(quipc.MemoryBudgetError):
+        trainer.step(tiny.tokens(4, 4096))
+    assert_right(trainer, model, tiny.lm_loss, tiny.tokens(4, 8))
 
 
 def test_flattened_labels_follow_the_length_into_micro_batches(device):

@@ -14,6 +14,8 @@ Shapes = tuple[tuple[int, ...], ...]
 # They ascend. A mapping's key is a tensor's name and a dimension.
 Buckets = Sequence[int] | Mapping[tuple[str, int], Sequence[int]]
 
+_IMAGE_DIMENSIONS = 4
+
 
 class Foresight(NamedTuple):
     """In place of `buckets`, from a caller that knows each batch to come. Shapes are one rank's rows and length."""
@@ -81,6 +83,11 @@ class Lengths:
         if shapes == self.at(values):
             return "length" + "_".join(map(str, values))
         return "_".join(f"input{p}dim{dim}size{shapes[p][dim]}" for p, dim in differing(shapes, self.largest))
+
+    def describe_buckets(self) -> str:
+        return " and ".join(
+            str(list(own)) for own in [length.buckets for length in self.lengths] or [self._others] if own
+        )
 
     def _rule(self, where: Dimension, by_rank: Sequence[Shapes]) -> tuple[Sequence[int], int]:
         """The buckets of a dimension in these batches, and what it adds to them."""
@@ -192,6 +199,13 @@ def list_readings(example: Shapes, names: Sequence[str], has_rows: Sequence[bool
         lengths = _read(example, names, has_rows, buckets, with_shifted=with_shifted, on_any_dimension=on_any_dimension)
         if lengths not in distinct:
             distinct.append(lengths)
-    readings = [Lengths(example, names, own, () if isinstance(buckets, Mapping) else buckets) for own in distinct]
+    if isinstance(buckets, Mapping):
+        readings = [Lengths(example, names, own, ()) for own in distinct]
+    else:
+        readings = [Lengths(example, names, own, buckets) for own in distinct]
+        position, _ = next(iter(distinct[0][0].offsets))
+        if len(example[position]) >= _IMAGE_DIMENSIONS:  # dimension 1 may hold channels
+            may_be_length = example[position][1] <= buckets[-1]
+            readings = [*(readings if may_be_length else ()), Lengths(example, names, [], buckets)]
     readings[0].fit([example], 0)
     return readings

@@ -42,6 +42,7 @@ class Variants:
         self._paddings: dict[tuple[int, tuple[tuple[Dimension, int], ...]], Padding] = {}
         # So that a batch of known shapes costs the host next to nothing.
         self._fit_shapes = functools.lru_cache(_MOST_KNOWN_FITS)(self._layout.lengths.fit)
+        self._variant_for = functools.lru_cache(_MOST_KNOWN_FITS)(self._layout.variant)
 
     def fit(
         self,
@@ -58,14 +59,14 @@ class Variants:
             raise InputError(f"the ranks' batches have {list(rows)} rows, but all must have the same number")
         self._check_shared(tensors)
         target, growths = self._fit_shapes(shapes, self._ranks.rank)
-        variant, padded, problem = layout.variant(Extent(rows[0], target)), tensors, None
+        variant, padded, problem = self._variant_for(Extent(rows[0], target)), tensors, None
         if any(own != target for own in shapes):
             padded, problem = self._pad(tensors, growths, variant, modes)
             problem = next(filter(None, self._ranks.gather("padding", problem)), None)
         if problem:
             if len(set(shapes)) > 1:
                 raise InputError(f"the ranks' batches have {self._list_lengths(shapes)}, and {self._explain(problem)}")
-            variant, padded = layout.variant(extents[0]), tensors
+            variant, padded = self._variant_for(extents[0]), tensors
         if variant.of(kind) not in entries:
             if not problem:
                 self._check_room(tensors, Extent(rows[0], target), entries)
@@ -139,7 +140,7 @@ class Variants:
         return " and ".join(f"the lengths {list(own)}" if own[1:] else f"the length {own[0]}" for own in varying)
 
     def _explain(self, problem: str) -> str:
-        buckets = " and ".join(str(list(length.buckets)) for length in self._layout.lengths.lengths)
+        buckets = self._layout.lengths.describe_buckets()
         lengths = f"one of the lengths {buckets}" if buckets else "one length"
         advice = f"Pass a mask that hides the padding, or pad to {lengths} yourself"
         return f"padding may change the result: {problem}. {advice}"
