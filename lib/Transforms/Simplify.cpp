@@ -195,8 +195,8 @@ static LogicalResult joinHeadGradients(ConcatOp op, PatternRewriter &rewriter) {
   auto single = FusedAttentionBackwardOp::create(
       rewriter, backward.getLoc(), TypeRange(typeOf(op).clone(joined)),
       backward.getOperands(), backward->getAttrs());
-  rewriter.cloneRegionBefore(backward.getChange(), single.getChange(),
-                             single.getChange().end());
+  IRMapping mapping;
+  backward.getChange().cloneInto(&single.getChange(), mapping);
   rewriter.replaceOp(op, TensorBuilder(rewriter, op.getLoc())
                              .reshape(single->getResult(0), shapeOf(op)));
   return success();

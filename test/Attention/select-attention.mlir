@@ -12,9 +12,9 @@ quip.state @loss loss : !heads
 // CHECK: %[[PADDING:.*]] = quip.read @padding
 // CHECK: %[[SPANS:.*]] = quip.concat {{.*}} -> tensor<2x6x4xi32>
 // CHECK: quip.fused_attention {{.*}} with %[[PADDING]] spans %[[SPANS]]
-// CHECK-NEXT: ^bb0(%[[SCORE:.*]]: tensor<f32>, %[[SEES:.*]]: tensor<i1>, %[[IN_RUN:.*]]: tensor<i1>)
+// CHECK-NEXT: ^bb0(%[[SCORE:.*]]: tensor<f32>, %[[SEES:.*]]: tensor<i1>, %[[WITHIN:.*]]: tensor<i1>)
 // CHECK: %[[MASKED:.*]] = quip.select %[[SEES]], %[[SCORE]],
-// CHECK-NEXT: quip.select %[[IN_RUN]], %[[SCORE]], %[[MASKED]]
+// CHECK-NEXT: quip.select %[[WITHIN]], %[[SCORE]], %[[MASKED]]
 func.func @padded() attributes {quip.per_micro_batch} {
   %q = quip.read @q : !heads
   %padding = quip.read @padding : tensor<2x1x1x3xi1>

@@ -42,8 +42,8 @@ quip.state @seed internal : tensor<i64>
 // CHECK: qexec.call ins({{.*}} d1 * 8 + d2 * 2048 + d3)>>, memref<1x512x4xi32>, memref<i64>)
 // CHECK: quip.fused_attention %arg0, %arg1, %arg2 spans %arg3 seed %arg4
 // CHECK-SAME: {causal, dropout = 5.000000e-01 : f64, scale = 2.500000e-01 : f64}
-// FREE: qexec.call {{.*}} workspace(%{{.*}} : memref<139264xi8>)
-// FIXED: qexec.call {{.*}} workspace(%{{.*}} : memref<270336xi8>)
+// FREE: qexec.call {{.*}} workspace(%{{.*}} : memref<135424xi8>)
+// FIXED: qexec.call {{.*}} workspace(%{{.*}} : memref<4352xi8>)
 // CHECK: quip.fused_attention_backward {{.*}} {causal
 func.func @attention() {
   %stored = quip.read @q : tensor<1x2x256x8xbf16>

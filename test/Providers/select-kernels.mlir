@@ -8,7 +8,7 @@
 // RUN: sed 's/"H100">/"H100", backend = cpu>/' %s | %{plain}
 
 // Nothing is timed in a deterministic step, and attention's sums have a fixed order.
-// RUN: sed 's/"H100">/"H100", deterministic = true>/; /misaligned_attention()/,/^  }/d' %s \
+// RUN: sed 's/"H100">/"H100", deterministic = true>/; /^  func.*misaligned_attention/,/^  }/d' %s \
 // RUN:   | quipc-opt --qexec-select-kernels | FileCheck %s --check-prefix=FIXED --implicit-check-not=@quipc_products
 // FIXED: qexec.launch @quipc_attention_queries
 // FIXED-NEXT: qexec.launch @quipc_attention_keys
@@ -136,8 +136,8 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // H100: qexec.choice {
   // H100-NEXT: qexec.launch @quipc_attention_prepare {{.*}} passed = []>}
   // H100-NEXT: qexec.launch @quipc_attention_backward
-  // H100-SAME: operand = 0, offset = 0>, {{[^>]*}} extents = [64, 128, 2, 1], strides = [256, 128, 16], box = [64, 64, 1, 1]>
   // H100-SAME: operand = 9, offset = 0>, #qexec.pointer<at = [[#]], operand = 9, offset = 256>
+  // H100-SAME: operand = 0, offset = 0>, {{[^>]*}} extents = [64, 128, 2, 1], strides = [256, 128, 16], box = [64, 64, 1, 1]>
   // H100-SAME: work = #qexec.work<kind = "attention", name = "backward
   // H100-NEXT: qexec.launch @quipc_attention_finish {{.*}} passed = []>}
   // H100-NEXT: }, {

@@ -77,7 +77,7 @@ WIDE = {
 def test_the_arena_of_packed_rows_grows_with_the_tokens(name, deterministic):
     with torch.device("meta"):
         sizes = {"num_hidden_layers": 2, "vocab_size": 4096, "max_position_embeddings": 2**17}
-        model = families.stock("ForCausalLM", name, **sizes | WIDE[name])
+        model = tiny.lora(families.stock("ForCausalLM", name, **sizes | WIDE[name]))
 
     def measure(length):
         plan = quipc.compile(
