@@ -60,7 +60,7 @@ def spelled(change, has_sink=False):
         scores = change(query @ key.mT * query.shape[-1] ** -0.5, at).float()
         if not has_sink:
             return scores.softmax(-1).to(value.dtype) @ value
-        scores = torch.cat([scores, at.layer.per_head.expand(*scores.shape[:-1], 1)], -1)
+        scores = torch.cat([scores, at.layer.per_query.expand(*scores.shape[:-1], 1)], -1)
         weights = (scores - scores.max(-1, keepdim=True).values).softmax(-1)
         return weights[..., :-1].to(value.dtype) @ value
 
@@ -126,7 +126,9 @@ class Layer(nn.Module):
         self.query = nn.Parameter(torch.randn(batch, heads, queries, size))
         self.key = nn.Parameter(torch.randn(batch, key_heads, keys, size))
         self.value = nn.Parameter(torch.randn(batch, key_heads, keys, value_size))
-        if "sink" in kind or "temperature" in kind:
+        if "sink" in kind:  # with one for each head, two errors would be too few numbers to compare
+            self.per_query = nn.Parameter(torch.rand(heads, queries, 1) + 0.5)
+        if "temperature" in kind:
             self.per_head = nn.Parameter(torch.rand(heads, 1, 1) + 0.5)
         if "learned" in kind:
             self.per_score = nn.Parameter(torch.randn(heads, queries, keys))

@@ -17,6 +17,12 @@ class Tie(NamedTuple):
     row: int
 
 
+def _multiply_groups(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor, **_: Any) -> torch.Tensor:
+    """PyTorch's own has no f64. The rows after the last group get zeros."""
+    *groups, rest = rows.tensor_split(offs.tolist())
+    return torch.cat([*map(torch.matmul, groups, matrices), rest.new_zeros(len(rest), matrices.shape[-1])])
+
+
 class Routing(TorchFunctionMode):
     """Gives each of `flips` the next pick instead, and notes the rows that come within `closeness` of a tie."""
 
@@ -30,6 +36,8 @@ class Routing(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
+        if "grouped_mm" in name and args[1].dtype == torch.float64:
+            return _multiply_groups(*args, **kwargs or {})
         if "grouped_mm" in name and (dtype := product_dtype(args[1])) != args[1].dtype:
             # Autocast overlooks this product, which the step rounds like any other.
             rounded = [operand.to(dtype).to(operand.dtype) for operand in args[:2]]
