@@ -80,11 +80,17 @@ public:
     for (Operation &op : function.front())
       addRequiredRoots(&op);
     eraseDeadOps(function);
-    for (Operation &op : function.front())
+    for (Operation &op : function.front()) {
+      // Or the logits of all a head's chunks would wait for the last one.
+      if (isa<ConcatOp>(op))
+        for (Value piece : op.getOperands())
+          if (gathersFromLargeValue(piece))
+            cut(piece);
       if (op.getNumResults() == 1 && !roots.contains(op.getResult(0)))
         addProfitableRoots(&op);
       else if (isa<RandomBitsOp>(op))
         cutIfCostly(op.getOperand(0));
+    }
     return std::move(roots);
   }
 
@@ -216,6 +222,15 @@ private:
            llvm::none_of(
                recipe.ops,
                [](Operation *op) { return op->hasTrait<SpecialFunction>(); });
+  }
+
+  bool gathersFromLargeValue(Value value) {
+    Recipe recipe = getRecipe(value);
+    return llvm::any_of(recipe.ops, llvm::IsaPred<GatherOp>) &&
+           llvm::any_of(
+               llvm::make_first_range(recipe.bytesRead), [&](Value root) {
+                 return isComputed(root) && sizeOf(root) >= 64 * sizeOf(value);
+               });
   }
 
   void addProfitableRoots(Operation *op) {

@@ -110,12 +110,14 @@ private:
 
   void addWrite(WriteOp write, StepEditor &editor) {
     StateOp state = editor.getState(write);
+    bool isReport = state.getRole() == Role::Loss ||
+                    state.getRole() == Role::Metric ||
+                    (state.getRole() == Role::Internal && state.getSlot());
     SmallVector<Node *> sources;
     int64_t ready = 0;
     for (Value input : findRootInputs(write)) {
       sources.push_back(&nodes[numbers.at(input.getDefiningOp())]);
-      sources.back()->feedsLoss |=
-          state.getRole() == Role::Loss || state.getRole() == Role::Metric;
+      sources.back()->feedsLoss |= isReport;
       ready = std::max(ready, sources.back()->readyPhase);
     }
     // The copy of its old value has to be taken first.

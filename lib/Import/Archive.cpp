@@ -44,6 +44,11 @@ static bool checkMicroBatches(int64_t count, Path path) {
                 "expected a positive number, up to the limit of 65,536");
 }
 
+static bool areDistinctNames(const std::vector<std::string> &names) {
+  std::set<std::string> distinct(names.begin(), names.end());
+  return distinct.size() == names.size() && !distinct.contains("");
+}
+
 static bool fromJSON(const Json &json, GraphEntry &graph, Path path) {
   std::optional<int64_t> microBatches;
   ObjectMapper fields(json, path);
@@ -51,8 +56,11 @@ static bool fromJSON(const Json &json, GraphEntry &graph, Path path) {
       !fields.map("tensors", graph.tensors) ||
       !fields.map("micro_batches", microBatches) ||
       !fields.mapOptional("continues", graph.continues) ||
-      !fields.mapOptional("unsplit_rows", graph.unsplitRows))
+      !fields.mapOptional("unsplit_rows", graph.unsplitRows) ||
+      !fields.mapOptional("results", graph.results))
     return false;
+  if (!areDistinctNames(graph.results))
+    return reject(path.field("results"), "expected distinct names");
   graph.microBatches = microBatches.value_or(0);
   return !microBatches || checkMicroBatches(*microBatches, path);
 }
@@ -146,11 +154,6 @@ static bool fromJSON(const Json &json, OptimizerEntry &optimizer, Path path) {
     return false;
   return findOptimizer(optimizer.kind) ||
          reject(path.field("kind"), "unknown optimizer");
-}
-
-static bool areDistinctNames(const std::vector<std::string> &names) {
-  std::set<std::string> distinct(names.begin(), names.end());
-  return distinct.size() == names.size() && !distinct.contains("");
 }
 
 static bool fromJSON(const Json &json, Archive &archive, Path path) {

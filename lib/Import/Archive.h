@@ -29,6 +29,8 @@ struct GraphEntry {
   /// For a graph of the unsplit batch: the rows of one rank's batch, and those
   /// of a micro-batch.
   std::vector<int64_t> unsplitRows;
+  /// The names of the outputs after the metrics, which may have any shape.
+  std::vector<std::string> results;
   /// By the tensor's name in the graph's signature.
   std::map<std::string, TensorEntry> tensors;
   /// Shared by the graphs of one path.

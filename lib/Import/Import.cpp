@@ -31,10 +31,10 @@ class FunctionImporter {
 public:
   FunctionImporter(const Archive &archive, mlir::func::FuncOp function,
                    Precision precision, ArrayRef<StateOp> results,
-                   Problems &problems)
+                   ArrayRef<StateOp> tensorResults, Problems &problems)
       : archive(archive), function(function), precision(precision),
-        results(results), problems(problems), builder(function.getContext()),
-        unknown(builder.getUnknownLoc()) {}
+        results(results), tensorResults(tensorResults), problems(problems),
+        builder(function.getContext()), unknown(builder.getUnknownLoc()) {}
 
   void run(const Graph &graph, ArrayRef<Placeholder> placeholders);
 
@@ -47,7 +47,7 @@ private:
   const Archive &archive;
   mlir::func::FuncOp function;
   Precision precision;
-  ArrayRef<StateOp> results;
+  ArrayRef<StateOp> results, tensorResults;
   Problems &problems;
   mlir::OpBuilder builder;
   mlir::Location unknown;
@@ -64,6 +64,7 @@ public:
 
 private:
   std::vector<Placeholder> declareStates(const GraphEntry &graph);
+  SmallVector<StateOp> declareTensorResults(const GraphEntry &graph);
   StateOp declare(StateOp &state, Role role, StringRef label,
                   const TensorRecord &record);
   StateOp declareInput(const GraphEntry &graph, size_t position,
@@ -87,6 +88,8 @@ private:
   llvm::StringMap<ArrayRef<int64_t>> unsplitRows;
   /// The loss, and then the metrics.
   SmallVector<StateOp> results;
+  /// For each graph, those of its outputs that follow.
+  std::vector<SmallVector<StateOp>> tensorResults;
 };
 
 } // namespace
@@ -188,7 +191,37 @@ ModuleImporter::declareStates(const GraphEntry &graph) {
   return placeholders;
 }
 
+/// They are internal states, whose slot names the graph.
+SmallVector<StateOp>
+ModuleImporter::declareTensorResults(const GraphEntry &graph) {
+  const Graph &body = graph.program->graph;
+  if (graph.results.empty() || graph.results.size() > body.outputs.size())
+    return {};
+  if (graph.microBatches > 1 || !graph.unsplitRows.empty() ||
+      !graph.continues.empty())
+    refuse("a loss that returns tensors cannot be split into micro-batches, "
+           "nor across ranks with accumulate=\"mean\"");
+  SmallVector<StateOp> states;
+  for (auto [name, output] :
+       llvm::zip(graph.results,
+                 ArrayRef(body.outputs).take_back(graph.results.size()))) {
+    auto record = output.kind == Argument::Kind::Tensor
+                      ? body.tensors.find(output.names.front())
+                      : body.tensors.end();
+    StateOp &state = states.emplace_back();
+    if (record == body.tensors.end() || record->second.isEmpty())
+      refuse("the result '" + name + "' must be a tensor with elements");
+    else if (declare(state, Role::Internal, name, record->second))
+      state.setSlot(graph.name);
+  }
+  return states;
+}
+
 static std::string describeExpected(StateOp result) {
+  if (result.getRole() == Role::Internal)
+    return ("the result '" + result.getDisplayName() +
+            "' must have its recorded type, but ")
+        .str();
   if (result.getRole() == Role::Loss)
     return "the loss must be a tensor of one float, but ";
   return ("the metric '" + result.getDisplayName() +
@@ -207,19 +240,21 @@ void FunctionImporter::writeResult(StateOp state, const Argument &output,
   if (!tensor)
     return;
   bool isLoss = state.getRole() == Role::Loss;
+  mlir::RankedTensorType type = state.getType();
   if ((isLoss && !isFloatType(tensor->element)) ||
-      countElements(tensor->shape) != 1)
+      countElements(tensor->shape) != type.getNumElements())
     return refuse(describeExpected(state) + "it is " +
                   describe(tensor->element) + describe(tensor->shape));
   TensorBuilder b(builder, unknown);
   Value value = memory.read(b, tensor);
   b.location = value.getLoc();
-  b.write(state, b.convert(b.reshape(value, {}), builder.getF64Type()));
+  b.write(state,
+          b.convert(b.reshape(value, type.getShape()), type.getElementType()));
 }
 
 void FunctionImporter::writeResults(const Graph &graph, const Scope &scope,
                                     Memory &memory) {
-  if (graph.outputs.size() != results.size()) {
+  if (graph.outputs.size() != results.size() + tensorResults.size()) {
     std::string expected =
         archive.metrics.empty()
             ? describeExpected(results.front())
@@ -228,7 +263,13 @@ void FunctionImporter::writeResults(const Graph &graph, const Scope &scope,
     return refuse(expected + "the graph has " + Twine(graph.outputs.size()) +
                   " outputs");
   }
-  for (auto [state, output] : llvm::reverse(llvm::zip(results, graph.outputs)))
+  ArrayRef<Argument> outputs = graph.outputs;
+  for (auto [state, output] :
+       llvm::zip_equal(tensorResults, outputs.drop_front(results.size())))
+    if (state)
+      writeResult(state, output, scope, memory);
+  for (auto [state, output] : llvm::reverse(
+           llvm::zip_equal(results, outputs.take_front(results.size()))))
     writeResult(state, output, scope, memory);
 }
 
@@ -283,7 +324,7 @@ void ModuleImporter::importFunctions(
   mlir::parallelFor(
       module.getContext(), 0, functions.size(), [&](size_t number) {
         FunctionImporter(archive, functions[number], precision, results,
-                         found[number])
+                         tensorResults[number], found[number])
             .run(archive.graphs[number].program->graph, placeholders[number]);
       });
   for (auto [function, own] : llvm::zip_equal(functions, found)) {
@@ -291,7 +332,7 @@ void ModuleImporter::importFunctions(
     function->moveBefore(module.getBody(), module.getBody()->end());
     for (WriteOp write : function->getRegion(0).getOps<WriteOp>())
       if (auto state = symbols.lookup<StateOp>(write.getState());
-          !llvm::is_contained(results, state))
+          !llvm::is_contained(results, state) && !state.getSlot())
         state.setRole(Role::Buffer);
   }
 }
@@ -361,6 +402,8 @@ LogicalResult ModuleImporter::run() {
   for (const std::string &name : archive.metrics)
     results.push_back(
         createState(symbols, unknown, Role::Metric, name, scalar));
+  for (const GraphEntry &graph : archive.graphs)
+    tensorResults.push_back(declareTensorResults(graph));
 
   importFunctions(functions, placeholders);
   if (archive.optimizer)

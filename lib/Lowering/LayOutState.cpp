@@ -77,7 +77,7 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
         [&](WriteOp write) { accessed.insert(editor.getState(write)); });
 
     // A slab lies where its parts belong.
-    SmallVector<StateOp> parts, wholes;
+    SmallVector<StateOp> parts, wholes, results;
     DenseMap<StateOp, Segment> slabSegments;
     for (StateOp state :
          llvm::make_early_inc_range(getOperation().getOps<StateOp>())) {
@@ -88,6 +88,10 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
       }
       if (state.getChannel()) // A temporary holds its value.
         continue;
+      if (state.getRole() == Role::Internal && state.getSlot()) {
+        results.push_back(state);
+        continue;
+      }
       (state.getSlab() ? parts : wholes).push_back(state);
       if (state.getSlab())
         slabSegments[editor.symbols.lookup<StateOp>(*state.getSlab())] =
@@ -120,6 +124,16 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
       state.setSegment(segment);
       state.setOffset(offset);
       size = offset + state.getCopies() * bytesOf(state.getType());
+    }
+    // A run has the results of one function, which their slot names.
+    llvm::StringMap<int64_t> resultEnds;
+    for (StateOp state : results) {
+      int64_t &end =
+          resultEnds.try_emplace(*state.getSlot(), sizes[kDerivedSegment])
+              .first->second;
+      state.setSegment(kDerivedSegment);
+      state.setOffset(llvm::alignTo(end, qexec::kBufferAlignment));
+      end = *state.getOffset() + bytesOf(state.getType());
     }
     for (StateOp part : parts) {
       auto slab = editor.symbols.lookup<StateOp>(*part.getSlab());

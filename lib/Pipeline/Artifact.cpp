@@ -56,7 +56,8 @@ static void addTensors(ModuleOp module, ArrayRef<Addresses> addresses,
                        fb::ArtifactT &artifact) {
   DenseMap<Attribute, int32_t> inputs;
   for (auto [state, device] : listStates(module)) {
-    if (state.getRole() == quip::Role::Internal && !state.getHoldsRank())
+    if (state.getRole() == quip::Role::Internal && !state.getHoldsRank() &&
+        !state.getSlot())
       continue;
     if (state.getRole() == quip::Role::Input)
       inputs.try_emplace(SymbolRefAttr::get(state), artifact.tensors.size());

@@ -17,6 +17,7 @@ class Role(enum.IntEnum):
     BUFFER = lib.QUIPC_ROLE_BUFFER
     INPUT = lib.QUIPC_ROLE_INPUT
     RANDOM_STATE = lib.QUIPC_ROLE_RANDOM_STATE
+    INTERNAL = lib.QUIPC_ROLE_INTERNAL
     LOSS_SCALE = lib.QUIPC_ROLE_LOSS_SCALE
     METRIC = lib.QUIPC_ROLE_METRIC
 
@@ -51,7 +52,14 @@ class Artifact(Handle):
 
     def optimizer_state(self, slot: str) -> dict[str, int]:
         """The same for one slot, such as "first_moment", by the parameters' names."""
-        tensors, prefix = self.tensors(Role.OPTIMIZER_STATE), f"{slot}/"
+        return self._in_slot(Role.OPTIMIZER_STATE, slot)
+
+    def results(self, graph: str) -> dict[str, int]:
+        """The same for the tensors that a graph returns, such as "eval:length128". The next run overwrites them."""
+        return self._in_slot(Role.INTERNAL, graph)
+
+    def _in_slot(self, role: Role, slot: str) -> dict[str, int]:
+        tensors, prefix = self.tensors(role), f"{slot}/"
         return {name.removeprefix(prefix): index for name, index in tensors.items() if name.startswith(prefix)}
 
     def replicas(self, first: int) -> list[int]:

@@ -9,13 +9,15 @@ from quipc._engine.library import Handle, call, check, ffi, lib
 class StepResult(Handle):
     """What one step reports. Reading a value waits for that step; it then stays valid for good."""
 
-    __slots__ = ("_causes", "_metric_names", "_slot", "_values")
+    __slots__ = ("_causes", "_metric_names", "_slot", "_values", "tensors")
     _destroy = lib.quipc_result_destroy  # module globals may go first at exit
 
     def __init__(self, slot: Any, metric_names: Sequence[str], causes: Sequence[str]) -> None:
         """It owns the `quipc_result` that a run will leave in `slot`."""
         self._slot, self._metric_names, self._causes = slot, metric_names, causes
         self._values: Any = None
+        # Copies of the tensors that `loss_fn` returned after its metrics, on the step's device.
+        self.tensors: dict[str, Any] = {}
 
     def __del__(self) -> None:
         self._destroy(self._slot[0])
@@ -51,6 +53,9 @@ class StepResult(Handle):
             check(lib.quipc_result_metric(self._slot[0], name.encode(), value))
             metrics[name] = value[0]
         return metrics
+
+    def keep_metrics(self, names: Sequence[str]) -> None:
+        self._metric_names = names
 
     def __repr__(self) -> str:
         metrics = f", metrics={self.metrics}" if self._metric_names else ""

@@ -17,7 +17,7 @@ from quipc._state.number_input import with_number_input
 from quipc._state.numbers import INPUT_NAME
 from quipc._support import private
 from quipc._tracing.batch import Extent, Variant
-from quipc._tracing.trace import MODULE_PREFIX, Objective, Trace
+from quipc._tracing.trace import MODULE_PREFIX, Objective, Returned, Trace
 from quipc._tracing.written_inputs import WrittenInputs
 
 _MAIN_PATH = "models/model.json"
@@ -32,6 +32,7 @@ class Graph:
     extent: Extent
     names: dict[str, str]
     metrics: tuple[str, ...]
+    returned: Returned
     read_tensors: set[str]
     narrow_dtypes: frozenset[torch.dtype]
     numbers: str | None
@@ -55,7 +56,16 @@ def serialize_graph(trace: Trace, objective: Objective, extent: Extent) -> Graph
         raise CompileError(f"the exported loss cannot be serialized: {error}") from error
     read, narrow = trace.read_tensors(), trace.narrow_dtypes()
     return Graph(
-        text, extent, trace.names, trace.metrics, read, narrow, trace.numbers, trace.outsiders, trace.written_inputs
+        text,
+        extent,
+        trace.names,
+        trace.metrics,
+        trace.returned,
+        read,
+        narrow,
+        trace.numbers,
+        trace.outsiders,
+        trace.written_inputs,
     )
 
 
@@ -81,6 +91,8 @@ def _describe_graphs(entries: Entries, paths: dict[Graph, str], objective: Objec
             "micro_batches": variant.micro_batches,
             "continues": variant.continues,
         }
+        if graph.returned.tensors:
+            fields["results"] = graph.returned.tensors
         if variant.split_rows is not None:  # a batch of scalars counts as one row
             fields["unsplit_rows"] = [variant.extent.rows or 1, variant.split_rows or 1]
         described[name] = fields
@@ -157,6 +169,8 @@ def write_archive(
 
     `entries` are the graphs of one micro-batch. `unsplit` are those of the whole batch, where that is more.
     """
+    if any(graph.returned.tensors for graph in _paths(entries, unsplit)):
+        raise CompileError("only Python can read the tensors that loss_fn returns: export a loss without them")
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".quipc-") as folder:
             partial = Path(folder) / "model.pt2"

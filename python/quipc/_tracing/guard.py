@@ -30,6 +30,7 @@ from quipc._tensors.trees import map_tensors, tensors_in
 from quipc._tracing.checkpointing import Recomputations
 from quipc._tracing.expansions import RECURRENT_LAYERS, expanding, outside_autocast
 from quipc._tracing.experts import routing_experts
+from quipc._tracing.freezing import Freezing
 from quipc._tracing.functions import trace_function
 from quipc._tracing.writes import sparing_real_tensors
 
@@ -89,6 +90,7 @@ class TraceGuard(TorchFunctionMode):
         self._stand_ins: dict[int, torch.Tensor] = {}
         self.observer = Observer()
         self.recomputations = Recomputations(self.refuse)
+        self._freezing = Freezing(self.refuse)
         # Tensors whose .data may be assigned, as they are the trace's own and have no gradient.
         self.copies: list[torch.Tensor] = []
         self._must_be_used: list[tuple[Any, Any, list[tuple[FrameType, int]]]] = []
@@ -127,6 +129,7 @@ class TraceGuard(TorchFunctionMode):
             stack.enter_context(routing_experts())
             # Their checks of arguments branch on values, and only ever raise.
             stack.enter_context(private.without_distribution_checks())
+            stack.enter_context(self._freezing.following({id(table[key]): name for name, table, key in tensors.slots}))
             stack.enter_context(self)
             yield
 
@@ -147,7 +150,7 @@ class TraceGuard(TorchFunctionMode):
         self._traced_functions.add(function)
         self.observer.note_function(function)
         # Containers are passed on as they are, since `forward` may write into them.
-        args = tuple(self._resolve(value) if isinstance(value, torch.Tensor) else value for value in args)
+        args = tuple(self._as_operand(value) if isinstance(value, torch.Tensor) else value for value in args)
         require_used = functools.partial(self._require_used, function)
         return trace_function(function, args, kwargs, self.refuse, self.observer.in_backward, require_used)
 
@@ -196,6 +199,12 @@ class TraceGuard(TorchFunctionMode):
         if field == "data" and name == "__set__" and any(args[0] is copy for copy in self.copies):
             func, field = torch.Tensor.copy_, None
         self._check_call(name, field, args, kwargs)
+        if "requires_grad" in (field, name.removesuffix("_")):
+            tensor = self._stand_ins.get(id(args[0]), args[0])
+            if name == "__get__":
+                return self._freezing.get(tensor)
+            if self._freezing.set(tensor, args[1] if len(args) > 1 else kwargs.get("requires_grad", True)):
+                return None if field else args[0]
         if self._compares_uniform_with_zero(name, args):
             func, args = torch.tensor, (False,)
         if func in RECURRENT_LAYERS and torch.is_autocast_enabled(self._device.type):
@@ -203,7 +212,7 @@ class TraceGuard(TorchFunctionMode):
             func = outside_autocast(func, self._device)
         self._inside_operation = True
         try:
-            resolved_args, resolved_kwargs = map_tensors(self._resolve, (args, kwargs))
+            resolved_args, resolved_kwargs = map_tensors(self._resolve if field else self._as_operand, (args, kwargs))
             result = func(*resolved_args, **resolved_kwargs)
         except GuardOnDataDependentSymNode:
             self._refuse_data_dependence(name)
@@ -248,10 +257,6 @@ class TraceGuard(TorchFunctionMode):
             self.refuse(f"{name}() is not supported inside loss_fn: return the loss, and quipc differentiates it")
         if (name, field) == ("__set__", "data"):
             self.refuse("assigning to .data would be lost. Write with copy_() under torch.no_grad()")
-        if name == "requires_grad_" or (name, field) == ("__set__", "requires_grad"):
-            wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-            if args[0].requires_grad and not wanted:
-                self.refuse("switching requires_grad off inside the loss would be lost. Use detach()")
         if name in ("numpy", "__array__", "equal", "allclose"):
             self._refuse_data_dependence(name)
         if (name in _HOST_READS or name in _BRANCHES) and not private.is_fake(args[0]):
@@ -275,6 +280,9 @@ class TraceGuard(TorchFunctionMode):
         if self._caller().f_globals.get("__name__") != "transformers.modeling_rope_utils":
             return ""
         return ". This RoPE type picks its frequencies at run time: configure a fixed one, such as linear or yarn"
+
+    def _as_operand(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._freezing.as_operand(self._resolve(tensor))
 
     def _resolve(self, tensor: torch.Tensor) -> torch.Tensor:
         """Handles real tensors, which reach the trace through closures and plain attributes."""

@@ -35,8 +35,9 @@ from quipc._tracing.written_inputs import WrittenInputs, find_written_inputs
 MODULE_PREFIX = "model."
 NARROW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-Metrics = dict[str, torch.Tensor]
-LossFunction = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, Mapping[str, torch.Tensor]]]
+Named = Mapping[str, torch.Tensor]
+# It returns the loss, then optionally the metrics, and then optionally tensors of any shape.
+LossFunction = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, Named] | tuple[torch.Tensor, Named, Named]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +57,26 @@ class Objective:
             self.tensors.device.type, dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False
         )
 
-    def compute(self, model: nn.Module, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Metrics]:
+    def compute(self, model: nn.Module, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Named, Named]:
         result: Any = self.loss_fn(model, self.layout.build(inputs))
-        has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-        loss, metrics = result if has_metrics else (result, {})
-        return _as_scalar(loss), {name: _as_metric(name, value) for name, value in metrics.items()}
+        has_more = isinstance(result, tuple) and len(result) in (2, 3)
+        has_more = has_more and all(isinstance(part, Mapping) for part in result[1:])
+        parts: tuple[Any, ...] = result if has_more else (result,)
+        loss, metrics, results, *_ = *parts, dict[str, Any](), dict[str, Any]()
+        return (
+            _as_scalar(loss),
+            {name: _as_metric(name, value) for name, value in metrics.items()},
+            {name: _as_result(name, value) for name, value in results.items()},
+        )
+
+
+class Returned(NamedTuple):
+    """The names of what one call of the loss has returned."""
+
+    # An evaluation's graph has those of training in their place.
+    metrics: tuple[str, ...]
+    # The graph's last outputs.
+    tensors: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +86,7 @@ class Trace:
     names: dict[str, str]
     # The names of the outputs after the loss.
     metrics: tuple[str, ...]
+    returned: Returned
     # The 16-bit types of ops that eager PyTorch runs under autocast, and the graph does not.
     avoided_dtypes: set[torch.dtype]
     # The placeholder of the numbers that vary, if the graph reads any.
@@ -117,9 +134,20 @@ def _as_scalar(loss: object) -> torch.Tensor:
     return loss.reshape(()) if loss.dim() else loss
 
 
-def _as_metric(name: object, value: object) -> torch.Tensor:
+def _check_name(kind: str, name: object) -> None:
     if not isinstance(name, str) or not name.isprintable() or not name:
-        raise CompileError(f"a metric's name must be printable text, not {name!r}")
+        raise CompileError(f"a {kind}'s name must be printable text, not {name!r}")
+
+
+def _as_result(name: object, value: object) -> torch.Tensor:
+    _check_name("result", name)
+    if not isinstance(value, torch.Tensor):
+        raise CompileError(f"the result {name} must be a tensor, but it is {value!r}")
+    return value.detach()
+
+
+def _as_metric(name: object, value: object) -> torch.Tensor:
+    _check_name("metric", name)
     if not isinstance(value, torch.Tensor) or value.numel() != 1:
         found = f"has the shape {list(value.shape)}" if isinstance(value, torch.Tensor) else f"is {value!r}"
         raise CompileError(f"the metric {name} must be a scalar tensor, but it {found}")
@@ -140,21 +168,24 @@ def without_garbage_collection() -> Iterator[None]:
 
 @dataclasses.dataclass
 class _Outputs:
-    """Makes a graph's outputs: the loss, and then the metrics."""
+    """Makes a graph's outputs: the loss, the metrics, and then the other tensors."""
 
     objective: Objective
     # None until the loss has named its metrics.
     metrics: tuple[str, ...] | None
-    # Nobody reads an evaluation's metrics, so they may differ from training's.
+    # Its metrics may differ from training's.
     is_evaluation: bool
+    returned: Returned = dataclasses.field(init=False)
 
     def compute(self, model: nn.Module, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        loss, metrics = self.objective.compute(model, inputs)
+        loss, metrics, results = self.objective.compute(model, inputs)
+        self.returned = Returned(tuple(metrics), tuple(results))
         if self.metrics is None:
             self.metrics = tuple(metrics)
         if metrics.keys() != set(self.metrics) and not self.is_evaluation:
             raise CompileError(f"loss_fn returned the metrics {list(metrics)}, but earlier {list(self.metrics)}")
-        return [loss, *(metrics[name] if name in metrics else loss.new_full((), math.nan) for name in self.metrics)]
+        reported = (metrics[name] if name in metrics else loss.new_full((), math.nan) for name in self.metrics)
+        return [loss, *reported, *results.values()]
 
 
 class _Export(NamedTuple):
@@ -346,4 +377,5 @@ def trace(
     tensors.check_usable()
     tensors.check_no_shared_memory()
     outsiders = tensors.find_outsiders(leaves)
-    return Trace(program, names, outputs.metrics or (), guard.avoided_dtypes, numbers, outsiders, written_inputs)
+    metrics, avoided = outputs.metrics or (), guard.avoided_dtypes
+    return Trace(program, names, metrics, outputs.returned, avoided, numbers, outsiders, written_inputs)

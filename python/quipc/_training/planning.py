@@ -45,5 +45,5 @@ class PlanOnlyTrainer(Trainer):
             "Load the model's weights, and compile again"
         )
 
-    step = gradients = evaluate = verify = profile = refresh = _refuse
+    step = gradients = evaluate = predict = verify = profile = refresh = _refuse
     save_checkpoint = load_checkpoint = _save_checkpoint = _load_checkpoint = _scales = _refuse

@@ -13,10 +13,11 @@ from quipc._binding import checkpoint
 from quipc._binding.binding import Binding, refuse_inputs_with_gradients
 from quipc._binding.memory import destinations, parked_on_disk
 from quipc._binding.optimizer import OptimizerLink
+from quipc._binding.views import view
 from quipc._devices.ranks import Ranks, digest
 from quipc._engine.artifact import Role
 from quipc._engine.result import StepResult
-from quipc._errors import Error, Restructured, VerificationError
+from quipc._errors import CompileError, Error, Restructured, VerificationError
 from quipc._plan import Plan
 from quipc._report import Profile, VerificationReport
 from quipc._state.numbers import INPUT_NAME
@@ -109,6 +110,7 @@ class Trainer:
             self._ranks.share(error)
             raise
         result = self._binding.step(call.variant.of("step"), self._inputs(call))
+        self._add_tensors(result, call, "train")
         if write_back:
             write_back()
         self._version.assumptions.apply_effects(call.variant.last_extent)
@@ -123,14 +125,36 @@ class Trainer:
 
     def evaluate(self, batch: Any) -> float:
         """The loss in eval mode. Changes nothing but what the loss writes into the batch. The first call compiles."""
+        return self._evaluate(batch, is_loss_enough=True).loss
+
+    def predict(self, batch: Any) -> StepResult:
+        """Queues what `evaluate` runs. The result has the metrics and the tensors too."""
+        return self._evaluate(batch, is_loss_enough=False)
+
+    def _evaluate(self, batch: Any, *, is_loss_enough: bool) -> StepResult:
         with self._ranks.sharing_errors():
             call = self._prepare("evaluate", batch, kind="eval")
             write_back = self._outdated and self._write_back(batch, call, "eval")
-        loss = self._run("evaluate", call).loss
+            graph = self._version.entries[call.variant.of("eval")].graph
+            if not is_loss_enough and (extra := sorted({*graph.returned.metrics} - {*graph.metrics})):
+                raise CompileError(
+                    f"loss_fn returns the metrics {extra} only in eval mode. Return them in training too, or as tensors"
+                )
+        result = self._run("evaluate", call)
+        if not is_loss_enough:
+            result.keep_metrics(graph.returned.metrics)
+            self._add_tensors(result, call, "eval")
         if write_back:
             write_back()
         self._version.assumptions.apply_effects(call.variant.last_extent)
-        return loss
+        return result
+
+    def _add_tensors(self, result: StepResult, call: Call, kind: str) -> None:
+        entry = call.variant.of(kind)
+        if names := self._version.entries[entry].graph.returned.tensors:
+            indices = self._runtime.artifact.results(entry)
+            outputs = call.unpadded([view(self._runtime, indices[name]) for name in names])
+            result.tensors = {name: output.clone() for name, output in zip(names, outputs, strict=True)}
 
     def _training_loss(self, batch: Any) -> float:
         """What a step would report. Changes no state."""

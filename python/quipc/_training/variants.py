@@ -23,6 +23,9 @@ _MOST_KNOWN_FITS = 4096
 # Beside the example's. Without buckets nothing else bounds their number.
 _MOST_NEW_SHAPES = 16
 
+# The dimensions that the padding of one length adds to in each output, and how much.
+Surplus = tuple[Sequence[Sequence[int]], int]
+
 
 class Call(NamedTuple):
     """A batch that is ready to run."""
@@ -31,6 +34,15 @@ class Call(NamedTuple):
     # What eager PyTorch is to take, and what the programs take.
     given: list[torch.Tensor]
     padded: list[torch.Tensor]
+    surplus: Sequence[Surplus] = ()
+
+    def unpadded(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Takes the graph's last outputs."""
+        for padded, amount in self.surplus:
+            for position in range(-len(outputs), 0):
+                for dim in padded[position]:
+                    outputs[position] = outputs[position].narrow(dim, 0, outputs[position].shape[dim] - amount)
+        return outputs
 
 
 class Variants:
@@ -60,13 +72,14 @@ class Variants:
         self._check_shared(tensors)
         target, growths = self._fit_shapes(shapes, self._ranks.rank)
         variant, padded, problem = self._variant_for(Extent(rows[0], target)), tensors, None
+        surplus: list[Surplus] = []
         if any(own != target for own in shapes):
-            padded, problem = self._pad(tensors, growths, variant, modes)
+            padded, problem = self._pad(tensors, growths, variant, modes, surplus)
             problem = next(filter(None, self._ranks.gather("padding", problem)), None)
         if problem:
             if len(set(shapes)) > 1:
                 raise InputError(f"the ranks' batches have {self._list_lengths(shapes)}, and {self._explain(problem)}")
-            variant, padded = self._variant_for(extents[0]), tensors
+            variant, padded, surplus = self._variant_for(extents[0]), tensors, []
         if variant.of(kind) not in entries:
             if not problem:
                 self._check_room(tensors, Extent(rows[0], target), entries)
@@ -78,12 +91,17 @@ class Variants:
             if problem:
                 lengths = self._list_lengths([target, shapes[0]], start=1)
                 logging.getLogger("quipc").warning("quipc compiles for %s, because %s", lengths, self._explain(problem))
-        return Call(variant, padded if len(set(shapes)) > 1 else tensors, layout.arrange(padded, variant))
+        return Call(variant, padded if len(set(shapes)) > 1 else tensors, layout.arrange(padded, variant), surplus)
 
     def _pad(
-        self, tensors: list[torch.Tensor], growths: Sequence[Growth], variant: Variant, modes: TrainingModes | None
+        self,
+        tensors: list[torch.Tensor],
+        growths: Sequence[Growth],
+        variant: Variant,
+        modes: TrainingModes | None,
+        surplus: list[Surplus],
     ) -> tuple[list[torch.Tensor], str | None]:
-        """One length after another, each with a proof of its own. Stops at a problem, and returns that too."""
+        """One length after another, each with a proof and an entry in `surplus`. Stops at a problem, and returns it."""
         for offsets, length, bucket in growths:
             if names := [self._layout.names[position] for (position, dim), _ in offsets if not dim]:
                 return tensors, f"{names[0]} differs on dimension 0, which is never padded"
@@ -94,7 +112,9 @@ class Variants:
                     self._paddings[key] = Padding(self._objective, modes, own.extent.rows, dict(offsets), graphs)
                 if problem := self._paddings[key].find_problem(tensors, length, bucket):
                     return tensors, problem
-            tensors = self._paddings[variant.extent.rows, offsets].pad(tensors, bucket)
+            padding = self._paddings[variant.extent.rows, offsets]
+            surplus.append((padding.padded_outputs(tensors, bucket), bucket - length))
+            tensors = padding.pad(tensors, bucket)
         return tensors, None
 
     def _check_room(self, tensors: Sequence[torch.Tensor], extent: Extent, entries: Entries) -> None:

@@ -181,7 +181,7 @@ class Versions:
         def fits(known: Graph) -> bool:
             if (known.text, known.metrics, roles(known)) != (graph.text, graph.metrics, roles(graph)):
                 return False
-            if known.written_inputs != graph.written_inputs:
+            if (known.written_inputs, known.returned) != (graph.written_inputs, graph.returned):
                 return False
             renamed = {known.names[key]: tensor for key, tensor in tensors.items()}
             is_consistent = all(renamed[known.names[key]] is tensor for key, tensor in tensors.items())

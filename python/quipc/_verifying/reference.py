@@ -310,7 +310,7 @@ class Reference:
             hooks = torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda load: load())
             autocast = self.objective.autocast()
             with tensors.replaced_by(stand_ins), _restoring_modules(), autocast, hooks, FixedDraws(), mode:
-                loss, metrics = self.objective.compute(tensors.model, inputs)
+                loss, metrics, _ = self.objective.compute(tensors.model, inputs)
             if loss.requires_grad:
                 with torch.autocast(tensors.device.type, enabled=False):
                     factor = scale * self.weight

@@ -51,7 +51,7 @@ class Padding:
             if len(self._by_shapes) == _MOST_VERDICTS:
                 self._by_shapes.clear()
             self._by_shapes[shapes, bucket] = self._judge(tensors, shapes, length, bucket)
-        problem, masks, counts = self._by_shapes[shapes, bucket]
+        problem, masks, counts, _ = self._by_shapes[shapes, bucket]
         if problem:
             return problem
 
@@ -71,6 +71,10 @@ class Padding:
             for position in itertools.filterfalse(holds, positions):
                 return f"the loss ignores padding only if {self._layout.names[position]} holds {expected}"
         return None
+
+    def padded_outputs(self, tensors: Sequence[torch.Tensor], bucket: int) -> Sequence[Sequence[int]]:
+        """For each output, the dimensions that grow. After `find_problem` has found none."""
+        return self._by_shapes[self._layout.shapes_of(tensors), bucket].padded
 
     def pad(self, tensors: Sequence[torch.Tensor], bucket: int) -> list[torch.Tensor]:
         """On the right, after `find_problem` has found none."""

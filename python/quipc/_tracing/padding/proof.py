@@ -39,6 +39,8 @@ class Verdict(NamedTuple):
     # begin with 1, and those that lie between 1 and the length.
     masks: Sequence[int] = ()
     counts: Sequence[int] = ()
+    # For each output, the dimensions that end in padding.
+    padded: Sequence[Sequence[int]] = ()
 
 
 def interpret(short: float, long: float, length: int, bucket: int) -> Meaning:
@@ -152,8 +154,16 @@ def _attempt(
         value.memory.values.append(value)
     for op in program.ops:
         prover.run(op)
-    problems = (value.memory.problem for value in (*prover.resolve(program.outputs), *lasting))
-    return Verdict(next(filter(None, problems), None), masks or (), sorted(prover.assumed_counts))
+    outputs = prover.resolve(program.outputs)
+    problems = [value.memory.problem for value in (*outputs, *lasting)]
+    if not all(map(_ends_in_its_padding, outputs)):
+        problems.append("the padding cannot be cut off a tensor that the loss returns")
+    padded = [growing_dims(value.shape) for value in outputs]
+    return Verdict(next(filter(None, problems), None), masks or (), sorted(prover.assumed_counts), padded)
+
+
+def _ends_in_its_padding(value: Value) -> bool:
+    return all(value.shape[dim].factor == 1 and not axis.spoiled for dim, axis in value.axes.items())
 
 
 def prove(program: Program, meanings: Sequence[Meaning], fills: Sequence[int], masks: Sequence[int]) -> Verdict:
