@@ -31,6 +31,8 @@ static constexpr int64_t kMostChunks = 256, kRowsOfTile = 64,
                          kRowsOfCountedTile = 256;
 /// A smaller head gains less from skipping rows than moving them costs.
 static constexpr int64_t kFewestSkippingRows = 1024, kFewestClasses = 8192;
+/// Chunks of this size keep a GEMM at full speed.
+static constexpr int64_t kFreeChunkBytes = 1 << 30, kFreeChunkRows = 2048;
 
 // A row is a tensor's last dimension.
 
@@ -303,6 +305,34 @@ static int64_t countRowsPerChunk(MatmulOp product, int64_t mostBytes) {
                   mostBytes / (bytesOf(product) / getRows(product)));
 }
 
+static bool isFrozen(Value weights, StepEditor &editor) {
+  while (isa_and_present<ReshapeOp, TransposeOp, ConvertOp>(
+      weights.getDefiningOp()))
+    weights = weights.getDefiningOp()->getOperand(0);
+  StateOp state = editor.getStateRead(weights);
+  return state && state.getRole() == Role::Frozen;
+}
+
+/// The bytes of a chunk that saves memory and takes no longer, or 0. A head
+/// that is trained has none, as each chunk would add to its whole gradient.
+static int64_t findFreeChunk(func::FuncOp function, StepEditor &editor) {
+  int64_t most = 0;
+  for (MatmulOp product : function.getOps<MatmulOp>()) {
+    int64_t rows = getRows(product),
+            chunks = std::min(
+                llvm::divideCeilSigned(bytesOf(product), kFreeChunkBytes),
+                rows / kFreeChunkRows);
+    if (Head head; chunks < 2 || !head.grow(product) || head.ends.empty())
+      continue;
+    if (!isFrozen(product.getRhs(), editor))
+      return 0;
+    int64_t tiles = llvm::divideCeilSigned(rows, chunks * kRowsOfCountedTile);
+    most =
+        std::max(most, tiles * kRowsOfCountedTile * (bytesOf(product) / rows));
+  }
+  return most;
+}
+
 /// Only where counted products are as fast as the vendor's GEMMs, so that a
 /// batch with all its labels loses nothing.
 static bool gainsFromSkipping(MatmulOp product) {
@@ -349,12 +379,14 @@ struct ChunkHeadPass : quipc::impl::ChunkHeadPassBase<ChunkHeadPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    for (func::FuncOp function :
-         StepEditor(getOperation()).getLossFunctions()) {
-      int64_t chunks = 1;
-      while (int64_t own = skipRows(function, chunkBytes))
+    StepEditor editor(getOperation());
+    for (func::FuncOp function : editor.getLossFunctions()) {
+      int64_t chunks = 1, bytes = findFreeChunk(function, editor);
+      if (bytes == 0 || (chunkBytes != 0 && chunkBytes < bytes))
+        bytes = chunkBytes;
+      while (int64_t own = skipRows(function, bytes))
         chunks = std::max(chunks, own);
-      chunks = std::max(chunks, chunkHeads(function, chunkBytes));
+      chunks = std::max(chunks, chunkHeads(function, bytes));
       if (chunkBytes != 0 && function.getName() == kTrainFunction)
         kHeadChunks.set(getOperation(), chunks);
     }

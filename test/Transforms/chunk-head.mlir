@@ -1,6 +1,7 @@
 // RUN: quipc-opt %s --split-input-file --quip-chunk-head=chunk-bytes=1600 | FileCheck %s
 // RUN: quipc-opt %s --split-input-file --quip-chunk-head=chunk-bytes=1600 --quip-simplify \
 // RUN:   --quip-differentiate --quip-simplify | FileCheck %s --check-prefix=BACKWARD
+// RUN: quipc-opt %s --split-input-file --quip-chunk-head | FileCheck %s --check-prefix=FREE
 
 // Rows are dropped before the product, and the last chunk is shorter.
 // CHECK:     quip.head_chunks = 2
@@ -53,5 +54,39 @@ func.func @train() attributes {quip.per_micro_batch} {
   %columns = quip.reduce max %product [0] : tensor<12x100xf32> -> tensor<1x100xf32>
   %loss = quip.reduce sum %columns [1] : tensor<1x100xf32> -> tensor<1x1xf32>
   quip.write @loss, %loss : tensor<1x1xf32>
+  return
+}
+
+// -----
+
+// Without a budget, only a frozen head is chunked, and evenly.
+// FREE-LABEL:   quip.read @frozen
+// FREE-COUNT-3: quip.matmul {{.*}} -> tensor<2048x262144xbf16>
+// FREE-LABEL:   quip.read @trained
+// FREE:         quip.matmul {{.*}} -> tensor<6144x262144xbf16>
+!x = tensor<6144x64xbf16>
+!w = tensor<64x262144xbf16>
+!logits = tensor<6144x262144xbf16>
+!wide = tensor<6144x262144xf32>
+quip.state @x parameter : !x
+quip.state @frozen frozen : !w
+quip.state @trained parameter : !w
+quip.state @loss loss : tensor<6144x1xf32>
+func.func @train() attributes {quip.per_micro_batch} {
+  %x = quip.read @x : !x
+  %w = quip.read @frozen : !w
+  %logits = quip.matmul %x, %w : (!x, !w) -> !logits
+  %wide = quip.convert %logits : !logits -> !wide
+  %loss = quip.reduce max %wide [1] : !wide -> tensor<6144x1xf32>
+  quip.write @loss, %loss : tensor<6144x1xf32>
+  return
+}
+func.func @eval() attributes {quip.per_micro_batch} {
+  %x = quip.read @x : !x
+  %w = quip.read @trained : !w
+  %logits = quip.matmul %x, %w : (!x, !w) -> !logits
+  %wide = quip.convert %logits : !logits -> !wide
+  %loss = quip.reduce max %wide [1] : !wide -> tensor<6144x1xf32>
+  quip.write @loss, %loss : tensor<6144x1xf32>
   return
 }
