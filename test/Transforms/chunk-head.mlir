@@ -60,6 +60,7 @@ func.func @train() attributes {quip.per_micro_batch} {
 // -----
 
 // Without a budget, only a frozen head is chunked, and evenly.
+// CHECK-LABEL:  quip.state @frozen
 // FREE-LABEL:   quip.read @frozen
 // FREE-COUNT-3: quip.matmul {{.*}} -> tensor<2048x262144xbf16>
 // FREE-LABEL:   quip.read @trained
