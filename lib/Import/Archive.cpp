@@ -1,7 +1,7 @@
 //===- Archive.cpp - The graphs and manifest in a .pt2 file ---------------===//
 
 #include "Archive.h"
-#include "quipc/Optimizers/Optimizers.h"
+#include "quipc/Optimizers/TracedRule.h"
 
 #include "Zip.h"
 #include "quipc/Support/Names.h"
@@ -128,10 +128,35 @@ static bool adoptGraphs(std::map<std::string, GraphEntry> &graphs,
   return true;
 }
 
+static bool fromJSON(const Json &json, RuleEntry &rule, Path path) {
+  ObjectMapper fields(json, path);
+  return fields && fields.map("graph", rule.graph) &&
+         fields.map("slots", rule.slots) &&
+         fields.map("numbers", rule.numbers) &&
+         ((areDistinctNames(rule.slots) && areDistinctNames(rule.numbers)) ||
+          reject(path, "expected distinct names"));
+}
+
+static bool parseTracedGroup(ObjectMapper &fields, OptimizerGroup &group,
+                             Path path) {
+  if (!fields.map("rules", group.rules) ||
+      !fields.map("numbers", group.numbers))
+    return false;
+  if (group.numbers.contains("") || group.numbers.contains(kMaxGradNorm.str()))
+    return reject(path.field("numbers"), "a name is empty or reserved");
+  return group.rules.size() == group.parameters.size() ||
+         reject(path.field("rules"), "expected one for each parameter");
+}
+
 static bool fromJSON(const Json &json, OptimizerGroup &group, Path path) {
   ObjectMapper fields(json, path);
-  if (!fields || !fields.map("parameters", group.parameters))
+  if (!fields || !fields.map("parameters", group.parameters) ||
+      !fields.mapOptional("kind", group.kind))
     return false;
+  if (group.kind == kTracedKind)
+    return parseTracedGroup(fields, group, path);
+  if (!group.kind.empty() && !findOptimizer(group.kind))
+    return reject(path.field("kind"), "unknown optimizer");
   for (const auto &[key, value] : *json.getAsObject()) {
     StringRef name = key;
     if (isHyperparameter(name)) {
@@ -140,7 +165,7 @@ static bool fromJSON(const Json &json, OptimizerGroup &group, Path path) {
     } else if (isSwitch(name)) {
       if (!fromJSON(value, group.flags[name.str()], path.field(name)))
         return false;
-    } else if (name != "parameters") {
+    } else if (name != "parameters" && name != "kind") {
       return reject(path.field(name), "unknown optimizer option");
     }
   }
@@ -150,9 +175,19 @@ static bool fromJSON(const Json &json, OptimizerGroup &group, Path path) {
 static bool fromJSON(const Json &json, OptimizerEntry &optimizer, Path path) {
   ObjectMapper fields(json, path);
   if (!fields || !fields.map("kind", optimizer.kind) ||
-      !fields.map("groups", optimizer.groups))
+      !fields.map("groups", optimizer.groups) ||
+      !fields.mapOptional("rules", optimizer.rules))
     return false;
+  for (const OptimizerGroup &group : optimizer.groups)
+    for (const std::string &rule : group.rules)
+      if (!optimizer.rules.contains(rule))
+        return reject(path.field("rules"), "a group names one that is missing");
+  auto hasKind = [](const OptimizerGroup &group) {
+    return !group.kind.empty();
+  };
   return findOptimizer(optimizer.kind) ||
+         (optimizer.kind == kTracedKind &&
+          llvm::all_of(optimizer.groups, hasKind)) ||
          reject(path.field("kind"), "unknown optimizer");
 }
 

@@ -37,8 +37,19 @@ struct GraphEntry {
   std::shared_ptr<ExportedProgram> program;
 };
 
+/// The update of one parameter. The graph takes the gradient, the weights, the
+/// slots and the numbers, and gives the new weights and slots.
+struct RuleEntry {
+  Graph graph;
+  std::vector<std::string> slots, numbers;
+};
+
 struct OptimizerGroup {
+  /// Empty for the optimizer's own.
+  std::string kind;
   std::vector<std::string> parameters;
+  /// In a traced group, one for each parameter.
+  std::vector<std::string> rules;
   std::map<std::string, double> numbers;
   std::map<std::string, bool> flags;
 };
@@ -46,6 +57,7 @@ struct OptimizerGroup {
 struct OptimizerEntry {
   std::string kind;
   std::vector<OptimizerGroup> groups;
+  std::map<std::string, RuleEntry> rules;
 };
 
 /// The manifest, with its graphs. A plain torch.export archive has no manifest,

@@ -33,6 +33,7 @@ quipc_compiler_library(QuipcImport
   Ops/Special.cpp
   Ops/Views.cpp
   Ops/Windows.cpp
+  Rules.cpp
   StoredTensors.cpp
   Zip.cpp
   LINK QuipcAnalysis QuipcOptimizers ${MINIZIP_LIBRARY} ${MINIZIP_ZLIB_LIBRARY})

@@ -156,8 +156,6 @@ static bool parseFloats(const Json &json, std::vector<double> &numbers,
   });
 }
 
-static bool fromJSON(const Json &json, Graph &graph, Path path);
-
 static bool fromJSON(const Json &json, Argument &argument, Path parent) {
   using Kind = Argument::Kind;
   Variant variant;
@@ -264,7 +262,7 @@ static bool fromJSON(const Json &json, Node &node, Path path) {
          notes.mapOptional("torch_fn", node.torchFunction);
 }
 
-static bool fromJSON(const Json &json, Graph &graph, Path path) {
+bool fromJSON(const Json &json, Graph &graph, Path path) {
   ObjectMapper fields(json, path);
   if (!fields)
     return false;

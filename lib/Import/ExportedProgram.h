@@ -120,6 +120,8 @@ struct ExportedProgram {
 
 bool fromJSON(const llvm::json::Value &json, TensorRecord &record,
               llvm::json::Path path);
+bool fromJSON(const llvm::json::Value &json, Graph &graph,
+              llvm::json::Path path);
 bool fromJSON(const llvm::json::Value &json, ExportedProgram &program,
               llvm::json::Path path);
 

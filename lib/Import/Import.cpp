@@ -5,8 +5,10 @@
 #include "Archive.h"
 #include "ChannelsLast.h"
 #include "GraphImporter.h"
+#include "Rules.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Threading.h"
+#include "quipc/Optimizers/TracedRule.h"
 #include "quipc/Support/Names.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -340,23 +342,34 @@ void ModuleImporter::importFunctions(
 OptimizerAttr ModuleImporter::importOptimizer(const OptimizerEntry &optimizer) {
   llvm::StringSet<> seen;
   SmallVector<GroupAttr> groups;
+  RuleImporter ruleImporter(optimizer, symbols, problems);
   for (const OptimizerGroup &group : optimizer.groups) {
     SmallVector<mlir::FlatSymbolRefAttr> parameters;
-    for (const std::string &name : group.parameters) {
+    mlir::NamedAttrList fields, rules;
+    for (auto [position, name] : llvm::enumerate(group.parameters)) {
       if (!tensors.contains(name))
         refuse("the optimizer holds '" + name + "', which no graph has");
       if (!seen.insert(name).second)
         refuse("the optimizer holds '" + name + "' twice");
       // PyTorch's optimizers pass over frozen tensors too.
       StateOp state = tensors.lookup(name);
-      if (state && state.getRole() == Role::Parameter)
-        parameters.push_back(mlir::FlatSymbolRefAttr::get(state));
+      if (!state || state.getRole() != Role::Parameter)
+        continue;
+      parameters.push_back(mlir::FlatSymbolRefAttr::get(state));
+      if (group.kind == kTracedKind)
+        rules.set(name, ruleImporter.get(group.rules[position], group, state));
     }
-    mlir::NamedAttrList fields;
     for (const auto &[name, number] : group.numbers)
       fields.set(name, builder.getF64FloatAttr(number));
     for (const auto &[name, flag] : group.flags)
       fields.set(name, builder.getBoolAttr(flag));
+    if (group.kind == kTracedKind)
+      fields.assign({builder.getNamedAttr(kNumbersOption,
+                                          builder.getDictionaryAttr(fields)),
+                     builder.getNamedAttr(kRulesOption,
+                                          builder.getDictionaryAttr(rules))});
+    if (!group.kind.empty())
+      fields.set(kKindOption, builder.getStringAttr(group.kind));
     groups.push_back(GroupAttr::get(builder.getContext(), parameters,
                                     builder.getDictionaryAttr(fields)));
   }

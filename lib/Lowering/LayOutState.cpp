@@ -93,7 +93,7 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
         continue;
       }
       (state.getSlab() ? parts : wholes).push_back(state);
-      if (state.getSlab())
+      if (state.getSlab() && state.getRole() != Role::Internal)
         slabSegments[editor.symbols.lookup<StateOp>(*state.getSlab())] =
             getSegment(state.getRole());
     }

@@ -1,1 +1,1 @@
-quipc_compiler_library(QuipcOptimizers Optimizers.cpp LINK QuipDialect)
+quipc_compiler_library(QuipcOptimizers Optimizers.cpp TracedRule.cpp LINK QuipDialect)

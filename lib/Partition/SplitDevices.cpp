@@ -176,8 +176,9 @@ private:
   }
 
   void trim(func::FuncOp function) {
+    // Any device may need an optimizer's rule.
     for (WriteOp write : llvm::make_early_inc_range(function.getOps<WriteOp>()))
-      if (!isNeeded(editor.getState(write)))
+      if (!isNeeded(editor.getState(write)) && !function.isPrivate())
         write.erase();
     eraseDeadOps(function);
 

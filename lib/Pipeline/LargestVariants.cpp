@@ -60,7 +60,7 @@ OwningOpRef<ModuleOp> quipc::keepLargestVariants(ModuleOp module) {
   }
   for (func::FuncOp function :
        llvm::make_early_inc_range(largest->getOps<func::FuncOp>()))
-    if (!used.contains(function.getName()))
+    if (!used.contains(function.getName()) && !function.isPrivate())
       function.erase();
   return largest;
 }

@@ -3,14 +3,15 @@
 // Parameters that are updated alike lie side by side in one slab, and so do
 // their gradients and state. The update of any number of tensors is then a
 // single elementwise kernel, which also writes the 16-bit weights of the next
-// step.
+// step. A traced rule may look at a whole matrix, so it is applied to each of
+// the module's parameters by itself.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Decision.h"
 #include "LossScale.h"
 #include "dialects/Exec/ExecOps.h"
-#include "quipc/Optimizers/Optimizers.h"
+#include "quipc/Optimizers/TracedRule.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
@@ -30,8 +31,7 @@ static constexpr int64_t kSlabAlignment = qexec::kBufferAlignment / 2;
 static constexpr int64_t kNoGroup = -1;
 /// The part of a refresh that an edit of the parameters alone needs.
 static constexpr StringLiteral kRoundingProgram = "round_parameters";
-static constexpr StringLiteral kStepCount = "step_count",
-                               kMaxGradNorm = "max_grad_norm";
+static constexpr StringLiteral kStepCount = "step_count";
 
 /// A count for each of the module's parameters.
 static RankedTensorType getCounterType(StateOp parameter, Type element) {
@@ -44,10 +44,19 @@ namespace {
 /// factor that the weight is multiplied by first, or null.
 using Rounding = std::pair<Type, FloatAttr>;
 
+/// Where some weights, their gradient and their copies lie.
+using Places = DenseMap<Role, StateOp>;
+
+struct Group {
+  GroupAttr described;
+  /// Null if its rules are traced.
+  const Optimizer *builtIn;
+};
+
 /// Parameters of one group and type, with the same kind of 16-bit copy or none.
 struct Family {
   SmallVector<StateOp> parameters;
-  DenseMap<Role, StateOp> slabs;
+  Places slabs;
   /// The slabs of the optimizer's state, by slot.
   llvm::MapVector<StringRef, StateOp> slots;
   StateOp stepCounts;
@@ -63,12 +72,10 @@ struct FamilyKey {
 
 class OptimizerBuilder {
 public:
-  OptimizerBuilder(ModuleOp module, const Optimizer &optimizer,
-                   ArrayRef<GroupAttr> groups)
-      : editor(module), types(module.getContext()), optimizer(optimizer),
-        groups(groups) {}
+  OptimizerBuilder(ModuleOp module, ArrayRef<Group> groups)
+      : editor(module), types(module.getContext()), groups(groups) {}
 
-  void build(double clipGradNorm, bool skipNonfinite) {
+  LogicalResult build(double clipGradNorm, bool skipNonfinite) {
     for (StateOp gradient : editor.getStates(Role::Gradient))
       members[{gradient.getDisplayName(), Role::Gradient}] = gradient;
     SmallVector<StateOp> outside = freezeOutsideParameters();
@@ -99,17 +106,38 @@ public:
       factor = factor ? b.mul(factor, clipping) : clipping;
     }
     for (auto &[key, family] : families) {
-      if (int64_t group = std::get<0>(key); group != kNoGroup)
-        buildFamilyUpdate(b, family, group, table, decision.applies, factor);
-      else if (factor) // For another optimizer to use.
-        scaleGradients(b, family.slabs[Role::Gradient], factor);
+      int64_t group = std::get<0>(key);
+      auto get = [&](StringRef name) {
+        return getHyperparameter(b, table, group, name);
+      };
+      if (group == kNoGroup) {
+        if (factor) // For another optimizer to use.
+          scaleGradients(b, family.slabs[Role::Gradient], factor);
+        continue;
+      }
+      Step step = {b, groups[group], get, decision.applies, factor};
+      if (step.group.builtIn)
+        updateSlabs(step, family);
+      else if (failed(updateEachParameter(step, family)))
+        return failure();
     }
     commitBuffers(b, decision.applies);
+    TracedRule::eraseAll(editor.module, editor.symbols);
+    return success();
   }
 
 private:
   using Families =
       llvm::MapVector<std::tuple<int64_t, Type, Rounding, unsigned>, Family>;
+
+  /// What all updates of a group share.
+  struct Step {
+    Inserter &b;
+    Group group;
+    function_ref<Value(StringRef name)> get;
+    /// Scalars. The gradients are multiplied by `factor`, unless it is null.
+    Value applies, factor;
+  };
 
   /// Returns their gradients.
   SmallVector<StateOp> freezeOutsideParameters() {
@@ -154,7 +182,7 @@ private:
   Families &findFamilies() {
     llvm::StringMap<int64_t> groupOf;
     for (auto [number, group] : llvm::enumerate(groups))
-      for (FlatSymbolRefAttr name : group.getParameters())
+      for (FlatSymbolRefAttr name : group.described.getParameters())
         groupOf[name.getValue()] = static_cast<int64_t>(number);
 
     // Only the training function counts, so that adding others leaves the
@@ -189,7 +217,10 @@ private:
       return;
     if (isHalf(key.element))
       addSlab(family, Role::Master, wide);
-    for (StringRef slot : optimizer.getSlots(groups[key.group]))
+    auto [described, builtIn] = groups[key.group];
+    if (!builtIn)
+      return;
+    for (StringRef slot : builtIn->getSlots(described))
       family.slots[slot] = addStateSlab(family, slot, wide);
     if (!family.slots.empty())
       family.stepCounts = addStateSlab(family, kStepCount, types.getF32Type());
@@ -276,9 +307,9 @@ private:
 
   /// A master weight counts where it still rounds to its parameter. Only the
   /// update asks, so weights that were swapped out and back keep their bits.
-  static Value readWeights(Inserter &b, Family &family) {
-    Value parameters = b.read(family.slabs[Role::Parameter]);
-    StateOp master = family.slabs[Role::Master];
+  static Value readWeights(Inserter &b, const Places &places) {
+    Value parameters = b.read(places.lookup(Role::Parameter));
+    StateOp master = places.lookup(Role::Master);
     if (!master)
       return parameters;
     Value precise = b.read(master);
@@ -295,16 +326,37 @@ private:
                            scaled));
   }
 
+  static llvm::MapVector<StringRef, double> listNumbers(Group group) {
+    llvm::MapVector<StringRef, double> numbers;
+    if (group.builtIn) {
+      for (const Optimizer::Hyperparameter &own :
+           group.builtIn->hyperparameters)
+        numbers[own.name] = group.described.getNumber(own.name);
+    } else if (auto given = group.described.getOptions().getAs<DictionaryAttr>(
+                   kNumbersOption)) {
+      for (NamedAttribute own : given)
+        numbers[own.getName()] =
+            cast<FloatAttr>(own.getValue()).getValueAsDouble();
+    }
+    return numbers;
+  }
+
   StateOp declareHyperparameters(double clipGradNorm) {
-    for (const Optimizer::Hyperparameter &number : optimizer.hyperparameters)
-      columns.push_back(number.name);
+    for (Group group : groups)
+      for (auto [name, value] : listNumbers(group))
+        if (!llvm::is_contained(columns, name))
+          columns.push_back(name);
+    // A table needs a column, even where no rule reads one.
+    if (columns.empty())
+      columns.push_back("lr");
     if (clipGradNorm > 0)
       columns.push_back(kMaxGradNorm);
     int64_t rows = std::max<int64_t>(std::ssize(groups), 1);
     SmallVector<double> initial(rows * columns.size());
     for (auto [row, group] : llvm::enumerate(groups))
       for (auto [column, name] : llvm::enumerate(columns))
-        initial[row * columns.size() + column] = group.getNumber(name);
+        initial[row * columns.size() + column] =
+            listNumbers(group).lookup(name);
     if (clipGradNorm > 0)
       initial[columns.size() - 1] = clipGradNorm;
     StateOp table = editor.getSingleState(
@@ -323,41 +375,97 @@ private:
         {});
   }
 
-  void buildFamilyUpdate(Inserter &b, Family &family, int64_t group,
-                         Value table, Value applies, Value factor) {
-    auto get = [&](StringRef name) {
-      return getHyperparameter(b, table, group, name);
-    };
-    StateOp master = family.slabs[Role::Master];
-    StateOp weights = master ? master : family.slabs[Role::Parameter];
-    Update before = {b,   groups[group],
-                     get, readWeights(b, family),
-                     {},  {},
-                     {},  b.integer({}, types.getI1Type(), 1)};
-    for (auto [slot, slab] : family.slots)
-      before.state[slot] = b.read(slab);
+  using Slots = llvm::MapVector<StringRef, StateOp>;
+
+  static void applyRule(const Step &step, const Family &family,
+                        const Places &places, const Slots &slots,
+                        function_ref<void(Update &)> rule) {
+    Inserter &b = step.b;
+    Update before = {b,        step.group.described,
+                     step.get, readWeights(b, places),
+                     {},       {},
+                     {},       b.integer({}, b.builder.getI1Type(), 1)};
+    for (auto [slot, state] : slots)
+      before.state[slot] = b.read(state);
     Value counts = family.stepCounts ? b.read(family.stepCounts) : Value();
     if (counts)
       before.steps = b.convert(b.reshape(b.slice(counts, 0, 0, 1), {}),
-                               types.getF64Type());
-    before.gradient = b.read(family.slabs[Role::Gradient]);
-    if (factor)
-      before.gradient =
-          b.mul(before.gradient, b.convert(factor, elementOf(before.gradient)));
+                               b.builder.getF64Type());
+    before.gradient = b.read(places.lookup(Role::Gradient));
+    if (step.factor)
+      before.gradient = b.mul(
+          before.gradient, b.convert(step.factor, elementOf(before.gradient)));
 
     Update after = before;
-    optimizer.update(after);
-    for (auto [slot, slab] : family.slots)
-      b.write(slab, b.select(applies, after.state[slot], before.state[slot]));
-    Value updated = b.select(applies, after.weights, before.weights);
-    b.write(weights, updated);
+    rule(after);
+    for (auto [slot, state] : slots)
+      b.write(state,
+              b.select(step.applies, after.state[slot], before.state[slot]));
+    Value updated = b.select(step.applies, after.weights, before.weights);
+    StateOp master = places.lookup(Role::Master);
+    b.write(master ? master : places.lookup(Role::Parameter), updated);
     if (StateOp rounded =
-            family.slabs[master ? Role::Parameter : Role::WorkingCopy])
+            places.lookup(master ? Role::Parameter : Role::WorkingCopy))
       b.write(rounded, round(b, updated, family, rounded));
     if (counts)
       b.write(family.stepCounts,
-              b.add(counts, b.convert(b.both(applies, after.isCounted),
+              b.add(counts, b.convert(b.both(step.applies, after.isCounted),
                                       elementOf(counts))));
+  }
+
+  static void updateSlabs(const Step &step, const Family &family) {
+    applyRule(step, family, family.slabs, family.slots,
+              step.group.builtIn->update);
+  }
+
+  /// The module's own parameters that `parameter` consists of, by name.
+  llvm::MapVector<StringRef, Places> takeApart(StateOp parameter,
+                                               const Family &family) {
+    llvm::MapVector<StringRef, Places> parts;
+    for (Role role :
+         {Role::Parameter, Role::Gradient, Role::Master, Role::WorkingCopy}) {
+      if (!family.slabs.lookup(role))
+        continue;
+      StateOp whole = members.at({parameter.getDisplayName(), role});
+      if (!parameter.getMemberNames()) {
+        parts[parameter.getDisplayName()][role] = whole;
+        continue;
+      }
+      Shape shape(whole.getType().getShape());
+      int64_t start = whole.getStart();
+      for (auto [name, rows] : llvm::zip_equal(
+               parameter.getMemberNames()->getAsValueRange<StringAttr>(),
+               *parameter.getMemberRows())) {
+        shape.front() = rows;
+        StateOp part = parts[name][role] = editor.addState(
+            Role::Internal, (name + "." + stringifyRole(role)).str(),
+            whole.getType().clone(shape));
+        part.setSlabAttr(whole.getSlabAttr());
+        part.setStart(start);
+        start += part.getType().getNumElements();
+      }
+    }
+    return parts;
+  }
+
+  LogicalResult updateEachParameter(const Step &step, const Family &family) {
+    for (StateOp parameter : family.parameters) {
+      for (auto &[name, places] : takeApart(parameter, family)) {
+        std::optional<TracedRule> rule =
+            TracedRule::find(step.group.described, name, editor.symbols);
+        if (!rule)
+          return parameter.emitError() << "no rule updates " << name;
+        Slots slots;
+        for (StateOp port : rule->getSlots()) {
+          StateOp state = slots[port.getDisplayName()] =
+              editor.addState(Role::OptimizerState, name, port.getType());
+          state.setSlot(port.getDisplayName());
+        }
+        applyRule(step, family, places, slots,
+                  [&](Update &update) { rule->apply(update); });
+      }
+    }
+    return success();
   }
 
   void commitBuffers(Inserter &b, Value applies) {
@@ -373,8 +481,7 @@ private:
 
   StepEditor editor;
   Builder types;
-  const Optimizer &optimizer;
-  ArrayRef<GroupAttr> groups;
+  ArrayRef<Group> groups;
   /// The names of the hyperparameters.
   SmallVector<StringRef> columns;
   Families families;
@@ -386,17 +493,35 @@ private:
 struct AddOptimizerPass : quipc::impl::AddOptimizerPassBase<AddOptimizerPass> {
   using Base::Base;
 
+  static bool isKnown(StringRef kind) {
+    return kind == kTracedKind || findOptimizer(kind);
+  }
+
+  static FailureOr<SmallVector<Group>> findGroups(OptimizerAttr optimizer) {
+    if (!optimizer || !isKnown(optimizer.getKind()))
+      return failure();
+    SmallVector<Group> groups;
+    for (GroupAttr group : optimizer.getGroups()) {
+      auto own = group.getOptions().getAs<StringAttr>(kKindOption);
+      StringRef kind = own ? own.getValue() : optimizer.getKind();
+      if (!isKnown(kind))
+        return failure();
+      groups.push_back({group, findOptimizer(kind)});
+    }
+    return groups;
+  }
+
   void runOnOperation() override {
-    OptimizerAttr described = kOptimizer.get(getOperation());
-    const Optimizer *optimizer =
-        described ? findOptimizer(described.getKind()) : nullptr;
-    if (!optimizer) {
+    FailureOr<SmallVector<Group>> groups =
+        findGroups(kOptimizer.get(getOperation()));
+    if (failed(groups)) {
       getOperation().emitError()
           << "the module has no known " << kOptimizer.name;
       return signalPassFailure();
     }
-    OptimizerBuilder(getOperation(), *optimizer, described.getGroups())
-        .build(clipGradNorm, skipNonfinite);
+    if (failed(OptimizerBuilder(getOperation(), *groups)
+                   .build(clipGradNorm, skipNonfinite)))
+      return signalPassFailure();
     kOptimizer.remove(getOperation());
   }
 };

@@ -18,10 +18,12 @@ from quipc._report import Comparison, KernelTime, Profile, VerificationReport
 if TYPE_CHECKING:
     from quipc._engine.result import StepResult
     from quipc._models.load import load_model
+    from quipc._optimizers.eight_bit import AdamW8bit
     from quipc._training.api import compile, export
     from quipc._training.trainer import Trainer
 
 __all__ = [
+    "AdamW8bit",
     "Comparison",
     "CompileError",
     "CompileWarning",
@@ -44,6 +46,7 @@ __all__ = [
 
 # Imported at their first use: PyTorch takes seconds, and the `quipc` command does not need it.
 _HOMES = {
+    "AdamW8bit": "quipc._optimizers.eight_bit",
     "StepResult": "quipc._engine.result",
     "Trainer": "quipc._training.trainer",
     "compile": "quipc._training.api",

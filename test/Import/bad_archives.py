@@ -10,6 +10,13 @@
 # RUN: not %import %t/graphs.pt2 2>&1 | FileCheck %s -DWHY="expected train, and optionally eval"
 # RUN: not %import %t/optimizer.pt2 2>&1 | FileCheck %s -DWHY="unknown optimizer at extra/quipc.json.optimizer.kind"
 # RUN: not %import %t/option.pt2 2>&1 | FileCheck %s -DWHY="unknown optimizer option"
+# RUN: not %import %t/no_rule.pt2 2>&1 | FileCheck %s -DWHY="a group names one that is missing"
+# RUN: not %import %t/few_rules.pt2 2>&1 | FileCheck %s -DWHY="expected one for each parameter"
+# RUN: not %import %t/reserved.pt2 2>&1 | FileCheck %s -DWHY="a name is empty or reserved"
+# RUN: not %import %t/rule_inputs.pt2 2>&1 | FileCheck %s --check-prefix=MISFIT
+# RUN: not %import %t/rule_shape.pt2 2>&1 | FileCheck %s --check-prefix=MISFIT
+# RUN: not %import %t/rule_number.pt2 2>&1 | FileCheck %s --check-prefix=MISFIT
+# RUN: %import %t/rule.pt2
 # RUN: not %import %t/nameless.pt2 2>&1 | FileCheck %s -DWHY="expected a name"
 # RUN: not %import %t/schema.pt2 2>&1 | FileCheck %s -DWHY="expected major version 8"
 # RUN: not %import %t/functionalized.pt2 2>&1 | FileCheck %s -DWHY="run_decompositions() erases no_grad regions"
@@ -26,10 +33,11 @@
 # RUN: not %import %t/many_micro_batches.pt2 2>&1 | FileCheck %s -DWHY="up to the limit of 65,536"
 # RUN: not %import %t/far_strides.pt2 2>&1 | FileCheck %s -DWHY="the limit is 2^48 elements"
 # CHECK: error: cannot read {{.*}}[[WHY]]
+# MISFIT: error: the optimizer's rule 'r' does not fit 'w'
 
 # RUN: not %import %t/good.pt2 --precision=bf16 2>&1 | FileCheck %s --check-prefix=PRECISION
 # PRECISION: good.pt2 was exported for fp32; export it again for bf16
-from archive import Graph, case, write
+from archive import Graph, case, record, write
 
 MODEL = "models/model.json"
 
@@ -49,6 +57,25 @@ write("metrics", Graph().archive(metrics=["accuracy", "accuracy"]))
 write("nested", {MODEL: '["]]]", "\\"", ' + "[" * 10**6})
 write("optimizer", Graph().archive(optimizer={"kind": "lion", "groups": []}))
 write("option", Graph().archive(optimizer={"kind": "sgd", "groups": [{"parameters": [], "rho": 1}]}))
+
+
+def with_rule(weights="2xf32", slots=(), **changes):
+    types = {"gradient": weights, "weights": weights, "lr": "f64"}
+    inputs = [{"as_tensor": {"name": name}} for name in types]
+    records = {name: record(text) for name, text in types.items()}
+    rule = {"inputs": inputs, "outputs": inputs[:1], "nodes": [], "tensor_values": records}
+    group = {"kind": "traced", "parameters": ["w"], "rules": ["r"], "numbers": {"lr": 1}, **changes}
+    rules, g = {"r": {"graph": rule, "slots": slots, "numbers": ["lr"]}}, Graph()
+    return g.archive(g.parameter("w", "2xf32"), optimizer={"kind": "traced", "groups": [group], "rules": rules})
+
+
+write("rule", with_rule())
+write("no_rule", with_rule(rules=["other"]))
+write("few_rules", with_rule(rules=[]))
+write("reserved", with_rule(numbers={"max_grad_norm": 1}))
+write("rule_inputs", with_rule(slots=["average"]))
+write("rule_shape", with_rule(weights="3xf32"))
+write("rule_number", with_rule(numbers={}))
 
 
 @case

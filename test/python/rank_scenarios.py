@@ -117,6 +117,31 @@ def with_stages(device, folder):
     assert_same_on_all_ranks(matches_one_process(device, folder, stages=2))
 
 
+def traced_optimizers(device, folder):
+    """Only rank 0's have state."""
+    model, twin = build(RANK), eager.twin(build(0), device)
+    ours, theirs = (
+        [torch.optim.Adafactor(own[0].parameters(), lr=0.1), torch.optim.NAdam([own[2].bias], eps=1e-5)]
+        for own in (model, twin)
+    )
+
+    def step_eagerly(own, optimizers, batch):
+        own.zero_grad()
+        eager.loss_of(own, tiny.bigram_loss, batch).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    for own, optimizers in [(twin, theirs)] if RANK else [(twin, theirs), (model, ours)]:
+        step_eagerly(own, optimizers, joined_batch(0))
+    trainer = eager.compile_step(model, tiny.bigram_loss, own_part(joined_batch(0)), device, ours)
+    for batch in map(joined_batch, range(3)):
+        trainer.step(own_part(batch))
+        step_eagerly(twin, theirs, batch)
+    for pair in zip(ours, theirs, strict=True):
+        eager.assert_close(eager.snapshot(model, pair[0]), eager.snapshot(twin, pair[1]))
+        assert_same_on_all_ranks(eager.snapshot(model, pair[0]))
+
+
 def lengths_without_buckets(device, folder):
     model, joined = build(0), joined_batch(0)
     trainer = eager.compile_step(model, tiny.bigram_loss, own_part(joined), device)

@@ -142,6 +142,7 @@ class Regressor(nn.Module):
         ["README.md"],
         ["docs/python.md", "docs/verification.md", "docs/checkpoints.md"],
         ["docs/memory.md"],
+        ["docs/optimizers.md"],
         ["docs/state.md"],
         ["docs/tensors.md"],
     ],

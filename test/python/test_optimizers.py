@@ -210,16 +210,10 @@ def test_changes_to_what_was_compiled_in_compile_again():
 
 
 def test_optimizers_that_cannot_be_followed_are_refused():
-    class Lookahead(Adam):
-        def step(self, closure=None):
-            return super().step(closure)
-
     model = tiny.mlp()
     hooked = eager.sgd(model)
     hooked.register_step_post_hook(lambda *arguments: None)
     for optimizer, message in [
-        (torch.optim.RMSprop(model.parameters()), "RMSprop is not supported"),
-        (Lookahead(model.parameters()), "Lookahead is not supported"),
         (hooked, r"hook <lambda> \(.*test_optimizers.py:\d+\) on the optimizer"),
         (eager.sgd(tiny.mlp()), r"shape \[64, 24\], is not a parameter of the model"),
         (eager.sgd(tiny.mlp().requires_grad_(False)), "nothing to train"),
@@ -275,7 +269,7 @@ def test_python_code_that_joins_the_optimizers_step_later_is_refused(tmp_path, m
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, "step", step)
-            with pytest.raises(quipc.Error, match=r"step was replaced|overriding step"):
+            with pytest.raises(quipc.Error, match="step was replaced"):
                 pair.trainer.step(tiny.samples())
     eager.assert_identical(eager.snapshot(pair.model, optimizer), before)
     pair.step()

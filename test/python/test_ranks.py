@@ -16,6 +16,7 @@ import tiny_models as tiny
 SCENARIOS = [
     "without_a_process_group",
     "with_stages",
+    "traced_optimizers",
     "dropout_and_checkpoints",
     "sizes_and_buffers",
     "python_state",

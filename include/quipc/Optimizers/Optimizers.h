@@ -8,8 +8,13 @@
 
 namespace quipc {
 
+/// The option of a group whose kind is not that of the optimizer as a whole.
+inline constexpr llvm::StringLiteral kKindOption = "kind";
+/// The column of hyperparameters that clipping reads.
+inline constexpr llvm::StringLiteral kMaxGradNorm = "max_grad_norm";
+
 /// One step for tensors that lie side by side, as a rule sees and changes it.
-/// The weights, their gradient and the state have one type.
+/// The weights, their gradient and a built-in rule's state have one type.
 struct Update {
   quip::TensorBuilder &b;
   /// What is fixed when compiling: the switches, and the first numbers.
@@ -19,13 +24,13 @@ struct Update {
   mlir::Value weights, gradient;
   /// By slot. Each starts as zeros.
   llvm::MapVector<llvm::StringRef, mlir::Value> state;
-  /// Scalars, if there is state: the steps counted so far as f64, and whether
-  /// this one is.
+  /// For a built-in rule with state: the steps counted so far as an f64 scalar,
+  /// and whether this one is.
   mlir::Value steps, isCounted;
 };
 
-/// All that the compiler knows of an optimizer. Artifacts, the runtime and
-/// checkpoints know only the names.
+/// All that the compiler knows of a built-in optimizer. Artifacts, the runtime
+/// and checkpoints know only the names.
 struct Optimizer {
   struct Hyperparameter {
     llvm::StringRef name;

@@ -1,4 +1,4 @@
-"""All that Python knows of each optimizer. The compiler's side is in lib/Optimizers/Optimizers.cpp."""
+"""All that Python knows of each built-in optimizer. The compiler's side is in lib/Optimizers/Optimizers.cpp."""
 
 import dataclasses
 import functools
@@ -39,6 +39,9 @@ class OptimizerKind:
     def counts_steps(self) -> bool:
         return STEP_KEY in self.slots
 
+    def read_switches(self, group: dict[str, Any]) -> tuple[Any, ...]:
+        return tuple(map(group.get, self.switches))
+
     def read_numbers(self, group: dict[str, Any]) -> tuple[float, ...]:
         """In the order of `number_names`. Any of them may be a tensor."""
         values: list[Any] = []
@@ -49,7 +52,7 @@ class OptimizerKind:
     def name_numbers(self, numbers: tuple[float, ...]) -> dict[str, float]:
         return dict(zip(self.number_names, numbers, strict=True))
 
-    def as_group(self, numbers: Numbers) -> dict[str, Any]:
+    def as_group(self, numbers: Numbers, group: dict[str, Any]) -> dict[str, Any]:
         """As a parameter group holds them."""
         return {
             key: tuple(numbers[name] for name in names) if len(names) > 1 else numbers[names[0]]
@@ -95,31 +98,31 @@ _KINDS = (
 )
 
 
+def _is_pytorchs(function: Any) -> bool:
+    """A user's wrapper may pose as one of PyTorch's, but not in its globals."""
+    return bool(getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."))
+
+
 def _unwrap_pytorchs(step: Any) -> Any:
-    """Takes off PyTorch's own wrappers, such as a scheduler's. A user's may pose as one, but not in its globals."""
+    """Takes off PyTorch's own wrappers, such as a scheduler's."""
     step = getattr(step, "__func__", step)
-    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
-        if not hasattr(step, "__wrapped__"):
-            return step
+    while _is_pytorchs(step) and hasattr(step, "__wrapped__"):
         step = step.__wrapped__
-    return None
+    return step
 
 
-def find_kind(optimizer: Optimizer) -> OptimizerKind:
-    for kind in _KINDS:
-        stock = _unwrap_pytorchs(kind.base.step)
-        if isinstance(optimizer, kind.base) and stock and _unwrap_pytorchs(type(optimizer).step) is stock:
-            if (
-                _unwrap_pytorchs(optimizer.step) is not stock
-                or getattr(optimizer.step, "__self__", optimizer) is not optimizer
-            ):
-                raise CompileError(
-                    "optimizer.step was replaced by a function that would not run, as a compiled step never calls it. "
-                    "Put it back, and do the rest beside trainer.step()"
-                )
-            return kind
-    *others, last = (kind.base.__name__ for kind in _KINDS)
-    raise CompileError(
-        f"the optimizer {type(optimizer).__name__} is not supported: use torch.optim.{', '.join(others)} or {last}, "
-        "without overriding step()"
-    )
+def check_own_step(optimizer: Optimizer, compiled: Any) -> None:
+    """`compiled` is the step that its class had when compiling."""
+    steps = {id(_unwrap_pytorchs(step)) for step in (compiled, type(optimizer).step, optimizer.step)}
+    if len(steps) > 1 or getattr(optimizer.step, "__self__", optimizer) is not optimizer:
+        raise CompileError(
+            "optimizer.step was replaced by a function that would not run, as a compiled step never calls it. "
+            "Put it back, and do the rest beside trainer.step()"
+        )
+
+
+def find_kind(optimizer: Optimizer) -> OptimizerKind | None:
+    """None if its step must be traced."""
+    step = _unwrap_pytorchs(type(optimizer).step)
+    kinds = (kind for kind in _KINDS if isinstance(optimizer, kind.base) and _unwrap_pytorchs(kind.base.step) is step)
+    return next(kinds, None) if _is_pytorchs(step) else None

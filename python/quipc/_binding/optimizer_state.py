@@ -1,13 +1,22 @@
 """Makes `optimizer.state` and the runtime's moments the same memory, and keeps them so."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from quipc._binding.exact_state import EXACT_KEY, MASTER_KEY, exact_values, exchange_masters, reconcile, watched_masters
+from quipc._binding.exact_state import (
+    EXACT_KEY,
+    MASTER_KEY,
+    Saving,
+    exact_values,
+    exchange_masters,
+    reconcile,
+    watched_masters,
+)
 from quipc._binding.optimizer_kinds import STEP_KEY, STEP_SLOT, OptimizerKind
 from quipc._binding.views import view
 from quipc._engine.artifact import Role
@@ -53,7 +62,7 @@ class _Slot:
         return is_sole_holder(self.home)
 
 
-def _read_numbers(values: Iterable[Any]) -> list[float]:
+def read_numbers(values: Iterable[Any]) -> list[float]:
     """With one wait for each GPU."""
     numbers, by_device = list(values), dict[torch.device, list[int]]()
     for position, value in enumerate(numbers):
@@ -69,8 +78,8 @@ def _read_numbers(values: Iterable[Any]) -> list[float]:
 class OptimizerState:
     """Use it inside `editing_state`, but for `changed` and `note_step`."""
 
-    def __init__(self, optimizer: Optimizer, tensors: ModelTensors, kind: OptimizerKind) -> None:
-        self._optimizer, self._tensors, self._kind = optimizer, tensors, kind
+    def __init__(self, optimizer: Optimizer, tensors: ModelTensors, saving: Saving) -> None:
+        self._optimizer, self._tensors, self._saving = optimizer, tensors, saving
         # By parameter name, and then by key in optimizer.state.
         self._slots: dict[str, dict[str, _Slot]] = {}
         self._counts: dict[str, _Slot] = {}
@@ -79,37 +88,54 @@ class OptimizerState:
         self._wire, self._is_watching = Tripwire(), False
         self._watched_state: dict[Any, Any] = {}
 
+    def _slot_names(self, name: str) -> dict[str, str]:
+        """From the keys that the parameter's entry may have to the compiler's slots."""
+        raise NotImplementedError
+
+    def _share_counts(self, parts: list[list[str]]) -> list[list[str]]:
+        """Takes the parameters of each compiled group, and gives those that have one step count."""
+        raise NotImplementedError
+
     def _entry(self, name: str) -> dict[str, Any]:
-        entry = self._optimizer.state.get(self._tensors.by_name[name], {})
-        return {key: value for key, value in entry.items() if value is not None and key in self._kind.slots}
+        """What the parameter's entry has for those slots."""
+        raise NotImplementedError
+
+    def _has_begun(self, name: str) -> bool:
+        raise NotImplementedError
 
     def step_counts_of(self, names: list[str]) -> list[float]:
-        """SGD only tells a first step, which has no momentum buffer, from later ones."""
-        entries = map(self._entry, names)
-        return _read_numbers(entry.get(STEP_KEY, 0) if self._kind.counts_steps else bool(entry) for entry in entries)
+        """By `optimizer.state`."""
+        raise NotImplementedError
 
-    def check(self, names: list[str], keys: list[str]) -> None:
-        for name in names:
-            self._check_entry(name, keys)
+    def _check_entry(self, name: str) -> None:
+        raise NotImplementedError
 
-    def _check_entry(self, name: str, keys: Iterable[str]) -> None:
-        entry, shape = self._entry(name), self._tensors.by_name[name].shape
-        for key in keys if entry else ():
-            if key not in entry or (key != STEP_KEY and getattr(entry[key], "shape", None) != shape):
-                raise Error(f"the optimizer's {key} for {name} is missing or is not of shape {list(shape)}")
+    def _adopt_entry(self, name: str, count: float) -> None:
+        raise NotImplementedError
+
+    def _publish(self, name: str) -> None:
+        raise NotImplementedError
+
+    def publish(self) -> None:
+        """The reverse of `adopt`, for when the runtime's tensors have been overwritten."""
+        raise NotImplementedError
 
     def attach(self, runtime: Runtime, parts: list[list[str]]) -> None:
-        """The parameters of each of `parts` share one step count."""
-        self._runtime, artifact = runtime, runtime.artifact
-        self._counts = {
-            name: _Slot(runtime, index, is_scalar=True) for name, index in artifact.optimizer_state(STEP_SLOT).items()
-        }
-        for key, slot_name in self._kind.slots.items():
-            for name, index in artifact.optimizer_state(slot_name).items():
-                self._slots.setdefault(name, {})[key] = self._counts[name] if key == STEP_KEY else _Slot(runtime, index)
-        self._masters = {name: _Slot(runtime, index) for name, index in artifact.tensors(Role.MASTER).items()}
+        """`parts` are the parameters of each compiled group."""
+        self._runtime, held = runtime, {name for names in parts for name in names}
+        find = functools.cache(runtime.artifact.optimizer_state)
+        self._counts = {name: _Slot(runtime, i, is_scalar=True) for name, i in find(STEP_SLOT).items() if name in held}
+        for name, count in self._counts.items():
+            self._slots[name] = {
+                key: count if slot == STEP_SLOT else _Slot(runtime, find(slot)[name])
+                for key, slot in self._slot_names(name).items()
+                if name in find(slot)
+            }
+        masters = runtime.artifact.tensors(Role.MASTER)
+        self._masters = {name: _Slot(runtime, index) for name, index in masters.items() if name in held}
         self._master_views = {self._tensors.by_name[name]: slot.give for name, slot in self._masters.items()}
-        self._parts = [counted for names in parts if (counted := [name for name in names if name in self._counts])]
+        counted = ([name for name in names if name in self._counts] for names in self._share_counts(parts))
+        self._parts = list(filter(None, counted))
 
     def changed(self) -> bool:
         """Runs before every step."""
@@ -123,7 +149,7 @@ class OptimizerState:
     def tensors(self) -> dict[str, torch.Tensor]:
         """All of the optimizer's state in the runtime."""
         moments = {f"{key} {name}": slot for name, slots in self._slots.items() for key, slot in slots.items()}
-        counts = {f"step {name}": slot for name, slot in self._counts.items()}
+        counts = {f"{STEP_SLOT} {name}": slot for name, slot in self._counts.items()}
         return {key: slot.home for key, slot in (moments | counts).items()}
 
     def masters(self) -> dict[str, torch.Tensor]:
@@ -131,7 +157,7 @@ class OptimizerState:
 
     def step_counts(self) -> list[float]:
         """One for each compiled group that counts its steps."""
-        return _read_numbers(self._counts[names[0]].home for names in self._parts)
+        return read_numbers(self._counts[names[0]].home for names in self._parts)
 
     def has_moments(self, name: str) -> bool:
         return name in self._slots
@@ -139,27 +165,17 @@ class OptimizerState:
     def exists(self) -> bool:
         return len(self._unpublished) < len(self._slots)
 
-    def publish(self) -> None:
-        """The reverse of `adopt`, for when the runtime's tensors have been overwritten."""
-        counts = _read_numbers(self._counts[name].home for name in self._slots)
-        for (name, slots), count in zip(self._slots.items(), counts, strict=True):
-            if count or any(slot.home.any() for slot in slots.values()):
-                self._publish(name)
-            else:
-                self._optimizer.state.pop(self._tensors.by_name[name], None)
-        self._is_watching = False
-
     def adopt(self) -> None:
         """Copies `optimizer.state` into the runtime, and leaves views of that memory in its place."""
         # Tensors that were replaced need no memory of their own if only this object still has them.
         self._is_watching, self._watched_state, self._watch = False, {}, EntryWatch([])
         self._wire.keep_only(value for entry in self._optimizer.state.values() for value in entry.values())
         self._runtime.wait()  # Ctrl-C can end this wait, but not those of PyTorch's copies
-        for name, slots in self._slots.items():
-            self._check_entry(name, slots)
+        for name in self._slots:
+            self._check_entry(name)
         counts = self._find_step_counts()
         self._vacate()
-        self._unpublished = [name for name in self._slots if not self._entry(name)]
+        self._unpublished = [name for name in self._slots if not self._has_begun(name)]
         self._adopt_masters()
         for name in self._slots:
             self._adopt_entry(name, counts[name])
@@ -195,7 +211,7 @@ class OptimizerState:
 
     def _adopt_masters(self) -> None:
         """The update ignores a master that does not round to its parameter, so a wrong one does no harm."""
-        earlier = exchange_masters(self._optimizer, self._kind, self._master_views)
+        earlier = exchange_masters(self._optimizer, self._saving, self._master_views)
         for name, slot in self._masters.items():
             parameter, master = self._tensors.by_name[name], self._exact_values(name).get(MASTER_KEY)
             if master is None and earlier is not self._master_views and parameter in earlier:
@@ -204,26 +220,15 @@ class OptimizerState:
                 slot.vacate()
                 transfer.copy(slot.home, master)
 
-    def _adopt_entry(self, name: str, count: float) -> None:
+    def _copy_in(self, name: str, slots: dict[str, _Slot]) -> None:
         entry, exact = self._entry(name), self._exact_values(name)
-        displaced = {key: slot for key, slot in self._slots[name].items() if not slot.holds(entry.get(key))}
-        if not displaced:
-            return
-        self._counts[name].home.fill_(count)
-        for key in displaced.keys() - {STEP_KEY}:
-            home = displaced[key].home
-            if not entry:
-                home.zero_()
+        for key, slot in slots.items():
+            if not isinstance(value := entry.get(key, 0), torch.Tensor):
+                slot.home.fill_(value)
                 continue
-            transfer.copy(home, entry[key])
+            transfer.copy(slot.home, value)
             if key in exact:
-                reconcile(home, entry[key], transfer.move(exact[key], home.device))
-        if entry:
-            self._publish(name)
-
-    def _publish(self, name: str) -> None:
-        views = {key: slot.give() for key, slot in self._slots[name].items()}
-        self._optimizer.state[self._tensors.by_name[name]].update(views)
+                reconcile(slot.home, value, transfer.move(exact[key], slot.home.device))
 
     def _start_watching(self) -> None:
         self._watched_state = state = self._optimizer.state
@@ -234,7 +239,7 @@ class OptimizerState:
         delicate = {
             f"{key} {name}": value
             for (name, key), value in given.items()
-            if key == STEP_KEY or self._slots[name][key].is_replicated
+            if self._slots[name][key] is self._counts[name] or self._slots[name][key].is_replicated
         }
         self._is_watching = not Aliases(delicate).exposed
 
@@ -245,3 +250,58 @@ class OptimizerState:
                     self._publish(name)
                 self._unpublished = []
                 self._start_watching()
+
+
+class BuiltInState(OptimizerState):
+    def __init__(self, optimizer: Optimizer, tensors: ModelTensors, kind: OptimizerKind) -> None:
+        super().__init__(optimizer, tensors, Saving(not kind.counts_steps, may_add_keys=True, numbers={}))
+        self._kind = kind
+
+    def _slot_names(self, name: str) -> dict[str, str]:
+        return self._kind.slots
+
+    def _share_counts(self, parts: list[list[str]]) -> list[list[str]]:
+        return parts
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        entry = self._optimizer.state.get(self._tensors.by_name[name], {})
+        return {key: value for key, value in entry.items() if value is not None and key in self._kind.slots}
+
+    def _has_begun(self, name: str) -> bool:
+        return bool(self._entry(name))
+
+    def step_counts_of(self, names: list[str]) -> list[float]:
+        """SGD only tells a first step, which has no momentum buffer, from later ones."""
+        entries = map(self._entry, names)
+        return read_numbers(entry.get(STEP_KEY, 0) if self._kind.counts_steps else bool(entry) for entry in entries)
+
+    def check(self, names: list[str], keys: Collection[str]) -> None:
+        for name in names:
+            entry, shape = self._entry(name), self._tensors.by_name[name].shape
+            for key in keys if entry else ():
+                if key not in entry or (key != STEP_KEY and getattr(entry[key], "shape", None) != shape):
+                    raise Error(f"the optimizer's {key} for {name} is missing or is not of shape {list(shape)}")
+
+    def _check_entry(self, name: str) -> None:
+        self.check([name], self._slots[name])
+
+    def _adopt_entry(self, name: str, count: float) -> None:
+        entry = self._entry(name)
+        if displaced := {key: slot for key, slot in self._slots[name].items() if not slot.holds(entry.get(key))}:
+            self._counts[name].home.fill_(count)
+            self._copy_in(name, {key: slot for key, slot in displaced.items() if key != STEP_KEY})
+            if entry:
+                self._publish(name)
+
+    def _publish(self, name: str) -> None:
+        views = {key: slot.give() for key, slot in self._slots[name].items()}
+        self._optimizer.state[self._tensors.by_name[name]].update(views)
+
+    def publish(self) -> None:
+        counts = read_numbers(self._counts[name].home for name in self._slots)
+        for (name, slots), count in zip(self._slots.items(), counts, strict=True):
+            if count or any(slot.home.any() for slot in slots.values()):
+                self._publish(name)
+            else:
+                self._optimizer.state.pop(self._tensors.by_name[name], None)
+        self._is_watching = False

@@ -157,6 +157,12 @@ class Recording(Observer):
         reached = Assumptions().add(self._recorder.anchors, self._recorder.reads) if self._has_read_changes() else ()
         return [change for change in self._own_changes() if change.was_read and id(change.place.owner) in reached]
 
+    def lasting_changes(self) -> list[Change]:
+        """The changes to objects that were there before."""
+        reached = Assumptions().add(self._recorder.anchors, self._recorder.reads)
+        changes = (change for change in self._own_changes() if change.place.access is not places.RESULT)
+        return [change for change in changes if id(change.place.owner) in reached]
+
     def set_up(self) -> None:
         """Takes the trace for a first call, which the later ones follow."""
         lasting = (change for change in self._own_changes() if not self._recorder.holds_traced_values(change.after))

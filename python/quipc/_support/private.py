@@ -52,6 +52,13 @@ without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 # The public switches raise once anything has imported PyTorch's testing package.
 set_cudnn_enabled, set_mkldnn_enabled = torch._C._set_cudnn_enabled, torch._C._set_mkldnn_enabled
 without_autocast = torch._C._DisableAutocast
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def set_layout(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """For a tensor that `make_wrapper_subclass` has made."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        wrapper.as_strided_(like.shape, like.stride(), 0)
 
 
 def is_dynamo_compiling() -> bool:
@@ -144,6 +151,8 @@ def default_store() -> Any:
 
 # Ops
 
+TO_COPY, READ_SCALAR = torch.ops.aten._to_copy.default, torch.ops.aten._local_scalar_dense.default
+FOREACH_PREFIX = "_foreach_"
 schema_of: Callable[[OpOverload], Any] = operator.attrgetter("_schema")
 overload_name: Callable[[OpOverload], str] = operator.attrgetter("_overloadname")
 
@@ -167,6 +176,11 @@ SerializeError = serialize.SerializeError
 # The starts of the targets that repeat in a graph what its guards say.
 SIZE_ASSERTIONS = ("torch.ops.aten._assert_scalar.", "torch.ops.aten.sym_constrain_range")
 _SYMBOLIC_OPERATIONS = "wrap_int add sub mul mod int_floordiv eq ne lt le gt ge sym_and sym_or sym_min sym_max".split()  # noqa: SIM905
+
+
+def scalar_type_number(dtype: torch.dtype) -> int:
+    """In that JSON."""
+    return int(serialize._TORCH_TO_SERIALIZE_DTYPE[dtype])
 
 
 def serialize_program(program: ExportedProgram) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quipc._binding.optimizer import OptimizerLink
+from quipc._binding.optimizer import OptimizerLink, Optimizers
 from quipc._devices.cards import target_flags
 from quipc._devices.choice import choose_device, choose_devices
 from quipc._devices.ranks import Ranks, count_ranks
@@ -51,7 +51,7 @@ def compile(
     model: nn.Module,
     loss_fn: LossFunction,
     example_batch: Any,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     *,
     precision: str | None = None,
     devices: Sequence[str | torch.device] | None = None,
@@ -113,11 +113,11 @@ def export(
     micro_batches: int = 1,
     ranks: int = 1,
     buckets: options.GivenBuckets = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers | None = None,
 ) -> None:
     """Writes the loss's training and evaluation graphs, with the weights if it has any, for `quipc compile`.
 
-    `ranks` is the number that `quipc compile --ranks` will be given. Of `optimizer` it keeps the kind, the groups
+    `ranks` is the number that `quipc compile --ranks` will be given. Of `optimizer` it keeps the rule, the groups
     and their settings, but not the state.
     """
     tensors, modes = ModelTensors(model), training_modes(model)
@@ -126,7 +126,7 @@ def export(
         _objective(tensors, loss_fn, example_batch, precision, micro_batches, buckets, accumulate, ranks)
         for accumulate in ("sum", "mean")
     )
-    description = None if optimizer is None else OptimizerLink(optimizer, tensors).description
+    description = None if optimizer is None else OptimizerLink(optimizer, tensors, is_exported=True).description
 
     def trace_part() -> tuple[Trace, Entries]:
         largest, *smaller = part.layout.declared_variants()

@@ -1,0 +1,1 @@
+"""Traces the step of an optimizer into a rule for each parameter, and has AdamW with 8-bit moments."""
