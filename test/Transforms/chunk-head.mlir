@@ -73,7 +73,7 @@ quip.state @x parameter : !x
 quip.state @frozen frozen : !w
 quip.state @trained parameter : !w
 quip.state @loss loss : tensor<6144x1xf32>
-func.func @train() attributes {quip.per_micro_batch} {
+func.func @eval() attributes {quip.per_micro_batch} {
   %x = quip.read @x : !x
   %w = quip.read @frozen : !w
   %logits = quip.matmul %x, %w : (!x, !w) -> !logits
@@ -82,7 +82,7 @@ func.func @train() attributes {quip.per_micro_batch} {
   quip.write @loss, %loss : tensor<6144x1xf32>
   return
 }
-func.func @eval() attributes {quip.per_micro_batch} {
+func.func @train() attributes {quip.per_micro_batch} {
   %x = quip.read @x : !x
   %w = quip.read @trained : !w
   %logits = quip.matmul %x, %w : (!x, !w) -> !logits
