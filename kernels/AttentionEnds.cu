@@ -94,7 +94,7 @@ void storeRowTerms(const Arguments &args, const Rows &rows) {
 }
 
 void resetTickets(const Arguments &args) {
-  if (blockIdx.x == 0 && threadIdx.x < 2)
+  if (args.tickets && blockIdx.x == 0 && threadIdx.x < 2)
     args.tickets[threadIdx.x] = 0;
 }
 

@@ -59,7 +59,10 @@ struct Job {
       Job job{taken, Walk<Columns>::survey(args, taken)};
       if (lane() == 0) {
         load(job, turn);
-        number = gridDim.x + atomicAdd(args.tickets + OwnsKeys, 1);
+        // Without a counter, the blocks take their jobs back and forth.
+        number = args.tickets
+                     ? gridDim.x + atomicAdd(args.tickets + OwnsKeys, 1)
+                     : 2 * (turn + 1) * gridDim.x - 1 - number;
       }
       number = __shfl_sync(wholeWarp, number, 0);
     }

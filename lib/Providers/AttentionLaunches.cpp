@@ -108,8 +108,17 @@ int64_t AttentionPlan::countKeySums() const {
              : 0;
 }
 
+int AttentionPlan::countSms() const {
+  return quip::TargetAttr::of(op.op).findCard().limits.multiprocessors;
+}
+
+bool AttentionPlan::needsTickets() const {
+  return passes.front() != Pass::Forward ||
+         countJobs(Pass::Forward) > int64_t{2} * countSms();
+}
+
 void AttentionPlan::divideWork() {
-  int sms = quip::TargetAttr::of(op.op).findCard().limits.multiprocessors;
+  int sms = countSms();
   numbers.parts = 1;
   if (passes.back() == Pass::Keys && family != Family::Cpu) {
     // Under a narrow window all jobs are as long. Otherwise it takes short ones
@@ -148,7 +157,7 @@ int64_t AttentionPlan::divideWorkspace(
     used += llvm::alignTo(bytes, qexec::kBufferAlignment);
   };
   constexpr int64_t kWord = 4, kHalf = 2;
-  take(args.tickets, 2 * kWord);
+  take(args.tickets, needsTickets() ? 2 * kWord : 0);
   if (passes.back() != Pass::Forward)
     take(args.rowTerms, countQueryTiles() * 2 * tileQueries * kWord);
   if (family == Family::HopperJoint) {
@@ -198,7 +207,7 @@ public:
     int64_t sumTiles = plan.countQueryTiles() + 2 * plan.countKeySums();
     if (plan.passes.front() != Pass::Forward && plan.family != Family::Cpu)
       addHelper("prepare", sumTiles);
-    else if (isHopper())
+    else if (isHopper() && plan.needsTickets())
       addHelper("reset", 1);
     for (Pass pass : plan.passes)
       addPass(pass);

@@ -33,6 +33,10 @@ private:
   int64_t countQueryTiles() const;
   /// The joint kernel's tiles of sums for the keys, and so for the values.
   int64_t countKeySums() const;
+  int countSms() const;
+  /// A short forward pass gains less from a counter of jobs than the launch
+  /// that resets it would take.
+  bool needsTickets() const;
   void divideWork();
   /// Tells `place` the offset of each field of `args` that lies in the
   /// workspace, and gives its size.

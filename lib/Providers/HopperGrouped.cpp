@@ -30,16 +30,21 @@ extern "C" __global__ void quipc_grouped_finish(const __grid_constant__ sm90::Ar
 )";
 
 /// A deep product with few columns, as for the gradient of a head's input, has
-/// few and long tiles. Its parts take no more room than cuBLASLt's would.
+/// few and long tiles. Their parts get cuBLASLt's room, or beside a large lhs
+/// enough for four rounds of all SMs.
 static int64_t countSlots(Operation *op) {
+  constexpr int64_t kEnoughBytes = 264 * int64_t{sm90::slotBytes},
+                    kFractionOfLhs = 8;
   auto product = dyn_cast<GroupedMatmulOp>(op);
   if (!product || !product.isCounted())
     return 0;
   int64_t depth = shapeOf(product.getLhs()).back();
   if (depth <= shapeOf(product).back())
     return 0;
-  return (target::getProductWorkspaceBytes(sizeOf(product), depth) -
-          sm90::splitBytes) /
+  return std::max(target::getProductWorkspaceBytes(sizeOf(product), depth) -
+                      sm90::splitBytes,
+                  std::min(bytesOf(product.getLhs()) / kFractionOfLhs,
+                           kEnoughBytes)) /
          sm90::slotBytes;
 }
 

@@ -69,6 +69,23 @@ static LogicalResult convertBeforeView(ConvertOp op,
   return success();
 }
 
+/// As PyTorch's CUDA kernel does. Rounding to 16 bits hides the difference.
+static LogicalResult multiplyByInverse(ConvertOp op,
+                                       PatternRewriter &rewriter) {
+  auto division = op.getInput().getDefiningOp<DivOp>();
+  if (!division || !division->hasOneUse() || !isHalf(elementOf(op)) ||
+      !elementOf(division).isF32())
+    return failure();
+  float inverse =
+      1 / static_cast<float>(matchNumber(division.getRhs()).value_or(0));
+  if (!std::isnormal(inverse))
+    return failure();
+  rewriter.setInsertionPoint(division);
+  rewriter.replaceOp(division, TensorBuilder(rewriter, division.getLoc())
+                                   .mul(division.getLhs(), double{inverse}));
+  return success();
+}
+
 /// (a b)' is b' a', which writes a weight's gradient in the weight's layout.
 static LogicalResult transposeProduct(TransposeOp op,
                                       PatternRewriter &rewriter) {
@@ -211,6 +228,7 @@ struct SimplifyPass : quipc::impl::SimplifyPassBase<SimplifyPass> {
 
     RewritePatternSet patterns(&getContext());
     patterns.add(convertBeforeView)
+        .add(multiplyByInverse)
         .add(transposeProduct)
         .add(absorbAddend)
         .add(absorbIntoOuter)

@@ -177,3 +177,16 @@ func.func @head_gradients(%q: !heads, %stats: tensor<1x2x4xf32>) -> (tensor<1x4x
   %long = quip.concat %1#0, %1#1, %1#2 dim 1 : !heads, !heads, !heads -> tensor<1x12x2x8xbf16>
   return %wide, %long : tensor<1x4x6x8xbf16>, tensor<1x12x2x8xbf16>
 }
+
+// Only a quotient that is rounded to 16 bits becomes a product.
+// CHECK-LABEL: @inverse
+// CHECK: quip.constant dense<2.500000e-01>
+// CHECK: quip.mul %arg0
+// CHECK: quip.div %arg1
+func.func @inverse(%x: tensor<4xf32>, %y: tensor<4xf32>) -> (tensor<4xbf16>, tensor<4xf32>) {
+  %four = quip.constant dense<4.0> : tensor<4xf32>
+  %wide = quip.div %x, %four : tensor<4xf32>
+  %narrow = quip.convert %wide : tensor<4xf32> -> tensor<4xbf16>
+  %exact = quip.div %y, %four : tensor<4xf32>
+  return %narrow, %exact : tensor<4xbf16>, tensor<4xf32>
+}
