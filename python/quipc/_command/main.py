@@ -10,6 +10,23 @@ from quipc._errors import Error
 
 # Imports and traces make millions of lasting objects, which at Python's default the collector visits again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+# In the order in which a run needs them. Most are imported lazily or on a condition, which no reader foresees.
+_LARGEST_IMPORTS = (
+    "torch.distributed.distributed_c10d",
+    "quipc._command.hardware",
+    "torch.distributed.fsdp",
+    "huggingface_hub.hf_api",
+    "torchvision",
+    "transformers.modeling_utils",
+    "transformers.generation.utils",
+    "quipc._command.job",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "accelerate",
+    "peft",
+    "matplotlib.figure",
+    "mpl_toolkits.mplot3d",
+)
 
 
 def main() -> None:
@@ -17,9 +34,11 @@ def main() -> None:
     arguments = sys.argv[1:]
     if arguments[:1] == ["finetune"]:
         from quipc._command.finetune import finetune  # the compiler's commands start faster without it
+        from quipc._command.precompiling import compiling_ahead
 
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        status = finetune(arguments[1:], owns_process=True)
+        with compiling_ahead(_LARGEST_IMPORTS):
+            status = finetune(arguments[1:], owns_process=True)
         gc.freeze()  # or Python would search them all for garbage, several times, as it exits
         sys.exit(status)
     try:

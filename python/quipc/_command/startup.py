@@ -11,14 +11,18 @@ from torch.nn import functional as F
 
 # transformers imports these if it finds them, for assisted generation and for detecting objects.
 _NEEDLESS_PACKAGES = ("sklearn", "scipy")
+# PEFT imports it if it finds it, and with it all of Inductor. quipc has 4-bit layers of its own.
+_REPLACED_PACKAGE = "bitsandbytes"
 
 
 def import_transformers_alone() -> None:
-    """For the rest of the process, transformers takes those packages to be missing."""
+    """For the rest of the process, transformers and PEFT take those packages to be missing."""
+    sys.modules.setdefault(_REPLACED_PACKAGE, None)  # type: ignore[arg-type]
     hidden = [name for name in _NEEDLESS_PACKAGES if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        importlib.import_module("transformers.modeling_utils")
+        for module in ("modeling_utils", "generation.utils"):
+            importlib.import_module(f"transformers.{module}")
     finally:
         for name in hidden:
             del sys.modules[name]
