@@ -28,8 +28,9 @@ public:
         {op.getSourceAttr(), op.getSpecificAttr(), op.getContractsAttr()},
         programs.size());
     if (isNew)
-      programs.push_back(
-          {{op.getSource().str(), files, op.getContracts()}, op.getSpecific()});
+      programs.push_back({{op.getSource().str(), files, op.getContracts()},
+                          op.getSpecific(),
+                          kEffortOfExternal});
     fb::KernelT &kernel = append(artifact.kernels);
     kernel.symbol = op.getEntry();
     kernel.code_object = known->second;
@@ -63,6 +64,7 @@ public:
     if (number == programs.size())
       programs.push_back({{getPrelude(options.backend), {}}, false});
     programs[number].source.text += source->text;
+    ++programs[number].effort;
 
     fb::KernelT &kernel = append(artifact.kernels);
     kernel.symbol = op.getName();
@@ -81,9 +83,14 @@ public:
         return error;
     while (artifact.code_objects.size() < programs.size())
       append(artifact.code_objects);
+    // The longest start first, or the last would keep all other cores waiting.
+    auto order = llvm::to_vector(llvm::seq(programs.size()));
+    llvm::sort(order, [&](size_t one, size_t other) {
+      return programs[one].effort > programs[other].effort;
+    });
     std::vector<std::string> problems(programs.size());
-    LogicalResult result = failableParallelForEachN(
-        context, 0, programs.size(), [&](size_t number) {
+    LogicalResult result =
+        failableParallelForEach(context, order, [&](size_t number) {
           problems[number] = llvm::toString(
               compile(programs[number], *artifact.code_objects[number]));
           return success(problems[number].empty());
@@ -98,7 +105,10 @@ private:
   struct Program {
     GpuSource source;
     bool isSpecific;
+    /// In generated kernels.
+    int64_t effort = 0;
   };
+  static constexpr int64_t kEffortOfExternal = 16;
 
   llvm::Error compile(const Program &program, fb::CodeObjectT &code) const {
     if (!nvrtc)
@@ -150,7 +160,6 @@ FailureOr<KernelNumbers> quipc::addKernels(ModuleOp module,
                                            fb::ArtifactT &artifact) {
   KernelWriter writer(options, artifact);
   KernelNumbers numbers;
-  // These take longest to compile, so they start first.
   for (ModuleOp device : getDeviceModules(module))
     for (auto op : device.getOps<qexec::ExternalKernelOp>())
       numbers[op] = writer.add(op);

@@ -232,6 +232,22 @@ def remembering_formulas() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_needless_work() -> Iterator[None]:
+    """Export describes each tensor twice, and compiles each graph to Python a dozen times. Neither is read."""
+    original = torch.fx.graph_module._forward_from_src
+
+    def compile_on_first_call(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+        compiled = functools.cache(functools.partial(original, *args, **kwargs))
+        return lambda *inputs, **keywords: compiled()(*inputs, **keywords)
+
+    with (
+        mock.patch.object(torch.fx.graph_module, "_forward_from_src", compile_on_first_call),
+        mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda _: None),  # noqa: PT008 (a mock keeps them)
+    ):
+        yield
+
+
 def without_logged_failures() -> Patch:
     """PyTorch prints the traceback of an op that refuses its fake operands, even if the error is then caught."""
     return mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)

@@ -78,7 +78,8 @@ def add_graphs(
     """Adds the variants' training graphs, or for `modes` of None their evaluation graphs."""
     kind, entries, templates = "eval" if modes is None else "train", dict(entries), templates or Templates()
     known = {entry.graph.extent: entry.graph for name, entry in entries.items() if name.startswith(kind)}
-    for variant in progress.counted("export", variants):
+    is_known = all(variant.extent in known for variant in variants)
+    for variant in variants if is_known else progress.counted("export", variants):
         graph = known.get(variant.extent) or templates.instantiate(variant.extent, objective)
         if graph is None:
             metrics = entries["train"].graph.metrics if entries else None
