@@ -26,6 +26,7 @@ JOINED = {
     "phi3": {},
     "mixtral": {"num_local_experts": 4},
 }
+MASKED_BY_QUIPC = {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **WINDOWS}
 LENGTHS = [100, 2, 31, 17, 64, 9, 40, 23, 5, 77, 12]
 
 
@@ -84,6 +85,15 @@ def test_a_faint_leak_is_told_from_rounding():
     assert probes.find_obstacle(model, 256) is None
     model.model.norm.register_forward_hook(lambda *io: io[2] + 1e-6 * io[2].cumsum(1))
     assert probes.find_obstacle(model, 256) == probes.SEE_EACH_OTHER
+
+
+def test_a_leak_that_training_would_open_is_found():
+    model = build("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])
+    gate = torch.nn.init.zeros_(model.model.layers[0].conv.out_proj.weight)
+    assert probes.keep_apart(model, 256) == probes.SEE_EACH_OTHER
+    assert not gate.any()
+    gate.requires_grad_(False)
+    assert probes.keep_apart(model, 256) is None
 
 
 def test_the_path_that_is_compiled_is_the_one_that_is_tried():
@@ -161,6 +171,10 @@ def test_joined_steps_have_the_gradients_of_their_documents(train, kind, capsys)
     batches = train(kind, JOINED[kind])
     assert [batch["input_ids"].shape for batch in batches] == [(1, 320)] * 2
     assert "rows are joined to 1 x 320 tokens" in capsys.readouterr().out
+
+
+def test_a_model_that_leaves_positions_out_of_its_masks_gets_them(train):
+    assert train("gpt_oss", MASKED_BY_QUIPC)[0]["input_ids"].shape == (1, 320)
 
 
 def test_joined_steps_on_fused_attention(train):

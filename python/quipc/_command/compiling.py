@@ -98,9 +98,7 @@ class StepCompiler:
         if self._settings.dry_run:
             return None
         with self._feedback.timing("checks"):
-            found = next(
-                filter(None, (probes.find_obstacle(model, longest) for model in learner.language_models)), None
-            )
+            found = next(filter(None, (probes.keep_apart(model, longest) for model in learner.language_models)), None)
         obstacle: str | None = next(filter(None, self._hardware.ranks.gather("the check of joined rows", found)), None)
         return obstacle
 

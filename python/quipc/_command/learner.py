@@ -129,7 +129,8 @@ def _fingerprint(*models: nn.Module) -> str:
 def _count_dense_elements(model: nn.Module) -> int:
     layers = list(model.modules())
     stacks = (stack for layer in layers if isinstance(layer, QuantizedExperts) for stack in layer.encodings.values())
-    weights = [*model.parameters(), *(layer.weight for layer in layers if isinstance(layer, NF4Layer)), *stacks]
+    quantized = (layer.weight for layer in layers if isinstance(layer, NF4Layer))
+    weights: list[Any] = [*model.parameters(), *quantized, *stacks]
     return sum(math.prod(weight.shape) for weight in weights)
 
 

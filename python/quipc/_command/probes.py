@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quipc._data.arrangement import Arrangement
 from quipc._data.layouts import IGNORED
+from quipc._models.masks import mask_documents
 from quipc._support.private import TorchDispatchMode
 from quipc._tracing.modes import in_modes
 
@@ -28,6 +29,8 @@ _WATCHED = slice(_OUTER, _OUTER + _MIDDLE)
 # Of the effect without a boundary. Not zero, as a mixture of experts rounds otherwise when its routing changes.
 _MOST_ROUNDING_IN_LOGITS, _MOST_ROUNDING_IN_A_LOSS = 0.1, 0.05
 _TRIALS = 3
+# Of the values that stand in for zeros which training will change.
+_DEVIATION = 0.01
 
 _aten = torch.ops.aten
 _LOOKUPS = {
@@ -61,6 +64,20 @@ def _as_if_exported() -> Iterator[None]:
         mock.patch.multiple(torch.compiler, is_compiling=lambda: True, is_exporting=lambda: True),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _as_if_trained(model: nn.Module) -> Iterator[None]:
+    """A branch that ends in zeros, as an adapter or a new gate does, shows what it mixes only once they have moved."""
+    generator = torch.Generator().manual_seed(0)
+    zeros = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad and not weight.any()]
+    try:
+        for weight, values in zeros:
+            weight.data = _DEVIATION * torch.randn(values.shape, generator=generator, device="cpu").to(values)
+        yield
+    finally:
+        for weight, values in zeros:
+            weight.data = values
 
 
 class _PlaceWatcher(TorchDispatchMode):
@@ -156,10 +173,20 @@ def _compare_joined(model: Any, longest: int) -> str | None:
 def find_obstacle(model: Any, longest: int) -> str | None:
     """Why a document in a row of `longest` tokens would not get the logits that it gets alone. None if it would."""
     try:
-        with _as_if_exported(), in_modes(model, None):
+        with _as_if_exported(), in_modes(model, None), _as_if_trained(model):
             return _compare_joined(model, longest)
     except Exception as error:  # models raise anything
         return f"it fails on a row with position_ids ({type(error).__name__}: {error!s:.200})"
+
+
+def keep_apart(model: Any, longest: int) -> str | None:
+    """`find_obstacle`, but a model that only lacks the masks for joined rows keeps getting them from now on."""
+    obstacle = find_obstacle(model, longest)
+    if obstacle == SEE_EACH_OTHER and (masks := mask_documents(model)):
+        if not find_obstacle(model, longest):
+            return None
+        masks.remove()
+    return obstacle
 
 
 def leaks_when_compiled(loss_of: Callable[[Tensors], float], arrangement: Arrangement, vocabulary: int) -> bool:

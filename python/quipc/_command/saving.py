@@ -94,11 +94,11 @@ def check_room(folder: Path, weights: Tensors, *, model_bytes: int, freed: int, 
 
 
 def measure_loss(settings: Settings, folder: Path, rows: Rows, device: torch.device, precision: str) -> float:
-    """Of the model as it loads from `folder`, in PyTorch."""
+    """Of the model as it loads from `folder`, in PyTorch, on each document alone."""
     root, loss_fn = load_trained(settings, folder, device, precision)
     total, labels = 0.0, 0
-    for index, length in enumerate(rows.lengths.tolist()):
-        batch = Collator(rows.share_rows).build([rows[index]], Shape(1, length))
+    for tokens in (tokens for index in range(len(rows)) for tokens in rows[index]):
+        batch = Collator(has_positions=False).build([[tokens]], Shape(1, len(tokens)))
         with torch.no_grad():
             loss = loss_fn(root, {name: tensor.to(device) for name, tensor in batch.tensors.items()})
         total, labels = total + float(loss) * batch.labels, labels + batch.labels

@@ -1,0 +1,27 @@
+"""Keeps joined documents apart in models that leave `position_ids` out of their masks, as gpt-oss does."""
+
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+from transformers.masking_utils import create_masks_for_generate
+
+
+def _add_masks(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    if (positions := kwargs.get("position_ids")) is None:
+        return None
+    # Only its type, its device and its first two sizes are read.
+    like: torch.Tensor = positions[..., None].to(decoder.get_input_embeddings().weight.dtype)
+    masks = create_masks_for_generate(decoder.config, like, None, None, position_ids=positions)
+    return args, {**kwargs, "attention_mask": masks}
+
+
+def mask_documents(model: Any) -> RemovableHandle | None:
+    """Gives each kind of layer the mask that `generate` would, cut at the documents' ends.
+
+    None for a model that does not name its kinds of layers or has masks of its own, as their windows are unknown.
+    """
+    if not getattr(model.config.get_text_config(), "layer_types", None) or hasattr(model, "create_masks_for_generate"):
+        return None
+    hook: RemovableHandle = model.get_decoder().register_forward_pre_hook(_add_masks, with_kwargs=True)
+    return hook
