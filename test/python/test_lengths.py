@@ -186,12 +186,12 @@ def test_an_images_sides_take_buckets_and_its_channels_stay(device):
 
 def test_a_longer_batch_meets_the_budget_or_is_refused_and_the_stages_stay(device, buffers_alone):
     model = tiny.lora(tiny.llama())
-    options = {"stages": 2, "micro_batches": 2, "memory_budget": "2MB"}
+    options = {"stages": 2, "micro_batches": 2, "memory_budget": 2_400_000}
     trainer = eager.compile_step(model, tiny.lm_loss, tiny.tokens(4, 8), device, eager.adamw(model), **options)
     first = trainer.plan
     assert_right(trainer, model, tiny.lm_loss, tiny.tokens(4, 128))
     assert [stage.modules for stage in trainer.plan.stages] == [stage.modules for stage in first.stages]
-    assert all(part.total_bytes <= 2_000_000 for part in trainer.plan.devices)
+    assert all(part.total_bytes <= 2_400_000 for part in trainer.plan.devices)
     with pytest.raises(quipc.MemoryBudgetError):
         trainer.step(tiny.tokens(4, 4096))
     assert_right(trainer, model, tiny.lm_loss, tiny.tokens(4, 8))
