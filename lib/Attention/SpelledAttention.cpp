@@ -180,6 +180,29 @@ static Value transposeKeys(Inserter &b, Value keys) {
                                : keys);
 }
 
+/// Whether all that it holds are numbers of the type `element`.
+static bool fitsIn(Value value, Type element) {
+  while (isView(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  auto convert = value.getDefiningOp<ConvertOp>();
+  return elementOf(value) == element ||
+         (convert &&
+          isExactConversion(elementOf(convert.getInput()), elementOf(value)) &&
+          fitsIn(convert.getInput(), element));
+}
+
+/// One that loses nothing. A model may widen its queries and keys only to get
+/// f32 scores, which the kernels have anyway.
+static Type chooseElement(MatmulOp scoring, MatmulOp mixing) {
+  Type ofValues = elementOf(mixing.getRhs()),
+       ofKeys = elementOf(scoring.getRhs());
+  if (fitsIn(scoring.getLhs(), ofValues) && fitsIn(scoring.getRhs(), ofValues))
+    return ofValues;
+  Builder builder(scoring);
+  return ofKeys.isF64() || ofValues.isF64() ? builder.getF64Type()
+                                            : builder.getF32Type();
+}
+
 std::optional<SpelledAttention> SpelledAttention::match(SoftmaxOp softmax) {
   SmallVector<OpOperand *> way;
   DropoutOp dropout;
@@ -187,7 +210,7 @@ std::optional<SpelledAttention> SpelledAttention::match(SoftmaxOp softmax) {
   MatmulOp scoring = findScoring(softmax, way, sink),
            mixing = scoring ? findMixing(softmax, shapeOf(scoring)[2], dropout)
                             : MatmulOp();
-  if (!mixing || elementOf(scoring.getLhs()) != elementOf(mixing.getRhs()))
+  if (!mixing)
     return std::nullopt;
   int64_t heads = rankOf(softmax) > 3 ? shapeOf(softmax).end()[-3] : 1;
   Shape scores = {shapeOf(scoring)[0] / heads, heads, shapeOf(scoring)[1],
@@ -195,9 +218,13 @@ std::optional<SpelledAttention> SpelledAttention::match(SoftmaxOp softmax) {
 
   Inserter b(mixing);
   b.location = softmax.getLoc();
-  Value query = toHeads(b, scoring.getLhs(), scores),
-        key = toHeads(b, transposeKeys(b, scoring.getRhs()), scores),
-        value = toHeads(b, mixing.getRhs(), scores);
+  Type element = chooseElement(scoring, mixing);
+  auto take = [&](Value matrices) {
+    return toHeads(b, b.convert(matrices, element), scores);
+  };
+  Value query = take(scoring.getLhs()),
+        key = take(transposeKeys(b, scoring.getRhs())),
+        value = take(mixing.getRhs());
   if (sink)
     sink = b.convert(b.reshape(sink, ArrayRef(scores).drop_back()),
                      elementOf(query).isF64() ? elementOf(query)

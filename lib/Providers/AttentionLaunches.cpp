@@ -279,7 +279,8 @@ private:
     Offer::Launch &launch = offer.launches.emplace_back();
     launch.inputs = call.getInputs();
     launch.outputs = call.getOutputs();
-    launch.outputs.push_back(call.getWorkspace());
+    if (plan.getWorkspaceBytes() > 0)
+      launch.outputs.push_back(call.getWorkspace());
     launch.isHelper = true;
     launch.kernel.entry = std::move(entry);
     launch.kernel.blocks = blocks;

@@ -43,6 +43,9 @@ MODELS = {
     "deepseek_v3": decoder(
         "deepseek_v3", lambda: packed(2, 24), **families.SIZES | families.TOKENS | LATENT | LATENT_HEADS
     ),
+    "upcast gpt2": decoder(
+        "gpt2", left_padded, n_embd=32, n_layer=1, n_head=2, reorder_and_upcast_attn=True, **families.TOKENS | SPELLED
+    ),
     "bloom": decoder("bloom", left_padded, hidden_size=32, n_layer=1, n_head=2, **families.TOKENS),
     "mpt": decoder("mpt", left_padded, d_model=32, n_layers=1, n_heads=2, max_seq_len=32, **families.TOKENS),
     "t5": families.translator(

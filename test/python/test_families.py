@@ -14,9 +14,7 @@ import tiny_models as tiny
 
 on_demand = pytest.mark.skipif(not os.environ.get("QUIPC_TEST_ALL"), reason="set QUIPC_TEST_ALL=1")
 FAMILIES = families.NAMED | families.OTHERS
-# These compute attention without scaled_dot_product_attention, add a learned bias to it, or have none.
-UNFUSED = {"t5", "swin", "gpt-j", "bloom", "mpt", "deberta", "mamba", "lstm", "gru"}
-UNFUSED |= {"resnet", "convnext", "mobilenet", "unet"}
+WITHOUT_ATTENTION = {"mamba", "lstm", "gru", "resnet", "convnext", "mobilenet", "unet"}
 RUNS = [
     *(pytest.param(name, "cpu", "fp32", marks=() if name in families.NAMED else on_demand) for name in FAMILIES),
     *(pytest.param(name, "cpu", "bf16", marks=() if name in ("mistral", "lstm") else on_demand) for name in FAMILIES),
@@ -34,7 +32,7 @@ def assert_verifies(model, loss_fn, batch, device, precision):
 @pytest.mark.parametrize(("name", "device", "precision"), RUNS)
 def test_the_family_verifies(name, device, precision):
     plan = assert_verifies(*FAMILIES[name](), device, precision)
-    if precision == "bf16" and name not in UNFUSED:
+    if precision == "bf16" and name not in WITHOUT_ATTENTION:
         assert plan.fused_attentions > 0
         assert plan.general_attentions == ()
 
