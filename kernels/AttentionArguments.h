@@ -43,7 +43,7 @@ struct Arguments {
   const unsigned long long *seed;
 
   // The workspace.
-  /// One counter of jobs for each kernel, or null if there are few.
+  /// One counter of jobs for each kernel, or null if they need none.
   unsigned *tickets;
   /// For each tile of queries: their stats in base 2, then Σ output × its
   /// gradient.

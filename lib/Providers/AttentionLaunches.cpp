@@ -113,8 +113,8 @@ int AttentionPlan::countSms() const {
 }
 
 bool AttentionPlan::needsTickets() const {
-  return passes.front() != Pass::Forward ||
-         countJobs(Pass::Forward) > int64_t{2} * countSms();
+  return isHopper() && (passes.front() != Pass::Forward ||
+                        countJobs(Pass::Forward) > int64_t{2} * countSms());
 }
 
 void AttentionPlan::divideWork() {
@@ -207,7 +207,7 @@ public:
     int64_t sumTiles = plan.countQueryTiles() + 2 * plan.countKeySums();
     if (plan.passes.front() != Pass::Forward && plan.family != Family::Cpu)
       addHelper("prepare", sumTiles);
-    else if (isHopper() && plan.needsTickets())
+    else if (plan.needsTickets())
       addHelper("reset", 1);
     for (Pass pass : plan.passes)
       addPass(pass);
@@ -224,10 +224,6 @@ public:
   }
 
 private:
-  bool isHopper() const {
-    return plan.family == Family::Hopper || plan.family == Family::HopperJoint;
-  }
-
   void addHelper(StringRef name, int64_t blocks) {
     ExternalKernel &kernel =
         add("quipc_attention_" + name.str(), blocks, std::nullopt).kernel;
@@ -242,7 +238,8 @@ private:
                          ? "backward"
                          : kNames[static_cast<size_t>(pass)];
     std::string entry =
-        ((isHopper() ? "quipc_attention_" : "quipc_portable_attention_") + name)
+        ((plan.isHopper() ? "quipc_attention_" : "quipc_portable_attention_") +
+         name)
             .str();
     Offer::Launch &launch = add(entry, plan.countJobs(pass), pass);
     // A profile lists the call's work once.
@@ -296,7 +293,7 @@ private:
     plan.divideWorkspace(args, [&](const void *field, int64_t offset) {
       arguments.point(field, call.getWorkspace(), offset);
     });
-    if (pass && isHopper())
+    if (pass && plan.isHopper())
       mapTensors(*pass, args, arguments);
     launch.arguments = arguments.finish();
     return launch;

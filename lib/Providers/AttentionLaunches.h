@@ -33,6 +33,9 @@ private:
   int64_t countQueryTiles() const;
   /// The joint kernel's tiles of sums for the keys, and so for the values.
   int64_t countKeySums() const;
+  bool isHopper() const {
+    return family == Family::Hopper || family == Family::HopperJoint;
+  }
   int countSms() const;
   /// A short forward pass gains less from a counter of jobs than the launch
   /// that resets it would take.
