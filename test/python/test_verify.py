@@ -59,7 +59,8 @@ def test_a_mathematically_zero_gradient_passes_but_a_tiny_wrong_one_does_not(dev
 
     def loss_fn(model, x):
         query, key = model["query"](x), model["key"](x)
-        attended = (query @ key.mT / 8).softmax(-1) @ x  # a key's bias shifts a whole row of scores
+        scores = query @ key.mT / 8  # a key's bias shifts a whole row of them
+        attended = scores.max(torch.full((), torch.finfo(scores.dtype).min, device=x.device)).softmax(-1) @ x
         weight = when_traced(1e-8, lambda: scale)
         return attended.float().square().mean() + weight * model["faint"](x).float().square().mean()
 

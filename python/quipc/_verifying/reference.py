@@ -197,6 +197,17 @@ def without_tf32() -> Iterator[None]:
             backend.fp32_precision = setting
 
 
+@contextlib.contextmanager
+def _creating_floats_as(wide: torch.dtype | None) -> Iterator[None]:
+    """A model may fill a new tensor with the lowest number of its activations' type."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.promote_types(default, wide or default))
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
+
+
 def _convert(tensor: torch.Tensor, wide: torch.dtype | None, *, copy: bool, device: Any = None) -> torch.Tensor:
     dtype = wide if wide is not None and _is_narrower(tensor.dtype, wide) else tensor.dtype
     moved = transfer.move(tensor.detach(), device or tensor.device)
@@ -267,6 +278,7 @@ class Reference:
                 without_recomputation(),
                 devices_handled(),
                 without_tf32(),
+                _creating_floats_as(wide),
             ):
                 return self._differentiate(wide, nudges, scale)
         except Exception as error:
