@@ -47,7 +47,7 @@ OPTIMIZERS = {
     "lion": Lion,
     "quirky": Quirky,
 }
-# Muon orthogonalizes in bf16, where PyTorch's own CPU and GPU differ by as much.
+# Muon orthogonalizes in bf16, so a change of 1e-6 in the inputs moves PyTorch's own updates by 2%.
 MUON_TOLERANCE = 0.05
 
 
@@ -214,6 +214,21 @@ def test_16_bit_weights_are_updated_in_fp32_and_a_state_dict_loses_nothing(devic
     for own in (trainer, eager.compile_step(copied, loss_fn, batches[0], device, other, precision="bf16")):
         own.step(batches[0])
     eager.assert_identical(eager.snapshot(copied, other), eager.snapshot(model, optimizer))
+
+
+def test_merged_adapters_get_their_scaled_16_bit_copies_in_fp16_and_on_two_stages(device):
+    model, batch = tiny.lora(tiny.llama(), lora_alpha=24).to(device), tiny.tokens()
+    exact = eager.twin(model, device)
+    optimizer, reference = (OPTIMIZERS["adafactor"](own.parameters()) for own in (model, exact))
+    trainer = eager.compile_step(model, tiny.lm_loss, batch, device, optimizer, precision="fp16", stages=2)
+    for _ in range(3):
+        gradients = trainer.gradients(batch)
+        eager.assert_close(gradients, eager.gradients(exact, tiny.lm_loss, batch)[1], 0.01)
+        for name, gradient in gradients.items():
+            exact.get_parameter(name).grad = gradient.to(device)
+        reference.step()
+        assert not trainer.step(batch).skipped
+    eager.assert_close(eager.snapshot(model, optimizer), eager.snapshot(exact, reference))
 
 
 def test_changes_of_what_the_step_reads_are_followed():

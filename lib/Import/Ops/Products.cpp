@@ -86,6 +86,26 @@ static LogicalResult importMatmul(Call &call) {
   return giveProduct(call, call.valueAt(0), call.valueAt(1));
 }
 
+/// With `out_dtype`, a product of 16-bit factors is not rounded.
+static LogicalResult importMatrixProduct(Call &call) {
+  Value lhs = call.valueAt(0), rhs = call.valueAt(1);
+  Type element = call.dtype("out_dtype", elementOf(lhs));
+  if (element == elementOf(lhs))
+    return giveProduct(call, lhs, rhs);
+  if (element != widenType(elementOf(lhs)) ||
+      call.memory.carriesGradient(lhs) || call.memory.carriesGradient(rhs))
+    return call.error("out_dtype may only be float32, for 16-bit factors that "
+                      "need no gradient");
+  if (failed(expectSameType(call, lhs, rhs)))
+    return failure();
+  Dims left = shapeOf(lhs), right = shapeOf(rhs);
+  if (left.size() < 2 || left.size() > 3 || right.size() != left.size() ||
+      left.drop_back(2) != right.drop_back(2) || left.back() != right.end()[-2])
+    return call.error("it cannot multiply " + describe(left) + " by " +
+                      describe(right));
+  return call.give(call.b.matmul(lhs, rhs, {}, element));
+}
+
 static LogicalResult importLinear(Call &call) {
   Value weight = call.value("weight");
   if (rankOf(weight) > 2)
@@ -364,8 +384,9 @@ void addProducts(OpTable &table) {
   constexpr Autocast kLower = Autocast::Lower;
   table.add("matmul linalg_matmul", "FloatTensor self, FloatTensor other",
             importMatmul, kLower);
-  table.add("mm bmm", "FloatTensor self, FloatTensor mat2", importMatmul,
-            kLower);
+  table.add("mm bmm",
+            "FloatTensor self, FloatTensor mat2, ScalarType? out_dtype",
+            importMatrixProduct, kLower);
   table.add("mv", "FloatTensor self, FloatTensor vec", importMatmul, kLower);
   table.add("dot", "FloatTensor self, FloatTensor tensor", importMatmul,
             Autocast::Widest);

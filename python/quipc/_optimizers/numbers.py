@@ -158,4 +158,8 @@ class Arithmetic:
 
 def _add_product(addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     wide = widen(addend.dtype)
-    return ((left @ right).to(wide) * alpha + addend.to(wide) * beta).to(addend.dtype)
+    if left.dtype == wide or right.dim() == 1:
+        product = (left @ right).to(wide)
+    else:  # PyTorch rounds only the sum
+        product = (aten.mm if left.dim() == 2 else aten.bmm).dtype(left, right, wide)
+    return (product * alpha + addend.to(wide) * beta).to(addend.dtype)
