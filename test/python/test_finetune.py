@@ -10,7 +10,9 @@ import pytest
 import torch
 import transformers
 from torch.nn import functional as F
+from transformers.optimization import Adafactor
 
+import eager
 import finetuning
 import quipc
 from finetuning import finetune, logged
@@ -44,7 +46,7 @@ def seen(monkeypatch):
         seen["initial"] = {name: weight.detach().cpu().clone() for name, weight in learner.trainable.items()}
 
     finetuning.after_call(monkeypatch, quipc.Trainer, "step", lambda _, batch: seen["batches"].append(batch))
-    finetuning.after_call(monkeypatch, Learner, "make_optimizer", note_weights)
+    finetuning.after_call(monkeypatch, Learner, "make_optimizers", note_weights)
     monkeypatch.setattr(saving.Saver, "save", note_logits)
     return seen
 
@@ -69,6 +71,35 @@ def plain_loop(model, batches, optimizer, scheduler):
         optimizer.step()
         scheduler.step()
     return losses, norms
+
+
+@pytest.mark.parametrize("name", ["adamw-8bit", "adafactor", "muon"])
+def test_each_optimizer_follows_a_plain_loop(base, texts, out, seen, name):
+    options = f"--optimizer {name} --steps 3 --lr 3e-3 --schedule constant --warmup 0 --validation 0 --no-shuffle"
+    assert finetune(base, texts, out, options) == 0
+    model, settings = load(base), {"lr": 3e-3, "weight_decay": 0.0}
+    hidden = [weight for key, weight in model.named_parameters() if "proj" in key]
+    others = [weight for key, weight in model.named_parameters() if "proj" not in key]
+    optimizers = {
+        "adamw-8bit": [quipc.AdamW8bit(hidden + others, **settings)],
+        "adafactor": [Adafactor(hidden + others, **settings, scale_parameter=False, relative_step=False)],
+        "muon": [
+            torch.optim.Muon(hidden, **settings, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(others, **settings),
+        ],
+    }[name]
+    tokenizer = finetuning.tokenizer()
+    documents = [[*ids, tokenizer.eos_token_id] for ids in tokenizer(finetuning.sentences(24)).input_ids]
+    for batch in (padded(documents[start : start + 8]) for start in (0, 8, 16)):
+        model.zero_grad()
+        model.train()(**batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in optimizers:
+            optimizer.step()
+    ours, theirs = (
+        {key: weight - seen["initial"][key] for key, weight in own.named_parameters()} for own in (load(out), model)
+    )
+    eager.assert_close(ours, theirs, 0.05 if name == "muon" else 0.01)
 
 
 def assert_follows(out, losses, norms):

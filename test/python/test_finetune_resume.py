@@ -113,6 +113,7 @@ def test_another_run_is_refused_by_its_difference(base, texts, tmp_path, capsys)
         (wider, texts, "", "intermediate_size was 128 and is now 96"),
         (retrained, texts, "", "the digest of the initial weights"),
         (base, finetuning.write_texts(tmp_path / "more.jsonl", 39), "", "the digest of the tokenized data"),
+        (base, texts, "--optimizer muon", '--optimizer was "adamw" and is now "muon"'),
         (base, texts, "--lora 4", "--lora was 2 and is now 4"),
         (base, texts, "--batch-size 2", "--batch-size was 8 and is now 2"),
     ]:

@@ -23,7 +23,7 @@ _MICRO_BATCHES_PER_STAGE = 2
 
 class Compiled(NamedTuple):
     arrangement: Arrangement
-    optimizer: torch.optim.Optimizer
+    optimizers: list[torch.optim.Optimizer]
     trainer: Trainer
 
 
@@ -59,7 +59,7 @@ class StepCompiler:
     def compile(self, learner: Learner, arranger: Arranger) -> Compiled | None:
         """None if the compiled step has shown that another is needed. Then drop the model, and pass a new one."""
         split, arrangement, is_alike = self._first_split(), None, None
-        counts, optimizer = self._counts[1:], learner.make_optimizer()
+        counts, optimizers = self._counts[1:], learner.make_optimizers()
         find_obstacle = functools.cache(functools.partial(self._find_obstacle, learner))
         while True:
             self._feedback.drop_stages()
@@ -69,7 +69,7 @@ class StepCompiler:
             if is_alike is None:
                 is_alike = bool(arrangement.validation) and self._evaluates_as_it_trains(learner, arrangement)
             try:
-                trainer = self._compile(learner, optimizer, arrangement, split, is_alike=is_alike)
+                trainer = self._compile(learner, optimizers, arrangement, split, is_alike=is_alike)
                 break
             except MemoryBudgetError as error:
                 split, arrangement = self._make_room(error, arranger, arrangement, split, counts)
@@ -88,7 +88,7 @@ class StepCompiler:
             if self._settings.pack:
                 self._check_packing(learner, self._obstacle)
             return None
-        return Compiled(arrangement, optimizer, trainer)
+        return Compiled(arrangement, optimizers, trainer)
 
     def _first_split(self) -> Split:
         ranks = self._hardware.ranks
@@ -140,7 +140,7 @@ class StepCompiler:
     def _compile(
         self,
         learner: Learner,
-        optimizer: torch.optim.Optimizer,
+        optimizers: list[torch.optim.Optimizer],
         arrangement: Arrangement,
         split: Split,
         *,
@@ -153,7 +153,7 @@ class StepCompiler:
                 learner.root,
                 learner.loss_fn,
                 arrangement.collator.build([], arrangement.largest).tensors,
-                optimizer,
+                optimizers,
                 precision=self._hardware.precision,
                 devices=self._hardware.devices,
                 gpu=settings.gpu,

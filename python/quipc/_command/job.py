@@ -133,7 +133,8 @@ class _Job:
         checkpoints = 0 if not every else 1 + (every < schedule.steps or self._settings.resume)
         bests = schedule.keep_best * (2 + (checkpoints > 1))
         freed = folder.run_bytes()
-        check_room(folder.path, learner.trainable, model_bytes=size, freed=freed, checkpoints=checkpoints, bests=bests)
+        weights, optimizer = learner.trainable, self._settings.optimizer
+        check_room(folder.path, weights, optimizer, model_bytes=size, freed=freed, checkpoints=checkpoints, bests=bests)
 
     def _train(self, learner: Learner, saver: Saver, compiled: Compiled, schedule: Schedule) -> int:
         settings, hardware, feedback, folder = self._settings, self._hardware, self._feedback, self._folder

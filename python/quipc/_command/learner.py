@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 
+from quipc._command.optimizers import make_optimizers
 from quipc._command.settings import Settings
 from quipc._data.layouts import IGNORED
 from quipc._errors import Error, explained
@@ -183,15 +184,14 @@ class Learner:
     def language_models(self) -> list[Any]:
         return list(self.root.children()) if self._settings.teacher else [self.model]
 
-    def make_optimizer(self) -> torch.optim.Optimizer:
+    def make_optimizers(self) -> list[torch.optim.Optimizer]:
         groups: dict[tuple[float, bool], list[torch.Tensor]] = {}
         for name, parameter in self.trainable.items():
             rate = _QUIP_SCALE_RATE if self.is_quip and name.endswith((".SU", ".SV")) else 1
             groups.setdefault((rate, parameter.dim() > 1), []).append(parameter)
         lr, decay = self._settings.lr, self._settings.weight_decay
-        return torch.optim.AdamW(
-            [
-                {"params": parameters, "lr": lr * rate, "weight_decay": decay * is_matrix}
-                for (rate, is_matrix), parameters in sorted(groups.items())
-            ]
-        )
+        listed_groups = [
+            {"params": parameters, "lr": lr * rate, "weight_decay": decay * is_matrix}
+            for (rate, is_matrix), parameters in sorted(groups.items())
+        ]
+        return make_optimizers(self._settings.optimizer, listed_groups, self.model)

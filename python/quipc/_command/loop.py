@@ -102,14 +102,14 @@ class Loop:
     ) -> None:
         self._save_every = settings.save_every
         self._schedule = schedule
-        self._arrangement, self._optimizer, self._trainer = compiled
+        self._arrangement, self._optimizers, self._trainer = compiled
         self._weights = weights
         self._hardware = hardware
         self._folder = folder
         self._feedback = feedback
         name = "constant_with_warmup" if schedule.decay == "constant" else schedule.decay
-        self._scheduler = transformers.get_scheduler(name, self._optimizer, schedule.warmup, schedule.steps)
-        self._peak_rates: list[float] = list(self._scheduler.base_lrs)
+        self._peak_rates: list[float] = [group["lr"] for own in self._optimizers for group in own.param_groups]
+        self._scheduler = transformers.get_scheduler(name, self._optimizers[0], schedule.warmup, schedule.steps)
         self._queued: collections.deque[_Queued] = collections.deque()
         self._skipped_in_a_row = 0
         self._log: MetricsLog | None = None
@@ -178,7 +178,8 @@ class Loop:
     def _step(self) -> None:
         batch = self._arrangement.training_batch(self.position.step)
         factor = self._scheduler.lr_lambdas[0](self.position.step)
-        for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        for group, peak in zip(groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
         result = self._trainer.step(batch.tensors)
         self.position.step += 1

@@ -10,7 +10,7 @@ from quipc._errors import Error
 # These decide what a step's number and the saved state mean.
 FIXED = (
     *("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize"),
-    *("batch_size", "pack", "shuffle", "seed", "weight_decay"),
+    *("batch_size", "pack", "shuffle", "seed", "optimizer", "weight_decay"),
 )
 # What these lead to is compared: the configuration, the initial weights, the tokens and the split.
 FIXED_IN_EFFECT = (

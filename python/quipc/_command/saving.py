@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from quipc._command.learner import DTYPES, Learner, Tensors, anchored, listed, load_trained
+from quipc._command.optimizers import most_moment_bytes
 from quipc._command.record import ADAPTER_FOLDER
 from quipc._command.settings import Settings
 from quipc._data.batches import Collator, Rows
@@ -21,8 +22,8 @@ from quipc._errors import Error
 from quipc._models import adapters
 
 _GENERATION_FILE = "generation_config.json"
-# AdamW's two moments, and the master copy of a weight that has fewer bits.
-_MOMENT_BYTES, _MASTER_BYTES = 8, 4
+# The master copy of a weight that has fewer bits.
+_MASTER_BYTES = 4
 
 
 def is_rounded(settings: Settings) -> bool:
@@ -80,10 +81,13 @@ class Saver:
                 )
 
 
-def check_room(folder: Path, weights: Tensors, *, model_bytes: int, freed: int, checkpoints: int, bests: int) -> None:
+def check_room(
+    folder: Path, weights: Tensors, optimizer: str, *, model_bytes: int, freed: int, checkpoints: int, bests: int
+) -> None:
     """That many checkpoints and copies of the best weights will be on disk at once, beside the model."""
     size = sum(weight.nbytes for weight in weights.values())
-    state = sum(w.numel() * (_MOMENT_BYTES + _MASTER_BYTES * (w.itemsize < _MASTER_BYTES)) for w in weights.values())
+    state = sum(most_moment_bytes(optimizer, weight) for weight in weights.values())
+    state += sum(_MASTER_BYTES * weight.numel() for weight in weights.values() if weight.itemsize < _MASTER_BYTES)
     needed = bests * size + max(checkpoints * (size + state), min(checkpoints, 1) * (size + state) + model_bytes)
     free, (most, _) = shutil.disk_usage(folder).free + freed, resource.getrlimit(resource.RLIMIT_FSIZE)
     advice = ". --save-every 0 writes no checkpoints" * bool(checkpoints)

@@ -32,6 +32,7 @@ class Settings:
     steps: int | None
     epochs: float
     batch_size: int
+    optimizer: str
     lr: float
     schedule: str
     warmup: float
@@ -167,10 +168,11 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     length("--steps", type=_count, metavar="N", help="optimizer steps")
     length("--epochs", type=_positive, metavar="X", help="passes over the data (default: 1)")
     add("--batch-size", type=_count, metavar="N", help="rows in a step, over all ranks (default: 8)")
+    add("--optimizer", choices=("adamw", "adamw-8bit", "adafactor", "muon"), default="adamw", help="default: adamw")
     add("--lr", type=_not_negative, metavar="X", help="peak learning rate (default: 2e-5; 2e-4 with --lora)")
     add("--schedule", choices=("cosine", "linear", "constant"), help="default: cosine")
     add("--warmup", type=_amount, metavar="X", help="share or number of steps (default: 0.03)")
-    add("--weight-decay", type=_not_negative, metavar="X", help="AdamW's, on matrices only (default: 0)")
+    add("--weight-decay", type=_not_negative, metavar="X", help="decoupled, on matrices only (default: 0)")
     add("--clip-grad-norm", type=_not_negative, metavar="X", help="0 for none (default: 1)")
     add("--seed", type=_whole, default=0, metavar="N", help="default: 0")
 
