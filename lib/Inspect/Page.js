@@ -137,7 +137,8 @@ function drawTables({live, peak, buffers, modules}) {
   drawRows(byId("modules"), modules.map(({path, atPeak, most}) => row(breakable(path), most, atPeak)));
 }
 
-const KINDS = {forward: "forward", backward: "backward", both: "forward and backward", other: "counts and update"};
+const KINDS = {forward: "forward", backward: "backward", both: "forward and backward",
+  weights: "weight gradients", other: "counts and update"};
 const formatTime = milliseconds => `${+milliseconds.toPrecision(3)} ms`;
 
 function drawStages() {

@@ -2,6 +2,7 @@
 
 #include "BufferAssignment.h"
 #include "quipc/Analysis/Indexing.h"
+#include "quipc/Support/WeightsPhases.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -66,7 +67,8 @@ namespace {
 class Assigner {
 public:
   Assigner(func::FuncOp function, StepEditor &editor, KernelLibrary &kernels)
-      : function(function), editor(editor), kernels(kernels) {
+      : function(function), editor(editor), kernels(kernels),
+        defers(defersWeightGradients(function)) {
     for (Operation &op : function.front()) {
       if (auto read = dyn_cast<ReadOp>(op))
         reads.emplace_back(editor.getState(read), read);
@@ -133,6 +135,12 @@ private:
     return true;
   }
 
+  /// Whether it may be a weight's gradient, and run after later ops.
+  bool mayWait(Operation *op) const {
+    return defers && isLibraryCall(op) &&
+           assignment.states.contains(op->getResult(0));
+  }
+
   void reuseOperands(Operation *op) {
     if (Value total = getAddedTo(op->getResult(0))) {
       assignment.overwritten[op->getResult(0)] = total;
@@ -146,7 +154,10 @@ private:
       // untouched too.
       if (input.getDefiningOp<ReadOp>() || readers.empty() ||
           readers.back() != &operand || llvm::count_if(readers, isHere) > 1 ||
-          (readers.size() > 1 && bytesOf(input) < kWorthWaitingFor))
+          (readers.size() > 1 && bytesOf(input) < kWorthWaitingFor) ||
+          llvm::any_of(readers, [&](OpOperand *use) {
+            return mayWait(use->getOwner());
+          }))
         continue;
       for (OpResult result : op->getResults())
         if (!assignment.states.contains(result) &&
@@ -159,6 +170,7 @@ private:
   func::FuncOp function;
   StepEditor &editor;
   KernelLibrary &kernels;
+  bool defers;
   SmallVector<std::pair<StateOp, Value>> reads;
   /// In program order, and through views.
   DenseMap<Value, SmallVector<OpOperand *>> uses;

@@ -170,7 +170,19 @@ private:
     return buckets;
   }
 
+  /// As where a scatter adds to the state that it starts from.
+  bool copiesOntoItself(FusionOp op) const {
+    if (op.getNumResults() != 1 || op.getInputs().size() != 1)
+      return false;
+    return llvm::all_of(op.getBody()->without_terminator(),
+                        llvm::IsaPred<CopyOp>) &&
+           op.getInputs().front().getDefiningOp<ReadOp>() &&
+           buffers.at(op.getResult(0)) == buffers.at(op.getInputs().front());
+  }
+
   LogicalResult convertFusion(FusionOp op) {
+    if (copiesOntoItself(op))
+      return success();
     const Kernel *kernel = kernels.get(op);
     SmallVector<Value> inputs;
     for (auto [input, memref] :

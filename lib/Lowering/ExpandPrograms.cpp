@@ -2,9 +2,10 @@
 
 #include "dialects/Exec/ExecOps.h"
 #include "mlir/IR/Threading.h"
+#include "quipc/Analysis/CostModel.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
-#include "quipc/Support/Stages.h"
+#include "quipc/Support/WeightsPhases.h"
 #include "quipc/Transforms/StepEditor.h"
 
 #include <map>
@@ -18,6 +19,10 @@ using namespace mlir;
 using namespace quipc;
 
 static constexpr int64_t kNoPhase = quip::PartAttr::kNoPhase;
+
+/// A product waits only if it takes this many times as long as reading the
+/// temporaries that it holds up. An adapter's would hold much and fill little.
+static constexpr double kWorthDeferring = 4;
 
 using Phases = std::map<int64_t, SmallVector<Operation *>>;
 
@@ -33,6 +38,45 @@ static Phases findPhases(func::FuncOp function) {
     phases[phase].push_back(&op);
   }
   return phases;
+}
+
+/// Moves from a backward phase to `deferred` the calls that nothing else in
+/// the function waits for: those that add to a state of their own.
+static void deferWeightGradients(func::FuncOp function,
+                                 SmallVector<Operation *> &backward,
+                                 SmallVector<Operation *> &deferred) {
+  struct Uses {
+    SmallPtrSet<Operation *, 2> commands;
+    Operation *lastWriter = nullptr;
+  };
+  DenseMap<qexec::BufferOp, Uses> uses;
+  for (Operation *command : function.getOps<qexec::CommandOpInterface>()) {
+    for (auto [buffer, writes] : qexec::getAccesses(command)) {
+      uses[buffer].commands.insert(command);
+      if (writes)
+        uses[buffer].lastWriter = command;
+    }
+  }
+  CostModel costs(function);
+  auto canWait = [&](Operation *op) {
+    if (!isa<qexec::CallOp>(op))
+      return false;
+    int64_t heldBytes = 0;
+    for (auto [buffer, writes] : qexec::getAccesses(op)) {
+      const Uses &own = uses[buffer];
+      if (own.lastWriter == op
+              ? own.commands.size() > 1
+              : writes ||
+                    (own.lastWriter && (buffer.getSegment() ||
+                                        op->isBeforeInBlock(own.lastWriter))))
+        return false;
+      heldBytes +=
+          own.lastWriter == op || buffer.getSegment() ? 0 : buffer.getBytes();
+    }
+    return costs.estimateCommand(op) >= kWorthDeferring * costs.move(heldBytes);
+  };
+  deferred = llvm::filter_to_vector(backward, canWait);
+  llvm::erase_if(backward, canWait);
 }
 
 /// Other micro-batches run between a micro-batch's phases, so a state that one
@@ -92,7 +136,7 @@ namespace {
 class ProgramBuilder {
 public:
   explicit ProgramBuilder(quip::ProgramOp program)
-      : builder(program.getContext()),
+      : builder(program.getContext()), costs(program),
         stageDevices(getStageDevices(program->getParentOfType<ModuleOp>())) {
     function = func::FuncOp::create(program.getLoc(), program.getName(),
                                     builder.getFunctionType({}, {}));
@@ -101,8 +145,14 @@ public:
 
   void appendCalls(func::FuncOp callee) {
     // A receive overtakes only the work of its own function.
-    backwardWork = nullptr;
+    weightsWork.clear();
     Phases phases = findPhases(callee);
+    if (defersWeightGradients(callee)) {
+      int64_t stages = std::ssize(stageDevices),
+              stage = quip::kSchedule.get(callee).front().getPhase();
+      deferWeightGradients(callee, phases[getBackwardPhase(stage, stages)],
+                           phases[getWeightsPhase(stage, stages)]);
+    }
     std::vector<IRMapping> mappings(quip::kPerMicroBatch.has(callee)
                                         ? StepEditor::getMicroBatches(callee)
                                         : 1);
@@ -134,15 +184,28 @@ public:
   func::FuncOp function;
 
 private:
+  /// The stage before is a micro-batch ahead, so its next value can cross while
+  /// the last weight gradients are computed. It must not overtake a send, which
+  /// it would hold up.
+  Operation *findPlaceToReceive(ArrayRef<Operation *> part) const {
+    double time = 0;
+    for (Operation *op : part)
+      if (auto receive = dyn_cast<qexec::ReceiveOp>(op))
+        time += CostModel::cross(receive.getData().getType().getNumElements());
+    for (Operation *command : llvm::reverse(weightsWork)) {
+      time -= costs.estimateCommand(command);
+      if (time <= 0 || command == weightsWork.front())
+        return command;
+    }
+    return nullptr;
+  }
+
   void append(ArrayRef<Operation *> ops, int64_t phase, int64_t microBatch,
               IRMapping &mapping) {
-    // The stage before is a micro-batch ahead, so its next value can cross
-    // while a backward pass runs.
-    int64_t last = std::ssize(stageDevices) - 1;
-    Operation *early = std::exchange(backwardWork, nullptr);
-    if (phase == kNoPhase || phase > last ||
-        !llvm::equal(stageDevices, llvm::seq(last + 1)))
-      early = nullptr;
+    int64_t stages = std::ssize(stageDevices);
+    Operation *early = phase < stages ? findPlaceToReceive(ops) : nullptr;
+    bool isOfWeights = stages > 1 && isWeightsPhase(phase, stages);
+    weightsWork.clear();
     bool hasBegun = false;
     for (Operation *op : ops) {
       Operation *clone = builder.clone(*op, mapping);
@@ -151,11 +214,8 @@ private:
       else if (isa<qexec::CommandOpInterface>(op) &&
                !isa<qexec::AllReduceOp>(op) && !std::exchange(hasBegun, true))
         parts[clone] = {phase, microBatch};
-      if (isa<qexec::ReceiveOp>(op))
-        backwardWork = nullptr;
-      else if (phase >= last && !backwardWork &&
-               isa<qexec::CommandOpInterface>(op))
-        backwardWork = clone;
+      if (isOfWeights)
+        weightsWork.push_back(clone);
       TypeSwitch<Operation *>(clone).Case<qexec::SendOp, qexec::ReceiveOp>(
           [&](auto link) { link.setMicroBatch(microBatch); });
       auto buffer = dyn_cast<qexec::BufferOp>(clone);
@@ -167,10 +227,10 @@ private:
   }
 
   OpBuilder builder;
+  CostModel costs;
   SmallVector<int64_t> stageDevices;
-  /// The last part's first command after its receives, if it has a backward
-  /// pass.
-  Operation *backwardWork = nullptr;
+  /// The commands of the last part, if it is of weight gradients.
+  SmallVector<Operation *> weightsWork;
   /// The phase and the micro-batch of each command that begins a part.
   DenseMap<Operation *, std::pair<int64_t, int64_t>> parts;
 };

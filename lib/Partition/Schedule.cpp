@@ -1,13 +1,14 @@
 //===- Schedule.cpp - One forward, one backward ---------------------------===//
 
 #include "Schedule.h"
-#include "quipc/Support/Stages.h"
+#include "quipc/Support/WeightsPhases.h"
 
 using namespace mlir;
 using namespace quipc;
 
 /// A tick is one forward and one backward pass of a stage.
 static constexpr int64_t kForwardsPerTick = 3;
+static constexpr int64_t kNoDevice = -1;
 
 PipelineSchedule::PipelineSchedule(ArrayRef<int64_t> stageDevices,
                                    int64_t microBatches, bool hasBackward)
@@ -25,6 +26,13 @@ PipelineSchedule::PipelineSchedule(ArrayRef<int64_t> stageDevices,
     lastStages[device] = phase;
     phases.push_back({device, delay});
   }
+  passPhases = phases.size();
+  if (!hasBackward || !llvm::equal(stageDevices, llvm::seq(stages)))
+    return;
+  // The first stage sends nothing back, so it would gain nothing.
+  for (int64_t stage : llvm::seq(stages))
+    phases.push_back({stage == 0 ? kNoDevice : stage,
+                      phases[getBackwardPhase(stage, stages)].delay + stage});
 }
 
 SmallVector<quip::TurnAttr>
@@ -42,7 +50,8 @@ PipelineSchedule::getOrder(mlir::MLIRContext *context, int64_t device) const {
 
 int64_t PipelineSchedule::getInFlight(int64_t device) const {
   SmallVector<Phase> own = llvm::filter_to_vector(
-      phases, [&](Phase phase) { return phase.device == device; });
+      ArrayRef(phases).take_front(passPhases),
+      [&](Phase phase) { return phase.device == device; });
   return std::min(own.back().delay - own.front().delay + 1, microBatches);
 }
 

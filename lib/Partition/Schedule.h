@@ -4,6 +4,10 @@
 // phases run in order. Delays never fall from one phase to the next, so this is
 // one order in which everything could run. Each device keeps to it.
 //
+// Stage s computes its weights' gradients s ticks after its backward pass. It
+// then holds about as much as the first stage does, and has work left for the
+// time in which the last micro-batch goes back to that one.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef QUIPC_LIB_PARTITION_SCHEDULE_H
@@ -29,7 +33,9 @@ private:
     int64_t device, delay;
   };
 
+  /// Those of the weights come last, if there are any.
   llvm::SmallVector<Phase> phases;
+  size_t passPhases = 0;
   int64_t microBatches;
 };
 

@@ -12,7 +12,7 @@
 #include "quipc/Memory/Lifetimes.h"
 #include "quipc/Support/Bytes.h"
 #include "quipc/Support/Location.h"
-#include "quipc/Support/Stages.h"
+#include "quipc/Support/WeightsPhases.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -121,7 +121,18 @@ public:
                            Phase::Optimize)))
         return failure();
     }
-    Trial trial = {limits, optimized->clone(), {}};
+    // Weight gradients wait only if that takes memory which is to spare.
+    OwningOpRef<ModuleOp> prompt = optimized->clone();
+    if (dropWeightsPhases(*prompt) && !limits.liveBytes) {
+      FailureOr<Trial> trial = pack(optimized->clone(), limits);
+      if (failed(trial) || trial->fits())
+        return trial;
+    }
+    return pack(std::move(prompt), limits);
+  }
+
+  FailureOr<Trial> pack(OwningOpRef<ModuleOp> module, MemoryLimits limits) {
+    Trial trial = {limits, std::move(module), {}};
     if (failed(runPhases(*trial.packed, options, limits, Phase::Fuse,
                          Phase::Pack)))
       return failure();

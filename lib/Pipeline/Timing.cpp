@@ -5,7 +5,7 @@
 #include "quipc/Analysis/CostModel.h"
 #include "quipc/Partition/Simulation.h"
 #include "quipc/Support/Names.h"
-#include "quipc/Support/Stages.h"
+#include "quipc/Support/WeightsPhases.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -23,9 +23,10 @@ static StepTiming::Span beginSpan(int64_t device, quip::PartAttr part,
   if (part.getPhase() == quip::PartAttr::kNoPhase)
     return {device, "other", std::nullopt, begin, begin};
   return {device,
-          part.getPhase() < stages - 1    ? "forward"
-          : part.getPhase() == stages - 1 ? "both"
-                                          : "backward",
+          part.getPhase() < stages - 1              ? "forward"
+          : part.getPhase() == stages - 1           ? "both"
+          : isWeightsPhase(part.getPhase(), stages) ? "weights"
+                                                    : "backward",
           part.getMicroBatch(), begin, begin};
 }
 
@@ -49,8 +50,10 @@ static void addDevice(StepTiming &timing, func::FuncOp step,
       work.sentBytes += send ? send.getData().getType().getNumElements() : 0;
     };
     addTo(all);
-    if (part->getPhase() != quip::PartAttr::kNoPhase)
-      addTo(timing.stages[getStageOfPhase(part->getPhase(), stages)]);
+    if (int64_t phase = part->getPhase(); phase != quip::PartAttr::kNoPhase)
+      addTo(timing.stages[isWeightsPhase(phase, stages)
+                              ? phase - getWeightsPhase(0, stages)
+                              : getStageOfPhase(phase, stages)]);
     if (qexec::isLink(command))
       continue;
 

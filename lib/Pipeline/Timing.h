@@ -15,7 +15,7 @@ struct StepTiming {
   };
   struct Span {
     int64_t device;
-    /// "forward", "backward", "both" or "other".
+    /// "forward", "backward", "both", "weights" or "other".
     llvm::StringRef kind;
     std::optional<int64_t> microBatch;
     double begin, end;

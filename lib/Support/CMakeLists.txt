@@ -1,1 +1,1 @@
-quipc_compiler_library(QuipcSupport JsonText.cpp Location.cpp Stages.cpp LINK QuipDialect)
+quipc_compiler_library(QuipcSupport JsonText.cpp Location.cpp Stages.cpp WeightsPhases.cpp LINK QuipDialect)

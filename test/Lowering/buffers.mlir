@@ -82,6 +82,21 @@ func.func @accumulate_in_place() {
   return
 }
 
+// A scatter into a state makes no pass over the rest of it.
+// CHECK-LABEL: @scatter_in_place
+// CHECK-COUNT-3: qexec.buffer
+// CHECK-NOT: qexec.launch
+// CHECK: qexec.launch @scatter
+// CHECK-NEXT: return
+func.func @scatter_in_place() {
+  %a = quip.read @a : !t
+  %total = quip.read @b : !t
+  %i = quip.read @indices : tensor<4x4xi64>
+  %0 = quip.scatter_add %total[%i], %a dim 0 : (!t, tensor<4x4xi64>, !t) -> !t
+  quip.write @b, %0 : !t
+  return
+}
+
 // The activation overwrites the first product. A product never overwrites a factor.
 // CHECK-LABEL: @temporaries
 // CHECK: %[[A:.*]] = qexec.buffer 64 in 6
