@@ -21,6 +21,10 @@ call("zeros", size=[2, 3], layout={"as_layout": 1})
 call("sum", empty, gives="f32")
 # CHECK: error: {{.*}} argument 'self' must hold floats, not i64
 call("matmul", grid, other=grid)
+# CHECK: error: {{.*}} out_dtype may only be float32, for 16-bit factors
+call("mm.dtype", half, mat2=half, out_dtype=dtype("f64"))
+# CHECK: error: cannot import aten.mm.dtype: it cannot multiply [3, 2] by [3, 2]
+call("mm.dtype", half, mat2=half, out_dtype=dtype("f32"))
 # CHECK: error: {{.*}} argument 'index' must hold integers, not f32
 call("gather", x, dim=0, index=x)
 # CHECK: error: {{.*}} argument 'mask' must hold bools, not f32
