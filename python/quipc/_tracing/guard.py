@@ -28,10 +28,12 @@ from quipc._tensors.hooks import HOOK_ADVICE, name_and_place, saving_hook
 from quipc._tensors.model import ModelTensors
 from quipc._tensors.trees import map_tensors, tensors_in
 from quipc._tracing.checkpointing import Recomputations
+from quipc._tracing.complex_numbers import ComplexNumbers
 from quipc._tracing.expansions import RECURRENT_LAYERS, expanding, outside_autocast
 from quipc._tracing.experts import routing_experts
 from quipc._tracing.freezing import Freezing
 from quipc._tracing.functions import trace_function
+from quipc._tracing.rope import advise_on_branch, selecting_frequencies
 from quipc._tracing.writes import sparing_real_tensors
 
 _BRANCH = (
@@ -52,6 +54,8 @@ _BRANCHES = {"__bool__", "is_nonzero", "__contains__"}
 _NORMS_WITH_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 # Whether these copy, alias or fail depends on the strides.
 _RESHAPES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "view", "view_as", "as_strided"}
+# Export would record these as ops, although their answers are in the graph already.
+_QUESTIONS_ON_TYPES = {"promote_types", "result_type", "can_cast"}
 _HOOKING_MODULES = ("torch.autograd.graph", "torch.utils.hooks", "torch.nn.modules.module")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -91,6 +95,7 @@ class TraceGuard(TorchFunctionMode):
         self.observer = Observer()
         self.recomputations = Recomputations(self.refuse)
         self._freezing = Freezing(self.refuse)
+        self._complex_numbers = ComplexNumbers(self.refuse)
         # Tensors whose .data may be assigned, as they are the trace's own and have no gradient.
         self.copies: list[torch.Tensor] = []
         self._must_be_used: list[tuple[Any, Any, list[tuple[FrameType, int]]]] = []
@@ -127,11 +132,13 @@ class TraceGuard(TorchFunctionMode):
             stack.enter_context(expanding())
             stack.enter_context(sparing_real_tensors())
             stack.enter_context(routing_experts())
+            stack.enter_context(selecting_frequencies(tensors.model))
             # Their checks of arguments branch on values, and only ever raise.
             stack.enter_context(private.without_distribution_checks())
             stack.enter_context(self._freezing.following({id(table[key]): name for name, table, key in tensors.slots}))
             stack.enter_context(self)
             yield
+        self._complex_numbers.check_unwritten()
 
     def _is_tracing(self) -> bool:
         return threading.get_ident() == self._thread and not self._inside_operation
@@ -189,6 +196,9 @@ class TraceGuard(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if self._complex_numbers.takes(func, types):
+            with self:  # what their parts do is watched like the rest
+                return self._complex_numbers.call(func, args, kwargs or {})
         return self.observer.unreported(self._call, func, args, kwargs or {})
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -199,6 +209,9 @@ class TraceGuard(TorchFunctionMode):
         if field == "data" and name == "__set__" and any(args[0] is copy for copy in self.copies):
             func, field = torch.Tensor.copy_, None
         self._check_call(name, field, args, kwargs)
+        if name in _QUESTIONS_ON_TYPES:
+            with private.outside_trace():
+                return func(*args, **kwargs)
         if "requires_grad" in (field, name.removesuffix("_")):
             tensor = self._stand_ins.get(id(args[0]), args[0])
             if name == "__get__":
@@ -273,13 +286,8 @@ class TraceGuard(TorchFunctionMode):
 
     def _refuse_data_dependence(self, name: str) -> NoReturn:
         if name in _BRANCHES:
-            self.refuse(_BRANCH + self._rope_advice())
+            self.refuse(_BRANCH + advise_on_branch(self._caller().f_globals.get("__name__")))
         self.refuse(_HOST_READ if name in _HOST_READS else _DYNAMIC_SHAPE)
-
-    def _rope_advice(self) -> str:
-        if self._caller().f_globals.get("__name__") != "transformers.modeling_rope_utils":
-            return ""
-        return ". This RoPE type picks its frequencies at run time: configure a fixed one, such as linear or yarn"
 
     def _as_operand(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._freezing.as_operand(self._resolve(tensor))
