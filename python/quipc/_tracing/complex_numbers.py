@@ -104,7 +104,7 @@ class ComplexNumbers:
     def _join(self, real: torch.Tensor, imag: torch.Tensor) -> torch.Tensor:
         with private.outside_trace():
             joined = torch.empty((), dtype=torch.complex64, device="meta").as_subclass(_Complex)
-        real, imag = map(self._watch, torch.broadcast_tensors(real, imag))  # type: ignore[no-untyped-call]
+        real, imag = map(self._watch, torch.broadcast_tensors(real, imag))
         joined.parts = real, imag
         return joined
 
