@@ -34,6 +34,11 @@ Operation *RootSequence::cloneOnLatest(Operation *op,
   if (earlier && !isRoot(op) &&
       llvm::equal(op->getOperands(), earlier->getOperands(), isLatest))
     return earlier;
+  // A block's clone would go without the arguments that are mapped already.
+  op->walk([&](Block *block) {
+    for (Value argument : block->getArguments())
+      latest.erase(argument);
+  });
   return builder.clone(*op, latest);
 }
 

@@ -19,8 +19,12 @@ void TracedRule::eraseAll(ModuleOp module, SymbolTable &symbols) {
   for (Operation &op : llvm::make_early_inc_range(module.getOps())) {
     auto function = dyn_cast<func::FuncOp>(op);
     auto state = dyn_cast<StateOp>(op);
+    // The slot of a result names its function instead.
     if ((function && function.isPrivate()) ||
-        (state && state.getRole() == Role::Internal && state.getSlot()))
+        (state && state.getRole() == Role::Internal &&
+         llvm::is_contained(
+             {kWeightsPort, kGradientPort, kNumberPort, kStatePort},
+             state.getSlot().value_or(""))))
       symbols.erase(&op);
   }
 }
