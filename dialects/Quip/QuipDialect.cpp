@@ -2,6 +2,7 @@
 
 #include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
+#include "dialects/Quip/SortOps.h"
 
 using namespace mlir;
 using namespace quipc::quip;
@@ -48,6 +49,7 @@ void QuipDialect::initialize() {
       >();
   addOperations<DecodeOp, HadamardOp>();
   addOperations<GroupedMatmulOp, GroupedOuterOp, LiveRowsOp, SortRowsOp>();
+  addOperations<ArgsortOp>();
 }
 
 void StateOp::build(OpBuilder &builder, OperationState &state, StringRef name,

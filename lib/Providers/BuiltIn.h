@@ -14,6 +14,7 @@ void registerDnn(mlir::DialectRegistry &registry);
 void registerGrouped(mlir::DialectRegistry &registry);
 void registerHopperGemm(mlir::DialectRegistry &registry);
 void registerHopperGrouped(mlir::DialectRegistry &registry);
+void registerSort(mlir::DialectRegistry &registry);
 
 /// The offer of a call in the runtime's library, if the op is of these kinds.
 template <typename... OpTs>

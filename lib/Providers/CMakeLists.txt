@@ -3,5 +3,5 @@ quipc_compiler_library(QuipcProviderInterface Providers.cpp LINK ExecDialect)
 
 quipc_compiler_library(QuipcProviders
   Addresses.cpp Attention.cpp AttentionLaunches.cpp AttentionSource.cpp Blas.cpp Dnn.cpp Grouped.cpp GroupedTensors.cpp
-  HopperGemm.cpp HopperGrouped.cpp KernelArguments.cpp SelectKernels.cpp Tensors.cpp
+  HopperGemm.cpp HopperGrouped.cpp KernelArguments.cpp SelectKernels.cpp Sort.cpp Tensors.cpp
   LINK QuipcCodegen QuipcFormat QuipcPassBase QuipcProviderInterface)

@@ -23,6 +23,7 @@ void quipc::registerProviders(DialectRegistry &registry) {
   registerGrouped(registry);
   registerHopperGemm(registry);
   registerHopperGrouped(registry);
+  registerSort(registry);
 }
 
 namespace {

@@ -45,3 +45,11 @@ func.func @vector(%x: tensor<4xf32>, %count: tensor<4xi64>) {
   %0 = quip.live_rows %x, %count : tensor<4xf32>, tensor<4xi64>
   return
 }
+
+// -----
+
+func.func @nothing_to_sort(%key: tensor<f32>) {
+  // expected-error @+1 {{needs a dimension to sort}}
+  %0 = quip.argsort %key : (tensor<f32>) -> tensor<i64>
+  return
+}

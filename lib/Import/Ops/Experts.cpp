@@ -51,7 +51,39 @@ static LogicalResult importRoutedProduct(Call &call) {
   return failed(result) ? failure() : call.give(*result);
 }
 
+/// Rows before offset g, and from the one before on, are multiplied by matrix
+/// g. Those after the last offset give zeros.
+static LogicalResult importGroupedProduct(Call &call) {
+  TensorBuilder &b = call.b;
+  Value x = call.valueAt(0), matrices = call.valueAt(1),
+        ends = toIndex(b, call.value("offs"));
+  if (rankOf(x) != 2 || rankOf(matrices) != 3 ||
+      shapeOf(ends) != shapeOf(matrices).take_front())
+    return call.error("it needs a matrix, a batch of matrices and an offset "
+                      "for each of those");
+  int64_t rows = shapeOf(x)[0], groups = sizeOf(ends);
+  if (failed(call.expectCountable({rows, groups})))
+    return failure();
+  Value choices = b.reduceRows(
+      ReduceKind::Sum,
+      toIndex(b, b.compare(Comparison::Ge, b.iota({rows, 1}), ends)));
+  Value hasGroup = b.compare(Comparison::Lt, choices, asNumber(groups));
+  FailureOr<Value> result = multiplyRouted(
+      call, b.reshape(b.select(hasGroup, x, 0.0), {rows, 1, shapeOf(x)[1]}),
+      matrices, choices, /*transposed=*/false);
+  if (failed(result))
+    return failure();
+  return call.give(b.select(
+      hasGroup, b.reshape(*result, {rows, shapeOf(matrices)[2]}), 0.0));
+}
+
 void addExperts(OpTable &table) {
+  table.add("_grouped_mm",
+            "FloatTensor self, FloatTensor mat2, IndexTensor offs",
+            importGroupedProduct);
+  table.add("transformers::grouped_mm_fallback",
+            "FloatTensor input, FloatTensor weight, IndexTensor offs",
+            importGroupedProduct);
   table.add("quipc::routed_product",
             "FloatTensor rows, FloatTensor matrices, IndexTensor choices, "
             "Bool transpose",

@@ -85,9 +85,25 @@ Value vectorNorm(TensorBuilder &b, Value x, double order, Dims dims) {
   return b.select(hasZero, 0.0, norm);
 }
 
+/// Whether `clampTo` has put them into [lower, upper).
+static bool areClamped(Value indices, int64_t lower, int64_t upper) {
+  while (llvm::isa_and_nonnull<ReshapeOp, TransposeOp>(indices.getDefiningOp()))
+    indices = indices.getDefiningOp()->getOperand(0);
+  auto cap = indices.getDefiningOp<MinOp>();
+  auto floor = cap ? cap.getLhs().getDefiningOp<MaxOp>() : MaxOp();
+  if (!floor)
+    return false;
+  std::optional<double> least = matchNumber(floor.getRhs()),
+                        most = matchNumber(cap.getRhs());
+  return least && most && std::min(*least, *most) >= asNumber(lower) &&
+         *most < asNumber(upper);
+}
+
 Value checkIndices(TensorBuilder &b, Value indices, int64_t lower,
                    int64_t upper, std::optional<int64_t> ignored) {
   indices = toIndex(b, indices);
+  if (areClamped(indices, lower, upper))
+    return indices;
   mlir::IntegerAttr exception;
   if (ignored)
     exception = b.builder.getIntegerAttr(

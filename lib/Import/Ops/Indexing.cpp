@@ -2,6 +2,7 @@
 
 #include "Ops/Formulas.h"
 
+#include "dialects/Quip/SortOps.h"
 #include "quipc/Analysis/Indexing.h"
 
 namespace quipc::importer {
@@ -162,18 +163,38 @@ static Value scatterAdd(TensorBuilder &b, Value input, Value indices,
   return b.convert(sums, element);
 }
 
-/// Likewise, but replaces. Each position looks for the last update that names
-/// it, so the outcome is fixed even where PyTorch's is not.
+/// For each of `size` positions, the last of `indices` that names it, or -1.
+static Value findLastNaming(TensorBuilder &b, Value indices, int64_t dim,
+                            int64_t size) {
+  // Comparing all pairs fuses with its neighbours, and sorting does not.
+  constexpr int64_t kMostCompared = 32;
+  Dims shape = shapeOf(indices);
+  if (std::min(shape[dim], size) <= kMostCompared) {
+    Shape pairs = replaceDims(shape, dim, 0, size);
+    Value hits = b.compare(Comparison::Eq, b.iota(pairs, dim),
+                           b.reshape(indices, replaceDims(shape, dim, 0, {1})));
+    Value last = b.reduce(
+        ReduceKind::Max, b.select(hits, b.iota(pairs, dim + 1), -1.0), dim + 1);
+    return b.reshape(last, replaceDims(shape, dim, 1, size));
+  }
+  int64_t inner = rankOf(indices) - 1;
+  Value keys = b.swapDims(indices, dim, inner),
+        order = b.create<ArgsortOp>(keys, /*descending=*/false),
+        sorted = b.gather(keys, order, inner);
+  Value next =
+      b.pad(b.slice(sorted, inner, 1, shape[dim] - 1), inner, 0, 1, -1);
+  Value none = b.integer(replaceDims(shapeOf(keys), inner, 1, size),
+                         elementOf(order), -1);
+  Value raises =
+      b.select(b.compare(Comparison::Ne, sorted, next), b.add(order, 1.0), 0.0);
+  return b.swapDims(scatterAdd(b, none, sorted, raises, inner), dim, inner);
+}
+
+/// Like `scatterAdd`, but replaces. The last update wins, so the outcome is
+/// fixed even where PyTorch's is not.
 static Value scatterReplace(TensorBuilder &b, Value input, Value indices,
                             Value updates, int64_t dim) {
-  Dims shape = shapeOf(indices);
-  int64_t size = shapeOf(input)[dim];
-  Shape pairs = replaceDims(shape, dim, 0, size);
-  Value hits = b.compare(Comparison::Eq, b.iota(pairs, dim),
-                         b.reshape(indices, replaceDims(shape, dim, 0, {1})));
-  Value last = b.reduce(ReduceKind::Max,
-                        b.select(hits, b.iota(pairs, dim + 1), -1.0), dim + 1);
-  last = b.reshape(last, replaceDims(shape, dim, 1, size));
+  Value last = findLastNaming(b, indices, dim, shapeOf(input)[dim]);
   Value chosen = b.gather(
       updates, b.broadcast(b.binary<MaxOp>(last, 0.0), shapeOf(input)), dim);
   return b.select(b.compare(Comparison::Ge, last, 0.0), chosen, input);

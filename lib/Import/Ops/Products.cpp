@@ -166,37 +166,6 @@ static LogicalResult importBilinear(Call &call) {
   return call.give(b.convert(result, elementOf(first)));
 }
 
-/// Rows before offset g, and from the one before on, are multiplied by matrix
-/// g. Shapes are static, so each row meets every matrix.
-static LogicalResult importGroupedProduct(Call &call) {
-  TensorBuilder &b = call.b;
-  Value x = call.valueAt(0), matrices = call.valueAt(1),
-        ends = toIndex(b, call.value("offs"));
-  if (rankOf(x) != 2 || rankOf(matrices) != 3 ||
-      shapeOf(ends) != shapeOf(matrices).take_front())
-    return call.error("it needs a matrix, a batch of matrices and an offset "
-                      "for each of those");
-  int64_t rows = shapeOf(x)[0], groups = sizeOf(ends),
-          columns = shapeOf(matrices)[2];
-  if (failed(call.expectCountable({rows, groups, columns})))
-    return failure();
-  FailureOr<Value> all =
-      multiply(call, x,
-               b.reshape(b.swapDims(matrices, 0, 1),
-                         {shapeOf(matrices)[1], groups * columns}));
-  if (failed(all))
-    return failure();
-  ends = b.reshape(ends, {groups, 1});
-  Value starts = padWith(b, ends, b.constant({}, elementOf(ends), 0), 0, 1, -1),
-        row = b.iota({rows, 1, 1});
-  Value belongs = b.both(b.compare(Comparison::Ge, row, starts),
-                         b.compare(Comparison::Lt, row, ends));
-  Value chosen =
-      b.select(belongs, b.reshape(*all, {rows, groups, columns}), 0.0);
-  return call.give(
-      b.reshape(b.reduce(ReduceKind::Sum, chosen, {1}), {rows, columns}));
-}
-
 static LogicalResult importOuter(Call &call) {
   TensorBuilder &b = call.b;
   Type element =
@@ -407,12 +376,6 @@ void addProducts(OpTable &table) {
             "FloatTensor input1, FloatTensor input2, FloatTensor weight, "
             "FloatTensor? bias",
             importBilinear, Autocast::Widest);
-  table.add("_grouped_mm",
-            "FloatTensor self, FloatTensor mat2, IndexTensor offs",
-            importGroupedProduct);
-  table.add("transformers::grouped_mm_fallback",
-            "FloatTensor input, FloatTensor weight, IndexTensor offs",
-            importGroupedProduct);
   table.add("outer", "Tensor self, Tensor vec2", importOuter);
   table.add("einsum", "String equation, Tensors tensors, Hint path",
             importEinsum, kLower);

@@ -2,6 +2,8 @@
 
 #include "Ops/Formulas.h"
 
+#include "dialects/Quip/SortOps.h"
+
 namespace quipc::importer {
 
 /// Up to this many, `topk` finds one after another. Otherwise it sorts.
@@ -62,7 +64,7 @@ static LogicalResult importRunningExtreme(Call &call) {
 }
 
 //===----------------------------------------------------------------------===//
-// Sorting, by comparing all pairs
+// Sorting
 //===----------------------------------------------------------------------===//
 
 namespace {
@@ -104,45 +106,25 @@ static Value pickFirst(TensorBuilder &b, const Order &order, int64_t count) {
         b.both(isLeft, b.compare(Comparison::Ne, order.tieBreak, picks.back()));
   }
   Value picked = b.concat(picks, rankOf(isLeft) - 1);
-  return b.select(b.compare(Comparison::Lt, picked, asNumber(order.size)),
-                  picked, b.sub(picked, asNumber(order.size)));
-}
-
-static Value sortAll(TensorBuilder &b, const Order &order) {
-  Dims shape = shapeOf(order.key);
-  int64_t last = rankOf(order.key) - 1;
-  auto others = [&](Value x) {
-    return b.reshape(x, replaceDims(shape, last, 0, {1}));
-  };
-  auto own = [&](Value x) {
-    return b.reshape(x, replaceDims(shape, last + 1, 0, {1}));
-  };
-  Value winsTie = b.both(
-      b.compare(Comparison::Eq, others(order.key), own(order.key)),
-      b.compare(Comparison::Lt, others(order.tieBreak), own(order.tieBreak)));
-  Value comesBefore =
-      b.either(b.compare(order.descends ? Comparison::Gt : Comparison::Lt,
-                         others(order.key), own(order.key)),
-               winsTie);
-  Value ranks =
-      b.reshape(b.reduceRows(ReduceKind::Sum, toIndex(b, comesBefore)), shape);
-  Type exact = b.builder.getF64Type();
-  return toIndex(b, b.scatterAdd(b.constant(shape, exact, 0), ranks,
-                                 b.convert(b.iota(shape, last), exact), last));
+  picked = b.select(b.compare(Comparison::Lt, picked, asNumber(order.size)),
+                    picked, b.sub(picked, asNumber(order.size)));
+  // This spares whatever they index its check.
+  return clampTo(b, picked, 0.0, asNumber(order.size - 1));
 }
 
 /// The positions of the first `count` elements in order.
 static FailureOr<Value> findOrder(Call &call, int64_t count, bool descends) {
   TensorBuilder &b = call.b;
   int64_t dim = call.integer("dim"), last = call.tensor("self")->rank() - 1;
-  Order order(call, b.swapDims(call.value("self"), dim, last), descends);
-  if (count < 1 || count > order.size)
-    return call.error("k must lie between 1 and " + Twine(order.size));
-  if (count <= kMostPicks && count < order.size)
-    return b.swapDims(pickFirst(b, order, count), dim, last);
-  if (failed(call.expectCountable({sizeOf(order.key), order.size})))
-    return failure();
-  return b.swapDims(b.slice(sortAll(b, order), last, 0, count), dim, last);
+  Value x = b.swapDims(call.value("self"), dim, last);
+  int64_t size = shapeOf(x).back();
+  if (count < 1 || count > size)
+    return call.error("k must lie between 1 and " + Twine(size));
+  if (count <= kMostPicks && count < size)
+    return b.swapDims(pickFirst(b, Order(call, x, descends), count), dim, last);
+  Value order =
+      b.create<ArgsortOp>(isFloat(x) ? b.widen(x) : toIndex(b, x), descends);
+  return b.swapDims(b.slice(order, last, 0, count), dim, last);
 }
 
 static int64_t sortedSize(Call &call) {
