@@ -145,6 +145,11 @@ Value TensorBuilder::unslice(Value input, int64_t dim, int64_t start,
   if (step > 1 && count > 1) {
     Shape split(shapeOf(input));
     split.insert(split.begin() + dim + 1, 1);
+    // Such slices, as of even and odd columns, can join their gradients.
+    if (size == count * step)
+      return reshape(
+          pad(reshape(input, split), dim + 1, start, step - 1 - start),
+          withSize(input, dim, size));
     Value spread = reshape(pad(reshape(input, split), dim + 1, 0, step - 1),
                            withSize(input, dim, count * step));
     count = (count - 1) * step + 1;

@@ -234,7 +234,7 @@ private:
                                kernel.getRow())))
         continue;
       kept.push_back(load);
-      line("{0} {1}Kept[{2}];", getVectorType(load.getType()), getName(load),
+      line("{0} {1}Kept[{2}];", getVectorType(load), getName(load),
            tiling.steps);
     }
     forEachVector("hasRow", [&] { keepLoads(kept); });

@@ -69,6 +69,18 @@ template <typename T, int Lanes> QUIP_FUNCTION void load(Vector<T, Lanes> &vecto
   vector = *reinterpret_cast<const Vector<T, Lanes> *>(address);
 }
 
+// The even or the odd elements of two adjacent vectors.
+template <typename T, int Lanes, int Odd> struct EveryOther {
+  Vector<T, Lanes> halves[2];
+
+  QUIP_FUNCTION auto operator[](int lane) const { return halves[2 * lane / Lanes][2 * lane % Lanes + Odd]; }
+};
+
+template <typename T, int Lanes, int Odd> QUIP_FUNCTION void load(EveryOther<T, Lanes, Odd> &vector, const T *address) {
+  load(vector.halves[0], address - Odd);
+  load(vector.halves[1], address - Odd + Lanes);
+}
+
 QUIP_FUNCTION void prefetch(const void *address) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
@@ -91,6 +103,16 @@ template <typename T, typename U, int Lanes> QUIP_FUNCTION void store(T *address
   Vector<T, Lanes> vector;
   vector.round(values);
   store(address, vector);
+}
+
+template <typename T, typename U, int Lanes>
+QUIP_FUNCTION void storeInterleaved(T *address, const U (&even)[Lanes], const U (&odd)[Lanes]) {
+  U halves[2][Lanes];
+#pragma unroll
+  for (int at = 0; at < 2 * Lanes; ++at)
+    halves[at / Lanes][at % Lanes] = at % 2 ? odd[at / 2] : even[at / 2];
+  store(address, halves[0]);
+  store(address + Lanes, halves[1]);
 }
 
 // Gives every thread of a row the row's result. Width is a power of two up to 32,

@@ -77,11 +77,11 @@ private:
 
   void printBands() {
     for (Value load : fixedLoads) {
-      line("{0} {1}Fixed;", getVectorType(load.getType()), getName(load));
+      line("{0} {1}Fixed;", getVectorType(load), getName(load));
       printVectorLoad(load, keptLoads[load] = getName(load) + "Fixed");
     }
     for (Value load : rowLoads)
-      line("{0} {1}Kept[{2}], {1}Rows[{2}];", getVectorType(load.getType()),
+      line("{0} {1}Kept[{2}], {1}Rows[{2}];", getVectorType(load),
            getName(load), batch);
     forEachRow("firstRow", [&] { keepLoads(rowLoads); });
     line("#pragma unroll 1");

@@ -92,7 +92,9 @@ void KernelPrinter::planSweeps() {
     if (loads(sweep.needs))
       lastToLoad = number;
   for (StoreOp op : kernel.getOps<StoreOp>())
-    if (op.getLevel() == Level::Element && loads({op.getValue()}))
+    // A result's pieces are stored together.
+    if (op.getLevel() == Level::Element &&
+        (op.getPositionAttr() || loads({op.getValue()})))
       lastToLoad = std::max(lastToLoad, sweepsNeeded.lookup(op.getValue()));
   for (StoreOp op : kernel.getOps<StoreOp>()) {
     if (op.getLevel() == Level::Element)
@@ -219,10 +221,14 @@ SmallVector<Value> KernelPrinter::getValues(ArrayRef<StoreOp> stores) {
       stores, [](StoreOp store) -> Value { return store.getValue(); });
 }
 
+IndexExpr KernelPrinter::getTarget(StoreOp op) const {
+  return getPosition(op.getPositionAttr().getValue(),
+                     ArrayRef(variables).take_front(2), {});
+}
+
 std::string KernelPrinter::printTarget(StoreOp op) const {
-  if (AffineMapAttr map = op.getPositionAttr())
-    return printPosition(
-        getPosition(map.getValue(), ArrayRef(variables).take_front(2), {}));
+  if (op.getPositionAttr())
+    return printPosition(getTarget(op));
   if (op.getLevel() == Level::Row)
     return "row";
   return formatv("{0} * {1} + column",

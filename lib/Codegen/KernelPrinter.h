@@ -84,6 +84,8 @@ protected:
   void defineRowLoads();
   void printStores(llvm::ArrayRef<qexec::StoreOp> stores);
   std::string printTarget(qexec::StoreOp op) const;
+  /// For the store of one piece of a result.
+  IndexExpr getTarget(qexec::StoreOp op) const;
   static llvm::SmallVector<Value>
   getValues(llvm::ArrayRef<qexec::StoreOp> stores);
 

@@ -30,15 +30,15 @@ void VectorPrinter::classify(Operation *op) {
     varies = true;
   } else if (auto below = dyn_cast<BelowOp>(op)) {
     Stride stride = getStride(below, lanes);
-    varies = stride == Stride::Other ||
-             (stride == Stride::Adjacent && below.getBound() % lanes != 0);
+    varies = stride == Stride::Adjacent ? below.getBound() % lanes != 0
+                                        : stride != Stride::None;
   } else if (auto load = dyn_cast<LoadOp>(op);
              load && !variesByLane.contains(load.getGuard())) {
     Stride stride = getStride(load, lanes);
     varies = stride != Stride::None;
     // A micro-batch's input starts at a multiple of its own size, and no
     // better.
-    if (stride == Stride::Adjacent &&
+    if (varies && stride != Stride::Other &&
         load.getMemref().getType().getNumElements() % lanes == 0)
       vectorLoads.insert(load);
   }
@@ -54,6 +54,14 @@ void VectorPrinter::unroll(StringRef variable, int64_t count,
 
 std::string VectorPrinter::getVectorType(Type element) const {
   return formatv("Vector<{0}, {1}>", getMemoryType(element), lanes);
+}
+
+std::string VectorPrinter::getVectorType(Value load) {
+  Stride stride = getStride(load.getDefiningOp<LoadOp>(), lanes);
+  if (stride == Stride::Adjacent)
+    return getVectorType(load.getType());
+  return formatv("EveryOther<{0}, {1}, {2}>", getMemoryType(load.getType()),
+                 lanes, int{stride == Stride::Odd});
 }
 
 SmallVector<Value> VectorPrinter::findVectorLoads(ArrayRef<Value> roots) const {
@@ -78,11 +86,17 @@ void VectorPrinter::printVectorLoad(Value value, StringRef target) {
 
 SmallVector<VectorPrinter::Output>
 VectorPrinter::getOutputs(ArrayRef<StoreOp> stores) const {
-  return llvm::map_to_vector(stores, [&](StoreOp op) {
+  SmallVector<Output> outputs = llvm::map_to_vector(stores, [&](StoreOp op) {
     return Output{
         op.getValue(), op.getValue().getType(),
         formatv("{0} + ({1})", getName(op.getMemref()), printTarget(op))};
   });
+  for (size_t next = 1; next < stores.size(); ++next) {
+    StoreOp even = stores[next - 1], odd = stores[next];
+    outputs[next - 1].interleaves = even.getMemref() == odd.getMemref() &&
+                                    getTarget(odd) - getTarget(even) == 1;
+  }
+  return outputs;
 }
 
 /// A vector's store rounds two lanes with one instruction.
@@ -96,7 +110,7 @@ void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
                                    function_ref<void()> printLane) {
   define(needs, [&](Value value) { return !variesByLane.contains(value); });
   for (Value load : findVectorLoads(needs)) {
-    line("{0} {1}Vector;", getVectorType(load.getType()), getName(load));
+    line("{0} {1}Vector;", getVectorType(load), getName(load));
     printVectorLoad(load, getName(load) + "Vector");
   }
   for (auto [number, output] : llvm::enumerate(outputs))
@@ -108,8 +122,15 @@ void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
       line("output{0}[lane] = {1};", number,
            getName(getUnrounded(output.value, output.element)));
   });
-  for (auto [number, output] : llvm::enumerate(outputs))
-    line("store({0}, output{1});", output.address, number);
+  for (size_t number = 0; number < outputs.size(); ++number) {
+    if (!outputs[number].interleaves) {
+      line("store({0}, output{1});", outputs[number].address, number);
+      continue;
+    }
+    line("storeInterleaved({0}, output{1}, output{2});",
+         outputs[number].address, number, number + 1);
+    ++number;
+  }
 }
 
 std::string VectorPrinter::printLoad(LoadOp op) {

@@ -16,9 +16,10 @@ protected:
   /// Finds what the lanes of a vector have in common.
   void useLanes(int64_t count);
 
-  enum class Stride : uint8_t { None, Adjacent, Other };
+  enum class Stride : uint8_t { None, Adjacent, Even, Odd, Other };
 
-  /// How a position moves from lane to lane. Adjacent ones are aligned too.
+  /// How a position moves from lane to lane. Adjacent ones are aligned too,
+  /// and even or odd ones are those of two aligned vectors.
   template <typename OpT>
   Stride getStride(OpT op, int64_t count) {
     if (llvm::any_of(op.getIndices(), [&](Value index) {
@@ -31,10 +32,13 @@ protected:
         getPosition(op, IndexExpr::variable(1, columns / count) * count + lane);
     if (!position.uses(laneNumber))
       return Stride::None;
-    return (position - lane).isMultipleOf(count) &&
-                   !(position - lane).uses(laneNumber)
-               ? Stride::Adjacent
-               : Stride::Other;
+    auto startsVector = [&](const IndexExpr &start) {
+      return start.isMultipleOf(count) && !start.uses(laneNumber);
+    };
+    return startsVector(position - lane)           ? Stride::Adjacent
+           : startsVector(position - lane * 2)     ? Stride::Even
+           : startsVector(position - lane * 2 - 1) ? Stride::Odd
+                                                   : Stride::Other;
   }
 
   /// A value for each lane, and where the vector of them goes.
@@ -42,10 +46,14 @@ protected:
     Value value;
     mlir::Type element;
     std::string address;
+    /// The next output's elements go between its own.
+    bool interleaves = false;
   };
 
   static int64_t getElementBytes(Value memref);
   std::string getVectorType(mlir::Type element) const;
+  /// What one of `vectorLoads` is loaded into.
+  std::string getVectorType(Value load);
   /// Those that `roots` need and that are not kept.
   llvm::SmallVector<Value> findVectorLoads(llvm::ArrayRef<Value> roots) const;
   llvm::SmallVector<Output>

@@ -233,6 +233,33 @@ private:
                });
   }
 
+  /// Whether the elementwise work that gives `op` its operands, but for
+  /// `skipped`, reads `root`.
+  bool readsAnyway(Operation *op, Value skipped, Value root) const {
+    SetVector<Value> reached(llvm::from_range, op->getOperands());
+    for (size_t next = 0; next < std::min<size_t>(reached.size(), kMostCost);
+         ++next)
+      if (Value value = reached[next];
+          value != skipped && !roots.contains(value))
+        reached.insert_range(value.getDefiningOp()->getOperands());
+    return reached.contains(root);
+  }
+
+  /// As for a clamp inside a gated activation, whose gradient needs the
+  /// activation's input in any case.
+  bool isMaskOfWhatUsersRead(Value value, const Recipe &recipe) const {
+    if (!value.getDefiningOp<CompareOp>())
+      return false;
+    return llvm::all_of(recipe.bytesRead, [&](std::pair<Value, int64_t> read) {
+      return 4 * read.second < bytesOf(value) ||
+             llvm::all_of(
+                 value.getUsers(),
+                 [&](Operation *user) {
+                   return readsAnyway(user, value, read.first);
+                 });
+    });
+  }
+
   void addProfitableRoots(Operation *op) {
     if (isa<BroadcastOp, RandomBitsOp>(op))
       cutIfCostly(op->getOperand(0));
@@ -255,7 +282,8 @@ private:
     // Recomputing pays while it reads little more than the stored value would
     // be.
     bool readsMore =
-        4 * recipe.getBytes() > 5 * bytesOf(findSmallestForm(value, roots));
+        4 * recipe.getBytes() > 5 * bytesOf(findSmallestForm(value, roots)) &&
+        !isMaskOfWhatUsersRead(value, recipe);
     // A mask that is made of vectors must not take quadratic memory.
     if (isOuter(value, recipe))
       return;

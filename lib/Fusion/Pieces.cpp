@@ -25,12 +25,21 @@ static SetVector<Value> findAncestors(Value piece) {
   return found;
 }
 
+/// Whether its two pieces become the even and the odd columns of longer rows.
+static bool interleaves(ConcatOp op) {
+  return shapeOf(op).back() == 2 &&
+         llvm::all_of(op->getUsers(), [](Operation *user) {
+           return isa<ReshapeOp>(user) &&
+                  shapeOf(user->getResult(0)).back() > 2;
+         });
+}
+
 static bool sharesWork(ConcatOp op) {
   ValueRange pieces = op.getInputs();
   if (op.getDim() != rankOf(op) - 1 || pieces.size() < 2 ||
       pieces.size() > kMostPieces || !isFloat(op) ||
       !llvm::all_equal(pieces.getTypes()) || llvm::all_equal(pieces) ||
-      shapeOf(pieces[0]).back() % kPieceAlignment != 0)
+      (shapeOf(pieces[0]).back() % kPieceAlignment != 0 && !interleaves(op)))
     return false;
   SetVector<Value> first = findAncestors(pieces[0]);
   return llvm::any_of(findAncestors(pieces[1]),

@@ -149,9 +149,10 @@ static LogicalResult absorbAddend(AddOp op, PatternRewriter &rewriter) {
 
 /// The gradients of slices that do not overlap add up to their concatenation.
 static LogicalResult joinPaddedSum(AddOp op, PatternRewriter &rewriter) {
-  auto lhs = op.getLhs().getDefiningOp<ConcatOp>(),
-       rhs = op.getRhs().getDefiningOp<ConcatOp>();
-  if (!lhs || !rhs || lhs.getDim() != rhs.getDim())
+  auto lhs = stripReshapes(op.getLhs()).getDefiningOp<ConcatOp>(),
+       rhs = stripReshapes(op.getRhs()).getDefiningOp<ConcatOp>();
+  if (!lhs || !rhs || lhs.getDim() != rhs.getDim() ||
+      lhs.getType() != rhs.getType())
     return failure();
   int64_t dim = lhs.getDim();
   SmallVector<std::pair<int64_t, Value>> byStart;
@@ -171,7 +172,7 @@ static LogicalResult joinPaddedSum(AddOp op, PatternRewriter &rewriter) {
 
   TensorBuilder builder(rewriter, op.getLoc());
   SmallVector<Value> pieces;
-  Shape gap(shapeOf(op));
+  Shape gap(shapeOf(lhs));
   int64_t end = 0;
   auto fillUpTo = [&](int64_t position) {
     gap[dim] = position - end;
@@ -183,8 +184,9 @@ static LogicalResult joinPaddedSum(AddOp op, PatternRewriter &rewriter) {
     pieces.push_back(piece);
     end = start + shapeOf(piece)[dim];
   }
-  fillUpTo(shapeOf(op)[dim]);
-  rewriter.replaceOp(op, builder.concat(pieces, dim));
+  fillUpTo(shapeOf(lhs)[dim]);
+  rewriter.replaceOp(op,
+                     builder.reshape(builder.concat(pieces, dim), shapeOf(op)));
   return success();
 }
 

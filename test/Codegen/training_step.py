@@ -61,3 +61,24 @@ def adam(g):
 def sgd(g):
     nesterov = {"momentum": 0.9, "nesterov": True}
     return optimize(g, "sgd", a=("100xf64", {}), b=("200xbf16", {"momentum": 0.9}), c=("300xf32", nesterov))
+
+
+# A gate of even and odd columns reads its input and writes its gradient as vectors, and stores no mask.
+# RUN: %shim %t/interleaved_gate.pt2 | FileCheck %s --check-prefix=GATE
+# GATE-DAG: lanes=8 {{.*}} every-other interleaved
+# GATE-DAG: lanes=1 {{.*}} interleaved
+# RUN: quipc compile %t/interleaved_gate.pt2 --emit=cuda | not grep "const bool [*]p0"
+# RUN: quipc compile %t/interleaved_gate.pt2 --gpu-arch=80 --ptx=false -o %t/interleaved_gate.quip
+@case
+def interleaved_gate(g):
+    sums = []
+    for rows, width in ((6, 24), (3, 7)):
+        half, weight = f"{rows}x{width}xbf16", g.parameter(f"w{width}", f"{2 * width}x8xbf16")
+        both = g.op("linear", f"{rows}x{2 * width}xbf16", input=g.input(f"{rows}x8xbf16"), weight=weight)
+        even, odd = (g.op("slice.Tensor", half, both, dim=1, start=start, end=2 * width, step=2) for start in (0, 1))
+        gate = g.op("silu", half, g.op("clamp", half, even, max=1.0))
+        gated = g.op("mul.Tensor", half, gate, other=odd)
+        last = g.op("linear", f"{rows}x8xbf16", input=gated, weight=g.parameter(f"v{width}", f"8x{width}xbf16"))
+        sums.append(g.op("sum", "bf16", g.op("mul.Tensor", f"{rows}x8xbf16", last, other=last)))
+    g.outputs = [g.op("add.Tensor", "bf16", sums[0], other=sums[1])]
+    return g.archive(precision="fp32")

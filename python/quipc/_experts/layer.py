@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from quipc._experts.adapters import take_apart
 from quipc._experts.product import routed_product
@@ -42,8 +43,7 @@ def run_experts(
         return result
 
     def bias(name: str, like: torch.Tensor) -> torch.Tensor:
-        picked: torch.Tensor = getattr(experts, f"{name}_bias")[top_k_index]
-        return picked.to(like.dtype)
+        return functional.embedding(top_k_index, getattr(experts, f"{name}_bias")).to(like.dtype)
 
     first, second = weight_names(experts)
     weights = top_k_weights[..., None]

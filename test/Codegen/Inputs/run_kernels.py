@@ -31,6 +31,8 @@ FEATURES = {
     "branches": r"else if",
     "tensor-cores": r"TiledHadamard",
     "column-sums": r"Signs(?s:.*)Totals",
+    "every-other": r"EveryOther",
+    "interleaved": r"storeInterleaved",
 }
 COMPILER_FLAGS = [
     "-std=c++17",
