@@ -22,6 +22,8 @@ constexpr int rowChunks = panelRowBytes / chunkBytes,
               gatheredRows = groupThreads / rowChunks;
 /// A piece is a warp's 16 rows of 128 bytes.
 constexpr int pieceWords = 16, heldPieces = 4;
+/// Few experts have more rows of tiles, so most read their weights once.
+constexpr int routedBandTiles = 16;
 constexpr int mostParts = 16, fewestPartSteps = 16;
 
 struct Shared {
@@ -30,6 +32,9 @@ struct Shared {
   char staged[workerWarps][warpRows * panelRowBytes];
   int starts[mostGroups + 1], firstTiles[mostGroups + 1];
   Ring<slots> ring;
+  /// The numbers of the tiles that the block has drawn.
+  int drawn[2];
+  Ring<2> drawnRing;
 };
 static_assert(sizeof(Shared) <= hopper::sharedBytes);
 
@@ -51,15 +56,20 @@ inline float *findSlot(const Arguments &args, int slot) {
 }
 
 /// With `IsWide`, the result is f32. With `Splits`, `finishSplit` must follow.
-template <const Form &form, bool IsWide, bool Splits>
+/// The last tile of a row multiplies only `LastPanels` panels.
+template <const Form &form, bool IsWide, bool Splits, int LastPanels>
 class Block {
 public:
   explicit Block(const Arguments &args) : args(args), problem(args.problem) {}
 
   void run() {
-    if (threadIdx.x == 0)
-      shared().ring.initialize(form.isRouted ? groupThreads + !form.isOuter : 1,
+    if (threadIdx.x == 0) {
+      shared().ring.initialize(!form.isRouted ? 1
+                               : form.isOuter ? groupThreads
+                                              : groupThreads + rhsPanels,
                                clusterBlocks * workerWarps);
+      shared().drawnRing.initialize(1, threads / warpThreads);
+    }
     awaitProducers();
     if (warpIndex == 0)
       listGroups();
@@ -74,7 +84,13 @@ public:
         if (threadIdx.x % groupThreads == 0)
           forEachJob([&](const Part &job) { loadBoxes(job); });
       } else if constexpr (form.isOuter) {
-        forEachJob([&](const Part &job) { gatherBoth(job); });
+        forEachJob([&](const Part &job) {
+          if (job.top + tileRows <= problem.lhsColumns &&
+              job.left + tileColumns <= problem.columns)
+            gatherBoth</*IsWhole=*/true>(job);
+          else
+            gatherBoth</*IsWhole=*/false>(job);
+        });
       } else {
         forEachJob([&](const Part &job) { gatherLhs(job); });
       }
@@ -95,6 +111,14 @@ private:
     return *groupedMemory;
   }
   static int rankInCluster() { return blockIdx.x % clusterBlocks; }
+  /// One lane of the warp. Behind any other test, a copy becomes a loop.
+  static bool isElected() {
+    int is;
+    asm volatile("{ .reg .pred is; elect.sync _|is, 0xffffffff;"
+                 "selp.b32 %0, 1, 0, is; }"
+                 : "=r"(is));
+    return is;
+  }
 
   //===--------------------------------------------------------------------===//
   // Tiles
@@ -135,15 +159,19 @@ private:
     return group;
   }
 
-  Part describe(int2 tile) const {
+  /// A group's tiles are adjacent, so that they find its operands in the cache.
+  Part describe(int number, int columns) const {
     Part job{};
-    job.group = findGroup(tile.y);
+    job.group = findGroup(number / columns);
+    int firstRow = shared().firstTiles[job.group];
+    int2 tile = locateTile<form.isRouted ? routedBandTiles : bandTiles>(
+        number - firstRow * columns,
+        shared().firstTiles[job.group + 1] - firstRow, columns);
     job.left = tile.x * tileColumns;
     job.begin = shared().starts[job.group];
     job.end = shared().starts[job.group + 1];
     job.slot = -1;
-    int top = (tile.y - shared().firstTiles[job.group]) * clusterRows +
-              rankInCluster() * tileRows;
+    int top = tile.y * clusterRows + rankInCluster() * tileRows;
     if (form.isOuter) {
       job.top = top;
       // An empty group takes one step of zeros, unless its sums are in place.
@@ -155,6 +183,23 @@ private:
       job.steps = divideUp(problem.lhsColumns, tileDepth);
     }
     return job;
+  }
+
+  /// Tiles differ in height, so blocks with fixed shares would drift apart, and
+  /// those that share weights would each fetch them from memory.
+  int drawTile() {
+    Ring<2> &ring = shared().drawnRing;
+    int &drawn = shared().drawn[ring.slot(draws)];
+    if (threadIdx.x == workerWarps * warpThreads) {
+      ring.awaitEmpty(draws);
+      drawn = gridDim.x + atomicAdd(args.drawnTiles, 1);
+      ring.full(draws).arrive();
+    }
+    __syncwarp();
+    ring.awaitFull(draws);
+    int number = __shfl_sync(wholeWarp, drawn, 0);
+    ring.empty(draws++).arriveAsWarp();
+    return number;
   }
 
   template <typename Visit>
@@ -171,12 +216,12 @@ private:
     }
     for (int number = blockIdx.x / clusterBlocks;
          number < split.wholeTiles + split.splitTiles * split.parts;
-         number += clusters) {
+         number = drawsTiles(form) ? drawTile() : number + clusters) {
       int slot = number - split.wholeTiles;
       bool isPart = Splits && slot >= 0;
-      Part job = describe(locateTile(
-          isPart ? split.wholeTiles + slot % split.splitTiles : number, rows,
-          columns));
+      Part job =
+          describe(isPart ? split.wholeTiles + slot % split.splitTiles : number,
+                   columns);
       if (isPart) {
         int part = slot / split.splitTiles;
         job.slot = slot;
@@ -242,77 +287,97 @@ private:
                  : "memory");
   }
 
+  /// A copy that waits for its address holds up those behind it, so all
+  /// addresses are made before the slot is free.
+  template <int Share>
+  static const Element *findSource(const void *matrix, long long stride,
+                                   int row, int column) {
+    const Element *source =
+        findRow<Share>(matrix, stride, max(row, 0)) + column + ownColumn();
+    asm volatile("" : "+l"(source));
+    return source;
+  }
+
   void gatherLhs(const Part &job) {
     constexpr int count = tileRows / gatheredRows;
-    int rows[count];
+    int rows[count],
+        own = divideUp(job.end - job.begin - ownRow(), gatheredRows);
 #pragma unroll
     for (int index = 0; index < count; ++index)
       rows[index] = findOwnRow(job.begin, job.end, index);
     for (int depth = 0; depth < problem.lhsColumns;
          depth += tileDepth, ++turn) {
-      shared().ring.awaitEmpty(turn);
-      if (threadIdx.x % groupThreads == 0)
-        loadWeights(job, depth);
-      int column = depth + ownColumn();
+      const Element *sources[count];
 #pragma unroll
       for (int index = 0; index < count; ++index)
-        startChunk(ownChunk(shared().lhs[turn % slots], index),
-                   findRow<form.lhsShare>(problem.lhs, problem.lhsStride,
-                                          max(rows[index], 0)) +
-                       column,
-                   rows[index] >= 0 && column < problem.lhsColumns);
+        sources[index] = findSource<form.lhsShare>(
+            problem.lhs, problem.lhsStride, rows[index], depth);
+      shared().ring.awaitEmpty(turn);
+      loadWeights(job, depth);
+      int present = depth + ownColumn() < problem.lhsColumns ? own : 0;
+#pragma unroll
+      for (int index = 0; index < count; ++index)
+        startChunk(ownChunk(shared().lhs[turn % slots], index), sources[index],
+                   index < present);
       arriveAfterChunks();
     }
   }
 
+  /// Each warp has one panel.
   void loadWeights(const Part &job, int depth) {
+    static_assert(rhsPanels == groupWarps);
+    if (!isElected())
+      return;
+    int panel = warpIndex - workerWarps,
+        column = job.left + panel * panelColumns;
     Barrier &full = shared().ring.full(turn);
-    int panels =
-        min(divideUp(problem.columns - job.left, panelColumns), rhsPanels);
-    full.arriveAndExpect(panels * panelBytes);
-    for (int panel = 0; panel < panels; ++panel) {
-      int2 at = orient(rhsRows, depth, job.left + panel * panelColumns);
+    full.arriveAndExpect(column < problem.columns ? panelBytes : 0);
+    if (int2 at = orient(rhsRows, depth, column); column < problem.columns)
       loadBox(addressOf(shared().rhs[turn % slots][panel]), args.rhs,
               int4{at.x, at.y, job.group, 0}, full);
-    }
   }
 
-  /// Columns beyond `end` reach no element of the result, and stay as they are.
-  template <int Panels>
+  /// Columns beyond `width` reach no element of the result, and stay as they
+  /// are.
+  template <bool IsWhole, int Panels>
   static void gatherPanels(char (&panels)[Panels][panelBytes], int index,
-                           const Element *row, int first, int end,
-                           bool exists) {
+                           const Element *source, int width, bool exists) {
 #pragma unroll
     for (int panel = 0; panel < Panels; ++panel)
-      if (int column = first + ownColumn() + panel * panelColumns; column < end)
-        startChunk(ownChunk(panels[panel], index), row + column, exists);
+      if (IsWhole || ownColumn() + panel * panelColumns < width)
+        startChunk(ownChunk(panels[panel], index),
+                   source + panel * panelColumns, exists);
   }
 
+  /// Looking rows up takes longer than a step. So each of the threads that
+  /// share rows looks up those of another step.
+  template <bool IsWhole>
   void gatherBoth(const Part &job) {
     constexpr int count = tileDepth / gatheredRows;
-    int next[count];
+    int ahead[count];
+    for (int step = 0; step < job.steps; ++step, ++turn) {
 #pragma unroll
-    for (int index = 0; index < count; ++index)
-      next[index] = findOwnRow(job.begin, job.end, index);
-    for (int step = 1; step <= job.steps; ++step, ++turn) {
+      for (int index = 0; index < count && step % rowChunks == 0; ++index)
+        ahead[index] =
+            findOwnRow(job.begin + (step + lane() % rowChunks) * tileDepth,
+                       job.end, index);
       int rows[count];
+      const Element *lhs[count], *rhs[count];
 #pragma unroll
       for (int index = 0; index < count; ++index) {
-        rows[index] = next[index];
-        next[index] = findOwnRow(job.begin + step * tileDepth, job.end, index);
+        rows[index] = __shfl_sync(wholeWarp, ahead[index], step, rowChunks);
+        lhs[index] = findSource<form.lhsShare>(problem.lhs, problem.lhsStride,
+                                               rows[index], job.top);
+        rhs[index] = findSource<form.rhsShare>(problem.rhs, problem.rhsStride,
+                                               rows[index], job.left);
       }
       shared().ring.awaitEmpty(turn);
 #pragma unroll
       for (int index = 0; index < count; ++index) {
-        int row = max(rows[index], 0);
-        gatherPanels(
-            shared().lhs[turn % slots], index,
-            findRow<form.lhsShare>(problem.lhs, problem.lhsStride, row),
-            job.top, problem.lhsColumns, rows[index] >= 0);
-        gatherPanels(
-            shared().rhs[turn % slots], index,
-            findRow<form.rhsShare>(problem.rhs, problem.rhsStride, row),
-            job.left, problem.columns, rows[index] >= 0);
+        gatherPanels<IsWhole>(shared().lhs[turn % slots], index, lhs[index],
+                              problem.lhsColumns - job.top, rows[index] >= 0);
+        gatherPanels<IsWhole>(shared().rhs[turn % slots], index, rhs[index],
+                              problem.columns - job.left, rows[index] >= 0);
       }
       arriveAfterChunks();
     }
@@ -333,7 +398,11 @@ private:
         return passTile(steps);
       int row = findResultRow(problem, form.isOuter, job,
                               warpIndex * warpRows + lane() % warpRows);
-      sumTile(steps);
+      if (LastPanels != rhsPanels &&
+          __shfl_sync(wholeWarp, problem.columns - job.left, 0) < tileColumns)
+        sumTile<LastPanels>(steps);
+      else
+        sumTile<rhsPanels>(steps);
       storeAllHeld();
       if (Splits && job.slot >= 0)
         return storePart(job.slot);
@@ -353,7 +422,10 @@ private:
     }
   }
 
+  template <int Panels>
   void sumTile(int steps) {
+    auto &used =
+        reinterpret_cast<float (&)[sumCount / rhsPanels * Panels]>(sums);
     for (int step = 0; step < steps; ++step, ++turn) {
       Operand<lhsRows, tileDepth> lhs{
           addressOf(shared().lhs[turn % slots][warpIndex / groupWarps])};
@@ -362,7 +434,7 @@ private:
       // Gathered rows have not come through the copy engine.
       if (form.isRouted)
         publishShared();
-      startProduct<tileDepth / stepDepth>(sums, lhs, rhs, step != 0);
+      startProduct<tileDepth / stepDepth>(used, lhs, rhs, step != 0);
       awaitProducts<1>();
       if (step != 0)
         release(turn - 1);
@@ -370,7 +442,7 @@ private:
         storeNextHeld();
     }
     awaitProducts<0>();
-    pin(sums);
+    pin(used);
     release(turn - 1);
   }
 
@@ -485,7 +557,12 @@ private:
       chunk = {chunk.x + old.x, chunk.y + old.y, chunk.z + old.z,
                chunk.w + old.w};
     }
-    *target = chunk;
+    // Only the optimizer reads a gradient, so the cache is better left to the
+    // operands.
+    if (IsWide)
+      __stcs(target, chunk);
+    else
+      *target = chunk;
   }
 
   void storePart(int slot) {
@@ -503,13 +580,18 @@ private:
   const Arguments &args;
   const Problem &problem;
   int warpIndex = warp();
-  unsigned turn = 0;
+  unsigned turn = 0, draws = 0;
   /// Left undefined, they make CUDA 12's assembler wait after each product.
   float sums[sumCount] = {};
   unsigned held[heldPieces][pieceWords];
   /// Lane i knows the held tile's row i of this warp.
   int heldRow, heldLeft, nextHeld = heldPieces;
 };
+
+inline void resetDraws(const Arguments &args) {
+  awaitProducers();
+  *args.drawnTiles = 0;
+}
 
 /// Adds up the parts of the split tiles, always in the same order.
 inline void finishSplit(const Arguments &args) {

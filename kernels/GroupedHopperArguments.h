@@ -14,6 +14,9 @@ constexpr int threads = 384, mostGroups = 1024;
 /// share their rhs.
 constexpr int getClusterBlocks(bool isRouted) { return isRouted ? 1 : 2; }
 
+/// Whether blocks take their tiles from a counter, which `resetDraws` clears.
+constexpr bool drawsTiles(Form form) { return form.isRouted && !form.isOuter; }
+
 /// The tiles that are left after the last full round are each split in depth.
 struct Split {
   int wholeTiles, splitTiles, parts;
@@ -31,6 +34,8 @@ struct Arguments {
   /// Null, or the workspace, where `slots` parts follow it.
   Split *split;
   int slots;
+  /// Null, or the workspace.
+  int *drawnTiles;
 };
 
 } // namespace quipc::grouped::sm90

@@ -28,13 +28,14 @@ struct Job {
   int top, left;
 };
 
+constexpr int bandTiles = 8;
+
 /// A tile's column and row. Blocks walk down a band of rows before they go on
 /// to the next columns, so that those which run together share both operands.
-inline int2 locateTile(int tile, int rows, int columns) {
-  constexpr int bandTiles = 8;
-  int firstRow = tile / (bandTiles * columns) * bandTiles,
-      height = min(bandTiles, rows - firstRow),
-      inBand = tile - firstRow * columns;
+template <int Band = bandTiles>
+int2 locateTile(int tile, int rows, int columns) {
+  int firstRow = tile / (Band * columns) * Band,
+      height = min(Band, rows - firstRow), inBand = tile - firstRow * columns;
   return {inBand / height, firstRow + inBand % height};
 }
 

@@ -20,12 +20,17 @@ static constexpr const char *kText = R"(#define QUIPC_BF16 {0}
 namespace sm90 = quipc::grouped::sm90;
 extern "C" __global__ void __launch_bounds__(sm90::threads, 1) __cluster_dims__({2})
 quipc_grouped_wgmma(const __grid_constant__ sm90::Arguments args) {{
-  sm90::Block<form, {3}, {4}>(args).run();
+  sm90::Block<form, {3}, {4}, {5}>(args).run();
 }
 )";
 static constexpr const char *kFinishText = R"(
 extern "C" __global__ void quipc_grouped_finish(const __grid_constant__ sm90::Arguments args) {
   sm90::finishSplit(args);
+}
+)";
+static constexpr const char *kResetText = R"(
+extern "C" __global__ void quipc_grouped_reset(const __grid_constant__ sm90::Arguments args) {
+  sm90::resetDraws(args);
 }
 )";
 
@@ -78,7 +83,8 @@ static Offer::Launch makeLaunch(const GroupedTensors &tensors,
                                 ExternalKernel kernel, Tensor workspace,
                                 int64_t slots) {
   Offer::Launch launch = tensors.launch(std::move(kernel));
-  if (slots != 0)
+  bool draws = sm90::drawsTiles(tensors.form);
+  if (slots != 0 || draws)
     launch.outputs.push_back(workspace.view);
   sm90::Arguments args;
   KernelArguments arguments(args, launch);
@@ -89,9 +95,18 @@ static Offer::Launch makeLaunch(const GroupedTensors &tensors,
     arguments.map(&args.rhs, tensors.rhs, getAxes(tensors.rhs));
   if (slots != 0)
     arguments.point(static_cast<const void *>(&args.split), workspace);
+  if (draws)
+    arguments.point(static_cast<const void *>(&args.drawnTiles), workspace);
   args.slots = static_cast<int>(slots);
   launch.arguments = arguments.finish();
   return launch;
+}
+
+/// A head has so many columns that a narrow last tile gains it nothing.
+static int64_t countLastPanels(const GroupedTensors &tensors) {
+  int64_t columns =
+      tensors.form.isRouted ? tensors.problem.columns : sm90::tileColumns;
+  return (columns - 1) % sm90::tileColumns / hopper::panelColumns + 1;
 }
 
 static Offer makeOffer(qexec::CallOp call, const GroupedTensors &tensors) {
@@ -99,35 +114,46 @@ static Offer makeOffer(qexec::CallOp call, const GroupedTensors &tensors) {
           slots = countSlots(call.getOp());
   int64_t tiles =
       tensors.countTiles(cluster * sm90::tileRows, sm90::tileColumns);
-  bool splits = slots >= 2;
+  bool splits = slots >= 2, draws = sm90::drawsTiles(tensors.form);
   ExternalKernel kernel = {
       .entry = "quipc_grouped_wgmma",
       .source = llvm::formatv(kText, int{tensors.lhs.getElement().isBF16()},
                               tensors.printForm(), cluster,
-                              tensors.result.getElement().isF32(), splits)
+                              tensors.result.getElement().isF32(), splits,
+                              countLastPanels(tensors))
                     .str() +
-                (splits ? kFinishText : ""),
+                (splits  ? kFinishText
+                 : draws ? kResetText
+                         : ""),
       .blocks = (tiles + slots) * cluster,
       .threads = sm90::threads,
       .sharedBytes = hopper::sharedBytes,
       .residentCluster = cluster,
       .isSpecific = true,
       .awaitsProducers = true};
-  Offer offer = {
-      {makeLaunch(tensors, kernel, call.getWorkspace(), splits ? slots : 0)}};
-  if (!splits)
-    return offer;
+  auto makeHelper = [&](StringRef entry, int64_t blocks, int64_t threads) {
+    Offer::Launch launch = makeLaunch(tensors,
+                                      {.entry = entry.str(),
+                                       .source = kernel.source,
+                                       .blocks = blocks,
+                                       .threads = threads,
+                                       .isSpecific = true,
+                                       .awaitsProducers = true},
+                                      call.getWorkspace(), slots);
+    launch.isHelper = true;
+    return launch;
+  };
+  Offer offer;
+  if (draws)
+    offer.launches.push_back(makeHelper("quipc_grouped_reset", 1, 1));
+  offer.launches.push_back(
+      makeLaunch(tensors, kernel, call.getWorkspace(), splits ? slots : 0));
   // A split tile has at least two parts.
-  offer.launches.push_back(makeLaunch(
-      tensors,
-      {.entry = "quipc_grouped_finish",
-       .source = kernel.source,
-       .blocks = slots / 2 * cluster * sm90::tileRows / sm90::finishedRows,
-       .threads = sm90::finishingThreads,
-       .isSpecific = true,
-       .awaitsProducers = true},
-      call.getWorkspace(), slots));
-  offer.launches.back().isHelper = true;
+  if (splits)
+    offer.launches.push_back(
+        makeHelper("quipc_grouped_finish",
+                   slots / 2 * cluster * sm90::tileRows / sm90::finishedRows,
+                   sm90::finishingThreads));
   return offer;
 }
 
@@ -137,6 +163,9 @@ struct HopperGrouped : Provider {
   using Provider::Provider;
 
   int64_t getWorkspaceBytes(LibraryOpInterface op) override {
+    if (auto product = dyn_cast<GroupedMatmulOp>(*op);
+        product && !product.isCounted())
+      return sizeof(int);
     int64_t slots = countSlots(op);
     return slots == 0 ? 0 : sm90::splitBytes + slots * sm90::slotBytes;
   }
