@@ -38,6 +38,11 @@ def gathered_loss(model, batch):
     return (torch.einsum("tpi,tpiw->tpw", inner, model.down[choices]).sum(1) - x).square().mean()
 
 
+def count_routed_flops(trainer, batch):
+    routed = [kernel for kernel in trainer.profile(batch).kernels if kernel.name.startswith("routed")]
+    return sum(kernel.teraflops * kernel.milliseconds * 1e9 for kernel in routed)
+
+
 def routings(tokens):
     """Even, with experts that get no token, and with one that gets all."""
     even = torch.randint(EXPERTS, (tokens, PICKS))
@@ -69,6 +74,25 @@ def test_routed_products_match_a_matrix_for_each_row(device, precision, width, i
             eager.assert_identical(trainer.gradients(batch), gradients)
 
 
+def test_grouped_mm_meets_only_each_rows_matrix(device):
+    def loss_fn(model, batch):
+        x, ends = batch
+        return F.grouped_mm(x * model.scale, model.up.mT, offs=ends).square().mean()
+
+    def in_pieces(model, batch):
+        x, ends = batch
+        pieces = (x * model.scale).tensor_split(ends.tolist())
+        return sum(F.linear(*pair).square().sum() for pair in zip(pieces, model.up, strict=False)) / (len(x) * 24)
+
+    model, x = Routed(16, 24).bfloat16(), torch.randn(40, 16).bfloat16()
+    del model.down
+    example, batch = ((x, torch.tensor(ends).int()) for ends in ([8, 16, 24, 32, 40], [0, 13, 13, 14, 33]))
+    exact = eager.gradients(eager.twin(model, device).float(), in_pieces, (x.float(), batch[1]))[1]
+    trainer = eager.compile_step(model, loss_fn, example, device, precision="bf16")
+    eager.assert_close(trainer.gradients(batch), exact, 2**-6)
+    assert count_routed_flops(trainer, batch) == pytest.approx(3 * 2 * 40 * 16 * 24)
+
+
 @pytest.mark.cuda
 def test_the_kernel_for_other_cards_matches_too(monkeypatch):
     monkeypatch.setenv("QUIPC_GPU", "A100")
@@ -92,6 +116,7 @@ def test_a_stock_mixture_matches_pytorch_on_other_tokens(device, name):
     twin, batch = eager.twin(model, device), families.padded()
     trainer = eager.compile_step(model, loss_fn, example, device)
     eager.assert_close(trainer.gradients(batch), eager.gradients(twin, loss_fn, batch)[1])
+    assert count_routed_flops(trainer, batch) > 0
 
 
 def mixtral(**config):
@@ -100,10 +125,8 @@ def mixtral(**config):
 
 def test_a_mixture_costs_what_its_active_experts_do(device):
     trainer = eager.compile_step(mixtral(num_local_experts=16), tiny.uncached_lm_loss, tiny.tokens(), device)
-    routed = [kernel for kernel in trainer.profile(tiny.tokens()).kernels if kernel.name.startswith("routed")]
     tokens, weights = 2 * 24, 3 * 32 * 48
-    flops = sum(kernel.teraflops * kernel.milliseconds * 1e9 for kernel in routed)
-    assert flops == pytest.approx(3 * 2 * tokens * PICKS * weights)
+    assert count_routed_flops(trainer, tiny.tokens()) == pytest.approx(3 * 2 * tokens * PICKS * weights)
 
 
 def test_a_mixture_trains_in_stages_and_in_its_least_memory(device, buffers_alone):
@@ -116,6 +139,17 @@ def test_a_mixture_trains_in_stages_and_in_its_least_memory(device, buffers_alon
     least = eager.compile_step(model, tiny.uncached_lm_loss, batch, device, memory_budget=refusal.value.least_bytes)
     assert least.plan.devices[0].recomputed_ops > 0
     eager.assert_close(least.gradients(batch), expected)
+
+
+def test_a_budget_recomputes_masked_attention_and_interleaved_gates(device, buffers_alone):
+    model, loss_fn, _ = families.MIXTURES["gpt-oss"]()
+    batch, options = tiny.tokens(4, 64), {"precision": "bf16", "deterministic": True}
+    expected = eager.compile_step(copy.deepcopy(model), loss_fn, batch, device, **options).gradients(batch)
+    with pytest.raises(quipc.MemoryBudgetError) as refusal:
+        eager.compile_step(model, loss_fn, batch, device, memory_budget=1, **options)
+    least = eager.compile_step(model, loss_fn, batch, device, memory_budget=refusal.value.least_bytes, **options)
+    assert least.plan.devices[0].fused_attentions == 2
+    eager.assert_close(least.gradients(batch), expected, 2**-7)
 
 
 @pytest.mark.parametrize("padding", [None, "right"])
@@ -150,20 +184,37 @@ class Tied(nn.Module):
         return outputs.square().mean() * (self.fault if is_step else 1.0)
 
 
-def verify_tied(device, precision, gap, fault=1.0):
+def verify_tied(device, precision, gap, fault=1.0, **options):
     scores = torch.eye(EXPERTS)[torch.arange(12) % 3 + 2]
     scores[0] = torch.tensor([1.0, 1.0, 0.0, 0.0, 0.0])
     batch = torch.randn(12, 8), scores
     trainer = eager.compile_step(
-        Tied(gap, fault), lambda model, batch: model(*batch), batch, device, precision=precision
+        Tied(gap, fault), lambda model, batch: model(*batch), batch, device, precision=precision, **options
     )
     return trainer.verify(batch)
 
 
-@pytest.mark.parametrize(("precision", "gap"), [("fp32", 1e-6), ("bf16", 4e-3)])
-def test_verify_follows_a_route_that_flips_by_rounding_and_no_other(device, precision, gap):
-    assert "tied routes" in verify_tied(device, precision, gap).gradients["matrices"].rule
+@pytest.mark.parametrize(("precision", "gap", "parts"), [("fp32", 1e-6, 1), ("bf16", 4e-3, 1), ("bf16", 4e-3, 2)])
+def test_verify_follows_a_route_that_flips_by_rounding_and_no_other(device, precision, gap, parts):
+    assert "tied routes" in verify_tied(device, precision, gap, micro_batches=parts).gradients["matrices"].rule
     with pytest.raises(quipc.VerificationError):
-        verify_tied(device, precision, gap, fault=1.05)
+        verify_tied(device, precision, gap, fault=1.05, micro_batches=parts)
     with pytest.raises(quipc.VerificationError):
-        verify_tied(device, precision, 100 * gap)
+        verify_tied(device, precision, 100 * gap, micro_batches=parts)
+
+
+@pytest.mark.parametrize(("name", "options"), [("gpt-oss", {"stages": 2}), ("deepseek-v3", {"buckets": [160]})])
+def test_routes_that_flip_do_not_widen_the_tolerance(device, capfd, name, options):
+    """With these weights the experts make the residual, and flips are most of PyTorch's own error."""
+    model, loss_fn, _ = families.MIXTURES[name]()
+    model = type(model)(type(model.config)(**model.config.to_dict() | {"num_hidden_layers": 2, "layer_types": None}))
+    for key, parameter in model.named_parameters():
+        if ".mlp." in key and parameter.dim() > 1:
+            nn.init.normal_(parameter, std=0.2)
+    twin, batch = eager.twin(model, device), tiny.tokens(4, 150)
+    exact, rounded = (eager.gradients(twin, loss_fn, batch, precision)[1] for precision in ("fp32", "bf16"))
+    report = eager.compile_step(model, loss_fn, batch, device, precision="bf16", **options).verify(batch)
+    assert "padding may change" not in capfd.readouterr().err
+    key = "model.layers.1.mlp.experts.down_proj"
+    assert "tied routes" in report.gradients[key].rule
+    assert report.gradients[key].tolerance < eager.relative_error(rounded[key], exact[key])

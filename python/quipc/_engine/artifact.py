@@ -58,6 +58,12 @@ class Artifact(Handle):
         """The same for the tensors that a graph returns, such as "eval:length128". The next run overwrites them."""
         return self._in_slot(Role.INTERNAL, graph)
 
+    def routes(self, graph: str) -> list[int]:
+        """The results that hold each layer's choices of experts, if the graph takes a whole batch."""
+        results = self.results(graph)
+        names = (f"quipc.route{number}" for number in range(len(results)))
+        return [results[name] for name in names if name in results]
+
     def _in_slot(self, role: Role, slot: str) -> dict[str, int]:
         tensors, prefix = self.tensors(role), f"{slot}/"
         return {name.removeprefix(prefix): index for name, index in tensors.items() if name.startswith(prefix)}

@@ -175,7 +175,9 @@ class Trainer:
             loss, gradients, scale = self._differentiate(_WITHOUT_DROPOUT if dropout else "gradients", call)
             reference = self._reference(self._variants().reference_batches(call), scale)
             narrow = self._version.entries["train"].graph.narrow_dtypes
-            report = VerificationReport(*compare(loss, gradients, reference, narrow), dropout)
+            indices = self._runtime.artifact.routes(call.variant.of("train"))
+            routes = [call.of_given_tokens(view(self._runtime, index)) for index in indices]
+            report = VerificationReport(*compare(loss, gradients, routes, reference, narrow), dropout)
             if not all(comparison.passed for comparison in (report.loss, *report.gradients.values())):
                 raise VerificationError(str(report))
             self._ranks.gather("verify")

@@ -44,6 +44,13 @@ class Call(NamedTuple):
                     outputs[position] = outputs[position].narrow(dim, 0, outputs[position].shape[dim] - amount)
         return outputs
 
+    def of_given_tokens(self, values: torch.Tensor) -> torch.Tensor:
+        """Drops the padding's rows from a matrix that has one for each token."""
+        for given, padded in zip(self.given, self.padded, strict=False):
+            if given.dim() == padded.dim() > 1 and padded.shape[:2].numel() == len(values):
+                return values.view(*padded.shape[:2], -1)[: given.shape[0], : given.shape[1]].flatten(0, 1)
+        return values
+
 
 class Variants:
     """For one kind of graph and one state of Python."""

@@ -12,7 +12,7 @@ import torch
 
 from quipc._report import Comparison
 from quipc._verifying.reference import Outcome, Reference
-from quipc._verifying.routing import Routing, Tie
+from quipc._verifying.routing import Routing, Tie, rounding_explains
 
 _FP32_TOLERANCE = 1e-4
 _ERROR_FACTOR = 2
@@ -31,18 +31,25 @@ _LARGEST_CHANCE_MISS = 8
 # Two scores this close may change places: in roundings of 16 bits, and in fp32 relative to the largest.
 _TIED_ROUNDINGS, _TIED_IN_FP32 = 8, 1e-5
 _MOST_TRIED_FLIPS = 32
+_COMPARED_AT_ONCE = 1 << 20
 _REROUTED = ", with tied routes decided as the step did"
 
 
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Small enough that their temporaries stay in the cache. A layer's experts have gigabytes of gradients."""
+    return torch.split(tensor.flatten(), _COMPARED_AT_ONCE)
+
+
 def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+    return math.hypot(*(float(torch.linalg.vector_norm(piece, dtype=torch.float64)) for piece in _pieces(tensor)))
 
 
 def _distance(tensor: torch.Tensor | None, expected: torch.Tensor | None) -> float:
     """An absent gradient is zero."""
     if tensor is None or expected is None:
         return sum(_norm(present) for present in (tensor, expected) if present is not None)
-    return _norm(tensor.cpu() - expected)
+    pairs = zip(_pieces(tensor), _pieces(expected), strict=True)
+    return math.hypot(*(_norm(ours.cpu() - theirs) for ours, theirs in pairs))
 
 
 def _ratio(error: float, size: float) -> float:
@@ -67,31 +74,52 @@ def _judge(
 class _Examiner:
     """Holds the reference's runs, and has a method for each rule."""
 
-    def __init__(self, gradients: dict[str, torch.Tensor], reference: Reference, narrow: frozenset[torch.dtype]):
-        self._gradients, self._reference = gradients, reference
+    def __init__(
+        self,
+        gradients: dict[str, torch.Tensor],
+        routes: list[torch.Tensor],
+        reference: Reference,
+        narrow: frozenset[torch.dtype],
+    ):
+        self._gradients, self._routes, self._reference = gradients, routes, reference
         self._is_narrow = bool(narrow)
         self._rounding, self._rounded_type = max(_ROUNDINGS[dtype] for dtype in narrow or [torch.float32])
         self._wide = torch.float32 if narrow else None
         self._closeness = _TIED_ROUNDINGS * self._rounding if narrow else _TIED_IN_FP32
         self._flips: frozenset[Tie] = frozenset()
-        self._expected, self._gaps = self._run_with(self._flips, self._wide)
+        self.is_rerouted = False
+        own = self._run_both()
         self._tensors = reference.objective.tensors
         names = [name for name in self._tensors.parameters if name in gradients or name in self._expected.gradients]
         self.sizes = {name: _distance(None, self._expected.gradients.get(name)) for name in names}
         self._total = math.hypot(*self.sizes.values())
         self._own_loss_error, self._own_errors = None, {}
-        if narrow:
-            own = self._run_narrow()
+        if own:
             self._own_loss_error = self._loss_error(own.loss)
             self._own_errors = {name: self._error(own.gradients, name) for name in names}
 
-    def _run_with(self, flips: frozenset[Tie], wide: torch.dtype | None) -> tuple[Outcome, dict[Tie, float]]:
-        with Routing(flips, self._closeness) as routing:
-            return self._reference.run(wide), routing.gaps
+    def _run_both(self) -> Outcome | None:
+        """Sets what is expected, and gives PyTorch's 16-bit run. Both take the step's routes, if those are sound."""
+        self._expected, exact = self._run_with(self._flips, self._wide)
+        own, rounded = self._run_narrow() if self._is_narrow else (None, exact)
+        followed = [ranking for ranking in exact.rankings if ranking.is_followed]
+        if self._routes and not (
+            len(followed) == sum(ranking.is_followed for ranking in rounded.rankings)
+            and rounding_explains(exact.rankings, rounded.rankings, self._closeness)
+        ):
+            self._routes, own = [], None
+            return self._run_both()
+        self._gaps = exact.gaps
+        self.is_rerouted = any((ranking.margins() < 0).any() for ranking in followed)
+        return own
 
-    def _run_narrow(self, sample: int = 0) -> Outcome:
-        with Routing():
-            return self._reference.run(None, sample)
+    def _run_with(self, flips: frozenset[Tie], wide: torch.dtype | None) -> tuple[Outcome, Routing]:
+        with Routing(self._routes, flips, self._closeness) as routing:
+            return self._reference.run(wide), routing
+
+    def _run_narrow(self, sample: int = 0) -> tuple[Outcome, Routing]:
+        with Routing(self._routes) as routing:
+            return self._reference.run(None, sample), routing
 
     def _loss_error(self, loss: float) -> float:
         return _ratio(abs(loss - self._expected.loss), abs(self._expected.loss))
@@ -147,7 +175,7 @@ class _Examiner:
             may_be_chance = all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses)
             if not misses or (sample >= _FEWEST_SAMPLES and not may_be_chance):
                 return
-            drawn = self._run_narrow(sample).gradients
+            drawn = self._run_narrow(sample)[0].gradients
             for miss in misses:
                 tolerance = _ERROR_FACTOR * self._error(drawn, miss.name)
                 if miss.tolerance < tolerance < math.inf:
@@ -167,26 +195,32 @@ class _Examiner:
             if not (left := self._gaps.keys() - tried) or len(tried) == _MOST_TRIED_FLIPS:
                 return
             tried.add(tie := min(left, key=lambda tie: (self._gaps[tie], tie)))
-            outcome, gaps = self._run_with(self._flips | {tie}, self._wide)
+            outcome, routing = self._run_with(self._flips | {tie}, self._wide)
             if not self._distance_to(outcome) < self._distance_to(self._expected):
                 continue
-            self._expected, self._gaps, self._flips = outcome, gaps, self._flips | {tie}
+            self._expected, self._gaps, self._flips = outcome, routing.gaps, self._flips | {tie}
+            self.is_rerouted = True
             vars(self).pop("_gradients_in_f64", None)
             for name, before in comparisons.items():
                 judged = self.judge_gradient(name)
                 if not judged.passed and before.tolerance > judged.tolerance:
                     judged = dataclasses.replace(before, error=judged.error)
-                rule = judged.rule.removesuffix(_REROUTED) + _REROUTED
-                comparisons[name] = dataclasses.replace(judged, rule=rule)
+                comparisons[name] = judged
 
 
 def compare(
-    loss: float, gradients: dict[str, torch.Tensor], reference: Reference, narrow: frozenset[torch.dtype]
+    loss: float,
+    gradients: dict[str, torch.Tensor],
+    routes: list[torch.Tensor],
+    reference: Reference,
+    narrow: frozenset[torch.dtype],
 ) -> tuple[Comparison, dict[str, Comparison]]:
     """`narrow` are the 16-bit types that the step computes in. With any, PyTorch's error sets the tolerance."""
-    examiner = _Examiner(gradients, reference, narrow)
+    examiner = _Examiner(gradients, routes, reference, narrow)
     comparisons = {name: examiner.judge_gradient(name) for name in examiner.sizes}
     if narrow:
         examiner.excuse_chance_misses(comparisons)
     examiner.follow_flipped_routes(comparisons)
+    if examiner.is_rerouted:
+        comparisons = {name: dataclasses.replace(one, rule=one.rule + _REROUTED) for name, one in comparisons.items()}
     return examiner.judge_loss(loss), comparisons

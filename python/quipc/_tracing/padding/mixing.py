@@ -89,6 +89,9 @@ def _statistic(call: Call) -> None:
         require_fixed(source, dims)
     elif call.name == "argmax" or len(call.results) > 1:
         require(len(dims) == 1 and source.shape[min(dims)].factor == 1, "counts the elements of several rows")
+    if call.name in ("topk", "sort"):
+        # They only move elements, as when a router has hidden some experts.
+        call.result.hides, source = source.hides, dataclasses.replace(source, hides=False)
     for result in call.results:
         _reduce("argmax" if call.name == "argmax" else "amax", source, result, dims)
         is_element = result is call.result and call.name in ("max", "min", "amin", "topk", "sort")

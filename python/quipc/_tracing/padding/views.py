@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from quipc._tracing.padding.facts import (
+    HIDING,
     Axis,
     Call,
     Fact,
@@ -230,6 +231,19 @@ def _gather(call: Call) -> None:
     require(others.axes.keys() <= set(growing_dims(call.result.shape)), _ALONG_POSITIONS)
     call.result.axes = broadcast_axes(call.result, [others, index])
     call.result.sign, call.result.hides = source.sign, source.hides
+
+
+@rule("scatter scatter_add")
+def _scatter(call: Call) -> None:
+    """Only within each position, as when a router marks the experts that a token chose."""
+    source, result = call.operand, call.result
+    for tensor in call.tensors:
+        require_fixed(tensor, call.arguments["dim"])
+        grows_alike = all(tensor.shape[dim] == source.shape[dim] for dim in {*tensor.axes, *source.axes})
+        require(grows_alike and "reduce" not in call.arguments, _ALONG_POSITIONS)
+    result.axes = broadcast_axes(result, call.tensors)
+    is_ordinary = abs(call.arguments.get("value", 0)) < -HIDING
+    require(is_ordinary and not any(tensor.hides for tensor in call.tensors), "may overflow")
 
 
 @rule("embedding")
