@@ -9,6 +9,7 @@ from peers import layerwise, quip, unsloth, whole
 from peers.base import Peer
 from workloads.base import LEAST, Description, Workload
 from workloads.classifiers import Bert, Mlp, ResNet18
+from workloads.coded import Coded
 from workloads.decoders import ALL_LINEAR, ATTENTION_ONLY, Decoder, Shape
 from workloads.quip import Quip
 from workloads.stored import Chats, Stored
@@ -87,6 +88,8 @@ _LORA_1B_PEERS: dict[str, Peer | CommandVariant] = {
     "liger": layerwise.LIGER,
 }
 _QLORA_8B = Stored(**_LLAMA_8B, batch=2, length=2048, lora=ALL_LINEAR, quantize="nf4")
+_CODED_QWEN3_MOE = Coded(**_QWEN3_MOE, codec="nf4", batch=1, length=2048, lora=ATTENTION_ONLY)
+_CODED_GPT_OSS = Coded(**_GPT_OSS, codec="mxfp4", batch=1, length=2048, lora=ATTENTION_ONLY)
 _UNSLOTH: dict[str, Peer | CommandVariant] = {"unsloth": unsloth.KEEPING, "unsloth-checkpoint": unsloth.CHECKPOINTING}
 _CHECKPOINTING_FIRST = dict(reversed(_UNSLOTH.items()))
 
@@ -125,6 +128,8 @@ WORKLOADS = DEFAULT_WORKLOADS | {
     "moe-4l": _large(_QWEN3_MOE, 1, 2048, lora=ATTENTION_ONLY),
     "moe-full": _large(_OLMOE, 2, 4096),
     "gpt-oss-4l": _large(_GPT_OSS, 1, 4096, lora=ATTENTION_ONLY),
+    "qwen3-30b-nf4": Entry(replace(_CODED_QWEN3_MOE, layers=48, rank=8, adapts_experts=True, gib=23), {}),
+    "gpt-oss-20b": Entry(replace(_CODED_GPT_OSS, layers=24, gib=15), {}),
     "qwen3.5-2b": _large(_QWEN35_2B, 1, 4096, lora=ALL_LINEAR),
     "bf16-8b": Entry(replace(_QLORA_8B, quantize=None), _UNSLOTH),
     "nf4-8b": Entry(_QLORA_8B, _UNSLOTH),

@@ -74,6 +74,8 @@ class Decoder(Description):
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The layers that get adapters, over a bf16 base. None trains every weight in fp32.
     lora: str | tuple[str, ...] | None = None
+    rank: int = LORA_RANK
+    adapts_experts: bool = False
     # Whether the model computes the loss from `labels`, or the caller from logits and `targets`.
     has_own_loss: bool = True
     # Packs each row with documents of lengths in this range.
@@ -111,7 +113,10 @@ class Decoder(Description):
         if not self.lora:
             return model
         targets = self.lora if isinstance(self.lora, str) else list(self.lora)
-        model = get_peft_model(model, LoraConfig(r=LORA_RANK, target_modules=targets)).train()
+        weights = ["experts.gate_up_proj", "experts.down_proj"] if self.adapts_experts else None
+        model = get_peft_model(
+            model, LoraConfig(r=self.rank, target_modules=targets, target_parameters=weights)
+        ).train()
         for name, parameter in model.named_parameters():
             if "lora_B" in name:  # at zero, it would leave A's gradients nothing to verify
                 nn.init.normal_(parameter, std=0.02)

@@ -244,12 +244,11 @@ static constexpr int64_t kMxfp4Block = 32;
 /// A byte holds two E2M1 numbers, the first in its low half. A block's scale is
 /// the exponent of an f32.
 static constexpr StringRef kMxfp4Decoder = R"(
-const u32 exponent = p1[group / 4] & 255, doubledLevels = 0xC8643210;
-const float scale = floatOfBits(exponent == 0 ? 1 << 22 : exponent << 23);
-for (int lane = 0; lane < 8; ++lane) {
-  const u32 code = p0[group * 4 + lane / 2] >> lane % 2 * 4;
-  values[lane] = Real(doubledLevels >> code % 8 * 4 & 15) * (code & 8 ? -0.5f : 0.5f) * scale;
-}
+static const float levels[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+const u32 exponent = p1[group / 4] & 255;
+const Real scale = floatOfBits(exponent == 0 ? 1 << 22 : exponent << 23);
+for (int lane = 0; lane < 8; ++lane)
+  values[lane] = levels[p0[group * 4 + lane / 2] >> lane % 2 * 4 & 15] * scale;
 )";
 
 static Defect checkMxfp4(const Encoding &encoding) {

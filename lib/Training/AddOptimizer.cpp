@@ -11,6 +11,7 @@
 #include "Decision.h"
 #include "LossScale.h"
 #include "dialects/Exec/ExecOps.h"
+#include "dialects/Quip/GroupedOps.h"
 #include "quipc/Optimizers/TracedRule.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
@@ -32,6 +33,20 @@ static constexpr int64_t kNoGroup = -1;
 /// The part of a refresh that an edit of the parameters alone needs.
 static constexpr StringLiteral kRoundingProgram = "round_parameters";
 static constexpr StringLiteral kStepCount = "step_count";
+
+/// Adapters for all experts take gigabytes, and yet little time to round beside
+/// their layers. So they get no lasting 16-bit copy.
+static bool adaptsExperts(Value weights) {
+  constexpr int64_t kLargestRank = 64;
+  return llvm::any_of(weights.getUsers(), [&](Operation *user) {
+    auto product = dyn_cast<GroupedMatmulOp>(user);
+    if (!product)
+      return isa<ReshapeOp, TransposeOp, ConcatOp>(user) &&
+             adaptsExperts(user->getResult(0));
+    return !product.isCounted() &&
+           *llvm::min_element(shapeOf(weights).take_back(2)) <= kLargestRank;
+  });
+}
 
 /// A count for each of the module's parameters.
 static RankedTensorType getCounterType(StateOp parameter, Type element) {
@@ -189,7 +204,8 @@ private:
     // layout alone.
     for (ConvertOp convert : editor.symbols.lookup<func::FuncOp>(kTrainFunction)
                                  .getOps<ConvertOp>())
-      if (auto [state, rounding] = matchRounding(convert); state)
+      if (auto [state, rounding] = matchRounding(convert);
+          state && !adaptsExperts(convert))
         roundings.try_emplace(state, rounding);
 
     for (StateOp parameter : editor.getStates(Role::Parameter)) {

@@ -151,6 +151,13 @@ def test_a_model_has_its_published_number_of_parameters(name, parameters):
         assert sum(parameter.numel() for parameter in WORKLOADS[name]().model.parameters()) == parameters
 
 
+@pytest.mark.parametrize("name", ["qwen3-30b-nf4", "gpt-oss-20b"])
+def test_random_codes_stand_for_ordinary_initial_weights(name):
+    model = Case.parse(name, tiny=True).description.base_model()
+    assert model.model.layers[0].mlp.experts.decoded("down_proj").std().item() == pytest.approx(0.02, rel=0.2)
+    assert model.model.rotary_emb.inv_freq[0] == 1
+
+
 def test_another_width_keeps_a_layers_proportions():
     assert Shape(576, 1536, 9, 3, 64).scaled(768) == Shape(768, 2048, 12, 4, 64)
     assert Shape(2048, 8192, 32, 8, 64).scaled(384) == Shape(384, 1536, 6, 3, 64)

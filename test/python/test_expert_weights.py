@@ -73,8 +73,11 @@ def test_adapters_are_never_merged_into_experts():
         "ForCausalLM", "mixtral", **families.TOKENS | families.DECODER | {"hidden_size": 256, "intermediate_size": 256}
     )
     smallest = model.model.layers[0].mlp.experts.down_proj.nbytes
-    trainer = eager.compile_step(adapted(model, 8), tiny.uncached_lm_loss, tiny.tokens(1, 4), "cpu")
-    assert trainer.plan.devices[0].arena_bytes < smallest
+    model = adapted(model.bfloat16(), 8)
+    plan = eager.compile_step(model, tiny.uncached_lm_loss, tiny.tokens(1, 4), "cpu", precision="bf16").plan.devices[0]
+    assert plan.arena_bytes < smallest // 2
+    # Only the attention's adapters have lasting 16-bit copies.
+    assert plan.parameter_bytes < 1.1 * plan.gradient_bytes
 
 
 @pytest.mark.parametrize("kind", ["nf4", "mxfp4"])

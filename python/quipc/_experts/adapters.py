@@ -35,19 +35,22 @@ def take_apart(weight: torch.Tensor) -> tuple[torch.Tensor, list[Update]]:
     return parts
 
 
+def is_quantized(wrapper: Any) -> bool:
+    return wrapper.parameter_name in getattr(wrapper.get_base_layer(), "encodings", ())
+
+
 @contextlib.contextmanager
-def adapting(wrapper: Any, adapters: list[str], *, merges: bool = True) -> Iterator[None]:
+def adapting(wrapper: Any, adapters: list[str]) -> Iterator[None]:
     """Gives the module in a `ParamWrapper` its adapted weight.
 
-    The compiler drops a merged weight that is only taken apart. Without `merges`, it must be: none is formed.
+    The compiler drops a merged weight that is only taken apart. A quantized one always is, so none is formed.
     """
     module, name, weight = wrapper.get_base_layer(), wrapper.parameter_name, wrapper.get_param()
     adapters = [adapter for adapter in adapters if adapter in wrapper.lora_A]
     if not adapters:
         yield
         return
-    with torch.autocast(weight.device.type, enabled=False):
-        adapted = sum(map(wrapper.get_delta_weight, adapters), weight) if merges else torch.empty(0)
+    adapted = torch.empty(0) if is_quantized(wrapper) else sum(map(wrapper.get_delta_weight, adapters), weight)
     if weight.dim() == 3:
         vars(adapted)[_ADAPTED] = weight, [_factor(wrapper, adapter) for adapter in adapters]
     vars(module)[name] = adapted

@@ -18,7 +18,7 @@ def _loop(rows: torch.Tensor, matrices: torch.Tensor, choices: torch.Tensor, tra
     groups = rows.expand(*choices.shape, -1).flatten(0, 1)[order].split(sizes)
     pairs = zip(groups, (matrices if transpose else matrices.mT).unbind(), strict=True)
     products = torch.cat([functional.linear(group, matrix) for group, matrix in pairs if len(group)])
-    return products[order.argsort()].unflatten(0, choices.shape)
+    return products[order.argsort()].view(*choices.shape, -1)
 
 
 _routed_product = torch.library.custom_op("quipc::routed_product", _loop, mutates_args=())

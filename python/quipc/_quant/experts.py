@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from quipc._experts.adapters import adapting
+from quipc._experts.adapters import adapting, is_quantized
 from quipc._experts.layer import run_experts, weight_names
 from quipc._experts.product import product_dtype, routed_product
 from quipc._quant.encoded_layer import EncodedLayer
@@ -33,7 +33,7 @@ class EncodedStack:
     is_flipped: bool = False
 
     def unstack(self, matrix: torch.Tensor) -> torch.Tensor:
-        stack = matrix.unflatten(0, (self.shape[0], -1))
+        stack = matrix.view(self.shape[0], -1, matrix.shape[1])
         return stack.mT if self.is_flipped else stack
 
 
@@ -114,12 +114,12 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 @functools.cache
-def _quantized_class(dense_class: type[nn.Module]) -> type[QuantizedExperts]:
+def _quantized_class(dense_class: Any) -> type[QuantizedExperts]:
     _extend_peft()
     return type(f"Quantized{dense_class.__name__}", (QuantizedExperts, dense_class), {"dense_class": dense_class})
 
 
-def _new_experts(dense_class: type[nn.Module]) -> object:
+def _new_experts(dense_class: Any) -> object:
     return object.__new__(_quantized_class(dense_class))
 
 
@@ -129,7 +129,7 @@ def encode(experts: Any, stacks: dict[str, EncodedStack], dtype: torch.dtype) ->
     stacks = {name: stacks[name] for name in weight_names(experts)}
     for name in stacks:
         delattr(experts, name)
-    experts.__class__ = _quantized_class(type(experts))
+    experts.__class__ = _quantized_class(experts.__class__)
     experts.encodings = {
         name: dataclasses.replace(stack, matrix=dataclasses.replace(stack.matrix, parts=[]))
         for name, stack in stacks.items()
@@ -158,21 +158,20 @@ def _extend_peft() -> None:
         return
     from peft.tuners.tuners_utils import BaseTuner
 
-    inject_adapter, activate = BaseTuner.inject_adapter, private.parameter_adapter_activation()
+    inject_adapter: Any = BaseTuner.inject_adapter
+    activate = private.parameter_adapter_activation()
 
     @functools.wraps(inject_adapter)
     def inject_with_placeholders(tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            for experts in model.modules():
-                for name, encoded in experts.encodings.items() if isinstance(experts, QuantizedExperts) else ():
+            for experts in (layer for layer in model.modules() if isinstance(layer, QuantizedExperts)):
+                for name, encoded in experts.encodings.items():
                     blank = nn.Parameter(experts.weight_type.new_zeros(()).expand(encoded.shape), requires_grad=False)
                     stack.enter_context(mock.patch.dict(private.parameters_of(experts), {name: blank}))
             return inject_adapter(tuner, model, *args, **kwargs)
 
     def activate_unmerged(wrapper: Any, adapters: list[str]) -> contextlib.AbstractContextManager[object]:
-        if wrapper.parameter_name in getattr(wrapper.get_base_layer(), "encodings", ()):
-            return adapting(wrapper, adapters, merges=False)
-        return activate(wrapper, adapters)
+        return adapting(wrapper, adapters) if is_quantized(wrapper) else activate(wrapper, adapters)
 
-    BaseTuner.inject_adapter = inject_with_placeholders  # type: ignore[method-assign]
+    BaseTuner.inject_adapter = inject_with_placeholders
     private.activating_parameter_adapters(activate_unmerged).__enter__()

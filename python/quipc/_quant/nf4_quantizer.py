@@ -42,7 +42,8 @@ def _set_aside(model: nn.Module, name: str, value: object) -> dict[str, torch.Te
 
 def _quantize_stack(weight: torch.Tensor) -> experts.EncodedStack:
     """Experts are most of their model, so their scales are quantized too."""
-    matrix = nf4_format.blank(*weight.flatten(0, 1).shape, nf4_format.default_numbers(nested=True))
+    count, rows, columns = weight.shape
+    matrix = nf4_format.blank(count * rows, columns, nf4_format.default_numbers(nested=True))
     if not weight.is_meta:
         matrix.parts[:] = nf4.quantize_scales(nf4.quantize(weight))
     return experts.EncodedStack(matrix, tuple(weight.shape))

@@ -388,7 +388,8 @@ class LoadingHooks:
 def parameter_adapter_activation() -> Callable[[Any, list[str]], Patch]:
     from peft.tuners.lora.layer import ParamWrapper
 
-    return ParamWrapper._activate_lora
+    activate: Callable[[Any, list[str]], Patch] = ParamWrapper._activate_lora
+    return activate
 
 
 def activating_parameter_adapters(activate: Callable[[Any, list[str]], Patch]) -> Patch:
