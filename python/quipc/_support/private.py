@@ -235,14 +235,17 @@ def remembering_formulas() -> Iterator[None]:
 @contextlib.contextmanager
 def without_needless_work() -> Iterator[None]:
     """Export describes each tensor twice, and compiles each graph to Python a dozen times. Neither is read."""
-    original = torch.fx.graph_module._forward_from_src
+    recompile = torch.fx.GraphModule.recompile
 
-    def compile_on_first_call(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-        compiled = functools.cache(functools.partial(original, *args, **kwargs))
-        return lambda *inputs, **keywords: compiled()(*inputs, **keywords)
+    def compile_and_run(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        recompile(module)
+        return module.forward(*args, **kwargs)
+
+    def compile_on_first_call(module: torch.fx.GraphModule) -> None:
+        type(module).forward = compile_and_run  # each has a class of its own
 
     with (
-        mock.patch.object(torch.fx.graph_module, "_forward_from_src", compile_on_first_call),
+        mock.patch.object(torch.fx.GraphModule, "recompile", compile_on_first_call),
         mock.patch.object(proxy_tensor, "_extract_tensor_metadata", lambda _: None),  # noqa: PT008 (a mock keeps them)
     ):
         yield

@@ -258,7 +258,8 @@ def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symboli
 
 def _is_same_program(first: ExportedProgram, second: ExportedProgram) -> bool:
     def code(program: ExportedProgram) -> list[str]:
-        return [module.code for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+        modules = (module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule))
+        return [module.graph.python_code("self").src for module in modules]
 
     def is_same(ours: Any, theirs: Any) -> bool:
         return _memory(ours) == _memory(theirs) or (ours.dtype == theirs.dtype and torch.equal(ours, theirs))
