@@ -16,6 +16,7 @@ from quipc._plan import DevicePlan, Plan, StagePlan
 from quipc._report import Comparison, KernelTime, Profile, VerificationReport
 
 if TYPE_CHECKING:
+    from quipc._attach.api import attach
     from quipc._engine.result import StepResult
     from quipc._models.load import load_model
     from quipc._optimizers.eight_bit import AdamW8bit
@@ -39,6 +40,7 @@ __all__ = [
     "Trainer",
     "VerificationError",
     "VerificationReport",
+    "attach",
     "compile",
     "export",
     "load_model",
@@ -49,6 +51,7 @@ _HOMES = {
     "AdamW8bit": "quipc._optimizers.eight_bit",
     "StepResult": "quipc._engine.result",
     "Trainer": "quipc._training.trainer",
+    "attach": "quipc._attach.api",
     "compile": "quipc._training.api",
     "export": "quipc._training.api",
     "load_model": "quipc._models.load",

@@ -4,7 +4,7 @@ import zlib
 import pytest
 import torch
 
-pytest.register_assert_rewrite("eager")
+pytest.register_assert_rewrite("eager", "attached")
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 

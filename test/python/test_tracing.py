@@ -257,3 +257,19 @@ def test_an_unsupported_op_is_named_with_its_module_and_line():
         compile_model(nn.ModuleDict({"encoder": Block(singular_values)}), lambda m, x: m["encoder"](x).sum())
     for part in ("svdvals", "encoder", f"test_tracing.py:{singular_values.__code__.co_firstlineno + 1}"):
         assert part in str(error.value)
+
+
+@pytest.mark.parametrize("is_inner_enabled", [False, True])
+def test_no_grad_holds_inside_autocast_blocks(device, is_inner_enabled):
+    def loss_fn(model, batch):
+        with torch.autocast(device, enabled=False):
+            y = model(batch[0])
+            with torch.autocast(device, torch.bfloat16, enabled=is_inner_enabled):
+                with torch.no_grad():
+                    weights = (2 * y).tanh()
+                y = y * weights
+            return model[-1](y).square().mean()
+
+    model, batch = tiny.mlp(), tiny.samples()
+    _, expected = eager.gradients(eager.twin(model, device), loss_fn, batch)
+    eager.assert_close(eager.compile_step(model, loss_fn, batch, device).gradients(batch), expected)

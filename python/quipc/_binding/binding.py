@@ -200,24 +200,27 @@ class Binding:
         with self.visit(written):
             return self.runtime.run(program, inputs, self._streams())
 
-    def step(self, program: str, tensors: list[torch.Tensor]) -> StepResult:
+    def step(self, program: str, tensors: list[torch.Tensor], *, delivers_gradients: bool = True) -> StepResult:
         try:
             result = self.run(program, tensors, self._updated)
         finally:  # Ctrl-C, or an earlier batch's error, may come after the launch
             self._memory.note_written(self._updated)
             self._optimizer.note_step()
-        if self._unheld and not result.skipped:
+        if self._unheld and delivers_gradients and not result.skipped:
             self._deliver_gradients()
         return result
+
+    def unheld_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The trainable tensors that the optimizer does not hold, each with the gradient that a run overwrites."""
+        return [(self._tensors.by_name[name], view(self.runtime, index)) for name, index in self._unheld.items()]
 
     def _deliver_gradients(self) -> None:
         """Adds to `.grad`, as `backward` does, for the trainable tensors that the optimizer does not hold."""
         with editing_state():
-            for name, index in self._unheld.items():
-                tensor, gradient = self._tensors.by_name[name], view(self.runtime, index)
+            for tensor, computed in self.unheld_gradients():
                 if not tensor.requires_grad:
                     continue
-                gradient = transfer.move(gradient, tensor.device)
+                gradient = transfer.move(computed, tensor.device)
                 if any(getattr(tensor, hooks) for hooks in private.TENSOR_HOOK_ATTRIBUTES):
                     tensor.backward(gradient.to(tensor.dtype, copy=True))
                 elif tensor.grad is None:

@@ -59,6 +59,8 @@ def _list_optimizers(given: object) -> list[Optimizer]:
 
 
 class OptimizerLink:
+    needs_parameters = True
+
     def __init__(self, optimizers: Optimizers, tensors: ModelTensors, *, is_exported: bool = False) -> None:
         """An exported one has no Python beside it when it runs."""
         self._optimizers, self._members = _list_optimizers(optimizers), list[Member]()
@@ -75,10 +77,10 @@ class OptimizerLink:
             self._members.append(member)
             self.held |= names
             groups += member.compiled
-        if not groups:
+        if not groups and self.needs_parameters:
             raise CompileError("none of the optimizer's parameters requires a gradient, so there is nothing to train")
         rules = {name: rule for member in self._members for name, rule in member.rules.items()}
-        self.description = {"kind": groups[0]["kind"], "groups": groups, "rules": rules}
+        self.description = {"kind": groups[0]["kind"] if groups else "sgd", "groups": groups, "rules": rules}
         self.earlier_steps = max(member.earlier_steps for member in self._members)
         self.state = JointState([member.state for member in self._members])
 

@@ -168,6 +168,8 @@ def _call_native_method(recorder: Recorder, owner: Any, name: str, args: list[An
         recorder.expose(owner)
     elif name == "clear" and is_a(owner, CONTAINERS):
         recorder.clear(owner)
+    elif name == "append" and type(owner) is list:
+        recorder.append_to(owner)
     elif is_a(owner, dict):
         return _call_dictionary(recorder, owner, name, args)
     elif is_a(owner, contextvars.ContextVar):

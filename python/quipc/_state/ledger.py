@@ -55,6 +55,8 @@ class Ledger:
         # What the trace may have written, what it certainly has, and the containers that it has emptied.
         self._remembered: dict[Place, Change] = {}
         self._copies: dict[int, Change] = {}
+        # The lists that it has appended to before any other edit, as they were.
+        self._grown: dict[int, Change] = {}
         self._overwritten: set[Place] = set()
         self._cleared: set[int] = set()
 
@@ -66,6 +68,10 @@ class Ledger:
         if id(value) not in self._known and not is_plain(value):
             self.anchors.append(value)
             self._meet(value, name)
+
+    def follow(self, value: Any, name: str) -> None:
+        """For an object that reaches the loss through code that is not followed."""
+        self._anchor(value, name)
 
     def anchor_globals(self, variables: dict[str, Any]) -> None:
         self._namespaces.add(id(variables))
@@ -136,8 +142,16 @@ class Ledger:
             and id(container) not in self._copies
             and not is_a(container, (tuple, frozenset))
         ):
-            place = Place(places.CONTENTS, container, None)
-            self._copies[id(container)] = Change(place, self._name(place), place.get(), self._where())
+            self._copies[id(container)] = self._grown.get(id(container)) or self._copy(container)
+
+    def _copy(self, container: Any) -> Change:
+        place = Place(places.CONTENTS, container, None)
+        return Change(place, self._name(place), place.get(), self._where())
+
+    def append_to(self, items: list[Any]) -> None:
+        """The list's next state depends on its present one, but nothing else does."""
+        if id(items) in self._known and id(items) not in self._copies and id(items) not in self._grown:
+            self._grown[id(items)] = self._copy(items)
 
     def clear(self, container: Any) -> None:
         self.expect_edits(container)
@@ -147,7 +161,7 @@ class Ledger:
     def changes(self) -> list[Change]:
         """All that the trace has written so far, also where that left the value as it was."""
         found = dict(self._remembered)
-        for copy in self._copies.values():
+        for copy in (self._grown | self._copies).values():
             container = copy.place.owner
             if is_a(container, dict):
                 for key in [*copy.before, *dict.keys(container)]:
@@ -163,7 +177,7 @@ class Ledger:
                 is_changed = not places.has_same_contents(place.owner, change.before)
             else:
                 is_changed = not places.is_same(change.before, after)
-            was_read = place in self.reads
+            was_read = place in self.reads or (is_whole and id(place.owner) in self._grown)
             if is_whole or change.before is MISSING or after is MISSING:
                 was_read |= self._was_counted(place)
             if is_changed or (not was_read and (is_whole or place in self._overwritten)):

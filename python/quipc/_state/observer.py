@@ -11,6 +11,10 @@ class Observer:
     def unreported(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
+    def knows(self, value: object) -> bool:
+        """Whether the object may have been there before the trace."""
+        return True
+
     def note_function(self, function: type) -> None:
         pass
 

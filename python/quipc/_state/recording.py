@@ -1,6 +1,7 @@
 """Runs the loss under a recorder, undoes what it did to Python's state, and refuses what a step would freeze."""
 
 import contextlib
+import contextvars
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator
@@ -27,6 +28,8 @@ Result = TypeVar("Result")
 Frames = list[tuple[FrameType, int]]
 # Takes the message, and optionally the frames that it is about, innermost first.
 Refuse = Callable[..., NoReturn]
+
+current_recording: "contextvars.ContextVar[Recording]" = contextvars.ContextVar("current_recording")
 
 
 def _substitute(site: Site, value: Any, stack: contextlib.ExitStack) -> None:
@@ -65,22 +68,24 @@ class Recording(Observer):
 
     def __init__(self, tensors: ModelTensors, loss_fn: object, assumptions: Assumptions, refuse: Refuse) -> None:
         self._tensors, self._model, self._loss_fn = tensors, tensors.model, loss_fn
-        self._assumptions, self._refuse = assumptions, refuse
+        self._assumptions, self.refuse = assumptions, refuse
         self._changes: list[Change] = []
         # What switching to eval mode has left in each place.
         self._scaffolding: dict[Place, Any] = {}
         self._read_in_backward: Witness = {}
+        self._left_to_caller: set[Place] = set()
 
     def run(self, function: Callable[[], Result]) -> Result:
         assumptions = self._assumptions
         with contextlib.ExitStack() as stack:
+            stack.callback(current_recording.reset, current_recording.set(self))
             if assumptions.sites:
                 stack.enter_context(lifting_functions(assumptions.converters))
                 stack.enter_context(Constructors())
             for index, site in assumptions.sites.items():
                 _substitute(site, assumptions.tape.stand_in(index), stack)
             real = {id(table[key]): self._tensors.by_name[name] for name, table, key in self._tensors.slots}
-            recorder = self._recorder = Recorder(self._model, self._loss_fn, real, self._refuse)
+            recorder = self._recorder = Recorder(self._model, self._loss_fn, real, self.refuse)
             recorder.outermost = sys._getframe()
             self._events = events_for(Interpreter(recorder))
             try:
@@ -97,6 +102,21 @@ class Recording(Observer):
     def unreported(self, function: Callable[..., Result], *args: Any) -> Result:
         """For PyTorch's own work, which is most of a trace."""
         return self._events.unreported(function, *args)  # type: ignore[no-any-return]
+
+    def knows(self, value: object) -> bool:
+        return self._recorder.knows(value)
+
+    def follow(self, value: object, name: str) -> None:
+        self.unreported(self._recorder.follow, value, name)
+
+    def written_places(self) -> set[Place]:
+        """So far."""
+        return {change.place for change in self.unreported(self._recorder.changes)}
+
+    def leave_to_caller(self, written: set[Place]) -> list[Any]:
+        """The caller makes these writes itself after each step, so they are only undone. Returns their values."""
+        self._left_to_caller |= written
+        return [place.get() for place in written if place.access is not places.RESULT]
 
     def switch_to_eval_mode(self) -> None:
         """Until the trace ends."""
@@ -121,7 +141,7 @@ class Recording(Observer):
         """A backward is traced right after its forward, but PyTorch runs it after the whole loss."""
         for place, (value, name, where) in self._read_in_backward.items():
             if place.access is not places.MEASURE and not is_same(value, place.get()):
-                self._refuse(
+                self.refuse(
                     f"the backward of an autograd.Function reads {name}, which is state that the loss changes. "
                     "Pass the value to apply(), and keep it in ctx; or keep it in a buffer that only forward updates",
                     _frames(where),
@@ -190,6 +210,7 @@ class Recording(Observer):
             change
             for change in self._changes
             if not is_scaffolding(change)
+            and change.place not in self._left_to_caller
             and change.place.key not in private.RECURRENT_CACHES
             and not renewed & {id(change.before), id(change.place.owner)}
         ]
@@ -205,7 +226,7 @@ class Recording(Observer):
             what = "container"
         else:
             what = "attribute" if "." in change.name and not change.name.endswith("]") else "variable"
-        self._refuse(
+        self.refuse(
             f"the {what} {change.name} carries Python state from one call to the next, which a compiled step would "
             "freeze. Change it outside loss_fn, or keep it in a buffer and update that in place; if it is a cache, "
             "call the model once before compiling",
@@ -215,12 +236,12 @@ class Recording(Observer):
     def refuse_escaped_sizes(self) -> None:
         """For a trace with symbols for sizes, once the export is over."""
         if self._recorder.may_know_symbols:
-            self._refuse("the loss may ask for the type of a size")
+            self.refuse("the loss may ask for the type of a size")
         stores = [change for change in self._own_changes() if self._recorder.holds_symbols(change.after)]
         reached = Assumptions().add(self._recorder.anchors, self._recorder.reads) if stores else ()
         for change in stores:
             if id(change.place.owner) in reached and change.place.access is not places.RESULT:
-                self._refuse(f"the loss stores a size in {change.name}", _frames(change.where))
+                self.refuse(f"the loss stores a size in {change.name}", _frames(change.where))
 
     def keep(self, sizes: Hashable) -> None:
         """Adds to the assumptions, once the export is over. What the loss stores may depend on the batch's `sizes`."""

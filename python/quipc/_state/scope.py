@@ -19,7 +19,9 @@ _SCOPES = {
     **dict.fromkeys(("quipc", "torch", "torch.nn.functional", "numpy", "optree", "sympy"), Scope.SKIPPED),
     **dict.fromkeys(("abc", "enum", "inspect", "re", "typing", "typing_extensions", "unittest"), Scope.SKIPPED),
     **dict.fromkeys(("torch.nn", "torch.optim", "torch.distributions", "torch.ao", "torch.utils.data"), Scope.FOLLOWED),
-    **dict.fromkeys(("quipc._experts", "quipc._quant", "quipc._tracing.experts"), Scope.FOLLOWED),
+    **dict.fromkeys(
+        ("quipc._attach.followed", "quipc._experts", "quipc._quant", "quipc._tracing.experts"), Scope.FOLLOWED
+    ),
     **dict.fromkeys(("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"), Scope.MUTED),
     **dict.fromkeys(("logging", "loguru", "absl.logging", "transformers.utils.logging", "tqdm", "rich"), Scope.MUTED),
     **dict.fromkeys(("warnings", "_py_warnings", "linecache", "traceback", "_pytest"), Scope.MUTED),

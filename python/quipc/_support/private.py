@@ -1,4 +1,4 @@
-"""Every private name of torch, transformers and PEFT that quipc uses. A release of theirs may change any of them."""
+"""Every private name of another package that quipc uses. A release of theirs may change any of them."""
 
 import contextlib
 import functools
@@ -16,8 +16,10 @@ from torch import nn
 from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import TCPStore as TCPStore
 from torch._decomp import decomposition_table as decomposition_table
+from torch._export.passes import replace_set_grad_with_hop_pass
 from torch._export.serde import schema, serialize
 from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch.autograd.function import FunctionMeta, _is_setup_context_defined
@@ -34,6 +36,21 @@ from torch.utils._sympy import functions as sympy_functions
 
 Patch = contextlib.AbstractContextManager[object]
 Hooks = dict[Any, Any]
+
+
+@contextlib.contextmanager
+def replacing(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+    """For a while, and past any `__setattr__`."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            del own[name]
+        own.update(before)
+
 
 # Tensors
 
@@ -59,6 +76,20 @@ def set_layout(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     """For a tensor that `make_wrapper_subclass` has made."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         wrapper.as_strided_(like.shape, like.stride(), 0)
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def add_each(totals: list[torch.Tensor], terms: list[torch.Tensor]) -> None:
+    if totals:
+        torch._foreach_add_(totals, terms)
+
+
+def multiply_each(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
 
 
 def is_dynamo_compiling() -> bool:
@@ -95,6 +126,11 @@ MODULE_TABLE_KEYS = ("_parameters", "_buffers", CHILDREN_KEY)
 RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 # A call may add to these, as transformers does to collect hidden states.
 FORWARD_HOOKS_KEY = "_forward_hooks"
+
+
+def replacing_call(module: nn.Module, function: Callable[..., Any]) -> Patch:
+    """Calling the module then runs neither `forward` nor its hooks."""
+    return replacing(module, {"_compiled_call_impl": function})
 
 
 def backward_hooks(module: nn.Module) -> tuple[Hooks, ...]:
@@ -251,6 +287,19 @@ def without_needless_work() -> Iterator[None]:
         yield
 
 
+def keeping_no_grad_under_autocast() -> Patch:
+    """Export cuts a graph where the grad mode changes, and drops a change that is not the first node of its piece."""
+
+    def changes_mode(node: Any, omit_if_same_with_ambient: bool = False) -> bool:
+        if node.op != "call_module":
+            return False
+        piece = getattr(node.graph.owning_module, node.target).graph
+        switches = piece.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        return any(not omit_if_same_with_ambient or own.args[0] != torch.is_grad_enabled() for own in switches)
+
+    return mock.patch.object(replace_set_grad_with_hop_pass, "_is_set_grad_enabled_sub_mod", changes_mode)
+
+
 def without_logged_failures() -> Patch:
     """PyTorch prints the traceback of an op that refuses its fake operands, even if the error is then caught."""
     return mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
@@ -346,6 +395,7 @@ COMMIT_HASH_KEY, NAME_OR_PATH_KEY, LOAD_IN_4BIT_KEY = "_commit_hash", "_name_or_
 NONE_IF_MISSING: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
 attention_implementation: Callable[[Any], str] = operator.attrgetter("_attn_implementation")
 modules_kept_in_fp32: Callable[[Any], Any] = operator.attrgetter("_keep_in_fp32_modules")
+TRAINING_LOOPS = ("_inner_training_loop", "_run_epoch")
 
 
 def apply_gate(experts: Any, projected: torch.Tensor) -> Any:
@@ -383,6 +433,28 @@ class LoadingHooks:
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         self.after_loading(model)
+
+
+# TRL and Lightning
+
+# What TRL's losses log into, and the methods that they are made of.
+TRL_COUNTERS = ("_metrics", "_total_train_tokens", "_entropy_window_stats")
+TRL_LOSS_METHODS = ("_compute_loss", "_get_per_token_logps_and_entropies")
+
+
+def has_trl_head() -> bool:
+    return {"_ChunkedLogProbFunction", "_use_triton"} <= vars(sys.modules["trl.trainer.utils"]).keys()
+
+
+def with_trl_head(head: type) -> Patch:
+    """Without Triton, TRL does not select the labelled tokens, which would give a shape that depends on values."""
+    return replacing(
+        sys.modules["trl.trainer.utils"], {"_ChunkedLogProbFunction": head, "_use_triton": lambda _: False}
+    )
+
+
+def lightning_start_method(strategy: Any) -> str:
+    return str(getattr(strategy, "_start_method", "popen"))
 
 
 # PEFT

@@ -24,6 +24,8 @@ _HARMLESS = {
     *("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "is_meta", "layout", "requires_grad", "is_leaf", "grad"),
     *private.TENSOR_HOOK_ATTRIBUTES,
 }
+# The same for methods. transformers counts the parameters in every step.
+_HARMLESS_METHODS = {"numel", "dim", "size", "element_size", "is_floating_point"}
 
 _wires: "weakref.WeakSet[Tripwire]" = weakref.WeakSet()
 _plain_classes: dict[type, type] = {}
@@ -53,6 +55,11 @@ def _trip(tensor: torch.Tensor) -> None:
                 wire.touched.add(id(tensor))
 
 
+def _call_unnoticed(method: Any, *args: Any, **kwargs: Any) -> Any:
+    with private.without_subclass_torch_function():
+        return method(*args, **kwargs)
+
+
 @functools.cache
 def _armed_class(plain: Any) -> type:
     def get(tensor: torch.Tensor, name: str) -> Any:
@@ -61,6 +68,8 @@ def _armed_class(plain: Any) -> type:
         if name in _HARMLESS:
             with private.without_subclass_torch_function():
                 return plain.__getattribute__(tensor, name)
+        if name in _HARMLESS_METHODS:
+            return functools.partial(_call_unnoticed, plain.__getattribute__(tensor, name))
         if not getattr(_thread, "is_unnoticed", False):
             _trip(tensor)
             if name == "__torch_function__" and plain is torch.Tensor:

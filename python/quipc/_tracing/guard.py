@@ -60,7 +60,7 @@ _HOOKING_MODULES = ("torch.autograd.graph", "torch.utils.hooks", "torch.nn.modul
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     return (
         package_of(frame) not in ("torch", "quipc") and scope_of(frame.f_globals.get("__name__")) is not Scope.STANDARD
     )
@@ -75,7 +75,7 @@ def locate(model: nn.Module, frames: list[tuple[FrameType, int]], message: str) 
     if path:
         message = f"in {path}: {message}"
     for frame, line in frames:
-        if _is_users(frame):
+        if is_users(frame):
             file = frame.f_code.co_filename
             return f"{file}:{line}: {message}\n    {linecache.getline(file, line).strip()}".rstrip()
     return message
@@ -190,7 +190,9 @@ class TraceGuard(TorchFunctionMode):
             self.refuse(f"the custom op {name} is opaque. Write it with tensor operations, or as an autograd.Function")
 
     def _on_buffer_assigned(self, module: nn.Module, name: str, value: torch.Tensor | None) -> None:
-        if self._is_tracing() and value is not private.buffers_of(module).get(name):
+        buffers = private.buffers_of(module)
+        is_being_made = name not in buffers and not self.observer.knows(module)  # as CrossEntropyLoss(weight) is
+        if self._is_tracing() and value is not buffers.get(name) and not is_being_made:
             self.refuse(f"assigning to the buffer {name} would be lost. Write into it with self.{name}.copy_(...)")
 
     def __torch_function__(
@@ -278,7 +280,7 @@ class TraceGuard(TorchFunctionMode):
     def _asks_for_users(self) -> bool:
         """These parts of PyTorch hand nodes out, or put hooks on them."""
         caller = self._caller()
-        return _is_users(caller) or caller.f_globals.get("__name__") in _HOOKING_MODULES
+        return is_users(caller) or caller.f_globals.get("__name__") in _HOOKING_MODULES
 
     @staticmethod
     def _caller() -> FrameType:
@@ -341,6 +343,6 @@ class TraceGuard(TorchFunctionMode):
 
     @staticmethod
     def _source_line() -> str:
-        frame, line = next(entry for entry in traceback.walk_stack(sys._getframe()) if _is_users(entry[0]))
+        frame, line = next(entry for entry in traceback.walk_stack(sys._getframe()) if is_users(entry[0]))
         file, function = frame.f_code.co_filename, frame.f_code.co_name
         return f'  File "{file}", line {line}, in {function}\n    {linecache.getline(file, line).strip()}\n'

@@ -29,6 +29,10 @@ class Foresight(NamedTuple):
     differentiated: Sequence[tuple[int, int]] = ()
 
 
+class OnDemand(list[int]):
+    """Buckets for any dimension that turns out to vary. Each compiles when a batch first needs it."""
+
+
 class Length(NamedTuple):
     buckets: Sequence[int]
     # The dimensions that have it, each with what it adds. The first adds nothing.
@@ -194,6 +198,8 @@ def list_readings(example: Shapes, names: Sequence[str], has_rows: Sequence[bool
     """The likeliest comes first: labels are often one shorter, and a square mask is rarer than a width by chance."""
     if not buckets:
         return [Lengths(example, names, [], ())]
+    if isinstance(buckets, OnDemand):
+        return [Lengths(example, names, [], buckets)]
     distinct: list[list[Length]] = []
     for with_shifted, on_any_dimension in ((True, False), (False, False), (False, True), (True, True)):
         lengths = _read(example, names, has_rows, buckets, with_shifted=with_shifted, on_any_dimension=on_any_dimension)

@@ -18,7 +18,13 @@ from quipc._errors import CompileError
 from quipc._spread import StayingOn, devices_handled
 from quipc._state.assumptions import Assumptions
 from quipc._state.recording import Recording
-from quipc._support.private import FakeTensorMode, version, without_logged_failures, without_needless_work
+from quipc._support.private import (
+    FakeTensorMode,
+    keeping_no_grad_under_autocast,
+    version,
+    without_logged_failures,
+    without_needless_work,
+)
 from quipc._tensors.aliases import address
 from quipc._tensors.hooks import refuse_backward_hooks, without_global_hooks
 from quipc._tensors.model import ModelTensors, gradient_leaves
@@ -238,6 +244,7 @@ def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symboli
             objective.autocast(),
             without_recomputation(guard.recomputations.region),
             without_logged_failures(),
+            keeping_no_grad_under_autocast(),
             without_needless_work(),
             without_global_hooks() as global_hooks,
         ):

@@ -55,7 +55,7 @@ def _parse_budget(budget: object) -> int | None:
     return size
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
@@ -92,7 +92,7 @@ class Room:
         unread = [tensor for name, tensor in tensors.by_name.items() if name not in read]
         arriving = sum(tensor.nbytes for tensor in unread if tensor.device not in self._sharers)
         self._free = {
-            card: (_free_bytes(card) // everywhere[_identify(card)] - HOST_OVERHEAD * (card.type == "cpu")) * count
+            card: (free_bytes(card) // everywhere[_identify(card)] - HOST_OVERHEAD * (card.type == "cpu")) * count
             - arriving
             for card, count in self._sharers.items()
         }

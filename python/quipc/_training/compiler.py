@@ -38,6 +38,8 @@ class Settings:
     budgets: list[int | None]
     # None follows torch.manual_seed.
     seed: int | None
+    # What a default budget leaves to others.
+    reserved_bytes: int = 0
 
 
 def _export(
@@ -149,8 +151,8 @@ class Compiler:
 
     def set_budgets(self, defaults: Sequence[int]) -> None:
         """Once, as later the trainer itself holds the memory."""
-        given = self._settings.budgets
-        budgets = [budget or default for budget, default in zip(given, defaults, strict=True)]
+        given, reserved = self._settings.budgets, self._settings.reserved_bytes
+        budgets = [budget or max(default - reserved, 1) for budget, default in zip(given, defaults, strict=True)]
         self._budget_flags = [f"--memory-budget={','.join(map(str, budgets))}"]
         if all(given):
             self._budget_flags.append("--keep-decoded")

@@ -24,11 +24,11 @@ def check_buckets(buckets: object) -> Buckets | Foresight:
     if buckets is None or isinstance(buckets, Foresight):
         return buckets or []
     if isinstance(buckets, Mapping) and buckets:
-        checked = {_check_dimension(key): _check_lengths(lengths) for key, lengths in buckets.items()}
+        checked = {_check_dimension(key): check_lengths(lengths) for key, lengths in buckets.items()}
         if len(checked) < len(buckets):
             raise CompileError(f"buckets names one dimension twice: {list(buckets)}")
         return checked
-    return _check_lengths(buckets)
+    return check_lengths(buckets)
 
 
 def _check_dimension(key: object) -> tuple[str, int]:
@@ -38,7 +38,7 @@ def _check_dimension(key: object) -> tuple[str, int]:
     return name, check_integer(f"the dimension of {name} in buckets", dim, 1, 63)
 
 
-def _check_lengths(buckets: object) -> list[int]:
+def check_lengths(buckets: object) -> list[int]:
     """Returns them in ascending order."""
     if not isinstance(buckets, list | tuple | range) or not buckets:
         raise CompileError(f"buckets must be a list of lengths such as [128, 512], not {buckets!r}")

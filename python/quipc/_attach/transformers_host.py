@@ -1,0 +1,154 @@
+"""Attaches to `transformers.Trainer`."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from quipc._attach.compiled_loss import Arguments, CompiledLoss, Host
+from quipc._attach.options import Options, refuse_settings
+from quipc._attach.rehearsal import postponing
+from quipc._errors import Error
+from quipc._support import private
+
+_ACCELERATOR_METHODS = ("gather", "gather_for_metrics", "reduce", "pad_across_processes", "log", "print")
+_OPAQUE_ATTENTIONS = ("flash", "flex", "paged", "/")
+
+
+class TransformersHost(Host):
+    def __init__(self, trainer: Any, compute_loss: Callable[..., Any]) -> None:
+        self.trainer, self.function = trainer, compute_loss
+        self.model, self.device = trainer.model, trainer.args.device
+        accelerator = trainer.accelerator
+        self.precision = accelerator.mixed_precision if accelerator.native_amp else "fp32"
+
+    def call(self, arguments: Arguments) -> Any:
+        others = dict(arguments)
+        return self.function(self.model, others.pop("inputs"), **others)
+
+    def progress(self) -> tuple[int, int]:
+        return self.trainer.state.global_step, self.trainer.args.process_index
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        # accelerate has put autocast around the model's `forward` alone.
+        with (
+            torch.autocast(self.device.type, enabled=False),
+            postponing(self.trainer, "log"),
+            postponing(self.trainer.accelerator, *_ACCELERATOR_METHODS),
+        ):
+            yield
+
+    def find_problems(self) -> dict[str, object]:
+        trainer, args, accelerator = self.trainer, self.trainer.args, self.trainer.accelerator
+        configs = [module.config for module in self.model.modules() if isinstance(module, transformers.PreTrainedModel)]
+        attentions = {str(private.attention_implementation(config)) for config in configs}
+        loops = [name for name in private.TRAINING_LOOPS if _is_overridden(trainer, name)]
+        kind, parallelism = accelerator.distributed_type.value, accelerator.parallelism_config
+        return {
+            f"its own {' and '.join(loops)}": loops,
+            "deepspeed": trainer.is_deepspeed_enabled,
+            "fsdp": trainer.is_fsdp_enabled,
+            f"the distributed type {kind}": kind not in ("NO", "MULTI_CPU", "MULTI_GPU", "DEEPSPEED", "FSDP"),
+            "a parallelism_config beyond data parallelism": parallelism and parallelism.non_data_parallel_size > 1,
+            f"{args.n_gpu} GPUs in one process (start one process for each with torchrun)": args.n_gpu > 1,
+            "a device_map over several devices": len({*(getattr(self.model, "hf_device_map", None) or {}).values()})
+            > 1,
+            f"the device {self.device}": self.device.type not in ("cpu", "cuda"),
+            f"the mixed precision {accelerator.mixed_precision}": accelerator.mixed_precision == "fp8",
+            "torch_compile=True": args.torch_compile or accelerator.state.dynamo_plugin.backend.value != "NO",
+            "use_liger_kernel=True": args.use_liger_kernel,
+            "layers of bitsandbytes (load the model with quipc.load_model)": any(
+                type(module).__module__.startswith("bitsandbytes.") for module in self.model.modules()
+            ),
+            "auto_find_batch_size=True (pass memory_budget instead)": args.auto_find_batch_size,
+            'debug="underflow_overflow"': "underflow_overflow" in args.debug,
+            "ddp_static_graph=True": args.ddp_static_graph,
+            f'optim="{args.optim.value}", which updates during the backward pass': any(
+                word in args.optim.value for word in ("lomo", "layerwise")
+            ),
+            **{
+                f'attn_implementation="{name}" (use "sdpa", which quipc fuses)': True
+                for name in attentions
+                if any(word in name for word in _OPAQUE_ATTENTIONS)
+            },
+        }
+
+
+def _is_overridden(trainer: Any, name: str) -> bool:
+    return name in vars(trainer) or getattr(type(trainer), name, None) is not getattr(transformers.Trainer, name, None)
+
+
+def _stop_checkpointing(model: Any) -> None:
+    if hasattr(model, "is_activation_checkpointing"):  # from transformers 5.23 on
+        if model.is_activation_checkpointing:
+            model.activation_checkpointing_disable()
+    elif getattr(model, "is_gradient_checkpointing", False):
+        model.gradient_checkpointing_disable()
+
+
+class _Attachment:
+    """Has the methods that take the place of the trainer's own."""
+
+    def __init__(self, trainer: Any, kind: type[TransformersHost], options: Options) -> None:
+        self._trainer, self._kind, self._options = trainer, kind, options
+        self._train, self._training_step = trainer.train, trainer.training_step
+        self._compute_loss = trainer.compute_loss
+        self._names = list(inspect.signature(trainer.compute_loss).parameters)[2:]
+        self._loss: CompiledLoss | None = None
+        # Of the training step at hand. None outside one.
+        self._compiled_calls: int | None = None
+        self._checked_host()
+
+    def _checked_host(self) -> TransformersHost:
+        host = self._kind(self._trainer, self._compute_loss)
+        refuse_settings(self._trainer, host.find_problems())
+        return host
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._loss = None
+        self._checked_host()
+        try:
+            return self._train(*args, **kwargs)
+        finally:
+            self._loss = None  # and with it the step's memory
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._loss is None:
+            self._loss = CompiledLoss(self._checked_host(), self._options)
+            # The plan recomputes what its budget needs. TRL would switch this off and on, with new hooks each time.
+            _stop_checkpointing(self._trainer.model)
+        self._compiled_calls = 0
+        try:
+            loss = self._training_step(*args, **kwargs)
+            if not self._compiled_calls:
+                name = type(self._trainer).__name__
+                raise Error(f"{name}.training_step does not call compute_loss, which is what quipc.attach compiles")
+            return loss
+        finally:
+            self._compiled_calls = None
+
+    def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._loss is None or self._compiled_calls is None or not torch.is_grad_enabled():
+            return self._compute_loss(model, inputs, *args, **kwargs)
+        own = self._trainer.model
+        if model is not own and not (isinstance(model, nn.parallel.DistributedDataParallel) and model.module is own):
+            raise Error(f"compute_loss was given a {type(model).__name__} that is not the trainer's model")
+        self._compiled_calls += 1
+        return self._loss({"inputs": inputs, **dict(zip(self._names, args, strict=False)), **kwargs}, model)
+
+
+def attach_to_transformers(trainer: Any, kind: type[TransformersHost], options: Options) -> None:
+    attachment = _Attachment(trainer, kind, options)
+    for name in ("train", "training_step", "compute_loss"):
+        # The trainer reads these methods' signatures.
+        setattr(
+            trainer,
+            name,
+            functools.update_wrapper(functools.partial(getattr(attachment, name)), getattr(trainer, name)),
+        )

@@ -1,0 +1,173 @@
+"""Attaches to TRL's trainers. Their losses ignore padding, so these pad without a proof."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from quipc._attach.compiled_loss import Arguments, Context, Padded
+from quipc._attach.fused_head import PlainHead
+from quipc._attach.options import Options
+from quipc._attach.transformers_host import TransformersHost
+from quipc._attach.unknown import Unknown
+from quipc._errors import CompileError
+from quipc._support import private
+
+Inputs = dict[str, Any]
+
+# For the kernels of FlashAttention and its like. They have other sizes or values in each batch.
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def _extend(tensor: torch.Tensor, amount: int, value: float = 0) -> torch.Tensor:
+    return functional.pad(tensor, (0, amount), value=value)
+
+
+def _cutting(amount: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Of the fused head's outputs, all with two dimensions have one for the positions."""
+    return lambda tensor: tensor[:, : tensor.shape[1] - amount] if tensor.dim() == 2 else tensor
+
+
+class _TrlHost(TransformersHost):
+    # The batch's tensors with a length, each with its padding; and its other keys.
+    fills: dict[str, int] = {}  # noqa: RUF012
+    other_keys: tuple[str, ...] = ()
+
+    def __init__(self, trainer: Any, compute_loss: Callable[..., Any]) -> None:
+        super().__init__(trainer, compute_loss)
+        self._profiling = importlib.import_module("trl.extras.profiling")
+        self._counters = {name: Unknown(f"trainer.{name}") for name in private.TRL_COUNTERS if name in vars(trainer)}
+        methods = [compute_loss, *(getattr(trainer, name, compute_loss) for name in private.TRL_LOSS_METHODS)]
+        self._is_stock = all(str(getattr(method, "__module__", "")).startswith("trl.") for method in methods)
+
+    def hiding_counters(self) -> Context:
+        return private.replacing(self.trainer, self._counters)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        untimed = private.replacing(self._profiling, {"profiling_context": lambda *_: contextlib.nullcontext()})
+        with super().tracing(), private.with_trl_head(PlainHead), untimed:
+            yield
+
+    def find_problems(self) -> dict[str, object]:
+        offloads = getattr(self.trainer.args, "activation_offloading", False)
+        return super().find_problems() | {"activation_offloading=True (pass memory_budget instead)": offloads}
+
+    def pad(self, arguments: Arguments, options: Options) -> Padded:
+        inputs = dict(arguments["inputs"])
+        inputs |= {key: Unknown(key) for key in _BOUNDARIES if key in inputs}
+        if (
+            not self._is_stock
+            or not inputs.keys() <= {*self.fills, *self.other_keys}
+            or not self.ignores_padding(inputs)
+        ):
+            return Padded(arguments | {"inputs": inputs})
+        cut = self.pad_inputs(inputs, options)
+        return Padded(arguments | {"inputs": inputs}, cut)
+
+    def ignores_padding(self, inputs: Inputs) -> bool:
+        return True
+
+    def pad_inputs(self, inputs: Inputs, options: Options) -> Callable[[torch.Tensor], torch.Tensor]:
+        length = inputs["input_ids"].shape[1]
+        amount = options.round_up(length) - length
+        inputs |= {key: _extend(inputs[key], amount, fill) for key, fill in self.fills.items() if key in inputs}
+        return _cutting(amount)
+
+
+class _SftHost(_TrlHost):
+    fills = {"input_ids": 0, "attention_mask": 0, "labels": -100, "position_ids": 0, "seq_idx": -1}  # noqa: RUF012
+    other_keys = _BOUNDARIES
+
+    def ignores_padding(self, inputs: Inputs) -> bool:
+        trainer = self.trainer
+        has_own_loss = trainer.compute_loss_func is not None or trainer.label_smoother is not None
+        # Without a mask, padding would count in the experts' loads.
+        return not has_own_loss and ("attention_mask" in inputs or not trainer.aux_loss_enabled)
+
+
+class _DpoHost(_TrlHost):
+    fills = {"input_ids": 0, "attention_mask": 0, "completion_mask": 0}  # noqa: RUF012
+    other_keys = ("ref_chosen_logps", "ref_rejected_logps")
+
+
+class _RewardHost(_TrlHost):
+    other_keys = ("margin",)
+
+    def __init__(self, trainer: Any, compute_loss: Callable[..., Any]) -> None:
+        super().__init__(trainer, compute_loss)
+        # The model scores the last token that is not this one.
+        self.fills = {"input_ids": self.model.config.get_text_config().pad_token_id, "attention_mask": 0}
+
+    def ignores_padding(self, inputs: Inputs) -> bool:
+        return self.fills["input_ids"] is not None and scores_last_token(self.model)
+
+    def pad_inputs(self, inputs: Inputs, options: Options) -> Callable[[torch.Tensor], torch.Tensor]:
+        super().pad_inputs(inputs, options)
+        return _cutting(0)
+
+
+def scores_last_token(model: Any) -> bool:
+    from transformers.modeling_layers import GenericForSequenceClassification
+
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return type(base).forward is GenericForSequenceClassification.forward
+
+
+class _GrpoHost(_TrlHost):
+    # A reference of -1e4 keeps exp(reference - own) finite for any token.
+    fills = {  # noqa: RUF012
+        **{"tool_mask": 0, "old_per_token_logps": 0, "sampling_per_token_logps": 0},
+        "ref_per_token_logps": -10_000,
+    }
+    other_keys = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "advantages", "num_items_in_batch")
+
+    def find_problems(self) -> dict[str, object]:
+        args = self.trainer.args
+        return super().find_problems() | {
+            "use_vllm=True": args.use_vllm,
+            f"top_entropy_quantile={args.top_entropy_quantile}": args.top_entropy_quantile < 1,
+        }
+
+    def ignores_padding(self, inputs: Inputs) -> bool:
+        return bool(inputs["advantages"].dim() == 1)
+
+    def pad_inputs(self, inputs: Inputs, options: Options) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Padding the prompts would move the positions. Their ends join the completions instead, and do not count."""
+        prompt, completion = inputs["prompt_ids"].shape[1], inputs["completion_ids"].shape[1]
+        kept = options.round_down(prompt)
+        moved = prompt - kept
+        amount = options.round_up(moved + completion) - moved - completion
+        inputs.setdefault("tool_mask", torch.ones_like(inputs["completion_mask"]))
+        for key in self.fills.keys() & inputs.keys():
+            inputs[key] = functional.pad(inputs[key], (moved, amount), value=self.fills[key])
+        for kind in ("ids", "mask"):
+            whole = _extend(torch.cat([inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"]], 1), amount)
+            inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"] = whole[:, :kept], whole[:, kept:]
+        return _cutting(amount)
+
+
+_HOSTS: dict[str, type[TransformersHost]] = {
+    "trl.trainer.sft_trainer": _SftHost,
+    "trl.trainer.dpo_trainer": _DpoHost,
+    "trl.trainer.reward_trainer": _RewardHost,
+    "trl.trainer.grpo_trainer": _GrpoHost,
+}
+
+
+def choose_host(trainer: object) -> type[TransformersHost]:
+    """By the nearest of TRL's classes that the trainer is an instance of."""
+    kind = next((kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")), None)
+    if kind is None:
+        return TransformersHost
+    if kind.__module__ not in _HOSTS:
+        raise CompileError(
+            f"quipc.attach does not support {kind.__module__}.{kind.__name__}. Of TRL's trainers it takes SFTTrainer, "
+            "DPOTrainer, RewardTrainer and GRPOTrainer"
+        )
+    if not private.has_trl_head():
+        raise CompileError("quipc.attach does not support this release of TRL: install trl 1.21")
+    return _HOSTS[kind.__module__]

@@ -1,0 +1,81 @@
+"""`quipc.attach` on TRL's trainers."""
+
+import pytest
+import transformers
+import trl
+
+import attached
+import quipc
+import tiny_models as tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def llama(**config):
+    return tiny.llama(num_hidden_layers=1, pad_token_id=0, **config)
+
+
+def maker(kind, config, model, rows, folder, device, others=None, **settings):
+    def make():
+        arguments = attached.arguments(config, folder, device, **settings)
+        more = {key: value() for key, value in (others or {}).items()}
+        return kind(model(), args=arguments, train_dataset=rows, processing_class=attached.tokenizer(), **more)
+
+    return make
+
+
+def pairs():
+    return attached.texts(6, prompt=(3, 9), chosen=(3, 12), rejected=(3, 12))
+
+
+@pytest.mark.parametrize("settings", [{"gradient_accumulation_steps": 2}, {"padding_free": True, "max_length": None}])
+def test_sft_with_lora(tmp_path, device, settings):
+    rows = attached.texts(10, prompt=(2, 9), completion=(2, 30))
+    make = maker(trl.SFTTrainer, trl.SFTConfig, lambda: tiny.lora(llama()), rows, tmp_path, device, **settings)
+    log, _ = attached.assert_line_changes_nothing(make)
+    assert {"entropy", "mean_token_accuracy", "num_tokens", "grad_norm"} <= log[0].keys()
+
+
+def test_dpo_against_the_model_without_its_adapter(tmp_path, device):
+    import peft
+
+    others = {"peft_config": lambda: peft.LoraConfig(r=4, target_modules="all-linear")}
+    make = maker(trl.DPOTrainer, trl.DPOConfig, llama, pairs(), tmp_path, device, others)
+    log, _ = attached.assert_line_changes_nothing(make)
+    assert log[1]["rewards/margins"] != 0
+
+
+def test_dpo_against_another_model_with_several_losses(tmp_path, device):
+    settings = {"loss_type": ["ipo", "sft"], "use_weighting": True}
+    make = maker(trl.DPOTrainer, trl.DPOConfig, llama, pairs(), tmp_path, device, {"ref_model": llama}, **settings)
+    attached.assert_line_changes_nothing(make)
+
+
+def test_reward_modelling(tmp_path, device):
+    def scorer():
+        return transformers.LlamaForSequenceClassification(llama(num_labels=1).config)
+
+    make = maker(trl.RewardTrainer, trl.RewardConfig, scorer, pairs(), tmp_path, device, center_rewards_coefficient=0.1)
+    attached.assert_line_changes_nothing(make)
+
+
+def grpo(folder, device, **settings):
+    def reward(completion_ids, **_):
+        return [sum(ids) / 100 for ids in completion_ids]
+
+    settings = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 6} | settings
+    rows, others = attached.texts(4, prompt=(2, 9)), {"reward_funcs": lambda: reward}
+    return maker(trl.GRPOTrainer, trl.GRPOConfig, lambda: tiny.lora(llama()), rows, folder, device, others, **settings)
+
+
+def test_grpo_generates_with_each_update(tmp_path, device):
+    make = grpo(tmp_path, device, beta=0.1, num_iterations=2, temperature=0.7, learning_rate=0.05)
+    log, _ = attached.assert_line_changes_nothing(make)
+    assert log[2]["kl"] > 0
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
+    with pytest.raises(quipc.CompileError, match=r"GRPOTrainer: it has top_entropy_quantile=0\.2"):
+        quipc.attach(grpo(tmp_path, "cpu", top_entropy_quantile=0.2)())
+    with pytest.raises(quipc.CompileError, match=r"does not support .*RLOOTrainer"):
+        quipc.attach(object.__new__(trl.RLOOTrainer))
