@@ -3,6 +3,7 @@
 #include "Archive.h"
 #include "quipc/Optimizers/TracedRule.h"
 
+#include "ProgramPieces.h"
 #include "Zip.h"
 #include "quipc/Support/Names.h"
 #include "llvm/ADT/MapVector.h"

@@ -6,6 +6,8 @@
 
 #include "ExportedProgram.h"
 
+#include "ProgramPieces.h"
+#include "quipc/Support/JsonText.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 
@@ -344,6 +346,49 @@ bool fromJSON(const Json &json, ExportedProgram &program, Path path) {
       return reject(signaturePath.field("output_specs"),
                     "run_decompositions() erases no_grad regions, so export "
                     "without it: the graph is functionalized");
+  return true;
+}
+
+template <typename T>
+static bool parsePiece(const llvm::Twine &text, T &result) {
+  std::optional<Json> json = llvm::expectedToOptional(parseJson(text.str()));
+  Path::Root errors;
+  return json && fromJSON(*json, result, errors);
+}
+
+bool parseInPieces(StringRef text, ExportedProgram &program) {
+  auto nodes = sliceJson(text, {"graph_module", "graph", "nodes"}),
+       tensors = sliceJson(text, {"graph_module", "graph", "tensor_values"});
+  if (nodes.empty() || tensors.empty() ||
+      tensors.front().begin() < nodes.back().end())
+    return false;
+  auto between = [](const char *begin, const char *end) {
+    return StringRef(begin, end - begin);
+  };
+  ExportedProgram parsed;
+  Graph &graph = parsed.graph;
+  if (!parsePiece(between(text.begin(), nodes.front().begin()) +
+                      between(nodes.back().end(), tensors.front().begin()) +
+                      between(tensors.back().end(), text.end()),
+                  parsed) ||
+      !graph.nodes.empty() || !graph.tensors.empty())
+    return false;
+  for (StringRef run : nodes) {
+    std::vector<Node> some;
+    if (!parsePiece("[" + run + "]", some) ||
+        std::cmp_greater(graph.nodes.size() + some.size(), kMaxNodes))
+      return false;
+    llvm::move(some, std::back_inserter(graph.nodes));
+  }
+  for (StringRef run : tensors) {
+    std::map<std::string, TensorRecord> some;
+    if (!parsePiece("{" + run + "}", some))
+      return false;
+    graph.tensors.merge(some);
+    if (!some.empty())
+      return false;
+  }
+  program = std::move(parsed);
   return true;
 }
 

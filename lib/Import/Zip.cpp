@@ -71,15 +71,18 @@ Expected<std::string> ZipFolder::read(StringRef name, uint64_t limit) {
   return bytes;
 }
 
-Expected<llvm::json::Value> ZipFolder::readJson(StringRef name) {
-  std::unique_lock lock(*reading);
+Expected<std::string> ZipFolder::readJsonText(StringRef name) {
+  std::scoped_lock lock(*reading);
   Expected<std::string> text =
       read(name, std::min(kMaxJsonFileBytes, kMaxJsonBytes - jsonBytesRead));
-  if (!text)
-    return text.takeError();
-  jsonBytesRead += text->size();
-  lock.unlock();
-  Expected<llvm::json::Value> json = parseJson(*text);
+  if (text)
+    jsonBytesRead += text->size();
+  return text;
+}
+
+Expected<llvm::json::Value> ZipFolder::parseWhole(StringRef name,
+                                                  StringRef text) {
+  Expected<llvm::json::Value> json = parseJson(text);
   if (!json)
     return llvm::createStringError(name + " " +
                                    llvm::toString(json.takeError()));

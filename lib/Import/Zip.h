@@ -23,7 +23,13 @@ public:
   /// Threads may do this side by side.
   template <typename T>
   llvm::Error parse(llvm::StringRef name, T &result) {
-    llvm::Expected<llvm::json::Value> json = readJson(name);
+    llvm::Expected<std::string> text = readJsonText(name);
+    if (!text)
+      return text.takeError();
+    if constexpr (requires { parseInPieces(*text, result); })
+      if (parseInPieces(*text, result))
+        return llvm::Error::success();
+    llvm::Expected<llvm::json::Value> json = parseWhole(name, *text);
     if (!json)
       return json.takeError();
     llvm::json::Path::Root errors(name);
@@ -37,7 +43,9 @@ private:
     uint64_t bytes;
   };
 
-  llvm::Expected<llvm::json::Value> readJson(llvm::StringRef name);
+  llvm::Expected<std::string> readJsonText(llvm::StringRef name);
+  static llvm::Expected<llvm::json::Value> parseWhole(llvm::StringRef name,
+                                                      llvm::StringRef text);
 
   std::unique_ptr<void, decltype(&unzClose)> zip{nullptr, unzClose};
   /// By path in the root folder.

@@ -31,3 +31,40 @@ Expected<json::Value> quipc::parseJson(StringRef text) {
     return createStringError("is not JSON: " + toString(value.takeError()));
   return value;
 }
+
+SmallVector<StringRef> quipc::sliceJson(StringRef text,
+                                        ArrayRef<StringRef> keys) {
+  constexpr size_t kRunBytes = 8192;
+  SmallVector<StringRef> runs;
+  StringRef key;
+  for (size_t at = 0, depth = 0, found = 0, start = 0;
+       at < text.size() && depth <= kMaxJsonDepth; ++at) {
+    char next = text[at];
+    bool isAtTop = depth == found + 1,
+         isMember = isAtTop && found == keys.size();
+    if (next == '"') {
+      size_t first = ++at;
+      while (at < text.size() && text[at] != '"')
+        at += text[at] == '\\' ? 2 : 1;
+      key = text.slice(first, at);
+    } else if (next == '[' || next == '{') {
+      ++depth;
+      if (isAtTop && !isMember && key == keys[found]) {
+        ++found;
+        start = at + 1;
+      }
+    } else if (next == ']' || next == '}') {
+      if (isMember && !text.slice(start, at).trim().empty()) {
+        runs.push_back(text.slice(start, at));
+        return runs;
+      }
+      if (isAtTop)
+        break;
+      --depth;
+    } else if (next == ',' && isMember && at - start >= kRunBytes) {
+      runs.push_back(text.slice(start, at));
+      start = at + 1;
+    }
+  }
+  return {};
+}

@@ -14,6 +14,12 @@ inline constexpr int64_t kMaxJsonDepth = 256;
 /// what is wrong with the text, as in "is not JSON".
 llvm::Expected<llvm::json::Value> parseJson(llvm::StringRef text);
 
+/// The members of the array or object that `keys` lead to, as runs of a few
+/// kilobytes without the commas between them. Empty if there is none. Only
+/// parsing them and the rest of the text tells whether that is JSON.
+llvm::SmallVector<llvm::StringRef>
+sliceJson(llvm::StringRef text, llvm::ArrayRef<llvm::StringRef> keys);
+
 } // namespace quipc
 
 #endif // QUIPC_SUPPORT_JSONTEXT_H
