@@ -83,8 +83,12 @@ private:
       line("__shared__ u64 scratch[{0}];", scratch);
     line("const Index x = threadIdx.x % {0}, y = threadIdx.x / {0};",
          tiling.width);
-    line("const Index tile = blockIdx.x % {0}, band = blockIdx.x / {1};",
-         tiling.tiles, tiling.tiles * tiling.owners);
+    // Text that does not name the size serves a step's other variants too.
+    if (tiling.blocks == tiling.tiles)
+      line("const Index tile = blockIdx.x, band = 0;");
+    else
+      line("const Index tile = blockIdx.x % {0}, band = blockIdx.x / {1};",
+           tiling.tiles, tiling.tiles * tiling.owners);
     if (Value count = findLiveRows()) {
       defineAll(count);
       line("if (band * {0} >= {1}) return;", tiling.blockRows, getName(count));

@@ -58,9 +58,13 @@ public:
           line(
               "const Index first = tile % {0} * {1} + x * {2}, column = first;",
               tilesInRow, tileWidth, lanes);
+          // Text that does not name the rows serves other variants too.
+          std::string end = formatv("firstRow + {0}", threadRows);
+          if (rows % (int64_t{clusterBlocks} * tileRows) != 0)
+            end = formatv("Min::of({0}, Index({1}))", end, rows);
           line("const Index firstRow = tile / {0} * {1} + y * {2}, endRow = "
-               "Min::of(firstRow + {2}, Index({3}));",
-               tilesInRow, tileRows, threadRows, rows);
+               "{3};",
+               tilesInRow, tileRows, threadRows, end);
           line("if (first >= {0} || firstRow >= endRow) return;", columns);
           printBands();
         });

@@ -231,6 +231,8 @@ std::string KernelPrinter::printTarget(StoreOp op) const {
     return printPosition(getTarget(op));
   if (op.getLevel() == Level::Row)
     return "row";
+  if (rows == 1)
+    return "column";
   return formatv("{0} * {1} + column",
                  op.getLevel() == Level::Column ? "band" : "row", columns);
 }

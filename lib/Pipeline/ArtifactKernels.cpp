@@ -5,6 +5,7 @@
 #include "quipc/Codegen/Toolchain.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -14,6 +15,16 @@ static llvm::Error take(llvm::Expected<std::string> code, Bytes &bytes) {
   if (code)
     bytes.assign(code->begin(), code->end());
   return code.takeError();
+}
+
+/// A kernel's text without that, and without the comment that gives its sizes.
+static std::string withoutName(StringRef text, StringRef name) {
+  std::string kept;
+  for (StringRef line : llvm::split(text, '\n'))
+    if (!line.starts_with("//"))
+      for (StringRef piece : llvm::split(line, name))
+        kept += piece.str() + "\n";
+  return kept;
 }
 
 namespace {
@@ -26,14 +37,21 @@ public:
   uint32_t add(qexec::ExternalKernelOp op) {
     auto [known, isNew] = externals.try_emplace(
         {op.getSourceAttr(), op.getSpecificAttr(), op.getContractsAttr()},
-        programs.size());
-    if (isNew)
+        Code{op.getEntry(), programs.size()});
+    // A file with an epilogue has one entry, named after the epilogue's kernel.
+    StringRef epilogue = op.getEntry();
+    bool isJoined = epilogue.consume_front("joined_");
+    Code &code = known->second;
+    if (isNew && isJoined)
+      code = byText.try_emplace(withoutName(op.getSource(), epilogue), code)
+                 .first->second;
+    if (code.program == programs.size())
       programs.push_back({{op.getSource().str(), files, op.getContracts()},
                           op.getSpecific(),
                           kEffortOfExternal});
     fb::KernelT &kernel = append(artifact.kernels);
-    kernel.symbol = op.getEntry();
-    kernel.code_object = known->second;
+    kernel.symbol = isJoined ? code.symbol : op.getEntry();
+    kernel.code_object = code.program;
     kernel.blocks = op.getBlocks();
     kernel.threads = op.getThreads();
     kernel.shared_bytes = op.getSharedBytes();
@@ -53,27 +71,24 @@ public:
     if (source->blocks > std::numeric_limits<int32_t>::max())
       return op.emitError(
           "this kernel needs more blocks than a device can launch");
-    // Starting a compiler takes longer than most kernels do, so a variant's go
-    // together. Those of a GPU's plain step, which may be the only one, are
-    // compiled side by side and cached apart.
-    bool isForGpu = options.backend == Backend::Cuda;
-    size_t number = isForGpu && variant.empty()
-                        ? programs.size()
-                        : variantPrograms.try_emplace(variant, programs.size())
-                              .first->second;
-    if (number == programs.size())
-      programs.push_back({{getPrelude(options.backend), {}}, false});
-    programs[number].source.text += source->text;
-    ++programs[number].effort;
+    // Most of a variant's kernels differ from another's only in their grid.
+    auto [alike, isFirst] =
+        byText.try_emplace(withoutName(source->text, op.getName()) +
+                           std::to_string(source->sharedBytes));
+    Code code = alike->second;
+    if (isFirst || variant.empty())
+      code = {op.getName(), addText(source->text, variant)};
+    if (isFirst)
+      alike->second = code;
 
     fb::KernelT &kernel = append(artifact.kernels);
-    kernel.symbol = op.getName();
-    kernel.code_object = number;
+    kernel.symbol = code.symbol;
+    kernel.code_object = code.program;
     kernel.blocks = source->blocks;
     kernel.threads = source->threads;
     kernel.shared_bytes = source->sharedBytes;
-    kernel.awaits_producers =
-        isForGpu && options.card.getGeneration().startsEarly;
+    kernel.awaits_producers = options.backend == Backend::Cuda &&
+                              options.card.getGeneration().startsEarly;
     return known->second;
   }
 
@@ -110,6 +125,26 @@ private:
   };
   static constexpr int64_t kEffortOfExternal = 16;
 
+  struct Code {
+    StringRef symbol;
+    size_t program = 0;
+  };
+
+  /// Starting a compiler takes longer than most kernels do, so a variant's go
+  /// together. Those of a GPU's plain step, which may be the only one, are
+  /// compiled side by side and cached apart. Returns the program's number.
+  size_t addText(StringRef text, StringRef variant) {
+    size_t number = options.backend == Backend::Cuda && variant.empty()
+                        ? programs.size()
+                        : variantPrograms.try_emplace(variant, programs.size())
+                              .first->second;
+    if (number == programs.size())
+      programs.push_back({{getPrelude(options.backend), {}}, false});
+    programs[number].source.text += text;
+    ++programs[number].effort;
+    return number;
+  }
+
   llvm::Error compile(const Program &program, fb::CodeObjectT &code) const {
     if (!nvrtc)
       return take(
@@ -132,8 +167,10 @@ private:
   fb::ArtifactT &artifact;
   SmallVector<SourceFile> files = listKernelFiles();
   SmallVector<Program> programs;
-  /// The program of each source, and the kernel of each name.
-  DenseMap<std::tuple<Attribute, Attribute, Attribute>, uint32_t> externals;
+  /// The code of each source and of each nameless text, and the kernel of each
+  /// name.
+  DenseMap<std::tuple<Attribute, Attribute, Attribute>, Code> externals;
+  llvm::StringMap<Code> byText;
   llvm::StringMap<uint32_t> generated;
   llvm::StringMap<size_t> variantPrograms;
   std::optional<Nvrtc> nvrtc;

@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import random
+import re
 import types
 
 import pytest
@@ -309,3 +310,12 @@ def test_foreseen_shapes_and_their_evaluation_take_one_trace_and_one_compile(dev
         assert (work.exports, work.compiles) == (1, 1)
         assert_right(trainer, model, tiny.bigram_loss, tiny.tokens(2, 8))
         assert (work.exports, work.compiles) == (1, 2)
+
+
+def test_variants_share_the_kernels_that_differ_only_in_their_grid(tmp_path):
+    model, archive = nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256)), tmp_path / "model.pt2"
+    quipc.export(model, squares, torch.ones(1, 8192, 256), archive, buckets=[4096, 8192])
+    source, artifact = (run_compiler(archive, ["--gpu=H100", f"--emit={kind}"])[0] for kind in ("cuda", "artifact"))
+    names = set(re.findall(rb"pointwise\d+_1x\d+", source))
+    activations = [[name in artifact for name in names if name.endswith(b"x%d" % (256 * n))] for n in (8192, 4096)]
+    assert [set(found) for found in activations] == [{True}, {False}]

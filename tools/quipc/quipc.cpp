@@ -6,6 +6,7 @@
 #include "llvm/Support/Path.h"
 
 #include <cstring>
+#include <malloc.h>
 #include <unistd.h>
 
 using namespace quipc;
@@ -38,6 +39,10 @@ int main(int argc, char **argv) {
     return EXIT_FAILURE;
   }
 
+  // NVRTC frees all its memory after each kernel. Mapping that anew is slow,
+  // and holds up the other threads.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
   llvm::InitLLVM llvm(argc, argv);
   // Each command is in the file of its name.
   std::array commands = {createCardsCommand(), createCompileCommand(),
