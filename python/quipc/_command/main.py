@@ -24,7 +24,9 @@ _LARGEST_IMPORTS = (
     "transformers.models.auto.tokenization_auto",
     "accelerate",
     "peft",
+    "sympy.tensor.tensor",
     "matplotlib.figure",
+    "numpy.ma",
     "mpl_toolkits.mplot3d",
 )
 

@@ -183,6 +183,15 @@ class Recording(Observer):
         changes = (change for change in self._own_changes() if change.place.access is not places.RESULT)
         return [change for change in changes if id(change.place.owner) in reached]
 
+    def has_read(self, module: torch.nn.Module, name: str) -> bool:
+        """Whether the loss has so far read that attribute."""
+        return Place(places.ITEM, vars(module), name) in self._recorder.reads
+
+    def writes_so_far(self) -> dict[Place, Any]:
+        """What the loss, which is still running, has left in objects that were there before."""
+        changes = self._recorder.changes()
+        return {change.place: change.after for change in changes if change.place.access is not places.RESULT}
+
     def set_up(self) -> None:
         """Takes the trace for a first call, which the later ones follow."""
         lasting = (change for change in self._own_changes() if not self._recorder.holds_traced_values(change.after))

@@ -219,19 +219,51 @@ def scalar_type_number(dtype: torch.dtype) -> int:
     return int(serialize._TORCH_TO_SERIALIZE_DTYPE[dtype])
 
 
+def _remembering_descriptions() -> Patch:
+    """A graph has thousands of tensors but few kinds, whose sizes are slow to print."""
+    original, known = serialize.serialize_tensor_meta, dict[object, Any]()
+
+    def describe(tensor: torch.Tensor) -> Any:
+        numbers: list[Any] = [*tensor.shape, *tensor.stride(), tensor.storage_offset()]
+        sizes = (size.node._expr if isinstance(size, torch.SymInt) else size for size in numbers)
+        if (key := (tensor.dtype, tensor.device, tensor.requires_grad, *sizes)) not in known:
+            known[key] = original(tensor)
+        return known[key]
+
+    return mock.patch.object(
+        serialize, "serialize_tensor_meta", lambda t: describe(t) if t.layout == torch.strided else original(t)
+    )
+
+
+def _remembering_by_identity(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    known: dict[int, Any] = {}
+
+    def remembered(value: Any) -> Any:
+        if type(value) is not schema.TensorMeta:
+            return value if type(value) in (str, int) else convert(value)
+        if id(value) not in known:
+            known[id(value)] = convert(value)
+        return known[id(value)]
+
+    return remembered
+
+
 def serialize_program(program: ExportedProgram) -> bytes:
     """The JSON that `torch.export.save` writes, without touching a weight."""
     serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
     major, minor = schema.SCHEMA_VERSION
+    with _remembering_descriptions():
+        graph_module = serializer.serialize(program.graph_module)
     exported = schema.ExportedProgram(
-        graph_module=serializer.serialize(program.graph_module),
+        graph_module=graph_module,
         opset_version={"aten": torch._C._get_max_operator_version()},
         range_constraints=serialize.serialize_range_constraints(program.range_constraints),
         schema_version=schema.SchemaVersion(major=major, minor=minor),
         verifiers=[verifier.dialect for verifier in program.verifiers],
         torch_version=torch.__version__,
     )
-    return serialize._to_json_bytes(exported)
+    with mock.patch.object(serialize, "_dataclass_to_dict", _remembering_by_identity(serialize._dataclass_to_dict)):
+        return serialize._to_json_bytes(exported)
 
 
 def parse_formula(text: str) -> Any:

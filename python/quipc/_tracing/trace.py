@@ -35,6 +35,7 @@ from quipc._tracing.guard import TraceGuard, locate
 from quipc._tracing.interceptions import prove_interceptions
 from quipc._tracing.lengths import Dimension
 from quipc._tracing.modes import TrainingModes, in_modes, on_copies
+from quipc._tracing.repeats import repeating_layers
 from quipc._tracing.symbols import symbols_as_numbers
 from quipc._tracing.written_inputs import WrittenInputs, find_written_inputs
 
@@ -225,7 +226,10 @@ def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symboli
         versions = list(map(version, inputs))
         copies = on_copies(objective.tensors, is_wanted=outputs.is_evaluation)
         sizes = symbols_as_numbers() if symbolic else contextlib.nullcontext()
-        with global_hooks(), copies as guard.copies, moves, guard.watching(), sizes:
+        foresight, device = objective.layout.foresight, objective.tensors.device
+        may_repeat = foresight and foresight.keeps_state
+        repeats = repeating_layers(traced_model, recording, device) if may_repeat else contextlib.nullcontext()
+        with global_hooks(), copies as guard.copies, moves, guard.watching(), sizes, repeats:
             loss, *metrics = recording.run(run)
         guard.check_no_custom_backward(loss)
         written_inputs = find_written_inputs(inputs, versions, guard.reshaped_at, assumptions.tape.input)
