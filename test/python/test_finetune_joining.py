@@ -68,7 +68,11 @@ def test_alibi_recurrences_and_convolutions_do_not(kind, options, dtype):
 def test_what_depends_on_the_place_in_a_long_row_is_found_in_a_short_one(options):
     model = build("llama4_text", head_dim=16, **LLAMA_4, **options)
     assert probes.find_obstacle(model, 448) is None
-    assert "positions do not restart" in probes.find_obstacle(model, 576)
+    ids, positions = torch.randint(320, (1, 576)), torch.arange(576)[None] % 400
+    joined = model(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 400:]
+    # Later releases of transformers begin the chunks anew with each document.
+    restarts = torch.allclose(joined, model(input_ids=ids[:, 400:]).logits, atol=1e-4)
+    assert probes.find_obstacle(model, 576) == (None if restarts else "its positions do not restart with each document")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
