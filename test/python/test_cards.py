@@ -50,15 +50,11 @@ def test_a_plan_follows_the_card_that_is_named():
 
 
 @pytest.mark.parametrize(
-    ("able", "unable", "options", "reason"),
-    [
-        ("H100", "A100", {"size": 256}, "up to 128"),
-        ("RTX-5090", "B200", {"dropout": 0.1, "deterministic": True}, "takes no dropout"),
-    ],
+    ("card", "options"), [("A100", {"size": 256}), ("B200", {"dropout": 0.1, "deterministic": True})]
 )
-def test_what_a_card_cannot_fuse_takes_the_general_path(able, unable, options, reason):
-    assert plan_attention(able, **options).devices[0].fused_attentions == 1
-    assert reason in plan_attention(unable, **options).devices[0].general_attentions[0]
+def test_what_cudnn_cannot_run_on_a_card_is_fused_all_the_same(card, options):
+    plan = plan_attention(card, **options).devices[0]
+    assert (plan.fused_attentions, plan.general_attentions) == (1, ())
 
 
 @pytest.mark.parametrize(
