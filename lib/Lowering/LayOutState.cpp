@@ -133,7 +133,7 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
               .first->second;
       state.setSegment(kDerivedSegment);
       state.setOffset(llvm::alignTo(end, qexec::kBufferAlignment));
-      end = *state.getOffset() + bytesOf(state.getType());
+      end = *state.getOffset() + state.getCopies() * bytesOf(state.getType());
     }
     for (StateOp part : parts) {
       auto slab = editor.symbols.lookup<StateOp>(*part.getSlab());

@@ -1,7 +1,6 @@
 //===- DeclarePrograms.cpp - The entry points of a training step ----------===//
 
 #include "OwnLosses.h"
-#include "dialects/Quip/GroupedOps.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
@@ -21,26 +20,6 @@ static std::string renameKind(func::FuncOp function, StringRef kind) {
   return (kind +
           function.getName().drop_front(dropVariant(function.getName()).size()))
       .str();
-}
-
-/// Makes the experts that each token chose results, so that a verification can
-/// tell rounding from a fault. Parts of a batch would overwrite each other's.
-static void reportRoutes(func::FuncOp train, StepEditor &editor) {
-  if (StepEditor::getMicroBatches(train) > 1 || kContinuedBy.has(train) ||
-      kRanks.getOr(train->getParentOfType<ModuleOp>(), 1) > 1)
-    return;
-  eraseDeadOps(train);
-  SetVector<Value> routes;
-  for (GroupedMatmulOp product : train.getOps<GroupedMatmulOp>()) {
-    Value route = product.getRoute();
-    if (product.isCounted() || !routes.insert(route))
-      continue;
-    StateOp state = editor.addState(
-        Role::Internal, "quipc.route" + std::to_string(routes.size() - 1),
-        typeOf(route));
-    state.setSlot(train.getName());
-    Inserter(product).write(state, route);
-  }
 }
 
 /// The ops stay, with a probability too small to drop anything. The copy is
@@ -132,7 +111,6 @@ struct DeclareProgramsPass
         declare(kEvaluateProgram, function);
         continue;
       }
-      reportRoutes(function, editor);
       declare(kStepProgram, function);
       declare(kGradientsProgram, function);
       if (verification)

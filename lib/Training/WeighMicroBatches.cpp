@@ -9,6 +9,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "OwnLosses.h"
+#include "Routes.h"
 #include "Totals.h"
 #include "mlir/IR/Iterators.h"
 #include "quipc/Passes.h"
@@ -250,6 +251,7 @@ struct WeighMicroBatchesPass
         for (StateOp input : findInputsWithRows(function, editor))
           partsOfInputs[input] = getPartOfInput(input, division);
       eraseDeadOpsButChecks(function);
+      reportRoutes(function, editor);
     }
     for (auto [input, type] : partsOfInputs)
       input.setType(type);

@@ -136,7 +136,7 @@ Value StepEditor::readMicroBatchIndex(TensorBuilder &builder) {
   if (count == 1)
     return builder.integer({}, i64, 0);
   for (StateOp state : getStates(Role::Internal))
-    if (state.getCopies() == count)
+    if (state.getCopies() == count && !state.getSlot())
       return builder.read(state);
 
   StateOp all = addState(Role::Internal, "micro_batches",

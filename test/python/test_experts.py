@@ -191,19 +191,27 @@ def verify_tied(device, precision, gap, fault=1.0, **options):
     trainer = eager.compile_step(
         Tied(gap, fault), lambda model, batch: model(*batch), batch, device, precision=precision, **options
     )
-    return trainer.verify(batch)
+    return trainer.verify(tuple(tensor[:11] for tensor in batch))
 
 
 @pytest.mark.parametrize(("precision", "gap", "parts"), [("fp32", 1e-6, 1), ("bf16", 4e-3, 1), ("bf16", 4e-3, 2)])
 def test_verify_follows_a_route_that_flips_by_rounding_and_no_other(device, precision, gap, parts):
-    assert "tied routes" in verify_tied(device, precision, gap, micro_batches=parts).gradients["matrices"].rule
+    """With a short last micro-batch, the step does not report its routes."""
+    options = {"micro_batches": parts, "accumulate": "sum"}
+    assert "tied routes" in verify_tied(device, precision, gap, **options).gradients["matrices"].rule
     with pytest.raises(quipc.VerificationError):
-        verify_tied(device, precision, gap, fault=1.05, micro_batches=parts)
+        verify_tied(device, precision, gap, fault=1.05, **options)
     with pytest.raises(quipc.VerificationError):
-        verify_tied(device, precision, 100 * gap, micro_batches=parts)
+        verify_tied(device, precision, 100 * gap, **options)
 
 
-@pytest.mark.parametrize(("name", "options"), [("gpt-oss", {"stages": 2}), ("deepseek-v3", {"buckets": [160]})])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt-oss", {"stages": 2, "micro_batches": 2, "accumulate": "average"}),
+        ("deepseek-v3", {"buckets": [160], "micro_batches": 2}),
+    ],
+)
 def test_routes_that_flip_do_not_widen_the_tolerance(device, capfd, name, options):
     """With these weights the experts make the residual, and flips are most of PyTorch's own error."""
     model, loss_fn, _ = families.MIXTURES[name]()

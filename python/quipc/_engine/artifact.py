@@ -59,7 +59,7 @@ class Artifact(Handle):
         return self._in_slot(Role.INTERNAL, graph)
 
     def routes(self, graph: str) -> list[int]:
-        """The results that hold each layer's choices of experts, if the graph takes a whole batch."""
+        """The results that hold each layer's choices of experts, where the compiler reports them."""
         results = self.results(graph)
         names = (f"quipc.route{number}" for number in range(len(results)))
         return [results[name] for name in names if name in results]

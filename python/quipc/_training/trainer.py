@@ -40,6 +40,7 @@ from quipc._verifying.reference import Reference, are_finite
 Result = TypeVar("Result")
 
 _VERIFICATION_FLAG, _WITHOUT_DROPOUT = "--verification-program", "gradients_without_dropout"
+_TRAIN_WITHOUT_DROPOUT = "train_without_dropout"
 
 
 class Trainer:
@@ -175,8 +176,7 @@ class Trainer:
             loss, gradients, scale = self._differentiate(_WITHOUT_DROPOUT if dropout else "gradients", call)
             reference = self._reference(self._variants().reference_batches(call), scale)
             narrow = self._version.entries["train"].graph.narrow_dtypes
-            indices = self._runtime.artifact.routes(call.variant.of("train"))
-            routes = [call.of_given_tokens(view(self._runtime, index)) for index in indices]
+            routes = self._routes(call, _TRAIN_WITHOUT_DROPOUT if dropout else "train", len(reference.parts))
             report = VerificationReport(*compare(loss, gradients, routes, reference, narrow), dropout)
             if not all(comparison.passed for comparison in (report.loss, *report.gradients.values())):
                 raise VerificationError(str(report))
@@ -325,6 +325,12 @@ class Trainer:
         finally:
             if scale != original:
                 self._set_loss_scale(original)
+
+    def _routes(self, call: Call, graph: str, parts: int) -> list[torch.Tensor]:
+        """The last run's choices of experts, in the order in which eager PyTorch makes them."""
+        indices = self._runtime.artifact.routes(call.variant.of(graph))
+        by_layer = [call.of_given_tokens(view(self._runtime, index)).tensor_split(parts) for index in indices]
+        return [route for of_part in zip(*by_layer, strict=True) for route in of_part]
 
     def _reference(self, parts: list[list[torch.Tensor]], scale: float) -> Reference:
         written, layout = set(self._runtime.artifact.tensors(Role.BUFFER)), self._layout
