@@ -384,6 +384,16 @@ def test_bad_lists_and_steps_that_need_more_than_gradients_are_refused():
     assert not inner.state
 
 
+def test_a_checkpoint_of_the_c_api_gives_the_groups_their_numbers(tmp_path):
+    ours, theirs = pair("cpu", OPTIMIZERS["adafactor"])
+    theirs.optimizer.param_groups[0]["eps"] = (None, 0.5)
+    theirs.compile("cpu").trainer.step(tiny.samples())
+    theirs.trainer._runtime.save_checkpoint(bytes(tmp_path), b"{}", {})
+    ours.compile("cpu").trainer.load_checkpoint(tmp_path)
+    assert ours.optimizer.param_groups[0]["eps"] == (None, 0.5)
+    follow(ours, theirs, 2, tolerance=0)
+
+
 def test_an_archive_has_the_rules_with_what_they_branch_on_compiled_in(tmp_path):
     model, archive = Branches(), tmp_path / "model.pt2"
     export = functools.partial(quipc.export, model, tiny.class_loss, tiny.samples(), archive, precision="fp32")

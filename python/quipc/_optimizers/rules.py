@@ -12,8 +12,9 @@ from quipc._optimizers.branches import choose, follow_branches
 from quipc._optimizers.entries import Form, Outcome, form_of, has_form, slot_name, slots_of
 from quipc._optimizers.graph import FLAG, INDEPENDENCE, Node, NumberName, Type, aten
 from quipc._optimizers.refusal import refuse
-from quipc._optimizers.runs import GRADIENT, Runner
+from quipc._optimizers.runs import GRADIENT, Runner, foreign_modules
 from quipc._optimizers.serializing import Rules
+from quipc._optimizers.tensors import type_of
 from quipc._state.assumptions import Assumptions
 
 # Every parameter has this slot, which counts its updates.
@@ -81,10 +82,26 @@ def _add_rule(runner: Runner, rules: Rules, name: str, group: int, first: Outcom
     return rules.add(group, inputs, [outcome.weights, *map(outcome.slots.__getitem__, slots), counted])
 
 
+def _find_representatives(optimizer: Optimizer, held: dict[str, Held]) -> dict[str, str]:
+    """PyTorch's and quipc's classes treat like parameters alike, so one stands for all, which saves seconds."""
+    if foreign_modules(optimizer):
+        return {name: name for name in held}
+    firsts: dict[object, str] = {}
+    return {
+        name: firsts.setdefault(
+            (own.group, own.is_trainable, type_of(own.tensor), *form_of(own.entry, own.tensor).items()), name
+        )
+        for name, own in held.items()
+    }
+
+
 def trace_step(
     optimizer: Optimizer, step: Callable[[Any], Any], held: dict[str, Held], constants: Container[NumberName] = ()
 ) -> TracedStep:
     """`held` has all the optimizer's parameters. The hyperparameters among `constants` are compiled in."""
+    representatives = _find_representatives(optimizer, held)
+    represented = {name: representatives[name] for name, own in held.items() if own.is_trainable}
+    held = {name: held[name] for name in representatives.values()}
     trainable = [name for name, own in held.items() if own.is_trainable]
     runner = Runner(optimizer, step, {name: own.tensor for name, own in held.items()}, set(trainable), constants)
     before, first = _trace_first_step(runner, held)
@@ -98,6 +115,7 @@ def trace_step(
             refuse(f"removes state[{changed[0]!r}] of {name}, or gives it another shape or type")
     rules = Rules()
     names = {name: _add_rule(runner, rules, name, held[name].group, first[name], later[name]) for name in trainable}
-    layouts = {name: Layout(before[name], after[name]) for name in trainable}
+    names = {name: names[other] for name, other in represented.items()}
+    layouts = {name: Layout(before[other], after[other]) for name, other in represented.items()}
     keys = list(map(list, runner.asked))
     return TracedStep(rules.by_name, names, layouts, keys, runner.arithmetic.guards, runner.assumptions)

@@ -42,6 +42,16 @@ def _refuse_for_recorder(message: str, frames: Frames | None = None) -> NoReturn
     refuse(as_self(message.removeprefix("the loss ").partition(". ")[0]), find_line(frames) if frames else None)
 
 
+def foreign_modules(optimizer: Optimizer) -> list[str]:
+    """Those of its classes and its step that are neither PyTorch's nor quipc's."""
+    modules = {kind.__module__ for kind in type(optimizer).__mro__}
+    function: Any = type(optimizer).step
+    while function:
+        modules.add(getattr(function, "__globals__", {}).get("__name__", "builtins"))
+        function = getattr(function, "__wrapped__", None)
+    return [name for name in modules if is_followed(name) and not name.startswith(("torch.optim", "builtins"))]
+
+
 class Runner:
     def __init__(
         self,
@@ -51,7 +61,7 @@ class Runner:
         trainable: Container[str],
         constants: Container[NumberName],
     ) -> None:
-        """`parameters` are all that the optimizer holds. The hyperparameters among `constants` are compiled in."""
+        """The step sees only `parameters`. The hyperparameters among `constants` are compiled in."""
         self._optimizer, self._step, self._parameters, self._trainable = optimizer, step, parameters, trainable
         self._constants = constants
         self.graph = Graph()
@@ -66,12 +76,7 @@ class Runner:
         self.asked: list[dict[str, None]] = [{} for _ in optimizer.param_groups]
         # What the step has read besides: attributes, globals and closures. PyTorch's own classes read none.
         self.assumptions = Assumptions()
-        modules = {kind.__module__ for kind in type(optimizer).__mro__}
-        function: Any = type(optimizer).step
-        while function:
-            modules.add(getattr(function, "__globals__", {}).get("__name__", "builtins"))
-            function = getattr(function, "__wrapped__", None)
-        own = [name for name in modules if is_followed(name) and not name.startswith(("torch.optim", "builtins"))]
+        own = foreign_modules(optimizer)
         self._globals = [vars(sys.modules[name]) for name in own if name in sys.modules]
         self._is_recorded = bool(own)
 
@@ -126,7 +131,11 @@ class Runner:
             if forms[name]:
                 state[parameter].fill(name, forms[name])
         groups = [
-            GroupView(group, functools.partial(self._hyperparameter, index), self.asked[index])
+            GroupView(
+                group | {"params": [own for own in group["params"] if id(own) in calls.stand_ins]},
+                functools.partial(self._hyperparameter, index),
+                self.asked[index],
+            )
             for index, group in enumerate(self._optimizer.param_groups)
         ]
 
