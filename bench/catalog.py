@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from workloads.coded import Coded
 from workloads.decoders import ALL_LINEAR, ATTENTION_ONLY, Decoder, Shape
 from workloads.quip import Quip
 from workloads.stored import Chats, Stored
+from workloads.trl_runs import TrlRun
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +26,19 @@ class CommandVariant:
 
 
 @dataclasses.dataclass(frozen=True)
+class TrainerVariant:
+    """A peer of a TRL script with `quipc.attach`: the same script with other settings."""
+
+    attaches: bool = False
+    padding_free: bool = False
+    liger: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Entry:
     description: Description
     # The first is the default.
-    peers: dict[str, Peer | CommandVariant]
+    peers: Mapping[str, Peer | CommandVariant | TrainerVariant]
     # False if eager PyTorch cannot hold it on one card.
     is_verifiable: bool = True
 
@@ -92,6 +103,8 @@ _CODED_QWEN3_MOE = Coded(**_QWEN3_MOE, codec="nf4", batch=1, length=2048, lora=A
 _CODED_GPT_OSS = Coded(**_GPT_OSS, codec="mxfp4", batch=1, length=2048, lora=ATTENTION_ONLY)
 _UNSLOTH: dict[str, Peer | CommandVariant] = {"unsloth": unsloth.KEEPING, "unsloth-checkpoint": unsloth.CHECKPOINTING}
 _CHECKPOINTING_FIRST = dict(reversed(_UNSLOTH.items()))
+_TRL_SFT = TrlRun(**_LLAMA_1B, batch=8, length=2048, lora=ALL_LINEAR, rows=320, method="sft")
+_TRL_AT_ITS_BEST = TrainerVariant(padding_free=True, liger=True)
 
 
 def _large(model: dict[str, Any], batch: int, length: int, **fields: Any) -> Entry:
@@ -139,6 +152,11 @@ WORKLOADS = DEFAULT_WORKLOADS | {
         Chats(**_LLAMA_1B, batch=8, length=2048, lora=ALL_LINEAR, rows=640),
         {"full-rows": CommandVariant(full_rows=True), "packed": CommandVariant(flags=("--pack",))},
     ),
+    "trl-sft": Entry(_TRL_SFT, {"trl": TrainerVariant(), "trl-liger": _TRL_AT_ITS_BEST}),
+    "trl-sft-joined": Entry(
+        replace(_TRL_SFT, padding_free=True), {"trl": TrainerVariant(), "trl-liger": _TRL_AT_ITS_BEST}
+    ),
+    "trl-dpo": Entry(replace(_TRL_SFT, method="dpo", batch=4, rows=160), {"trl": TrainerVariant()}),
 }
 # These go to quipc alone, so cases that differ in nothing else share their peers' figures.
 _QUIPC_OPTIONS = ("devices", "micro_batches", "precision")

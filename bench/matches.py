@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from catalog import Case
+from catalog import Case, TrainerVariant
 from measure.orders import QUIPC, STORE, Orders
 from peers.base import Peer, Preparation
 from table import Row
@@ -133,7 +133,9 @@ class Schedule:
         peer, title = case.entry.peers[name], f"{case.name}/{name}"
         orders = dataclasses.replace(self.orders, case=case.name, contender=name)
         if not isinstance(peer, Peer):
-            return [THIS_CHECKOUT.job(title, orders, 0) for _ in range(self.repeats)]
+            needs_liger = isinstance(peer, TrainerVariant) and peer.liger
+            installation = self.peers_installation if needs_liger else THIS_CHECKOUT
+            return [installation.job(title, orders, 0) for _ in range(self.repeats)]
         held = 3 * weights if peer.preparation is Preparation.FIRST_STEP else 0  # with AdamW's moments, at most
         runs = [self.peers_installation.job(title, orders, held, peer) for _ in range(self.repeats)]
         return self._peer_runs.setdefault((id(peer), repr(case.peers_description)), runs)

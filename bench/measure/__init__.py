@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
-from catalog import Case, CommandVariant
+from catalog import Case, CommandVariant, TrainerVariant
 from job import Turn
 from measure.orders import QUIPC, STORE, Orders
 from table import Row
 from workloads.stored import Chats, Stored
+from workloads.trl_runs import TrlRun
 
 __all__ = ["Orders", "measure"]
 
@@ -22,7 +23,15 @@ def _measure(case: Case, orders: Orders, turn: Turn) -> Row:
         with torch.device(orders.device):
             description.store()
         return {}
-    peer = CommandVariant() if orders.contender == QUIPC else case.entry.peers[orders.contender]
+    ours: CommandVariant | TrainerVariant = CommandVariant()
+    if isinstance(description, TrlRun):
+        ours = TrainerVariant(attaches=True, padding_free=description.padding_free)
+    peer = ours if orders.contender == QUIPC else case.entry.peers[orders.contender]
+    if isinstance(peer, TrainerVariant):
+        from measure.trl_run import measure_trl_run
+
+        assert isinstance(description, TrlRun)
+        return measure_trl_run(case, description, peer, orders, turn)
     if not isinstance(peer, CommandVariant):
         from measure.peer import measure_peer
 

@@ -64,14 +64,17 @@ class Chats(Stored):
         """That of the rows without padding that it is compared with: about the chats' mean."""
         return self.length // 4
 
-    def write_rows(self, path: Path, *, full: bool) -> None:
+    def draw_rows(self, *, full: bool) -> list[list[int]]:
         generator = torch.Generator().manual_seed(self.seed)
         drawn = torch.empty(self.rows).log_normal_(*_CHAT_LENGTHS, generator=generator)
         lengths = (drawn * self.length / 2048).clamp(min(_SHORTEST_CHAT, self.full_length), self.length).long().tolist()
-        with path.open("w") as file:
-            for length in [self.full_length] * self.rows if full else lengths:
-                tokens = torch.randint(len(_SPECIAL_TOKENS), self.vocabulary, (length,), generator=generator)
-                print(json.dumps({"input_ids": tokens.tolist()}), file=file)
+        return [
+            torch.randint(len(_SPECIAL_TOKENS), self.vocabulary, (length,), generator=generator).tolist()
+            for length in ([self.full_length] * self.rows if full else lengths)
+        ]
+
+    def write_rows(self, path: Path, *, full: bool) -> None:
+        path.write_text("".join(f"{json.dumps({'input_ids': tokens})}\n" for tokens in self.draw_rows(full=full)))
 
     def tiny(self) -> Self:
         return dataclasses.replace(super().tiny(), rows=24)

@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -141,3 +143,18 @@ def test_a_run_times_another_installation_and_reports_a_refusal(tmp_path, capsys
     assert row["quipc_ms"] > 0
     assert row["last_loss"] < row["first_loss"]
     assert f"{other}: refused: precision" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("workload", ["trl-sft-joined", "trl-dpo"])
+def test_a_trl_script_trains_alike_with_and_without_quipc(tmp_path, monkeypatch, workload):
+    from measure import Orders, measure
+
+    monkeypatch.setitem(sys.modules, "fla", None)
+    turn = SimpleNamespace(take=lambda: None, seconds=time.perf_counter)
+    _, ours, theirs = (
+        measure(Orders(f"{workload}:rows=4,layers=1", contender, "cpu", True, str(tmp_path)), turn)
+        for contender in ("store", "quipc", "trl")
+    )
+    assert ("package" in ours, "package" in theirs) == (True, False)
+    assert ours["last_loss"] == pytest.approx(theirs["last_loss"], rel=2e-3)
+    assert ours["tokens_per_second"] > 0
