@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -77,6 +78,21 @@ def test_rows_of_any_length_with_a_short_last_window_and_evaluation(tmp_path, de
     log, _ = attached.assert_line_changes_nothing(make)
     assert any("eval_largest" in entry for entry in log)
     eager.assert_close(torch.stack(seen[3:]), torch.stack(seen[:3]), 1e-3)
+
+
+def test_a_decoder_that_classifies_pads_with_its_own_token(tmp_path, device):
+    def make():
+        config = tiny.llama(num_hidden_layers=1, pad_token_id=5, num_labels=3).config
+        rows = [
+            {"input_ids": [7 + size] * size + [8], "attention_mask": [1] * (size + 1), "labels": size % 3}
+            for size in (3, 9, 4)
+        ]
+        arguments = attached.arguments(transformers.TrainingArguments, tmp_path, device, per_device_train_batch_size=1)
+        return transformers.Trainer(transformers.LlamaForSequenceClassification(config), arguments, train_dataset=rows)
+
+    with mock.patch("logging.Logger.warning", autospec=True) as warning:
+        attached.assert_line_changes_nothing(make)
+    assert not [call for call in warning.call_args_list if call.args[0].name == "quipc"]
 
 
 def test_bf16_is_as_close_to_fp32_as_the_trainers_own(tmp_path, device):

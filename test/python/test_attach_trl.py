@@ -36,6 +36,15 @@ def test_sft_with_lora(tmp_path, device, settings):
     assert {"entropy", "mean_token_accuracy", "num_tokens", "grad_norm"} <= log[0].keys()
 
 
+def test_a_subclass_may_go_on_computing_with_trls_loss(tmp_path, device):
+    class Squaring(trl.SFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs).square()
+
+    rows = attached.texts(4, text=(4, 30))
+    attached.assert_line_changes_nothing(maker(Squaring, trl.SFTConfig, llama, rows, tmp_path, device))
+
+
 def test_dpo_against_the_model_without_its_adapter(tmp_path, device):
     import peft
 

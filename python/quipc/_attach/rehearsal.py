@@ -8,6 +8,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from quipc._attach import nests
 from quipc._attach.replay import Cue, Script, Slot, function_name, is_draw
 from quipc._attach.unknown import Selection, Unknown, find_unknown, listener
+from quipc._errors import CompileError, package_of
 from quipc._state.places import Place
 from quipc._state.recording import Recording
 from quipc._support.private import FakeTensor, replacing
@@ -30,12 +32,25 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 }
 _DYNAMIC_SHAPES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 _METRIC_METHODS = ("forward", "update", "compute", "reset")
+# So a subclass may go on computing with the loss of their trainers.
+_BRANCHING_ONLY_TO_LOG = {"trl"}
 _PLAIN = (type(None), bool, int, float, str)
 
 
+def _caller() -> FrameType:
+    return next(frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_users(frame))
+
+
 def _origin(what: str) -> str:
-    frame, line = next(entry for entry in traceback.walk_stack(sys._getframe()) if is_users(entry[0]))
-    return f"{what} at {frame.f_code.co_filename}:{line}"
+    frame = _caller()
+    return f"{what} at {frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _dependence(origin: str) -> str:
+    return (
+        f"the loss may depend on {origin}, which a compiled step does not know in time. Compute the loss first and "
+        "with tensor operations alone, such as torch.where; what comes after it may be any Python"
+    )
 
 
 def _is_mask(index: object) -> bool:
@@ -139,13 +154,11 @@ class Rehearsal(TorchFunctionMode):
 
     def note_guess(self, origin: str) -> None:
         self.note_use(origin, ())
-        self._guess = self._guess or f"{_origin('a branch or a conversion')}, on {origin}"
+        if package_of(_caller()) not in _BRANCHING_ONLY_TO_LOG:
+            self._guess = self._guess or f"{_origin('a branch or a conversion')}, on {origin}"
 
     def refuse_dependence(self, origin: str) -> NoReturn:
-        self._recording.refuse(
-            f"the loss may depend on {origin}, which a compiled step does not know in time. Compute the loss first and "
-            "with tensor operations alone, such as torch.where; what comes after it may be any Python"
-        )
+        self._recording.refuse(_dependence(origin))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if self._is_in_module:
@@ -172,22 +185,20 @@ class Rehearsal(TorchFunctionMode):
         result = func(*args, **kwargs)
         if is_draw(name):
             self._add_cue(name, result)
+            self._note_operands(result)  # a replay copies one that was drawn in place
         self._note_result(args[0] if name == "__setitem__" else result)
         return result
 
     def finish(self, returned: Any, loss: Any) -> tuple[Script | None, dict[str, torch.Tensor]]:
         """The script and the tensors that it needs, or None if the loss does nothing but compute itself."""
         if isinstance(loss, Unknown):
-            self.refuse_dependence(repr(loss))
+            raise CompileError(_dependence(repr(loss)))
         if self._guess and id(loss) in self._since_guess:
-            self.refuse_dependence(self._guess)
+            raise CompileError(_dependence(self._guess))
         stored = self._recording.leave_to_caller(self._recording.written_places() - self._written_in_modules)
         if not self._needs_replay and not stored and returned is loss:
             return None, {}
         self._unreported(self._note_operands, (returned, stored))
-        for index, cue in enumerate(self._cues):  # a draw may be written in place
-            if isinstance(cue.callee, str):
-                self._used |= {k: v for _, own in self._outputs.values() for k, v in own.items() if k == str(index)}
         return Script(self._cues), self._used
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.modeling_layers import GenericForSequenceClassification
 
-from quipc._attach.compiled_loss import Arguments, CompiledLoss, Host
+from quipc._attach.compiled_loss import Arguments, CompiledLoss, Host, Padded
 from quipc._attach.options import Options, refuse_settings
 from quipc._attach.rehearsal import postponing
 from quipc._errors import Error
@@ -18,6 +19,22 @@ from quipc._support import private
 
 _ACCELERATOR_METHODS = ("gather", "gather_for_metrics", "reduce", "pad_across_processes", "log", "print")
 _OPAQUE_ATTENTIONS = ("flash", "flex", "paged", "/")
+
+
+def fills_of_scorer(model: Any) -> dict[str, int]:
+    """The padding of a decoder that scores the last token before any padding. Empty for any other model."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    is_scorer = type(base).forward is GenericForSequenceClassification.forward
+    token = base.config.get_text_config().pad_token_id if is_scorer else None
+    return {} if token is None else {"input_ids": token, "attention_mask": 0}
+
+
+def pad_right(inputs: dict[str, Any], fills: dict[str, int], options: Options) -> int:
+    """Replaces the tensors that `fills` names, and returns the positions that it has added."""
+    length = inputs["input_ids"].shape[1]
+    amount = options.round_up(length) - length
+    inputs |= {key: nn.functional.pad(inputs[key], (0, amount), value=fills[key]) for key in fills.keys() & inputs}
+    return amount
 
 
 class TransformersHost(Host):
@@ -33,6 +50,15 @@ class TransformersHost(Host):
 
     def progress(self) -> tuple[int, int]:
         return self.trainer.state.global_step, self.trainer.args.process_index
+
+    def pad(self, arguments: Arguments, options: Options) -> Padded:
+        """The proof knows no padding but zeros."""
+        inputs, fills = dict(arguments["inputs"]), fills_of_scorer(self.model)
+        is_stock = getattr(self.function, "__func__", None) is transformers.Trainer.compute_loss
+        if not is_stock or self.trainer.compute_loss_func or not fills or inputs.keys() != {*fills, "labels"}:
+            return Padded(arguments)
+        pad_right(inputs, fills, options)
+        return Padded(arguments | {"inputs": inputs})
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from quipc._attach.compiled_loss import Arguments, Context, Padded
 from quipc._attach.fused_head import PlainHead
 from quipc._attach.options import Options
-from quipc._attach.transformers_host import TransformersHost
+from quipc._attach.transformers_host import TransformersHost, fills_of_scorer, pad_right
 from quipc._attach.unknown import Unknown
 from quipc._errors import CompileError
 from quipc._support import private
@@ -20,10 +20,6 @@ Inputs = dict[str, Any]
 
 # For the kernels of FlashAttention and its like. They have other sizes or values in each batch.
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-
-
-def _extend(tensor: torch.Tensor, amount: int, value: float = 0) -> torch.Tensor:
-    return functional.pad(tensor, (0, amount), value=value)
 
 
 def _cutting(amount: int) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -72,10 +68,7 @@ class _TrlHost(TransformersHost):
         return True
 
     def pad_inputs(self, inputs: Inputs, options: Options) -> Callable[[torch.Tensor], torch.Tensor]:
-        length = inputs["input_ids"].shape[1]
-        amount = options.round_up(length) - length
-        inputs |= {key: _extend(inputs[key], amount, fill) for key, fill in self.fills.items() if key in inputs}
-        return _cutting(amount)
+        return _cutting(pad_right(inputs, self.fills, options))
 
 
 class _SftHost(_TrlHost):
@@ -99,22 +92,14 @@ class _RewardHost(_TrlHost):
 
     def __init__(self, trainer: Any, compute_loss: Callable[..., Any]) -> None:
         super().__init__(trainer, compute_loss)
-        # The model scores the last token that is not this one.
-        self.fills = {"input_ids": self.model.config.get_text_config().pad_token_id, "attention_mask": 0}
+        self.fills = fills_of_scorer(self.model)
 
     def ignores_padding(self, inputs: Inputs) -> bool:
-        return self.fills["input_ids"] is not None and scores_last_token(self.model)
+        return bool(self.fills)
 
     def pad_inputs(self, inputs: Inputs, options: Options) -> Callable[[torch.Tensor], torch.Tensor]:
         super().pad_inputs(inputs, options)
         return _cutting(0)
-
-
-def scores_last_token(model: Any) -> bool:
-    from transformers.modeling_layers import GenericForSequenceClassification
-
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return type(base).forward is GenericForSequenceClassification.forward
 
 
 class _GrpoHost(_TrlHost):
@@ -145,7 +130,7 @@ class _GrpoHost(_TrlHost):
         for key in self.fills.keys() & inputs.keys():
             inputs[key] = functional.pad(inputs[key], (moved, amount), value=self.fills[key])
         for kind in ("ids", "mask"):
-            whole = _extend(torch.cat([inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"]], 1), amount)
+            whole = functional.pad(torch.cat([inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"]], 1), (0, amount))
             inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"] = whole[:, :kept], whole[:, kept:]
         return _cutting(amount)
 

@@ -1,6 +1,7 @@
 """Knows which of a batch's dimensions are lengths, which of them go together, and the buckets that they pad to."""
 
 import itertools
+import reprlib
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +16,8 @@ Shapes = tuple[tuple[int, ...], ...]
 Buckets = Sequence[int] | Mapping[tuple[str, int], Sequence[int]]
 
 _IMAGE_DIMENSIONS = 4
+_ABRIDGED = reprlib.Repr()
+_ABRIDGED.maxlist = 12
 
 
 class Foresight(NamedTuple):
@@ -92,7 +95,7 @@ class Lengths:
 
     def describe_buckets(self) -> str:
         return " and ".join(
-            str(list(own)) for own in [length.buckets for length in self.lengths] or [self._others] if own
+            _ABRIDGED.repr(list(own)) for own in [length.buckets for length in self.lengths] or [self._others] if own
         )
 
     def _rule(self, where: Dimension, by_rank: Sequence[Shapes]) -> tuple[Sequence[int], int]:
