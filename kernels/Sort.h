@@ -32,6 +32,7 @@ constexpr Position least(Position a, Position b) { return a < b ? a : b; }
 
 template <typename Key>
 constexpr bool isLess(Key a, Key b) {
+  // NOLINTNEXTLINE(misc-redundant-expression): NaN comes last.
   return a < b || (a == a && b != b);
 }
 

@@ -80,7 +80,7 @@ static bool canRun(const GroupedTensors &tensors) {
 }
 
 static Offer::Launch makeLaunch(const GroupedTensors &tensors,
-                                ExternalKernel kernel, Tensor workspace,
+                                ExternalKernel kernel, const Tensor &workspace,
                                 int64_t slots) {
   Offer::Launch launch = tensors.launch(std::move(kernel));
   bool draws = sm90::drawsTiles(tensors.form);
