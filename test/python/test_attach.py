@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -152,6 +153,23 @@ def test_a_loss_sees_the_random_numbers_that_were_differentiated(tmp_path, devic
     eager.assert_close(moves["layers.3.bias"], -0.01 * torch.tensor(pairs).sum(0))
 
 
+def test_the_manuals_loss_works_with_evaluation_and_the_best_model(tmp_path, device):
+    page, script = (
+        (Path(__file__).parents[2] / "docs/attach.md").read_text(),
+        {"transformers": transformers, "torch": torch},
+    )
+    exec(page.split("```python\n")[2].partition("```")[0], script)
+
+    def make():
+        trainer = classifying(script["Weighted"], tmp_path, device, num_train_epochs=2, save_strategy="epoch")()
+        trainer.eval_dataset, trainer.args.eval_strategy = trainer.train_dataset, transformers.IntervalStrategy.EPOCH
+        trainer.args.load_best_model_at_end, trainer.args.metric_for_best_model = True, "loss"
+        trainer.args.greater_is_better = True  # so that it goes back
+        return trainer
+
+    attached.assert_line_changes_nothing(make)
+
+
 def test_a_resumed_run_ends_where_an_unbroken_one_does_even_with_dropout(tmp_path, device):
     settings = {"save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps": 2}
     make = classifying(transformers.Trainer, tmp_path, device, dropout=0.3, rows=32, **settings)
@@ -236,3 +254,7 @@ if __name__ == "__main__":
     for kind in (transformers.Trainer, with_loss(gathering)):
         attached.assert_line_changes_nothing(classifying(kind, sys.argv[1], "cpu", gradient_accumulation_steps=2))
     assert torch.distributed.get_world_size() == 2
+
+    from test_attach_lightning import fitted
+
+    attached.assert_same_run(*(fitted("cpu", attach=attach, devices=2, strategy="ddp") for attach in (True, False)))

@@ -49,7 +49,7 @@ class Recording(lightning.Callback):
 
 def make_trainer(device, **settings):
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
-    return lightning.Trainer(accelerator=device, devices=1, **quiet | settings)
+    return lightning.Trainer(accelerator=device, **{"devices": 1} | quiet | settings)
 
 
 def fitted(device, *, attach, epochs=2, resume=None, save=None, **settings):
@@ -82,6 +82,15 @@ def test_steps_metrics_and_checkpoints_are_lightnings_own(tmp_path, device):
 def test_precisions(device, precision, tolerance):
     logs = [fitted(device, attach=attach, epochs=1, precision=precision)[0] for attach in (True, False)]
     eager.assert_close(*([entry["output"] for entry in log] for log in logs), tolerance)
+
+
+def test_fp16_goes_through_the_trainers_own_scaler(device):
+    def outputs(*, attach):
+        scaler = torch.amp.GradScaler(device, init_scale=256)
+        plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", device, scaler)
+        return [entry["output"] for entry in fitted(device, attach=attach, epochs=1, plugins=plugin)[0]]
+
+    eager.assert_close(outputs(attach=True), outputs(attach=False), 2e-3)
 
 
 def test_what_cannot_be_honoured_is_refused_by_name():

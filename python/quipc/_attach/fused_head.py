@@ -6,13 +6,6 @@ import torch
 from torch.nn import functional
 
 
-def _is_first_largest(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Unlike `argmax` it reads the logits in one pass, and lets the head skip the rows that have no label."""
-    is_earlier = torch.arange(logits.shape[1], device=logits.device) < targets
-    own = logits.gather(1, targets)[:, 0]
-    return (own >= logits.amax(1)) & (own > logits.where(is_earlier, -torch.inf).amax(1))
-
-
 class PlainHead:
     """Takes the place of TRL's `ChunkedLogProbFunction`."""
 
@@ -46,7 +39,7 @@ class PlainHead:
             "entropy": lambda: -(log_probs.exp() * log_probs).sum(-1),
             "log_sum_sq_probs": lambda: (2 * log_probs.detach()).exp().sum(-1).log(),
             "mean_logits": lambda: fixed.mean(-1),
-            "is_top1": lambda: _is_first_largest(fixed, targets[:, None]),
+            "is_top1": lambda: fixed.argmax(-1) == targets,
         }
         chosen = -functional.cross_entropy(logits, targets, reduction="none")
         return chosen, *(compute() if name in wanted else None for name, compute in optional.items()), None
