@@ -31,7 +31,7 @@ def fills_of_scorer(model: Any) -> dict[str, int]:
 
 def pad_right(inputs: dict[str, Any], fills: dict[str, int], options: Options) -> int:
     """Replaces the tensors that `fills` names, and returns the positions that it has added."""
-    length = inputs["input_ids"].shape[1]
+    length: int = inputs["input_ids"].shape[1]
     amount = options.round_up(length) - length
     inputs |= {key: nn.functional.pad(inputs[key], (0, amount), value=fills[key]) for key in fills.keys() & inputs}
     return amount

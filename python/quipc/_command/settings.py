@@ -4,9 +4,12 @@ import argparse
 import dataclasses
 import datetime
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+
+from quipc._command.option_file import read_option_file
 
 DEFAULT_LENGTH = 1024
 DEFAULT_HELD_OUT_SHARE, MOST_DEFAULT_HELD_OUT = 0.05, 128
@@ -218,6 +221,8 @@ def _add_running_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _find_conflict(given: argparse.Namespace) -> str | None:
+    if given.model is None:
+        return "the following arguments are required: MODEL"
     if given.out is None and not given.dry_run:
         return "--out is required"
     for name in ("lora_alpha", "lora_dropout", "lora_targets"):
@@ -244,11 +249,19 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
         description="Fine-tunes a causal language model, and saves a folder that transformers or PEFT loads.",
         allow_abbrev=False,
     )
-    parser.add_argument("model", metavar="MODEL", help="a folder or a Hugging Face name")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a folder or a Hugging Face name")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of options, which the command line overrides")
     _add_data_options(parser)
     _add_training_options(parser)
     _add_running_options(parser)
-    given = parser.parse_args(arguments)
+    flags = set(re.findall(r"(?:^  |, )(--[a-z][\w-]*)", parser.format_help(), re.MULTILINE))
+    try:
+        model, stored = read_option_file(arguments, flags)
+    except ValueError as error:
+        parser.error(str(error))
+    given = parser.parse_args([*stored, *arguments])
+    given.model = given.model or model
+    del given.config
     if conflict := _find_conflict(given):
         parser.error(conflict)
     defaults = _QUIP_RECIPE if given.teacher else _LORA_DEFAULTS if given.lora else _DEFAULTS
