@@ -83,6 +83,8 @@ static void addTensors(ModuleOp module, ArrayRef<Addresses> addresses,
       check.lower = range->front();
       check.upper = range->back();
       check.location = describeLocation(state.getLoc());
+      if (StringAttr message = getConditionMessage(state.getLoc()))
+        check.location += ": " + message.str();
     }
     if (state.getColumns() && artifact.hyperparameter_names.empty()) {
       for (StringRef name : state.getColumns()->getAsValueRange<StringAttr>())

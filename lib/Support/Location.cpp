@@ -27,3 +27,8 @@ std::string quipc::describeLocation(Location location) {
     parts.push_back("at " + source);
   return llvm::join(parts, " ");
 }
+
+StringAttr quipc::getConditionMessage(Location location) {
+  auto fused = dyn_cast<FusedLocWith<StringAttr>>(location);
+  return fused ? fused.getMetadata() : StringAttr();
+}

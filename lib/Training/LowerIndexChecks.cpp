@@ -2,6 +2,7 @@
 
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
+#include "quipc/Support/Location.h"
 #include "quipc/Transforms/StepEditor.h"
 
 namespace quipc {
@@ -55,11 +56,14 @@ struct LowerIndexChecksPass
     SmallVector<DenseSet<StateOp>> written(functions.size());
     for (auto [function, faults] : llvm::zip_equal(functions, written)) {
       LinearValues linear;
-      for (CheckIndexOp op : function.getOps<CheckIndexOp>()) {
+      auto checks = llvm::to_vector(function.getOps<CheckIndexOp>());
+      for (CheckIndexOp op : checks) {
         if (failed(lower(op, linear, faults, editor)))
           return signalPassFailure();
         op.replaceAllUsesWith(op.getInput());
       }
+      for (CheckIndexOp op : checks)
+        op.erase();
       eraseDeadOps(function);
     }
 
@@ -81,6 +85,9 @@ struct LowerIndexChecksPass
       int64_t min = form->getMin(), max = form->getMax();
       if (min >= op.getLower() && max < op.getUpper())
         return success();
+      if (StringAttr message = getConditionMessage(op.getLoc()))
+        return emitError(op.getLoc())
+               << "a check fails for every batch: " << message.getValue();
       if (!op.getIgnored())
         return op.emitError() << "index " << (min < op.getLower() ? min : max)
                               << " is out of range: it must be from "

@@ -1,6 +1,7 @@
 //===- SplitRows.cpp - Shrinks a batch's function to one part's -----------===//
 
 #include "SplitRows.h"
+#include "quipc/Support/Location.h"
 
 #include <numeric>
 
@@ -47,7 +48,8 @@ RankedTensorType quipc::getPartOfInput(StateOp input,
 DenseSet<Operation *> quipc::findLiveOps(func::FuncOp function) {
   DenseSet<Operation *> live;
   for (Operation &op : llvm::reverse(function.front()))
-    if (op.getNumResults() == 0 || live.contains(&op))
+    if (op.getNumResults() == 0 || live.contains(&op) ||
+        (isa<CheckIndexOp>(op) && getConditionMessage(op.getLoc())))
       for (Value operand : op.getOperands())
         live.insert(operand.getDefiningOp());
   return live;

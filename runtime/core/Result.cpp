@@ -40,13 +40,16 @@ std::optional<std::string> Result::findFault() const {
     auto position = read<int64_t>(*artifact->tensors[check->tensor]);
     if (position == noFault)
       continue;
+    const char *outcome = isStep ? "; the step was not applied" : "";
+    // Only a condition must be 1. Its location ends with its message.
+    if (check->lower == 1)
+      return fb::concat("a check failed ", check->location, outcome);
     std::string element =
         check->input < 0
             ? fb::concat("the computed index at position ", position)
             : elementName(*artifact->tensors[check->input], position);
     return fb::concat(element, " is out of range [", check->lower, ", ",
-                      check->upper, ") ", check->location,
-                      isStep ? "; the step was not applied" : "");
+                      check->upper, ") ", check->location, outcome);
   }
   return std::nullopt;
 }

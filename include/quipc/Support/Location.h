@@ -3,6 +3,7 @@
 #ifndef QUIPC_SUPPORT_LOCATION_H
 #define QUIPC_SUPPORT_LOCATION_H
 
+#include "mlir/IR/BuiltinAttributes.h"
 #include "mlir/IR/Location.h"
 
 #include <string>
@@ -18,6 +19,10 @@ llvm::StringRef getModulePath(mlir::Location location);
 
 /// "in model.layers.0.mlp at mlp.py:12, called from train.py:40", or empty.
 std::string describeLocation(mlir::Location location);
+
+/// The `quip.check_index` of a condition has a FusedLoc of its location and
+/// its message. Nothing uses its result. Gives null for any other location.
+mlir::StringAttr getConditionMessage(mlir::Location location);
 
 } // namespace quipc
 

@@ -415,6 +415,20 @@ def intercepting_checkpoints(reentrant: Callable[..., Any], around_other: Callab
         yield
 
 
+TENSOR_ASSERTIONS = ("_assert", "_assert_async")
+
+
+def intercepting_tensor_checks(check_all: Callable[[Any, Any], bool]) -> Patch:
+    """`check_all(condition, message)` says whether it has taken the place of `torch._check_tensor_all` and its like."""
+    original: Any = torch._check_tensor_all_with
+
+    def check(error_type: type, cond: Any, message: Any = None) -> None:
+        if not check_all(cond, message):
+            original(error_type, cond, message)
+
+    return mock.patch.object(torch, "_check_tensor_all_with", check)
+
+
 def without_distribution_checks() -> Patch:
     return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
@@ -428,6 +442,24 @@ NONE_IF_MISSING: dict[str, Any] = {"_raise_exceptions_for_missing_entries": Fals
 attention_implementation: Callable[[Any], str] = operator.attrgetter("_attn_implementation")
 modules_kept_in_fp32: Callable[[Any], Any] = operator.attrgetter("_keep_in_fp32_modules")
 TRAINING_LOOPS = ("_inner_training_loop", "_run_epoch")
+DEEPSTACK_METHOD = "_deepstack_process"
+
+
+def replacing_vmap_of_masks(utilities: Any, replace: Callable[[Any], Any]) -> Patch:
+    """`replace(mask_function)` gives a function of the four vectors of indices, or None to keep `vmap`."""
+    if not {"_vmap_expansion_sdpa", "TransformGetItemToIndex"} <= vars(utilities).keys():
+        return contextlib.nullcontext()
+    vectorize, indexing = utilities._vmap_expansion_sdpa, utilities.TransformGetItemToIndex
+
+    def with_vmap(function: Any, *indices: torch.Tensor) -> Any:
+        with indexing():
+            return vectorize(function)(*indices)
+
+    return mock.patch.multiple(
+        utilities,
+        _vmap_expansion_sdpa=lambda function: replace(function) or functools.partial(with_vmap, function),
+        TransformGetItemToIndex=contextlib.nullcontext,
+    )
 
 
 def apply_gate(experts: Any, projected: torch.Tensor) -> Any:

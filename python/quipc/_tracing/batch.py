@@ -1,6 +1,7 @@
 """Knows which sizes of a batch may vary, and how it splits into micro-batches and joins across ranks."""
 
 import dataclasses
+import hashlib
 import itertools
 import math
 import statistics
@@ -16,6 +17,9 @@ from quipc._tracing.nesting import SHAPE_ADVICE, Nesting, TensorPart
 # The compiler adds this to the names of a short last micro-batch's inputs.
 _OF_LAST = " (last micro-batch)"
 
+# For each input that decides shapes, its position and its elements.
+Values = tuple[tuple[int, tuple[int, ...]], ...]
+
 
 class Extent(NamedTuple):
     """The sizes of a batch."""
@@ -24,6 +28,7 @@ class Extent(NamedTuple):
     rows: int
     # A tensor with rows has its entries for one row on dimension 0.
     shapes: Shapes
+    values: Values = ()
 
 
 class Variant(NamedTuple):
@@ -81,8 +86,15 @@ class BatchLayout:
     largest: Extent
 
     def __init__(
-        self, example: object, micro_batches: int, buckets: Buckets | Foresight, accumulate: str, ranks: int
+        self,
+        example: object,
+        micro_batches: int,
+        buckets: Buckets | Foresight,
+        accumulate: str,
+        ranks: int,
+        deciding_keys: Sequence[str] = (),
     ) -> None:
+        """The values of the tensors under the `deciding_keys` choose a variant, unless the batch is split or joined."""
         self.foresight = buckets if isinstance(buckets, Foresight) else None
         if isinstance(buckets, Foresight):
             buckets = sorted({length for _, length in (*buckets.training, *buckets.evaluation)})
@@ -92,6 +104,13 @@ class BatchLayout:
         self._nesting = Nesting(example)
         self._tensors = [_Tensor(**vars(part)) for part in self._nesting.tensors]
         self.names = [tensor.path for tensor in self._tensors]
+        endings = tuple(f"[{key!r}]" for key in deciding_keys)
+        self._deciding = [
+            position
+            for position, name in enumerate(self.names if micro_batches == ranks == 1 else ())
+            if name in deciding_keys or name.endswith(endings)
+        ]
+        self._example_values = self._values_of(self._nesting.flatten(example)) if self._deciding else ()
         if micro_batches > 1:
             self._check_divisible()
         self._rows = self._find_rows()
@@ -129,7 +148,7 @@ class BatchLayout:
         self.lengths, joining = self._readings.pop(0)
         for tensor, is_joined in zip(self._tensors, joining, strict=True):
             tensor.is_joined = is_joined
-        self.largest = Extent(self._rows, self.lengths.largest)
+        self.largest = Extent(self._rows, self.lengths.largest, self._example_values)
         self._largest_shapes = list(self._whole_shapes(self.largest, 1))
         return True
 
@@ -144,8 +163,8 @@ class BatchLayout:
                 tensor.entries_per_row = tensor.shape[0] // max(rows, 1) if tensor.shape else 0
             return rows
         rows = statistics.mode(sizes)  # the others, such as class weights, stay as they are
-        for tensor in self._tensors:
-            tensor.entries_per_row = int(tensor.shape[:1] == (rows,))
+        for position, tensor in enumerate(self._tensors):
+            tensor.entries_per_row = int(tensor.shape[:1] == (rows,) and position not in self._deciding)
         return rows
 
     def _check_divisible(self) -> None:
@@ -160,7 +179,8 @@ class BatchLayout:
 
     def flatten(self, batch: object) -> tuple[list[torch.Tensor], Extent]:
         tensors = self._nesting.flatten(batch)
-        if [tensor.shape for tensor in tensors] == self._largest_shapes:
+        values = self._values_of(tensors) if self._deciding else ()
+        if [tensor.shape for tensor in tensors] == self._largest_shapes and values == self._example_values:
             return tensors, self.largest
         pairs = list(zip(self._tensors, tensors, strict=True))
         rows = self._count_rows(tensors)
@@ -174,7 +194,10 @@ class BatchLayout:
                 fits = not node.has_rows or not tensor.shape[0] % rows
             if not fits:
                 node.reject(tensor, SHAPE_ADVICE)
-        return tensors, Extent(rows, tuple(node.shape_per_row(tensor.shape, rows) for node, tensor in pairs))
+        return tensors, Extent(rows, tuple(node.shape_per_row(tensor.shape, rows) for node, tensor in pairs), values)
+
+    def _values_of(self, tensors: Sequence[torch.Tensor]) -> Values:
+        return tuple((position, tuple(tensors[position].flatten().tolist())) for position in self._deciding)
 
     def _count_rows(self, tensors: Sequence[torch.Tensor]) -> int:
         counts = (tensors[position].shape[0] // self._tensors[position].entries_per_row for position in self._counting)
@@ -187,7 +210,9 @@ class BatchLayout:
 
     def describe_change(self, tensors: Sequence[torch.Tensor]) -> str:
         pairs = zip(self._tensors, tensors, strict=True)
-        return ", and ".join(node.contrast(tensor) for node, tensor in pairs if tensor.shape != node.shape)
+        changes = [node.contrast(tensor) for node, tensor in pairs if tensor.shape != node.shape]
+        new_values = [own for own in self._values_of(tensors) if own not in self._example_values]
+        return ", and ".join(changes + [f"{self.names[p]} is {tensors[p].tolist()}" for p, _ in new_values])
 
     def _micro_batch_rows(self, rows: int) -> int:
         """They have the example's size, but for a short last one."""
@@ -195,13 +220,15 @@ class BatchLayout:
 
     def variant(self, extent: Extent) -> Variant:
         rows = "" if extent.rows == self._rows else f"rows{extent.rows}"
-        name = "_".join(filter(None, (rows, self.lengths.name(extent.shapes))))
+        digest = hashlib.sha256(repr(extent.values).encode()).hexdigest()[:16]
+        values = "" if extent.values == self._example_values else f"values{digest}"
+        name = "_".join(filter(None, (rows, self.lengths.name(extent.shapes), values)))
         size = self._micro_batch_rows(extent.rows)
         count = -(-extent.rows // size) if size else 1
         if self.is_unsplit:
             return Variant(name, extent, count, split_rows=size if count * self.ranks > 1 else None)
         last_rows = extent.rows % size if size else 0
-        return Variant(name, Extent(size, extent.shapes), count - bool(last_rows), last_rows=last_rows)
+        return Variant(name, extent._replace(rows=size), count - bool(last_rows), last_rows=last_rows)
 
     def declared_variants(self) -> list[Variant]:
         """One for each bucket, from the largest down."""
@@ -209,10 +236,13 @@ class BatchLayout:
             return self.foreseen_variants(
                 [(self._rows, max(self.lengths.lengths[0].buckets)), *self.foresight.training]
             )
-        return [self.variant(Extent(self._rows, shapes)) for shapes in self.lengths.declared()]
+        return [self.variant(self.largest._replace(shapes=shapes)) for shapes in self.lengths.declared()]
 
     def foreseen_variants(self, shapes: Sequence[tuple[int, int]]) -> list[Variant]:
-        extents = (Extent(rows, self.lengths.at([length])) for rows, length in sorted(set(shapes), reverse=True))
+        extents = (
+            Extent(rows, self.lengths.at([length]), self._example_values)
+            for rows, length in sorted(set(shapes), reverse=True)
+        )
         return [own for extent in extents for own in self.variant(extent).with_last()]
 
     def _take_rows(self, tensors: Sequence[torch.Tensor], start: int, end: int) -> list[torch.Tensor]:

@@ -28,12 +28,17 @@ from quipc._tensors.hooks import HOOK_ADVICE, name_and_place, saving_hook
 from quipc._tensors.model import ModelTensors
 from quipc._tensors.trees import map_tensors, tensors_in
 from quipc._tracing.checkpointing import Recomputations
+from quipc._tracing.checks import Checks, is_check_helper
 from quipc._tracing.complex_numbers import ComplexNumbers
 from quipc._tracing.expansions import RECURRENT_LAYERS, expanding, outside_autocast
 from quipc._tracing.experts import routing_experts
 from quipc._tracing.freezing import Freezing
 from quipc._tracing.functions import trace_function
+from quipc._tracing.image_grids import advise_on_grids, placing_images
+from quipc._tracing.known_values import KnownValues
+from quipc._tracing.masks import broadcasting_masks
 from quipc._tracing.rope import advise_on_branch, selecting_frequencies
+from quipc._tracing.selections import Selections
 from quipc._tracing.writes import sparing_real_tensors
 
 _BRANCH = (
@@ -66,6 +71,15 @@ def is_users(frame: FrameType) -> bool:
     )
 
 
+def _users_line() -> tuple[FrameType, int]:
+    frames = traceback.walk_stack(sys._getframe())
+    return next(entry for entry in frames if is_users(entry[0]) and not is_check_helper(entry[0]))
+
+
+def _users_frame() -> FrameType:
+    return _users_line()[0]
+
+
 def locate(model: nn.Module, frames: list[tuple[FrameType, int]], message: str) -> str:
     """Adds the module path and the user's source line to a message. Frames are innermost first."""
     # The tracer wraps shared modules in proxies, which keep the original's attributes.
@@ -96,6 +110,9 @@ class TraceGuard(TorchFunctionMode):
         self.recomputations = Recomputations(self.refuse)
         self._freezing = Freezing(self.refuse)
         self._complex_numbers = ComplexNumbers(self.refuse)
+        self._checks = Checks(self.refuse)
+        self._selections = Selections(tensors.model, _users_frame, self.refuse)
+        self.known_values = KnownValues(_users_frame, self.refuse)
         # Tensors whose .data may be assigned, as they are the trace's own and have no gradient.
         self.copies: list[torch.Tensor] = []
         self._must_be_used: list[tuple[Any, Any, list[tuple[FrameType, int]]]] = []
@@ -133,6 +150,10 @@ class TraceGuard(TorchFunctionMode):
             stack.enter_context(sparing_real_tensors())
             stack.enter_context(routing_experts())
             stack.enter_context(selecting_frequencies(tensors.model))
+            stack.enter_context(placing_images(tensors.model, self.known_values))
+            stack.enter_context(broadcasting_masks())
+            stack.enter_context(self._selections.keeping_sizes())
+            stack.enter_context(self._checks.intercepting(self._is_tracing))
             # Their checks of arguments branch on values, and only ever raise.
             stack.enter_context(private.without_distribution_checks())
             stack.enter_context(self._freezing.following({id(table[key]): name for name, table, key in tensors.slots}))
@@ -159,7 +180,12 @@ class TraceGuard(TorchFunctionMode):
         # Containers are passed on as they are, since `forward` may write into them.
         args = tuple(self._as_operand(value) if isinstance(value, torch.Tensor) else value for value in args)
         require_used = functools.partial(self._require_used, function)
-        return trace_function(function, args, kwargs, self.refuse, self.observer.in_backward, require_used)
+        return trace_function(function, args, kwargs, self.refuse, self._in_backward, require_used)
+
+    @contextlib.contextmanager
+    def _in_backward(self) -> Iterator[None]:
+        with self.observer.in_backward(), self._checks.in_backward():
+            yield
 
     def _require_used(self, function: Any, results: Sequence[torch.Tensor]) -> None:
         frames = list(traceback.walk_stack(sys._getframe()))
@@ -198,10 +224,18 @@ class TraceGuard(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
         if self._complex_numbers.takes(func, types):
             with self:  # what their parts do is watched like the rest
-                return self._complex_numbers.call(func, args, kwargs or {})
-        return self.observer.unreported(self._call, func, args, kwargs or {})
+                return self._complex_numbers.call(func, args, kwargs)
+        return self.observer.unreported(self._rewrite_or_call, func, args, kwargs)
+
+    def _rewrite_or_call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        for rewriter in (self.known_values, self._checks, self._selections):
+            if rewriter.takes(func, args, kwargs):
+                with self:
+                    return rewriter.call(func, args, kwargs)
+        return self._call(func, args, kwargs)
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0]  # without an ATen overload
@@ -289,7 +323,8 @@ class TraceGuard(TorchFunctionMode):
     def _refuse_data_dependence(self, name: str) -> NoReturn:
         if name in _BRANCHES:
             self.refuse(_BRANCH + advise_on_branch(self._caller().f_globals.get("__name__")))
-        self.refuse(_HOST_READ if name in _HOST_READS else _DYNAMIC_SHAPE)
+        advice = advise_on_grids(self._caller().f_globals.get("__name__"))
+        self.refuse((_HOST_READ if name in _HOST_READS else _DYNAMIC_SHAPE) + advice)
 
     def _as_operand(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._freezing.as_operand(self._resolve(tensor))
@@ -343,6 +378,6 @@ class TraceGuard(TorchFunctionMode):
 
     @staticmethod
     def _source_line() -> str:
-        frame, line = next(entry for entry in traceback.walk_stack(sys._getframe()) if is_users(entry[0]))
+        frame, line = _users_line()
         file, function = frame.f_code.co_filename, frame.f_code.co_name
         return f'  File "{file}", line {line}, in {function}\n    {linecache.getline(file, line).strip()}\n'

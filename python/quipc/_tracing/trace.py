@@ -218,7 +218,8 @@ def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symboli
         def run() -> list[torch.Tensor]:
             if outputs.is_evaluation:
                 recording.switch_to_eval_mode()
-            results = outputs.compute(traced_model, inputs)
+            given = guard.known_values.substitute(inputs, extent.values, objective.layout.names)
+            results = outputs.compute(traced_model, given)
             if not outputs.is_evaluation:
                 guard.recomputations.repeat_writes(results[0])
             return results

@@ -16,6 +16,7 @@ from quipc._errors import CompileError
 from quipc._tensors.model import ModelTensors
 from quipc._tracing.archive import Entries, Entry, serialize_graph, write_archive
 from quipc._tracing.batch import BatchLayout
+from quipc._tracing.image_grids import deciding_keys
 from quipc._tracing.modes import training_modes
 from quipc._tracing.trace import LossFunction, Objective, Trace, trace
 from quipc._training import options
@@ -43,6 +44,7 @@ def _objective(
         options.check_buckets(buckets),
         options.check_choice("accumulate", accumulate, ("mean", "average", "sum")),
         options.check_integer("ranks", ranks, 1, 2**20),
+        deciding_keys(tensors.model),
     )
     return Objective(tensors, loss_fn, layout, precision)
 

@@ -41,6 +41,8 @@ class Templates:
         """The dimensions to trace the first of the `missing` with symbols for. `known` extents have graphs."""
         if self._has_failed or len(self._templates) == _MOST_TEMPLATES or (layout.foresight and len(missing) == 1):
             return []
+        if missing[0].values:  # a graph holds for those alone
+            return []
         extent, others = missing[0], {*missing, *known}
         varying = {where for other in others for where in differing(extent.shapes, other.shapes)}
         # Most loops have just one more number of rows, that of an epoch's last batch.

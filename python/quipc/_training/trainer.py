@@ -230,7 +230,7 @@ class Trainer:
             raise Error("the ranks' param_groups hold different numbers: step the scheduler on every rank")
         if any(names) or any(optimizers):
             self._binding.take_first_ranks(set().union(*names), optimizer=any(optimizers))
-        return [Extent(rows, tuple(map(tuple, shapes))) for rows, shapes in extents]
+        return [Extent(rows, tuple(map(tuple, shapes))) for rows, shapes, _ in extents]
 
     def _restarting(self, action: Callable[..., Result], *args: Any) -> Result:
         try:

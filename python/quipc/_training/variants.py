@@ -73,12 +73,13 @@ class Variants:
     ) -> Call:
         """`extents` are those of all ranks, and `modes` of None is evaluation. `add` compiles one more variant."""
         layout, kind = self._layout, "eval" if modes is None else "train"
-        rows, shapes = zip(*extents, strict=True)
+        rows, shapes, values = zip(*extents, strict=True)
         if len(set(rows)) > 1:
             raise InputError(f"the ranks' batches have {list(rows)} rows, but all must have the same number")
         self._check_shared(tensors)
         target, growths = self._fit_shapes(shapes, self._ranks.rank)
-        variant, padded, problem = self._variant_for(Extent(rows[0], target)), tensors, None
+        fitted = Extent(rows[0], target, values[0])
+        variant, padded, problem = self._variant_for(fitted), tensors, None
         surplus: list[Surplus] = []
         if any(own != target for own in shapes):
             padded, problem = self._pad(tensors, growths, variant, modes, surplus)
@@ -89,7 +90,7 @@ class Variants:
             variant, padded, surplus = self._variant_for(extents[0]), tensors, []
         if variant.of(kind) not in entries:
             if not problem:
-                self._check_room(tensors, Extent(rows[0], target), entries)
+                self._check_room(tensors, fitted, entries)
             try:
                 add(self._without_oldest(entries) if problem else entries, variant)
             except CompileError as error:
@@ -109,6 +110,8 @@ class Variants:
         surplus: list[Surplus],
     ) -> tuple[list[torch.Tensor], str | None]:
         """One length after another, each with a proof and an entry in `surplus`. Stops at a problem, and returns it."""
+        if values := variant.extent.values:
+            return tensors, f"a batch with {self._layout.names[values[0][0]]} is never padded"
         for offsets, length, bucket in growths:
             if names := [self._layout.names[position] for (position, dim), _ in offsets if not dim]:
                 return tensors, f"{names[0]} differs on dimension 0, which is never padded"
@@ -131,11 +134,13 @@ class Variants:
             """Fewer rows are of a bounded number too."""
             rows = max(extent.rows, layout.largest.rows)
             is_bounded = rows == layout.largest.rows and layout.lengths.is_bucketed(extent.shapes)
-            return None if is_bounded else Extent(rows, extent.shapes)
+            return None if is_bounded and extent.values == layout.largest.values else extent._replace(rows=rows)
 
         known = {counted(entry.variant.extent) for entry in entries.values()} - {None}
         if counted(extent) not in (None, *known) and len(known) >= _MOST_NEW_SHAPES:
             advice = "compile with an example that has the most rows, and " if extent.rows > layout.largest.rows else ""
+            if extent.values != layout.largest.values:
+                advice += "resize the images to a few sizes, and "
             raise InputError(
                 f"{layout.describe_change(tensors)}. The step has been compiled for {len(known)} other shapes, which "
                 f"is the limit: {advice}pass buckets=[...] to quipc.compile, with the few lengths to pad to, or pad "
@@ -146,7 +151,7 @@ class Variants:
         layout = self._layout
         if extent.rows < layout.largest.rows and extent.shapes == layout.lengths.example:
             raise InputError(f"the step cannot be compiled for a batch of {extent.rows} rows: {error}") from error
-        is_declared = extent.rows == layout.largest.rows and extent.shapes in layout.lengths.declared()
+        is_declared = extent in (layout.largest._replace(shapes=shapes) for shapes in layout.lengths.declared())
         if (change := layout.describe_change(tensors)) and not is_declared and not isinstance(error, MemoryBudgetError):
             raise InputError(f"{change}. The step cannot be compiled for that: {error}") from error
 

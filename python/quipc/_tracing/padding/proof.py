@@ -58,6 +58,8 @@ class _Prover:
         self._meanings = meanings
         self._values: dict[int, Value] = {}
         self.assumed_counts: set[int] = set()
+        # Why padding may change the outcome of a check.
+        self.check_problems: list[str] = []
 
     def define(self, tensor: Tensor) -> Value:
         sizes = (self._meanings[size.index] if isinstance(size, Formula) else size for size in tensor.shape)
@@ -92,6 +94,8 @@ class _Prover:
                 require(not (base and writes and base.is_cut), "writes to a range that depends on the length")
             except UnprovenError as error:
                 problem = f"{name} {error} at {op.source}"
+        if problem and name == "check":
+            self.check_problems.append(problem)
         if base and writes:
             for value in base.memory.values:
                 value.forget()
@@ -155,7 +159,7 @@ def _attempt(
     for op in program.ops:
         prover.run(op)
     outputs = prover.resolve(program.outputs)
-    problems = [value.memory.problem for value in (*outputs, *lasting)]
+    problems = [value.memory.problem for value in (*outputs, *lasting)] + prover.check_problems
     if not all(map(_ends_in_its_padding, outputs)):
         problems.append("the padding cannot be cut off a tensor that the loss returns")
     padded = [growing_dims(value.shape) for value in outputs]
