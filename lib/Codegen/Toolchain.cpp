@@ -4,15 +4,21 @@
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/BLAKE3.h"
+#include "llvm/Support/Errno.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
-#include "llvm/Support/Program.h"
 #include "llvm/TargetParser/Host.h"
 
+#include <atomic>
+#include <csignal>
 #include <dlfcn.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 using namespace llvm;
 using namespace quipc;
@@ -57,6 +63,8 @@ CodeCache::getOrBuild(StringRef key,
       return contents.str();
   }
 
+  if (!builds)
+    return createStringError("not in the cache");
   Expected<std::string> code = build();
   if (!code)
     return code;
@@ -68,6 +76,40 @@ CodeCache::getOrBuild(StringRef key,
                              "': " + toString(std::move(error)) +
                              ". Set QUIPC_CACHE_DIR to another folder");
   return code;
+}
+
+CodeCache CodeCache::withoutBuilding() const {
+  CodeCache reader = *this;
+  reader.builds = false;
+  return reader;
+}
+
+Forks::Forks(size_t count, unsigned processes,
+             function_ref<void(size_t)> action) {
+  using Counter = std::atomic<size_t>;
+  void *shared = mmap(nullptr, sizeof(Counter), PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (shared == MAP_FAILED)
+    return;
+  Counter &next = *new (shared) Counter(0);
+  while (children.size() < std::min<size_t>(count, processes)) {
+    pid_t child = fork();
+    if (child < 0)
+      break;
+    if (child == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      for (size_t number = next++; number < count; number = next++)
+        action(number);
+      _exit(0);
+    }
+    children.push_back(child);
+  }
+  munmap(shared, sizeof(Counter));
+}
+
+Forks::~Forks() {
+  for (pid_t child : children)
+    sys::RetryAfterSignal(-1, waitpid, child, nullptr, 0);
 }
 
 static Expected<std::string> runHostCompiler(ArrayRef<std::string> words,

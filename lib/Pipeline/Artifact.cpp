@@ -94,25 +94,15 @@ static void addTensors(ModuleOp module, ArrayRef<Addresses> addresses,
   }
 }
 
-LogicalResult quipc::writeArtifact(ModuleOp module,
+static LogicalResult addAllButCode(ModuleOp module,
                                    const CompileOptions &options,
-                                   raw_ostream &out) {
-  bool isForGpu = options.backend == Backend::Cuda;
-  fb::ArtifactT artifact;
-  artifact.version = fb::FormatVersion::Current;
-  artifact.target = isForGpu ? fb::Target::Cuda : fb::Target::Cpu;
-  artifact.gpu_arch = isForGpu ? options.card.capability : 0;
-  artifact.deterministic = options.deterministic;
-  artifact.devices = options.devices;
-  artifact.ranks = options.ranks;
-  FailureOr<KernelNumbers> kernels = addKernels(module, options, artifact);
-  if (failed(kernels))
-    return failure();
+                                   const KernelNumbers &kernels,
+                                   fb::ArtifactT &artifact) {
   SmallVector<Addresses> addresses;
   for (auto [number, device] : llvm::enumerate(getDeviceModules(module))) {
     addresses.push_back(addSegments(device, number, artifact));
     if (failed(
-            addPrograms(device, number, addresses.back(), *kernels, artifact)))
+            addPrograms(device, number, addresses.back(), kernels, artifact)))
       return failure();
   }
   addTensors(module, addresses, artifact);
@@ -124,6 +114,25 @@ LogicalResult quipc::writeArtifact(ModuleOp module,
     described.slots = channel.getSlots();
   }
   artifact.plan = describePlan(module, options);
+  return success();
+}
+
+LogicalResult quipc::writeArtifact(ModuleOp module,
+                                   const CompileOptions &options,
+                                   raw_ostream &out) {
+  bool isForGpu = options.backend == Backend::Cuda;
+  fb::ArtifactT artifact;
+  artifact.version = fb::FormatVersion::Current;
+  artifact.target = isForGpu ? fb::Target::Cuda : fb::Target::Cpu;
+  artifact.gpu_arch = isForGpu ? options.card.capability : 0;
+  artifact.deterministic = options.deterministic;
+  artifact.devices = options.devices;
+  artifact.ranks = options.ranks;
+  if (failed(addKernels(
+          module, options, artifact, [&](const KernelNumbers &kernels) {
+            return addAllButCode(module, options, kernels, artifact);
+          })))
+    return failure();
   if (std::optional<std::string> defect = fb::findDefect(artifact))
     return module.emitError("internal error: the artifact is not valid: ")
            << *defect;

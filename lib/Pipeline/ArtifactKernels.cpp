@@ -92,7 +92,7 @@ public:
     return known->second;
   }
 
-  llvm::Error compile(MLIRContext *context) {
+  llvm::Error compile(MLIRContext *context, function_ref<void()> meanwhile) {
     if (options.backend == Backend::Cuda)
       if (llvm::Error error = Nvrtc::load(options.nvrtcPath).moveInto(nvrtc))
         return error;
@@ -103,11 +103,24 @@ public:
     llvm::sort(order, [&](size_t one, size_t other) {
       return programs[one].effort > programs[other].effort;
     });
+    auto build = [&](size_t number, const CodeCache &from) {
+      return compile(programs[number], from, *artifact.code_objects[number]);
+    };
+    llvm::erase_if(order, [&](size_t number) {
+      return !llvm::errorToBool(build(number, cache.withoutBuilding()));
+    });
+    // NVRTC holds a lock for a quarter of its time, which only processes do not
+    // share. They fill the cache, and whatever failed there fails again below.
+    {
+      Forks forks(
+          nvrtc ? order.size() : 0, context->getNumThreads(),
+          [&](size_t next) { llvm::consumeError(build(order[next], cache)); });
+      meanwhile();
+    }
     std::vector<std::string> problems(programs.size());
     LogicalResult result =
         failableParallelForEach(context, order, [&](size_t number) {
-          problems[number] = llvm::toString(
-              compile(programs[number], *artifact.code_objects[number]));
+          problems[number] = llvm::toString(build(number, cache));
           return success(problems[number].empty());
         });
     // Threads fail for the same reason, so one of them speaks for all.
@@ -145,13 +158,14 @@ private:
     return number;
   }
 
-  llvm::Error compile(const Program &program, fb::CodeObjectT &code) const {
+  llvm::Error compile(const Program &program, const CodeCache &from,
+                      fb::CodeObjectT &code) const {
     if (!nvrtc)
       return take(
-          compileForHost(program.source.text, program.source.files, cache),
+          compileForHost(program.source.text, program.source.files, from),
           code.binary);
     auto compileFor = [&](const Twine &architecture) {
-      return nvrtc->compile(program.source, architecture.str(), cache);
+      return nvrtc->compile(program.source, architecture.str(), from);
     };
     code.is_specific = program.isSpecific;
     llvm::Error error = take(compileFor("sm_" + Twine(options.card.capability) +
@@ -192,9 +206,9 @@ static llvm::StringMap<StringRef> findVariants(ModuleOp device) {
   return variants;
 }
 
-FailureOr<KernelNumbers> quipc::addKernels(ModuleOp module,
-                                           const CompileOptions &options,
-                                           fb::ArtifactT &artifact) {
+LogicalResult quipc::addKernels(
+    ModuleOp module, const CompileOptions &options, fb::ArtifactT &artifact,
+    function_ref<LogicalResult(const KernelNumbers &)> meanwhile) {
   KernelWriter writer(options, artifact);
   KernelNumbers numbers;
   for (ModuleOp device : getDeviceModules(module))
@@ -210,8 +224,10 @@ FailureOr<KernelNumbers> quipc::addKernels(ModuleOp module,
       numbers[op] = *number;
     }
   }
-  if (llvm::Error error = writer.compile(module.getContext()))
+  LogicalResult result = success();
+  if (llvm::Error error = writer.compile(module.getContext(),
+                                         [&] { result = meanwhile(numbers); }))
     return emitError(UnknownLoc::get(module.getContext()),
                      llvm::toString(std::move(error)));
-  return numbers;
+  return result;
 }

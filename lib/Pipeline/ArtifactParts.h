@@ -16,10 +16,11 @@ Item &append(std::vector<std::unique_ptr<Item>> &items) {
 /// The artifact's number for each generated or external kernel of any device.
 using KernelNumbers = llvm::DenseMap<mlir::Operation *, uint32_t>;
 
-/// Compiles them too.
-mlir::FailureOr<KernelNumbers> addKernels(mlir::ModuleOp module,
-                                          const CompileOptions &options,
-                                          fb::ArtifactT &artifact);
+/// Compiles them too, and calls `meanwhile` once they have their numbers.
+mlir::LogicalResult addKernels(
+    mlir::ModuleOp module, const CompileOptions &options,
+    fb::ArtifactT &artifact,
+    llvm::function_ref<mlir::LogicalResult(const KernelNumbers &)> meanwhile);
 
 mlir::LogicalResult addPrograms(mlir::ModuleOp module, uint32_t device,
                                 const Addresses &addresses,

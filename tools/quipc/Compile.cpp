@@ -8,6 +8,8 @@
 #include "quipc/Library/Library.h"
 #include "quipc/Pipeline/Pipeline.h"
 #include "quipc/Target/Cuda.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/Support/BuryPointer.h"
 #include "llvm/Support/FileSystem.h"
 
 #include <atomic>
@@ -280,6 +282,9 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
   part.stop();
   if (!module || failed(training.apply(*module)))
     return failure();
+  // The process ends next, and erasing each op would take a tenth of its time.
+  llvm::scope_exit bury(
+      [&] { llvm::BuryPointer(module.release().getOperation()); });
 
   std::atomic<int> runs = 0;
   CompileOptions options = {

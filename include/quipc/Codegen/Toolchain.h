@@ -6,6 +6,7 @@
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/Support/Error.h"
+#include "llvm/Support/Program.h"
 
 #include <string>
 
@@ -22,8 +23,26 @@ public:
   getOrBuild(llvm::StringRef key,
              llvm::function_ref<llvm::Expected<std::string>()> build) const;
 
+  /// The same cache, for which a missing entry is an error.
+  CodeCache withoutBuilding() const;
+
 private:
   std::string folder;
+  bool builds = true;
+};
+
+/// Calls `action` with each number below `count`, in up to `processes` forks of
+/// this process. Nothing says whether a call was made, or how it ended.
+class Forks {
+public:
+  Forks(size_t count, unsigned processes,
+        llvm::function_ref<void(size_t)> action);
+  Forks(const Forks &) = delete;
+  /// Waits for them.
+  ~Forks();
+
+private:
+  llvm::SmallVector<llvm::sys::procid_t> children;
 };
 
 struct SourceFile {

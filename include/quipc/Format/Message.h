@@ -19,10 +19,11 @@ std::string concat(const Parts &...parts) {
 
 /// Prints as `[1, 7]`.
 inline std::string listText(const std::vector<int64_t> &values) {
+  // Without a stream, which takes long to make: a step has 100,000 such lists.
   std::string text;
   for (int64_t value : values)
-    text += concat(text.empty() ? "" : ", ", value);
-  return concat("[", text, "]");
+    text += (text.empty() ? "" : ", ") + std::to_string(value);
+  return "[" + text + "]";
 }
 
 } // namespace quipc::fb
