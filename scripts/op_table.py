@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torchgen
-import yaml  # type: ignore[import-untyped]
+import yaml
 from torch._ops import OpOverload
 
 from quipc._engine.compiler import imported_ops

@@ -40,7 +40,7 @@ class _Share(NamedTuple):
     total: int
 
     def of(self, size: int) -> torch.Tensor:
-        return self.chosen * size // self.total
+        return self.chosen * (size // self.total)
 
 
 @dataclasses.dataclass
