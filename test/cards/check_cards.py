@@ -79,23 +79,36 @@ MODELS = {
     },
     **families.NAMED,
     **families.OTHERS,
+    **{name: families.MIXTURES[name] for name in ("qwen3-moe", "gpt-oss")},
 }
+ON_EVERY_CARD = {"demo", "gpt2-124m", "lora-1b", "resnet18", "bert-base", "odd-attentions"}
 UNCHECKED = {
     # These differ from another workload in their budget alone.
     *("lora-1b-5gib", "quip-7b-dense", "quip-7b-8gib"),
     # Larger models, which would multiply the time that this takes.
     *("lora-8b", "full-1b", "qwen3-0.6b", "packed-16k", "gemma2-2b", "gemma3-1b", "qwen3.5-2b"),
     *("moe-4l", "moe-full", "gpt-oss-4l", "bf16-8b", "nf4-8b", "nf4-8b-7gib", "nf4-8b-32k", "chats"),
-    *("qwen3-30b-nf4", "gpt-oss-20b"),
+    *("qwen3-30b-nf4", "gpt-oss-20b", "trl-sft", "trl-sft-joined", "trl-dpo"),
 }
 assert catalog.WORKLOADS.keys() - MODELS.keys() <= UNCHECKED
 
 
-def check_card(capability, archives, compiler):
+def choose_modes(name, capability, is_quick):
+    """The values of `deterministic` with which that card gets that model."""
+    if not is_quick or name in ON_EVERY_CARD:
+        return [False, True]
+    number = list(MODELS).index(name)
+    if name.startswith("attention-kinds"):  # sm_90 has kernels of its own, and all other cards share theirs
+        others = [other for other in CAPABILITIES if other != 90]
+        return [False, True] if capability == 90 else [False] * (capability == others[number % len(others)])
+    return [number % 4 < 2] * (capability == CAPABILITIES[number % len(CAPABILITIES)])
+
+
+def check_card(capability, archives, compiler, is_quick):
     """Returns whether all passed."""
     artifacts = []
     for archive in archives:
-        for deterministic in (False, True):
+        for deterministic in choose_modes(archive.stem, capability, is_quick):
             artifacts.append(archive.with_suffix(f".sm_{capability}{'.deterministic' * deterministic}.quip"))
             flags = [f"--gpu-arch={capability}", f"--deterministic={deterministic}", "--ptx=false", "--allow-unused"]
             subprocess.run([compiler, "compile", archive, "-o", artifacts[-1], *flags, *nvrtc_flags()], check=True)
@@ -108,14 +121,17 @@ def main():
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"{', '.join(MODELS)}; default: all")
     parser.add_argument("--gpu-arch", type=int, nargs="+", default=CAPABILITIES, metavar="N")
     parser.add_argument("--compiler", type=Path, default=ROOT / "build/bin/quipc", help="another build to check")
+    parser.add_argument("--quick", action="store_true", help="check most models on one card each, as CI does")
     arguments = parser.parse_args()
+    if arguments.quick and (arguments.models or arguments.gpu_arch != CAPABILITIES):
+        parser.error("--quick chooses the models and the cards itself")
     if unknown := set(arguments.models) - MODELS.keys():
         parser.error(f"unknown model {min(unknown)!r}")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         archives = [Path(folder, f"{name}.pt2") for name in arguments.models or MODELS]
         for archive in archives:
             quipc.export(*MODELS[archive.stem](), archive, precision="bf16")
-        check = functools.partial(check_card, archives=archives, compiler=arguments.compiler)
+        check = functools.partial(check_card, archives=archives, compiler=arguments.compiler, is_quick=arguments.quick)
         passed = sum(pool.map(check, arguments.gpu_arch))
     print(f"check-cards: {len(archives)} models pass on {passed} of {len(arguments.gpu_arch)} cards")
     return 0 if passed == len(arguments.gpu_arch) else 1
