@@ -12,7 +12,7 @@ from quipc._attach import followed, nests
 from quipc._attach.backward_step import BackwardStep
 from quipc._attach.options import Options
 from quipc._attach.rehearsal import Rehearsal
-from quipc._attach.replay import Script
+from quipc._attach.replay import PLAIN, Script
 from quipc._attach.unknown import Unknown
 from quipc._errors import Error
 from quipc._state.recording import current_recording
@@ -21,7 +21,6 @@ from quipc._support import private
 Context = contextlib.AbstractContextManager[object]
 Arguments = dict[str, Any]
 
-_PLAIN = (type(None), bool, int, float, str)
 _LOSS = "loss"
 # How far the replay's loss may be from the compiled one, with and without 16-bit values between them.
 _NARROW_TOLERANCE, _TOLERANCE = 3e-2, 1e-3
@@ -147,7 +146,7 @@ class CompiledLoss:
 
     def _take_apart(self, arguments: Arguments) -> dict[str, torch.Tensor]:
         leaves = {nests.name_of(path): leaf for path, leaf in nests.leaves(arguments, _is_per_row_data).items()}
-        plain = {name: leaf for name, leaf in leaves.items() if type(leaf) in _PLAIN}
+        plain = {name: leaf for name, leaf in leaves.items() if type(leaf) in PLAIN}
         if plain.keys() != self._plain.keys():
             self._plain.clear()
         self._plain.update(plain)

@@ -17,7 +17,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from quipc._attach import nests
-from quipc._attach.replay import Cue, Script, Slot, function_name, is_draw
+from quipc._attach.replay import PLAIN, Cue, Script, Slot, function_name, is_draw
 from quipc._attach.unknown import Selection, Unknown, find_unknown, listener
 from quipc._errors import CompileError, package_of
 from quipc._state.places import Place
@@ -34,7 +34,6 @@ _DYNAMIC_SHAPES = {"nonzero", "argwhere", "masked_select", "unique", "unique_con
 _METRIC_METHODS = ("forward", "update", "compute", "reset")
 # So a subclass may go on computing with the loss of their trainers.
 _BRANCHING_ONLY_TO_LOG = {"trl"}
-_PLAIN = (type(None), bool, int, float, str)
 
 
 def _caller() -> FrameType:
@@ -128,7 +127,7 @@ class Rehearsal(TorchFunctionMode):
             name = nests.name_of((len(self._cues), *path))
             if isinstance(leaf, torch.Tensor):
                 self._outputs.setdefault(id(leaf), (leaf, {}))[1][name] = leaf.detach().clone()
-            return leaf if type(leaf) in _PLAIN else Slot(name)
+            return leaf if type(leaf) in PLAIN else Slot(name)
 
         was_in_module, self._is_in_module = self._is_in_module, True
         self._cues.append(Cue(callee, nests.rebuild(result, keep)))

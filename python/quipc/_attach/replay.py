@@ -19,6 +19,8 @@ DRAWS = {
     *("normal", "uniform", "random", "exponential", "poisson", "gumbel_softmax"),
     *("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"),
 }
+# Leaves of these types keep their value. Any other gives way to a Slot.
+PLAIN = (type(None), bool, int, float, str)
 _OTHER_PATH = (
     "the loss has called other modules than when it was compiled, so its gradient would be wrong. "
     "Do not choose them by a tensor's value"

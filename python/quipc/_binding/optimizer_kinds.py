@@ -8,9 +8,10 @@ from typing import Any
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from quipc._errors import CompileError
+from quipc._optimizers.entries import STEP_SLOT
 
-# The key of a count of steps in `optimizer.state`, and the compiler's slot for it.
-STEP_KEY, STEP_SLOT = "step", "step_count"
+# The key of a count of steps in `optimizer.state`.
+STEP_KEY = "step"
 
 Numbers = Mapping[str, float]
 

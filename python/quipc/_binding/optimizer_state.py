@@ -17,11 +17,12 @@ from quipc._binding.exact_state import (
     reconcile,
     watched_masters,
 )
-from quipc._binding.optimizer_kinds import STEP_KEY, STEP_SLOT, OptimizerKind
+from quipc._binding.optimizer_kinds import STEP_KEY, OptimizerKind
 from quipc._binding.views import view
 from quipc._engine.artifact import Role
 from quipc._engine.runtime import Runtime
 from quipc._errors import Error, Restructured
+from quipc._optimizers.entries import STEP_SLOT
 from quipc._tensors import transfer
 from quipc._tensors.aliases import Aliases, is_sole_holder, kept_alias
 from quipc._tensors.model import ModelTensors

@@ -14,6 +14,9 @@ from quipc._optimizers.refusal import Line, find_line, refuse
 from quipc._optimizers.tensors import OUTSIDE_TENSOR, Memory, Recorder, StandIn, type_of
 from quipc._state.places import is_a, is_number, is_plain
 
+# Every parameter has this slot, which counts its updates.
+STEP_SLOT = "step_count"
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:

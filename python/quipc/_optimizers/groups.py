@@ -2,7 +2,7 @@
 
 import collections
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -73,9 +73,6 @@ class GroupView(collections.UserDict[str, Any]):
     def __contains__(self, key: object) -> bool:
         self._ask(key)
         return key in self.data
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.data)
 
     def __setitem__(self, key: str, value: Any) -> None:
         old = self.data.get(key, _MISSING)

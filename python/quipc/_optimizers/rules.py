@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from quipc._errors import CompileError
 from quipc._optimizers.branches import choose, follow_branches
-from quipc._optimizers.entries import Form, Outcome, form_of, has_form, slot_name, slots_of
+from quipc._optimizers.entries import STEP_SLOT, Form, Outcome, form_of, has_form, slot_name, slots_of
 from quipc._optimizers.graph import FLAG, INDEPENDENCE, Node, NumberName, Type, aten
 from quipc._optimizers.refusal import refuse
 from quipc._optimizers.runs import GRADIENT, Runner, foreign_modules
@@ -17,8 +17,6 @@ from quipc._optimizers.serializing import Rules
 from quipc._optimizers.tensors import type_of
 from quipc._state.assumptions import Assumptions
 
-# Every parameter has this slot, which counts its updates.
-COUNT_SLOT = "step_count"
 _COUNT = Type((), torch.float32)
 
 
@@ -74,7 +72,7 @@ def _add_rule(runner: Runner, rules: Rules, name: str, group: int, first: Outcom
     for node in (node for outcome in (first, later) for node in (outcome.weights, *outcome.slots.values())):
         if node.owner not in (name, None):
             refuse(f"gives {name} or its state values of {node.owner}. {INDEPENDENCE}", node.line)
-    count = graph.input(name, COUNT_SLOT, _COUNT)
+    count = graph.input(name, STEP_SLOT, _COUNT)
     outcome = choose(graph, graph.call(aten.eq.Scalar, {"self": count, "other": 0}, (FLAG,)), first, later)
     slots = {key: graph.input(name, slot_name(key), slot.type) for key, slot in slots_of(outcome.form).items()}
     inputs = [runner.weights_of(name, GRADIENT), runner.weights_of(name), *slots.values(), count]

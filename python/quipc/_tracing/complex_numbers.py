@@ -6,12 +6,13 @@ PyTorch's gradient of a real loss is the one that these parts get.
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from quipc._support import private
 from quipc._tensors.trees import flatten, map_leaves
+from quipc._tracing.functions import Refuse
 
 Parts = tuple[Any, Any]
 
@@ -64,7 +65,7 @@ _FORMULAS: dict[str, Callable[..., Parts]] = {
 class ComplexNumbers:
     """Those of one trace."""
 
-    def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
+    def __init__(self, refuse: Refuse) -> None:
         self._refuse = refuse
         self._versions: list[tuple[torch.Tensor, int]] = []
 

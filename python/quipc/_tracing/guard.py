@@ -39,6 +39,7 @@ from quipc._tracing.known_values import KnownValues
 from quipc._tracing.masks import broadcasting_masks
 from quipc._tracing.rope import advise_on_branch, selecting_frequencies
 from quipc._tracing.selections import Selections
+from quipc._tracing.symbols import SYMBOLIC
 from quipc._tracing.writes import sparing_real_tensors
 
 _BRANCH = (
@@ -62,7 +63,6 @@ _RESHAPES = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "view", 
 # Export would record these as ops, although their answers are in the graph already.
 _QUESTIONS_ON_TYPES = {"promote_types", "result_type", "can_cast"}
 _HOOKING_MODULES = ("torch.autograd.graph", "torch.utils.hooks", "torch.nn.modules.module")
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def is_users(frame: FrameType) -> bool:
@@ -269,7 +269,7 @@ class TraceGuard(TorchFunctionMode):
             self._inside_operation = False
         for value in result if isinstance(result, tuple | list) else (result,):
             sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
-            if any(isinstance(size, _SYMBOLIC) and free_unbacked_symbols(size) for size in sizes):
+            if any(isinstance(size, SYMBOLIC) and free_unbacked_symbols(size) for size in sizes):
                 self._refuse_data_dependence(name)
         if self._moved:
             self._refuse_writes_to_moved(name, args, kwargs)
@@ -321,10 +321,10 @@ class TraceGuard(TorchFunctionMode):
         return next(frame for frame, _ in traceback.walk_stack(sys._getframe()) if package_of(frame) != "quipc")
 
     def _refuse_data_dependence(self, name: str) -> NoReturn:
+        module = self._caller().f_globals.get("__name__")
         if name in _BRANCHES:
-            self.refuse(_BRANCH + advise_on_branch(self._caller().f_globals.get("__name__")))
-        advice = advise_on_grids(self._caller().f_globals.get("__name__"))
-        self.refuse((_HOST_READ if name in _HOST_READS else _DYNAMIC_SHAPE) + advice)
+            self.refuse(_BRANCH + advise_on_branch(module))
+        self.refuse((_HOST_READ if name in _HOST_READS else _DYNAMIC_SHAPE) + advise_on_grids(module))
 
     def _as_operand(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._freezing.as_operand(self._resolve(tensor))
