@@ -22,8 +22,8 @@ class Quip_ListOf<string element> : OptionalArrayRefParameter<element> {
 
 let genSpecializedAttr = 0 in {
   def Quip_Backend : Quip_Enum<"Backend", "what runs a step", [["Cpu", "cpu"], ["Cuda", "cuda"]]>;
-  def Quip_Precision : Quip_Enum<"Precision", "the type that autocast chooses", [
-    ["Fp32", "fp32"], ["Bf16", "bf16"], ["Fp16", "fp16"]]>;
+  def Quip_Precision : Quip_Enum<"Precision", "the type of the products", [
+    ["Fp32", "fp32"], ["Bf16", "bf16"], ["Fp16", "fp16"], ["Fp8", "fp8"]]>;
   def Quip_Accumulation : Quip_Enum<"Accumulation", "how the losses of micro-batches and ranks combine", [
     ["Mean", "mean"], ["Average", "average"], ["Sum", "sum"]]>;
 }
@@ -76,6 +76,11 @@ def Quip_RowsAttr : Quip_Attr<"Rows", "rows"> {
 def Quip_ObstacleAttr : Quip_Attr<"Obstacle", "obstacle"> {
   let summary = "Why no provider runs the op at that place in the model";
   let parameters = (ins StringRefParameter<>:$location, StringRefParameter<>:$reason);
+}
+
+def Quip_WeightAttr : Quip_Attr<"Weight", "weight"> {
+  let summary = "The name of one of the module's tensors, and the matrices that it holds or encodes";
+  let parameters = (ins StringRefParameter<>:$name, "::mlir::DenseI64ArrayAttr":$shape);
 }
 
 def Quip_StageAttr : Quip_Attr<"Stage", "stage"> {

@@ -30,7 +30,8 @@ class Quip_TensorOf<list<Type> elements, string summary>
                 CPred<"::llvm::cast<::mlir::ShapedType>($_self).getNumElements() > 0">]>,
            "non-empty static tensor of " # summary, "::mlir::RankedTensorType">;
 
-def Quip_Tensor : Quip_TensorOf<[Quip_Float, Quip_Integer], "numbers">;
+// 8-bit floats are only converted, moved and multiplied: see Fp8Ops.td.
+def Quip_Tensor : Quip_TensorOf<[Quip_Float, F8E4M3FN, Quip_Integer], "numbers">;
 def Quip_FloatTensor : Quip_TensorOf<[Quip_Float], "floats">;
 def Quip_WideFloatTensor : Quip_TensorOf<[F32, F64], "f32 or f64">;
 def Quip_HalfTensor : Quip_TensorOf<[F16, BF16], "16-bit floats">;

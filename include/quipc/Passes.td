@@ -458,6 +458,44 @@ def ChainProductsPass : FunctionPass<"quip-chain-products"> {
   }];
 }
 
+def ChooseFp8Pass : ModulePass<"quip-choose-fp8"> {
+  let summary = "Marks the operands of the products that will run in FP8";
+  let description = [{
+    For the precision fp8, these are the bf16 products with a large weight, other
+    than heads, routers and the factors of adapters. The marks outlast autodiff, so
+    each backward product has one too. It lists the weights for the plan.
+
+        %t = quip.transpose %w [1, 0]
+        %y = quip.matmul %x, %t
+
+    becomes
+
+        %x8 = quip.fp8_operand %x
+        %w8 = quip.fp8_operand weight %w
+        %t = quip.transpose %w8 [1, 0]
+        %y = quip.matmul %x8, %t
+  }];
+}
+
+def LowerFp8Pass : ModulePass<"quip-lower-fp8"> {
+  let summary = "Gives each product with a marked operand 8-bit operands and scales";
+  let description = [{
+    Each row of an operand is divided by a power of two and rounded to e4m3, once
+    for all its products. These are ordinary ops, which fuse with the operand's
+    producer. A product that sums over the rows reads a transposed copy, into which
+    the rows' scales are folded. Quantized weights are decoded straight to 8 bits.
+
+        %y = quip.matmul %marked_x, %transposed_marked_w
+
+    becomes
+
+        %largest = quip.reduce max %absolute_x [1]
+        ...
+        %x8 = quip.convert %x_over_scales
+        %y = quip.scaled_matmul %x8, %w8 lhs_scales %x_scales rhs_scales %w_scales
+  }];
+}
+
 //===----------------------------------------------------------------------===//
 // lib/Fusion
 //===----------------------------------------------------------------------===//

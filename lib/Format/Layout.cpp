@@ -12,6 +12,7 @@ size_t elementBytes(DType dtype) {
   case DType::Bool:
   case DType::U8:
   case DType::I8:
+  case DType::E4M3:
     return 1;
   case DType::I16:
   case DType::F16:

@@ -44,7 +44,8 @@ struct Lister {
     }
     case Operation::Matmul: {
       const MatmulT &call = *operation.AsMatmul();
-      addViews(Read, call.lhs, call.rhs, call.addend);
+      addViews(Read, call.lhs, call.rhs, call.addend, call.lhs_scales,
+               call.rhs_scales);
       addViews(Written, call.result);
       return add(*call.workspace, Workspace);
     }

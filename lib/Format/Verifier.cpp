@@ -103,6 +103,7 @@ private:
 
   void verifyTensor(const TensorT &tensor) const {
     verifyShape(tensor.shape, tensor.dtype);
+    require(tensor.dtype != DType::E4M3, "cannot have 8-bit floats");
     verifyRegion({tensor.segment, tensor.offset, tensorBytes(tensor)});
     require(tensor.offset % elementBytes(tensor.dtype) == 0, "is misaligned");
 

@@ -15,6 +15,7 @@ uint8_t typeCode(fb::DType dtype) {
   case fb::DType::Bool:
     return boolCode;
   case fb::DType::U8:
+  case fb::DType::E4M3:
     return kDLUInt;
   case fb::DType::I8:
   case fb::DType::I16:

@@ -19,6 +19,8 @@ namespace quipc::target {
 /// Compute capabilities are written as 90 for sm_90. PTX for this one runs on
 /// every supported card.
 inline constexpr unsigned kLeastCapability = 80;
+/// From this one on, tensor cores multiply 8-bit floats.
+inline constexpr unsigned kLeastFp8Capability = 89;
 /// What every supported card gives a block.
 inline constexpr int64_t kPortableSharedBytes = 99 << 10;
 
