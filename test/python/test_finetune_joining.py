@@ -9,8 +9,9 @@ from torch.nn import functional as F
 import finetuning
 import quipc
 from finetuning import finetune, logged
-from quipc._command import compiling, probes
+from quipc._command import compiling
 from quipc._command.learner import Learner, _next_token_loss
+from quipc._probing import probes
 
 WINDOWS = {"sliding_window": 8, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 LLAMA_4 = {"intermediate_size_mlp": 64, "num_local_experts": 2}

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from quipc._command import probes
 from quipc._command.feedback import Feedback
 from quipc._command.hardware import Hardware
 from quipc._command.learner import Learner
 from quipc._command.settings import Settings
 from quipc._data.arrangement import Arrangement, Arranger, Split
 from quipc._errors import CompileError, Error, MemoryBudgetError
+from quipc._probing import probes
 from quipc._tracing.lengths import Foresight
 from quipc._training import api
 from quipc._training.budget import parse_budgets
