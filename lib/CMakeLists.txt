@@ -4,7 +4,7 @@ target_link_libraries(QuipcPassBase INTERFACE MLIRFuncDialect MLIRPass QuipcSupp
 add_dependencies(QuipcPassBase QuipcPassesGenerated)
 
 # Format and Target are added by the top level, because the runtime needs them without MLIR.
-foreach(folder Support Analysis Codegen Providers Optimizers Import Transforms Attention Autodiff Training Partition
-               Products Fusion Lowering Memory Pipeline Inspect Library)
+foreach(folder Support Analysis Codegen Providers Optimizers Import Transforms Attention Autodiff Sharding Training
+               Partition Products Fusion Lowering Memory Pipeline Inspect Library)
   add_subdirectory(${folder})
 endforeach()

@@ -53,7 +53,8 @@ StridedLayout getLayoutOf(mlir::Value view);
 
 /// Whether `op` waits for other devices or ranks.
 inline bool isLink(mlir::Operation *op) {
-  return llvm::isa<SendOp, ReceiveOp, AllReduceOp, AgreeOp>(op);
+  return llvm::isa<SendOp, ReceiveOp, AllReduceOp, AllGatherOp, ReduceScatterOp,
+                   AgreeOp>(op);
 }
 
 struct Access {

@@ -202,6 +202,23 @@ def Exec_AllReduceOp : Exec_LinkOp<"all_reduce",
   let summary = "Combines data with that of the same device of all other ranks";
 }
 
+class Exec_ShardLinkOp<string mnemonic> : Exec_Op<mnemonic, [Exec_CommandOpInterface]> {
+  let arguments = (ins Exec_Reads<>:$source, Exec_Writes<>:$destination, Variadic<Exec_Token>:$after);
+  let results = (outs Exec_Token:$token);
+  let assemblyFormat = [{
+    `(` $source `:` type($source) `)` `to` `(` $destination `:` type($destination) `)`
+    (`after` `(` $after^ `)`)? attr-dict
+  }];
+}
+
+def Exec_AllGatherOp : Exec_ShardLinkOp<"all_gather"> {
+  let summary = "Joins the sources of the same device of all ranks";
+}
+
+def Exec_ReduceScatterOp : Exec_ShardLinkOp<"reduce_scatter"> {
+  let summary = "Gives each rank its share of the sum of all ranks' sources";
+}
+
 def Exec_AgreeOp : Exec_LinkOp<"agree", (ins Arg<MemRefOf<[F64]>, "", [MemRead, MemWrite]>:$data), ""> {
   let summary = "A `quip.agree`";
 }

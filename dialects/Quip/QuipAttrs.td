@@ -26,11 +26,14 @@ let genSpecializedAttr = 0 in {
     ["Fp32", "fp32"], ["Bf16", "bf16"], ["Fp16", "fp16"], ["Fp8", "fp8"]]>;
   def Quip_Accumulation : Quip_Enum<"Accumulation", "how the losses of micro-batches and ranks combine", [
     ["Mean", "mean"], ["Average", "average"], ["Sum", "sum"]]>;
+  def Quip_Sharding : Quip_Enum<"Sharding", "what is divided among the ranks, beside all that comes before it", [
+    ["None", "none"], ["Optimizer", "optimizer"], ["Gradients", "gradients"], ["Weights", "weights"]]>;
 }
 
 let assemblyFormat = "`<` $value `>`" in {
   def Quip_PrecisionAttr : EnumAttr<Quip_Dialect, Quip_Precision, "precision">;
   def Quip_AccumulationAttr : EnumAttr<Quip_Dialect, Quip_Accumulation, "accumulation">;
+  def Quip_ShardingAttr : EnumAttr<Quip_Dialect, Quip_Sharding, "sharding">;
 }
 
 def Quip_TargetAttr : Quip_Attr<"Target", "target"> {

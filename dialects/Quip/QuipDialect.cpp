@@ -2,6 +2,7 @@
 
 #include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
+#include "dialects/Quip/ShardOps.h"
 #include "dialects/Quip/SortOps.h"
 
 using namespace mlir;
@@ -49,6 +50,7 @@ void QuipDialect::initialize() {
       >();
   addOperations<DecodeOp, HadamardOp>();
   addOperations<GroupedMatmulOp, GroupedOuterOp, LiveRowsOp, SortRowsOp>();
+  addOperations<AllGatherOp, ReduceScatterOp>();
   addOperations<ArgsortOp>();
 }
 

@@ -40,6 +40,9 @@ def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     - A function works on a `copy_of` a module buffer, and an applied step copies
       that back if it `commits_to` the buffer.
     - The runtime puts the process's rank into the state that `holds_rank`.
+    - With `whole` it is this rank's flat shard of a tensor of that type, which begins
+      at element `whole_start` of all ranks' shards. A state that `stays_whole` is
+      never sharded. One that `sums_into` a sharded gradient is this rank's whole term.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, Quip_Role:$role,
                        TypeAttrOf<Quip_Tensor>:$type, OptionalAttr<StrAttr>:$label,
@@ -57,12 +60,16 @@ def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<2>]>>:$index_range,
                        OptionalAttr<FlatSymbolRefAttr>:$index_input,
                        OptionalAttr<FlatSymbolRefAttr>:$copy_of, OptionalAttr<FlatSymbolRefAttr>:$commits_to,
+                       OptionalAttr<TypeAttrOf<Quip_Tensor>>:$whole,
+                       DefaultValuedOptionalAttr<SI64Attr, "0">:$whole_start, UnitAttr:$stays_whole,
+                       OptionalAttr<FlatSymbolRefAttr>:$sums_into,
                        UnitAttr:$holds_rank);
   let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "Role":$role, "::mlir::RankedTensorType":$type)>];
   let assemblyFormat = "$sym_name $role attr-dict `:` $type";
   let extraClassDeclaration = [{
     ::llvm::StringRef getDisplayName() { return getLabel().value_or(getSymName()); }
+    ::mlir::RankedTensorType getWholeType() { return getWhole().value_or(getType()); }
   }];
 }
 

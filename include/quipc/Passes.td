@@ -273,6 +273,68 @@ def VerifyLinksPass : ModulePass<"qexec-verify-links"> {
 }
 
 //===----------------------------------------------------------------------===//
+// lib/Sharding
+//===----------------------------------------------------------------------===//
+
+def ShardStatePass : ModulePass<"quip-shard-state"> {
+  let summary = "Divides large gradients and weights among the ranks";
+  let description = [{
+    `quip.sharding` says how far to go. At every level each large gradient becomes a
+    shard, and `quip-add-optimizer` shards the state beside it. At `optimizer` the
+    micro-batches still add up whole gradients, in states of their own. From
+    `gradients` on, each is scattered as soon as it is computed. At `weights` the
+    trainable and frozen weights become shards too, which are rounded to 16 bits
+    before they are gathered. With 2 ranks,
+
+        quip.state @w parameter : tensor<8x4xf32>
+        ...
+          %w = quip.read @w
+          %half = quip.convert %w : tensor<8x4xf32> -> tensor<8x4xbf16>
+          ...
+          quip.write @w.gradient, %gradient combine sum
+
+    becomes
+
+        quip.state @w parameter {whole = tensor<8x4xf32>} : tensor<16xf32>
+        ...
+          %w = quip.read @w
+          %own = quip.convert %w : tensor<16xf32> -> tensor<16xbf16>
+          %half = quip.all_gather %own : tensor<16xbf16> -> tensor<8x4xbf16>
+          ...
+          %share = quip.reduce_scatter %gradient : tensor<32xf32> -> tensor<16xf32>
+          quip.write @w.gradient, %share combine sum
+  }];
+}
+
+def PlaceGathersPass : ModulePass<"quip-place-gathers"> {
+  let summary = "Gathers each weight shortly before it is needed, and again after a long pause";
+  let description = [{
+    A weight is gathered again for a use in another phase, or if many others have
+    been used since its last. Each gather then moves up before the uses of the ones
+    ahead of it, so that it runs beside those.
+
+        %a = quip.all_gather %a_shard
+        %b = quip.all_gather %b_shard
+        %c = quip.all_gather %c_shard
+        %1 = quip.matmul %0, %a
+        %2 = quip.matmul %1, %b
+        %3 = quip.matmul %2, %c
+        %4 = quip.matmul %3, %a
+
+    becomes
+
+        %a = quip.all_gather %a_shard
+        %b = quip.all_gather %b_shard
+        %1 = quip.matmul %0, %a
+        %c = quip.all_gather %c_shard
+        %2 = quip.matmul %1, %b
+        %again = quip.all_gather %a_shard
+        %3 = quip.matmul %2, %c
+        %4 = quip.matmul %3, %again
+  }];
+}
+
+//===----------------------------------------------------------------------===//
 // lib/Autodiff
 //===----------------------------------------------------------------------===//
 

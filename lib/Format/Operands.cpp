@@ -59,6 +59,12 @@ struct Lister {
       return add(*operation.AsReceive()->data, Written);
     case Operation::AllReduce:
       return addViews(Written, operation.AsAllReduce()->data);
+    case Operation::AllGather:
+      add(*operation.AsAllGather()->shard, Read);
+      return add(*operation.AsAllGather()->whole, Written);
+    case Operation::ReduceScatter:
+      addViews(Read, operation.AsReduceScatter()->whole);
+      return addViews(Written, operation.AsReduceScatter()->shard);
     case Operation::Agree:
       return add(*operation.AsAgree()->votes, Written);
     case Operation::Choice:

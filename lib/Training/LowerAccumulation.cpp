@@ -1,6 +1,5 @@
 //===- LowerAccumulation.cpp - Totals over micro-batches and ranks --------===//
 
-#include "SplitRows.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
@@ -81,7 +80,7 @@ static void shareFirstRanksBuffers(func::FuncOp function, StepEditor &editor) {
       Inserter::atEnd(editor.followFunction(function, "reduce_buffers"));
   Inserter offer =
       Inserter::atEnd(editor.followFunction(function, "offer_buffers"));
-  Value isFirst = offer.compare(Comparison::Eq, readRank(offer, editor), 0.0);
+  Value isFirst = offer.compare(Comparison::Eq, editor.readRank(offer), 0.0);
   for (auto &[element, copies] : byType) {
     int64_t size = 0;
     for (StateOp copy : copies)

@@ -20,19 +20,6 @@ Division::Division(func::FuncOp function, StepEditor &editor)
   }
 }
 
-Value quipc::readRank(TensorBuilder &builder, StepEditor &editor) {
-  Type i64 = builder.builder.getI64Type();
-  if (editor.getRanks() == 1)
-    return builder.integer({}, i64, 0);
-  for (StateOp state : editor.getStates(Role::Internal))
-    if (state.getHoldsRank())
-      return builder.read(state);
-  StateOp state =
-      editor.addState(Role::Internal, "rank", RankedTensorType::get({}, i64));
-  state.setHoldsRank(true);
-  return builder.read(state);
-}
-
 static RankedTensorType shrink(RankedTensorType type, int64_t dim,
                                const Division &division) {
   Shape shape(type.getShape());
@@ -164,7 +151,7 @@ private:
     b.location = whole.getLoc();
     int64_t runs = sizeOf(whole) / stride / batch.rows;
     Value first =
-        b.mul(readRank(b, editor), static_cast<double>(division.rankRows));
+        b.mul(editor.readRank(b), static_cast<double>(division.rankRows));
     Value rows = b.broadcast(b.add(numberRows(b), first),
                              {runs, division.partRows, stride});
     return b.reshape(

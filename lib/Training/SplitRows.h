@@ -22,9 +22,6 @@ struct Division {
   int64_t microBatches, ranks, rankRows, partRows = 1;
 };
 
-/// An i64 scalar: the rank of the process.
-mlir::Value readRank(quip::TensorBuilder &builder, StepEditor &editor);
-
 /// Makes `function`, of the unsplit batch, see the rows of one part. Reductions
 /// over the rows then cover only those. All else keeps the unsplit batch's
 /// value, so every number that came from its size stays right.

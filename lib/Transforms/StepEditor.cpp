@@ -131,6 +131,19 @@ func::FuncOp StepEditor::addBeside(func::FuncOp function, StringRef suffix,
   return added;
 }
 
+Value StepEditor::readRank(TensorBuilder &builder) {
+  Type i64 = builder.builder.getI64Type();
+  if (getRanks() == 1)
+    return builder.integer({}, i64, 0);
+  for (StateOp state : getStates(Role::Internal))
+    if (state.getHoldsRank())
+      return builder.read(state);
+  StateOp state =
+      addState(Role::Internal, "rank", RankedTensorType::get({}, i64));
+  state.setHoldsRank(true);
+  return builder.read(state);
+}
+
 Value StepEditor::readMicroBatchIndex(TensorBuilder &builder) {
   Type i64 = builder.builder.getI64Type();
   int64_t count = getMicroBatches(builder.builder.getBlock()->getParentOp());

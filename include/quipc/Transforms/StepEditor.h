@@ -69,6 +69,8 @@ public:
   mlir::func::FuncOp followFunction(mlir::func::FuncOp function,
                                     llvm::StringRef suffix);
 
+  /// An i64 scalar: the rank of the process.
+  mlir::Value readRank(quip::TensorBuilder &builder);
   /// An i64 scalar: which micro-batch this is.
   mlir::Value readMicroBatchIndex(quip::TensorBuilder &builder);
   /// An i64 scalar that differs by seed, step and micro-batch.
