@@ -1,5 +1,8 @@
 """`quipc.attach` on TRL's trainers."""
 
+import itertools
+
+import peft
 import pytest
 import transformers
 import trl
@@ -7,6 +10,8 @@ import trl
 import attached
 import quipc
 import tiny_models as tiny
+from quipc._attach import trl_hosts
+from quipc._attach.options import check_options
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -36,6 +41,70 @@ def test_sft_with_lora(tmp_path, device, settings):
     assert {"entropy", "mean_token_accuracy", "num_tokens", "grad_norm"} <= log[0].keys()
 
 
+@pytest.fixture
+def joined(monkeypatch):
+    """Joins rows in fp32 too, where a comparison can be tight. Lists the rows of each traced call."""
+    calls, original = [], trl_hosts.call_joined
+
+    def call_joined(model, **arguments):
+        calls.append(arguments["input_ids"].shape[0])
+        return original(model, **arguments)
+
+    monkeypatch.setattr(trl_hosts, "call_joined", call_joined)
+    monkeypatch.setattr(trl_hosts, "fuses_attention", lambda _: True)
+    monkeypatch.setattr(trl_hosts._JoiningHost, "note_plan", lambda *_: None)
+    return calls
+
+
+def test_sft_joins_its_rows(tmp_path, device, joined):
+    rows = attached.texts(7, prompt=(2, 9), completion=(2, 20))
+    make = maker(
+        trl.SFTTrainer, trl.SFTConfig, lambda: tiny.lora(llama()), rows, tmp_path, device, per_device_train_batch_size=3
+    )
+    attached.assert_line_changes_nothing(make)
+    assert joined[0] == 3
+
+
+def test_rows_are_padded_from_the_first_batch_that_cannot_be_joined(tmp_path, device, joined, capsys):
+    def collator():
+        stock, batches = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0), itertools.count()
+
+        def collate(rows):
+            batch = stock(rows)
+            if next(batches) == 1:
+                batch["attention_mask"][0, 1] = 0
+            return batch
+
+        return collate
+
+    rows = attached.texts(6, text=(4, 12))
+    attached.assert_line_changes_nothing(
+        maker(trl.SFTTrainer, trl.SFTConfig, llama, rows, tmp_path, device, {"data_collator": collator})
+    )
+    assert len(joined) == 1
+    assert "a batch is not padded on the right" in capsys.readouterr().err
+
+
+def test_a_model_that_mixes_joined_rows_gets_padded_ones(tmp_path, device, joined, capsys):
+    def opt():
+        sizes = {"hidden_size": 32, "ffn_dim": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        sizes |= {"dropout": 0.0, "enable_bias": False}
+        return transformers.OPTForCausalLM(transformers.OPTConfig(vocab_size=tiny.VOCABULARY, pad_token_id=0, **sizes))
+
+    rows = attached.texts(4, text=(4, 12))
+    attached.assert_line_changes_nothing(maker(trl.SFTTrainer, trl.SFTConfig, opt, rows, tmp_path, device))
+    assert not joined
+    assert "would see each other" in capsys.readouterr().err
+
+
+def test_noise_that_depends_on_the_length_is_not_padded(tmp_path):
+    rows = attached.texts(2, text=(4, 12))
+    trainer = maker(trl.SFTTrainer, trl.SFTConfig, llama, rows, tmp_path, "cpu", neftune_noise_alpha=5.0)()
+    inputs, options = next(iter(trainer.get_train_dataloader())), check_options(None, None, None, False, None, {})
+    padded = trl_hosts.choose_host(trainer)(trainer, trainer.compute_loss).pad({"inputs": inputs}, options)
+    assert padded.arguments["inputs"]["input_ids"].shape == inputs["input_ids"].shape
+
+
 def test_a_subclass_may_go_on_computing_with_trls_loss(tmp_path, device):
     class Squaring(trl.SFTTrainer):
         def compute_loss(self, *args, **kwargs):
@@ -45,13 +114,23 @@ def test_a_subclass_may_go_on_computing_with_trls_loss(tmp_path, device):
     attached.assert_line_changes_nothing(maker(Squaring, trl.SFTConfig, llama, rows, tmp_path, device))
 
 
-def test_dpo_against_the_model_without_its_adapter(tmp_path, device):
-    import peft
-
+def test_dpo_against_the_model_without_its_adapter(tmp_path, device, joined):
     others = {"peft_config": lambda: peft.LoraConfig(r=4, target_modules="all-linear")}
     make = maker(trl.DPOTrainer, trl.DPOConfig, llama, pairs(), tmp_path, device, others)
     log, _ = attached.assert_line_changes_nothing(make)
     assert log[1]["rewards/margins"] != 0
+    assert joined[:2] == [4, 4]
+
+
+def test_dpo_in_bf16_has_no_rewards_until_the_model_has_moved(tmp_path, device, capsys):
+    others = {"peft_config": lambda: peft.LoraConfig(r=4, target_modules="all-linear")}
+    make = maker(trl.DPOTrainer, trl.DPOConfig, llama, pairs(), tmp_path, device, others, bf16=True, warmup_steps=1)
+    (log, _), (expected, _) = (attached.trained(make, attach=attach) for attach in (True, False))
+    for entry, expected_entry in zip(log[:2], expected, strict=False):
+        assert [value for key, value in entry.items() if key.startswith("rewards/")] == [0, 0, 0, 0]
+        assert entry == pytest.approx(expected_entry, rel=2e-2, abs=1e-3)
+    assert log[2]["rewards/margins"] != 0
+    assert "instead of joining" not in capsys.readouterr().err
 
 
 def test_dpo_against_another_model_with_several_losses(tmp_path, device):

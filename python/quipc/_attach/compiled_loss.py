@@ -1,7 +1,9 @@
 """Takes the place of a trainer's loss function. The loss that it returns brings compiled gradients."""
 
 import contextlib
+import gc
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,10 +13,11 @@ from torch import nn
 from quipc._attach import followed, nests
 from quipc._attach.backward_step import BackwardStep
 from quipc._attach.options import Options
-from quipc._attach.rehearsal import Rehearsal
+from quipc._attach.rehearsal import Caller, Rehearsal
 from quipc._attach.replay import PLAIN, Script
 from quipc._attach.unknown import Unknown
-from quipc._errors import Error
+from quipc._errors import CompileError, Error
+from quipc._plan import Plan
 from quipc._state.recording import current_recording
 from quipc._support import private
 
@@ -32,6 +35,8 @@ class Padded(NamedTuple):
     arguments: Arguments
     # Turns a module's output for them into that for the original ones.
     cut: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+    # Whether the model gets them as one row, which needs a step of its own.
+    is_joined: bool = False
 
 
 class Host:
@@ -63,6 +68,20 @@ class Host:
     def tracing(self) -> Context:
         return contextlib.nullcontext()
 
+    def replaying(self) -> Context:
+        return contextlib.nullcontext()
+
+    def make_caller(self, arguments: Arguments) -> Caller:
+        """For one trace. It takes out of the arguments what `pad` has added for it."""
+        return operator.call
+
+    def note_plan(self, plan: Plan) -> None:
+        """Of a new step. `pad` is called again afterwards."""
+
+    def recover(self, error: CompileError) -> bool:
+        """Whether `pad` will now give something else to compile."""
+        return False
+
 
 def _is_per_row_data(value: object) -> bool:
     """Such as a list of texts."""
@@ -88,6 +107,7 @@ class CompiledLoss:
     def __init__(self, host: Host, options: Options) -> None:
         self._host, self._options = host, options
         self._step: BackwardStep | None = None
+        self._is_joined = False
         # Those of the call at hand, and by name the numbers, flags and texts among them.
         self._arguments: Arguments = {}
         self._plain: dict[str, Any] = {}
@@ -114,19 +134,20 @@ class CompiledLoss:
         return _with_loss(returned[0], loss)
 
     def _compute(self, arguments: Arguments, *, is_distributed: bool) -> Any:
-        host, padded = self._host, self._host.pad(arguments, self._options)
-        batch = self._take_apart(padded.arguments)
+        host = self._host
         try:
+            while (padded := host.pad(arguments, self._options)).is_joined != self._is_joined or self._step is None:
+                self._compile(padded)
+            batch = self._take_apart(padded.arguments)
             with host.hiding_counters():
-                if self._step is None:
-                    self._step = self._options.compile(host.model, self._trace, batch, host.device, host.precision)
                 result = self._step.run(batch, self._advance(), lambda names: self._script_of(names) is not None)
         finally:
             self._arguments = {}
         outputs = {name.partition(" ")[2]: tensor for name, tensor in result.tensors.items()}
         returned = loss = outputs.pop(_LOSS)
         if script := self._script_of(list(result.tensors)):
-            with self._step.rewinding_buffers(), script.replaying({k: padded.cut(v) for k, v in outputs.items()}):
+            results = {name: padded.cut(tensor) for name, tensor in outputs.items()}
+            with self._step.rewinding_buffers(), host.replaying(), script.replaying(results):
                 returned = host.call(arguments)
             loss = _find_loss(returned)
         # Only now, so that the replay has overlapped the pass. It raises for an index out of range.
@@ -134,6 +155,21 @@ class CompiledLoss:
         if script:
             self._check_same(loss, compiled, outputs)
         return _with_loss(returned, self._step.with_gradients(loss, reaches_parameters=is_distributed))
+
+    def _compile(self, padded: Padded) -> None:
+        host, batch = self._host, self._take_apart(padded.arguments)
+        if self._step:
+            self._step = None
+            gc.collect()  # of its memory, which the next one needs
+        try:
+            with host.hiding_counters():
+                self._step = self._options.compile(host.model, self._trace, batch, host.device, host.precision)
+        except CompileError as error:
+            if not host.recover(error):
+                raise
+        else:
+            self._is_joined = padded.is_joined
+            host.note_plan(self._step.plan)
 
     def _advance(self) -> int:
         """A number for this call's random draws, which a resumed run arrives at too."""
@@ -167,7 +203,8 @@ class CompiledLoss:
 
         arguments = recording.unreported(nests.rebuild, self._arguments, stand_in, _is_per_row_data)
         rehearsal = recording.unreported(Rehearsal, host.model, recording)
-        with host.tracing(), rehearsal.watching():
+        caller = recording.unreported(host.make_caller, arguments)
+        with host.tracing(), rehearsal.watching(caller):
             returned = host.call(arguments)
         script, outputs = rehearsal.finish(returned, loss := _find_loss(returned))
         index = recording.unreported(self._enter, script)

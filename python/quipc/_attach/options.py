@@ -41,6 +41,8 @@ _TRAINERS_OWN = {
 class Options:
     budgets: list[int | None]
     lengths: OnDemand
+    # The user's own buckets are lengths of single rows.
+    may_join: bool
     seed: int | None
     deterministic: bool
     gpu: str | None
@@ -79,7 +81,8 @@ def check_options(
     options.switch_flags(deterministic=deterministic)
     lengths = _LENGTHS if buckets is None else options.check_lengths(buckets)
     seed = None if seed is None else options.check_integer("seed", seed, -(2**63), 2**64 - 1)
-    return Options(parse_budgets(memory_budget, 1), OnDemand(sorted({1, *lengths})), seed, deterministic, gpu)
+    budgets = parse_budgets(memory_budget, 1)
+    return Options(budgets, OnDemand(sorted({1, *lengths})), buckets is None, seed, deterministic, gpu)
 
 
 def refuse_settings(trainer: object, problems: Mapping[str, object]) -> None:

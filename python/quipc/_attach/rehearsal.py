@@ -5,6 +5,7 @@ Only what leads to the loss has to compile. All else gets an Unknown here, and h
 
 import builtins
 import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -34,6 +35,9 @@ _DYNAMIC_SHAPES = {"nonzero", "argwhere", "masked_select", "unique", "unique_con
 _METRIC_METHODS = ("forward", "update", "compute", "reset")
 # So a subclass may go on computing with the loss of their trainers.
 _BRANCHING_ONLY_TO_LOG = {"trl"}
+
+# Makes the loss's own call of a module. It gets what runs that module, and then the arguments.
+Caller = Callable[..., Any]
 
 
 def _caller() -> FrameType:
@@ -82,7 +86,7 @@ class Rehearsal(TorchFunctionMode):
         self._written_in_modules: set[Place] = set()
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, caller: Caller) -> Iterator[None]:
         call, show = nn.Module.__call__, builtins.print
 
         def call_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +95,7 @@ class Rehearsal(TorchFunctionMode):
                 return call(module, *args, **kwargs)
             before, self._is_in_module = self._recording.written_places(), True
             try:
-                result = call(module, *args, **kwargs)
+                result = caller(functools.partial(call, module), *args, **kwargs)
             finally:
                 self._is_in_module = False
             self._written_in_modules |= self._recording.written_places() - before

@@ -29,10 +29,10 @@ def fills_of_scorer(model: Any) -> dict[str, int]:
     return {} if token is None else {"input_ids": token, "attention_mask": 0}
 
 
-def pad_right(inputs: dict[str, Any], fills: dict[str, int], options: Options) -> int:
+def pad_right(inputs: dict[str, Any], fills: dict[str, int], options: Options, least: int = 0) -> int:
     """Replaces the tensors that `fills` names, and returns the positions that it has added."""
     length: int = inputs["input_ids"].shape[1]
-    amount = options.round_up(length) - length
+    amount = options.round_up(max(length, least)) - length
     inputs |= {key: nn.functional.pad(inputs[key], (0, amount), value=fills[key]) for key in fills.keys() & inputs}
     return amount
 
@@ -43,6 +43,8 @@ class TransformersHost(Host):
         self.model, self.device = trainer.model, trainer.args.device
         accelerator = trainer.accelerator
         self.precision = accelerator.mixed_precision if accelerator.native_amp else "fp32"
+        # NEFTune divides its noise by the root of the length.
+        self._sees_length = trainer.neftune_noise_alpha is not None
 
     def call(self, arguments: Arguments) -> Any:
         others = dict(arguments)
@@ -55,7 +57,8 @@ class TransformersHost(Host):
         """The proof knows no padding but zeros."""
         inputs, fills = dict(arguments["inputs"]), fills_of_scorer(self.model)
         is_stock = getattr(self.function, "__func__", None) is transformers.Trainer.compute_loss
-        if not is_stock or self.trainer.compute_loss_func or not fills or inputs.keys() != {*fills, "labels"}:
+        has_own_loss = not is_stock or self.trainer.compute_loss_func
+        if has_own_loss or self._sees_length or not fills or inputs.keys() != {*fills, "labels"}:
             return Padded(arguments)
         pad_right(inputs, fills, options)
         return Padded(arguments | {"inputs": inputs})

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,16 +11,22 @@ from torch.nn import functional
 
 from quipc._attach.compiled_loss import Arguments, Context, Padded
 from quipc._attach.fused_head import PlainHead
+from quipc._attach.joining import Joining, call_joined
 from quipc._attach.options import Options
+from quipc._attach.reference import Reference, sharing_log_probs
+from quipc._attach.rehearsal import Caller
 from quipc._attach.transformers_host import TransformersHost, fills_of_scorer, pad_right
 from quipc._attach.unknown import Unknown
+from quipc._data.layouts import IGNORED
 from quipc._errors import CompileError
+from quipc._plan import Plan
 from quipc._support import private
 
 Inputs = dict[str, Any]
 
 # For the kernels of FlashAttention and its like. They have other sizes or values in each batch.
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_IS_REFERENCE = "is_reference"
 
 
 def _cutting(amount: int) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -55,24 +62,67 @@ class _TrlHost(TransformersHost):
     def pad(self, arguments: Arguments, options: Options) -> Padded:
         inputs = dict(arguments["inputs"])
         inputs |= {key: Unknown(key) for key in _BOUNDARIES if key in inputs}
-        if (
-            not self._is_stock
-            or not inputs.keys() <= {*self.fills, *self.other_keys}
-            or not self.ignores_padding(inputs)
-        ):
+        is_known = self._is_stock and inputs.keys() <= {*self.fills, *self.other_keys}
+        if not is_known or self._sees_length or not self.ignores_padding(inputs):
             return Padded(arguments | {"inputs": inputs})
-        cut = self.pad_inputs(inputs, options)
-        return Padded(arguments | {"inputs": inputs}, cut)
+        return self.pad_inputs(inputs, options)._replace(arguments=arguments | {"inputs": inputs})
 
     def ignores_padding(self, inputs: Inputs) -> bool:
         return True
 
-    def pad_inputs(self, inputs: Inputs, options: Options) -> Callable[[torch.Tensor], torch.Tensor]:
-        return _cutting(pad_right(inputs, self.fills, options))
+    def pad_inputs(self, inputs: Inputs, options: Options) -> Padded:
+        """In place."""
+        return Padded(inputs, _cutting(pad_right(inputs, self.fills, options)))
 
 
-class _SftHost(_TrlHost):
-    fills = {"input_ids": 0, "attention_mask": 0, "labels": -100, "position_ids": 0, "seq_idx": -1}  # noqa: RUF012
+def fuses_attention(host: TransformersHost) -> bool:
+    """Any other would compute the scores between all rows."""
+    return host.precision != "fp32" or host.model.dtype in (torch.bfloat16, torch.float16)
+
+
+class _JoiningHost(_TrlHost):
+    """Its loss gives whole rows to the fused head, and reads nothing else of the model."""
+
+    _is_joined = False
+
+    def __init__(self, trainer: Any, compute_loss: Callable[..., Any]) -> None:
+        super().__init__(trainer, compute_loss)
+        models = [model for model in (self.model, getattr(trainer, "ref_model", None)) if model is not None]
+        # The experts' loads would count the padding of the joined row.
+        counts_loads = trainer.aux_loss_enabled or any(
+            getattr(model.config.get_text_config(), "output_router_logits", False) for model in models
+        )
+        self._joining = Joining(models, is_wanted=fuses_attention(self) and not counts_loads)
+
+    def find_labelled(self, inputs: Inputs) -> torch.Tensor:
+        raise NotImplementedError
+
+    def pad(self, arguments: Arguments, options: Options) -> Padded:
+        padded = super().pad(arguments, options)
+        self._is_joined = self._joining.is_on = padded.is_joined
+        return padded
+
+    def pad_inputs(self, inputs: Inputs, options: Options) -> Padded:
+        tokens = None
+        if options.may_join and "attention_mask" in inputs and "position_ids" not in inputs:
+            mask, is_labelled = inputs["attention_mask"], self.find_labelled(inputs)
+            tokens = self._joining.count_tokens(mask, is_labelled, options.lengths[-1])
+        return Padded(inputs, _cutting(pad_right(inputs, self.fills, options, tokens or 0)), tokens is not None)
+
+    def make_caller(self, arguments: Arguments) -> Caller:
+        return call_joined if self._is_joined else operator.call
+
+    def note_plan(self, plan: Plan) -> None:
+        if plan.devices[0].general_attentions:
+            self._joining.stop("the model's attention is not fused")
+
+    def recover(self, error: CompileError) -> bool:
+        self._joining.stop(f"they do not compile ({str(error).splitlines()[0]:.200})")
+        return self._is_joined
+
+
+class _SftHost(_JoiningHost):
+    fills = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED, "position_ids": 0, "seq_idx": -1}  # noqa: RUF012
     other_keys = _BOUNDARIES
 
     def ignores_padding(self, inputs: Inputs) -> bool:
@@ -81,10 +131,42 @@ class _SftHost(_TrlHost):
         # Without a mask, padding would count in the experts' loads.
         return not has_own_loss and ("attention_mask" in inputs or not trainer.aux_loss_enabled)
 
+    def find_labelled(self, inputs: Inputs) -> torch.Tensor:
+        is_labelled: torch.Tensor = inputs["labels"] != IGNORED
+        return is_labelled
 
-class _DpoHost(_TrlHost):
+
+class _DpoHost(_JoiningHost):
     fills = {"input_ids": 0, "attention_mask": 0, "completion_mask": 0}  # noqa: RUF012
     other_keys = ("ref_chosen_logps", "ref_rejected_logps")
+
+    def __init__(self, trainer: Any, compute_loss: Callable[..., Any]) -> None:
+        super().__init__(trainer, compute_loss)
+        self._reference = Reference(trainer) if self._is_stock and not trainer.precompute_ref_logps else None
+
+    def find_labelled(self, inputs: Inputs) -> torch.Tensor:
+        is_labelled: torch.Tensor = inputs["completion_mask"] != 0
+        return is_labelled
+
+    def pad(self, arguments: Arguments, options: Options) -> Padded:
+        added = {_IS_REFERENCE: self._reference.compare(arguments["inputs"])} if self._reference else {}
+        return super().pad(arguments | added, options)
+
+    def make_caller(self, arguments: Arguments) -> Caller:
+        caller = super().make_caller(arguments)
+        return sharing_log_probs(caller, arguments.pop(_IS_REFERENCE)) if self._reference else caller
+
+    def note_plan(self, plan: Plan) -> None:
+        super().note_plan(plan)
+        if self._reference:
+            self._reference.note_plan(plan)
+
+    def replaying(self) -> Context:
+        """No module runs there, and switching adapters takes longer than all else."""
+        if not self._is_stock:
+            return super().replaying()
+        module = importlib.import_module("trl.trainer.dpo_trainer")
+        return private.replacing(module, {"use_adapter": lambda *_, **__: contextlib.nullcontext()})
 
 
 class _RewardHost(_TrlHost):
@@ -97,9 +179,8 @@ class _RewardHost(_TrlHost):
     def ignores_padding(self, inputs: Inputs) -> bool:
         return bool(self.fills)
 
-    def pad_inputs(self, inputs: Inputs, options: Options) -> Callable[[torch.Tensor], torch.Tensor]:
-        super().pad_inputs(inputs, options)
-        return _cutting(0)
+    def pad_inputs(self, inputs: Inputs, options: Options) -> Padded:
+        return super().pad_inputs(inputs, options)._replace(cut=_cutting(0))
 
 
 class _GrpoHost(_TrlHost):
@@ -120,7 +201,7 @@ class _GrpoHost(_TrlHost):
     def ignores_padding(self, inputs: Inputs) -> bool:
         return bool(inputs["advantages"].dim() == 1)
 
-    def pad_inputs(self, inputs: Inputs, options: Options) -> Callable[[torch.Tensor], torch.Tensor]:
+    def pad_inputs(self, inputs: Inputs, options: Options) -> Padded:
         """Padding the prompts would move the positions. Their ends join the completions instead, and do not count."""
         prompt, completion = inputs["prompt_ids"].shape[1], inputs["completion_ids"].shape[1]
         kept = options.round_down(prompt)
@@ -132,7 +213,7 @@ class _GrpoHost(_TrlHost):
         for kind in ("ids", "mask"):
             whole = functional.pad(torch.cat([inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"]], 1), (0, amount))
             inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"] = whole[:, :kept], whole[:, kept:]
-        return _cutting(amount)
+        return Padded(inputs, _cutting(amount))
 
 
 _HOSTS: dict[str, type[TransformersHost]] = {
