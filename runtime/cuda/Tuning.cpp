@@ -3,17 +3,21 @@
 #include "cuda/Graph.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 
 namespace quipc::runtime::cuda {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int rounds = 3;
+/// Before each round, a candidate drops out if it has taken this many times as
+/// long as the fastest.
+constexpr std::array<float, 3> hopeless = {INFINITY, 1.06F, 1.02F};
 constexpr float clearGain = 0.98F;
 
 /// The folder that the compiler keeps its kernels in.
@@ -74,21 +78,27 @@ std::vector<float> timeGraphs(const std::vector<GraphExec> &graphs,
   for (Event &mark : marks)
     mark = createEvent(cudaEventDefault);
   std::vector<float> least(graphs.size(), INFINITY);
-  for (int round = 0; round < rounds; ++round) {
+  std::vector<size_t> running(graphs.size());
+  std::iota(running.begin(), running.end(), 0);
+  for (float factor : hopeless) {
+    float limit = factor * std::ranges::min(least);
+    std::erase_if(running, [&](size_t index) { return least[index] > limit; });
+    if (running.size() == 1)
+      break;
     // Nor may the first candidate alone find the GPU idle.
-    check(cudaGraphLaunch(graphs.back().get(), stream), action);
+    check(cudaGraphLaunch(graphs[running.front()].get(), stream), action);
     check(cudaEventRecord(marks[0].get(), stream), action);
-    for (size_t index = 0; index < graphs.size(); ++index) {
-      check(cudaGraphLaunch(graphs[index].get(), stream), action);
-      check(cudaEventRecord(marks[index + 1].get(), stream), action);
+    for (size_t turn = 0; turn < running.size(); ++turn) {
+      check(cudaGraphLaunch(graphs[running[turn]].get(), stream), action);
+      check(cudaEventRecord(marks[turn + 1].get(), stream), action);
     }
     check(cudaStreamSynchronize(stream), action);
-    for (size_t index = 0; index < graphs.size(); ++index) {
+    for (size_t turn = 0; turn < running.size(); ++turn) {
       float time = 0;
-      check(cudaEventElapsedTime(&time, marks[index].get(),
-                                 marks[index + 1].get()),
-            action);
-      least[index] = std::min(least[index], time);
+      check(
+          cudaEventElapsedTime(&time, marks[turn].get(), marks[turn + 1].get()),
+          action);
+      least[running[turn]] = std::min(least[running[turn]], time);
     }
   }
   return least;

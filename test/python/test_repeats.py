@@ -1,11 +1,18 @@
 """A layer that is copied instead of traced gives the graph that its own trace would."""
 
+import contextlib
+import contextvars
+import weakref
+
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+import eager
 import finetuning
+import twins
 from quipc._command.learner import _next_token_loss
 from quipc._engine.compiler import run_compiler
 from quipc._models import adapters
@@ -23,8 +30,8 @@ IDS = torch.zeros(1, 24, dtype=torch.int64)
 def count_traced(monkeypatch):
     """Checks that copying changes nothing in any variant's IR or module paths. Returns the layers that ran."""
 
-    def compiled(model, loss_fn, batch, *, keeps_state):
-        foresight = Foresight([(1, 24), (1, 16)], keeps_state=keeps_state)
+    def compiled(model, loss_fn, batch):
+        foresight = Foresight([(1, 24), (1, 16)])
         objective = api._objective(ModelTensors(model), loss_fn, batch, "bf16", 1, foresight, "mean", 1)
         entries = compiler.add_graphs({}, objective, training_modes(model), objective.layout.declared_variants())
         with temporary_archive(objective, entries, None) as path:
@@ -33,12 +40,12 @@ def count_traced(monkeypatch):
         return text.replace("'", "").replace('"', "")  # a later trace's literals have names with a prime
 
     def count(model, loss_fn, batch, layers):
-        wanted, seen = compiled(model, loss_fn, batch, keeps_state=False), []
-        finetuning.after_call(
-            monkeypatch, repeats._Repeats, "_remember", lambda _, call, *more: seen.append(call.layer)
-        )
-        assert compiled(model, loss_fn, batch, keeps_state=True) == wanted
-        return [index for index, layer in enumerate(layers) if layer in seen]
+        with monkeypatch.context() as patch:
+            patch.setattr(repeats.Repeats, "copying", lambda _: contextlib.nullcontext())
+            wanted, copied = compiled(model, loss_fn, batch), []
+        finetuning.after_call(monkeypatch, repeats.Repeats, "_copy_nodes", lambda *args: copied.append(args[2]))
+        assert compiled(model, loss_fn, batch) == wanted
+        return [index for index, layer in enumerate(layers) if layer not in copied]
 
     return count
 
@@ -99,6 +106,20 @@ def tie(layers):
     layers[2].other.weight = layers[2].linear.weight
 
 
+def keeping(**makers):
+    return lambda layers: STATE.update({name: make(layers) for name, make in makers.items()})
+
+
+def doubling_if(condition):
+    return lambda layer, x, _: x * 2 if condition(layer) else x
+
+
+def scale_weights(layers):
+    for index, layer in enumerate(layers):
+        layer.linear.weight.scale = 1 + (index == 2)
+
+
+VARIABLE = contextvars.ContextVar("notes")
 ALL = [0, 1, 2, 3]
 # What a layer does with its result, what all layers get, an edit of them, and the layers that must then be traced.
 CASES = {
@@ -114,6 +135,40 @@ CASES = {
     "frozen weight": (lambda _, x, notes: x, None, lambda layers: layers[1].other.requires_grad_(False), [0, 1]),
     "mode": (lambda layer, x, _: x * layer.training, None, lambda layers: layers[3].eval(), [0, 3]),
     "hook": (lambda _, x, notes: x, None, lambda layers: layers[2].register_forward_hook(lambda *io: -io[2]), [0, 2]),
+    "context variable": (
+        lambda _, x, notes: keep_first(VARIABLE.get(), x),
+        lambda _: VARIABLE.set({0: 0}) and 0,
+        None,
+        ALL,
+    ),
+    "attribute of a weight": (lambda layer, x, _: x * layer.linear.weight.scale, None, scale_weights, [0, 2]),
+    "is another": (doubling_if(lambda own: own is STATE["one"]), None, keeping(one=lambda layers: layers[2]), [0, 2]),
+    "is the first": (doubling_if(lambda own: own is STATE["one"]), None, keeping(one=lambda layers: layers[0]), [0, 1]),
+    "in a set": (
+        doubling_if(lambda own: own.other in STATE["set"]),
+        None,
+        keeping(set=lambda layers: {layers[2].other}),
+        [0, 2],
+    ),
+    "as a key": (doubling_if(lambda own: own in STATE["keys"]), None, keeping(keys=lambda layers: {layers[2]: 0}), ALL),
+    "as a weak key": (
+        doubling_if(lambda own: own in STATE["weak"]),
+        None,
+        keeping(weak=lambda layers: weakref.WeakSet([layers[2]])),
+        [0, 2],
+    ),
+    "by address": (
+        doubling_if(lambda own: id(own) == STATE["id"]),
+        None,
+        keeping(id=lambda layers: id(layers[2])),
+        ALL,
+    ),
+    "by its parent": (
+        doubling_if(lambda own: own is STATE["layers"][2]),
+        None,
+        keeping(layers=lambda layers: layers),
+        ALL,
+    ),
 }
 
 
@@ -124,3 +179,112 @@ def test_only_a_layer_that_must_give_the_same_is_copied(count_traced, name):
     if edit:
         edit(model.layers)
     assert count_traced(model, lambda model, ids: model(ids), IDS, model.layers) == traced
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.options, self.factors = nn.Linear(3, 3), {"shift": 0.0}, [1.0]
+        self.linear.weight.scale = 1.0
+
+    def forward(self, x):
+        x = self.linear(x).tanh() * self.linear.weight.scale + self.options["shift"] + getattr(self, "extra", 0)
+        return x * sum(self.factors) if self.training else -x
+
+
+class Blocks(nn.Module):
+    def __init__(self, call=lambda block, x: block(x)):
+        super().__init__()
+        self.first, self.blocks, self.call = nn.Linear(6, 3), nn.ModuleList(Block() for _ in range(4)), call
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = self.call(block, x)
+        return x
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    layers = []
+    finetuning.after_call(monkeypatch, repeats.Repeats, "_copy_nodes", lambda *args: layers.append(args[2]))
+    return layers
+
+
+EDITS = {
+    "item": lambda block: block.options.update(shift=0.5),
+    "length": lambda block: block.factors.append(2.0),
+    "new attribute": lambda block: setattr(block, "extra", 1),
+    "attribute of a weight": lambda block: setattr(block.linear.weight, "scale", 3.0),
+    "mode": lambda block: block.eval(),
+    "hook": lambda block: block.linear.register_forward_hook(lambda *io: -io[2]),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_change_of_a_copied_layer_is_followed(copied, name):
+    def run(loop):
+        block = loop.start(Blocks()).blocks[2]
+        assert not loop.trainer or block in copied
+        loop.step()
+        EDITS[name](block)
+        loop.step(2)
+
+    twins.assert_same_loop(run)
+
+
+def test_a_flag_that_the_loss_sets_on_the_first_layer_alone_is_guarded_in_the_others():
+    def loss_fn(model, batch):
+        model.blocks[0].options["shift"] = 0.0
+        return twins.mse(model, batch)
+
+    def run(loop):
+        model = loop.start(Blocks(), loss_fn)
+        loop.step()
+        model.blocks[2].options["shift"] = 0.5
+        loop.step()
+
+    twins.assert_same_loop(run)
+
+
+def test_a_layer_that_the_loss_freezes_gets_no_gradient_from_that_call():
+    def loss_fn(model, batch):
+        model.blocks[2].requires_grad_(False)
+        frozen = twins.mse(model, batch)
+        model.blocks[2].requires_grad_(True)
+        return frozen + twins.mse(model, batch)
+
+    def run(loop):
+        loop.start(Blocks(), loss_fn)
+        loop.step(3)
+
+    twins.assert_same_loop(run)
+
+
+def test_a_tensor_outside_the_model_gets_its_gradient_through_copies(copied):
+    shift = torch.ones(3, requires_grad=True)
+    model, batch = Blocks(), twins.rows()
+
+    def loss_fn(model, batch):
+        first, second, third, _ = model.blocks
+        return third(second(first(model.first(batch[0]))) + shift).sum()
+
+    (wanted,) = torch.autograd.grad(loss_fn(model, batch), shift)
+    eager.compile_step(model, loss_fn, batch, "cpu", allow_unused=True).step(batch)
+    assert model.blocks[2] in copied
+    eager.assert_close({"shift": shift.grad}, {"shift": wanted})
+
+
+def test_checkpointed_layers_are_copied_unless_a_region_writes(copied):
+    def with_norm(model, batch):
+        return checkpoint(lambda x: model["norm"](model["blocks"](x)), batch[0], use_reentrant=True).pow(3).mean()
+
+    def run(loop):
+        loop.start(Blocks(lambda block, x: checkpoint(block, x, use_reentrant=False)))
+        loop.step(2)
+        assert not loop.trainer or len(copied) == 3
+        model = nn.ModuleDict({"blocks": Blocks(), "norm": nn.BatchNorm1d(3), "input": nn.Linear(6, 6)})
+        loop.start(model, lambda model, batch: with_norm(model, [model["input"](batch[0])]))
+        loop.step(2)
+
+    twins.assert_same_loop(run)

@@ -160,9 +160,7 @@ class StepCompiler:
                 micro_batches=split.micro_batches,
                 clip_grad_norm=settings.clip_grad_norm or None,
                 memory_budget=self._budget,
-                buckets=Foresight(
-                    arrangement.shapes, arrangement.validation_shapes, is_alike, verified, keeps_state=True
-                ),
+                buckets=Foresight(arrangement.shapes, arrangement.validation_shapes, is_alike, verified),
                 seed=settings.seed,
                 deterministic=settings.deterministic,
                 allow_unused=settings.allow_unused,

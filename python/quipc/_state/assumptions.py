@@ -105,7 +105,7 @@ class Comparison:
             else:
                 self._note_difference(read, place, now)
         elif place.access is places.MEASURE:
-            if _are_equal(old, now):
+            if places.are_equal(old, now):
                 now = old
             elif place.key is places.table_bytes and id(place.owner) in self._sites:
                 self.changed_numbers.append(self._sites[id(place.owner)])
@@ -133,13 +133,6 @@ class Comparison:
 
     def is_same(self) -> bool:
         return not self.differences and not self.changed_numbers
-
-
-def _are_equal(old: Any, new: Any) -> bool:
-    try:
-        return bool(old == new)
-    except (RuntimeError, ValueError):  # keys that are tensors
-        return False
 
 
 class Assumptions:

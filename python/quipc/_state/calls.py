@@ -71,6 +71,11 @@ def _is_instance(recorder: Recorder, value: Any, kinds: Any) -> Any:
     return _escape(recorder, kinds)
 
 
+def _address(recorder: Recorder, value: Any) -> Any:
+    recorder.addressed.append(value)
+    return UNKNOWN
+
+
 def _length(recorder: Recorder, value: Any) -> Any:
     recorder.measure(value, len)
     return UNKNOWN
@@ -121,7 +126,9 @@ _FUNCTIONS: dict[int, tuple[Any, range]] = {
         ([vars], lambda recorder, owner: recorder.attribute(owner, "__dict__"), 1, 1),
         ([type], _type, 1, 3),
         ([isinstance], _is_instance, 2, 2),
-        ([callable, id], lambda recorder, value: UNKNOWN, 1, 1),
+        ([callable], lambda recorder, value: UNKNOWN, 1, 1),
+        ([id], _address, 1, 1),
+        ([hash], lambda recorder, value: _escape(recorder, value, _address(recorder, value)), 1, 1),
         ([len], _length, 1, 1),
         ([str], _text, 1, 1),
         ([super], _super, 1, 2),

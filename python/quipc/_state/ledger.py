@@ -115,6 +115,13 @@ class Ledger:
                 self._meet(value, name)
         return value
 
+    def read_as(self, place: Place, model: Place) -> None:
+        """Reads a place in the way in which one of another owner was read."""
+        for marked in (self._namespaces, self._enumerated):
+            if id(model.owner) in marked:
+                marked.add(id(place.owner))
+        self.read(place)
+
     def _written_keys(self, dictionary: Any) -> frozenset[Any]:
         if id(dictionary) not in self._known:
             return frozenset()

@@ -52,6 +52,14 @@ def is_same(old: Any, new: Any) -> bool:
     return type(old) is type(new) and is_plain(old) and bool(old == new or (old != old and new != new))
 
 
+def are_equal(old: Any, new: Any) -> bool:
+    """For what MEASURE gives."""
+    try:
+        return bool(old == new)
+    except (RuntimeError, ValueError):  # keys that are tensors
+        return False
+
+
 def is_python_class(kind: type) -> bool:
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 

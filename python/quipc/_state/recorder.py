@@ -84,6 +84,9 @@ class Recorder(Ledger):
         self.indexed_by_impostors: set[int] = set()
         # Whether `type` may have told a symbol for a size from a number.
         self.may_know_symbols = False
+        # The known objects whose attributes were looked up, and whatever was asked for its address, in order.
+        self.looked_into: list[Any] = []
+        self.addressed: list[Any] = []
         # By the ids of their attributes' dictionaries.
         self._modules: dict[int, nn.Module] = {}
         self._cells: dict[str, list[Place]] = collections.defaultdict(list)
@@ -175,6 +178,10 @@ class Recorder(Ledger):
         if id(value) in self._known or not is_a(value, nn.Module):
             return value
         return self._modules.get(id(namespace(value)), value)
+
+    def real(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The model's tensor, if this stands for one."""
+        return self._real.get(id(tensor), tensor)
 
     def cells(self, name: str, value: Any) -> list[Place]:
         """A frame shows only the values of its free variables. These are the known cells that fit."""
@@ -318,6 +325,7 @@ class Recorder(Ledger):
         found = namespace(owner)
         if found is not None and self._is_known(owner):
             self._namespaces.add(id(found))
+            self.looked_into.append(owner)
             self.read(Place(places.NAMESPACE, owner, None))
         return found
 
@@ -364,7 +372,7 @@ class Recorder(Ledger):
             return UNKNOWN
         if is_a(owner, torch.Tensor):
             is_users = _find(type(owner).__mro__, name) is MISSING
-            value = self.item(self._namespace(self._real.get(id(owner), owner)), name) if is_users else MISSING
+            value = self.item(self._namespace(self.real(owner)), name) if is_users else MISSING
             return UNKNOWN if value is MISSING else value
         if name == "__class__":
             return self.class_of(owner)

@@ -16,6 +16,7 @@ from quipc._state.bytecode import Interpreter
 from quipc._state.effects import Effect, Write, template_of
 from quipc._state.events import events_for
 from quipc._state.ledger import Change, Witness
+from quipc._state.likeness import ReadIndex
 from quipc._state.number_ops import Constructors
 from quipc._state.numbers import Impostor, lifting_functions
 from quipc._state.observer import Observer
@@ -183,14 +184,12 @@ class Recording(Observer):
         changes = (change for change in self._own_changes() if change.place.access is not places.RESULT)
         return [change for change in changes if id(change.place.owner) in reached]
 
-    def has_read(self, module: torch.nn.Module, name: str) -> bool:
-        """Whether the loss has so far read that attribute."""
-        return Place(places.ITEM, vars(module), name) in self._recorder.reads
+    def index_reads(self) -> ReadIndex:
+        return ReadIndex(self._recorder, self._model)
 
     def writes_so_far(self) -> dict[Place, Any]:
         """What the loss, which is still running, has left in objects that were there before."""
-        changes = self._recorder.changes()
-        return {change.place: change.after for change in changes if change.place.access is not places.RESULT}
+        return {change.place: change.after for change in self._recorder.changes()}
 
     def set_up(self) -> None:
         """Takes the trace for a first call, which the later ones follow."""

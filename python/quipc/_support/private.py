@@ -78,6 +78,15 @@ def set_layout(wrapper: torch.Tensor, like: torch.Tensor) -> None:
         wrapper.as_strided_(like.shape, like.stride(), 0)
 
 
+def attributes_of_fake(tensor: FakeTensor) -> dict[str, Any]:
+    """But for one that is a new object in each of a graph's inputs."""
+    return {name: value for name, value in vars(tensor).items() if name != "dispatch_keys"}
+
+
+def count_modes() -> tuple[int, int]:
+    return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)

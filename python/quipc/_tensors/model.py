@@ -1,7 +1,7 @@
 """Names the tensors that a loss depends on, and knows where the model keeps them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,14 +35,14 @@ def which_require_grad(tensors: Iterable[torch.Tensor]) -> list[bool]:
         return list(map(_requires_grad, tensors))
 
 
-def autograd_nodes(loss: torch.Tensor) -> set[Any]:
-    """Those that a backward pass would run."""
+def autograd_nodes(loss: torch.Tensor, ends: Collection[Any] = ()) -> set[Any]:
+    """Those that a backward pass would run, if it stopped at `ends`."""
     with private.without_torch_function():
         pending, seen = [loss.grad_fn], set[Any]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
-            pending += [source for source, _ in node.next_functions]
+            pending += [source for source, _ in node.next_functions if node not in ends]
     return seen
 
 

@@ -112,10 +112,14 @@ class Recomputations:
         for region in self._open:
             region.calls.append(call)
 
+    def has_lasting_writes(self) -> bool:
+        written = {storage for region in self._closed for call in region.calls for storage in call.written}
+        return bool(written and written & lasting_storages(private.active_tracer().graph).keys())
+
     def repeat_writes(self, loss: torch.Tensor) -> None:
-        regions, self._closed = self._closed, []
-        if not any(call.written for region in regions for call in region.calls):
+        if not self.has_lasting_writes():
             return
+        regions, self._closed = self._closed, []
         lasting, reached = lasting_storages(private.active_tracer().graph), autograd_nodes(loss)
         for region in reversed(regions):
             writers = [call for call in region.calls if call.written & lasting.keys()]

@@ -30,6 +30,9 @@ class Freezing:
                 frames,
             )
 
+    def has_switched(self) -> bool:
+        return bool(self._switched)
+
     def get(self, tensor: torch.Tensor) -> bool:
         return tensor.requires_grad != (id(tensor) in self._switched)
 

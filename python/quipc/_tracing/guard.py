@@ -117,6 +117,7 @@ class TraceGuard(TorchFunctionMode):
         self.copies: list[torch.Tensor] = []
         self._must_be_used: list[tuple[Any, Any, list[tuple[FrameType, int]]]] = []
         self._traced_functions: set[type] = set()
+        self.functions_applied = 0
         # Kept because the model's own code may catch the exception and carry on differently.
         self.refusal: CompileError | None = None
         self.captured: dict[int, torch.Tensor] = {}
@@ -161,6 +162,10 @@ class TraceGuard(TorchFunctionMode):
             yield
         self._complex_numbers.check_unwritten()
 
+    def follows_tensors(self) -> bool:
+        """Whether what an op does may now depend on which tensor it gets, and not just on that one's kind."""
+        return self._freezing.has_switched() or self._selections.has_selected() or self.known_values.has_any()
+
     def _is_tracing(self) -> bool:
         return threading.get_ident() == self._thread and not self._inside_operation
 
@@ -176,6 +181,7 @@ class TraceGuard(TorchFunctionMode):
 
     def _apply_function(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         self._traced_functions.add(function)
+        self.functions_applied += 1
         self.observer.note_function(function)
         # Containers are passed on as they are, since `forward` may write into them.
         args = tuple(self._as_operand(value) if isinstance(value, torch.Tensor) else value for value in args)

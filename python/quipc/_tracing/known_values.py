@@ -40,6 +40,9 @@ class KnownValues:
     def __contains__(self, value: object) -> bool:
         return id(value) in self._known
 
+    def has_any(self) -> bool:
+        return bool(self._known)
+
     def substitute(self, inputs: Sequence[torch.Tensor], values: Values, names: Sequence[str]) -> list[torch.Tensor]:
         """Gives the inputs for the loss. An exported step has no trainer to choose its variant, so it checks them."""
         inputs = list(inputs)

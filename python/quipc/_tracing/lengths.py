@@ -30,8 +30,6 @@ class Foresight(NamedTuple):
     evaluates_as_it_trains: bool = False
     # Beside the largest, those that `gradients` or `verify` will get. Any other shape compiles again for them.
     differentiated: Sequence[tuple[int, int]] = ()
-    # The caller vouches that it will change nothing that the model's layers read, so that one's trace serves its like.
-    keeps_state: bool = False
 
 
 class OnDemand(list[int]):

@@ -71,6 +71,9 @@ class Selections:
 
         return mock.patch.object(private.FakeTensor, "tolist", tolist) if self._is_needed else contextlib.nullcontext()
 
+    def has_selected(self) -> bool:
+        return bool(self._shares)
+
     def takes(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
         if not self._is_needed or self._is_busy:
             return False

@@ -35,7 +35,7 @@ from quipc._tracing.guard import TraceGuard, locate
 from quipc._tracing.interceptions import prove_interceptions
 from quipc._tracing.lengths import Dimension
 from quipc._tracing.modes import TrainingModes, in_modes, on_copies
-from quipc._tracing.repeats import repeating_layers
+from quipc._tracing.repeats import Repeats
 from quipc._tracing.symbols import symbols_as_numbers
 from quipc._tracing.written_inputs import WrittenInputs, find_written_inputs
 
@@ -203,7 +203,19 @@ class _Export(NamedTuple):
     written_inputs: WrittenInputs | None
 
 
+class _NeedsEveryLayerError(Exception):
+    """The loss has turned out to write to memory, which only a trace without copied layers can follow."""
+
+
 def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symbolic: Sequence[Dimension]) -> _Export:
+    with contextlib.suppress(_NeedsEveryLayerError):
+        return _export_once(outputs, extent, assumptions, symbolic, may_copy=True)
+    return _export_once(outputs, extent, assumptions, symbolic, may_copy=False)
+
+
+def _export_once(
+    outputs: _Outputs, extent: Extent, assumptions: Assumptions, symbolic: Sequence[Dimension], *, may_copy: bool
+) -> _Export:
     objective = outputs.objective
     model = objective.tensors.model
     guard, attributes = TraceGuard(objective.tensors), AttributeSnapshot(model)
@@ -219,7 +231,12 @@ def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symboli
             if outputs.is_evaluation:
                 recording.switch_to_eval_mode()
             given = guard.known_values.substitute(inputs, extent.values, objective.layout.names)
-            results = outputs.compute(traced_model, given)
+            repeats = Repeats(traced_model, guard, recording, objective.tensors.device)
+            with repeats.copying() if may_copy else contextlib.nullcontext():
+                results = outputs.compute(traced_model, given)
+            is_input_written = versions != list(map(version, inputs))
+            if repeats.has_copied and (is_input_written or guard.recomputations.has_lasting_writes()):
+                raise _NeedsEveryLayerError
             if not outputs.is_evaluation:
                 guard.recomputations.repeat_writes(results[0])
             return results
@@ -227,10 +244,7 @@ def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symboli
         versions = list(map(version, inputs))
         copies = on_copies(objective.tensors, is_wanted=outputs.is_evaluation)
         sizes = symbols_as_numbers() if symbolic else contextlib.nullcontext()
-        foresight, device = objective.layout.foresight, objective.tensors.device
-        may_repeat = foresight and foresight.keeps_state
-        repeats = repeating_layers(traced_model, recording, device) if may_repeat else contextlib.nullcontext()
-        with global_hooks(), copies as guard.copies, moves, guard.watching(), sizes, repeats:
+        with global_hooks(), copies as guard.copies, moves, guard.watching(), sizes:
             loss, *metrics = recording.run(run)
         guard.check_no_custom_backward(loss)
         written_inputs = find_written_inputs(inputs, versions, guard.reshaped_at, assumptions.tape.input)
@@ -254,7 +268,7 @@ def _export(outputs: _Outputs, extent: Extent, assumptions: Assumptions, symboli
             without_global_hooks() as global_hooks,
         ):
             program = torch.export.export(_Loss(model, compute), inputs, dynamic_shapes=shapes, strict=False)
-    except CompileError:
+    except (CompileError, _NeedsEveryLayerError):
         raise
     except Exception as error:
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
