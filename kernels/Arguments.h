@@ -24,17 +24,26 @@ constexpr int tileRows = 128, tileColumns = 256, tileDepth = panelColumns;
 constexpr int storedRows = 16;
 /// The blocks of a cluster lie one above the other, and share their rhs.
 constexpr int clusterBlocks = 2;
-constexpr int threads = 384, mostTerms = 4;
+constexpr int threads = 384, mostTerms = 6;
 /// An epilogue is written for this many threads, which never meet.
 constexpr int epilogueThreads = 128;
 
-/// result = Σ lhs × rhs + bias.
+/// The powers of two by which an 8-bit term is multiplied.
+struct Scales {
+  const float *ofRows, *ofAll;
+};
+
+/// result = Σ lhs × rhs + bias + addend.
 struct Arguments {
   TensorMap lhs[mostTerms], rhs[mostTerms], result;
   /// Null, or one row.
   const void *bias;
+  /// Only beside 8-bit terms. Null, or a dense matrix, which may be the result.
+  const void *addend;
+  Scales scales[mostTerms];
   int depths[mostTerms];
-  int terms, rows, columns;
+  /// The 8-bit terms come first.
+  int terms, fp8Terms, rows, columns;
 };
 
 } // namespace products

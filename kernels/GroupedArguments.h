@@ -9,6 +9,9 @@ namespace quipc::grouped {
 ///
 ///   by row:  result[r] = lhs[r] × rhs[the group of r], or × its transpose
 ///   outer:   result[g] = addend[g] + Σ lhs[r]ᵀ × rhs[r] over the rows of g
+///
+/// With 8 bits, the products are scaled. The operands of an outer one are then
+/// transposed copies, as Fp8Arguments.h describes.
 struct Problem {
   const void *lhs, *rhs, *addend;
   void *result;
@@ -18,6 +21,8 @@ struct Problem {
   const long long *count;
   long long lhsStride, rhsStride, groupStride;
   int groups, rows, lhsColumns, columns;
+  /// For each row of the lhs in memory, unless it is outer; and for all.
+  const float *scales, *scale;
 
   constexpr int getStart(int group) const {
     if (table)
@@ -36,7 +41,16 @@ struct Form {
   bool isOuter, isTransposed, isRouted;
   /// This many adjacent rows of the operand are one row in memory.
   int lhsShare, rhsShare;
+  bool isFp8;
+
+  /// Whether each row in memory is one step of the sums.
+  constexpr bool hasRowsAsDepth() const { return isOuter && !isFp8; }
 };
+
+constexpr float getScale(const Problem &problem, Form form, int row) {
+  return *problem.scale *
+         (form.isOuter ? 1 : problem.scales[row / form.lhsShare]);
+}
 
 /// It takes a block for each group.
 struct Sorting {

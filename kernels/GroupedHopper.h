@@ -1,4 +1,4 @@
-// Grouped products of 16-bit numbers on sm_90.
+// Grouped products of 16-bit or 8-bit numbers on sm_90.
 //
 // A block stays on its multiprocessor. One warp group loads: it gathers routed
 // rows itself, and leaves the rest to the copy engine. Two others multiply 64
@@ -8,6 +8,7 @@
 #ifndef QUIPC_KERNELS_GROUPEDHOPPER_H
 #define QUIPC_KERNELS_GROUPEDHOPPER_H
 
+#include "Fp8Arguments.h"
 #include "GroupedHopperArguments.h"
 #include "GroupedTiles.h"
 
@@ -65,8 +66,9 @@ public:
   void run() {
     if (threadIdx.x == 0) {
       shared().ring.initialize(!form.isRouted ? 1
-                               : form.isOuter ? groupThreads
-                                              : groupThreads + rhsPanels,
+                               : form.isOuter
+                                   ? (form.isFp8 ? rhsPanels : groupThreads)
+                                   : groupThreads + rhsPanels,
                                clusterBlocks * workerWarps);
       shared().drawnRing.initialize(1, threads / warpThreads);
     }
@@ -83,6 +85,8 @@ public:
       if constexpr (!form.isRouted) {
         if (threadIdx.x % groupThreads == 0)
           forEachJob([&](const Part &job) { loadBoxes(job); });
+      } else if constexpr (form.isOuter && form.isFp8) {
+        forEachJob([&](const Part &job) { loadTransposes(job); });
       } else if constexpr (form.isOuter) {
         forEachJob([&](const Part &job) {
           if (job.top + tileRows <= problem.lhsColumns &&
@@ -103,8 +107,11 @@ public:
 private:
   static constexpr int clusterBlocks = getClusterBlocks(form.isRouted),
                        clusterRows = clusterBlocks * tileRows;
-  static constexpr Along lhsRows = form.isOuter ? Width : Depth,
+  static constexpr Along lhsRows = form.hasRowsAsDepth() ? Width : Depth,
                          rhsRows = form.isTransposed ? Depth : Width;
+  /// The numbers in an `Element`, and in a slot's depth.
+  static constexpr int packed = form.isFp8 ? 2 : 1,
+                       slotDepth = packed * tileDepth;
 
   static Shared &shared() {
     extern __shared__ Shared groupedMemory[];
@@ -175,12 +182,12 @@ private:
     if (form.isOuter) {
       job.top = top;
       // An empty group takes one step of zeros, unless its sums are in place.
-      job.steps = max(divideUp(job.end - job.begin, tileDepth),
+      job.steps = max(divideUp(job.end - job.begin, slotDepth),
                       int{problem.addend != problem.result});
     } else {
       job.begin += top;
       job.end = min(job.end, job.begin + tileRows);
-      job.steps = divideUp(problem.lhsColumns, tileDepth);
+      job.steps = divideUp(problem.lhsColumns, slotDepth);
     }
     return job;
   }
@@ -267,6 +274,26 @@ private:
     }
   }
 
+  /// Each warp has one panel of the rhs, and the first ones also of the lhs.
+  void loadTransposes(const Part &job) {
+    static_assert(2 * tileDepth == fp8::tileRows);
+    int panel = warpIndex - workerWarps,
+        first = fp8::findFirstTile(job.group, job.begin);
+    for (int step = 0; step < job.steps; ++step, ++turn) {
+      shared().ring.awaitEmpty(turn);
+      if (!isElected())
+        continue;
+      Barrier &full = shared().ring.full(turn);
+      int depth = (first + step) * slotDepth;
+      full.arriveAndExpect((panel < lhsPanels ? 2 : 1) * panelBytes);
+      loadBox(addressOf(shared().rhs[turn % slots][panel]), args.rhs,
+              int2{depth, job.left + panel * panelColumns}, full);
+      if (panel < lhsPanels)
+        loadBox(addressOf(shared().lhs[turn % slots][panel]), args.lhs,
+                int2{depth, job.top + panel * panelColumns}, full);
+    }
+  }
+
   // A thread gathers the same chunk of every 16th row.
 
   static int ownRow() { return threadIdx.x % groupThreads / rowChunks; }
@@ -306,15 +333,16 @@ private:
     for (int index = 0; index < count; ++index)
       rows[index] = findOwnRow(job.begin, job.end, index);
     for (int depth = 0; depth < problem.lhsColumns;
-         depth += tileDepth, ++turn) {
+         depth += slotDepth, ++turn) {
       const Element *sources[count];
 #pragma unroll
       for (int index = 0; index < count; ++index)
-        sources[index] = findSource<form.lhsShare>(
-            problem.lhs, problem.lhsStride, rows[index], depth);
+        sources[index] =
+            findSource<form.lhsShare>(problem.lhs, problem.lhsStride / packed,
+                                      rows[index], depth / packed);
       shared().ring.awaitEmpty(turn);
       loadWeights(job, depth);
-      int present = depth + ownColumn() < problem.lhsColumns ? own : 0;
+      int present = depth + packed * ownColumn() < problem.lhsColumns ? own : 0;
 #pragma unroll
       for (int index = 0; index < count; ++index)
         startChunk(ownChunk(shared().lhs[turn % slots], index), sources[index],
@@ -398,6 +426,7 @@ private:
         return passTile(steps);
       int row = findResultRow(problem, form.isOuter, job,
                               warpIndex * warpRows + lane() % warpRows);
+      float scale = form.isFp8 ? getScale(problem, form, max(row, 0)) : 1;
       if (LastPanels != rhsPanels &&
           __shfl_sync(wholeWarp, problem.columns - job.left, 0) < tileColumns)
         sumTile<LastPanels>(steps);
@@ -408,7 +437,7 @@ private:
         return storePart(job.slot);
       heldRow = row;
       heldLeft = job.left;
-      hold();
+      hold(scale);
     });
     storeAllHeld();
   }
@@ -432,9 +461,14 @@ private:
       Operand<rhsRows, tileDepth> rhs{addressOf(shared().rhs[turn % slots])};
       shared().ring.awaitFull(turn);
       // Gathered rows have not come through the copy engine.
-      if (form.isRouted)
+      if (form.isRouted && !(form.isOuter && form.isFp8))
         publishShared();
-      startProduct<tileDepth / stepDepth>(used, lhs, rhs, step != 0);
+      if constexpr (form.isFp8)
+        startProduct<tileDepth / stepDepth>(
+            used, Fp8Operand<tileDepth>{lhs.start},
+            Fp8Operand<tileDepth>{rhs.start}, step != 0);
+      else
+        startProduct<tileDepth / stepDepth>(used, lhs, rhs, step != 0);
       awaitProducts<1>();
       if (step != 0)
         release(turn - 1);
@@ -463,8 +497,16 @@ private:
                        pieces = tileColumns * resultBytes / panelRowBytes,
                        firstHeld = pieces - heldPieces;
 
-  /// Half of a wide tile is stored at once.
-  void hold() {
+  /// Half of a wide tile is stored at once. `scale` is that of `heldRow`.
+  void hold(float scale) {
+    float upper = scale, lower = scale;
+    if (form.isFp8 && !form.isOuter) {
+      upper = __shfl_sync(wholeWarp, scale, lane() / 4);
+      lower = __shfl_sync(wholeWarp, scale, lane() / 4 + 8);
+    }
+    auto getSum = [&](int at) {
+      return form.isFp8 ? sums[at] * (at % 4 < 2 ? upper : lower) : sums[at];
+    };
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
       unsigned (&words)[pieceWords] = held[piece % heldPieces];
@@ -472,9 +514,9 @@ private:
       for (int word = 0; word < pieceWords; ++word) {
         int at = piece * pieceWords + word;
         if constexpr (IsWide)
-          words[word] = __float_as_uint(sums[at]);
+          words[word] = __float_as_uint(getSum(at));
         else
-          words[word] = hopper::pack(sums[2 * at], sums[2 * at + 1]);
+          words[word] = hopper::pack(getSum(2 * at), getSum(2 * at + 1));
       }
       if (piece < firstHeld) {
         stage(words);

@@ -1,5 +1,5 @@
-// Grouped products on the CPU. The prelude, GroupedArguments.h, the types Input
-// and Result, a `form` and QUIPC_ROUND come first.
+// Grouped products on the CPU. The prelude, both headers of arguments, the
+// types Input and Result, a `form` and QUIPC_ROUND come first.
 
 namespace quipc::grouped::host {
 
@@ -71,11 +71,16 @@ inline void multiplyTile(const Problem &problem, long block) {
   Tile tile = {};
   tile.height = Min::of(height - top, tileRows);
   tile.width = Min::of(problem.columns - left, tileColumns);
+  int firstPlace = fp8::findFirstTile(group, begin) * fp8::tileRows;
   auto findLhs = [&](int place) {
+    if (form.isOuter && form.isFp8)
+      return findRow(problem.lhs, problem.lhsStride, place) + firstPlace;
     return findRow(problem.lhs, problem.lhsStride,
                    problem.getRow(begin + place) / form.lhsShare);
   };
   auto findRhs = [&](int row) {
+    if (form.isOuter && form.isFp8)
+      return findRow(problem.rhs, problem.rhsStride, row) + firstPlace;
     return form.isOuter ? findRow(problem.rhs, problem.rhsStride,
                                   problem.getRow(begin + row) / form.rhsShare)
                         : findRow(problem.rhs, problem.rhsStride, row) +
@@ -84,7 +89,7 @@ inline void multiplyTile(const Problem &problem, long block) {
   int depth = form.isOuter ? end - begin : problem.lhsColumns;
   for (int first = 0; first < depth; first += tileDepth) {
     tile.depth = Min::of(depth - first, tileDepth);
-    if (form.isOuter)
+    if (form.hasRowsAsDepth())
       for (int at = 0; at < tile.depth; ++at)
         copy(tile.lhs[0] + at, tileDepth, findLhs(first + at) + top,
              tile.height);
@@ -107,6 +112,8 @@ inline void multiplyTile(const Problem &problem, long block) {
     for (int column = 0; column < tile.width; ++column) {
       long long at = row * problem.columns + left + column;
       Real sum = tile.sums[inTile][column];
+      if (form.isFp8)
+        sum *= getScale(problem, form, row);
       if (problem.addend)
         sum += unpack(static_cast<const Result *>(problem.addend)[at]);
       pack(static_cast<Result *>(problem.result)[at], QUIPC_ROUND(sum));

@@ -289,6 +289,17 @@ struct Operand {
   }
 };
 
+/// The same bytes as e4m3 numbers, so that a step is twice as deep. The tensor
+/// cores cannot transpose those.
+template <int PanelRows>
+struct Fp8Operand {
+  Address start;
+
+  unsigned long long describe(int step) const {
+    return Operand<Depth, PanelRows>{start}.describe(step);
+  }
+};
+
 inline void beginProducts() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -347,10 +358,13 @@ void pin(float (&sums)[Count]) {
                  ", %104, %105, %106, %107, %108, %109, %110, %111"            \
                  ", %112, %113, %114, %115, %116, %117, %118, %119"            \
                  ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define QUIPC_MULTIPLY(count, columns, operands)                               \
+#define QUIPC_MULTIPLY_AS(types, count, columns, operands)                     \
   "{ .reg .pred adds; setp.ne.b32 adds, %" #count                              \
-  ", 0; wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." QUIPC_ELEMENT   \
-  "." QUIPC_ELEMENT " {" QUIPC_NAMES_##count "}, " operands "; }"
+  ", 0; wgmma.mma_async.sync.aligned.m64n" #columns types                      \
+  " {" QUIPC_NAMES_##count "}, " operands "; }"
+#define QUIPC_MULTIPLY(count, columns, operands)                               \
+  QUIPC_MULTIPLY_AS("k16.f32." QUIPC_ELEMENT "." QUIPC_ELEMENT, count,         \
+                    columns, operands)
 
 // `multiply` starts sums = lhs × rhs for one step of depth, or with `adds` sums
 // += that. The lhs is in shared memory or in registers. `a` to `f` are the six
@@ -364,6 +378,15 @@ void pin(float (&sums)[Count]) {
                  : QUIPC_SUMS_##count                                          \
                  : "r"(adds), "l"(lhs.describe(step)),                         \
                    "l"(rhs.describe(step)), "n"(int{L}), "n"(int{R}));         \
+  }                                                                            \
+  template <int LhsRows, int RhsRows>                                          \
+  void multiply(float (&sums)[count], Fp8Operand<LhsRows> lhs,                 \
+                Fp8Operand<RhsRows> rhs, int step, int adds) {                 \
+    asm volatile(QUIPC_MULTIPLY_AS("k32.f32.e4m3.e4m3", count, columns,        \
+                                   "%" #a ", %" #b ", adds, 1, 1")             \
+                 : QUIPC_SUMS_##count                                          \
+                 : "r"(adds), "l"(lhs.describe(step)),                         \
+                   "l"(rhs.describe(step)));                                   \
   }                                                                            \
   template <int Steps, Along R, int RhsRows>                                   \
   void multiply(float (&sums)[count], const Fragment(&lhs)[Steps],             \
@@ -382,6 +405,16 @@ QUIPC_DEFINE_MULTIPLY(80, 40, 41, 42, 43, 44, 45, 46)
 QUIPC_DEFINE_MULTIPLY(128, 64, 65, 66, 67, 68, 69, 70)
 QUIPC_DEFINE_MULTIPLY(192, 96, 97, 98, 99, 100, 101, 102)
 QUIPC_DEFINE_MULTIPLY(256, 128, 129, 130, 131, 132, 133, 134)
+
+/// Multiplies a thread's upper row by `factors.x`, and its lower by
+/// `factors.y`.
+template <int Count>
+void scaleRows(float (&sums)[Count], float2 factors) {
+#pragma unroll
+  for (int at = 0; at < Count; ++at)
+    sums[at] *= at % 4 < 2 ? factors.x : factors.y;
+  pin(sums);
+}
 
 /// Starts and commits a product of `Steps` steps.
 template <int Steps, int Count, typename Lhs, typename Rhs>

@@ -1,4 +1,5 @@
 // A sum of matrix products, with one rounding and one pass over the result.
+// Each has operands of 16 bits, or of 8 bits with scales.
 //
 // A block stays on its multiprocessor. One thread loads, and two warp groups
 // multiply 64 rows each. They store a finished tile while the tensor cores work
@@ -35,9 +36,9 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= sharedBytes);
 
-/// The rows of each rhs run along `RhsRows` in memory. The result's columns are
-/// `Pieces` equal ranges, and a tile has the same columns of each.
-template <Along RhsRows, int Pieces, bool HasEpilogue>
+/// The rows of each 16-bit rhs run along `RhsRows` in memory. The result's
+/// columns are `Pieces` equal ranges, and a tile has the same columns of each.
+template <Along RhsRows, int Pieces, bool HasEpilogue, bool HasFp8>
 class Block {
 public:
   explicit Block(const Arguments &args) : args(args) {}
@@ -82,6 +83,7 @@ private:
   }
   static int rankInCluster() { return blockIdx.x % clusterBlocks; }
 
+  int fp8Terms() const { return HasFp8 ? args.fp8Terms : 0; }
   int tilesInRow() const { return divideUp(args.columns, tileColumns); }
   int columnOf(int2 tile, int panel) const {
     return panel / piecePanels * (args.columns / Pieces) +
@@ -118,7 +120,8 @@ private:
       if (args.bias)
         loadBias(tile);
       for (int term = 0; term < args.terms; ++term)
-        for (int depth = 0; depth < args.depths[term]; depth += tileDepth)
+        for (int depth = 0; depth < args.depths[term];
+             depth += term < fp8Terms() ? 2 * tileDepth : tileDepth)
           loadOperands(tile, term, depth);
     });
   }
@@ -153,7 +156,9 @@ private:
           column = columnOf(tile, panel);
       loadBoxForAll<clusterBlocks>(
           addressOf(shared().rhs[slot][panel]), args.rhs[term],
-          RhsRows == Depth ? int2{depth, column} : int2{column, depth}, full);
+          RhsRows == Depth || term < fp8Terms() ? int2{depth, column}
+                                                : int2{column, depth},
+          full);
     }
   }
 
@@ -166,8 +171,17 @@ private:
 
   void work() {
     forEachTile([&](int2 tile) {
-      sumTile();
+      if (HasFp8) {
+        int term = 0;
+        do
+          sumFp8Term(tile, term);
+        while (++term < fp8Terms());
+      }
+      if (!HasFp8 || args.terms > fp8Terms())
+        sumHalfTerms();
       clearBacklog();
+      if (HasFp8 && args.addend)
+        addMatrix(tile);
       if (args.bias)
         addBias();
       heldTile = tile;
@@ -180,26 +194,69 @@ private:
     awaitStoreSources();
   }
 
-  void sumTile() {
+  Address ownLhs() const {
+    return addressOf(shared().lhs[turn % slots]) +
+           warpIndex / groupWarps * groupRows * panelRowBytes;
+  }
+  Address ownRhs() const { return addressOf(shared().rhs[turn % slots]); }
+  /// The thread's other row is 8 below.
+  int upperRow(int2 tile) const {
+    return tile.y * tileRows + warpIndex * warpRows + lane() / 4;
+  }
+
+  void sumHalfTerms() {
     unsigned first = turn;
-    for (int term = 0; term < args.terms; ++term)
+    for (int term = fp8Terms(); term < args.terms; ++term)
       for (int left = args.depths[term]; left > 0; left -= tileDepth, ++turn) {
-        Operand<Depth, tileRows> lhs{addressOf(shared().lhs[turn % slots]) +
-                                     warpIndex / groupWarps * groupRows *
-                                         panelRowBytes};
-        Operand<RhsRows, tileDepth> rhs{addressOf(shared().rhs[turn % slots])};
+        Operand<Depth, tileRows> lhs{ownLhs()};
+        Operand<RhsRows, tileDepth> rhs{ownRhs()};
+        bool adds = HasFp8 || turn != first;
         shared().operandRing.awaitFull(turn);
         if (left <= stepDepth)
-          startProduct<1>(sums, lhs, rhs, turn != first);
+          startProduct<1>(sums, lhs, rhs, adds);
         else
-          startProduct<tileDepth / stepDepth>(sums, lhs, rhs, turn != first);
-        awaitProducts<1>();
-        if (turn != first)
-          release(turn - 1);
-        // By then the stores before have ended, so this does not wait.
-        if ((turn - first) % 4 == 3)
-          reduceBacklog();
+          startProduct<tileDepth / stepDepth>(sums, lhs, rhs, adds);
+        finishStepBefore(first);
       }
+    finishLastStep();
+  }
+
+  /// Leaves the sums in units of the next term's scales, which is exact.
+  void sumFp8Term(int2 tile, int term) {
+    float2 own = loadScales(tile, term), next = term + 1 < fp8Terms()
+                                                    ? loadScales(tile, term + 1)
+                                                    : float2{1, 1};
+    unsigned first = turn;
+    int left = args.depths[term];
+    do {
+      shared().operandRing.awaitFull(turn);
+      startProduct<tileDepth / stepDepth>(sums, Fp8Operand<tileRows>{ownLhs()},
+                                          Fp8Operand<tileDepth>{ownRhs()},
+                                          term != 0 || turn != first);
+      finishStepBefore(first);
+      ++turn;
+    } while ((left -= 2 * tileDepth) > 0);
+    finishLastStep();
+    scaleRows(sums, {__fdividef(own.x, next.x), __fdividef(own.y, next.y)});
+  }
+
+  float2 loadScales(int2 tile, int term) const {
+    auto [ofRows, ofAll] = args.scales[term];
+    int row = upperRow(tile), last = args.rows - 1;
+    return {ofRows[min(row, last)] * *ofAll,
+            ofRows[min(row + 8, last)] * *ofAll};
+  }
+
+  void finishStepBefore(unsigned first) {
+    awaitProducts<1>();
+    if (turn != first)
+      release(turn - 1);
+    // By then the stores before have ended, so this does not wait.
+    if ((turn - first) % 4 == 3)
+      reduceBacklog();
+  }
+
+  void finishLastStep() {
     awaitProducts<0>();
     pin(sums);
     release(turn - 1);
@@ -221,6 +278,22 @@ private:
       sums[at + 2] += bias.x, sums[at + 3] += bias.y;
     }
     shared().biasRing.empty(tileTurn).arriveAsWarp();
+  }
+
+  /// The tensor cores wait for these loads, so a product is better made a term.
+  void addMatrix(int2 tile) {
+#pragma unroll
+    for (int at = 0; at < sumCount; at += 2) {
+      long long row = upperRow(tile) + at % 4 * 4;
+      int column = columnOf(tile, at / 4 * 8 / panelColumns) +
+                   at / 4 * 8 % panelColumns + lane() % 4 * 2;
+      float2 pair =
+          widen(row < args.rows && column < args.columns
+                    ? static_cast<const Pair *>(
+                          args.addend)[(row * args.columns + column) / 2]
+                    : Pair{0});
+      sums[at] += pair.x, sums[at + 1] += pair.y;
+    }
   }
 
   void hold(int firstPanel) {

@@ -1,5 +1,6 @@
 //===- QuipDialect.cpp - Registration and syntax of the quip dialect ------===//
 
+#include "dialects/Quip/Fp8Ops.h"
 #include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
 #include "dialects/Quip/ShardOps.h"
@@ -52,6 +53,10 @@ void QuipDialect::initialize() {
   addOperations<GroupedMatmulOp, GroupedOuterOp, LiveRowsOp, SortRowsOp>();
   addOperations<AllGatherOp, ReduceScatterOp>();
   addOperations<ArgsortOp>();
+  addOperations<
+#define GET_OP_LIST
+#include "dialects/Quip/Fp8Ops.cpp.inc"
+      >();
 }
 
 void StateOp::build(OpBuilder &builder, OperationState &state, StringRef name,

@@ -29,8 +29,10 @@ double CostModel::move(int64_t bytes) const {
 }
 
 double CostModel::compute(Arithmetic arithmetic) const {
-  return arithmetic.flops / arithmetic.efficiency /
-         (isHalf(arithmetic.element) ? halfFlopsPerNs : wideFlopsPerNs);
+  double flopsPerNs = arithmetic.element.isFloat(8) ? 2 * halfFlopsPerNs
+                      : isHalf(arithmetic.element)  ? halfFlopsPerNs
+                                                    : wideFlopsPerNs;
+  return arithmetic.flops / arithmetic.efficiency / flopsPerNs;
 }
 
 double CostModel::estimate(int64_t bytes,

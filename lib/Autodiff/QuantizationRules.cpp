@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Rules.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "dialects/Quip/QuantOps.h"
 
 using namespace mlir;
@@ -21,8 +22,18 @@ void differentiate(HadamardOp op, const Backward &backward) {
   });
 }
 
+template <>
+void differentiate(Fp8OperandOp, const Backward &backward) {
+  backward.set(0, [&] { return backward.gradient; });
+}
+
+template <>
+void differentiate(SavedInFp8Op, const Backward &backward) {
+  backward.set(0, [&] { return backward.gradient; });
+}
+
 void attachQuantizationRules(MLIRContext &context) {
-  attachRules<HadamardOp>(context);
+  attachRules<HadamardOp, Fp8OperandOp, SavedInFp8Op>(context);
 }
 
 } // namespace quipc

@@ -49,7 +49,7 @@ struct alignas(sizeof(T) * Lanes < 16 ? sizeof(T) * Lanes : 16) Vector {
     } else {
 #pragma unroll
       for (int lane = 0; lane < Lanes; ++lane)
-        lanes[lane] = values[lane];
+        pack(lanes[lane], values[lane]);
     }
   }
 };
@@ -64,6 +64,20 @@ template <typename T, int Lanes> struct alignas(2 * Lanes) Vector<T, Lanes, true
       pairs[pair] = roundPair(T(), values[2 * pair], values[2 * pair + 1]);
   }
 };
+
+template <int Lanes> struct alignas(Lanes) Quadruples {
+  u32 words[Lanes / 4];
+
+  QUIP_FUNCTION float operator[](int lane) const { return unpack(e4m3(), words[lane / 4] >> lane / 2 % 2 * 16, lane % 2); }
+  QUIP_FUNCTION void round(const float (&values)[Lanes]) {
+#pragma unroll
+    for (int at = 0; at < Lanes; at += 4)
+      words[at / 4] = roundPair(e4m3(), values[at], values[at + 1]) | roundPair(e4m3(), values[at + 2], values[at + 3]) << 16;
+  }
+};
+template <> struct Vector<e4m3, 4> : Quadruples<4> {};
+template <> struct Vector<e4m3, 8> : Quadruples<8> {};
+template <> struct Vector<e4m3, 16> : Quadruples<16> {};
 
 template <typename T, int Lanes> QUIP_FUNCTION void load(Vector<T, Lanes> &vector, const T *address) {
   vector = *reinterpret_cast<const Vector<T, Lanes> *>(address);

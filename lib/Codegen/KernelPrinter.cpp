@@ -254,9 +254,10 @@ Type KernelPrinter::getElement(Value memref) {
 
 std::string KernelPrinter::printRounding(StringRef expression, Type type) {
   return formatv("{0}({1})",
-                 type.isBF16()  ? "roundToBf16"
-                 : type.isF16() ? "roundToF16"
-                                : getRegisterType(type),
+                 type.isBF16()     ? "roundToBf16"
+                 : type.isF16()    ? "roundToF16"
+                 : type.isFloat(8) ? "roundToE4m3"
+                                   : getRegisterType(type),
                  expression);
 }
 
@@ -275,9 +276,10 @@ StringRef KernelPrinter::getRegisterType(Type type) {
 }
 
 StringRef quipc::getMemoryType(Type element) {
-  return element.isBF16()  ? "bf16"
-         : element.isF16() ? "f16"
-                           : KernelPrinter::getRegisterType(element);
+  return element.isBF16()     ? "bf16"
+         : element.isF16()    ? "f16"
+         : element.isFloat(8) ? "e4m3"
+                              : KernelPrinter::getRegisterType(element);
 }
 
 std::string KernelPrinter::getDeclaration(Value memref) const {

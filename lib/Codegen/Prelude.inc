@@ -14,9 +14,10 @@ typedef long long i64;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// 16-bit floats exist only in memory. A register holds one as the float it equals.
+// Narrow floats exist only in memory. A register holds one as the float it equals.
 struct bf16 { unsigned short bits; };
 struct f16 { unsigned short bits; };
+struct e4m3 { unsigned char bits; };
 
 #ifdef __CUDA_ARCH__
 QUIP_FUNCTION float floatOfBits(u32 bits) { return __uint_as_float(bits); }
@@ -52,6 +53,47 @@ QUIP_FUNCTION float roundToF16(float x) {
 }
 QUIP_FUNCTION float unpack(bf16 x) { return floatOfBits(u32(x.bits) << 16); }
 QUIP_FUNCTION void pack(bf16 &place, float rounded) { place.bits = bitsOfFloat(rounded) >> 16; }
+
+// Rounding to e4m3 stops at its largest number, 448, and keeps NaN.
+#if __CUDA_ARCH__ >= 890
+QUIP_FUNCTION u32 roundPair(e4m3, float low, float high) {
+  unsigned short bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
+  return bits;
+}
+QUIP_FUNCTION void pack(e4m3 &place, float x) { place.bits = roundPair(e4m3(), x, 0); }
+QUIP_FUNCTION float unpack(e4m3, u32 pair, bool high) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)pair));
+  return unpack(f16{(unsigned short)(high ? halves >> 16 : halves)});
+}
+QUIP_FUNCTION float unpack(e4m3 x) { return unpack(e4m3(), x.bits, false); }
+#else
+QUIP_FUNCTION void pack(e4m3 &place, float x) {
+  u32 size = bitsOfFloat(x) & 0x7fffffff, normal = (size + 0x7ffff + (size >> 20 & 1) >> 20) - (120 << 3);
+  // Beside 2^14, an f32 has the spacing of e4m3's subnormal numbers.
+  u32 subnormal = bitsOfFloat(floatOfBits(size) + 16384) & 15;
+  place.bits = bitsOfFloat(x) >> 24 & 128 | (size > 0x7f800000 ? 127 : size < 121 << 23 ? subnormal : normal < 126 ? normal : 126);
+}
+QUIP_FUNCTION u32 roundPair(e4m3, float low, float high) {
+  e4m3 pair[2];
+  pack(pair[0], low);
+  pack(pair[1], high);
+  return pair[0].bits | pair[1].bits << 8;
+}
+QUIP_FUNCTION float unpack(e4m3 x) {
+  u32 size = x.bits & 127;
+  u32 wide = size == 127 ? 0x7fc00000 : size < 8 ? bitsOfFloat(int(size) / 512.0f) : size + (120 << 3) << 20;
+  return floatOfBits(wide | u32(x.bits & 128) << 24);
+}
+QUIP_FUNCTION float unpack(e4m3, u32 pair, bool high) { return unpack(e4m3{(unsigned char)(high ? pair >> 8 : pair)}); }
+#endif
+QUIP_FUNCTION float roundToE4m3(float x) {
+  e4m3 rounded;
+  pack(rounded, x);
+  return unpack(rounded);
+}
+
 template <typename T> QUIP_FUNCTION T unpack(T x) { return x; }
 template <typename T, typename U> QUIP_FUNCTION void pack(T &place, U x) { place = T(x); }
 

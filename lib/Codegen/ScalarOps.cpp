@@ -20,7 +20,7 @@ Type ScalarBuilder::getScalarType(Type element) {
 Type ScalarBuilder::getWideType(Type element) {
   if (isa<IntegerType>(element))
     return getI64Type();
-  return isHalf(element) ? getF32Type() : element;
+  return element.isF64() ? element : getF32Type();
 }
 
 Value ScalarBuilder::buildNumber(Type type, int64_t number) {

@@ -153,14 +153,36 @@ private:
             listText(view.strides), ", which a BLAS cannot address");
   }
 
+  void verifyFp8(const MatmulT &matmul) const {
+    constexpr int64_t multiple = 16;
+    const ViewT &lhs = *matmul.lhs, &rhs = *matmul.rhs;
+    int64_t depth = lhs.shape[2];
+    require(lhs.shape[0] == 1 && depth % multiple == 0 &&
+                rhs.shape[2] % multiple == 0 && isDense(lhs) &&
+                rhs.strides[1] == 1 && rhs.strides[2] == depth,
+            "E4M3 operands must be single matrices, dense along their depth, "
+            "in multiples of ",
+            multiple);
+    bool scalesRows =
+        artifact.target == Target::Cpu &&
+        verifyView("lhs_scales", matmul.lhs_scales, 1).shape[0] > 1;
+    verifyDenseView("lhs_scales", matmul.lhs_scales, DType::F32,
+                    {scalesRows ? lhs.shape[1] : 1});
+    verifyDenseView("rhs_scales", matmul.rhs_scales, DType::F32, {1});
+    require(scalesRows || !matmul.addend || isDense(*matmul.addend),
+            "addend must be dense");
+  }
+
   void verifyMatmul(const MatmulT &matmul) const {
     const ViewT &lhs = verifyView("lhs", matmul.lhs, 3);
     const ViewT &result = verifyView("result", matmul.result, 3);
-    require(isFloat(lhs.dtype), "lhs must be floating-point");
+    bool isFp8 = lhs.dtype == DType::E4M3;
+    require(isFp8 || isFloat(lhs.dtype), "lhs must be floating-point");
     int64_t batch = lhs.shape[0], columns = result.shape[2];
-    DType resultType = is16BitFloat(lhs.dtype) && result.dtype == DType::F32
-                           ? DType::F32
-                           : lhs.dtype;
+    DType resultType =
+        elementBytes(lhs.dtype) <= 2 && result.dtype == DType::F32 ? DType::F32
+        : isFp8                                                    ? DType::BF16
+                                                                   : lhs.dtype;
     verifyDenseView("result", matmul.result, resultType,
                     {batch, lhs.shape[1], columns});
     verifyMatrix("lhs", lhs);
@@ -176,6 +198,11 @@ private:
                   (hasStride(0, 0) && hasStride(1, 0) && hasStride(2, 1)),
               "addend must be dense or one row");
     }
+    if (isFp8)
+      verifyFp8(matmul);
+    else
+      require(!matmul.lhs_scales && !matmul.rhs_scales,
+              "only E4M3 operands have scales");
     verifyWorkspace(matmul.workspace);
   }
 

@@ -80,6 +80,15 @@ static ConcatOp computeByPiece(Operation *op, size_t count) {
   return joined;
 }
 
+/// Lets the kernel that walks over one piece find the maximum of a whole row.
+static void compareAcrossPieces(ReduceOp op, ValueRange pieces) {
+  Inserter b(op);
+  Value largest = pieces.front();
+  for (Value piece : pieces.drop_front())
+    largest = b.binary<MaxOp>(largest, piece);
+  op.getInputMutable().assign(largest);
+}
+
 void quipc::joinPiecesLate(func::FuncOp function) {
   for (Operation &op : function.front()) {
     if (auto concat = dyn_cast<ConcatOp>(op); concat && sharesWork(concat))
@@ -87,8 +96,14 @@ void quipc::joinPiecesLate(func::FuncOp function) {
     const auto joined = llvm::find_if(op.getOperands(), [](Value operand) {
       return isByPiece(operand.getDefiningOp());
     });
-    if (joined == op.operand_end() || !keepsColumns(&op))
+    if (joined == op.operand_end())
       continue;
+    if (!keepsColumns(&op)) {
+      if (auto reduce = dyn_cast<ReduceOp>(op);
+          reduce && reduce.getKind() == ReduceKind::Max)
+        compareAcrossPieces(reduce, (*joined).getDefiningOp()->getOperands());
+      continue;
+    }
     ConcatOp moved =
         computeByPiece(&op, (*joined).getDefiningOp()->getNumOperands());
     if (!isa<ReduceOp>(op))

@@ -280,7 +280,7 @@ void FunctionImporter::run(const Graph &graph,
   mlir::Block &block = *function.addEntryBlock();
   builder.setInsertionPointToEnd(&block);
   Context context(block);
-  if (precision == Precision::Bf16)
+  if (precision == Precision::Bf16 || precision == Precision::Fp8)
     context.autocastType = builder.getBF16Type();
   else if (precision == Precision::Fp16)
     context.autocastType = builder.getF16Type();

@@ -51,6 +51,7 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createPartitionPass(
         {options.devices, options.placement, options.memoryBudgets}));
     passes.addPass(createMergeProductsPass());
+    passes.addPass(createChooseFp8Pass());
     return;
 
   case Phase::Differentiate:
@@ -72,6 +73,7 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createLowerAccumulationPass());
     addFunctionPass(createDecomposePass());
     addFunctionPass(createSimplifyPass());
+    passes.addPass(createLowerFp8Pass());
     passes.addPass(createHoistInvariantsPass({limits.decodedBytes}));
     addFunctionPass(createSplitReductionsPass());
     addFunctionPass(createChooseRootsPass());

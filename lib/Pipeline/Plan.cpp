@@ -3,7 +3,7 @@
 #include "Plan.h"
 #include "Timing.h"
 #include "dialects/Exec/ExecOps.h"
-#include "dialects/Quip/QuipOps.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "quipc/Analysis/CostModel.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
@@ -102,6 +102,14 @@ static bool isCallOf(Operation *step) {
   return call && isa<OpT>(*call.getOp());
 }
 
+static bool isDenseProduct(Operation *step) {
+  auto launch = dyn_cast<qexec::LaunchOp>(step);
+  qexec::WorkAttr work = launch ? launch.getWorkAttr() : nullptr;
+  return work ? work.getName().starts_with("fp8")
+              : isCallOf<quip::MatmulOp>(step) ||
+                    isCallOf<quip::ScaledMatmulOp>(step);
+}
+
 /// A provider's launches have replaced the call, unless a library makes it.
 static bool isForwardAttention(Operation *step) {
   auto launch = dyn_cast<qexec::LaunchOp>(step);
@@ -148,7 +156,7 @@ static json::Object describeDevice(ModuleOp module, size_t number,
       {"head_chunks", quip::kHeadChunks.getOr(module, 1)},
       {"kernels", steps.size()},
       {"generated_kernels", llvm::count_if(steps, isGenerated)},
-      {"matmuls", llvm::count_if(steps, isCallOf<quip::MatmulOp>)},
+      {"matmuls", llvm::count_if(steps, isDenseProduct)},
       {"fused_attentions", llvm::count_if(steps, isForwardAttention)},
       {"general_attentions", std::move(general)}};
 }
@@ -177,6 +185,15 @@ static json::Array listTrainable(ModuleOp module) {
           {"shape", json::Array(state.getType().getShape())},
           {"dtype", llvm::formatv("{0}", state.getType().getElementType())}});
   return trainable;
+}
+
+static json::Array listFp8Weights(ModuleOp module) {
+  json::Array weights;
+  for (quip::WeightAttr weight : quip::kFp8Weights.get(module))
+    weights.push_back(
+        json::Object{{"name", weight.getName()},
+                     {"shape", json::Array(weight.getShape().asArrayRef())}});
+  return weights;
 }
 
 std::string quipc::describePlan(ModuleOp module,
@@ -211,6 +228,7 @@ std::string quipc::describePlan(ModuleOp module,
                                                : nullptr},
       {"dropout", quip::kDropout.has(module)},
       {"trainable", listTrainable(module)},
+      {"fp8_weights", listFp8Weights(module)},
       {"predicted_ms", toMilliseconds(timing.time)},
       {"bubble", timing.getBubble()},
       {"stages", std::move(stages)},

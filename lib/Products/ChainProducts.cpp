@@ -6,6 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "dialects/Quip/Fp8Ops.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 #include "quipc/Transforms/StepEditor.h"
@@ -72,7 +73,7 @@ struct Sum {
     auto widening = getOwn<ConvertOp>(scaling.getLhs());
     auto product =
         getOwn<MatmulOp>(widening ? widening.getInput() : scaling.getLhs());
-    if (!product || product.getAddend() ||
+    if (!product || product.getAddend() || findFp8Mark(product.getRhs()) ||
         elementOf(product) != elementOf(value) ||
         kThin * sizeOf(product.getRhs()) > sizeOf(product))
       return std::nullopt;

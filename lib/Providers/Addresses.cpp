@@ -8,10 +8,11 @@ using namespace quipc;
 fb::DType quipc::getDType(Type element) {
   using enum fb::DType;
   if (isa<FloatType>(element))
-    return element.isBF16()  ? BF16
-           : element.isF16() ? F16
-           : element.isF32() ? F32
-                             : F64;
+    return element.isBF16()     ? BF16
+           : element.isF16()    ? F16
+           : element.isF32()    ? F32
+           : element.isFloat(8) ? E4M3
+                                : F64;
   constexpr std::array kByLogOfWidth = {Bool, Bool, Bool, I8, I16, I32, I64};
   return element.isUnsignedInteger()
              ? U8

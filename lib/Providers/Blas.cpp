@@ -1,6 +1,7 @@
 //===- Blas.cpp - GEMMs by cuBLASLt, or OpenBLAS on the CPU ---------------===//
 
 #include "BuiltIn.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "quipc/Providers/Addresses.h"
 
 using namespace mlir;
@@ -12,7 +13,13 @@ struct Blas : Provider {
   using Provider::Provider;
 
   FailureOr<std::vector<Offer>> offer(Steps steps, SymbolTable &) override {
-    return offerLibraryCall<quip::MatmulOp>(steps);
+    // cuBLASLt scales rows only on some cards, and in some releases.
+    auto scaled = dyn_cast<quip::ScaledMatmulOp>(
+        *cast<qexec::CallOp>(steps.front()).getOp());
+    if (scaled && scaled.scalesRows() &&
+        target.getBackend() == quip::Backend::Cuda)
+      return std::vector<Offer>();
+    return offerLibraryCall<quip::MatmulOp, quip::ScaledMatmulOp>(steps);
   }
 
   void describe(qexec::CallOp call, const Addresses &addresses,
@@ -23,6 +30,8 @@ struct Blas : Provider {
     matmul.rhs = addresses.getView(tensors.rhs);
     matmul.addend = addresses.getView(tensors.addend);
     matmul.result = addresses.getView(tensors.result);
+    matmul.lhs_scales = addresses.getView(tensors.lhsScales);
+    matmul.rhs_scales = addresses.getView(tensors.rhsScale);
     matmul.workspace = addresses.getWorkspace(call);
     operation.Set(std::move(matmul));
   }

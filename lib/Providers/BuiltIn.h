@@ -11,10 +11,14 @@ namespace quipc {
 void registerAttention(mlir::DialectRegistry &registry);
 void registerBlas(mlir::DialectRegistry &registry);
 void registerDnn(mlir::DialectRegistry &registry);
+void registerFp8Operands(mlir::DialectRegistry &registry);
 void registerGrouped(mlir::DialectRegistry &registry);
 void registerHopperGemm(mlir::DialectRegistry &registry);
 void registerHopperGrouped(mlir::DialectRegistry &registry);
 void registerSort(mlir::DialectRegistry &registry);
+
+/// The text of a file of kernels/, which a kernel for the CPU cannot include.
+std::string readKernelFile(llvm::StringRef name);
 
 /// The offer of a call in the runtime's library, if the op is of these kinds.
 template <typename... OpTs>

@@ -31,10 +31,9 @@ quipc_grouped_plain(const __grid_constant__ quipc::grouped::Problem problem) {{
 )";
 
 static constexpr const char *kHostText = R"(
-extern "C" void quipc_grouped(void *const *p, long first, long last) {{
-  quipc::grouped::Problem problem = {{p[0], p[1], {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}};
+extern "C" void quipc_grouped(void *const *p, long first, long last) {
   while (first < last)
-    quipc::grouped::host::multiplyTile(problem, first++);
+    quipc::grouped::host::multiplyTile(*static_cast<const quipc::grouped::Problem *>(p[0]), first++);
 }
 )";
 
@@ -65,44 +64,23 @@ extern "C" void quipc_sort_rows(void *const *p, long, long) {{
 }
 )";
 
-static StringRef getTypeName(const Tensor &tensor) {
-  Type element = tensor.getElement();
-  return element.isBF16()  ? "bf16"
-         : element.isF16() ? "f16"
-         : element.isF32() ? "float"
-                           : "double";
-}
-
 static std::string printTypes(const GroupedTensors &tensors) {
   return formatv("using Input = {0};\nusing Result = {1};\n"
                  "#define QUIPC_ROUND {2}\n",
-                 getTypeName(tensors.lhs), getTypeName(tensors.result),
+                 getMemoryType(tensors.lhs.getElement()),
+                 getMemoryType(tensors.result.getElement()),
                  tensors.result.getElement().isBF16() ? "roundToBf16" : "");
 }
 
-static std::string readKernelFile(StringRef name) {
-  SmallVector<SourceFile> files = listKernelFiles();
-  return llvm::find_if(files,
-                       [&](SourceFile file) { return file.name == name; })
-      ->text;
-}
-
-static Offer::Launch launchOnHost(const GroupedTensors &tensors) {
+static ExternalKernel describeHostKernel(const GroupedTensors &tensors) {
   using namespace grouped::host;
-  const grouped::Problem &problem = tensors.problem;
-  std::string entry = formatv(
-      kHostText, tensors.addend ? "p[3], p[4]" : "nullptr, p[3]",
-      tensors.form.isRouted ? "static_cast<int *>(p[2]), nullptr"
-                            : "nullptr, static_cast<long long *>(p[2])",
-      problem.lhsStride, problem.rhsStride, problem.groupStride, problem.groups,
-      problem.rows, problem.lhsColumns, problem.columns);
-  return tensors.launch({.entry = "quipc_grouped",
-                         .source = getPrelude(Backend::Cpu) +
-                                   readKernelFile("GroupedArguments.h") +
-                                   printTypes(tensors) + tensors.printForm() +
-                                   readKernelFile("GroupedHost.h") + entry,
-                         .blocks = tensors.countTiles(tileRows, tileColumns),
-                         .threads = int64_t{tileRows} * tileColumns});
+  return {.entry = "quipc_grouped",
+          .source =
+              getPrelude(Backend::Cpu) + readKernelFile("Fp8Arguments.h") +
+              readKernelFile("GroupedArguments.h") + printTypes(tensors) +
+              tensors.printForm() + readKernelFile("GroupedHost.h") + kHostText,
+          .blocks = tensors.countTiles(tileRows, tileColumns),
+          .threads = int64_t{tileRows} * tileColumns};
 }
 
 static ExternalKernel describeGpuKernel(const GroupedTensors &tensors) {
@@ -123,8 +101,11 @@ static ExternalKernel describeGpuKernel(const GroupedTensors &tensors) {
           .sharedBytes = ampere::sharedBytes};
 }
 
-static Offer::Launch launchOnGpu(const GroupedTensors &tensors) {
-  Offer::Launch launch = tensors.launch(describeGpuKernel(tensors));
+static Offer::Launch launchProduct(const GroupedTensors &tensors,
+                                   Backend backend) {
+  Offer::Launch launch =
+      tensors.launch(backend == Backend::Cpu ? describeHostKernel(tensors)
+                                             : describeGpuKernel(tensors));
   grouped::Problem problem;
   KernelArguments arguments(problem, launch);
   tensors.describe(problem, arguments);
@@ -165,10 +146,12 @@ struct Grouped : Provider {
     std::vector<Offer> offers;
     if (isa<SortRowsOp>(*call.getOp()))
       offers.push_back({{launchSorting(call, target.getBackend())}});
-    else if (isGroupedProduct(call.getOp()))
-      offers.push_back({{target.getBackend() == Backend::Cpu
-                             ? launchOnHost(GroupedTensors(call))
-                             : launchOnGpu(GroupedTensors(call))}});
+    // Of the GPUs, only Hopper has kernels for 8 bits.
+    else if (target.getBackend() == Backend::Cpu
+                 ? GroupedTensors::takes(call.getOp())
+                 : isGroupedProduct(call.getOp()))
+      offers.push_back(
+          {{launchProduct(GroupedTensors(call), target.getBackend())}});
     return offers;
   }
 };

@@ -15,9 +15,47 @@ static std::pair<int, int64_t> getRowSpacing(const Tensor &rows) {
   return {1, strides[shape.size() - 2]};
 }
 
+bool GroupedTensors::takes(Operation *op) {
+  return isGroupedProduct(op) ||
+         isa<ScaledGroupedMatmulOp, ScaledGroupedOuterOp>(op);
+}
+
+void GroupedTensors::describeScaled(qexec::CallOp call) {
+  ArrayRef<int64_t> own = lhs.layout.shape, shape = result.layout.shape;
+  form = {.isOuter = isa<ScaledGroupedOuterOp>(*call.getOp()),
+          .isTransposed = true,
+          .isRouted = true,
+          .lhsShare = 1,
+          .rhsShare = 1,
+          .isFp8 = true};
+  problem.lhsStride = problem.rhsStride = own.back();
+  problem.columns = static_cast<int>(shape[2]);
+  if (auto outer = dyn_cast<ScaledGroupedOuterOp>(*call.getOp())) {
+    addend = findTensor(call, outer.getAddend());
+    scale = findTensor(call, outer.getScale());
+    problem.groups = static_cast<int>(shape[0]);
+    problem.rows =
+        static_cast<int>(countRoutedRows(outer.getRoute(), shape[0]));
+    problem.lhsColumns = static_cast<int>(shape[1]);
+    return;
+  }
+  auto op = cast<ScaledGroupedMatmulOp>(call.getOp());
+  scales = findTensor(call, op.getLhsScales());
+  scale = findTensor(call, op.getRhsScale());
+  form.lhsShare = static_cast<int>(shape[1] / own[1]);
+  problem.groups = static_cast<int>(rhs.layout.shape[0]);
+  problem.rows = static_cast<int>(shape[0] * shape[1]);
+  problem.lhsColumns = static_cast<int>(own[2]);
+  problem.groupStride = rhs.layout.strides[0];
+}
+
 GroupedTensors::GroupedTensors(qexec::CallOp call)
     : lhs(call.getInputs()[0]), rhs(call.getInputs()[1]),
       route(call.getInputs()[2]), result(call.getOutputs()[0]) {
+  if (!isGroupedProduct(call.getOp())) {
+    describeScaled(call);
+    return;
+  }
   ArrayRef<int64_t> shape = lhs.layout.shape;
   form.isRouted = shape.size() == 3;
   problem.rows = static_cast<int>(llvm::product_of(shape.drop_back()));
@@ -41,7 +79,7 @@ GroupedTensors::GroupedTensors(qexec::CallOp call)
 
 bool GroupedTensors::suitsTensorCores() const {
   constexpr int64_t kChunkBytes = 16, kChunkColumns = 8;
-  return isHalf(lhs.getElement()) &&
+  return (form.isFp8 || isHalf(lhs.getElement())) &&
          llvm::all_of(ArrayRef{lhs, rhs, addend, result},
                       [](const Tensor &tensor) {
                         return !tensor || tensor.isAligned(kChunkBytes);
@@ -65,8 +103,9 @@ int64_t GroupedTensors::countTiles(int64_t tileRows,
 Offer::Launch GroupedTensors::launch(ExternalKernel kernel) const {
   Offer::Launch launch = {
       std::move(kernel), {lhs.view, rhs.view, route.view}, {result.view}};
-  if (addend)
-    launch.inputs.push_back(addend.view);
+  for (const Tensor &optional : {addend, scales, scale})
+    if (optional)
+      launch.inputs.push_back(optional.view);
   return launch;
 }
 
@@ -80,6 +119,8 @@ void GroupedTensors::describe(grouped::Problem &field,
   point(field.rhs, rhs);
   point(field.addend, addend);
   point(field.result, result);
+  point(field.scales, scales);
+  point(field.scale, scale);
   if (form.isRouted)
     point(field.table, route);
   else
@@ -88,7 +129,7 @@ void GroupedTensors::describe(grouped::Problem &field,
 
 std::string GroupedTensors::printForm() const {
   return llvm::formatv(
-      "constexpr quipc::grouped::Form form = {{{0}, {1}, {2}, {3}, {4}};",
+      "constexpr quipc::grouped::Form form = {{{0}, {1}, {2}, {3}, {4}, {5}};",
       form.isOuter, form.isTransposed, form.isRouted, form.lhsShare,
-      form.rhsShare);
+      form.rhsShare, form.isFp8);
 }

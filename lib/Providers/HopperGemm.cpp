@@ -8,6 +8,7 @@
 
 #include "BuiltIn.h"
 #include "dialects/Exec/QuantOps.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "kernels/Arguments.h"
 #include "quipc/Analysis/IndexExpr.h"
 #include "quipc/Codegen/Emitters.h"
@@ -36,7 +37,7 @@ static Axes getAxes(const Tensor &matrix, int64_t boxRows,
                     bool isTransposed = false) {
   const auto &[shape, strides, offset] = matrix.layout;
   size_t inner = isTransposed ? 1 : 2, outer = 3 - inner;
-  return {{{shape[inner], strides[inner], hopper::panelColumns},
+  return {{{shape[inner], strides[inner], countPanelColumns(matrix)},
            {shape[outer], strides[outer], boxRows}}};
 }
 
@@ -53,21 +54,40 @@ static Axes getResultAxes(const GemmTensors &term) {
   return getAxes(term.result, products::storedRows);
 }
 
+static bool isFp8(const GemmTensors &term) { return bool(term.lhsScales); }
+
+static bool isTerm(Operation *op) {
+  auto scaled = dyn_cast<quip::ScaledMatmulOp>(op);
+  return scaled ? scaled.scalesRows() : isa<quip::MatmulOp>(op);
+}
+
 namespace {
-/// GEMMs that add up in one result, which starts from zeros or a row of biases.
+/// GEMMs that add up in one result, which starts from zeros or a row of biases,
+/// or beside an 8-bit term from any addend.
 struct Sum {
   /// Of the calls that `steps` begin with, if the kernel takes them all.
   static std::optional<Sum> match(Steps steps) {
     Sum sum;
     for (Operation *step : steps.take_while(llvm::IsaPred<CallOp>)) {
       auto call = cast<CallOp>(step);
-      if (!isa<quip::MatmulOp>(*call.getOp()) ||
-          !sum.canTake(sum.terms.emplace_back(call)))
+      if (!isTerm(call.getOp()))
         return std::nullopt;
+      sum.terms.emplace_back(call);
     }
+    if (sum.terms.size() > products::mostTerms ||
+        !llvm::all_of(sum.terms, [&](const GemmTensors &term) {
+          return sum.canTake(term);
+        }))
+      return std::nullopt;
     return sum;
   }
 
+  bool hasFp8() const { return llvm::any_of(terms, isFp8); }
+  /// Whether the 16-bit terms have.
+  bool hasRhsAlongDepth() const {
+    const GemmTensors *half = llvm::find_if_not(terms, isFp8);
+    return half == terms.end() || ::hasRhsAlongDepth(*half);
+  }
   const Tensor &getResult() const { return terms.front().result; }
   int64_t getRows() const { return getResult().layout.shape[1]; }
   int64_t getColumns() const { return getResult().layout.shape[2]; }
@@ -81,17 +101,16 @@ struct Sum {
 private:
   bool canTake(const GemmTensors &term) const {
     const GemmTensors &first = terms.front();
-    return terms.size() <= products::mostTerms &&
-           term.result.view.getType() == first.result.view.getType() &&
+    return term.result.view.getType() == first.result.view.getType() &&
            term.result.layout.shape[0] == 1 &&
            quip::isHalf(term.result.getElement()) &&
-           countTiles(products::tileRows) >= kFewestTiles &&
-           hasRhsAlongDepth(term) == hasRhsAlongDepth(first) &&
+           (hasFp8() || countTiles(products::tileRows) >= kFewestTiles) &&
+           (isFp8(term) || ::hasRhsAlongDepth(term) == hasRhsAlongDepth()) &&
            canMap(term.lhs, getLhsAxes(term)) &&
            canMap(term.rhs, getRhsAxes(term)) &&
            canMap(term.result, getResultAxes(term)) &&
-           (terms.size() > 1 || !term.addend ||
-            (!term.addend.layout.isDense() &&
+           (&term != &first || !term.addend ||
+            ((hasFp8() || !term.addend.layout.isDense()) &&
              canMap(term.addend, getAxes(term.addend, 1).front())));
   }
 };
@@ -191,7 +210,7 @@ static constexpr const char *kText = R"(#define QUIPC_BF16 {0}
 namespace products = quipc::hopper::products;
 extern "C" __global__ void __launch_bounds__(products::threads, 1) __cluster_dims__(products::clusterBlocks)
 {2}(const __grid_constant__ products::Arguments args{3}) {{
-  products::Block<quipc::hopper::{4}, {5}, {6}>(args).run([&](int tile, int thread) {{ {7} });
+  products::Block<quipc::hopper::{4}, {5}, {6}, {8}>(args).run([&](int tile, int thread) {{ {7} });
 }
 )";
 
@@ -211,10 +230,9 @@ static ExternalKernel describeKernel(const Sum &sum, KernelOp epilogue = {},
   return {.entry = entry,
           .source = llvm::formatv(
               kText, int{sum.getResult().getElement().isBF16()}, definitions,
-              entry, parameters,
-              hasRhsAlongDepth(sum.terms.front()) ? "Depth" : "Width",
+              entry, parameters, sum.hasRhsAlongDepth() ? "Depth" : "Width",
               epilogue ? countPieces(epilogue, sum) : 1,
-              static_cast<bool>(epilogue), call),
+              static_cast<bool>(epilogue), call, sum.hasFp8()),
           .blocks = sum.countTiles(int64_t{products::clusterBlocks} *
                                    products::tileRows) *
                     products::clusterBlocks,
@@ -230,8 +248,11 @@ static Offer makeOffer(const Sum &sum, ExternalKernel kernel,
                        LaunchOp epilogue = {}) {
   const GemmTensors &first = sum.terms.front();
   Offer::Launch launch = {std::move(kernel), {}, {first.result.view}};
-  for (const GemmTensors &term : sum.terms)
+  for (const GemmTensors &term : sum.terms) {
     launch.inputs.append({term.lhs.view, term.rhs.view});
+    if (isFp8(term))
+      launch.inputs.append({term.lhsScales.view, term.rhsScale.view});
+  }
   if (first.addend)
     launch.inputs.push_back(first.addend.view);
   if (epilogue) {
@@ -242,14 +263,26 @@ static Offer makeOffer(const Sum &sum, ExternalKernel kernel,
   products::Arguments args;
   KernelArguments arguments(args, launch);
   arguments.map(&args.result, first.result, getResultAxes(first));
-  arguments.point(static_cast<const void *>(&args.bias), first.addend);
+  arguments.point(static_cast<const void *>(first.addend.layout.isDense()
+                                                ? &args.addend
+                                                : &args.bias),
+                  first.addend);
   args.rows = static_cast<int>(sum.getRows());
   args.columns = static_cast<int>(sum.getColumns());
-  for (const GemmTensors &term : sum.terms) {
+  auto addTerm = [&](const GemmTensors &term) {
     arguments.map(&args.lhs[args.terms], term.lhs, getLhsAxes(term));
     arguments.map(&args.rhs[args.terms], term.rhs, getRhsAxes(term));
     args.depths[args.terms++] = static_cast<int>(term.lhs.layout.shape[2]);
+  };
+  for (const GemmTensors &term : llvm::make_filter_range(sum.terms, isFp8)) {
+    products::Scales &scales = args.scales[args.fp8Terms++];
+    arguments.point(static_cast<const void *>(&scales.ofRows), term.lhsScales);
+    arguments.point(static_cast<const void *>(&scales.ofAll), term.rhsScale);
+    addTerm(term);
   }
+  for (const GemmTensors &term : sum.terms)
+    if (!isFp8(term))
+      addTerm(term);
   launch.arguments =
       arguments.finish(epilogue ? epilogue->getOperands() : ValueRange());
   return {.launches = {std::move(launch)},
@@ -282,7 +315,14 @@ public:
     std::optional<Sum> sum = Sum::match(steps);
     if (!sum || target.getBackend() != Backend::Cuda)
       return offers;
-    offers.push_back(makeOffer(*sum, describeKernel(*sum)));
+    // No library scales rows.
+    if (isFp8(sum->terms.front())) {
+      Sum first = *Sum::match(steps.front());
+      offers.push_back(makeOffer(first, describeKernel(first)));
+      offers.back().isContender = false;
+    }
+    if (offers.empty() || sum->terms.size() > 1)
+      offers.push_back(makeOffer(*sum, describeKernel(*sum)));
     auto launch = dyn_cast<LaunchOp>(steps.back());
     if (!launch)
       return offers;

@@ -58,7 +58,7 @@ static SmallVector<TmaAxis> getAxes(const Tensor &matrices) {
   const auto &[shape, strides, offset] = matrices.layout;
   size_t last = shape.size() - 1;
   SmallVector<TmaAxis> axes = {
-      {shape[last], strides[last], hopper::panelColumns},
+      {shape[last], strides[last], countPanelColumns(matrices)},
       {shape[last - 1], strides[last - 1], hopper::panelColumns}};
   if (shape.size() == 3)
     axes.append({{shape[0], strides[0], 1}, {1, 0, 1}});
@@ -66,9 +66,11 @@ static SmallVector<TmaAxis> getAxes(const Tensor &matrices) {
 }
 
 /// Routed rows are gathered without the copy engine.
-static bool mapsLhs(grouped::Form form) { return !form.isRouted; }
+static bool mapsLhs(grouped::Form form) {
+  return !form.isRouted || (form.isOuter && form.isFp8);
+}
 static bool mapsRhs(grouped::Form form) {
-  return !form.isRouted || !form.isOuter;
+  return !form.isRouted || !form.hasRowsAsDepth();
 }
 
 static bool canRun(const GroupedTensors &tensors) {
@@ -117,7 +119,7 @@ static Offer makeOffer(qexec::CallOp call, const GroupedTensors &tensors) {
   bool splits = slots >= 2, draws = sm90::drawsTiles(tensors.form);
   ExternalKernel kernel = {
       .entry = "quipc_grouped_wgmma",
-      .source = llvm::formatv(kText, int{tensors.lhs.getElement().isBF16()},
+      .source = llvm::formatv(kText, int{!tensors.lhs.getElement().isF16()},
                               tensors.printForm(), cluster,
                               tensors.result.getElement().isF32(), splits,
                               countLastPanels(tensors))
@@ -164,7 +166,7 @@ struct HopperGrouped : Provider {
 
   int64_t getWorkspaceBytes(LibraryOpInterface op) override {
     if (auto product = dyn_cast<GroupedMatmulOp>(*op);
-        product && !product.isCounted())
+        product ? !product.isCounted() : isa<ScaledGroupedMatmulOp>(*op))
       return sizeof(int);
     int64_t slots = countSlots(op);
     return slots == 0 ? 0 : sm90::splitBytes + slots * sm90::slotBytes;
@@ -173,7 +175,8 @@ struct HopperGrouped : Provider {
   FailureOr<std::vector<Offer>> offer(Steps steps, SymbolTable &) override {
     auto call = cast<qexec::CallOp>(steps.front());
     std::vector<Offer> offers;
-    if (target.getBackend() == Backend::Cuda && isGroupedProduct(call.getOp()))
+    if (target.getBackend() == Backend::Cuda &&
+        GroupedTensors::takes(call.getOp()))
       if (GroupedTensors tensors(call); canRun(tensors))
         offers.push_back(makeOffer(call, tensors));
     return offers;

@@ -7,6 +7,10 @@ using namespace quipc;
 
 static constexpr int64_t kTmaAlignment = 16, kSwizzleBytes = 128;
 
+int64_t quipc::countPanelColumns(const Tensor &tensor) {
+  return kSwizzleBytes / quip::elementBytes(tensor.getElement());
+}
+
 bool quipc::canMap(const Tensor &tensor, ArrayRef<TmaAxis> axes) {
   int64_t element = quip::elementBytes(tensor.getElement());
   return tensor.isAligned(kTmaAlignment) && axes.front().stride == 1 &&

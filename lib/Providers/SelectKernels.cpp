@@ -3,6 +3,7 @@
 #include "BuiltIn.h"
 #include "mlir/IR/Threading.h"
 #include "quipc/Analysis/CostModel.h"
+#include "quipc/Codegen/Emitters.h"
 #include "quipc/Passes.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
@@ -20,10 +21,18 @@ void quipc::registerProviders(DialectRegistry &registry) {
   registerAttention(registry);
   registerBlas(registry);
   registerDnn(registry);
+  registerFp8Operands(registry);
   registerGrouped(registry);
   registerHopperGemm(registry);
   registerHopperGrouped(registry);
   registerSort(registry);
+}
+
+std::string quipc::readKernelFile(StringRef name) {
+  SmallVector<SourceFile> files = listKernelFiles();
+  return llvm::find_if(files,
+                       [&](SourceFile file) { return file.name == name; })
+      ->text;
 }
 
 namespace {

@@ -1,6 +1,7 @@
 //===- Tensors.cpp - A call's tensors, as kernels see them ----------------===//
 
 #include "quipc/Providers/Tensors.h"
+#include "dialects/Quip/Fp8Ops.h"
 
 using namespace mlir;
 using namespace quipc;
@@ -38,11 +39,28 @@ GemmTensors::GemmTensors(qexec::CallOp call) {
     }
     return tensor;
   };
-  auto op = cast<MatmulOp>(call.getOp());
-  lhs = findBatch(op.getLhs());
-  rhs = findBatch(op.getRhs());
-  addend = findBatch(op.getAddend());
-  result = findBatch(op.getResult());
+  auto findMatrices = [&](auto op) {
+    lhs = findBatch(op.getLhs());
+    rhs = findBatch(op.getRhs());
+    addend = findBatch(op.getAddend());
+    result = findBatch(op.getResult());
+  };
+  auto scaled = dyn_cast<ScaledMatmulOp>(*call.getOp());
+  if (!scaled) {
+    findMatrices(cast<MatmulOp>(call.getOp()));
+    return;
+  }
+  findMatrices(scaled);
+  std::swap(rhs.layout.shape[1], rhs.layout.shape[2]);
+  std::swap(rhs.layout.strides[1], rhs.layout.strides[2]);
+  auto findVector = [&](Value value) {
+    Tensor tensor = findTensor(call, value);
+    tensor.layout.shape = {sizeOf(value)};
+    tensor.layout.strides = {1};
+    return tensor;
+  };
+  lhsScales = findVector(scaled.getLhsScales());
+  rhsScale = findVector(scaled.getRhsScale());
 }
 
 AttentionTensors::AttentionTensors(qexec::CallOp call) {

@@ -12,10 +12,10 @@ using namespace quipc::target;
 
 const Generation &quipc::target::getGeneration(unsigned capability) {
   static constexpr std::string_view kHopperProviders[] = {
-      "hopper-attention", "blas",           "dnn",     "attention",
-      "hopper-gemm",      "hopper-grouped", "grouped", "sort"};
+      "hopper-attention", "blas",    "dnn",  "attention",   "hopper-gemm",
+      "hopper-grouped",   "grouped", "sort", "fp8-operands"};
   static constexpr std::string_view kOtherProviders[] = {
-      "blas", "dnn", "attention", "grouped", "sort"};
+      "blas", "dnn", "attention", "grouped", "sort", "fp8-operands"};
   static constexpr Generation kAmpere{.providers = kOtherProviders};
   static constexpr Generation kHopper{
       .startsEarly = true,

@@ -11,6 +11,7 @@
 #include "Decision.h"
 #include "LossScale.h"
 #include "dialects/Exec/ExecOps.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "dialects/Quip/GroupedOps.h"
 #include "quipc/Optimizers/TracedRule.h"
 #include "quipc/Passes.h"
@@ -205,7 +206,8 @@ private:
     for (ConvertOp convert : editor.symbols.lookup<func::FuncOp>(kTrainFunction)
                                  .getOps<ConvertOp>())
       if (auto [state, rounding] = matchRounding(convert);
-          state && !adaptsExperts(convert))
+          state && !adaptsExperts(convert) &&
+          !llvm::all_of(convert->getUsers(), llvm::IsaPred<Fp8OperandOp>))
         roundings.try_emplace(state, rounding);
 
     for (StateOp parameter : editor.getStates(Role::Parameter)) {

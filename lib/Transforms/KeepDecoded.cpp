@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "KeepDecoded.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
 #include "quipc/Analysis/Indexing.h"
@@ -158,6 +159,38 @@ static void keep(const Weight &weight, StepEditor &editor,
       replaceSandwich(sandwich, state);
 }
 
+/// Each of a weight's two layouts is kept by itself. The transforms stay, as
+/// the codes are exact in 8 bits and the transformed weight is not.
+static int64_t keepInFp8(StepEditor &editor, ArrayRef<func::FuncOp> functions,
+                         int64_t mostBytes) {
+  // Every matrix has a scale of its own.
+  llvm::MapVector<std::tuple<StateOp, Type, unsigned>, SmallVector<DecodeFp8Op>>
+      matrices;
+  for (func::FuncOp function : functions)
+    for (DecodeFp8Op op : function.getOps<DecodeFp8Op>())
+      if (rankOf(op) == 2)
+        matrices[{editor.getStateRead(op.getScale()), op.getType(),
+                  op.getTransposed()}]
+            .push_back(op);
+  int64_t bytes = 0;
+  func::FuncOp refresh;
+  for (ArrayRef<DecodeFp8Op> decodes : llvm::make_second_range(matrices)) {
+    Value matrix = decodes.front()->getResult(0);
+    if (bytesOf(matrix) > mostBytes - bytes)
+      continue;
+    if (!refresh)
+      refresh = editor.appendFunction(kRefreshProgram, "decode_to_fp8");
+    bytes += bytesOf(matrix);
+    StateOp state = editor.addState(Role::Internal, "decoded", typeOf(matrix));
+    Inserter b = Inserter::atEnd(refresh);
+    IRMapping mapping;
+    b.write(state, b.cloneComputation(matrix, mapping));
+    for (DecodeFp8Op op : decodes)
+      op.replaceAllUsesWith(Inserter(op).read(state));
+  }
+  return bytes;
+}
+
 int64_t quipc::keepDecodedWeights(StepEditor &editor,
                                   ArrayRef<func::FuncOp> functions,
                                   int64_t mostBytes) {
@@ -176,6 +209,7 @@ int64_t quipc::keepDecodedWeights(StepEditor &editor,
     bytes += weight.getBytes();
     keep(weight, editor, refresh);
   }
+  bytes += keepInFp8(editor, functions, mostBytes - bytes);
   llvm::for_each(functions, eraseDeadOps);
   return bytes;
 }

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
 
 namespace quipc::runtime::cpu {
 namespace {
@@ -50,18 +51,47 @@ Matrix operandAt(const Image &image, const fb::ViewT &view, int64_t batch) {
   return matrix;
 }
 
+/// The factor of each row of an E4M3 product.
+struct Scales {
+  const float *ofRows;
+  bool varies;
+  float ofAll;
+
+  void apply(const Matrix &wide) const {
+    for (int64_t row = 0; row < wide.rows; ++row)
+      for (float factor = ofRows[varies ? row : 0] * ofAll;
+           float &element : std::span(wide.row<float>(row), wide.columns))
+        element *= factor;
+  }
+};
+
+std::optional<Scales> scalesFrom(const Image &image, const fb::MatmulT &matmul,
+                                 int64_t row) {
+  if (!matmul.lhs_scales)
+    return std::nullopt;
+  auto numbersOf = [&](const fb::ViewT &view) {
+    return reinterpret_cast<const float *>(image.address(view));
+  };
+  bool varies = matmul.lhs_scales->shape[0] > 1;
+  return Scales{numbersOf(*matmul.lhs_scales) + (varies ? row : 0), varies,
+                *numbersOf(*matmul.rhs_scales)};
+}
+
 void multiplyTile(const Matrix &lhs, const Matrix &rhs,
+                  const std::optional<Scales> &scales,
                   const std::optional<Matrix> &addend, const Matrix &result) {
   thread_local Scratch lhsScratch, rhsScratch, sumScratch;
-  bool narrowOperands = fb::elementBytes(lhs.dtype) == 2;
+  bool narrowOperands = fb::elementBytes(lhs.dtype) <= 2;
   bool narrowResult = fb::elementBytes(result.dtype) == 2;
 
   Matrix sum =
       narrowResult ? sumScratch.take(result.rows, result.columns) : result;
   if (addend && addend->data != sum.data)
     copy(*addend, sum);
-  multiply(narrowOperands ? lhsScratch.widen(lhs) : lhs,
-           narrowOperands ? rhsScratch.widen(rhs) : rhs, sum, 1,
+  Matrix wideLhs = narrowOperands ? lhsScratch.widen(lhs) : lhs;
+  if (scales)
+    scales->apply(wideLhs);
+  multiply(wideLhs, narrowOperands ? rhsScratch.widen(rhs) : rhs, sum, 1,
            addend ? 1 : 0);
   if (narrowResult)
     copy(sum, result);
@@ -97,6 +127,7 @@ void runMatmul(const Image &image, const fb::MatmulT &matmul) {
     multiplyTile(
         operandAt(image, *matmul.lhs, batch).sliceRows(row, height),
         operandAt(image, *matmul.rhs, batch).sliceColumns(column, width),
+        scalesFrom(image, matmul, row),
         matmul.addend ? std::optional(tileOf(*matmul.addend)) : std::nullopt,
         tileOf(*matmul.result));
   });

@@ -1,6 +1,7 @@
 #include "cpu/Matrix.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cblas.h>
 #include <cmath>
@@ -20,6 +21,17 @@ uint16_t toBFloat16(float value) {
   return std::isnan(value) ? quietNan
                            : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
 }
+
+constexpr std::array<float, 256> e4m3Values = [] {
+  std::array<float, 256> values{};
+  for (int bits = 0; bits < 128; ++bits) {
+    int exponent = bits / 8,
+        steps = exponent == 0 ? bits : (8 + bits % 8) << (exponent - 1);
+    values[bits] = bits == 127 ? NAN : static_cast<float>(steps) / 512;
+    values[128 + bits] = -values[bits];
+  }
+  return values;
+}();
 
 template <typename From, typename To, typename Conversion>
 void convert(const Matrix &source, const Matrix &destination,
@@ -69,6 +81,9 @@ void copy(const Matrix &source, const Matrix &destination) {
       std::memcpy(destination.sliceRows(row, 1).data,
                   source.sliceRows(row, 1).data,
                   source.columns * fb::elementBytes(source.dtype));
+  } else if (source.dtype == fb::DType::E4M3) {
+    convert<uint8_t, float>(source, destination,
+                            [](uint8_t bits) { return e4m3Values[bits]; });
   } else if (source.dtype == fb::DType::BF16) {
     convert<uint16_t, float>(source, destination, fromBFloat16);
   } else if (destination.dtype == fb::DType::BF16) {

@@ -49,7 +49,8 @@ private:
   std::vector<float> storage;
 };
 
-/// Copies row-major matrices of one type, or of f32 and a 16-bit type.
+/// Copies row-major matrices of one type, of f32 and a 16-bit type, or E4M3 to
+/// f32.
 void copy(const Matrix &source, const Matrix &destination);
 
 /// result = scale * lhs x rhs + keep * result, all f32 or all f64.

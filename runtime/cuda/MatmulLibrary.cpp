@@ -23,6 +23,9 @@ constexpr int mostRanked = 128;
 constexpr double leastTunedWork = 1 << 22;
 /// A product is repeated until it has done about this many, within limits.
 constexpr double timedWork = 1L << 36, mostRepeats = 8;
+/// Tensor cores keep about 14 bits of a sum of 8-bit products. A deeper one is
+/// moved to f32 as it goes.
+constexpr int64_t deepestFastSum = 16384;
 
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
@@ -44,6 +47,8 @@ void set(Setter setter, const Handle &handle, Attribute attribute,
 
 cudaDataType cudaType(fb::DType dtype) {
   switch (dtype) {
+  case fb::DType::E4M3:
+    return CUDA_R_8F_E4M3;
   case fb::DType::F16:
     return CUDA_R_16F;
   case fb::DType::BF16:
@@ -155,14 +160,15 @@ int32_t identify(const cublasLtMatmulAlgo_t &algorithm) {
 }
 
 struct Addresses {
-  void *a, *b, *addend, *d, *workspace;
+  void *a, *b, *addend, *d, *workspace, *aScale, *bScale;
 };
 
 class Plan {
 public:
   /// `sms` is the number of multiprocessors to aim for, or 0 for all.
-  Plan(cublasLtHandle_t handle, const Problem &problem, void *addend,
-       int32_t sms, const target::Generation &generation)
+  Plan(cublasLtHandle_t handle, const Problem &problem,
+       const Addresses &addresses, int32_t sms,
+       const target::Generation &generation)
       : handle(handle), problem(problem),
         a(createLayout(problem.a, problem.batches)),
         b(createLayout(problem.b, problem.batches)),
@@ -177,10 +183,12 @@ public:
                  problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     setAttribute(CUBLASLT_MATMUL_DESC_TRANSB,
                  problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (problem.addend == Addend::Row) {
+    if (problem.addend == Addend::Row)
       setAttribute(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-      setAttribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addend);
-    }
+    if (isFp8())
+      setAttribute(CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+                   int8_t{problem.a.rows <= deepestFastSum});
+    setPointers(addresses);
     setAttribute(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, sms);
     findCandidates(generation);
   }
@@ -198,8 +206,7 @@ public:
   }
 
   void enqueue(const Addresses &addresses, cudaStream_t stream) {
-    if (problem.addend == Addend::Row)
-      setAttribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addresses.addend);
+    setPointers(addresses);
     if (isF64())
       enqueueAs<double>(addresses, stream);
     else
@@ -208,6 +215,16 @@ public:
 
 private:
   bool isF64() const { return problem.d.dtype == fb::DType::F64; }
+  bool isFp8() const { return problem.a.dtype == fb::DType::E4M3; }
+
+  void setPointers(const Addresses &addresses) {
+    if (problem.addend == Addend::Row)
+      setAttribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, addresses.addend);
+    if (isFp8()) {
+      setAttribute(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, addresses.aScale);
+      setAttribute(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, addresses.bScale);
+    }
+  }
 
   void setAttribute(cublasLtMatmulDescAttributes_t attribute, auto value) {
     set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
@@ -342,14 +359,20 @@ Enqueue MatmulLibrary::prepare(const Image &image, size_t device,
   if (!state->handle)
     state->start();
   Problem problem = describeProblem(image, matmul);
-  Addresses addresses{image.address(*matmul.rhs), image.address(*matmul.lhs),
-                      matmul.addend ? image.address(*matmul.addend) : nullptr,
-                      image.address(*matmul.result),
+  auto addressOf = [&](const std::unique_ptr<fb::ViewT> &view) {
+    return view ? image.address(*view) : nullptr;
+  };
+  Addresses addresses{addressOf(matmul.rhs),
+                      addressOf(matmul.lhs),
+                      addressOf(matmul.addend),
+                      addressOf(matmul.result),
                       problem.workspaceBytes ? image.address(*matmul.workspace)
-                                             : nullptr};
-  auto [entry, isNew] = state->plans.try_emplace(
-      problem, state->handle.get(), problem, addresses.addend, state->sms,
-      *state->generation);
+                                             : nullptr,
+                      addressOf(matmul.rhs_scales),
+                      addressOf(matmul.lhs_scales)};
+  auto [entry, isNew] =
+      state->plans.try_emplace(problem, state->handle.get(), problem, addresses,
+                               state->sms, *state->generation);
   Plan &plan = entry->second;
   if (isNew && !problem.deterministic && workOf(problem) >= leastTunedWork) {
     Addresses trial = addresses;

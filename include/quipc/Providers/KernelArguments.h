@@ -16,6 +16,9 @@ struct TmaAxis {
   int64_t box;
 };
 
+/// The elements in a row of a tile, which has the 128 bytes of the swizzle.
+int64_t countPanelColumns(const Tensor &tensor);
+
 /// Whether the TMA can address such a tensor.
 bool canMap(const Tensor &tensor, llvm::ArrayRef<TmaAxis> axes);
 

@@ -30,11 +30,14 @@ struct Tensor {
 /// Where an operand or a result of the call's op lies. Null for a null value.
 Tensor findTensor(qexec::CallOp call, mlir::Value value);
 
-/// Those of a `quip.matmul`, each as a batch of matrices.
+/// Those of a `quip.matmul` or a `quip.scaled_matmul`, with each matrix as a
+/// batch, and the rhs as k x n.
 struct GemmTensors {
   explicit GemmTensors(qexec::CallOp call);
 
   Tensor lhs, rhs, addend, result;
+  /// Vectors, for 8 bits only.
+  Tensor lhsScales, rhsScale;
 };
 
 /// Those of either pass of fused attention, with the gradients apart.

@@ -1,0 +1,167 @@
+//===- Fp8Operands.cpp - A function's values in 8 bits --------------------===//
+//
+// A scale comes from the value itself, so nothing saturates, and no state has
+// to be kept or saved. It is a power of two, so applying it never rounds.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Fp8Operands.h"
+#include "quipc/Analysis/Indexing.h"
+#include "quipc/Support/Names.h"
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::quip;
+
+static constexpr double kLargestFp8 = 448;
+/// Zeros get this scale. Kernels divide by a product of two scales.
+static constexpr double kLeastScale = 0x1p-50;
+
+Value quipc::padToVectors(TensorBuilder &b, Value value, int64_t dim) {
+  return b.pad(value, dim, 0, llvm::mod(-shapeOf(value)[dim], kFp8Multiple));
+}
+
+/// The least power of two that brings `largest` into range, or NaN if that is
+/// not finite.
+static Value buildScale(TensorBuilder &b, Value largest) {
+  // Beside 2^24 x, an f32 has the spacing of the next power of two above x. If
+  // x is one itself, the sum rounds back. Working on x / 2^24 avoids overflow.
+  constexpr double kShift = 0x1p24;
+  Value wanted = b.binary<MaxOp>(b.mul(largest, 1 / kLargestFp8), kLeastScale),
+        small = b.mul(wanted, 1 / kShift);
+  Value spacing = b.sub(b.add(wanted, small), wanted);
+  return b.binary<MaxOp>(b.mul(spacing, kShift), wanted);
+}
+
+static Value buildBytes(TensorBuilder &b, Value value, Value scales) {
+  return b.convert(b.mul(b.widen(value), b.div(1.0, scales)),
+                   Float8E4M3FNType::get(value.getContext()));
+}
+
+static Value buildOneScale(TensorBuilder &b, Value value) {
+  return buildScale(
+      b, b.reduceAll(ReduceKind::Max, b.unary<AbsOp>(b.widen(value))));
+}
+
+StateOp Fp8States::getScale(DecodeOp decode) {
+  SmallVector<const void *> key = {
+      decode.getType().getAsOpaquePointer(),
+      decode.getCodecAttr().getAsOpaquePointer(),
+      decode.getNumbersAttr().getAsOpaquePointer()};
+  for (Value part : decode.getParts()) {
+    StateOp state = editor.getStateRead(stripReshapes(part));
+    if (!state || state.getRole() != Role::Frozen)
+      return {};
+    key.push_back(state.getOperation());
+  }
+  StateOp &state = scales[key];
+  if (state)
+    return state;
+  if (!refresh)
+    refresh = editor.appendFunction(kRefreshProgram, "scale_weights");
+  Inserter b = Inserter::atEnd(refresh);
+  b.location = decode.getLoc();
+  IRMapping mapping;
+  Value scale = buildOneScale(b, b.cloneComputation(decode, mapping));
+  state = editor.addState(Role::Internal, "scale", typeOf(scale));
+  b.write(state, scale);
+  return state;
+}
+
+StateOp Fp8States::getCopy(StateOp weight, Value like, bool transposed) {
+  StateOp &state = copies[{weight, like.getType(), transposed}];
+  if (!state)
+    state = editor.addState(Role::Internal, "rounded", typeOf(like));
+  return state;
+}
+
+Scaled Fp8Operands::getRows(Value value) {
+  Scaled &known = rows[value];
+  if (known.bytes)
+    return known;
+  // Beside the producer, whose kernel it will share.
+  Inserter b(value.getDefiningOp()->getNextNode());
+  b.location = value.getLoc();
+  known.scales = buildScale(
+      b, b.reduceRows(ReduceKind::Max, b.unary<AbsOp>(b.widen(value))));
+  known.bytes =
+      buildBytes(b, padToVectors(b, value, rankOf(value) - 1), known.scales);
+  return known;
+}
+
+Scaled Fp8Operands::getWeights(Value value, bool transposed, Operation *user) {
+  if (Scaled decoded = decode(value, transposed, user); decoded.bytes)
+    return decoded;
+  // An fp32 weight is rounded only once.
+  if (auto rounding = value.getDefiningOp<ConvertOp>();
+      rounding && elementOf(rounding.getInput()).isF32())
+    value = rounding.getInput();
+  // `refresh` will take over all the work on a frozen one.
+  StateOp state = states.editor.getStateRead(value);
+  return state && state.getRole() != Role::Frozen &&
+                 StepEditor::getMicroBatches(function) > 1
+             ? roundAhead(state, transposed, user)
+             : roundWeights(value, transposed, user);
+}
+
+Scaled Fp8Operands::decode(Value value, bool transposed, Operation *user) {
+  auto op = stripReshapes(value).getDefiningOp<DecodeOp>();
+  Shape shape(shapeOf(value));
+  int64_t &height = shape[shape.size() - 2], &width = shape.back();
+  if (!op || shapeOf(op).back() != width || height % kFp8Multiple != 0 ||
+      width % kFp8Multiple != 0)
+    return {};
+  StateOp state = states.getScale(op);
+  if (!state)
+    return {};
+  if (transposed)
+    std::swap(height, width);
+  Inserter b(user);
+  Value scale = b.read(state);
+  return {
+      b.create<DecodeFp8Op>(
+          RankedTensorType::get(shape, Float8E4M3FNType::get(op.getContext())),
+          scale, op.getParts(), op.getCodec(), op.getNumbers(), transposed),
+      scale};
+}
+
+Scaled Fp8Operands::roundWeights(Value value, bool transposed,
+                                 Operation *user) {
+  Scaled &known = weights[value];
+  if (Inserter b(user); !known.bytes) {
+    int64_t last = rankOf(value) - 1;
+    known.scales = buildOneScale(b, value);
+    known.bytes =
+        buildBytes(b, padToVectors(b, padToVectors(b, value, last), last - 1),
+                   known.scales);
+  }
+  return {transposed ? transpose(known.bytes, {}, user) : known.bytes,
+          known.scales};
+}
+
+Scaled Fp8Operands::roundAhead(StateOp weight, bool transposed,
+                               Operation *user) {
+  if (!ahead)
+    ahead = states.editor.prependFunction(function, "round_weights");
+  Inserter early = Inserter::atEnd(ahead);
+  Value &read = readsAhead[weight];
+  if (!read)
+    read = early.read(weight);
+  Scaled made = roundWeights(read, transposed, ahead.front().getTerminator());
+  auto handOver = [&](Value value, bool isTransposed) {
+    StateOp copy = states.getCopy(weight, value, isTransposed);
+    if (writtenAhead.insert(copy).second)
+      early.write(copy, value);
+    return Inserter(user).read(copy);
+  };
+  return {handOver(made.bytes, transposed), handOver(made.scales, false)};
+}
+
+Value Fp8Operands::transpose(Value bytes, Value factors, Operation *user,
+                             Value table, int64_t groups) {
+  Value &known = transposes[{bytes, factors, table}];
+  if (Inserter b(user); !known)
+    known = table ? b.create<TransposeRoutedOp>(bytes, table, factors, groups)
+                  : b.create<TransposeFp8Op>(bytes, factors);
+  return known;
+}
