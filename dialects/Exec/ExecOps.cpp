@@ -98,9 +98,21 @@ LogicalResult BufferOp::verify() {
       getSegment().has_value() != getOffset().has_value())
     return emitOpError(
         "needs a size, and a place or none, without negative numbers");
-  if (getSegment() &&
-      (getSegment() == kHostArenaSegment) != (getSpace() == Space::Host))
+  int64_t segment = getSegment().value_or(kFirstModuleSegment);
+  if (segment < kFirstModuleSegment &&
+      (segment == kHostArenaSegment || segment == kHostStateSegment) !=
+          (getSpace() == Space::Host))
     return emitOpError("lies in a segment of another space");
+  return success();
+}
+
+LogicalResult HostCopyOp::verify() {
+  auto getSpace = [](Value view) {
+    return view.getDefiningOp<ViewOp>() ? getBufferOf(view).getSpace()
+                                        : Space::Device;
+  };
+  if (getSpace(getSource()) == getSpace(getDestination()))
+    return emitOpError("must copy between the device and the host");
   return success();
 }
 

@@ -29,6 +29,7 @@ enum Segment : uint8_t {
   kStatusSegment,
   kArenaSegment,
   kHostArenaSegment,
+  kHostStateSegment,
   kFirstModuleSegment
 };
 

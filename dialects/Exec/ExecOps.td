@@ -174,6 +174,19 @@ def Exec_ChoiceOp : Exec_Op<"choice", [Exec_CommandOpInterface, NoTerminator, No
   let hasRegionVerifier = 1;
 }
 
+def Exec_HostCopyOp : Exec_Op<"host_copy", [Exec_CommandOpInterface, AllTypesMatch<["source", "destination"]>]> {
+  let summary = "Copies bytes to the host's memory or back, beside the kernels";
+  let description = [{
+    The copies of one direction run in order. The kernels are predicted to wait
+    `stall` nanoseconds for this one.
+  }];
+  let arguments = (ins Exec_Reads<>:$source, Exec_Writes<>:$destination, Variadic<Exec_Token>:$after,
+                       DefaultValuedAttr<SI64Attr, "0">:$stall);
+  let results = (outs Exec_Token:$token);
+  let assemblyFormat = "$source `to` $destination `:` type($source) (`after` `(` $after^ `)`)? attr-dict";
+  let hasVerifier = 1;
+}
+
 //===----------------------------------------------------------------------===//
 // Links: commands that wait for other devices or ranks. They run in order.
 //===----------------------------------------------------------------------===//

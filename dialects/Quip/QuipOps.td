@@ -43,6 +43,8 @@ def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
     - With `whole` it is this rank's flat shard of a tensor of that type, which begins
       at element `whole_start` of all ranks' shards. A state that `stays_whole` is
       never sharded. One that `sums_into` a sharded gradient is this rank's whole term.
+    - A frozen tensor, a master weight or optimizer state may lie `on_host`.
+      Kernels reach it there, unless it is `staged`, and copied in for its uses.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, Quip_Role:$role,
                        TypeAttrOf<Quip_Tensor>:$type, OptionalAttr<StrAttr>:$label,
@@ -63,7 +65,7 @@ def Quip_StateOp : Quip_Op<"state", [Symbol, HasParent<"::mlir::ModuleOp">]> {
                        OptionalAttr<TypeAttrOf<Quip_Tensor>>:$whole,
                        DefaultValuedOptionalAttr<SI64Attr, "0">:$whole_start, UnitAttr:$stays_whole,
                        OptionalAttr<FlatSymbolRefAttr>:$sums_into,
-                       UnitAttr:$holds_rank);
+                       UnitAttr:$holds_rank, UnitAttr:$on_host, UnitAttr:$staged);
   let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "Role":$role, "::mlir::RankedTensorType":$type)>];
   let assemblyFormat = "$sym_name $role attr-dict `:` $type";

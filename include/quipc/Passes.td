@@ -140,7 +140,8 @@ def AddOptimizerPass : ModulePass<"quip-add-optimizer"> {
   let options = [
     Option<"clipGradNorm", "clip-grad-norm", "double", "0", "The largest gradient norm; 0 for none">,
     Option<"skipNonfinite", "skip-nonfinite", "bool", "true",
-           "Skip a step whose loss or gradients are not finite">
+           "Skip a step whose loss or gradients are not finite">,
+    Option<"keepsCopies", "keeps-copies", "bool", "true", "Keep 16-bit copies of the weights from step to step">
   ];
 }
 
@@ -427,6 +428,29 @@ def ChunkHeadPass : ModulePass<"quip-chunk-head"> {
   let options = [Option<"chunkBytes", "chunk-bytes", "int64_t", "0", "The most bytes of logits in a chunk">];
 }
 
+def ChunkRowsPass : ModulePass<"quip-chunk-rows"> {
+  let summary = "Computes the wide middle of an MLP a few rows at a time";
+  let description = [{
+    Where products widen each row, and others narrow it again after work that goes
+    row by row, the whole stretch is split by rows. As with `quip-chunk-head`, the
+    backward pass then goes chunk by chunk too, and so does recomputation. With
+    `chunk-bytes=65536` and bf16,
+
+        %wide = quip.matmul %x, %up ... -> tensor<1024x64xbf16>
+        %gated = quip.tanh %wide
+        %y = quip.matmul %gated, %down ... -> tensor<1024x16xbf16>
+
+    becomes
+
+        %wide0 = quip.matmul %x0, %up ... -> tensor<512x64xbf16>
+        %gated0 = quip.tanh %wide0
+        %y0 = quip.matmul %gated0, %down ... -> tensor<512x16xbf16>
+        ...
+        %y = quip.concat %y0, %y1 dim 0
+  }];
+  let options = [Option<"chunkBytes", "chunk-bytes", "int64_t", "0", "The most bytes of a wide value in a chunk">];
+}
+
 def DecomposePass : FunctionPass<"quip-decompose"> {
   let summary = "Rewrites composite ops as primitives";
   let description = [{
@@ -678,7 +702,9 @@ def RematerializePass : ModulePass<"quip-rematerialize"> {
   }];
   let options = [Option<"liveBytes", "live-bytes", "int64_t", "0", "The most bytes of temporaries to keep at once">,
                  Option<"fusesChains", "fuses-chains", "bool", "false",
-                        "Compute a forgotten residual sum for each of its readers">];
+                        "Compute a forgotten residual sum for each of its readers">,
+                 Option<"hostBytes", "host-bytes", "int64_t", "0",
+                        "The most bytes to leave for `qexec-park-buffers` instead">];
 }
 
 def FusePass : FunctionPass<"quip-fuse"> {
@@ -838,6 +864,54 @@ def SelectKernelsPass : ModulePass<"qexec-select-kernels"> {
 //===----------------------------------------------------------------------===//
 // lib/Memory
 //===----------------------------------------------------------------------===//
+
+def PlaceOnHostPass : ModulePass<"quip-place-on-host"> {
+  let summary = "Chooses the states that lie in the host's memory";
+  let description = [{
+    Each option asks for at least that many bytes of one kind, as far as they fit in
+    `host-bytes`. An idle tensor is a frozen one that a step never reads, or only
+    gathers from, as from an embedding. Kernels reach those, and the optimizer's
+    state, over the link. Other frozen tensors are `staged`. With `idle-bytes=1` and
+    `frozen-bytes=1`,
+
+        quip.state @embedding frozen : tensor<1000x8xf32>
+        quip.state @weight frozen : tensor<8x8xf32>
+
+    becomes
+
+        quip.state @embedding frozen {on_host} : tensor<1000x8xf32>
+        quip.state @weight frozen {on_host, staged} : tensor<8x8xf32>
+  }];
+  let options = [Option<"idleBytes", "idle-bytes", "int64_t", "0", "Of idle tensors">,
+                 Option<"optimizerBytes", "optimizer-bytes", "int64_t", "0", "Of moments and master weights">,
+                 Option<"frozenBytes", "frozen-bytes", "int64_t", "0", "Of other frozen tensors">,
+                 Option<"hostBytes", "host-bytes", "int64_t", "INT64_MAX", "The most bytes of all kinds">];
+}
+
+def ParkBuffersPass : ModulePass<"qexec-park-buffers"> {
+  let summary = "Has temporaries wait on the host, and fetches staged tensors from there";
+  let description = [{
+    While more than `live-bytes` are live, the temporary that is needed last is
+    parked. Its copies start as early as the link's speed calls for and the memory
+    allows, so that they run beside the kernels. Temporaries are parked only in a
+    module that `quip.parks`.
+
+        qexec.launch @forward outs(%saved)
+        ...
+        qexec.launch @backward ins(%saved) outs(%gradient)
+
+    becomes
+
+        qexec.launch @forward outs(%saved)
+        %parked = qexec.buffer 1024 on host
+        qexec.host_copy %saved to %parked
+        ...
+        qexec.host_copy %parked to %fetched
+        qexec.launch @backward ins(%fetched) outs(%gradient)
+  }];
+  let options = [Option<"liveBytes", "live-bytes", "int64_t", "0", "The most bytes of temporaries on the device">,
+                 Option<"hostBytes", "host-bytes", "int64_t", "INT64_MAX", "The most bytes of them on the host">];
+}
 
 def PackBuffersPass : ModulePass<"qexec-pack-buffers"> {
   let summary = "Places all programs' temporaries in one arena";

@@ -8,11 +8,20 @@ using namespace quipc;
 using namespace quipc::quip;
 
 static constexpr double kLaunch = 1000, kLibraryLaunch = 3000,
-                        kLinkLatency = 10000;
+                        kLinkLatency = 10000, kHostLatency = 3000;
+
+/// Unless it was measured: PCIe 5 from Hopper on, and PCIe 4 before.
+static double findHostLinkRate(Operation *op) {
+  for (Operation *outer = op; outer; outer = outer->getParentOp())
+    if (auto module = dyn_cast<ModuleOp>(outer);
+        module && kHostLinkRate.has(module))
+      return static_cast<double>(kHostLinkRate.getOr(module, 0)) / 1000;
+  return TargetAttr::of(op).findCard().capability >= 90 ? 48 : 24;
+}
 
 /// The rates were measured on an H100. Other cards are taken to reach the same
 /// share of their peaks.
-CostModel::CostModel(Operation *op) {
+CostModel::CostModel(Operation *op) : hostBytesPerNs(findHostLinkRate(op)) {
   target::Peaks peaks = TargetAttr::of(op).findCard().peaks,
                 h100 = target::getDefaultCard().peaks;
   bytesPerNs = 2500 * (peaks.gigabytesPerSecond / h100.gigabytesPerSecond);
@@ -22,6 +31,10 @@ CostModel::CostModel(Operation *op) {
 
 double CostModel::cross(int64_t bytes) {
   return kLinkLatency + static_cast<double>(bytes) / kLinkBytesPerNs;
+}
+
+double CostModel::copyOverHostLink(int64_t bytes) const {
+  return kHostLatency + static_cast<double>(bytes) / hostBytesPerNs;
 }
 
 double CostModel::move(int64_t bytes) const {
@@ -69,7 +82,26 @@ int64_t quipc::countTraffic(Operation *command) {
   return bytes;
 }
 
+/// What a kernel reads in the host's memory. It gathers no more than it writes.
+static int64_t countHostTraffic(Operation *command) {
+  int64_t onHost = 0, written = 0;
+  for (auto [buffer, writes] : qexec::getAccesses(command)) {
+    if (writes)
+      written += buffer.getBytes();
+    else if (buffer.getSpace() == qexec::Space::Host)
+      onHost += buffer.getBytes();
+  }
+  return std::min(onHost, written);
+}
+
 double CostModel::estimateCommand(Operation *command) const {
+  if (auto copy = dyn_cast<qexec::HostCopyOp>(command))
+    return static_cast<double>(copy.getStall());
+  return estimateWithoutHost(command) +
+         static_cast<double>(countHostTraffic(command)) / hostBytesPerNs;
+}
+
+double CostModel::estimateWithoutHost(Operation *command) const {
   if (qexec::isLink(command))
     return 0;
   double time = 0;

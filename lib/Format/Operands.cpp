@@ -67,6 +67,9 @@ struct Lister {
       return addViews(Written, operation.AsReduceScatter()->shard);
     case Operation::Agree:
       return add(*operation.AsAgree()->votes, Written);
+    case Operation::HostCopy:
+      add(*operation.AsHostCopy()->source, Read);
+      return add(*operation.AsHostCopy()->destination, Written);
     case Operation::Choice:
       for (const auto &alternative : operation.AsChoice()->alternatives)
         for (const auto &step : alternative->steps)

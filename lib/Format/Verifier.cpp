@@ -85,8 +85,10 @@ private:
       verifyDevice(segment->device);
       require(segment->space == Space::Device ||
                   (segment->space == Space::Host &&
-                   segment->kind == SegmentKind::Arena),
-              "only an arena can lie on the host");
+                   (segment->kind == SegmentKind::State ||
+                    segment->kind == SegmentKind::Module ||
+                    segment->kind == SegmentKind::Arena)),
+              "only state, a module's tensor or an arena can lie on the host");
       require(std::in_range<int64_t>(segment->bytes), "a size overflows");
       require(segment->kind == SegmentKind::Module ||
                   segment->kind == SegmentKind::Derived ||

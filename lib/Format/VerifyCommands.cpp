@@ -75,6 +75,8 @@ private:
       verifyAllReduce(*reduce);
     else if (const AgreeT *agree = operation.AsAgree())
       verifyAgree(*agree);
+    else if (const HostCopyT *copy = operation.AsHostCopy())
+      verifyHostCopy(*copy);
     else
       fail("unknown operation");
   }
@@ -319,6 +321,17 @@ private:
     require(isDense(data), "data must be dense");
     require(data.dtype != DType::Bool && data.dtype != DType::I16,
             "there is no all-reduce in ", EnumNameDType(data.dtype));
+  }
+
+  void verifyHostCopy(const HostCopyT &copy) const {
+    require(copy.source && copy.destination, "a side of the copy is missing");
+    verifyOwnRegion(*copy.source);
+    verifyOwnRegion(*copy.destination);
+    require(copy.source->bytes() == copy.destination->bytes(),
+            "the sides of the copy differ in size");
+    require(artifact.segments[copy.source->segment()]->space !=
+                artifact.segments[copy.destination->segment()]->space,
+            "must copy between the device and the host");
   }
 
   void verifyAgree(const AgreeT &agree) const {

@@ -9,9 +9,14 @@
 // cheap to forget, but once all are, every term of the sum has to stay. So the
 // search also runs with every few links kept, and the best plan wins.
 //
+// Once nothing cheap is left to forget, the dearest values get the link to the
+// host, as far as their copies fit beside the kernels. After that, parking a
+// value costs the time of its copies, and competes with forgetting it.
+//
 //===----------------------------------------------------------------------===//
 
-#include "Recomputation.h"
+#include "HostLink.h"
+#include "quipc/Support/Spreading.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/Sequence.h"
@@ -20,6 +25,7 @@
 
 using namespace llvm;
 using namespace quipc;
+using namespace quipc::recomputation;
 
 /// Recomputation may make a step take this many times as long, and no more.
 static constexpr double kMostSlowdown = 2;
@@ -36,162 +42,8 @@ static constexpr std::array<unsigned, 3> kCheckpointSpacings = {2, 4, 8};
 static constexpr std::array<unsigned, 4> kFusedSpacings = {2, 3, 4, 5};
 /// Inside its reader, a link only has to read its new term.
 static constexpr double kFusedShare = 0.2;
-static constexpr unsigned kNever = std::numeric_limits<unsigned>::max();
 
 namespace {
-using Problem = RecomputationProblem;
-
-struct Forgetting {
-  unsigned step, value;
-};
-
-/// One computation of a value. Times count events: a step, or a repeated task.
-struct Instance {
-  unsigned value, born, lastUse;
-  /// The step before which it is forgotten.
-  unsigned forgotten = kNever;
-  unsigned earlier = kNever;
-};
-
-/// The schedule, played through with some values forgotten.
-class Playback {
-public:
-  Playback(const Problem &problem, ArrayRef<Forgetting> forgettings)
-      : latest(problem.values.size(), kNever), repeats(problem.steps.size()),
-        problem(problem) {
-    std::vector<Forgetting> pending(forgettings.begin(), forgettings.end());
-    llvm::sort(pending, [](Forgetting lhs, Forgetting rhs) {
-      return lhs.step > rhs.step;
-    });
-    for (auto [step, tasks] : enumerate(problem.steps)) {
-      for (; !pending.empty() && pending.back().step == step;
-           pending.pop_back()) {
-        unsigned &forgotten = instances[latest[pending.back().value]].forgotten;
-        forgotten = std::min<unsigned>(forgotten, step);
-      }
-      run(tasks, step);
-      for (unsigned task : repeats[step])
-        if (problem.tasks[task].isFleeting)
-          for (unsigned result : problem.tasks[task].results)
-            instances[latest[result]].forgotten = step + 1;
-    }
-    findPeak();
-  }
-
-  struct Event {
-    unsigned step;
-    bool worksInPlace;
-    SmallVector<unsigned, 4> reads, writes;
-  };
-
-  std::vector<Event> events;
-  std::vector<Instance> instances;
-  /// The last instance of each value.
-  std::vector<unsigned> latest;
-  std::vector<SmallVector<unsigned, 0>> repeats;
-  double time = 0;
-  int64_t peak = 0;
-  struct Crowding {
-    unsigned event;
-    int64_t bytes, copies;
-  };
-  /// What the peak is made of, the largest part first.
-  SmallVector<Crowding, 2> crowdings;
-
-private:
-  void run(ArrayRef<unsigned> tasks, unsigned step) {
-    for (unsigned task : tasks) {
-      for (unsigned input : problem.tasks[task].inputs) {
-        unsigned producer = problem.values[input].task;
-        if (is_contained(tasks, producer) ||
-            instances[latest[input]].forgotten == kNever)
-          continue;
-        run(producer, step);
-        repeats[step].push_back(producer);
-      }
-    }
-
-    unsigned now = events.size();
-    Event &event = events.emplace_back(
-        Event{step, problem.tasks[tasks.front()].worksInPlace, {}, {}});
-    for (unsigned task : tasks) {
-      time += problem.tasks[task].time;
-      for (unsigned input : problem.tasks[task].inputs) {
-        instances[latest[input]].lastUse = now;
-        event.reads.push_back(latest[input]);
-      }
-      for (unsigned result : problem.tasks[task].results) {
-        instances.push_back({result, now, now, kNever, latest[result]});
-        latest[result] = instances.size() - 1;
-        event.writes.push_back(latest[result]);
-      }
-    }
-  }
-
-  /// The first pause after the instance is born, if it lives that long.
-  std::optional<unsigned> findPause(const Instance &instance) const {
-    const unsigned *pause =
-        upper_bound(problem.pauses, events[instance.born].step);
-    if (pause == problem.pauses.end() || *pause > events[instance.lastUse].step)
-      return std::nullopt;
-    return *pause;
-  }
-
-  /// 0 for what lives across a pause.
-  int64_t getBytes(unsigned number) const {
-    const Instance &instance = instances[number];
-    return findPause(instance) ? 0 : problem.values[instance.value].bytes;
-  }
-
-  void findPeak() {
-    crowdings.push_back(findCrowdedEvent());
-    for (unsigned pause : problem.pauses) {
-      int64_t bytes = 0;
-      for (const Instance &instance : instances)
-        if (findPause(instance) == pause)
-          bytes += problem.values[instance.value].bytes;
-      auto event = partition_point(
-          events, [&](const Event &event) { return event.step < pause; });
-      crowdings.push_back({static_cast<unsigned>(event - events.begin()),
-                           bytes * problem.inFlight, problem.inFlight});
-    }
-    llvm::sort(crowdings, [](Crowding lhs, Crowding rhs) {
-      return std::pair(lhs.bytes, lhs.event) > std::pair(rhs.bytes, rhs.event);
-    });
-    for (Crowding crowding : crowdings)
-      peak += crowding.bytes;
-  }
-
-  Crowding findCrowdedEvent() const {
-    Crowding most = {0, 0, 1};
-    int64_t live = 0;
-    for (auto [now, event] : enumerate(events)) {
-      SmallSetVector<unsigned, 8> dying;
-      for (unsigned read : event.reads)
-        if (instances[read].lastUse == now && instances[read].born != now)
-          dying.insert(read);
-      for (unsigned write : event.writes) {
-        if (instances[write].lastUse == now)
-          continue;
-        const auto *reused = find_if(dying, [&](unsigned read) {
-          return getBytes(read) == getBytes(write);
-        });
-        if (event.worksInPlace && reused != dying.end())
-          dying.erase(reused);
-        else
-          live += getBytes(write);
-      }
-      if (live > most.bytes)
-        most = {static_cast<unsigned>(now), live, 1};
-      for (unsigned read : dying)
-        live -= getBytes(read);
-    }
-    return most;
-  }
-
-  const Problem &problem;
-};
-
 /// A way to free a value's memory at the peak.
 struct Candidate {
   double getMerit() const { return static_cast<double>(gain) / time; }
@@ -202,52 +54,123 @@ struct Candidate {
   SmallSetVector<unsigned, 4> sources;
   int64_t gain = 0;
   double time = 0;
+  /// If present, the kernels wait for its copies instead.
+  std::optional<Parking> parking;
+  int64_t hostBytes = 0;
 };
 
 class PeakRelief {
 public:
   PeakRelief(const Problem &problem, const Playback &playback, unsigned event)
-      : problem(problem), playback(playback), step(playback.events[event].step),
-        end(event) {
+      : problem(problem), playback(playback), event(event),
+        step(playback.events[event].step), end(event) {
     DenseSet<unsigned> neededNow;
     for (; end < playback.events.size() && playback.events[end].step == step;
          ++end)
       neededNow.insert_range(playback.events[end].reads);
-    for (auto [number, instance] : enumerate(playback.instances))
-      if (instance.born < event && instance.lastUse >= end &&
-          !neededNow.contains(number))
-        consider(instance.value);
+    DenseMap<unsigned, const Absence *> absences;
+    for (const Absence &absence : playback.absences)
+      if (absence.previousUse < event && event <= absence.nextUse)
+        absences[absence.instance] = &absence;
+    for (auto [number, instance] : enumerate(playback.instances)) {
+      const Absence *absence = absences.lookup(number);
+      if (instance.born >= event || instance.lastUse < end ||
+          neededNow.contains(number) || (absence && absence->covers(event)))
+        continue;
+      size_t before = candidates.size();
+      consider(instance.value);
+      if (absence)
+        considerHurrying(*absence);
+      else if (problem.host.bytes > 0)
+        idle.push_back({static_cast<unsigned>(number),
+                        candidates.size() == before
+                            ? kInfinity
+                            : 1 / candidates.back().getMerit()});
+    }
+    dropSmall(idle, problem, playback);
+    for (IdleValue value : idle)
+      considerParking(playback.instances[value.instance].value);
     llvm::sort(candidates, [](const Candidate &lhs, const Candidate &rhs) {
-      return std::pair(-lhs.getMerit(), lhs.forgotten[0]) <
-             std::pair(-rhs.getMerit(), rhs.forgotten[0]);
+      return std::tuple(-lhs.getMerit(), lhs.forgotten[0], !lhs.parking) <
+             std::tuple(-rhs.getMerit(), rhs.forgotten[0], !rhs.parking);
+    });
+  }
+
+  bool hasCheapCandidate() const {
+    return any_of(candidates, [&](const Candidate &candidate) {
+      return !candidate.parking &&
+             candidate.getMerit() * problem.host.cheapTimePerByte > 1;
     });
   }
 
   /// Takes the best candidate and its likes in other layers, until `bytes` are
-  /// free.
-  void choose(int64_t bytes, std::vector<Forgetting> &forgettings) const {
+  /// free. Tells whether there was one.
+  bool choose(int64_t bytes, Decisions &decisions) {
+    MutableArrayRef<Candidate> best =
+        MutableArrayRef(candidates).take_while([&](const Candidate &candidate) {
+          return candidate.getMerit() >= 0.99 * candidates.front().getMerit();
+        });
+    // What stays should keep the link equally busy in all layers.
+    if (!decisions.parkings.empty() && !best.empty() && !best.front().parking)
+      spreadEvenly(best);
     DenseSet<unsigned> forgotten, sources;
-    for (const Candidate &candidate : candidates) {
-      if (bytes <= 0 ||
-          candidate.getMerit() < 0.99 * candidates.front().getMerit())
-        return;
+    int64_t hostRoom = problem.host.bytes - playback.hostPeak;
+    for (const Candidate &candidate : best) {
+      if (bytes <= 0)
+        break;
       // Its cost was worked out with its sources kept.
       if (sources.contains(candidate.forgotten[0]) ||
+          (candidate.parking && candidate.hostBytes > hostRoom &&
+           candidate.hostBytes > 0) ||
           any_of(candidate.sources,
                  [&](unsigned source) { return forgotten.contains(source); }))
         continue;
+      bytes -= candidate.gain;
+      if (candidate.parking) {
+        decisions.parkings.push_back(*candidate.parking);
+        decisions.stall += candidate.time;
+        hostRoom -= candidate.hostBytes;
+        continue;
+      }
       sources.insert_range(candidate.sources);
       forgotten.insert_range(candidate.forgotten);
       for (unsigned value : candidate.forgotten)
-        forgettings.push_back({step + 1, value});
-      bytes -= candidate.gain;
+        decisions.forgettings.push_back({step + 1, value});
     }
+    return !best.empty();
   }
+
+  /// The values at the peak that could wait on the host, and do not yet.
+  std::vector<IdleValue> idle;
 
 private:
   bool canForget(unsigned value) const {
     return problem.values[value].bytes > 0 &&
            problem.tasks[problem.values[value].task].canRepeat;
+  }
+
+  Candidate &addParking(Parking parking, double copies) {
+    Candidate &candidate = candidates.emplace_back();
+    candidate.forgotten.insert(parking.value);
+    candidate.gain = problem.values[parking.value].bytes;
+    candidate.time = copies * problem.host.getCopyTime(candidate.gain);
+    candidate.parking = parking;
+    return candidate;
+  }
+
+  void considerParking(unsigned value) {
+    int64_t bytes = problem.values[value].bytes * problem.inFlight;
+    if (bytes <= problem.host.bytes - playback.hostPeak)
+      addParking({step, value, 0, 0}, 2).hostBytes = bytes;
+  }
+
+  /// For a value whose copy is under way at the peak.
+  void considerHurrying(const Absence &absence) {
+    if (absence.lag > 0 || absence.lead > 0)
+      addParking({step, playback.instances[absence.instance].value,
+                  event < absence.first ? 0 : absence.lag,
+                  event < absence.end ? absence.lead : 0},
+                 1);
   }
 
   void consider(unsigned value) {
@@ -286,13 +209,12 @@ private:
 
   const Problem &problem;
   const Playback &playback;
-  /// The peak's step, and the first event after it.
-  unsigned step, end;
+  /// The peak, its step, and the first event after that.
+  unsigned event, step, end;
   std::vector<Candidate> candidates;
 };
 
-struct Plan {
-  std::vector<SmallVector<unsigned, 0>> repeats;
+struct Plan : RecomputationPlan {
   int64_t peak;
   double slowdown;
 };
@@ -329,32 +251,40 @@ static Problem withCheckpoints(Problem problem, unsigned spacing, bool fuses) {
 }
 
 static Plan relievePeaks(const Problem &problem, int64_t limit) {
-  std::vector<Forgetting> forgettings;
-  Playback plain(problem, forgettings);
-  Plan best{plain.repeats, plain.peak, 1};
+  Decisions decisions;
+  Playback plain(problem, decisions);
+  Plan best{{plain.repeats, false}, plain.peak, 1};
+  bool isLinkIdle = problem.host.bytes > 0;
   for (unsigned idle = 0; best.peak > limit && idle < kPatience; ++idle) {
-    Playback playback(problem, forgettings);
+    Playback playback(problem, decisions);
     if (playback.time > kMostSlowdown * plain.time)
       break;
     if (playback.peak < best.peak) {
-      best = {playback.repeats, playback.peak, playback.time / plain.time};
+      best = {{playback.repeats, !decisions.parkings.empty()},
+              playback.peak,
+              (playback.time + decisions.stall) / plain.time};
       idle = 0;
     }
-    size_t before = forgettings.size();
-    for (Playback::Crowding crowding : playback.crowdings)
-      if (forgettings.size() == before)
-        PeakRelief(problem, playback, crowding.event)
-            .choose(divideCeilSigned(playback.peak - limit, crowding.copies),
-                    forgettings);
-    if (forgettings.size() == before)
+    auto relieve = [&](Playback::Crowding crowding) {
+      PeakRelief relief(problem, playback, crowding.event);
+      if (isLinkIdle && !relief.hasCheapCandidate()) {
+        isLinkIdle = false;
+        decisions.parkings =
+            fillHostLink(problem, playback, crowding.event, relief.idle, limit);
+        return true;
+      }
+      return relief.choose(
+          divideCeilSigned(playback.peak - limit, crowding.copies), decisions);
+    };
+    if (none_of(playback.crowdings, relieve))
       break;
   }
+  best.parks |= best.peak > limit && problem.host.bytes > 0;
   return best;
 }
 
-std::vector<SmallVector<unsigned, 0>>
-quipc::planRecomputation(const Problem &problem, int64_t limit,
-                         bool fusesChains) {
+RecomputationPlan quipc::planRecomputation(const Problem &problem,
+                                           int64_t limit, bool fusesChains) {
   std::vector<Plan> plans;
   auto trySpacings = [&](ArrayRef<unsigned> spacings) {
     for (unsigned spacing : spacings)
@@ -368,11 +298,8 @@ quipc::planRecomputation(const Problem &problem, int64_t limit,
     if (plans[0].peak > limit || plans[0].slowdown > kSmallSlowdown)
       trySpacings(kCheckpointSpacings);
   }
-  return min_element(
-             plans,
-             [&](const Plan &lhs, const Plan &rhs) {
-               return std::pair(std::max(lhs.peak, limit), lhs.slowdown) <
-                      std::pair(std::max(rhs.peak, limit), rhs.slowdown);
-             })
-      ->repeats;
+  return *min_element(plans, [&](const Plan &lhs, const Plan &rhs) {
+    return std::pair(std::max(lhs.peak, limit), lhs.slowdown) <
+           std::pair(std::max(rhs.peak, limit), rhs.slowdown);
+  });
 }

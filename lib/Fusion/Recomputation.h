@@ -36,15 +36,33 @@ struct RecomputationProblem {
   /// across one is held `inFlight` times, beside all else.
   llvm::SmallVector<unsigned> pauses;
   int64_t inFlight = 1;
+
+  struct Host {
+    double getCopyTime(int64_t copied) const {
+      return latency + timePerByte * static_cast<double>(copied);
+    }
+
+    /// The most that may wait there. 0 for none.
+    int64_t bytes = 0;
+    double latency = 0, timePerByte = 0;
+    /// What is computed again in less time than this, for each byte, is not
+    /// worth the host's memory.
+    double cheapTimePerByte = 0;
+  } host;
 };
 
-/// For each step, the tasks to run again just before it, so that at most
-/// `limit` bytes are live. If that cannot be reached, gives the lowest peak
-/// that was found. With `fusesChains`, a forgotten link of a chain is computed
-/// for each reader, in the hope that it never reaches memory.
-std::vector<llvm::SmallVector<unsigned, 0>>
-planRecomputation(const RecomputationProblem &problem, int64_t limit,
-                  bool fusesChains);
+struct RecomputationPlan {
+  /// For each step, the tasks to run again just before it.
+  std::vector<llvm::SmallVector<unsigned, 0>> repeats;
+  /// Whether it counts on values waiting on the host.
+  bool parks = false;
+};
+
+/// Keeps at most `limit` bytes live. If that cannot be reached, gives the
+/// lowest peak that was found. With `fusesChains`, a forgotten link of a chain
+/// is computed for each reader, in the hope that it never reaches memory.
+RecomputationPlan planRecomputation(const RecomputationProblem &problem,
+                                    int64_t limit, bool fusesChains);
 
 } // namespace quipc
 

@@ -9,6 +9,8 @@
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
 
+#include <atomic>
+
 namespace quipc {
 #define GEN_PASS_DEF_REMATERIALIZEPASS
 #include "quipc/Passes.h.inc"
@@ -38,11 +40,23 @@ static bool copiesBuffer(Operation *op, StepEditor &editor) {
   return state && state.getCopyOf();
 }
 
-/// Gives the number of roots that it repeats.
-static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
-                             int64_t limit, bool fusesChains) {
+static RecomputationProblem::Host describeHost(const CostModel &costs,
+                                               int64_t bytes) {
+  // A gated activation takes three passes over memory, and a product far more.
+  constexpr int64_t kCheapPasses = 4;
+  // The link is not busy all the time.
+  constexpr double kLinkShare = 0.9;
+  double latency = costs.copyOverHostLink(0);
+  return {bytes, latency, (costs.copyOverHostLink(1) - latency) / kLinkShare,
+          costs.move(kCheapPasses)};
+}
+
+static RecomputationPlan rematerialize(func::FuncOp function,
+                                       StepEditor &editor, int64_t limit,
+                                       bool fusesChains, int64_t hostBytes) {
   RecomputationProblem problem;
   CostModel costs(function);
+  problem.host = describeHost(costs, hostBytes);
   SmallVector<Operation *> ops;
   DenseMap<Value, unsigned> numbers;
   DenseSet<Value> inState = findStateValues(function);
@@ -81,18 +95,17 @@ static int64_t rematerialize(func::FuncOp function, StepEditor &editor,
     }
   }
 
-  int64_t repeated = 0;
+  RecomputationPlan plan = planRecomputation(problem, limit, fusesChains);
   RootSequence sequence(function);
-  for (auto [step, repeats, tasks] : llvm::enumerate(
-           planRecomputation(problem, limit, fusesChains), problem.steps)) {
+  for (auto [step, repeats, tasks] :
+       llvm::enumerate(plan.repeats, problem.steps)) {
     for (unsigned task : repeats)
       kRecomputed.set(sequence.append(ops[task]), static_cast<int64_t>(step));
     for (unsigned task : tasks)
       sequence.append(ops[task]);
-    repeated += static_cast<int64_t>(repeats.size());
   }
   sequence.finish();
-  return repeated;
+  return plan;
 }
 
 namespace {
@@ -103,13 +116,19 @@ struct RematerializePass
   void runOnOperation() override {
     StepEditor editor(getOperation());
     std::optional<int64_t> inTraining;
+    std::atomic<bool> parks = false;
     parallelForEach(
         &getContext(), editor.getLossFunctions(), [&](func::FuncOp function) {
-          int64_t repeated =
-              rematerialize(function, editor, liveBytes, fusesChains);
+          RecomputationPlan plan = rematerialize(function, editor, liveBytes,
+                                                 fusesChains, hostBytes);
+          if (plan.parks)
+            parks = true;
           if (function.getName() == kTrainFunction)
-            inTraining = repeated;
+            inTraining = llvm::sum_of(llvm::map_range(
+                plan.repeats, [](auto &tasks) { return std::ssize(tasks); }));
         });
+    if (parks)
+      kParks.set(getOperation());
     if (inTraining)
       kRecomputedOps.set(getOperation(), *inTraining);
   }

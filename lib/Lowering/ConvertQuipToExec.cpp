@@ -90,6 +90,8 @@ private:
       buffer.setSegment(state.getSegment());
       buffer.setOffset(state.getOffset());
       buffer.setPerMicroBatch(state.getCopies() > 1);
+      if (state.getOnHost())
+        buffer.setSpace(qexec::Space::Host);
     }
     return buffer;
   }

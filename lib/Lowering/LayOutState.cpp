@@ -50,6 +50,7 @@ static void listMembers(StateOp whole, StateOp bundle, StepEditor &editor) {
     member->moveBefore(whole);
     member.setNumber(whole.getNumber());
     member.setSlot(whole.getSlot());
+    member.setOnHost(whole.getOnHost());
     member.setSegment(whole.getSegment());
     member.setOffset(std::exchange(offset, offset + bytesOf(type)));
   }
@@ -115,6 +116,8 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
       if (segment == kFirstModuleSegment) {
         segment = sizes.size();
         sizes.push_back(0);
+      } else if (state.getOnHost()) {
+        segment = kHostStateSegment;
       }
       int64_t &size = segment == kInputsSegment ? inputSizes[state.getVariant()]
                                                 : sizes[segment];
@@ -137,6 +140,7 @@ struct LayOutStatePass : quipc::impl::LayOutStatePassBase<LayOutStatePass> {
     }
     for (StateOp part : parts) {
       auto slab = editor.symbols.lookup<StateOp>(*part.getSlab());
+      part.setOnHost(slab.getOnHost());
       part.setSegment(slab.getSegment());
       part.setOffset(*slab.getOffset() +
                      part.getStart() *

@@ -1,3 +1,4 @@
 quipc_compiler_library(QuipcMemory
-  Borrowing.cpp OrderHazards.cpp PackBuffers.cpp Packing.cpp Resting.cpp Skyline.cpp VerifyRaces.cpp
-  LINK ExecDialect QuipDialect QuipcPassBase)
+  Borrowing.cpp OrderHazards.cpp PackBuffers.cpp Packing.cpp ParkBuffers.cpp Parking.cpp PlaceOnHost.cpp
+  Resting.cpp Skyline.cpp VerifyRaces.cpp
+  LINK QuipcTransforms ExecDialect QuipDialect QuipcPassBase)

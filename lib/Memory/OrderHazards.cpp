@@ -69,6 +69,8 @@ struct OrderHazardsPass : quipc::impl::OrderHazardsPassBase<OrderHazardsPass> {
     History history;
     SmallVector<Value> tokens;
     std::optional<unsigned> lastLink;
+    // By the space that they write.
+    std::map<qexec::Space, unsigned> lastCopies;
     // A command follows nearly all that came before it, so these stay small.
     std::vector<RangeSet<int32_t>> ancestors;
     for (qexec::CommandOpInterface command :
@@ -88,6 +90,13 @@ struct OrderHazardsPass : quipc::impl::OrderHazardsPassBase<OrderHazardsPass> {
         if (lastLink)
           conflicts.insert(*lastLink);
         lastLink = number;
+      }
+      // A copy that is needed late must not take the link from an urgent one.
+      if (auto copy = dyn_cast<qexec::HostCopyOp>(*command)) {
+        auto [last, isFirst] = lastCopies.try_emplace(
+            qexec::getBufferOf(copy.getDestination()).getSpace(), number);
+        if (!isFirst)
+          conflicts.insert(std::exchange(last->second, number));
       }
 
       // Latest first, so that an edge which another implies is seen to be

@@ -43,7 +43,8 @@ static Addresses addSegments(ModuleOp module, uint32_t device,
   for (quip::StateOp state : module.getOps<quip::StateOp>()) {
     int64_t own = *state.getSegment();
     if (!addresses.segments.contains(own))
-      add(own, Module);
+      add(own, own == qexec::kHostStateSegment ? State : Module).space =
+          state.getOnHost() ? fb::Space::Host : fb::Space::Device;
     uint64_t &bytes = artifact.segments[addresses.segments[own]]->bytes;
     bytes = std::max<uint64_t>(bytes, *state.getOffset() +
                                           state.getCopies() *

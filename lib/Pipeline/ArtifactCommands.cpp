@@ -57,8 +57,9 @@ struct CommandWriter {
   void write(Operation *op, fb::CommandT &command) const {
     command.label = getModulePath(op->getLoc());
     TypeSwitch<Operation *>(op)
-        .Case<qexec::LaunchOp, qexec::CallOp, qexec::ChoiceOp, qexec::SendOp,
-              qexec::ReceiveOp, qexec::AllReduceOp, qexec::AgreeOp>(
+        .Case<qexec::LaunchOp, qexec::CallOp, qexec::ChoiceOp,
+              qexec::HostCopyOp, qexec::SendOp, qexec::ReceiveOp,
+              qexec::AllReduceOp, qexec::AgreeOp>(
             [&](auto own) { describe(own, command); });
   }
 
@@ -94,6 +95,15 @@ struct CommandWriter {
         write(&step, append(alternative.steps));
     }
     command.operation.Set(std::move(choice));
+  }
+
+  void describe(qexec::HostCopyOp op, fb::CommandT &command) const {
+    fb::HostCopyT copy;
+    copy.source =
+        std::make_unique<fb::Region>(addresses.getRegion(op.getSource()));
+    copy.destination =
+        std::make_unique<fb::Region>(addresses.getRegion(op.getDestination()));
+    command.operation.Set(std::move(copy));
   }
 
   template <typename Described, typename OpT>

@@ -3,15 +3,18 @@
 // Only a packed plan says for certain what a step needs. So this plans trial
 // copies of the module, with ever smaller chunks of logits and ever more
 // recomputation. Where it can, it leaves the smaller variants out of them.
+// If that is not enough, it starts again with less of the state on the device.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Phases.h"
 #include "Plan.h"
 #include "dialects/Quip/QuantOps.h"
+#include "quipc/Analysis/CostModel.h"
 #include "quipc/Memory/Lifetimes.h"
 #include "quipc/Support/Bytes.h"
 #include "quipc/Support/Location.h"
+#include "quipc/Support/Names.h"
 #include "quipc/Support/WeightsPhases.h"
 
 using namespace mlir;
@@ -34,6 +37,13 @@ static constexpr int kTriesOnAllVariants = 3;
 static constexpr int64_t kGraphGrowthFraction = 16;
 /// One of them may need this fraction more of an arena for its holes.
 static constexpr int64_t kOtherHolesFraction = 32;
+
+/// State that leaves the device makes room for this fraction of the
+/// unconstrained arena, beyond what is missing.
+static constexpr int64_t kComfortFraction = 8;
+/// With fewer bytes for each command, the graph's nodes for copies would take
+/// much of the room that they make.
+static constexpr int64_t kWorthCopying = 1 << 20;
 
 /// Leaves a little room for the programs that are added later, such as
 /// evaluation.
@@ -81,6 +91,10 @@ static LogicalResult refuse(ModuleOp planned, size_t device,
       error << "\n  " << describeBytes(bytes) << ": " << what;
   if (StringRef path = findLargestTemporary(planned); !path.empty())
     error << "\nThe largest activation is in " << path;
+  if (use.host.getTotal() > 0)
+    error << "\nAnother " << describeBytes(use.host.getTotal())
+          << " lie on the host, whose budget is "
+          << describeBytes(options.hostBudget / options.devices);
   Builder builder(planned);
   error.getUnderlyingDiagnostic()->getMetadata().emplace_back(
       builder.getDictionaryAttr(builder.getNamedAttr(
@@ -104,24 +118,46 @@ struct Trial {
   OwningOpRef<ModuleOp> packed;
   MemoryUse use;
   int64_t excess = 0;
+  Movable movable = {};
 };
 
 /// Plans one device's differentiated module.
 class DeviceSearch {
 public:
   DeviceSearch(ModuleOp differentiated, size_t device,
-               const CompileOptions &options)
-      : differentiated(differentiated), device(device), options(options) {}
+               const CompileOptions &options, StateLayout layout)
+      : differentiated(differentiated), device(device), options(options),
+        layout(layout) {}
 
   FailureOr<Trial> plan(MemoryLimits limits) {
+    limits.state = layout;
     if (!optimized || limits.decodedBytes != optimizedFor) {
       optimized = differentiated.clone();
       optimizedFor = limits.decodedBytes;
       if (failed(runPhases(*optimized, options, limits, Phase::Optimize,
                            Phase::Optimize)))
         return failure();
+      movable = measureMovable(*optimized, options);
     }
-    // Weight gradients wait only if that takes memory which is to spare.
+    int64_t hostBudget = options.hostBudget / options.devices;
+    limits.parkedBytes = hostBudget;
+    for (quip::StateOp state : optimized->getOps<quip::StateOp>())
+      limits.parkedBytes -=
+          state.getOnHost() ? quip::bytesOf(state.getType()) : 0;
+    // The host's arena may have holes too.
+    for (int tries = 1;; ++tries) {
+      if (limits.parkedBytes < 0 || tries == kTriesPerChunkSize)
+        limits.parkedBytes = 0;
+      FailureOr<Trial> trial = packPromptly(limits);
+      if (failed(trial) || trial->use.host.arena == 0 ||
+          trial->use.host.getTotal() <= hostBudget)
+        return trial;
+      limits.parkedBytes -= (trial->use.host.getTotal() - hostBudget) << tries;
+    }
+  }
+
+  /// Weight gradients wait only if that takes memory which is to spare.
+  FailureOr<Trial> packPromptly(MemoryLimits limits) {
     OwningOpRef<ModuleOp> prompt = optimized->clone();
     if (dropWeightsPhases(*prompt) && !limits.liveBytes) {
       FailureOr<Trial> trial = pack(optimized->clone(), limits);
@@ -136,6 +172,9 @@ public:
     if (failed(runPhases(*trial.packed, options, limits, Phase::Fuse,
                          Phase::Pack)))
       return failure();
+    quip::kStateLayout.set(
+        *trial.packed, Builder(differentiated).getStringAttr(layout.print()));
+    trial.movable = movable;
     trial.use = measureMemory(*trial.packed, options);
     trial.excess =
         trial.use.getTotal() - (options.memoryBudgets.empty()
@@ -173,7 +212,8 @@ public:
     for (int64_t spare = -best.excess, tries = 0; tries < kTriesPerChunkSize;
          ++tries) {
       if (best.limits.liveBytes.value_or(0) == 0 ||
-          quip::kRecomputedOps.getOr(*best.packed, 0) == 0 ||
+          (quip::kRecomputedOps.getOr(*best.packed, 0) == 0 &&
+           best.use.host.arena == 0) ||
           spare < best.getTemporaries() / kSpareFraction)
         break;
       MemoryLimits limits = best.limits;
@@ -231,38 +271,62 @@ private:
   ModuleOp differentiated;
   size_t device;
   const CompileOptions &options;
+  StateLayout layout;
   OwningOpRef<ModuleOp> optimized;
   int64_t optimizedFor = 0;
+  Movable movable;
 };
 
+/// Plans all devices, with one layout of the state for each.
 class BudgetSearch {
 public:
-  BudgetSearch(ModuleOp prepared, const CompileOptions &options)
-      : prepared(prepared), options(options) {}
+  BudgetSearch(ModuleOp prepared, const CompileOptions &options,
+               ArrayRef<StateLayout> layouts)
+      : layouts(layouts), prepared(prepared), options(options) {}
 
-  FailureOr<FittedModule> run() {
-    if (failed(planPlainly()))
-      return failure();
+  /// From the plain trials, to the best that fit or else the smallest.
+  LogicalResult run() {
     int64_t plainExcess = findWorst().excess;
     if (!fits() || (options.keepsDecoded && decodes(prepared))) {
       if (OwningOpRef<ModuleOp> largest = keepLargestVariants(prepared)) {
         FailureOr<bool> hasFollowed = follow(*largest);
         if (succeeded(hasFollowed) && *hasFollowed)
-          return take();
+          return success();
         if (failed(hasFollowed) || failed(planPlainly()))
           return failure();
       }
     }
     if (failed(search()))
       return failure();
-    if (fits())
-      return take();
     // On a GPU, a small step's further kernels take more room than they save.
-    if (plainExcess < findWorst().excess && failed(planPlainly()))
-      return failure();
-    Trial &worst = findWorst();
-    return refuse(*worst.packed, &worst - trials.begin(), options);
+    return !fits() && plainExcess < findWorst().excess ? planPlainly()
+                                                       : success();
   }
+
+  Trial &findWorst() {
+    return *std::ranges::max_element(trials, {}, &Trial::excess);
+  }
+
+  LogicalResult planPlainly() {
+    return planAll(
+        {}, [](DeviceSearch &search, size_t) { return search.plan({}); });
+  }
+
+  bool fits() const { return llvm::all_of(trials, std::mem_fn(&Trial::fits)); }
+
+  FittedModule take() {
+    FittedModule fitted;
+    for (auto [trial, device] :
+         llvm::zip_equal(trials, getDeviceModules(*differentiated))) {
+      fitted.limits.push_back(trial.limits);
+      takeModule(device, *trial.packed);
+    }
+    fitted.packed = std::move(differentiated);
+    return fitted;
+  }
+
+  SmallVector<StateLayout> layouts;
+  SmallVector<Trial> trials;
 
 private:
   /// From the plain trials, to a set with the limits that a search finds for
@@ -270,7 +334,7 @@ private:
   FailureOr<bool> follow(ModuleOp largest) {
     CompileOptions narrowed = options;
     for (int tries = 0; tries < kTriesOnAllVariants; ++tries) {
-      BudgetSearch leader(largest, narrowed);
+      BudgetSearch leader(largest, narrowed, layouts);
       if (failed(leader.planPlainly()))
         return failure();
       if (tries == 0) {
@@ -303,7 +367,7 @@ private:
     return false;
   }
 
-  /// From the plain trials, to the best that fit or else the smallest.
+  /// The same as `run`, with all variants.
   LogicalResult search() {
     if (fits())
       return improve();
@@ -349,17 +413,6 @@ private:
     return fits() ? improve() : success();
   }
 
-  Trial &findWorst() {
-    return *std::ranges::max_element(trials, {}, &Trial::excess);
-  }
-
-  LogicalResult planPlainly() {
-    return planAll(
-        {}, [](DeviceSearch &search, size_t) { return search.plan({}); });
-  }
-
-  bool fits() const { return llvm::all_of(trials, std::mem_fn(&Trial::fits)); }
-
   LogicalResult
   planAll(MemoryLimits limits,
           function_ref<FailureOr<Trial>(DeviceSearch &, size_t)> planDevice) {
@@ -371,8 +424,9 @@ private:
     trials.clear();
     for (auto [number, device] :
          llvm::enumerate(getDeviceModules(*differentiated))) {
-      FailureOr<Trial> trial =
-          planDevice(searches.emplace_back(device, number, options), number);
+      FailureOr<Trial> trial = planDevice(
+          searches.emplace_back(device, number, options, layouts[number]),
+          number);
       if (failed(trial))
         return failure();
       trials.push_back(std::move(*trial));
@@ -397,17 +451,6 @@ private:
     return success();
   }
 
-  FittedModule take() {
-    FittedModule fitted;
-    for (auto [trial, device] :
-         llvm::zip_equal(trials, getDeviceModules(*differentiated))) {
-      fitted.limits.push_back(trial.limits);
-      takeModule(device, *trial.packed);
-    }
-    fitted.packed = std::move(differentiated);
-    return fitted;
-  }
-
   static bool decodes(ModuleOp device) {
     return device.walk([](quip::DecodeOp) { return WalkResult::interrupt(); })
         .wasInterrupted();
@@ -417,11 +460,169 @@ private:
   const CompileOptions &options;
   OwningOpRef<ModuleOp> differentiated;
   std::vector<DeviceSearch> searches;
-  SmallVector<Trial> trials;
+};
+
+/// Takes state off the devices, until a search succeeds.
+class LayoutSearch {
+public:
+  LayoutSearch(ModuleOp prepared, CompileOptions options)
+      : prepared(prepared), options(std::move(options)) {}
+
+  FailureOr<FittedModule> run() {
+    SmallVector<StateLayout> first(options.devices);
+    if (failed(readLayouts(first)) || failed(begin(first)))
+      return failure();
+    int64_t firstExcess = search->findWorst().excess;
+    if (!search->fits() && options.hostBudget > 0 && isTiny()) {
+      options.hostBudget = 0;
+      if (failed(begin(first)))
+        return failure();
+    }
+    // These cost less than any recomputation.
+    if (failed(tighten([](const Trial &trial, size_t) {
+          return trial.limits.state.tighten({.idle = trial.movable.idle},
+                                            trial.excess);
+        })))
+      return failure();
+
+    for (bool isFirst = true;; isFirst = false) {
+      bool isHopeless = llvm::any_of(search->trials, [&](const Trial &trial) {
+        return trial.getRoom() <= 0 && canTighten(trial);
+      });
+      if (!isHopeless && failed(search->run()))
+        return failure();
+      if (search->fits()) {
+        if (failed(speedUp()))
+          return failure();
+        return search->take();
+      }
+      if (llvm::none_of(search->trials,
+                        [&](const Trial &trial) { return canTighten(trial); }))
+        break;
+      // The last layout does not depend on the budget, so a budget of what it
+      // needs is met.
+      if (failed(tighten([&](const Trial &trial, size_t device) {
+            StateLayout layout = trial.limits.state;
+            int64_t missing = isHopeless ? -trial.getRoom() : trial.excess,
+                    comfort = plain[device].temporaries / kComfortFraction;
+            return isFirst ? layout.tighten(trial.movable,
+                                            missing + (comfort << isHopeless))
+                           : layout.exhaust(trial.movable);
+          })))
+        return failure();
+    }
+    if (firstExcess < search->findWorst().excess && failed(begin(first)))
+      return failure();
+    Trial &worst = search->findWorst();
+    return refuse(*worst.packed, &worst - search->trials.begin(), options);
+  }
+
+private:
+  LogicalResult readLayouts(MutableArrayRef<StateLayout> layouts) const {
+    for (auto [layout, text] : llvm::zip(layouts, options.stateLayouts)) {
+      std::optional<StateLayout> parsed = StateLayout::parse(text);
+      if (!parsed || options.stateLayouts.size() != layouts.size())
+        return emitError(UnknownLoc::get(prepared->getContext()),
+                         "--state-layout needs each device's state_layout "
+                         "from an earlier plan");
+      layout = *parsed;
+    }
+    return success();
+  }
+
+  LogicalResult begin(ArrayRef<StateLayout> layouts) {
+    search = std::make_unique<BudgetSearch>(prepared, options, layouts);
+    if (failed(search->planPlainly()))
+      return failure();
+    plain = llvm::map_to_vector(search->trials, [](const Trial &trial) {
+      return Plain{trial.getTemporaries(), estimateWork(*trial.packed)};
+    });
+    return success();
+  }
+
+  bool isTiny() const {
+    return llvm::all_of(search->trials, [](const Trial &trial) {
+      auto commands =
+          llvm::range_size(trial.packed.get()
+                               .lookupSymbol<func::FuncOp>(kStepProgram)
+                               .getOps<qexec::CommandOpInterface>());
+      return trial.use.overhead > 0 && trial.use.host.getTotal() == 0 &&
+             std::cmp_less(trial.use.getTotal() - trial.use.overhead,
+                           commands * kWorthCopying);
+    });
+  }
+
+  bool canTighten(const Trial &trial) const {
+    return !trial.fits() && options.stateLayouts.empty() &&
+           trial.limits.state.exhaust(trial.movable) != trial.limits.state;
+  }
+
+  /// Begins anew, if the devices that do not fit get other layouts.
+  LogicalResult
+  tighten(function_ref<StateLayout(const Trial &, size_t device)> choose) {
+    SmallVector<StateLayout> layouts = search->layouts;
+    for (auto [device, trial] : llvm::enumerate(search->trials))
+      if (canTighten(trial))
+        layouts[device] = choose(trial, device);
+    return layouts == search->layouts ? success() : begin(layouts);
+  }
+
+  /// The arena may make better use of memory than the state does, above all
+  /// where many micro-batches share one update.
+  LogicalResult speedUp() {
+    if (!options.stateLayouts.empty())
+      return success();
+    SmallVector<StateLayout> layouts = search->layouts;
+    for (auto [layout, trial, own] :
+         llvm::zip_equal(layouts, search->trials, plain)) {
+      if (!trial.limits.liveBytes)
+        continue;
+      CostModel costs(*trial.packed);
+      double lost = estimateWork(*trial.packed) - own.work;
+      int64_t wanted = own.temporaries - trial.getTemporaries(),
+              worthwhile = trial.getTemporaries() / 4,
+              passes = quip::kMicroBatches.getOr(*trial.packed, 1);
+      Movable cheap;
+      // A copy is made twice, from twice its bytes.
+      if (trial.movable.copies > worthwhile &&
+          costs.move(6 * passes * trial.movable.copies) < lost)
+        cheap.copies = trial.movable.copies;
+      if (trial.movable.optimizer > worthwhile &&
+          2 * costs.copyOverHostLink(
+                  std::min(wanted, trial.movable.optimizer)) <
+              lost)
+        cheap.optimizer = trial.movable.optimizer;
+      layout = layout.tighten(cheap, wanted);
+    }
+    if (layouts == search->layouts)
+      return success();
+    std::unique_ptr<BudgetSearch> before = std::move(search);
+    if (failed(begin(layouts)) || failed(search->run()))
+      return failure();
+    auto addUpWork = [](const BudgetSearch &own) {
+      return llvm::sum_of(llvm::map_range(own.trials, [](const Trial &trial) {
+        return estimateWork(*trial.packed);
+      }));
+    };
+    if (!search->fits() || addUpWork(*search) >= addUpWork(*before))
+      search = std::move(before);
+    return success();
+  }
+
+  /// A device's trial without limits, in the present layout.
+  struct Plain {
+    int64_t temporaries;
+    double work;
+  };
+
+  ModuleOp prepared;
+  CompileOptions options;
+  std::unique_ptr<BudgetSearch> search;
+  SmallVector<Plain> plain;
 };
 } // namespace
 
 FailureOr<FittedModule> quipc::fitBudget(ModuleOp module,
                                          const CompileOptions &options) {
-  return BudgetSearch(module, options).run();
+  return LayoutSearch(module, options).run();
 }

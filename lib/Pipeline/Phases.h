@@ -3,13 +3,13 @@
 #ifndef QUIPC_LIB_PIPELINE_PHASES_H
 #define QUIPC_LIB_PIPELINE_PHASES_H
 
-#include "quipc/Pipeline/Pipeline.h"
+#include "StateLayouts.h"
 
 namespace quipc {
 
 /// How hard to save memory. An absent limit costs no time.
 struct MemoryLimits {
-  /// For a chunk of logits.
+  /// For a chunk of logits, or of an MLP's wide values.
   std::optional<int64_t> chunkBytes;
   /// For the temporaries that are live at once.
   std::optional<int64_t> liveBytes;
@@ -17,6 +17,9 @@ struct MemoryLimits {
   int64_t decodedBytes = 0;
   /// Whether forgotten residual sums are computed for each of their readers.
   bool fusesChains = false;
+  /// For the temporaries that wait on the host.
+  int64_t parkedBytes = 0;
+  StateLayout state = {};
 };
 
 /// Runs the phases from `first` to `last`.

@@ -56,8 +56,10 @@ static void addPasses(PassManager &passes, Phase phase,
 
   case Phase::Differentiate:
     passes.addPass(createChunkHeadPass({limits.chunkBytes.value_or(0)}));
-    if (limits.chunkBytes)
+    if (limits.chunkBytes) {
+      passes.addPass(createChunkRowsPass({*limits.chunkBytes}));
       addFunctionPass(createSimplifyPass());
+    }
     addFunctionPass(createChainProductsPass());
     passes.addPass(createDifferentiatePass({options.allowUnused}));
     passes.addPass(createSplitDevicesPass());
@@ -67,7 +69,8 @@ static void addPasses(PassManager &passes, Phase phase,
 
   case Phase::Optimize:
     passes.addPass(
-        createAddOptimizerPass({options.clipGradNorm, options.skipNonfinite}));
+        createAddOptimizerPass({options.clipGradNorm, options.skipNonfinite,
+                                limits.state.keepsCopies}));
     addFunctionPass(createSimplifyPass());
     addFunctionPass(createChainProductsPass());
     passes.addPass(createLowerAccumulationPass());
@@ -77,13 +80,16 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createHoistInvariantsPass({limits.decodedBytes}));
     addFunctionPass(createSplitReductionsPass());
     addFunctionPass(createChooseRootsPass());
+    passes.addPass(createPlaceOnHostPass(
+        {limits.state.idleBytes, limits.state.optimizerBytes,
+         limits.state.frozenBytes, options.hostBudget / options.devices}));
     passes.addPass(createSchedulePass());
     return;
 
   case Phase::Fuse:
     if (limits.liveBytes)
-      passes.addPass(
-          createRematerializePass({*limits.liveBytes, limits.fusesChains}));
+      passes.addPass(createRematerializePass(
+          {*limits.liveBytes, limits.fusesChains, limits.parkedBytes}));
     addFunctionPass(createFusePass());
     return;
 
@@ -92,6 +98,8 @@ static void addPasses(PassManager &passes, Phase phase,
     passes.addPass(createConvertQuipToExecPass());
     passes.addPass(createFuseEpiloguesPass());
     passes.addPass(createExpandProgramsPass());
+    passes.addPass(createParkBuffersPass(
+        {limits.liveBytes.value_or(0), limits.parkedBytes}));
     passes.addPass(
         createPackBuffersPass({getBorrowingThreshold(options, limits)}));
     return;
@@ -132,6 +140,8 @@ static void setTarget(ModuleOp module, const CompileOptions &options) {
                   })));
   if (options.ranks > 1)
     quip::kRanks.set(module, options.ranks);
+  if (options.hostLinkRate > 0)
+    quip::kHostLinkRate.set(module, options.hostLinkRate);
 }
 
 static void dropGradientPrograms(ModuleOp module, ArrayRef<std::string> kept) {

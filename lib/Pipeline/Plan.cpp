@@ -28,7 +28,7 @@ static void addOverhead(MemoryUse &use, ModuleOp module, int64_t ranks) {
                                program.getOps<qexec::CommandOpInterface>())));
   use.overhead = target::getFixedOverheadBytes(ranks) + use.graphs;
   for (quip::StateOp state : module.getOps<quip::StateOp>())
-    if (state.getSegment() >= qexec::kFirstModuleSegment)
+    if (state.getSegment() >= qexec::kFirstModuleSegment && !state.getOnHost())
       use.overhead += target::getRoundingBytes(quip::bytesOf(state.getType()));
 }
 
@@ -39,7 +39,7 @@ MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
     int64_t bytes = state.getCopies() * quip::bytesOf(state.getType()),
             segment = *state.getSegment();
     if (segment >= qexec::kFirstModuleSegment)
-      use.frozen += bytes;
+      (state.getOnHost() ? use.host.frozen : use.frozen) += bytes;
     else
       segments[segment] =
           std::max(segments[segment], *state.getOffset() + bytes);
@@ -51,6 +51,8 @@ MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
   }
   use.optimizer =
       segments[qexec::kStateSegment] - use.parameters - use.gradients;
+  use.host.optimizer = segments[qexec::kHostStateSegment];
+  use.host.arena = quip::kHostArenaBytes.getOr(module, 0);
   use.derived =
       segments[qexec::kDerivedSegment] + segments[qexec::kStatusSegment];
   // A GPU receives the next batch beside the present one.
@@ -129,6 +131,12 @@ static json::Object describeDevice(ModuleOp module, size_t number,
   MemoryUse use = measureMemory(module, options);
   SmallVector<Operation *> steps =
       listSteps(module.lookupSymbol<func::FuncOp>(kStepProgram));
+  int64_t copied = 0;
+  llvm::erase_if(steps, [&](Operation *step) {
+    auto copy = dyn_cast<qexec::HostCopyOp>(step);
+    copied += copy ? copy.getSource().getType().getNumElements() : 0;
+    return copy;
+  });
   SymbolTable symbols(module);
   auto isGenerated = [&](Operation *step) {
     auto launch = dyn_cast<qexec::LaunchOp>(step);
@@ -150,10 +158,17 @@ static json::Object describeDevice(ModuleOp module, size_t number,
       {"overhead_bytes", use.overhead},
       {"decoded_bytes", quip::kDecodedBytes.getOr(module, 0)},
       {"arena_bytes", use.arena},
-      {"host_bytes", quip::kHostArenaBytes.getOr(module, 0)},
+      {"host_budget", options.hostBudget / options.devices},
+      {"host_bytes", use.host.getTotal()},
+      {"host_frozen_bytes", use.host.frozen},
+      {"host_optimizer_bytes", use.host.optimizer},
+      {"host_arena_bytes", use.host.arena},
+      {"copied_bytes", copied},
+      {"state_layout", quip::kStateLayout.get(module).getValue()},
       {"peak_live_bytes", quip::kPeakLiveBytes.getOr(module, 0)},
       {"recomputed_ops", quip::kRecomputedOps.getOr(module, 0)},
       {"head_chunks", quip::kHeadChunks.getOr(module, 1)},
+      {"row_chunks", quip::kRowChunks.getOr(module, 1)},
       {"kernels", steps.size()},
       {"generated_kernels", llvm::count_if(steps, isGenerated)},
       {"matmuls", llvm::count_if(steps, isDenseProduct)},

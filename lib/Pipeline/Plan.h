@@ -19,6 +19,13 @@ struct MemoryUse {
           inputs = 0, links = 0, overhead = 0, arena = 0;
   /// The part of the overhead that grows with each program.
   int64_t graphs = 0;
+
+  /// These lie on the host, and the total does not count them.
+  struct Host {
+    int64_t getTotal() const { return frozen + optimizer + arena; }
+
+    int64_t frozen = 0, optimizer = 0, arena = 0;
+  } host;
 };
 
 // These take a device's module whose buffers are packed.

@@ -88,8 +88,9 @@ struct FamilyKey {
 
 class OptimizerBuilder {
 public:
-  OptimizerBuilder(ModuleOp module, ArrayRef<Group> groups)
-      : editor(module), types(module.getContext()), groups(groups) {}
+  OptimizerBuilder(ModuleOp module, ArrayRef<Group> groups, bool keepsCopies)
+      : editor(module), types(module.getContext()), groups(groups),
+        keepsCopies(keepsCopies) {}
 
   LogicalResult build(double clipGradNorm, bool skipNonfinite) {
     for (StateOp gradient : editor.getStates(Role::Gradient))
@@ -206,7 +207,7 @@ private:
     for (ConvertOp convert : editor.symbols.lookup<func::FuncOp>(kTrainFunction)
                                  .getOps<ConvertOp>())
       if (auto [state, rounding] = matchRounding(convert);
-          state && !adaptsExperts(convert) &&
+          state && keepsCopies && !adaptsExperts(convert) &&
           !llvm::all_of(convert->getUsers(), llvm::IsaPred<Fp8OperandOp>))
         roundings.try_emplace(state, rounding);
 
@@ -500,6 +501,7 @@ private:
   StepEditor editor;
   Builder types;
   ArrayRef<Group> groups;
+  bool keepsCopies;
   /// The names of the hyperparameters.
   SmallVector<StringRef> columns;
   Families families;
@@ -537,7 +539,7 @@ struct AddOptimizerPass : quipc::impl::AddOptimizerPassBase<AddOptimizerPass> {
           << "the module has no known " << kOptimizer.name;
       return signalPassFailure();
     }
-    if (failed(OptimizerBuilder(getOperation(), *groups)
+    if (failed(OptimizerBuilder(getOperation(), *groups, keepsCopies)
                    .build(clipGradNorm, skipNonfinite)))
       return signalPassFailure();
     kOptimizer.remove(getOperation());

@@ -10,7 +10,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "LabelledRows.h"
+#include "RowChunks.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
@@ -34,51 +34,11 @@ static constexpr int64_t kFewestSkippingRows = 1024, kFewestClasses = 8192;
 /// Chunks of this size keep a GEMM at full speed.
 static constexpr int64_t kFreeChunkBytes = 1 << 30, kFreeChunkRows = 2048;
 
-// A row is a tensor's last dimension.
-
-static int64_t getWidth(Value value) {
-  return rankOf(value) == 0 ? 0 : shapeOf(value).back();
-}
-static int64_t getRows(Value value) { return sizeOf(value) / getWidth(value); }
-
-/// Whether `op` only drops or reorders whole rows.
-static bool rearrangesRows(Operation *op) {
-  int64_t last = rankOf(op->getOperand(0)) - 1;
-  return TypeSwitch<Operation *, bool>(op)
-      .Case([](ReshapeOp reshape) {
-        return getWidth(reshape.getInput()) == getWidth(reshape);
-      })
-      .Case([&](SliceOp slice) { return slice.getDim() != last; })
-      .Case([&](TransposeOp transpose) {
-        return transpose.getPermutation().back() == last;
-      })
-      .Default(false);
-}
-
-/// Whether each row of the result comes from the same row of the operands.
-static bool worksByRow(Operation *op) {
-  if (isa<SoftmaxOp, LogSoftmaxOp, NormalizeOp>(op) ||
-      op->hasTrait<OpTrait::Elementwise>())
-    return true;
-  Value input = op->getOperand(0);
-  if (auto gather = dyn_cast<GatherOp>(op))
-    return gather.getDim() == rankOf(input) - 1;
-  auto slice = dyn_cast<SliceOp>(op);
-  return (isa<ReduceOp, BroadcastOp>(op) ||
-          (slice && slice.getDim() == rankOf(input) - 1)) &&
-         shapeOf(input).drop_back() == shapeOf(op->getResult(0)).drop_back();
-}
-
 /// Whether `op` leaves a number or a few of each row.
 static bool condensesRows(Operation *op) {
   if (auto reduce = dyn_cast<ReduceOp>(op))
     return getWidth(reduce) == 1;
   return isa<CrossEntropyOp>(op) || (isa<GatherOp>(op) && worksByRow(op));
-}
-
-static bool isBias(Value addend) {
-  auto broadcast = addend.getDefiningOp<BroadcastOp>();
-  return broadcast && getRows(broadcast.getInput()) == 1;
 }
 
 namespace {
@@ -133,117 +93,6 @@ struct Head {
   DenseSet<Operation *> ops;
   SetVector<Operation *> ends;
 };
-
-/// The ops that rearrange a value's rows before a chunk is taken, last one
-/// first.
-using Views = std::vector<Operation *>;
-/// By value, the matrices that all chunks take their rows from.
-using Matrices = std::map<std::pair<void *, Views>, Value>;
-
-/// Builds one chunk of rows of a head's values, as matrices.
-class ChunkBuilder {
-public:
-  /// `labelled` is null if all rows matter.
-  ChunkBuilder(Inserter &b, const Head &head, LabelledRows *labelled,
-               Matrices &taken, int64_t first, int64_t count)
-      : b(b), head(head), labelled(labelled), taken(taken), first(first),
-        count(count) {}
-
-  /// A column or so, which is all that is kept of the chunk.
-  Value buildEnd(Operation *op) {
-    auto loss = dyn_cast<CrossEntropyOp>(op);
-    if (!loss)
-      return compute(op, {});
-    Value logits = get(loss.getLogits(), {});
-    b.location = op->getLoc();
-    Value labels = b.reshape(
-        take(b.reshape(loss.getLabels(), {sizeOf(loss), 1}), {}), {count});
-    return b.reshape(
-        b.create<CrossEntropyOp>(typeOf(labels).clone(elementOf(logits)),
-                                 logits, labels),
-        {count, 1});
-  }
-
-private:
-  Value get(Value value, const Views &views) {
-    Operation *op = value.getDefiningOp();
-    if (!head.ops.contains(op))
-      return take(value, views);
-    Value &known = chunks[{op, views}];
-    if (!known)
-      known = compute(op, views);
-    return known;
-  }
-
-  Value take(Value value, const Views &views) {
-    Value &matrix = taken[{value.getAsOpaquePointer(), views}];
-    if (!matrix) {
-      matrix = rearrange(value, views);
-      if (labelled)
-        matrix = labelled->moveToFront(matrix);
-    }
-    return b.slice(matrix, 0, first, count);
-  }
-
-  Value rearrange(Value value, const Views &views) {
-    int64_t width = getWidth(value);
-    for (Operation *view : llvm::reverse(views)) {
-      Shape shape(shapeOf(view->getResult(0)));
-      shape.back() = width;
-      value = isa<ReshapeOp>(view) ? b.reshape(value, shape)
-                                   : b.applyView(view, value);
-    }
-    return b.reshape(value, {getRows(value), width});
-  }
-
-  Value compute(Operation *op, Views views) {
-    if (rearrangesRows(op)) {
-      views.push_back(op);
-      return get(op->getOperand(0), views);
-    }
-    b.location = op->getLoc();
-    if (auto product = dyn_cast<MatmulOp>(op); product && labelled)
-      return labelled->multiply(product, take(product.getLhs(), views), first);
-    SmallVector<Value> operands;
-    for (OpOperand &operand : op->getOpOperands()) {
-      b.location = op->getLoc();
-      operands.push_back(!isa<MatmulOp>(op) ? get(operand.get(), views)
-                         : operand.getOperandNumber() == 1 ? operand.get()
-                         : operand.getOperandNumber() == 0
-                             ? take(operand.get(), views)
-                             : takeAddend(operand.get(), views));
-    }
-    b.location = op->getLoc();
-    Value result = op->getResult(0);
-    if (auto reduce = dyn_cast<ReduceOp>(op))
-      return b.reduceRows(reduce.getKind(), operands[0]);
-    if (auto slice = dyn_cast<SliceOp>(op))
-      return b.slice(operands[0], 1, slice.getStart(), getWidth(result),
-                     slice.getStep());
-    if (isa<GatherOp>(op))
-      return b.gather(operands[0], operands[1], 1);
-    Operation *clone = b.builder.clone(*op);
-    clone->setOperands(operands);
-    clone->getResult(0).setType(
-        typeOf(result).clone({count, getWidth(result)}));
-    return clone->getResult(0);
-  }
-
-  /// A bias stays one row, so that its gradient is summed chunk by chunk.
-  Value takeAddend(Value addend, const Views &views) {
-    if (isBias(addend))
-      return b.broadcast(addend.getDefiningOp()->getOperand(0),
-                         {count, getWidth(addend)});
-    return get(addend, views);
-  }
-
-  Inserter &b;
-  const Head &head;
-  LabelledRows *labelled;
-  Matrices &taken;
-  int64_t first, count;
-  std::map<std::pair<Operation *, Views>, Value> chunks;
-};
 } // namespace
 
 /// With a `mask`, only its rows are computed. Gives the number of chunks.
@@ -263,7 +112,7 @@ static int64_t rebuild(Head &head, int64_t mostRows, int64_t rowsPerChunk,
   Inserter b(ends.back());
   auto labelled =
       mask ? std::make_unique<LabelledRows>(b, mask, rowsPerChunk) : nullptr;
-  Matrices taken;
+  ChunkBuilder::Matrices taken;
   SmallVector<SmallVector<Value>> pieces(ends.size());
   for (int64_t first = 0; first < mostRows; first += rowsPerChunk) {
     std::map<int64_t, ChunkBuilder> byCount;
@@ -272,8 +121,8 @@ static int64_t rebuild(Head &head, int64_t mostRows, int64_t rowsPerChunk,
               std::min(rowsPerChunk, getRows(end->getOperand(0)) - first);
           count > 0)
         own.push_back(byCount
-                          .try_emplace(count, b, head, labelled.get(), taken,
-                                       first, count)
+                          .try_emplace(count, b, head.ops, labelled.get(),
+                                       taken, first, count)
                           .first->second.buildEnd(end));
   }
 

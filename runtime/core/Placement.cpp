@@ -42,7 +42,9 @@ void requireStateWithin(const Image &image, const Image &other) {
       continue;
     const fb::TensorT *match = others[identityOf(image, *tensor)];
     requireSameState(match && haveSameType(*match, *tensor) &&
-                         match->offset == tensor->offset,
+                         match->offset == tensor->offset &&
+                         other.segmentOf(*match).space ==
+                             image.segmentOf(*tensor).space,
                      "the artifacts' state differs at ",
                      fb::EnumNameRole(tensor->role), " '", tensor->name, "'");
   }
@@ -56,7 +58,7 @@ void keepState(Image &image, const Image &previous) {
     for (size_t old = 0; old < previous.segments.size(); ++old) {
       const fb::SegmentT &held = *previous.artifact->segments[old];
       if (held.kind != wanted.kind || held.device != wanted.device ||
-          held.kind != fb::SegmentKind::State)
+          held.space != wanted.space || held.kind != fb::SegmentKind::State)
         continue;
       requireSameState(held.bytes == wanted.bytes,
                        "the artifacts' state differs in size");
@@ -192,8 +194,10 @@ Snapshot::Snapshot(const Image &image, Backend &backend) {
     backend.copy(device, parts.back().contents.data(), address, bytes);
   };
   for (size_t device = 0; device < image.artifact->devices; ++device) {
-    std::span state = image.segment(fb::SegmentKind::State, device);
-    save(device, state.data(), state.size());
+    for (fb::Space space : fb::EnumValuesSpace()) {
+      std::span state = image.segment(fb::SegmentKind::State, device, space);
+      save(device, state.data(), state.size());
+    }
   }
   for (const auto &tensor : image.artifact->tensors)
     if (tensor->role == fb::Role::Buffer)

@@ -32,6 +32,14 @@ quipc_timing describe(const fb::ArtifactT &artifact,
                 artifact.channels[receive->channel]->sender);
   if (const fb::AllReduceT *reduce = operation.AsAllReduce())
     return name("all_reduce", fb::EnumNameCombiner(reduce->combiner));
+  if (const fb::HostCopyT *copy = operation.AsHostCopy()) {
+    timing.bytes = static_cast<double>(copy->source->bytes());
+    return name("host_copy",
+                artifact.segments[copy->source->segment()]->space ==
+                        fb::Space::Host
+                    ? "from the host"
+                    : "to the host");
+  }
   return operation.AsAgree()
              ? name("agree", "")
              : name("call", fb::EnumNameOperation(operation.type));

@@ -232,6 +232,9 @@ private:
       runAttention(image, *attention);
     else if (const fb::ConvolutionT *convolution = operation.AsConvolution())
       runConvolution(image, *convolution);
+    else if (const fb::HostCopyT *copy = operation.AsHostCopy())
+      copyBytes(image.address(*copy->destination), image.address(*copy->source),
+                copy->source->bytes());
   }
 
   void make(const Moves &moves, size_t device) {

@@ -93,7 +93,26 @@ Enqueue PartBuilder::prepare(const Step &step, size_t index) {
     return kernels.prepare(image, *launch);
   if (const fb::MatmulT *matmul = operation.AsMatmul())
     return gpu.matmuls.prepare(image, part.device, *matmul);
+  if (const fb::HostCopyT *copy = operation.AsHostCopy())
+    return prepare(*copy);
   return prepare(route.moves[index]);
+}
+
+Enqueue PartBuilder::prepare(const fb::HostCopyT &copy) {
+  // Stages on one GPU share its copy engines, where a copy that waits for one
+  // stage would hold up the other that it needs.
+  const ServiceKernels *services =
+      gpu.stages > 1 ? &gpu.getServices() : nullptr;
+  return [services, destination = image.address(*copy.destination),
+          source = image.address(*copy.source),
+          bytes = copy.source->bytes()](cudaStream_t stream) {
+    if (services)
+      services->copy(destination, source, bytes, stream);
+    else
+      check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault,
+                            stream),
+            "copy ", bytes, " bytes");
+  };
 }
 
 Enqueue PartBuilder::prepare(const Moves &moves) {

@@ -47,6 +47,7 @@ private:
   void forEachStep(const std::function<void(Step &, size_t index)> &action);
   void prepareAttentionOrConvolution(Step &step);
   Enqueue prepare(const Step &step, size_t index);
+  Enqueue prepare(const fb::HostCopyT &copy);
   Enqueue prepare(const Moves &moves);
   /// Names the command in what `action` throws.
   void attempt(size_t index, const std::function<void()> &action) const;

@@ -42,7 +42,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-NEXT: }
   // CHECK-NEXT: qexec.launch @copy
   func.func @chain() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
     %y = qexec.view %y_bytes : !matrix
@@ -71,7 +71,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK: } epilogue {
   // CHECK-NEXT: qexec.launch @copy
   func.func @in_place() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
     %y = qexec.view %y_bytes : !matrix
@@ -94,7 +94,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-NEXT: }
   // CHECK: quip.matmul
   func.func @five_terms() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
     %y = qexec.view %y_bytes : !matrix
@@ -135,12 +135,12 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @overwrites_a_factor
   // CHECK: qexec.launch
   func.func @overwrites_a_factor() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
     %y = qexec.view %y_bytes : !matrix
     %y_flat = qexec.view %y_bytes : !flat
-    %z_bytes = qexec.buffer 33554432 in 6 at 256
+    %z_bytes = qexec.buffer 33554432 in 7 at 256
     %z = qexec.view %z_bytes : !flat
     %space_bytes = qexec.buffer 4096
     %space = qexec.view %space_bytes : memref<4096xi8>
@@ -155,7 +155,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @result_as_a_factor
   // CHECK-COUNT-2: quip.matmul
   func.func @result_as_a_factor() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
     %y = qexec.view %y_bytes : !matrix
@@ -177,7 +177,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @other_result
   // CHECK-COUNT-2: quip.matmul
   func.func @other_result() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
     %y = qexec.view %y_bytes : !matrix
@@ -201,7 +201,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @reads_other_tiles
   // CHECK: qexec.launch
   func.func @reads_other_tiles() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
     %y = qexec.view %y_bytes : !matrix
@@ -222,7 +222,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @not_next
   // CHECK-COUNT-2: qexec.launch
   func.func @not_next() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
     %y = qexec.view %y_bytes : !matrix
@@ -244,7 +244,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @result_in_a_state
   // CHECK: qexec.launch
   func.func @result_in_a_state() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432 in 0 at 0
     %y = qexec.view %y_bytes : !matrix

@@ -27,8 +27,8 @@ quip.state @skipped skipped : tensor<i1>
 quip.state @loss loss : tensor<f64>
 
 // The module's own tensors have a segment each, if anything uses them.
-// CHECK: @base frozen {offset = 0 : si64, segment = 6 : si64}
-// CHECK: @mean buffer {offset = 0 : si64, segment = 7 : si64}
+// CHECK: @base frozen {offset = 0 : si64, segment = 7 : si64}
+// CHECK: @mean buffer {offset = 0 : si64, segment = 8 : si64}
 quip.state @base frozen : tensor<3xf32>
 quip.state @unread frozen : tensor<3xf32>
 quip.state @mean buffer : tensor<3xf32>

@@ -53,11 +53,11 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // H100-NEXT: }
   // H100-NEXT: qexec.launch @copy {{.*}} after(%[[CHOICE]])
   func.func @gemm() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
-    %w_bytes = qexec.buffer 33554432 in 7 at 0
+    %w_bytes = qexec.buffer 33554432 in 8 at 0
     %w = qexec.view %w_bytes : !matrix
-    %bias_bytes = qexec.buffer 8208 in 8 at 0
+    %bias_bytes = qexec.buffer 8208 in 9 at 0
     %bias = qexec.view %bias_bytes : !bias
     %y_bytes = qexec.buffer 33554432 in 4 at 4096
     %y = qexec.view %y_bytes : !matrix
@@ -88,9 +88,9 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-NEXT: }
   // CHECK-NEXT: return
   func.func @epilogue() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
-    %w_bytes = qexec.buffer 33554432 in 7 at 0
+    %w_bytes = qexec.buffer 33554432 in 8 at 0
     %w = qexec.view %w_bytes : !matrix
     %y_bytes = qexec.buffer 33554432 in 4 at 4096
     %y = qexec.view %y_bytes : !matrix
@@ -116,9 +116,9 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @misaligned_gemm
   // CHECK: qexec.call "blas"
   func.func @misaligned_gemm() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 8
+    %x_bytes = qexec.buffer 33554432 in 7 at 8
     %x = qexec.view %x_bytes : !matrix
-    %w_bytes = qexec.buffer 33554432 in 7 at 0
+    %w_bytes = qexec.buffer 33554432 in 8 at 0
     %w = qexec.view %w_bytes : !matrix
     %y_bytes = qexec.buffer 33554432 in 4 at 4096
     %y = qexec.view %y_bytes : !matrix
@@ -143,7 +143,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // H100-NEXT: }, {
   // CHECK: qexec.call "dnn"
   func.func @attention() {
-    %bytes = qexec.buffer 32768 in 6 at 0
+    %bytes = qexec.buffer 32768 in 7 at 0
     %q = qexec.view %bytes : !heads
     %stats = qexec.view %bytes : memref<1x2x128xf32>
     %dq_bytes = qexec.buffer 32768 in 4 at 0
@@ -166,7 +166,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @misaligned_attention
   // CHECK: qexec.call "dnn"
   func.func @misaligned_attention() {
-    %bytes = qexec.buffer 32768 in 6 at 8
+    %bytes = qexec.buffer 32768 in 7 at 8
     %q = qexec.view %bytes : !heads
     %stats = qexec.view %bytes : memref<1x2x128xf32>
     %dq_bytes = qexec.buffer 32768 in 4 at 0

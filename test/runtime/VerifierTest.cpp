@@ -128,8 +128,8 @@ TEST(Verifier, ChecksTheHeaderAndSegments) {
                  addSegment(it.artifact, fb::SegmentKind::State, 0));
   EXPECT_REFUSED("exactly one tensor",
                  addSegment(it.artifact, fb::SegmentKind::Module, 0));
-  EXPECT_REFUSED("only an arena can lie on the host",
-                 it.artifact.segments[State]->space = fb::Space::Host);
+  EXPECT_REFUSED("or an arena can lie on the host",
+                 it.artifact.segments[Status]->space = fb::Space::Host);
   EXPECT_REFUSED("overflows", it.artifact.segments[0]->bytes = UINT64_MAX);
 }
 

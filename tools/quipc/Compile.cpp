@@ -19,6 +19,8 @@ using namespace quipc;
 namespace cl = llvm::cl;
 
 static constexpr int64_t kMostDevices = 64, kMostRanks = 1 << 20;
+/// For a machine that is not known.
+static constexpr int64_t kUsualHostBudget = 0;
 
 namespace {
 enum class Output : uint8_t { Artifact, Library, Mlir, Cuda, Cpp, Dot, Plan };
@@ -117,6 +119,14 @@ struct CompileCommand : Command {
                               "device: one for all, or one each",
                               cl::value_desc("BYTES[,BYTES...]"),
                               cl::CommaSeparated};
+  Option<int64_t> hostBudget{
+      this, "host-budget",
+      "The most pinned host memory with which to meet that; 64 GiB for a GPU",
+      cl::value_desc("BYTES")};
+  Option<double> hostLink{
+      this, "host-link",
+      "The speed of copies to the host and back; by default the card's usual",
+      cl::value_desc("GB/S")};
   Option<bool> keepDecoded{this, "keep-decoded",
                            "Spend the budget's spare room on decoded weights"};
   Option<bool> deterministic{this, "deterministic",
@@ -137,6 +147,9 @@ struct CompileCommand : Command {
   List<std::string> gradientVariants{
       this, "gradients-of", "Give no other variant a program for its gradients",
       cl::Hidden};
+  List<std::string> stateLayouts{this, "state-layout",
+                                 "Lay the state out as an earlier plan did",
+                                 cl::Hidden, cl::CommaSeparated};
   Option<bool> countOverhead{
       this, "count-overhead",
       "Count a GPU's code and graphs, which dwarf a tiny model", cl::Hidden,
@@ -206,6 +219,11 @@ LogicalResult CompileCommand::checkFlags(Location nowhere) {
   if (memoryBudgets.size() > 1 && std::ssize(memoryBudgets) != devices)
     return emitError(
         nowhere, "--memory-budget needs one number, or one for each device");
+  if (hostBudget < 0)
+    return emitError(nowhere, "--host-budget must not be negative");
+  if (hostLink.getNumOccurrences() > 0 &&
+      !(hostLink >= 1e-3 && hostLink <= 1e6))
+    return emitError(nowhere, "--host-link must be from 0.001 to 1000000");
   if (keepDecoded && memoryBudgets.empty())
     return emitError(nowhere, "--keep-decoded needs --memory-budget");
   if (gpu.getNumOccurrences() > 0 && gpuArch.getNumOccurrences() > 0)
@@ -297,6 +315,12 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .memoryBudgets = memoryBudgets.size() == 1
                            ? SmallVector<int64_t>(devices, memoryBudgets[0])
                            : llvm::to_vector(memoryBudgets),
+      .hostBudget =
+          hostBudget.getNumOccurrences() == 0 && backend == Backend::Cuda
+              ? kUsualHostBudget
+              : hostBudget.getValue(),
+      .hostLinkRate = std::llround(hostLink * 1000),
+      .stateLayouts = llvm::to_vector(stateLayouts),
       .countsOverhead = countOverhead,
       .keepsDecoded = keepDecoded,
       .deterministic = deterministic,

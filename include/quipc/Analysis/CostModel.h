@@ -19,6 +19,8 @@ public:
 
   /// From one device to another.
   static double cross(int64_t bytes);
+  /// To the host's memory, or back. Both can happen at once.
+  double copyOverHostLink(int64_t bytes) const;
   double move(int64_t bytes) const;
   double compute(quip::Arithmetic arithmetic) const;
 
@@ -27,11 +29,14 @@ public:
                   std::optional<quip::Arithmetic> arithmetic) const;
   /// A quip op, as a kernel of its own that reads `inputs`.
   double estimateOp(mlir::Operation *op, mlir::ValueRange inputs) const;
-  /// A qexec command. A link takes none of its device's time.
+  /// A qexec command. A link takes none of its device's time, and a copy only
+  /// what the kernels wait for it.
   double estimateCommand(mlir::Operation *command) const;
+  /// A launch, a call or a link, if all its operands were on the device.
+  double estimateWithoutHost(mlir::Operation *command) const;
 
 private:
-  double bytesPerNs, halfFlopsPerNs, wideFlopsPerNs;
+  double hostBytesPerNs, bytesPerNs, halfFlopsPerNs, wideFlopsPerNs;
 };
 
 /// What a launch or a call reads and writes, apart from its workspace.

@@ -35,7 +35,15 @@ struct CompileOptions {
   int64_t ranks = 1;
   /// For all of a device's memory in the plan: none, or one for each device.
   llvm::SmallVector<int64_t> memoryBudgets;
-  /// Whether that includes a GPU's code and graphs.
+  /// For the pinned memory of all devices together.
+  int64_t hostBudget = 0;
+  /// In megabytes a second each way. 0 for the card's usual one.
+  int64_t hostLinkRate = 0;
+  /// Whether weights and the optimizer's state may go there too.
+  bool hostsState = true;
+  /// None, or for each device the one that an earlier plan has named.
+  llvm::SmallVector<std::string> stateLayouts = {};
+  /// Whether the budgets include a GPU's code and graphs.
   bool countsOverhead = true;
   /// Whether a budget's spare room goes to decoded weights.
   bool keepsDecoded = false;
