@@ -11,7 +11,7 @@
 using namespace quipc;
 using namespace quipc::runtime;
 
-static_assert(QUIPC_F64 == static_cast<int>(fb::DType::F64));
+static_assert(QUIPC_E4M3 == static_cast<int>(fb::DType::MAX));
 static_assert(QUIPC_ROLE_METRIC == static_cast<int>(fb::Role::MAX));
 static_assert(QUIPC_TARGET_CUDA == static_cast<int>(fb::Target::MAX));
 static_assert(QUIPC_MIN == static_cast<int>(fb::Combiner::MAX));

@@ -48,7 +48,8 @@ typedef enum quipc_dtype {
   QUIPC_F16,
   QUIPC_BF16,
   QUIPC_F32,
-  QUIPC_F64
+  QUIPC_F64,
+  QUIPC_E4M3 /* only in a quipc_timing */
 } quipc_dtype;
 
 /* The first four are named after their parameter. A step leaves the gradient

@@ -32,7 +32,7 @@ DTYPES: dict[str, int] = {
     "float32": lib.QUIPC_F32,
     "float64": lib.QUIPC_F64,
 }
-DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
+DTYPE_NAMES = {number: name for name, number in DTYPES.items()} | {lib.QUIPC_E4M3: "float8_e4m3fn"}
 
 _OK, _PENDING = lib.QUIPC_OK, lib.QUIPC_PENDING
 _ERRORS: dict[int, type[Error]] = {lib.QUIPC_INDEX_OUT_OF_RANGE: InputError, lib.QUIPC_STATE_DIFFERS: Restructured}
