@@ -27,6 +27,10 @@ static Defect checkCounts(const Encoding &encoding, size_t parts,
                  parts, numbers);
 }
 
+static bool isSize(double number, int64_t multiple) {
+  return number >= 1 && number <= (1 << 30) && std::fmod(number, multiple) == 0;
+}
+
 /// `element` is spelled as in MLIR.
 static Defect checkPart(const Encoding &encoding, size_t number, int64_t size,
                         StringRef element) {
@@ -186,8 +190,9 @@ static constexpr StringRef kNf4Decoder = R"(
 static const float levels[] = {-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
   -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
   0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0};
+const u32 codes = loadWord(p0 + group * 4);
 for (int lane = 0; lane < 8; ++lane)
-  values[lane] = levels[p0[group * 4 + lane / 2] >> (lane % 2 ? 0 : 4) & 15] * scale;
+  values[lane] = levels[codes >> (lane ^ 1) * 4 & 15] * scale;
 )";
 
 /// The parts are the weights and the scale of each block. Nested scales are
@@ -196,10 +201,6 @@ static Defect checkNf4(const Encoding &encoding) {
   bool isNested = encoding.parts.size() > 2;
   if (Defect defect = checkCounts(encoding, isNested ? 5 : 2, isNested ? 2 : 1))
     return defect;
-  auto isSize = [](double number, int64_t multiple) {
-    return number >= 1 && number <= (1 << 30) &&
-           std::fmod(number, multiple) == 0;
-  };
   if (!isSize(encoding.numbers[0], kDecodedGroup))
     return "nf4's block size must be a positive multiple of 8";
   int64_t size = encoding.rows * encoding.columns,
@@ -247,8 +248,9 @@ static constexpr StringRef kMxfp4Decoder = R"(
 static const float levels[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
 const u32 exponent = p1[group / 4] & 255;
 const Real scale = floatOfBits(exponent == 0 ? 1 << 22 : exponent << 23);
+const u32 codes = loadWord(p0 + group * 4);
 for (int lane = 0; lane < 8; ++lane)
-  values[lane] = levels[p0[group * 4 + lane / 2] >> lane % 2 * 4 & 15] * scale;
+  values[lane] = levels[codes >> lane * 4 & 15] * scale;
 )";
 
 static Defect checkMxfp4(const Encoding &encoding) {
@@ -266,6 +268,67 @@ static Defect checkMxfp4(const Encoding &encoding) {
 static std::string printMxfp4(const Encoding &) { return kMxfp4Decoder.str(); }
 
 //===----------------------------------------------------------------------===//
+// FP8 with a scale for each block, as DeepSeek and Qwen publish it
+//===----------------------------------------------------------------------===//
+
+/// With its exponent in an f16's, an e4m3 number is 256 times too small.
+static constexpr StringRef kFp8Decoder = R"(
+const Index row = group / (columns / 8), column = group % (columns / 8) * 8;
+const Real scale = p1[(row / ownRows * ownBlocks + row % ownRows / blockRows) * blocksInRow + column / blockColumns];
+const u32 codes[] = {loadWord(p0 + group * 8), loadWord(p0 + group * 8 + 4)};
+for (int lane = 0; lane < 8; ++lane) {
+  const u32 code = codes[lane / 4] >> lane % 4 * 8, size = code & 127;
+  values[lane] = unpack(f16{(unsigned short)((code & 128) << 8 | (size == 127 ? 255 : size) << 7)}) * 256 * scale;
+}
+)";
+
+namespace {
+/// The matrix is a stack of ones with `ownRows` rows, each of which may end in
+/// partial blocks.
+struct Fp8Blocks {
+  explicit Fp8Blocks(const Encoding &encoding)
+      : rows(std::llround(encoding.numbers[0])),
+        columns(std::llround(encoding.numbers[1])),
+        ownRows(std::llround(encoding.numbers[2])),
+        ownBlocks(llvm::divideCeilSigned(ownRows, rows)),
+        inRow(llvm::divideCeilSigned(encoding.columns, columns)) {}
+
+  int64_t rows, columns, ownRows, ownBlocks, inRow;
+};
+} // namespace
+
+static Defect checkFp8(const Encoding &encoding) {
+  if (Defect defect = checkCounts(encoding, 2, 3))
+    return defect;
+  ArrayRef<double> numbers = encoding.numbers;
+  if (!isSize(numbers[0], 1) || !isSize(numbers[1], kDecodedGroup) ||
+      encoding.columns % kDecodedGroup != 0)
+    return "fp8_blocks needs blocks and rows of a positive multiple of 8 "
+           "columns";
+  if (!isSize(numbers[2], 1) || encoding.rows % std::llround(numbers[2]) != 0)
+    return formatv("{0} rows are no stack of matrices with {1}", encoding.rows,
+                   numbers[2]);
+  Fp8Blocks blocks(encoding);
+  if (Defect defect =
+          checkPart(encoding, 0, encoding.rows * encoding.columns, "ui8"))
+    return defect;
+  return checkPart(
+      encoding, 1,
+      encoding.rows / blocks.ownRows * blocks.ownBlocks * blocks.inRow, "f32");
+}
+
+static std::string printFp8(const Encoding &encoding) {
+  Fp8Blocks blocks(encoding);
+  // Weights of different heights then have the same text.
+  if (blocks.ownRows % blocks.rows == 0)
+    std::tie(blocks.ownRows, blocks.ownBlocks) = std::pair(blocks.rows, 1);
+  return formatv("constexpr Index columns = {0}, blockRows = {1}, blockColumns "
+                 "= {2}, ownRows = {3}, ownBlocks = {4}, blocksInRow = {5};{6}",
+                 encoding.columns, blocks.rows, blocks.columns, blocks.ownRows,
+                 blocks.ownBlocks, blocks.inRow, kFp8Decoder);
+}
+
+//===----------------------------------------------------------------------===//
 // All codecs
 //===----------------------------------------------------------------------===//
 
@@ -281,7 +344,9 @@ static constexpr std::array kCodecs = {
     Codec{"e8p12", checkE8p<2>, printE8p<2>},
     Codec{"e8p12rvq3b", checkE8p<3>, printE8p<3>},
     Codec{"e8p12rvq4b", checkE8p<4>, printE8p<4>},
-    Codec{"mxfp4", checkMxfp4, printMxfp4}, Codec{"nf4", checkNf4, printNf4}};
+    Codec{"fp8_blocks", checkFp8, printFp8},
+    Codec{"mxfp4", checkMxfp4, printMxfp4},
+    Codec{"nf4", checkNf4, printNf4}};
 
 static const Codec *findCodec(StringRef name) {
   return llvm::find_if(kCodecs,

@@ -97,6 +97,17 @@ QUIP_FUNCTION float roundToE4m3(float x) {
 template <typename T> QUIP_FUNCTION T unpack(T x) { return x; }
 template <typename T, typename U> QUIP_FUNCTION void pack(T &place, U x) { place = T(x); }
 
+// Four aligned bytes, the first of them lowest.
+QUIP_FUNCTION u32 loadWord(const i8 *bytes) {
+#ifdef __CUDA_ARCH__
+  return *reinterpret_cast<const u32 *>(bytes);
+#else
+  u32 word;
+  __builtin_memcpy(&word, bytes, sizeof(word));
+  return word;
+#endif
+}
+
 namespace math {
 #ifdef __CUDA_ARCH__
 #define QUIP_LIBM(name) ::name

@@ -15,7 +15,7 @@ import quipc
 import tiny_models as tiny
 from checkpoints import edit_config, edit_weights, read_config, read_weights
 from quipc._quant import nf4, nf4_format
-from quipc._quant.nf4_linear import NF4Layer
+from quipc._quant.encoded_linear import EncodedLinear
 
 UP = "model.layers.1.mlp.up_proj"
 STATE = f"{UP}.weight.quant_state.bitsandbytes__nf4"
@@ -28,7 +28,7 @@ def bnb():
 
 
 def encoded_layers(model):
-    return {path: layer for path, layer in model.named_modules() if isinstance(layer, NF4Layer)}
+    return {path: layer for path, layer in model.named_modules() if isinstance(layer, EncodedLinear)}
 
 
 def load_nf4(folder, device, original=None, **options):
@@ -160,7 +160,7 @@ def test_a_weight_is_decoded_when_read_and_dense_once_written(device, tmp_path):
     weight = layer.weight.clone()
     assert 0.05 < eager.relative_error(weight, read_weights(tmp_path)[f"{UP}.weight"]) < 0.12
     assert torch.equal(model.to(torch.bfloat16).to(torch.float32).get_submodule(UP).weight.data, weight)
-    assert isinstance(layer, NF4Layer)
+    assert isinstance(layer, EncodedLinear)
     layer.weight.data *= 2
     assert type(layer) is nn.Linear
     assert torch.equal(layer.weight, weight * 2)

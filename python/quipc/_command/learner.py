@@ -18,8 +18,8 @@ from quipc._data.layouts import IGNORED
 from quipc._errors import Error, explained
 from quipc._models import adapters
 from quipc._models.load import load_as, load_model
+from quipc._quant.encoded_linear import EncodedLinear
 from quipc._quant.experts import QuantizedExperts
-from quipc._quant.nf4_linear import NF4Layer
 from quipc._support import private
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -130,7 +130,7 @@ def _fingerprint(*models: nn.Module) -> str:
 def _count_dense_elements(model: nn.Module) -> int:
     layers = list(model.modules())
     stacks = (stack for layer in layers if isinstance(layer, QuantizedExperts) for stack in layer.encodings.values())
-    quantized = (layer.weight for layer in layers if isinstance(layer, NF4Layer))
+    quantized = (layer.weight for layer in layers if isinstance(layer, EncodedLinear))
     weights: list[Any] = [*model.parameters(), *quantized, *stacks]
     return sum(math.prod(weight.shape) for weight in weights)
 

@@ -12,8 +12,8 @@ from torch import nn
 from quipc._errors import Error, explained
 from quipc._experts.layer import is_experts, weight_names
 from quipc._models.load import load_model
+from quipc._quant.encoded_linear import EncodedLinear
 from quipc._quant.experts import QuantizedExperts
-from quipc._quant.nf4_linear import NF4Layer
 from quipc._support import private
 
 ALL_LINEAR = "all-linear"
@@ -135,7 +135,7 @@ def merge(trained: Any, source: str, adapter: Path, dtype: torch.dtype) -> Any:
     if getattr(base.config, "quantization_config", None):
         base.dequantize()
     for name, layer in layers.items():
-        if isinstance(layer, NF4Layer):  # the adapter has learned to make up for these values
+        if isinstance(layer, EncodedLinear):  # the adapter has learned to make up for these values
             values = layer.matrix().decode(dtype)
             weight = base.get_submodule(name.removesuffix(".base_layer")).weight
             weight.data.copy_(values.T if isinstance(layer, transformers.Conv1D) else values)

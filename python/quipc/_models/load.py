@@ -71,10 +71,11 @@ def _load(
             raise Error(f"it is already quantized with QuIP#, so it cannot be quantized to {quantize}")
         return _load_quip(source, settings, device, dtype)
     config, stored = _parse(source, settings), settings.get("quantization_config")
-    if isinstance(stored, dict) and stored.get("quant_method") == "mxfp4":
+    if isinstance(stored, dict) and (method := stored.get("quant_method")) in ("mxfp4", "fp8"):
         if quantize:
-            raise Error(f"it is already quantized with MXFP4, so it cannot be quantized to {quantize}")
-        return _load_mxfp4(source, config, stored, device, dtype or config.dtype or torch.bfloat16)
+            raise Error(f"it is already quantized with {method.upper()}, so it cannot be quantized to {quantize}")
+        load = _load_mxfp4 if method == "mxfp4" else _load_fp8
+        return load(source, config, stored, device, dtype or config.dtype or torch.bfloat16)
     dtype = dtype or config.dtype or torch.float32
     if quantize or stored is not None:
         return _load_nf4(source, config, stored, device, dtype, with_experts and bool(quantize))
@@ -114,6 +115,18 @@ def _load_mxfp4(source: str, config: Any, stored: dict[str, Any], device: torch.
         return _stream(source, config, device, dtype)
     model = _build_on_meta(config, dtype)
     mxfp4_quantizer.quantize_on_meta(model, stored)
+    return model
+
+
+def _load_fp8(source: str, config: Any, stored: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+    from quipc._quant import fp8_quantizer
+
+    settings = fp8_quantizer.FP8Config(stored)
+    if device.type != "meta":
+        config.quantization_config = settings.to_dict()
+        return _stream(source, config, device, dtype)
+    model = _build_on_meta(config, dtype)
+    fp8_quantizer.quantize_on_meta(model, settings)
     return model
 
 

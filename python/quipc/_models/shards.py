@@ -30,6 +30,22 @@ class _MappedSlice:
         return tensor.clone() if self._device.type == "cpu" else tensor
 
 
+class _UnconvertedSlice:
+    """FP8 weights and their scales pass for integers, which transformers gives a quantizer as they are stored."""
+
+    def __init__(self, unread: Any) -> None:
+        self._unread = unread
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._unread, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._unread[index]
+
+    def get_dtype(self) -> str:
+        return "U8"
+
+
 class _Shard:
     def __init__(self, open_file: Callable[..., Any], device: torch.device) -> None:
         self._file, self._device = open_file(backend="pread"), device
@@ -46,8 +62,10 @@ class _Shard:
 
     def get_slice(self, name: str) -> Any:
         unread = self._file.get_slice(name)
-        is_large = math.prod(unread.get_shape()) >= _LEAST_MAPPED_ELEMENTS
-        return _MappedSlice(unread, name, self._map_file, self._device) if is_large else unread
+        if math.prod(unread.get_shape()) >= _LEAST_MAPPED_ELEMENTS:
+            unread = _MappedSlice(unread, name, self._map_file, self._device)
+        is_fp8 = unread.get_dtype().startswith("F8") or name.endswith("_scale_inv")
+        return _UnconvertedSlice(unread) if is_fp8 else unread
 
 
 @contextlib.contextmanager

@@ -11,6 +11,12 @@ from quipc._quant.problems import refuse_any, wrong_shape
 from quipc._support import private
 from quipc._tensors.trees import map_tensors
 
+# The buffers that hold a weight, in its codec's order. Only NF4's double quantization has the last three.
+PART_NAMES = {
+    "nf4": ("packed", "absmax", "nested_absmax", "nested_quant_map", "nested_offset"),
+    "mxfp4": ("blocks", "scales"),
+    "fp8_blocks": ("codes", "scales"),
+}
 _METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "is_floating_point"}
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 

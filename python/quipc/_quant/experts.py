@@ -13,13 +13,9 @@ from torch import nn
 from quipc._experts.adapters import adapting, is_quantized
 from quipc._experts.layer import run_experts, weight_names
 from quipc._experts.product import product_dtype, routed_product
-from quipc._quant.encoded_layer import EncodedLayer
-from quipc._quant.nf4_linear import PARTS
+from quipc._quant.encoded_layer import PART_NAMES, EncodedLayer
 from quipc._quant.ops import EncodedMatrix
 from quipc._support import private
-
-# A weight's buffers have its name and these suffixes, in the codec's order.
-PART_NAMES = {"nf4": PARTS, "mxfp4": ("blocks", "scales")}
 
 
 @dataclasses.dataclass(frozen=True)

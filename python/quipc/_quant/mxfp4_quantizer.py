@@ -10,8 +10,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from quipc._errors import Error
 from quipc._experts.layer import is_experts, weight_names
 from quipc._quant import mxfp4
-from quipc._quant.encoded_layer import check_loaded_tensors, dequantize_layers
-from quipc._quant.experts import PART_NAMES, EncodedStack, QuantizedExperts, dense_state, encode
+from quipc._quant.encoded_layer import PART_NAMES, check_loaded_tensors, dequantize_layers
+from quipc._quant.experts import EncodedStack, QuantizedExperts, dense_state, encode
 from quipc._quant.ops import EncodedMatrix
 from quipc._quant.problems import wrong_shape
 from quipc._support import private

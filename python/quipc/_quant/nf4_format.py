@@ -32,7 +32,7 @@ def check_settings(settings: object) -> None:
         kind = f"bitsandbytes' {quant_type}"
     else:
         return
-    raise Error(f"it is quantized with {kind}, and only QuIP#, MXFP4 and bitsandbytes' nf4 are supported")
+    raise Error(f"it is quantized with {kind}, and only QuIP#, MXFP4, fp8 and bitsandbytes' nf4 are supported")
 
 
 def settings(dtype: torch.dtype, nested: bool, dense_layers: list[str]) -> dict[str, Any]:

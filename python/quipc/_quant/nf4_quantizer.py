@@ -14,7 +14,8 @@ from quipc._errors import Error
 from quipc._experts.layer import is_experts, weight_names
 from quipc._quant import experts, nf4, nf4_format
 from quipc._quant.encoded_layer import check_loaded_tensors, dequantize_layers
-from quipc._quant.nf4_linear import ENCODED_CLASSES, PARTS, NF4Layer, encode
+from quipc._quant.encoded_linear import EncodedLinear, encode
+from quipc._quant.nf4_linear import ENCODED_CLASSES
 from quipc._quant.ops import EncodedMatrix
 from quipc._quant.problems import wrong_shape
 from quipc._support import private
@@ -124,7 +125,7 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
             matrix = nf4_format.read(path, codes, *_matrix_shape(layer)) if self.pre_quantized else codes
             if not self.pre_quantized and not matrix.parts[1].is_meta and not matrix.parts[1].isfinite().all():
                 raise Error(f"{path}.weight is not finite")
-            encode(layer, matrix, self.expected.pop(f"{path}.weight")[1])
+            encode(layer, ENCODED_CLASSES[type(layer)], matrix, self.expected.pop(f"{path}.weight")[1])
         check_loaded_tensors(model, self.expected)
         del self.expected, self.targets
         private.drop_weight_conversions(model, lambda c: isinstance(getattr(c, "operations", [0])[0], _Gather))
@@ -145,7 +146,7 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
 
     def _describe(self, model: Any) -> None:
         """Brings the configuration in line with the layers, of which merging makes some dense."""
-        if not (encoded := [layer for layer in model.modules() if isinstance(layer, NF4Layer)]):
+        if not (encoded := [layer for layer in model.modules() if isinstance(layer, EncodedLinear)]):
             vars(model.config).pop("quantization_config", None)
             return
         dense = [path for path, layer in model.named_modules() if type(layer) in ENCODED_CLASSES]
@@ -159,8 +160,8 @@ class NF4Quantizer(private.LoadingHooks, HfQuantizer):  # type: ignore[misc]
         self._describe(model)
         state = experts.dense_state(model, model.state_dict())
         for path, layer in model.named_modules():
-            if isinstance(layer, NF4Layer):
-                for name in (*PARTS, "weight_type"):
+            if isinstance(layer, EncodedLinear):
+                for name in (*layer.buffer_names(), "weight_type"):
                     state.pop(f"{path}.{name}", None)
                 stored = nf4_format.write(layer.matrix(), layer.weight_type.dtype)
                 state |= {f"{path}.{name}": tensor for name, tensor in stored.items()}

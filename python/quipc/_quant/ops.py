@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from quipc._errors import Error
 from quipc._experts.product import product_dtype
-from quipc._quant import e8p, mxfp4, nf4
+from quipc._quant import e8p, fp8_blocks, mxfp4, nf4
 from quipc._quant import hadamard as transforms
 from quipc._support.private import storage_identity
 
@@ -46,6 +46,8 @@ def decode(
         return nf4.decode(parts, rows, columns, numbers, dtype)
     if codec == "mxfp4":
         return mxfp4.decode(parts, rows, columns, dtype)
+    if codec == fp8_blocks.CODEC:
+        return fp8_blocks.decode(parts, rows, columns, numbers, dtype)
     if book := e8p.CODEBOOKS.get(codec.upper()):
         return e8p.decode(book, parts[0], columns, numbers, dtype)
     raise Error(f"there is no codec named {codec!r}")

@@ -492,6 +492,10 @@ def drop_weight_conversions(model: Any, is_dropped: Callable[[Any], bool]) -> No
     model._weight_conversions = [conversion for conversion in conversions if not is_dropped(conversion)]
 
 
+def allow_missing_tensors(model: Any, pattern: str) -> None:
+    model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), pattern}
+
+
 class LoadingHooks:
     """What an `HfQuantizer` does to a model before and after its weights are read."""
 
