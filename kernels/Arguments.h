@@ -28,6 +28,19 @@ constexpr int threads = 384, mostTerms = 6;
 /// An epilogue is written for this many threads, which never meet.
 constexpr int epilogueThreads = 128;
 
+/// A warp decodes this many groups of eight weights at a time.
+constexpr int chunkGroups = 256;
+constexpr int mostDecodes = 3, mostParts = 5;
+
+/// A weight that a later kernel needs.
+struct Decode {
+  const void *parts[mostParts];
+  void *matrix;
+  long long groups;
+  /// The number of its first chunk, among those of all the weights.
+  unsigned firstChunk;
+};
+
 /// The powers of two by which an 8-bit term is multiplied.
 struct Scales {
   const float *ofRows, *ofAll;
@@ -44,6 +57,9 @@ struct Arguments {
   int depths[mostTerms];
   /// The 8-bit terms come first.
   int terms, fp8Terms, rows, columns;
+  Decode decodes[mostDecodes];
+  int decodeCount;
+  unsigned chunks;
 };
 
 } // namespace products

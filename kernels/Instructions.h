@@ -112,6 +112,16 @@ struct Barrier {
                  "r"(bytes)
                  : "memory");
   }
+  bool hasEnded(int parity) {
+    int ended;
+    asm volatile("{ .reg .pred done;"
+                 "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+                 "selp.b32 %0, 1, 0, done; }"
+                 : "=r"(ended)
+                 : "r"(addressOf(this)), "r"(parity)
+                 : "memory");
+    return ended;
+  }
   void wait(int parity) {
     asm volatile("{ .reg .pred done; again:"
                  "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
@@ -136,6 +146,7 @@ struct Ring {
   static unsigned slot(unsigned turn) { return turn % Slots; }
   Barrier &full(unsigned turn) { return fullSlots[slot(turn)]; }
   Barrier &empty(unsigned turn) { return emptySlots[slot(turn)]; }
+  bool isFull(unsigned turn) { return full(turn).hasEnded(turn / Slots % 2); }
   void awaitFull(unsigned turn) { full(turn).wait(turn / Slots % 2); }
   void awaitEmpty(unsigned turn) { empty(turn).wait(1 - turn / Slots % 2); }
 };

@@ -6,6 +6,8 @@
 // on the next. The three warps beside the loading one may then run a generated
 // kernel's share of that tile, its epilogue, which finds it in the second-level
 // cache. A fourth group would leave too few registers for the widest product.
+//
+// Any warp with nothing else to do decodes weights for later kernels.
 
 #ifndef QUIPC_KERNELS_PRODUCTS_H
 #define QUIPC_KERNELS_PRODUCTS_H
@@ -33,6 +35,7 @@ struct Shared {
   Ring<slots> operandRing;
   Ring<2> biasRing;
   Ring<4> storedRing;
+  unsigned drawnChunks;
 };
 static_assert(sizeof(Shared) <= sharedBytes);
 
@@ -44,10 +47,11 @@ public:
   explicit Block(const Arguments &args) : args(args) {}
 
   /// The epilogue gets the number of a tile, counted row by row, and of a
-  /// thread.
-  template <typename Epilogue>
-  void run(Epilogue epilogue) {
+  /// thread. A `decoder` gets a Decode, and the number of one of its chunks.
+  template <typename Epilogue, typename... Decoder>
+  void run(Epilogue epilogue, Decoder... decoder) {
     if (threadIdx.x == 0) {
+      shared().drawnChunks = 0;
       shared().operandRing.initialize(1, clusterBlocks * workerWarps);
       shared().biasRing.initialize(1, workerWarps);
       shared().storedRing.initialize(workerWarps, followerWarps);
@@ -64,12 +68,14 @@ public:
       shrinkRegisters<136>();
       if (warpIndex < workerWarps + followerWarps) {
         if (HasEpilogue)
-          follow(epilogue);
+          follow(epilogue, decoder...);
       } else if (lane() == 0) {
         load();
       }
     }
     __syncwarp();
+    while (decodeNextChunk(decoder...))
+      ;
     // No block may end while another can still arrive at its barriers.
     syncCluster();
   }
@@ -340,11 +346,15 @@ private:
   }
 
   /// A tile has work for four warps, and three take turns.
-  template <typename Epilogue>
-  void follow(Epilogue epilogue) {
+  template <typename Epilogue, typename... Decoder>
+  void follow(Epilogue epilogue, Decoder... decoder) {
     forEachTile([&](int2 tile) {
       if (numberOf(tileTurn + 1) >= countTiles())
         return;
+      while (sizeof...(decoder) != 0 &&
+             !__any_sync(wholeWarp, shared().storedRing.isFull(tileTurn)) &&
+             decodeNextChunk(decoder...))
+        ;
       shared().storedRing.awaitFull(tileTurn);
       shared().storedRing.empty(tileTurn).arriveAsWarp();
 #pragma unroll 1
@@ -364,6 +374,28 @@ private:
   template <typename Epilogue>
   void runShare(Epilogue epilogue, int2 tile, int share) {
     epilogue(tile.y * tilesInRow() + tile.x, share * warpThreads + lane());
+  }
+
+  //===--------------------------------------------------------------------===//
+  // Decoding
+  //===--------------------------------------------------------------------===//
+
+  static bool decodeNextChunk() { return false; }
+
+  /// False if the block has none left.
+  template <typename Decoder>
+  bool decodeNextChunk(Decoder decoder) {
+    unsigned drawn = lane() == 0 ? atomicAdd(&shared().drawnChunks, 1) : 0,
+             chunk = blockIdx.x + __shfl_sync(wholeWarp, drawn, 0) * gridDim.x;
+    if (chunk >= args.chunks)
+      return false;
+    int number = 0;
+#pragma unroll
+    for (int later = 1; later < mostDecodes; ++later)
+      number +=
+          later < args.decodeCount && chunk >= args.decodes[later].firstChunk;
+    decoder(args.decodes[number], chunk - args.decodes[number].firstChunk);
+    return true;
   }
 
   static constexpr int sumCount = groupRows * tileColumns / groupThreads;

@@ -119,6 +119,17 @@ template <typename T, typename U, int Lanes> QUIP_FUNCTION void store(T *address
   store(address, vector);
 }
 
+// The caches drop it first.
+template <typename T, int Lanes> QUIP_FUNCTION void storePastCache(T *address, const Vector<T, Lanes> &vector) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(vector) == 16)
+    return __stcs(reinterpret_cast<uint4 *>(address), reinterpret_cast<const uint4 &>(vector));
+  if constexpr (sizeof(vector) == 8)
+    return __stcs(reinterpret_cast<uint2 *>(address), reinterpret_cast<const uint2 &>(vector));
+#endif
+  store(address, vector);
+}
+
 template <typename T, typename U, int Lanes>
 QUIP_FUNCTION void storeInterleaved(T *address, const U (&even)[Lanes], const U (&odd)[Lanes]) {
   U halves[2][Lanes];

@@ -2,6 +2,7 @@
 
 #include "KernelPrinter.h"
 #include "dialects/Quip/Codecs.h"
+#include "kernels/Arguments.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
@@ -55,6 +56,44 @@ public:
     });
   }
 
+  std::string emitForChunks() {
+    constexpr int64_t kWarp = 32,
+                      kSteps = hopper::products::chunkGroups / kWarp;
+    auto forEachGroup = [&](function_ref<void()> body) {
+      line("#pragma unroll");
+      nest(formatv("for (int step = 0; step < {0}; ++step)", kSteps), [&] {
+        line("const Index group = Min::of<Index>((Index(chunk) * {0} + step) * "
+             "{1} + threadIdx.x % {1}, job.groups - 1);",
+             kSteps, kWarp);
+        body();
+      });
+    };
+    StringRef element = getMemoryType(getElement(output));
+    nest("template <typename Job> QUIP_FUNCTION void decodeChunk(const Job "
+         "&job, u32 chunk)",
+         [&] {
+           line("typedef u{0} Index;", kernel.getWideIndices() ? 64 : 32);
+           for (auto [number, part] :
+                llvm::enumerate(kernel.getMemrefs().drop_back()))
+             line("{0} = static_cast<const {1} *>(job.parts[{2}]);",
+                  getDeclaration(part), getMemoryType(getElement(part)),
+                  number);
+           // No load may have to wait for a store.
+           line("Vector<{0}, {1}> decoded[{2}];", element, kDecodedGroup,
+                kSteps);
+           forEachGroup([&] {
+             printDecoder();
+             line("decoded[step].round(values);");
+           });
+           forEachGroup([&] {
+             line("storePastCache(static_cast<{0} *>(job.matrix) + group * "
+                  "{1}, decoded[step]);",
+                  element, kDecodedGroup);
+           });
+         });
+    return std::move(text);
+  }
+
 private:
   void printDecoder() {
     line("typedef {0} Real;", getRegisterType(getElement(output)));
@@ -82,4 +121,18 @@ FailureOr<KernelSource> quipc::emitDecodeKernel(DecodeOp op, Backend backend) {
   DecodeEmitter emitter(op);
   return backend == Backend::Cuda ? emitter.emitForCuda()
                                   : emitter.emitForCpu();
+}
+
+KernelOp quipc::findDecode(Operation *command, SymbolTable &symbols) {
+  auto launch = dyn_cast<LaunchOp>(command);
+  auto kernel = launch
+                    ? symbols.lookup<KernelOp>(launch.getKernelAttr().getAttr())
+                    : KernelOp();
+  return kernel && isa<DecodeOp>(kernel.getBody()->front()) ? kernel
+                                                            : KernelOp();
+}
+
+std::string quipc::emitChunkDecoder(KernelOp kernel) {
+  return DecodeEmitter(cast<DecodeOp>(kernel.getBody()->front()))
+      .emitForChunks();
 }

@@ -6,8 +6,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "DecodeAhead.h"
 #include "quipc/Passes.h"
-#include "quipc/Providers/Providers.h"
 
 namespace quipc {
 #define GEN_PASS_DEF_FUSEEPILOGUESPASS
@@ -93,10 +93,17 @@ struct FuseEpiloguesPass
     if (failed(providers))
       return signalPassFailure();
     SymbolTable symbols(getOperation());
-    for (func::FuncOp function : getOperation().getOps<func::FuncOp>()) {
+    auto functions = llvm::to_vector(getOperation().getOps<func::FuncOp>());
+    // All share one arena, which decoding early must not grow.
+    std::vector<LiveBytes> lives;
+    int64_t mostBytes = 0;
+    for (func::FuncOp function : functions)
+      mostBytes = std::max(mostBytes, lives.emplace_back(function).getPeak());
+    for (auto [function, live] : llvm::zip_equal(functions, lives)) {
       for (CallOp call : llvm::to_vector(function.getOps<CallOp>()))
         if (call->getParentOp() == function)
-          grow(call, *providers, symbols);
+          grow(call, live, mostBytes, *providers, symbols);
+      decodeAhead(function, mostBytes, *providers, symbols);
       for (BufferOp buffer :
            llvm::make_early_inc_range(function.getOps<BufferOp>()))
         if (buffer->use_empty())
@@ -104,16 +111,23 @@ struct FuseEpiloguesPass
     }
   }
 
-  static void grow(CallOp call, const Providers &providers,
-                   SymbolTable &symbols) {
+  static void grow(CallOp call, LiveBytes &live, int64_t mostBytes,
+                   const Providers &providers, SymbolTable &symbols) {
     SmallVector<Operation *> steps = {call};
     BufferOp result = getBufferOf(call.getOutputs().front());
     while (isa<CallOp>(steps.back())) {
       Operation *next = getNextCommand(steps.back());
+      // The next term's weight stays behind, and so comes before all steps.
+      Operation *decode = nullptr;
+      if (next && llvm::all_of(steps, [&](Operation *step) {
+            return canDecodeBefore(next, step, symbols);
+          }))
+        decode = std::exchange(next, getNextCommand(next));
       if (!next || !continues(result, next))
         break;
       steps.push_back(next);
-      if (hasHazard(steps) || !providers.canJoin(steps, symbols)) {
+      if (hasHazard(steps) || !providers.canJoin(steps, symbols) ||
+          (decode && !live.extend(decode, call, mostBytes))) {
         steps.pop_back();
         break;
       }

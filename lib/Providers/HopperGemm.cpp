@@ -2,12 +2,13 @@
 //
 // kernels/Products.h is the kernel. If the launch behind the GEMMs reads their
 // sum only at its own position, each finished tile can go through it while the
-// next is multiplied.
+// next is multiplied. The kernel can also decode weights for later ones.
 //
 //===----------------------------------------------------------------------===//
 
 #include "BuiltIn.h"
 #include "dialects/Exec/QuantOps.h"
+#include "dialects/Quip/Codecs.h"
 #include "dialects/Quip/Fp8Ops.h"
 #include "kernels/Arguments.h"
 #include "quipc/Analysis/IndexExpr.h"
@@ -26,6 +27,8 @@ static constexpr int64_t kFewestTiles = 64;
 static constexpr int64_t kFewestEpilogueTiles = 200, kLeastEpilogueDepth = 512;
 /// An epilogue has few registers.
 static constexpr size_t kMostOps = 256, kMostLoads = 16;
+/// For each weight that it decodes. A shorter kernel would hide little of that.
+static constexpr int64_t kFewestProductsPerWeight = 128;
 
 //===----------------------------------------------------------------------===//
 // The GEMMs
@@ -91,6 +94,12 @@ struct Sum {
   const Tensor &getResult() const { return terms.front().result; }
   int64_t getRows() const { return getResult().layout.shape[1]; }
   int64_t getColumns() const { return getResult().layout.shape[2]; }
+  int64_t getDepth() const {
+    int64_t depth = 0;
+    for (const GemmTensors &term : terms)
+      depth += term.lhs.layout.shape[2];
+    return depth;
+  }
   int64_t countTiles(int64_t tileRows) const {
     return llvm::divideCeilSigned(getRows(), tileRows) *
            llvm::divideCeilSigned(getColumns(), products::tileColumns);
@@ -187,18 +196,45 @@ static bool readsOwnTile(LaunchOp launch, KernelOp kernel, const Sum &sum) {
 }
 
 static bool canRunOnTiles(LaunchOp launch, KernelOp kernel, const Sum &sum) {
-  int64_t depth = 0;
-  for (const GemmTensors &term : sum.terms)
-    depth += term.lhs.layout.shape[2];
   // No line of a cache may span two tiles.
   return sum.getColumns() % hopper::panelColumns == 0 &&
-         depth >= kLeastEpilogueDepth &&
+         sum.getDepth() >= kLeastEpilogueDepth &&
          sum.getRows() * sum.getColumns() / products::tileRows /
                  products::tileColumns >=
              kFewestEpilogueTiles &&
          isSimple(kernel) && fitsTiles(kernel, sum) &&
          readsOwnTile(launch, kernel, sum);
 }
+
+//===----------------------------------------------------------------------===//
+// Weights for later kernels
+//===----------------------------------------------------------------------===//
+
+static int64_t countWeights(LaunchOp decode) {
+  return cast<MemRefType>(decode.getOutputs().front().getType())
+      .getNumElements();
+}
+
+namespace {
+/// The decodes among the steps, which share one device function.
+struct Decodes {
+  void describe(products::Arguments &args, KernelArguments &arguments) const {
+    for (LaunchOp launch : launches) {
+      products::Decode &decode = args.decodes[args.decodeCount++];
+      for (auto [field, part] : llvm::zip(decode.parts, launch.getInputs()))
+        arguments.point(static_cast<const void *>(&field), part);
+      arguments.point(static_cast<const void *>(&decode.matrix),
+                      launch.getOutputs().front());
+      decode.groups = countWeights(launch) / quip::kDecodedGroup;
+      decode.firstChunk = args.chunks;
+      args.chunks += llvm::divideCeil(decode.groups, products::chunkGroups);
+    }
+  }
+
+  SmallVector<LaunchOp> launches;
+  std::string text;
+};
+} // namespace
 
 //===----------------------------------------------------------------------===//
 // The kernel
@@ -210,29 +246,37 @@ static constexpr const char *kText = R"(#define QUIPC_BF16 {0}
 namespace products = quipc::hopper::products;
 extern "C" __global__ void __launch_bounds__(products::threads, 1) __cluster_dims__(products::clusterBlocks)
 {2}(const __grid_constant__ products::Arguments args{3}) {{
-  products::Block<quipc::hopper::{4}, {5}, {6}, {8}>(args).run([&](int tile, int thread) {{ {7} });
+  products::Block<quipc::hopper::{4}, {5}, {6}, {8}>(args).run([&](int tile, int thread) {{ {7} }{9});
 }
 )";
 
 /// With `tile`, it runs `epilogue` on each finished tile.
-static ExternalKernel describeKernel(const Sum &sum, KernelOp epilogue = {},
+static ExternalKernel describeKernel(const Sum &sum, const Decodes &decodes,
+                                     KernelOp epilogue = {},
                                      const EpilogueSource &tile = {}) {
-  std::string entry = "quipc_products", definitions, parameters, call;
+  std::string entry = "quipc_products", definitions, parameters, call, decoder;
+  if (epilogue || !decodes.launches.empty())
+    definitions = "#include \"Prelude.h\"\n" + tile.text + decodes.text;
   if (epilogue) {
     entry = ("joined_" + epilogue.getName()).str();
-    definitions = "#include \"Prelude.h\"\n" + tile.text;
     parameters = ", " + tile.parameters;
     call = ("tile_" + epilogue.getName() + "(").str();
     for (size_t number : llvm::seq(epilogue.getMemrefs().size()))
       call += llvm::formatv("p{0}, ", number);
     call += "tile, thread);";
   }
+  if (!decodes.launches.empty()) {
+    // A joined kernel's name must end in its epilogue's.
+    entry += epilogue ? "" : "_decoding";
+    decoder = ", [](const products::Decode &job, u32 chunk) { "
+              "decodeChunk(job, chunk); }";
+  }
   return {.entry = entry,
           .source = llvm::formatv(
               kText, int{sum.getResult().getElement().isBF16()}, definitions,
               entry, parameters, sum.hasRhsAlongDepth() ? "Depth" : "Width",
               epilogue ? countPieces(epilogue, sum) : 1,
-              static_cast<bool>(epilogue), call, sum.hasFp8()),
+              static_cast<bool>(epilogue), call, sum.hasFp8(), decoder),
           .blocks = sum.countTiles(int64_t{products::clusterBlocks} *
                                    products::tileRows) *
                     products::clusterBlocks,
@@ -241,11 +285,11 @@ static ExternalKernel describeKernel(const Sum &sum, KernelOp epilogue = {},
           .residentCluster = products::clusterBlocks,
           .isSpecific = true,
           .awaitsProducers = true,
-          .contracts = !epilogue};
+          .contracts = !epilogue && decodes.launches.empty()};
 }
 
-static Offer makeOffer(const Sum &sum, ExternalKernel kernel,
-                       LaunchOp epilogue = {}) {
+static Offer makeOffer(const Sum &sum, const Decodes &decodes,
+                       ExternalKernel kernel, LaunchOp epilogue = {}) {
   const GemmTensors &first = sum.terms.front();
   Offer::Launch launch = {std::move(kernel), {}, {first.result.view}};
   for (const GemmTensors &term : sum.terms) {
@@ -255,9 +299,12 @@ static Offer makeOffer(const Sum &sum, ExternalKernel kernel,
   }
   if (first.addend)
     launch.inputs.push_back(first.addend.view);
-  if (epilogue) {
-    llvm::append_range(launch.inputs, epilogue.getInputs());
-    llvm::append_range(launch.outputs, epilogue.getOutputs());
+  SmallVector<LaunchOp> joined(decodes.launches);
+  if (epilogue)
+    joined.push_back(epilogue);
+  for (LaunchOp step : joined) {
+    llvm::append_range(launch.inputs, step.getInputs());
+    llvm::append_range(launch.outputs, step.getOutputs());
   }
 
   products::Arguments args;
@@ -283,10 +330,11 @@ static Offer makeOffer(const Sum &sum, ExternalKernel kernel,
   for (const GemmTensors &term : sum.terms)
     if (!isFp8(term))
       addTerm(term);
+  decodes.describe(args, arguments);
   launch.arguments =
       arguments.finish(epilogue ? epilogue->getOperands() : ValueRange());
   return {.launches = {std::move(launch)},
-          .steps = sum.terms.size() + (epilogue ? 1 : 0),
+          .steps = sum.terms.size() + joined.size(),
           .isContender = true};
 }
 
@@ -301,12 +349,19 @@ public:
     // A deterministic step has no contenders.
     if (!sum || target.getDeterministic())
       return false;
+    Steps launches = steps.drop_front(sum->terms.size());
+    if (launches.empty())
+      return true;
     // The runtime times only what writes to temporaries.
-    auto launch = dyn_cast<LaunchOp>(steps.back());
-    return !launch ||
-           (!getBufferOf(sum->getResult().view).getSegment() &&
-            canRunOnTiles(launch, symbols.lookup<KernelOp>(launch.getKernel()),
-                          *sum));
+    if (getBufferOf(sum->getResult().view).getSegment())
+      return false;
+    launches = launches.drop_front(
+        takeDecodes(launches, *sum, symbols).launches.size());
+    if (launches.size() != 1)
+      return launches.empty();
+    auto launch = cast<LaunchOp>(launches.front());
+    return canRunOnTiles(launch, symbols.lookup<KernelOp>(launch.getKernel()),
+                         *sum);
   }
 
   FailureOr<std::vector<Offer>> offer(Steps steps,
@@ -318,14 +373,16 @@ public:
     // No library scales rows.
     if (isFp8(sum->terms.front())) {
       Sum first = *Sum::match(steps.front());
-      offers.push_back(makeOffer(first, describeKernel(first)));
+      offers.push_back(makeOffer(first, {}, describeKernel(first, {})));
       offers.back().isContender = false;
     }
-    if (offers.empty() || sum->terms.size() > 1)
-      offers.push_back(makeOffer(*sum, describeKernel(*sum)));
-    auto launch = dyn_cast<LaunchOp>(steps.back());
-    if (!launch)
+    Steps launches = steps.drop_front(sum->terms.size());
+    Decodes decodes = takeDecodes(launches, *sum, symbols);
+    if (offers.empty() || sum->terms.size() + decodes.launches.size() > 1)
+      offers.push_back(makeOffer(*sum, decodes, describeKernel(*sum, decodes)));
+    if (launches.size() == decodes.launches.size())
       return offers;
+    auto launch = cast<LaunchOp>(launches[decodes.launches.size()]);
     // Another provider may have asked for this epilogue.
     auto kernel = symbols.lookup<KernelOp>(launch.getKernel());
     if (!canRunOnTiles(launch, kernel, *sum))
@@ -337,12 +394,37 @@ public:
           emitEpilogue(kernel, sum->getColumns(), countPieces(kernel, *sum));
     if (failed(tile->second))
       return failure();
-    offers.push_back(
-        makeOffer(*sum, describeKernel(*sum, kernel, *tile->second), launch));
+    offers.push_back(makeOffer(
+        *sum, decodes, describeKernel(*sum, decodes, kernel, *tile->second),
+        launch));
     return offers;
   }
 
 private:
+  /// Those that `launches` begin with, as far as the kernel takes them.
+  Decodes takeDecodes(Steps launches, const Sum &sum, SymbolTable &symbols) {
+    Decodes decodes;
+    int64_t room = sum.getRows() * sum.getColumns() * sum.getDepth() /
+                   kFewestProductsPerWeight;
+    for (Operation *step : launches.take_front(products::mostDecodes)) {
+      KernelOp kernel = findDecode(step, symbols);
+      if (!kernel)
+        break;
+      auto [text, isNew] = decoders.try_emplace(kernel);
+      if (isNew)
+        text->second = emitChunkDecoder(kernel);
+      auto launch = cast<LaunchOp>(step);
+      room -= countWeights(launch);
+      if (room < 0 || launch.getInputs().size() > products::mostParts ||
+          (!decodes.launches.empty() && text->second != decodes.text))
+        break;
+      decodes.text = text->second;
+      decodes.launches.push_back(launch);
+    }
+    return decodes;
+  }
+
+  DenseMap<KernelOp, std::string> decoders;
   /// By kernel and the sum's type. Layers repeat them.
   DenseMap<std::pair<KernelOp, Type>, FailureOr<EpilogueSource>> tiles;
 };

@@ -68,7 +68,8 @@ def between_layers(g):
     return finish(g)
 
 
-# RUN: %shim %t/codecs.pt2 --only=decode | FileCheck %s --check-prefix=CODECS
+# Random bytes hold FP8's NaN, so that decoder is only compiled.
+# RUN: %shim %t/codecs.pt2 --only='decode(?!.*x40)' | FileCheck %s --check-prefix=CODECS
 # CODECS-COUNT-5: decode {{.*}} ok
 # RUN: quipc compile %t/codecs.pt2 --ptx=false -o %t/codecs.quip
 @case
@@ -89,4 +90,30 @@ def codecs(g):
     decode("e8p12rvq4b", 32, 128, "f16", [3.45], "32x8xi64")
     decode("nf4", 6, 20, "bf16", [64.0], "60x1xui8", "2xf32")
     decode("nf4", 20, 32, "f32", [64.0, 4.0], "320x1xui8", "10xui8", "3xf32", "256xf32", "1xf32")
+    decode("fp8_blocks", 20, 40, "bf16", [4.0, 16.0, 10.0], "20x40xui8", "6x3xf32")
+    return finish(g)
+
+
+def decode_nf4(g, rows, columns):
+    size = rows * columns
+    parts = [g.buffer(f"part{len(g.records)}", kind) for kind in (f"{size // 2}xui8", f"{size // 64}xf32")]
+    tensors, numbers = {"as_tensors": [{"name": part} for part in parts]}, {"as_floats": [64.0]}
+    sizes = {"codec": "nf4", "rows": rows, "columns": columns}
+    return custom(g, "decode", f"{rows}x{columns}xbf16", parts=tensors, numbers=numbers, dtype=dtype("bf16"), **sizes)
+
+
+# A product decodes the next one's weight, whatever its size, with the same source.
+# RUN: quipc compile %t/layers.pt2 --emit=mlir | FileCheck %s --check-prefix=AHEAD
+# AHEAD-LABEL: func.func @step
+# AHEAD: qexec.launch @quipc_products_decoding{{.*}} outs({{.*}}, memref<8388608xbf16>)
+# AHEAD: qexec.launch @quipc_products_decoding{{.*}} outs({{.*}}, memref<16777216xbf16>)
+# RUN: quipc compile %t/layers.pt2 --emit=mlir | grep -o 'source = .*decodeChunk.*' | sort -u | count 1
+# RUN: quipc compile %t/layers.pt2 --ptx=false -o %t/layers.quip
+# RUN: quipc compile %t/layers.pt2 --gpu=A100 --emit=mlir | not grep decoding
+@case
+def layers(g):
+    x = g.input("4096x4096xbf16")
+    for rows, columns in ((4096, 4096), (2048, 4096), (8192, 2048), (16384, 8192)):
+        x = g.op("linear", f"4096x{rows}xbf16", input=x, weight=decode_nf4(g, rows, columns))
+    keep(g, x)
     return finish(g)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import eager
+from quipc._quant.ops import EncodedMatrix
 
 is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) and "QUIPC_GPU" not in os.environ
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not is_hopper, reason="needs an sm_90 GPU, and its own plans")]
@@ -93,7 +94,44 @@ class Adapted(nn.Module):
         return self.base(x) + self.adapter(x) * 2
 
 
+class Coded(nn.Module):
+    def __init__(self, codec, inputs, outputs):
+        super().__init__()
+        self.codec, self.shape = codec, (outputs, inputs)
+        size = outputs * inputs
+        self.codes = nn.Buffer(
+            torch.randint(-(2**63), 2**63 - 1, (size // 32,))
+            if codec == "e8p12"
+            else torch.randint(256, (size // 2,), dtype=torch.uint8)
+        )
+        self.scales = nn.Buffer(torch.rand(-(-size // 64)) + 1) if codec == "nf4" else None
+
+    def forward(self, x):
+        parts = [part for part in (self.codes, self.scales) if part is not None]
+        return EncodedMatrix(parts, self.codec, *self.shape, [64.0] * (len(parts) - 1)).linear(x / 32)
+
+
+class CodedGate(nn.Module):
+    """The backward pass sums two products, whose weights the one before them decodes."""
+
+    def __init__(self, codec, width, inner):
+        super().__init__()
+        self.first = nn.Linear(520, width)
+        self.gate, self.up, self.down = (
+            Coded(codec, width, inner),
+            Coded(codec, width, inner),
+            Coded(codec, inner, width),
+        )
+        self.last = nn.Linear(width, 8192)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(self.down(F.silu(self.gate(x)) * self.up(x)))
+
+
 MODELS = {
+    "nf4": lambda: CodedGate("nf4", 776, 2112),  # the last chunk is partial
+    "e8p": lambda: CodedGate("e8p12", 768, 2112),
     "gated": Gated,
     "biased": lambda: nn.Sequential(nn.Linear(520, 2112), nn.GELU(), nn.Linear(2112, 1000)),
     "adapted": lambda: nn.Sequential(Adapted(520, 2112, 8), nn.Mish(), Adapted(2112, 1096, 40)),
@@ -102,7 +140,14 @@ MODELS = {
 
 @pytest.mark.parametrize(
     ("name", "rows", "precision"),
-    [("gated", 4096, "bf16"), ("gated", 3203, "fp16"), ("biased", 3300, "bf16"), ("adapted", 3333, "bf16")],
+    [
+        ("gated", 4096, "bf16"),
+        ("gated", 3203, "fp16"),
+        ("biased", 3300, "bf16"),
+        ("adapted", 3333, "bf16"),
+        ("nf4", 3333, "bf16"),
+        ("e8p", 3400, "fp16"),
+    ],
 )
 def test_each_way_to_run_products(name, rows, precision, tmp_path, monkeypatch):
     def loss_fn(model, x):
@@ -112,7 +157,7 @@ def test_each_way_to_run_products(name, rows, precision, tmp_path, monkeypatch):
     model, batch = MODELS[name]().cuda(), torch.randn(rows, 520)
     eager.compile_step(eager.twin(model, "cuda"), loss_fn, batch, "cuda", precision=precision)
     # An entry's first line that names a candidate counts.
-    for choices, kernel in (("1", "quipc_products"), ("2\n1", "joined_")):
+    for choices, kernel in (("1", "quipc_products" + "_decoding" * (name in ("nf4", "e8p"))), ("2\n1", "joined_")):
         for entry in (tmp_path / "algorithms").iterdir():
             entry.write_text(choices)
         trainer = assert_runs_right(eager.twin(model, "cuda"), loss_fn, batch, precision, kernel)

@@ -39,6 +39,14 @@ struct EpilogueSource {
 mlir::FailureOr<EpilogueSource> emitEpilogue(qexec::KernelOp kernel,
                                              int64_t columns, int64_t pieces);
 
+/// The kernel that `command` launches, if that decodes a weight.
+qexec::KernelOp findDecode(mlir::Operation *command,
+                           mlir::SymbolTable &symbols);
+/// The device function `decodeChunk`, with which a warp does a share of such a
+/// kernel's work, as kernels/Products.h divides it. Weights of many sizes may
+/// have the same text.
+std::string emitChunkDecoder(qexec::KernelOp kernel);
+
 /// Statements that compute an attention's region from its arguments, which are
 /// the expressions `arguments`, and assign what it yields to `results`.
 mlir::FailureOr<std::string>

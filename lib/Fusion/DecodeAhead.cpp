@@ -1,0 +1,106 @@
+//===- DecodeAhead.cpp - Decodes a weight behind an earlier call ----------===//
+//
+// Decoding only writes memory, which a large GEMM leaves nearly idle. The price
+// is that the weight waits in the arena for longer.
+//
+//===----------------------------------------------------------------------===//
+
+#include "DecodeAhead.h"
+#include "quipc/Codegen/Emitters.h"
+#include "quipc/Memory/Lifetimes.h"
+
+#include <numeric>
+
+using namespace mlir;
+using namespace quipc;
+using namespace quipc::qexec;
+
+/// More than lie between two large GEMMs of a layer.
+static constexpr int kMostCommandsPassed = 48;
+
+static BufferOp getWeight(Operation *decode) {
+  return getBufferOf(cast<LaunchOp>(decode).getOutputs().front());
+}
+
+LiveBytes::LiveBytes(func::FuncOp function) {
+  for (Operation *command : function.getOps<CommandOpInterface>())
+    numbers.try_emplace(command, numbers.size());
+  bytes.resize(numbers.size() + 1);
+  for (auto [buffer, lifetime] : computeLifetimes(function)) {
+    if (!isUnplaced(buffer, Space::Device))
+      continue;
+    bytes[lifetime.first] += buffer.getBytes();
+    bytes[lifetime.last + 1] -= buffer.getBytes();
+  }
+  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
+}
+
+int64_t LiveBytes::getPeak() const { return *llvm::max_element(bytes); }
+
+bool LiveBytes::extend(Operation *decode, Operation *from, int64_t mostBytes) {
+  int64_t added = getWeight(decode).getBytes();
+  MutableArrayRef<int64_t> range = MutableArrayRef(bytes)
+                                       .take_front(numbers.at(decode))
+                                       .drop_front(numbers.at(from));
+  if (*llvm::max_element(range) + added > mostBytes)
+    return false;
+  for (int64_t &live : range)
+    live += added;
+  return true;
+}
+
+bool quipc::canDecodeBefore(Operation *command, Operation *earlier,
+                            SymbolTable &symbols) {
+  auto writesCodes = [&](Access access) {
+    return access.writes &&
+           llvm::any_of(cast<LaunchOp>(command).getInputs(), [&](Value part) {
+             return overlap(getBufferOf(part), access.buffer);
+           });
+  };
+  // A phase of a pipeline begins at a link.
+  return findDecode(command, symbols) &&
+         isUnplaced(getWeight(command), Space::Device) && !isLink(earlier) &&
+         llvm::none_of(getAccesses(earlier), writesCodes);
+}
+
+/// It goes behind the calls, as an offer may leave the last launch to itself.
+static bool join(Operation *decode, CallOp call, LiveBytes &live,
+                 int64_t mostBytes, const Providers &providers,
+                 SymbolTable &symbols) {
+  SmallVector<Operation *> steps = getSteps(call);
+  Operation *last = steps.back();
+  bool staysLast = isa<LaunchOp>(last) && !findDecode(last, symbols);
+  steps.insert(steps.end() - staysLast, decode);
+  if (!providers.canJoin(steps, symbols) ||
+      !live.extend(decode, call, mostBytes))
+    return false;
+
+  for (Value view : decode->getOperands())
+    for (Operation *op :
+         {getBufferOf(view).getOperation(), view.getDefiningOp()})
+      if (call->isBeforeInBlock(op))
+        op->moveBefore(call);
+  Region &epilogue = call.getEpilogue();
+  Block &block = epilogue.empty() ? epilogue.emplaceBlock() : epilogue.front();
+  decode->moveBefore(&block, staysLast ? last->getIterator() : block.end());
+  return true;
+}
+
+void quipc::decodeAhead(func::FuncOp function, int64_t mostBytes,
+                        const Providers &providers, SymbolTable &symbols) {
+  LiveBytes live(function);
+  SmallVector<Operation *> passed;
+  for (Operation *command :
+       llvm::to_vector(function.getOps<CommandOpInterface>())) {
+    for (Operation *earlier :
+         llvm::reverse(ArrayRef(passed).take_back(kMostCommandsPassed))) {
+      if (!canDecodeBefore(command, earlier, symbols))
+        break;
+      if (auto call = dyn_cast<CallOp>(earlier);
+          call && join(command, call, live, mostBytes, providers, symbols))
+        break;
+    }
+    if (command->getParentOp() == function)
+      passed.push_back(command);
+  }
+}
