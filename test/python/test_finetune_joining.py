@@ -10,7 +10,8 @@ import finetuning
 import quipc
 from finetuning import finetune, logged
 from quipc._command import compiling
-from quipc._command.learner import Learner, _next_token_loss
+from quipc._command.learner import Learner
+from quipc._command.losses import next_token_loss
 from quipc._probing import probes
 
 WINDOWS = {"sliding_window": 8, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -111,7 +112,7 @@ def test_the_path_that_is_compiled_is_the_one_that_is_tried():
 
 def test_evaluation_shares_the_trace_only_if_it_runs_the_same_ops():
     def is_alike(model):
-        return probes.evaluates_as_it_trains(model.train(), _next_token_loss, model, has_positions=True)
+        return probes.evaluates_as_it_trains(model.train(), next_token_loss, model, has_positions=True)
 
     assert is_alike(build("llama"))
     assert not is_alike(build("llama", attention_dropout=0.1))

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import eager
 import finetuning
 import twins
-from quipc._command.learner import _next_token_loss
+from quipc._command.losses import next_token_loss
 from quipc._engine.compiler import run_compiler
 from quipc._models import adapters
 from quipc._tensors.model import ModelTensors
@@ -62,7 +62,7 @@ def test_stock_models(count_traced, kind, options, rank, traced):
     model = transformers.AutoModelForCausalLM.from_config(finetuning.config(kind, num_hidden_layers=4, **options))
     layers, batch = model.model.layers, dict.fromkeys(("input_ids", "targets", "position_ids"), IDS)
     model = adapters.with_lora(model, adapters.ALL_LINEAR, rank) if rank else model
-    assert count_traced(model.train(), _next_token_loss, batch, layers) == traced
+    assert count_traced(model.train(), next_token_loss, batch, layers) == traced
 
 
 class Layer(nn.Module):

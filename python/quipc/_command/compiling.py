@@ -9,6 +9,7 @@ import torch
 from quipc._command.feedback import Feedback
 from quipc._command.hardware import Hardware
 from quipc._command.learner import Learner
+from quipc._command.losses import LOG_PROBABILITY, Tensors
 from quipc._command.settings import Settings
 from quipc._data.arrangement import Arrangement, Arranger, Split
 from quipc._errors import CompileError, Error, MemoryBudgetError
@@ -170,7 +171,12 @@ class StepCompiler:
         if self._settings.dry_run or not arrangement.collator.has_positions:
             return False
         is_evaluated = is_alike and arrangement.largest in arrangement.validation_shapes
-        loss_of = trainer.evaluate if is_evaluated else trainer._training_loss
+        run = trainer.predict if is_evaluated else trainer._training_result
+
+        def loss_of(batch: Tensors) -> float:
+            """A preference loss does not depend on the tokens while the model equals its reference."""
+            return run(batch).metrics[LOG_PROBABILITY] if self._settings.dpo else run(batch).loss
+
         with self._feedback.timing("checks"):
             return probes.leaks_when_compiled(loss_of, arrangement, learner.model.config.get_text_config().vocab_size)
 

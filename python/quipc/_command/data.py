@@ -19,10 +19,12 @@ from quipc._command.settings import (
     Settings,
     resolve_amount,
 )
-from quipc._data.batches import Order, Rows, split
+from quipc._data.batches import Order, PairRows, Rows, split
+from quipc._data.buckets import Indices
 from quipc._data.corpus import Corpus, read_corpus
 from quipc._data.documents import Encoder
 from quipc._data.fields import Columns
+from quipc._data.pairs import PairEncoder
 from quipc._data.sources import TRAINING_SPLITS, VALIDATION_SPLITS, Source, find_source, folder_of
 from quipc._data.version_1 import Version1Encoder
 from quipc._errors import Error
@@ -120,14 +122,15 @@ class DataReader:
 
     def _read_all(self, sources: Sources, run: Run) -> tuple[Corpus, Corpus, Encoder]:
         settings = self._settings
+        kind = PairEncoder if settings.dpo else Version1Encoder if run.record.first_version == 1 else Encoder
         for now in self._possible_times(run):
-            encoder = (Version1Encoder if run.record.first_version == 1 else Encoder)(
+            encoder = kind(
                 self._tokenizer,
                 self._vocabulary_size,
                 self._limit,
-                columns=Columns(settings.columns),
+                columns=Columns(settings.columns, has_pairs=settings.dpo),
                 stops=self._stops,
-                has_fixed_stops=bool(settings.lora) and run.record.first_version > 1,
+                has_fixed_stops=settings.has_adapter and run.record.first_version > 1,
                 now=now,
             )
             corpus = self._read(sources.training, encoder)
@@ -143,6 +146,11 @@ class DataReader:
         run.fix(digests)
         return corpus, other, encoder
 
+    def _gather(self, corpus: Corpus, chosen: Indices, seed: int | None) -> Rows:
+        if self._settings.dpo:
+            return PairRows(corpus, chosen)
+        return Rows(corpus, chosen, self._limit if self._settings.pack else None, seed)
+
     def read(self, sources: Sources, run: Run) -> Data:
         settings, feedback = self._settings, self._feedback
         run.fix({"--seq-len": self._limit})
@@ -155,15 +163,17 @@ class DataReader:
             feedback.say(f"Validation data: {other}")
         if encoder.unused_columns:
             feedback.say(f"Columns that play no part: {', '.join(encoder.unused_columns):.400}")
-        kept, held_out = split(len(corpus), _count_held_out(settings, len(corpus)), settings.seed)
-        held_out = np.arange(len(other)) if sources.validation else held_out
+        sides = PairRows.sides if settings.dpo else Rows.sides
+        count = len(corpus) // sides
+        kept, held_out = split(count, _count_held_out(settings, count), settings.seed)
+        held_out = np.arange(len(other) // sides) if sources.validation else held_out
         run.fix({"the number of validation rows": len(held_out)})
-        pack_to = self._limit if settings.pack else None
-        rows = Rows(corpus, kept, pack_to, settings.seed if settings.shuffle else None)
+        rows = self._gather(corpus, kept, settings.seed if settings.shuffle else None)
         order = Order(rows, settings.batch_size, settings.seed, shuffle=settings.shuffle)
-        validation = Rows(other, held_out, pack_to, None) if len(held_out) else None
+        validation = self._gather(other, held_out, None) if len(held_out) else None
         steps = settings.steps or max(1, math.ceil(round(settings.epochs * order.per_epoch, 9)))
         data = Data(order, validation, steps, self._limit, encoder.stops_used)
         _describe_steps(data, feedback)
-        feedback.show_sample(corpus[kept[0]], self._tokenizer)
+        for side, title in enumerate(["A chosen reply", "The rejected one"] if settings.dpo else ["A row"]):
+            feedback.show_sample(title, corpus[sides * kept[0] + side], self._tokenizer)
         return data

@@ -127,14 +127,14 @@ class Feedback:
         with self.bar(title, total) as update:
             yield lambda done: update(done, f"{done:,} {unit}")
 
-    def show_sample(self, tokens: Tokens, tokenizer: Any) -> None:
+    def show_sample(self, title: str, tokens: Tokens, tokenizer: Any) -> None:
         shown: list[tuple[bool, int]] = []
         for token, label in tokens.tolist():
             # A reply's last label may be a stop token, where the text goes on with something else.
             is_other = tokenizer is not None and label not in (IGNORED, token)
             shown += [(True, label), (False, token)] if is_other else [(label != IGNORED, token)]
         runs = [(key, [token for _, token in run]) for key, run in itertools.groupby(shown, lambda pair: pair[0])]
-        sample = Text("A row, with the tokens that have a label in [[ ]]:\n")
+        sample = Text(f"{title}, with the tokens that have a label in [[ ]]:\n")
         for is_labelled, ids in runs[:_SAMPLE_RUNS]:
             text = _printable(tokenizer.decode(ids) if tokenizer is not None else f" {' '.join(map(str, ids))} ")
             if len(text) > _SAMPLE_CHARACTERS:

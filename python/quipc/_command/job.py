@@ -13,10 +13,11 @@ from quipc._command.data import Data, DataReader, Sources, find_sources
 from quipc._command.feedback import Feedback, duration
 from quipc._command.hardware import Hardware
 from quipc._command.interruptions import Interruption
-from quipc._command.learner import Learner, describe_config, load_tokenizer, read_config, read_stops
+from quipc._command.learner import Learner, describe_config, extend_vocabulary, load_tokenizer, read_config, read_stops
 from quipc._command.loop import Loop, Schedule, make_schedule
 from quipc._command.metrics import (
     PLOT_FILE,
+    SAMPLES_FILE,
     MetricsLog,
     check_tensorboard,
     plot_losses,
@@ -26,9 +27,11 @@ from quipc._command.metrics import (
 )
 from quipc._command.output import OutputFolder
 from quipc._command.resuming import Run
+from quipc._command.samples import Samples
 from quipc._command.saving import Saver, check_room, is_rounded, measure_loss
 from quipc._command.settings import Settings
 from quipc._command.stopwatch import Stopwatch
+from quipc._command.trackers import check_trackers, tracking
 from quipc._data.arrangement import Arranger
 from quipc._errors import Error
 
@@ -45,6 +48,7 @@ class _Job:
         settings, hardware, feedback, folder = self._settings, self._hardware, self._feedback, self._folder
         if settings.tensorboard:
             check_tensorboard()
+        check_trackers(settings.report_to)
         sources = find_sources(settings)
         if folder and hardware.is_leader:
             self._check_folder(folder, sources)
@@ -52,12 +56,14 @@ class _Job:
         with feedback.timing("configuration"):
             config, tokenizer = read_config(settings), load_tokenizer(settings)
         run.fix({f"the model's {name}": value for name, value in describe_config(config).items()})
+        self._new_tokens = extend_vocabulary(settings, config, tokenizer)
         if run.record.first_version == 1:
             feedback.say("This run began in an earlier release, and goes on with that release's tokens and labels")
         stops = read_stops(settings, config)
         with feedback.timing("data"):
             reader = DataReader(settings, config.get_text_config(), tokenizer, stops, hardware, feedback)
             data = reader.read(sources, run)
+        self._samples = Samples(settings.samples, data, tokenizer, feedback)
         schedule = make_schedule(settings, data)
         feedback.say(f"Learning rate {schedule.lr:g}, {schedule.decay}, after {schedule.warmup:,} steps of warm-up")
         for change in run.settle({**schedule.as_settings(), "precision": hardware.precision}):
@@ -72,7 +78,8 @@ class _Job:
 
     def _check_folder(self, folder: OutputFolder, sources: Sources) -> None:
         settings = self._settings
-        names: list[str | Path | None] = [settings.model, settings.teacher, settings.tokenizer, settings.chat_template]
+        names: list[str | Path | None] = [settings.model, settings.adapter, settings.teacher]
+        names += [settings.tokenizer, settings.chat_template]
         try:
             folder.check([*(Path(name).expanduser() for name in names if name), *sources.files])
         except Error as error:
@@ -100,6 +107,8 @@ class _Job:
         if settings.verify:
             with feedback.timing("verification"):
                 feedback.say(f"Verified: {trainer.verify(arrangement.training_batch(0).tensors)}")
+        if hardware.is_leader:
+            self._samples.generate_before(learner.model, saver.stops)
         return self._train(learner, saver, compiled, schedule)
 
     def _prepare(
@@ -117,9 +126,9 @@ class _Job:
         settings, precision = self._settings, self._hardware.precision
         version = self._run.record.first_version
         if settings.dry_run:
-            return Learner(settings, config, torch.device("meta"), precision, version)
+            return Learner(settings, config, torch.device("meta"), precision, version, self._new_tokens)
         self._feedback.say(f"Loading {settings.model}")
-        learner = Learner(settings, config, self._hardware.home, precision, version)
+        learner = Learner(settings, config, self._hardware.home, precision, version, self._new_tokens)
         self._run.fix({"the digest of the initial weights": learner.fingerprint})
         return learner
 
@@ -143,9 +152,11 @@ class _Job:
         interruption, log = Interruption(), None
         with interruption.caught(), contextlib.ExitStack() as stack:
             if hardware.is_leader:
+                trackers = stack.enter_context(tracking(settings, feedback.warn))
                 folder.begin(self._run.record)
                 first_step = loop.position.step + settings.resume
-                log = MetricsLog(folder.path, loop.position.metrics_bytes, first_step, tensorboard=settings.tensorboard)
+                kept = loop.position.metrics_bytes
+                log = MetricsLog(folder.path, kept, first_step, trackers, tensorboard=settings.tensorboard)
                 stack.callback(log.close)
                 folder.add_run_files(log.board_files)
             if number := loop.run(log, interruption):
@@ -163,6 +174,8 @@ class _Job:
             if hardware.is_leader:
                 with feedback.timing("saving"):
                     self._finish(loop, schedule, learner, saver, folder)
+                if self._samples.generate_after(learner.model, saver.stops):
+                    folder.write_run_file(folder.path / SAMPLES_FILE, self._samples.write)
         return 0
 
     def _finish(self, loop: Loop, schedule: Schedule, learner: Learner, saver: Saver, folder: OutputFolder) -> None:
@@ -197,7 +210,7 @@ class _Job:
         say(f"Training loss: {sparkline(training)}  (see {folder.path / PLOT_FILE})")
         if loss is not None:
             say(f"Validation loss: {position.first_validation_loss:.4f} at the start, {loss:.4f} at step {step:,}")
-        kind = "adapter" if self._settings.lora and not self._settings.merge else "model"
+        kind = "adapter" if self._settings.has_adapter and not self._settings.merge else "model"
         say(f"Saved the {kind} of step {step:,} in {folder.path}")
 
     def _report_rounding(self, folder: OutputFolder, data: Data) -> None:

@@ -13,7 +13,7 @@ from quipc._command.data import Data
 from quipc._command.feedback import Feedback, duration
 from quipc._command.hardware import Hardware
 from quipc._command.interruptions import Interruption
-from quipc._command.learner import Tensors
+from quipc._command.losses import ACCURACY, REWARD_ACCURACY, Tensors
 from quipc._command.metrics import MetricsLog, Speedometer
 from quipc._command.output import OutputFolder
 from quipc._command.settings import QUIP_EARLY_STOP, Settings, resolve_amount
@@ -204,6 +204,7 @@ class Loop:
                 skipped=result.skipped,
                 tokens=queued.tokens,
                 tokens_per_second=round(rate, 1),
+                **self._meaningful(result.metrics, updates=step - 1),
             )
             self._show(
                 step,
@@ -223,21 +224,29 @@ class Loop:
                 "Try a lower --lr, or another --precision"
             )
 
-    def _measure_validation_loss(self) -> float:
-        """The mean over all labels, however the batches divide them."""
-        total, labels, count = 0.0, 0, len(self._arrangement.validation)
+    def _meaningful(self, metrics: dict[str, float], *, updates: int) -> dict[str, float]:
+        """Until the model has moved, its rewards are rounding. A warm-up begins with a rate of 0."""
+        has_moved = self._schedule.lr > 0 and updates > (self._schedule.warmup > 0)
+        return {name: value for name, value in metrics.items() if has_moved or name != REWARD_ACCURACY}
+
+    def _measure(self) -> dict[str, float]:
+        """The loss and its metrics, as means over all labels or pairs, however the batches divide them."""
+        totals, terms, count = collections.defaultdict[str, float](float), 0, len(self._arrangement.validation)
         with self._feedback.timing("validation"), self._feedback.counting("Validating", "batches", count) as report:
             for index in range(count):
                 batch = self._arrangement.validation_batch(index)
-                total, labels = total + self._trainer.evaluate(batch.tensors) * batch.labels, labels + batch.labels
+                result, terms = self._trainer.predict(batch.tensors), terms + batch.terms
+                for name, value in {"loss": result.loss, **result.metrics}.items():
+                    totals[name] += value * batch.terms
                 report(index + 1)
-        return total / labels
+        return {name: total / terms for name, total in totals.items()}
 
     def _validate(self) -> None:
         self._read_results(0)
-        position, loss = self.position, self._measure_validation_loss()
-        self._write(position.step, validation_loss=loss)
-        position.validation_loss = loss
+        position = self.position
+        metrics = self._meaningful(self._measure(), updates=position.step)
+        self._write(position.step, **{f"validation_{name}": value for name, value in metrics.items()})
+        position.validation_loss = loss = metrics.pop("loss")
         if position.step == 0:
             position.first_validation_loss = loss
         position.validations_since_best += 1
@@ -247,7 +256,8 @@ class Loop:
             if self._schedule.keep_best and self._hardware.is_leader:
                 self._folder.save_best(position.step, self._weights)
                 self._folder.keep_best_of(position.step, self._saved.best_step)
-        self._feedback.say(
-            f"Step {position.step:,}: validation loss {loss:.4f}{' (best)' * (is_best and position.step > 0)}"
-        )
+        best = " (best)" * (is_best and position.step > 0)
+        shown = (name for name in (ACCURACY, REWARD_ACCURACY) if name in metrics)
+        accuracies = "".join(f", {name.replace('_', ' ')} {metrics[name]:.1%}" for name in shown)
+        self._feedback.say(f"Step {position.step:,}: validation loss {loss:.4f}{best}{accuracies}")
         self.speed.restart()

@@ -1,4 +1,4 @@
-"""Records a run in metrics.jsonl and TensorBoard, and plots it."""
+"""Records a run in metrics.jsonl, TensorBoard and trackers, and plots it."""
 
 import collections
 import functools
@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from quipc._command.trackers import Trackers
 from quipc._errors import Error
 
 METRICS_FILE, PLOT_FILE, TENSORBOARD_FOLDER = "metrics.jsonl", "loss.png", "tensorboard"
+SAMPLES_FILE = "samples.jsonl"
 
 _WINDOW = 20
 _SPARKS = "▁▂▃▄▅▆▇█"
@@ -50,10 +52,13 @@ class Speedometer:
 
 
 class MetricsLog:
-    def __init__(self, folder: Path, kept_bytes: int, first_step: int, *, tensorboard: bool) -> None:
+    def __init__(
+        self, folder: Path, kept_bytes: int, first_step: int, trackers: Trackers, *, tensorboard: bool
+    ) -> None:
         """A resumed run drops what was logged after its checkpoint."""
         self._file = (folder / METRICS_FILE).open("ab", buffering=0)
         self._file.truncate(min(kept_bytes, self._file.tell()))
+        self._trackers = trackers
         self._board: Any = None
         self.board_files: set[Path] = set()
         if tensorboard:
@@ -70,6 +75,7 @@ class MetricsLog:
         self._file.write(f"{json.dumps({'step': step, **finite})}\n".encode())
         for name, value in values.items() if self._board else ():
             self._board.add_scalar(name, value, step)
+        self._trackers.log(step, values)
 
     def sync(self) -> int:
         """The size that is now on disk."""

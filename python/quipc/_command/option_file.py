@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 # These take several words, where any other list has commas.
-_REPEATED = ("--data", "--validation-data")
+_REPEATED = ("--data", "--validation-data", "--new-tokens")
 
 
 def _words(flag: str, value: Any, known: Collection[str]) -> list[str]:

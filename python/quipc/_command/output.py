@@ -13,8 +13,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from quipc._command.learner import Tensors
-from quipc._command.metrics import METRICS_FILE, PLOT_FILE, TENSORBOARD_FOLDER
+from quipc._command.losses import Tensors
+from quipc._command.metrics import METRICS_FILE, PLOT_FILE, SAMPLES_FILE, TENSORBOARD_FOLDER
 from quipc._command.record import (
     ADAPTER_FOLDER,
     BEST_FOLDER,
@@ -116,6 +116,7 @@ class OutputFolder:
             [*self._find(*MODEL_PATTERNS), *CHECKPOINT_FILES, METRICS_FILE, PLOT_FILE, *[RECORD_FILE] * (not record)]
             + [name for name in best if Path(name).stem.removeprefix("step-").isdecimal()]
             + [name for name in _SUBFOLDERS if not (path / name).is_dir()]
+            + [SAMPLES_FILE] * bool(settings.samples)
             + [NEW_MODEL_FOLDER] * (not self._has_new_model())
             + [_STAGING_FOLDER] * (path / _STAGING_FOLDER).is_symlink()
         )

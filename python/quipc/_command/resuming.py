@@ -9,24 +9,27 @@ from quipc._errors import Error
 
 # These decide what a step's number and the saved state mean.
 FIXED = (
-    *("lora", "lora_alpha", "lora_dropout", "lora_targets", "quantize"),
+    *("lora", "lora_alpha", "lora_dropout", "lora_targets", "dora", "new_tokens", "quantize", "dpo", "dpo_beta"),
     *("batch_size", "pack", "shuffle", "seed", "optimizer", "weight_decay"),
 )
 # What these lead to is compared: the configuration, the initial weights, the tokens and the split.
 FIXED_IN_EFFECT = (
-    *("model", "teacher", "data", "columns", "tokenizer", "chat_template", "date"),
+    *("model", "adapter", "teacher", "data", "columns", "tokenizer", "chat_template", "date"),
     *("seq_len", "validation", "validation_data"),
 )
 NOTICED = (
     *("clip_grad_norm", "dtype", "deterministic", "allow_unused", "buckets"),
-    *("merge", "save_every", "tensorboard"),
+    *("merge", "save_every", "tensorboard", "report_to"),
 )
 # These are compared once their defaults are settled.
 NOTICED_IN_EFFECT = (
     *("steps", "epochs", "lr", "schedule", "warmup"),
     *("validate_every", "early_stop", "keep_best", "precision"),
 )
-FREE = ("out", "devices", "gpu", "memory_budget", "micro_batches", "resume", "overwrite", "dry_run", "verify")
+FREE = (
+    *("out", "devices", "gpu", "memory_budget", "micro_batches"),
+    *("resume", "overwrite", "dry_run", "verify", "samples"),
+)
 
 _DIFFERENCES_SHOWN = 5
 

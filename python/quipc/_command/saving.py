@@ -12,7 +12,8 @@ from unittest import mock
 import torch
 import transformers
 
-from quipc._command.learner import DTYPES, Learner, Tensors, anchored, listed, load_trained
+from quipc._command.learner import DTYPES, Learner, anchored, listed, load_trained
+from quipc._command.losses import Tensors
 from quipc._command.optimizers import most_moment_bytes
 from quipc._command.record import ADAPTER_FOLDER
 from quipc._command.settings import Settings
@@ -20,6 +21,7 @@ from quipc._data.batches import Collator, Rows
 from quipc._data.buckets import Shape
 from quipc._errors import Error
 from quipc._models import adapters
+from quipc._models.stored_adapter import has_embeddings
 
 _GENERATION_FILE = "generation_config.json"
 # The master copy of a weight that has fewer bits.
@@ -28,7 +30,7 @@ _MASTER_BYTES = 4
 
 def is_rounded(settings: Settings) -> bool:
     """An adapter is always saved in fp32."""
-    return settings.dtype not in (None, "fp32") and (settings.merge or not settings.lora)
+    return settings.dtype not in (None, "fp32") and (settings.merge or not settings.has_adapter)
 
 
 def _gib(size: float) -> str:
@@ -44,22 +46,24 @@ class Saver:
         self._tokenizer = tokenizer
         # 16 bits would round most of a short run's update away.
         self._dtype = DTYPES[settings.dtype or "fp32"]
+        self._keeps_embeddings = bool(settings.adapter and has_embeddings(anchored(settings.adapter), learner.model))
         self._generation = copy.deepcopy(learner.model.generation_config)
         known = listed(self._generation.eos_token_id)
         self.new_stops = sorted(set(stops) - set(known))
+        self.stops = [*known, *self.new_stops]
         if self.new_stops:
-            self._generation.eos_token_id = [*known, *self.new_stops]
+            self._generation.eos_token_id = self.stops
 
     def save(self, folder: Path) -> None:
         """Leaves the model as it is."""
         settings, model = self._settings, self._learner.model
-        if settings.lora:
+        if settings.has_adapter:
             adapter = folder / ADAPTER_FOLDER if settings.merge else folder
             # PEFT would add the frozen head, as it was rounded for training. It lists a set in any order.
             config = model.active_peft_config
             targets = config.target_modules
             with mock.patch.object(config, "target_modules", sorted(targets) if isinstance(targets, set) else targets):
-                model.save_pretrained(adapter, save_embedding_layers=False)
+                model.save_pretrained(adapter, save_embedding_layers=self._keeps_embeddings)
             model = adapters.merge(model, anchored(settings.model), adapter, self._dtype) if settings.merge else None
         if model is not None:
             # transformers loads generation settings that it refuses to save.
@@ -98,12 +102,17 @@ def check_room(
 
 
 def measure_loss(settings: Settings, folder: Path, rows: Rows, device: torch.device, precision: str) -> float:
-    """Of the model as it loads from `folder`, in PyTorch, on each document alone."""
+    """Of the model as it loads from `folder`, in PyTorch, on each document or pair alone."""
     root, loss_fn = load_trained(settings, folder, device, precision)
-    total, labels = 0.0, 0
-    for tokens in (tokens for index in range(len(rows)) for tokens in rows[index]):
-        batch = Collator(has_positions=False).build([[tokens]], Shape(1, len(tokens)))
-        with torch.no_grad():
-            loss = loss_fn(root, {name: tensor.to(device) for name, tensor in batch.tensors.items()})
-        total, labels = total + float(loss) * batch.labels, labels + batch.labels
-    return total / labels
+    total, terms, sides = 0.0, 0, rows.sides
+    for row in map(rows.__getitem__, range(len(rows))):
+        for documents in (row[start : start + sides] for start in range(0, len(row), sides)):
+            shape = Shape(1, sides * max(map(len, documents)))
+            batch = Collator(has_positions=False, sides=sides).build([documents], shape)
+            with torch.no_grad():
+                loss = loss_fn(root, {name: tensor.to(device) for name, tensor in batch.tensors.items()})
+            total, terms = (
+                total + float(loss[0] if isinstance(loss, tuple) else loss) * batch.terms,
+                terms + batch.terms,
+            )
+    return total / terms

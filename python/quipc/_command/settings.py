@@ -3,7 +3,9 @@
 import argparse
 import dataclasses
 import datetime
+import json
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -46,6 +48,11 @@ class Settings:
     lora_alpha: float | None
     lora_dropout: float | None
     lora_targets: list[str] | None
+    dora: bool
+    adapter: str | None
+    new_tokens: list[str] | None
+    dpo: bool
+    dpo_beta: float | None
     quantize: str | None
     merge: bool
     allow_unused: bool
@@ -66,8 +73,14 @@ class Settings:
     resume: bool
     overwrite: bool
     tensorboard: bool
+    report_to: list[str]
+    samples: int
     dry_run: bool
     verify: bool
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self.lora or self.adapter)
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -80,6 +93,8 @@ _DEFAULTS: dict[str, Any] = {
     "clip_grad_norm": 1.0,
 }
 _LORA_DEFAULTS = {**_DEFAULTS, "lr": 2e-4}
+_DPO_DEFAULTS = {**_DEFAULTS, "lr": 1e-6, "dpo_beta": 0.1}
+_LORA_DPO_DEFAULTS = {**_DPO_DEFAULTS, "lr": 1e-5}
 _QUIP_RECIPE = {
     **_DEFAULTS,
     "epochs": 8.0,
@@ -90,6 +105,7 @@ _QUIP_RECIPE = {
     "clip_grad_norm": 0.0,
 }
 QUIP_EARLY_STOP = 3
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def _number(kind: type[_Number], wanted: str, is_valid: Callable[[_Number], bool]) -> Callable[[str], _Number]:
@@ -129,6 +145,12 @@ def _date(text: str) -> datetime.date:
         return datetime.date.fromisoformat(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"must be a date such as 2026-01-31, not {text!r}") from None
+
+
+def _token(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError(f"must be a token's text, not {text!r}")
+    return text
 
 
 def resolve_amount(amount: float, total: int) -> int:
@@ -172,7 +194,12 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     length("--epochs", type=_positive, metavar="X", help="passes over the data (default: 1)")
     add("--batch-size", type=_count, metavar="N", help="rows in a step, over all ranks (default: 8)")
     add("--optimizer", choices=("adamw", "adamw-8bit", "adafactor", "muon"), default="adamw", help="default: adamw")
-    add("--lr", type=_not_negative, metavar="X", help="peak learning rate (default: 2e-5; 2e-4 with --lora)")
+    add(
+        "--lr",
+        type=_not_negative,
+        metavar="X",
+        help="peak learning rate (default: 2e-5, or 1e-6 with --dpo; tenfold for an adapter)",
+    )
     add("--schedule", choices=("cosine", "linear", "constant"), help="default: cosine")
     add("--warmup", type=_amount, metavar="X", help="share or number of steps (default: 0.03)")
     add("--weight-decay", type=_not_negative, metavar="X", help="decoupled, on matrices only (default: 0)")
@@ -189,6 +216,18 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,NAME",
         help="default: the linear layers that text runs through, but the head",
     )
+    add("--dora", action="store_true", help="let the adapter train each weight's magnitude too (DoRA)")
+    add("--adapter", metavar="FOLDER", help="go on training this LoRA adapter, over MODEL or the base that it names")
+    add(
+        "--new-tokens",
+        type=_token,
+        nargs="+",
+        action="extend",
+        metavar="TOKEN",
+        help="add special tokens; with --lora, only their rows of the embedding and the head train",
+    )
+    add("--dpo", action="store_true", help="learn to prefer each row's chosen reply to its rejected one")
+    add("--dpo-beta", type=_positive, metavar="X", help="higher stays nearer to the initial model (default: 0.1)")
     add("--quantize", choices=("nf4",), help="hold the base model in 4 bits, under --lora")
     add("--allow-unused", action="store_true", help="leave weights alone that text does not reach, as for images")
     add("--teacher", metavar="MODEL", help="distil a QuIP# checkpoint from this model, with that recipe's defaults")
@@ -216,6 +255,8 @@ def _add_running_options(parser: argparse.ArgumentParser) -> None:
     existing("--resume", action="store_true", help="go on from the checkpoint in --out")
     existing("--overwrite", action="store_true", help="replace the files of an earlier run in --out")
     add("--tensorboard", action="store_true", help="also log to tensorboard/ in --out")
+    add("--report-to", type=_list_of(str), metavar="NAME,NAME", help="accelerate's trackers, such as wandb or mlflow")
+    add("--samples", type=_whole, default=0, metavar="N", help="generate for N prompts before and after training")
     add("--verify", action="store_true", help="first compare the loss and every gradient with PyTorch's")
     add("--dry-run", action="store_true", help="check the data and print the plan, without loading weights")
 
@@ -225,13 +266,21 @@ def _find_conflict(given: argparse.Namespace) -> str | None:
         return "the following arguments are required: MODEL"
     if given.out is None and not given.dry_run:
         return "--out is required"
-    for name in ("lora_alpha", "lora_dropout", "lora_targets"):
-        if getattr(given, name) is not None and not given.lora:
-            return f"--{name.replace('_', '-')} needs --lora"
+    for name in ("lora", "lora_alpha", "lora_dropout", "lora_targets", "dora", "new_tokens"):
+        flag, value = f"--{name.replace('_', '-')}", getattr(given, name)
+        if value is not None and value is not False:
+            if given.adapter:
+                return f"{given.adapter} is an adapter with settings of its own, so leave out {flag}"
+            if not given.lora and name != "new_tokens":
+                return f"{flag} needs --lora"
+    has_adapter = given.lora or given.adapter
     conflicts = {
-        "--merge needs --lora": given.merge and not given.lora,
-        "--quantize needs --lora: quantized weights cannot be trained": given.quantize and not given.lora,
-        "--teacher trains a QuIP# checkpoint's own scales, and cannot go with --lora": given.teacher and given.lora,
+        "--merge needs --lora or --adapter": given.merge and not has_adapter,
+        "--quantize needs --lora: quantized weights cannot be trained": given.quantize and not has_adapter,
+        "--teacher trains a QuIP# checkpoint's own scales, and cannot go with --lora": given.teacher and has_adapter,
+        "--teacher cannot go with --dpo": given.teacher and given.dpo,
+        "--dpo-beta needs --dpo": given.dpo_beta and not given.dpo,
+        "--dpo takes --batch-size pairs in each step, and cannot go with --pack": given.dpo and given.pack,
         "--verify needs weights, which --dry-run does not load": given.verify and given.dry_run,
         "--gpu needs --dry-run: a real run uses the card that it finds": given.gpu and not given.dry_run,
         "--columns names a field twice": len(dict(given.columns or ())) < len(given.columns or ()),
@@ -240,6 +289,21 @@ def _find_conflict(given: argparse.Namespace) -> str | None:
         and given.seq_len not in (None, max(given.buckets)),
     }
     return next((message for message, applies in conflicts.items() if applies), None)
+
+
+def _separate_adapter(given: argparse.Namespace) -> None:
+    """MODEL may be an adapter's folder, which names its base."""
+    folder = Path(given.model or "").expanduser()
+    if given.model and (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists():
+        if given.adapter:
+            raise ValueError(f"{given.model} is an adapter too, where --adapter needs its base model")
+        given.model, given.adapter = None, given.model
+    if given.adapter and not given.model:
+        path = Path(given.adapter, ADAPTER_CONFIG).expanduser()
+        try:
+            given.model = os.fspath(json.loads(path.read_bytes())["base_model_name_or_path"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} does not name a base model, so pass MODEL --adapter {given.adapter}") from error
 
 
 def parse_settings(arguments: Sequence[str]) -> Settings:
@@ -257,14 +321,19 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     flags = set(re.findall(r"(?:^  |, )(--[a-z][\w-]*)", parser.format_help(), re.MULTILINE))
     try:
         model, stored = read_option_file(arguments, flags)
+        given = parser.parse_args([*stored, *arguments])
+        given.model = given.model or model
+        _separate_adapter(given)
     except ValueError as error:
         parser.error(str(error))
-    given = parser.parse_args([*stored, *arguments])
-    given.model = given.model or model
     del given.config
     if conflict := _find_conflict(given):
         parser.error(conflict)
-    defaults = _QUIP_RECIPE if given.teacher else _LORA_DEFAULTS if given.lora else _DEFAULTS
+    for_all, for_adapter = (_DPO_DEFAULTS, _LORA_DPO_DEFAULTS) if given.dpo else (_DEFAULTS, _LORA_DEFAULTS)
+    defaults = _QUIP_RECIPE if given.teacher else for_adapter if given.lora or given.adapter else for_all
+    trackers = dict.fromkeys(given.report_to or ())
+    given.tensorboard |= "tensorboard" in trackers
+    given.report_to = [name for name in trackers if name != "tensorboard"]
     given.columns = dict(given.columns or ())
     if given.buckets:
         given.buckets, given.seq_len = sorted(set(given.buckets)), max(given.buckets)

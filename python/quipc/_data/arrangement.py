@@ -83,9 +83,10 @@ class Arrangement:
 
     def _group(self, step: int) -> _Group:
         chosen = self.order[step]
-        lengths = self.order.rows.lengths[chosen].tolist()
         if not self.is_joined:
-            return _Group(_alone(chosen), next(shape for shape in self.shapes if shape.length >= max(lengths)))
+            longest = self.order.rows.padded_lengths[chosen].max()
+            return _Group(_alone(chosen), next(shape for shape in self.shapes if shape.length >= longest))
+        lengths = self.order.rows.lengths[chosen].tolist()
         spread_over = functools.cache(lambda rows: spread(lengths, rows * self.collator.ranks))
         shape = next(shape for shape in self.shapes if shape.length >= spread_over(shape.rows)[1])
         return _Group([chosen[line].tolist() for line in spread_over(shape.rows)[0]], shape)
@@ -116,16 +117,18 @@ def _steps_to_read(order: Order, steps: int) -> int:
 
 
 class Arranger:
-    """`limit` is the most tokens in a row, and `validations` is how often the run validates."""
+    """`limit` is the most tokens in a document, and `validations` is how often the run validates."""
 
     def __init__(self, order: Order, steps: int, held_out: Rows | None, validations: int, limit: int) -> None:
         self._order, self._held_out, self._validations = order, held_out, validations
-        self._steps = [order.rows.lengths[order[step]].tolist() for step in range(_steps_to_read(order, steps))]
+        chosen, self._sides = [order[step] for step in range(_steps_to_read(order, steps))], order.rows.sides
+        self._steps = [order.rows.lengths[rows].tolist() for rows in chosen]
         self._share_read = len(self._steps) / steps
         every = [order.rows, held_out] if held_out else [order.rows]
         self._is_packed = any(rows.share_rows for rows in every)
-        self._longest = min(_round_up(max(int(rows.lengths.max()) for rows in every), _SMALLEST_TILE), limit)
-        self._padded_needs = np.array(list(map(max, self._steps)))
+        longest = max(int(rows.padded_lengths.max()) for rows in every)
+        self._longest = min(_round_up(longest, _SMALLEST_TILE), self._sides * limit)
+        self._padded_needs = np.array([order.rows.padded_lengths[rows].max() for rows in chosen])
 
     def _price(self, tokens: int, steps_saved: float, split: Split) -> float:
         """Of a shape, in one rank's tokens. The steps that were read have `tokens` over all ranks."""
@@ -149,21 +152,22 @@ class Arranger:
         return self._choose({rows: self._padded_needs}, Shape(rows, self._longest), price, split)
 
     def padded(self, split: Split, lengths: Sequence[int] = ()) -> Arrangement:
-        """Each row by itself, at the given `lengths` or at the best."""
+        """Each row by itself, with its documents at the given `lengths` or at the best."""
         rows = self._order.size // split.ranks
-        shapes = [Shape(rows, length) for length in lengths] or self._padded_shapes(self._padded_price(split), split)[0]
-        collator = Collator(self._is_packed, split.rank, split.ranks)
+        shapes = [Shape(rows, self._sides * length) for length in lengths]
+        shapes = shapes or self._padded_shapes(self._padded_price(split), split)[0]
+        collator = Collator(self._is_packed, split.rank, split.ranks, self._sides)
         return Arrangement(self._order, self._held_out, collator, False, shapes, self._sort_held_out(shapes, split))
 
     def plainest(self, split: Split) -> Arrangement:
         """With one shape and no needless mask, which takes the least memory beside the activations."""
-        return self.padded(split, [self._longest])
+        return self.padded(split, [self._longest // self._sides])
 
     def _sort_held_out(self, shapes: list[Shape], split: Split) -> list[_Group]:
         """Rows of similar length share a batch. Its shape is one of training's, whose kernels it can share."""
         if not self._held_out:
             return []
-        size, lengths, largest = self._order.size, self._held_out.lengths, shapes[-1]
+        size, lengths, largest = self._order.size, self._held_out.padded_lengths, shapes[-1]
         by_length = np.argsort(-lengths, kind="stable")
         offered = np.array([shape.length for shape in shapes])
         needs = offered[np.searchsorted(offered, lengths[by_length[::size]])]
@@ -175,7 +179,7 @@ class Arranger:
         ]
 
     def _pack_held_out(self, shape: Shape, split: Split) -> list[_Group]:
-        """The validation loss is a mean over labels, so any rows may share a batch."""
+        """The validation loss is a mean over labels or pairs, so any rows may share a batch."""
         if not self._held_out:
             return []
         line_of, size = pack(self._held_out.lengths, shape.length), shape.rows * split.ranks
@@ -220,5 +224,5 @@ class Arranger:
         shapes, cost = self._choose({rows: self._needs(rows * split.ranks) for rows in counts}, largest, price, split)
         if cost * _COST_OF_JOINING >= self._padded_shapes(price, split)[1]:
             return None
-        collator = Collator(True, split.rank, split.ranks)
+        collator = Collator(True, split.rank, split.ranks, self._sides)
         return Arrangement(self._order, self._held_out, collator, True, shapes, self._pack_held_out(largest, split))

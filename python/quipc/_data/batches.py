@@ -22,6 +22,8 @@ class Batch:
     # Over all ranks, without padding.
     tokens: int
     labels: int
+    # What the loss is a mean of: the labels, or else the pairs.
+    terms: int
 
 
 def split(count: int, held_out: int, seed: int) -> tuple[Indices, Indices]:
@@ -70,6 +72,9 @@ def pack(lengths: Indices, capacity: int) -> Indices:
 class Rows:
     """Which documents share a row."""
 
+    # The documents that each get an equal part of a padded row.
+    sides = 1
+
     def __init__(self, corpus: Corpus, documents: Indices, pack_to: int | None, seed: int | None) -> None:
         self._corpus = corpus
         self.document_count = len(documents)
@@ -80,6 +85,7 @@ class Rows:
         self._documents = documents[np.argsort(row_of, kind="stable")]
         self._starts = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
         self.lengths: Indices = np.bincount(row_of, corpus.lengths[documents]).astype(np.int64)
+        self.padded_lengths = self.lengths
         self.share_rows = len(self.lengths) < len(documents)
 
     def __len__(self) -> int:
@@ -87,6 +93,19 @@ class Rows:
 
     def __getitem__(self, row: int) -> list[Tokens]:
         return [self._corpus[index] for index in self._documents[self._starts[row] : self._starts[row + 1]]]
+
+
+class PairRows(Rows):
+    """Each row has a chosen and a rejected document, which follow each other in the corpus."""
+
+    sides = 2
+
+    def __init__(self, corpus: Corpus, pairs: Indices) -> None:
+        self._corpus, self.document_count, self.share_rows = corpus, len(pairs), False
+        documents = self.sides * pairs[:, None] + np.arange(self.sides)
+        self._documents, self._starts = documents.flatten(), self.sides * np.arange(len(pairs) + 1)
+        self.lengths = corpus.lengths[documents].sum(1)
+        self.padded_lengths = self.sides * corpus.lengths[documents].max(1)
 
 
 class Order:
@@ -114,6 +133,8 @@ class Collator:
     has_positions: bool
     rank: int = 0
     ranks: int = 1
+    # As in `Rows`.
+    sides: int = 1
 
     def build(self, lines: Sequence[Sequence[Tokens]], shape: Shape) -> Batch:
         """`lines` has the documents of each row of the tensors, which the ranks take in turn.
@@ -130,11 +151,13 @@ class Collator:
                 end = start + len(tokens)
                 ids[place, start:end], targets[place, start : end - 1] = tokens[:, 0], tokens[1:, 1]
                 positions[place, start:end] = np.arange(len(tokens))
-                start = end
+                start = end if self.has_positions else start + shape.length // self.sides
         arrays = {"input_ids": ids, "targets": targets, **({"position_ids": positions} if self.has_positions else {})}
         everyones = [tokens for documents in lines for tokens in documents]
+        labels = sum(int((tokens[1:, 1] != IGNORED).sum()) for tokens in everyones)
         return Batch(
             {name: torch.from_numpy(array) for name, array in arrays.items()},
             sum(map(len, everyones)),
-            sum(int((tokens[1:, 1] != IGNORED).sum()) for tokens in everyones),
+            labels,
+            labels if self.sides == 1 else len(everyones) // self.sides,
         )

@@ -128,7 +128,9 @@ class Encoder:
         return layouts[-1 if is_written_out and not getattr(self._tokenizer, "chat_template", None) else 0]
 
     def _parse(self, row: Row) -> Sequence[Text | Document]:
-        layout = self._choose_layout(row)
+        return self._read(row, self._choose_layout(row))
+
+    def _read(self, row: Row, layout: tuple[str, ...]) -> Sequence[Text | Document]:
         name, reading = " and ".join(layout), Reading(row, layout)
         if reason := reading.reason_to_leave_out():
             return [Document(name, np.empty((0, 2), np.int32), False, row.notes, reason)]

@@ -29,6 +29,7 @@ LAYOUTS = (
     ("text",),
 )
 WANTED = "text, prompt and completion, instruction and output, messages, conversations or input_ids"
+PAIR_LAYOUTS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"), ("chosen_ids", "rejected_ids"))
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 TOKEN_FIELDS = ("labels", "attention_mask", "position_ids", "seq_lengths", *MASKS)
 SYSTEM_FIELDS = ("system", "system_prompt")
@@ -40,10 +41,10 @@ PREFERENCE_FIELDS = ("chosen", "rejected")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 FIELDS = frozenset(
     (
-        *(name for layout in LAYOUTS for name in layout),
-        *("input", "context", "history"),
+        *(name for layout in LAYOUTS + PAIR_LAYOUTS for name in layout),
+        *("input", "context", "history", "prompt_ids"),
         *(TOKEN_FIELDS + SYSTEM_FIELDS + CHAT_FIELDS + REASONING_FIELDS),
-        *(VERDICT_FIELDS + WEIGHT_FIELDS + PREFERENCE_FIELDS + MEDIA_FIELDS),
+        *(VERDICT_FIELDS + WEIGHT_FIELDS + MEDIA_FIELDS),
     )
 )
 # Python's parser takes some hundred times the memory of its text.
@@ -129,7 +130,7 @@ def is_null(value: Any) -> bool:
 class Columns:
     """Which column holds which field. `mapping` is --columns, in which no column means that a field is left out."""
 
-    def __init__(self, mapping: Mapping[str, str] | None = None) -> None:
+    def __init__(self, mapping: Mapping[str, str] | None = None, *, has_pairs: bool = False) -> None:
         self._mapping = {column_name(name): column_name(column) for name, column in (mapping or {}).items()}
         for name in sorted(self._mapping.keys() - FIELDS):
             raise InputError(
@@ -138,7 +139,9 @@ class Columns:
         self._renamed = {column: name for name, column in self._mapping.items() if column}
         if len(self._renamed) < len(list(filter(None, self._mapping.values()))):
             raise InputError("--columns names one column for two fields")
-        self._layouts = [names for names in LAYOUTS if set(names) & set(self._renamed.values())] or list(LAYOUTS)
+        known = PAIR_LAYOUTS if has_pairs else LAYOUTS
+        self._layouts = [names for names in known if set(names) & set(self._renamed.values())] or list(known)
+        self._has_pairs = has_pairs
         self._missing = dict(self._renamed)
 
     def field(self, spelling: str) -> str | None:
@@ -152,8 +155,10 @@ class Columns:
 
     @property
     def wanted(self) -> str:
+        if not self._renamed and self._has_pairs:
+            return "chosen and rejected (--columns maps other names to these)"
         if not self._renamed:
-            return f"{WANTED} (--columns maps other names to these)"
+            return f"{WANTED} (--columns maps other names to these, and --dpo takes chosen and rejected)"
         columns = ([self._mapping.get(name) or name for name in layout] for layout in self._layouts)
         return " or ".join(map(" and ".join, columns))
 

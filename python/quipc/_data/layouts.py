@@ -35,7 +35,7 @@ class GivenTokens:
     documents: list[NDArray[Any]]
 
 
-def _is_empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     return value in ([], {}) or (isinstance(value, str) and value.strip() in ("", "[]", "{}"))
 
 
@@ -55,7 +55,7 @@ class Reading:
     def _present(self, names: Iterable[str]) -> list[str]:
         names = [name for name in names if name in self._row.fields]
         self._used.update(names)
-        return [name for name in names if not _is_empty(self._row.fields[name])]
+        return [name for name in names if not is_empty(self._row.fields[name])]
 
     def _refuse_any(self, names: Iterable[str], problem: str) -> None:
         for name in self._present(names):
@@ -91,12 +91,12 @@ class Reading:
         self._refuse_any(fields.TOKEN_FIELDS, "which needs input_ids")
         # Some preference data sets repeat the better chat for supervised training.
         if row.fields.get("chosen") != row.fields[layout[-1]]:
-            self._refuse_any(fields.PREFERENCE_FIELDS, "as preference data does")
+            self._refuse_any(fields.PREFERENCE_FIELDS, "as preference data does, which needs --dpo")
         if layout[0] == "instruction":
             return self._complete(self._read_instruction())
         if len(layout) == 1:
             return self._complete(read_turns(row, row.structure(layout[0])))
-        if isinstance(row.fields["completion"], list) or _holds_messages(row.fields["prompt"]):
+        if isinstance(row.fields["completion"], list) or holds_messages(row.fields["prompt"]):
             prompt = [Turn(turn.message, turn.origin, False) for turn in self._read_side("prompt", "user")]
             return self._complete(prompt + self._read_side("completion", "assistant"))
         others = (*fields.SYSTEM_FIELDS, *fields.CHAT_FIELDS, *fields.REASONING_FIELDS, "history")
@@ -104,7 +104,7 @@ class Reading:
         return PlainText(row.string("prompt"), row.string("completion"))
 
     def _read_side(self, name: str, role: str) -> list[Turn]:
-        if _holds_messages(self._row.fields[name]):
+        if holds_messages(self._row.fields[name]):
             return read_turns(self._row, self._row.structure(name), f"{name} message")
         return [say(role, self._row.string(name), name)]
 
@@ -182,7 +182,7 @@ class Reading:
         return GivenTokens(ids, labels, [kept for kept in documents if len(kept)] or [np.arange(0)])
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     """A list, or the text that a table has for a list of messages."""
     if isinstance(value, str):
         return bool(_WRITTEN_MESSAGES.match(value) and _WRITTEN_ROLE.search(value))

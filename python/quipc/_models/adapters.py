@@ -1,7 +1,7 @@
 """Adds LoRA adapters to a model, and merges them into a copy of it."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from quipc._errors import Error, explained
 from quipc._experts.layer import is_experts, weight_names
 from quipc._models.load import load_model
+from quipc._models.vocabulary import grow_vocabulary
 from quipc._quant.encoded_linear import EncodedLinear
 from quipc._quant.experts import QuantizedExperts
 from quipc._support import private
@@ -81,6 +82,20 @@ def first_unknown(model: Any, targets: Iterable[str]) -> str | None:
     return next((target for target in targets if not _names(target, paths)), None)
 
 
+def _ends_of(model: Any) -> list[str]:
+    """The embedding, and the head unless it is tied to that."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [embedding] if head.weight is embedding.weight else [embedding, head]
+    return [name for name, layer in model.named_modules() if layer in ends]
+
+
+def widen_trainable(model: nn.Module) -> None:
+    """PEFT does that for the low-rank matrices alone."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+
+
 def with_lora(
     model: Any,
     targets: list[str] | str,
@@ -89,8 +104,13 @@ def with_lora(
     dropout: float | None = None,
     *,
     with_experts: bool = True,
+    with_magnitudes: bool = False,
+    tokens: Sequence[int] = (),
 ) -> Any:
-    """Stored runs of format version 1 have no adapters on experts, whatever their targets name."""
+    """Stored runs of format version 1 have no adapters on experts, whatever their targets name.
+
+    The rows of the `tokens` in the embedding and the head train too.
+    """
     import peft
 
     named = targets if with_experts and not isinstance(targets, str) else []
@@ -98,6 +118,8 @@ def with_lora(
     if weights:
         if dropout:
             raise Error("PEFT has no dropout for adapters on experts: leave out the dropout, or target other layers")
+        if with_magnitudes:
+            raise Error("PEFT has no DoRA for experts: leave out --dora, or name other layers in --lora-targets")
         # In full, or PEFT would take some of these names for the experts' too, and double their rank.
         modules = [path for path, _ in model.named_modules()]
         targets = [path for path in modules if any(_names(target, [path]) for target in named)]
@@ -108,10 +130,13 @@ def with_lora(
         lora_dropout=dropout or 0.0,
         target_modules=targets,
         target_parameters=weights or None,
+        use_dora=with_magnitudes,
+        trainable_token_indices={name: list(tokens) for name in _ends_of(model)} if tokens else None,
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in model.modules()),
     )
     with explained("add the adapter"):
         adapted = peft.get_peft_model(model, config)
+    widen_trainable(adapted)
     if weights:  # PEFT has shortened them
         adapted.active_peft_config.target_modules = set(targets)
     return adapted
@@ -134,6 +159,7 @@ def merge(trained: Any, source: str, adapter: Path, dtype: torch.dtype) -> Any:
     base, layers = load_model(source, device="cpu", dtype=dtype), dict(trained.get_base_model().named_modules())
     if getattr(base.config, "quantization_config", None):
         base.dequantize()
+    grow_vocabulary(base, trained.config.get_text_config().vocab_size)
     for name, layer in layers.items():
         if isinstance(layer, EncodedLinear):  # the adapter has learned to make up for these values
             values = layer.matrix().decode(dtype)

@@ -8,7 +8,8 @@ from transformers.masking_utils import create_masks_for_generate
 
 
 def _add_masks(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    if (positions := kwargs.get("position_ids")) is None:
+    # `generate` passes positions too.
+    if (positions := kwargs.get("position_ids")) is None or kwargs.get("use_cache"):
         return None
     # Only its type, its device and its first two sizes are read.
     like: torch.Tensor = positions[..., None].to(decoder.get_input_embeddings().weight.dtype)

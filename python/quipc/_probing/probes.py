@@ -193,7 +193,8 @@ def leaks_when_compiled(loss_of: Callable[[Tensors], float], arrangement: Arrang
     """Fills the largest shape with documents, and labels every other one. The rest must not matter to the loss."""
     shape = arrangement.largest
     # Two of them are no longer than a row of the data, for which the model has positions.
-    size = max(min(int(arrangement.order.rows.lengths.max()), shape.length) // 2, 1)
+    rows = arrangement.order.rows
+    size = max(min(int(rows.lengths.max()) // rows.sides, shape.length) // 2, 1)
     places = np.broadcast_to(np.arange(shape.length), shape)
     is_labelled = places // size % 2 == 1
 
@@ -230,7 +231,7 @@ class _OpList(TorchDispatchMode):
 
 
 def evaluates_as_it_trains(
-    root: nn.Module, loss_fn: Callable[[Any, Tensors], torch.Tensor], model: Any, *, has_positions: bool
+    root: nn.Module, loss_fn: Callable[[Any, Tensors], Any], model: Any, *, has_positions: bool
 ) -> bool:
     """Whether the loss runs the same ops in eval mode, so that one trace serves both. `root` holds the `model`."""
     batch = dict(zip(("input_ids", "targets"), _draw_tokens(model, 2, 1, _MIDDLE), strict=True))
@@ -238,8 +239,8 @@ def evaluates_as_it_trains(
         batch["position_ids"] = torch.arange(_MIDDLE, device=model.device)[None] % _OUTER
     with contextlib.suppress(Exception), _as_if_exported():
         with in_modes(root, None), _OpList() as evaluation:
-            expected = loss_fn(root, batch)
+            expected = _tensors_in(loss_fn(root, batch))
         with _OpList(evaluation.ops) as training:
-            loss = loss_fn(root, batch)
-        return len(training.ops) == len(evaluation.ops) and torch.equal(loss, expected)
+            results = _tensors_in(loss_fn(root, batch))
+        return len(training.ops) == len(evaluation.ops) and all(map(torch.equal, results, expected))
     return False

@@ -16,7 +16,7 @@ from typing import Any
 from quipc._state.calls import Super, call
 from quipc._state.places import MISSING, UNKNOWN
 from quipc._state.recorder import Awaited, Recorder
-from quipc._state.scope import Scope, scope_of
+from quipc._state.scope import Scope, prepares_proxy_class, scope_of
 
 # What Python pushes beside a callable that is not a method.
 _NULL = object()
@@ -325,8 +325,10 @@ class Interpreter:
         caller = frame.f_back
         if scope_of(frame.f_globals.get("__name__")) is Scope.STANDARD and caller not in self._shadows:
             return False
+        if prepares_proxy_class(frame):
+            return False
         while caller is not None and caller is not self._recorder.outermost and caller not in self._shadows:
-            if scope_of(caller.f_globals.get("__name__")) is Scope.MUTED:
+            if scope_of(caller.f_globals.get("__name__")) is Scope.MUTED or prepares_proxy_class(caller):
                 return False
             caller = caller.f_back
         shadow = self._shadows[frame] = _Shadow(frame, self._recorder, self._shadows.get(caller) if caller else None)

@@ -3,6 +3,7 @@
 import enum
 import functools
 import sys
+from types import FrameType
 
 
 class Scope(enum.Enum):
@@ -47,3 +48,9 @@ def scope_of(module: object) -> Scope:
 
 def is_followed(module: object) -> bool:
     return scope_of(module) in (Scope.FOLLOWED, Scope.STANDARD)
+
+
+def prepares_proxy_class(frame: FrameType) -> bool:
+    """If a model shares a module, export derives a class from each module's, which transformers then writes to."""
+    caller = frame.f_back if frame.f_code.co_name == "__init_subclass__" else None
+    return caller is not None and str(caller.f_globals.get("__name__")).startswith("torch.fx.")

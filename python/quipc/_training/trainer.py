@@ -157,11 +157,11 @@ class Trainer:
             outputs = call.unpadded([view(self._runtime, indices[name]) for name in names])
             result.tensors = {name: output.clone() for name, output in zip(names, outputs, strict=True)}
 
-    def _training_loss(self, batch: Any) -> float:
+    def _training_result(self, batch: Any) -> StepResult:
         """What a step would report. Changes no state."""
         with self._ranks.sharing_errors():
             call = self._prepare("gradients", batch)
-        return self._run("gradients", call).loss
+        return self._run("gradients", call)
 
     def verify(self, batch: Any) -> VerificationReport:
         """Compares the loss and every gradient with eager PyTorch's. Changes no state.
