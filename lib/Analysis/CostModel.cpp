@@ -16,7 +16,7 @@ static double findHostLinkRate(Operation *op) {
     if (auto module = dyn_cast<ModuleOp>(outer);
         module && kHostLinkRate.has(module))
       return static_cast<double>(kHostLinkRate.getOr(module, 0)) / 1000;
-  return TargetAttr::of(op).findCard().capability >= 90 ? 48 : 24;
+  return TargetAttr::of(op).findCard().capability >= 90 ? 44 : 22;
 }
 
 /// The rates were measured on an H100. Other cards are taken to reach the same

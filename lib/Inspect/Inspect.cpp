@@ -90,6 +90,9 @@ static bool fromJSON(const json::Value &value, DeviceSummary &plan,
                  fields.map("fused_attentions", plan.fusedAttentions) &&
                  fields.map("recomputed_ops", plan.recomputedOps) &&
                  fields.map("head_chunks", plan.headChunks) &&
+                 fields.mapOptional("row_chunks", plan.rowChunks) &&
+                 fields.mapOptional("host_bytes", plan.hostBytes) &&
+                 fields.mapOptional("copied_bytes", plan.copiedBytes) &&
                  fields.map("decoded_bytes", plan.decodedBytes) &&
                  fields.map("general_attentions", attentions);
   for (const GeneralAttention &attention : attentions)

@@ -49,6 +49,7 @@ struct DeviceSummary {
   std::optional<uint64_t> budget;
   uint64_t kernels = 0, generatedKernels = 0, matmuls = 0, fusedAttentions = 0;
   uint64_t recomputedOps = 0, headChunks = 1, decodedBytes = 0;
+  uint64_t rowChunks = 1, hostBytes = 0, copiedBytes = 0;
   /// Where, and why.
   std::vector<std::string> generalAttentions;
 };

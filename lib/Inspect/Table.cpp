@@ -73,6 +73,12 @@ std::vector<std::string> quipc::describeStep(const Report &report) {
   if (first.headChunks > 1)
     lines.push_back(
         formatv("the output head runs in {0} chunks", first.headChunks));
+  if (first.rowChunks > 1)
+    lines.push_back(formatv("the MLPs run in {0} chunks", first.rowChunks));
+  if (uint64_t bytes = sum(&DeviceSummary::hostBytes))
+    lines.push_back(describeBytes(bytes) +
+                    " lie in the host's pinned memory, and a step copies " +
+                    describeBytes(sum(&DeviceSummary::copiedBytes)));
   if (uint64_t bytes = sum(&DeviceSummary::decodedBytes))
     lines.push_back(describeBytes(bytes) + " of weights are kept decoded");
   if (!first.generalAttentions.empty())

@@ -44,6 +44,8 @@ static constexpr int64_t kComfortFraction = 8;
 /// With fewer bytes for each command, the graph's nodes for copies would take
 /// much of the room that they make.
 static constexpr int64_t kWorthCopying = 1 << 20;
+/// As a share of a step's time.
+static constexpr double kLongWait = 0.1;
 
 /// Leaves a little room for the programs that are added later, such as
 /// evaluation.
@@ -622,7 +624,22 @@ private:
 };
 } // namespace
 
+static bool waitsLong(ModuleOp device) {
+  double stall = 0;
+  device.lookupSymbol(kStepProgram)->walk([&](qexec::HostCopyOp copy) {
+    stall += static_cast<double>(copy.getStall());
+  });
+  return stall > kLongWait * estimateWork(device);
+}
+
 FailureOr<FittedModule> quipc::fitBudget(ModuleOp module,
                                          const CompileOptions &options) {
-  return LayoutSearch(module, options).run();
+  FailureOr<FittedModule> fitted = LayoutSearch(module, options).run();
+  if (failed(fitted) || options.waitsForCopies ||
+      !options.stateLayouts.empty() ||
+      llvm::none_of(getDeviceModules(*fitted->packed), waitsLong))
+    return fitted;
+  CompileOptions withoutHost = options;
+  withoutHost.hostBudget = 0;
+  return LayoutSearch(module, withoutHost).run();
 }

@@ -120,6 +120,14 @@ quipc_status quipc_artifact_tensor_info(const quipc_artifact *artifact,
   });
 }
 
+int quipc_artifact_on_host(const quipc_artifact *artifact, size_t tensor) {
+  if (!artifact)
+    return 0;
+  const fb::ArtifactT &own = *artifact->catalog->artifact;
+  return tensor < own.tensors.size() &&
+         own.segments[own.tensors[tensor]->segment]->space == fb::Space::Host;
+}
+
 int quipc_artifact_derives_from(const quipc_artifact *artifact, size_t tensor) {
   return artifact && tensor < artifact->catalog->isSource.size() &&
          artifact->catalog->isSource[artifact->catalog->firstReplica[tensor]];

@@ -17,7 +17,7 @@ function(quipc_cuda_backend backend cuda)
 
   add_library(${backend} MODULE
     Arguments.cpp Channels.cpp Choices.cpp Communicators.cpp Context.cpp CudaBackend.cpp CudnnLibrary.cpp
-    Driver.cpp Edges.cpp Graph.cpp InputRing.cpp Kernels.cpp Lane.cpp MatmulLibrary.cpp
+    Driver.cpp Edges.cpp Graph.cpp HostSegments.cpp InputRing.cpp Kernels.cpp Lane.cpp MatmulLibrary.cpp
     PartBuilder.cpp PlainAttention.cpp ReplaceNodes.cpp Run.cpp ServiceKernels.cpp Support.cpp Tuning.cpp)
   target_link_libraries(${backend} PRIVATE ${backend}_cudnn QuipcLinks QuipcTarget ${CMAKE_DL_LIBS})
 

@@ -1,6 +1,7 @@
 // Runs each program as one CUDA graph on each device.
 
 #include "cuda/Channels.h"
+#include "cuda/HostSegments.h"
 #include "cuda/Lane.h"
 #include "cuda/PartBuilder.h"
 
@@ -223,11 +224,8 @@ public:
     const Gpu &gpu = context.gpuOf(segment.device);
     DeviceScope scope(gpu.ordinal);
     size_t bytes = segment.bytes;
-    if (segment.space == fb::Space::Host) {
-      Memory pinned = allocatePinned(bytes);
-      std::fill_n(pinned.get(), bytes, std::byte{0});
-      return pinned;
-    }
+    if (segment.space == fb::Space::Host)
+      return allocateHostSegment(bytes, gpu.ordinal);
     Memory memory = allocateOnDevice(bytes);
     check(cudaMemsetAsync(memory.get(), 0, bytes, gpu.stream.get()),
           "zero memory");

@@ -147,6 +147,10 @@ struct CompileCommand : Command {
   List<std::string> gradientVariants{
       this, "gradients-of", "Give no other variant a program for its gradients",
       cl::Hidden};
+  Option<bool> sparesHost{
+      this, "spare-host",
+      "Refuse rather than have the step wait for the host's memory",
+      cl::Hidden};
   List<std::string> stateLayouts{this, "state-layout",
                                  "Lay the state out as an earlier plan did",
                                  cl::Hidden, cl::CommaSeparated};
@@ -320,6 +324,8 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
               ? kUsualHostBudget
               : hostBudget.getValue(),
       .hostLinkRate = std::llround(hostLink * 1000),
+      .hostsState = !sparesHost,
+      .waitsForCopies = !sparesHost,
       .stateLayouts = llvm::to_vector(stateLayouts),
       .countsOverhead = countOverhead,
       .keepsDecoded = keepDecoded,

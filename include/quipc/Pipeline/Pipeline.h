@@ -41,6 +41,8 @@ struct CompileOptions {
   int64_t hostLinkRate = 0;
   /// Whether weights and the optimizer's state may go there too.
   bool hostsState = true;
+  /// Whether a plan may have the kernels wait long for that memory.
+  bool waitsForCopies = true;
   /// None, or for each device the one that an earlier plan has named.
   llvm::SmallVector<std::string> stateLayouts = {};
   /// Whether the budgets include a GPU's code and graphs.

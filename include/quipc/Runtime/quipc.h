@@ -205,6 +205,10 @@ QUIPC_API quipc_status quipc_artifact_tensor_info(
  * FROZEN tensor, such as a 16-bit copy. */
 QUIPC_API int quipc_artifact_derives_from(const quipc_artifact *artifact,
                                           size_t tensor);
+/* Whether the plan has this tensor in pinned host memory, which the runtime
+ * allocates and the device can address. Do not lend memory for it. */
+QUIPC_API int quipc_artifact_on_host(const quipc_artifact *artifact,
+                                     size_t tensor);
 /* Null past the last program. */
 QUIPC_API const char *
 quipc_artifact_program_name(const quipc_artifact *artifact, size_t program);

@@ -312,6 +312,12 @@ cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
     misuse("pinned memory for one GPU alone");
   return allocate(pointer, bytes, host);
 }
+// These GPUs say that they cannot address registered memory.
+cudaError_t cudaHostRegister(void *, size_t, unsigned) {
+  return cudaErrorNotSupported;
+}
+cudaError_t cudaHostUnregister(void *) { return cudaErrorNotSupported; }
+cudaError_t cudaDeviceSynchronize() { return cudaErrorNotSupported; }
 cudaError_t cudaFree(void *pointer) { return release(pointer, current); }
 cudaError_t cudaFreeHost(void *pointer) { return release(pointer, host); }
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes,
