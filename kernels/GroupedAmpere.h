@@ -45,22 +45,8 @@ struct Stage {
   Fragment read(int width, int depth) const {
     width += lane() / 8 % 2 * 8;
     depth += lane() / 16 * 8;
-    Fragment f;
-    if constexpr (Rows == Depth)
-      asm volatile(
-          "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-          : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]),
-            "=r"(f.pairs[3])
-          : "r"(find(width + lane() % 8, depth))
-          : "memory");
-    else
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
-                   " {%0, %1, %2, %3}, [%4];"
-                   : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]),
-                     "=r"(f.pairs[3])
-                   : "r"(find(depth + lane() % 8, width))
-                   : "memory");
-    return f;
+    return loadMatrices<Rows>(Rows == Depth ? find(width + lane() % 8, depth)
+                                            : find(depth + lane() % 8, width));
   }
 
   Address start;

@@ -9,7 +9,7 @@
 #endif
 
 #include "GroupedArguments.h"
-#include "Instructions.h"
+#include "WarpProducts.h"
 
 namespace quipc::grouped {
 
@@ -46,13 +46,6 @@ inline int sumUpToLane(int number) {
         lane() >= distance)
       number += earlier;
   return number;
-}
-
-/// Stores zeros, and reads nothing, unless it `exists`.
-inline void startChunk(Address target, const Element *source, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
-               "l"(source), "r"(exists ? chunkBytes : 0)
-               : "memory");
 }
 
 template <int Share>

@@ -1,8 +1,10 @@
 //===- QuipDialect.cpp - Registration and syntax of the quip dialect ------===//
 
+#include "dialects/Quip/AlignmentOps.h"
 #include "dialects/Quip/Fp8Ops.h"
 #include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
+#include "dialects/Quip/RecurrenceOps.h"
 #include "dialects/Quip/ShardOps.h"
 #include "dialects/Quip/SortOps.h"
 
@@ -52,6 +54,7 @@ void QuipDialect::initialize() {
   addOperations<DecodeOp, HadamardOp>();
   addOperations<GroupedMatmulOp, GroupedOuterOp, LiveRowsOp, SortRowsOp>();
   addOperations<AllGatherOp, ReduceScatterOp>();
+  addOperations<RecurrenceBackwardOp, RecurrenceOp, SumAlignmentsOp>();
   addOperations<ArgsortOp>();
   addOperations<
 #define GET_OP_LIST

@@ -44,6 +44,7 @@ void attachAttentionRules(mlir::MLIRContext &context);
 void attachElementwiseRules(mlir::MLIRContext &context);
 void attachGroupedRules(mlir::MLIRContext &context);
 void attachQuantizationRules(mlir::MLIRContext &context);
+void attachRecurrenceRules(mlir::MLIRContext &context);
 
 } // namespace quipc
 

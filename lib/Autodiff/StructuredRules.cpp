@@ -215,6 +215,7 @@ void registerVjpRules(DialectRegistry &registry) {
     attachElementwiseRules(*context);
     attachGroupedRules(*context);
     attachQuantizationRules(*context);
+    attachRecurrenceRules(*context);
     attachRules<ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp,
                 GatherOp, ScatterAddOp, ReduceOp, CumsumOp, MatmulOp, SoftmaxOp,
                 LogSoftmaxOp, NormalizeOp, CrossEntropyOp, TransferOp,

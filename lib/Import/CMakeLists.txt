@@ -27,6 +27,7 @@ quipc_compiler_library(QuipcImport
   Ops/Quantization.cpp
   Ops/Random.cpp
   Ops/Rearrangements.cpp
+  Ops/Recurrences.cpp
   Ops/Reductions.cpp
   Ops/Resampling.cpp
   Ops/Scans.cpp

@@ -356,26 +356,33 @@ static bool parsePiece(const llvm::Twine &text, T &result) {
   return json && fromJSON(*json, result, errors);
 }
 
-bool parseInPieces(StringRef text, ExportedProgram &program) {
-  auto nodes = sliceJson(text, {"graph_module", "graph", "nodes"}),
-       tensors = sliceJson(text, {"graph_module", "graph", "tensor_values"});
+static StringRef between(const char *begin, const char *end) {
+  return {begin, static_cast<size_t>(end - begin)};
+}
+
+static bool parseNodes(StringRef run, std::vector<Node> &nodes);
+
+/// Parses `text`, which has `graph` at `keys`, without holding all of that as
+/// JSON.
+template <typename T>
+static bool parseAround(StringRef text, llvm::SmallVector<StringRef> keys,
+                        T &result, Graph &graph) {
+  keys.push_back("nodes");
+  auto nodes = sliceJson(text, keys);
+  keys.back() = "tensor_values";
+  auto tensors = sliceJson(text, keys);
   if (nodes.empty() || tensors.empty() ||
       tensors.front().begin() < nodes.back().end())
     return false;
-  auto between = [](const char *begin, const char *end) {
-    return StringRef(begin, end - begin);
-  };
-  ExportedProgram parsed;
-  Graph &graph = parsed.graph;
   if (!parsePiece(between(text.begin(), nodes.front().begin()) +
                       between(nodes.back().end(), tensors.front().begin()) +
                       between(tensors.back().end(), text.end()),
-                  parsed) ||
+                  result) ||
       !graph.nodes.empty() || !graph.tensors.empty())
     return false;
   for (StringRef run : nodes) {
     std::vector<Node> some;
-    if (!parsePiece("[" + run + "]", some) ||
+    if (!parseNodes(run, some) ||
         std::cmp_greater(graph.nodes.size() + some.size(), kMaxNodes))
       return false;
     llvm::move(some, std::back_inserter(graph.nodes));
@@ -388,6 +395,40 @@ bool parseInPieces(StringRef text, ExportedProgram &program) {
     if (!some.empty())
       return false;
   }
+  return true;
+}
+
+/// A region, such as one without autocast, may hold most of a graph in one
+/// node. So its body is cut out, and parsed in pieces too.
+static bool parseNodes(StringRef run, std::vector<Node> &nodes) {
+  llvm::SmallVector<StringRef> bodies = findJsonObjects(run, "graph");
+  std::string rest = "[";
+  for (StringRef body : bodies) {
+    rest += between(run.begin(), body.begin());
+    rest += R"({"inputs":[],"outputs":[],"nodes":[],"tensor_values":{}})";
+    run = between(body.end(), run.end());
+  }
+  if (!parsePiece(rest + run + "]", nodes))
+    return false;
+  llvm::SmallVector<Graph *> graphs;
+  for (Node &node : nodes)
+    for (NamedArgument &input : node.inputs)
+      if (input.argument.graph)
+        graphs.push_back(input.argument.graph.get());
+  if (graphs.size() != bodies.size())
+    return false;
+  for (auto [body, graph] : llvm::zip_equal(bodies, graphs))
+    if (sliceJson(body, {"nodes"}).empty()
+            ? !parsePiece(body, *graph)
+            : !parseAround(body, {}, *graph, *graph))
+      return false;
+  return true;
+}
+
+bool parseInPieces(StringRef text, ExportedProgram &program) {
+  ExportedProgram parsed;
+  if (!parseAround(text, {"graph_module", "graph"}, parsed, parsed.graph))
+    return false;
   program = std::move(parsed);
   return true;
 }

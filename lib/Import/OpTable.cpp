@@ -89,6 +89,7 @@ static constexpr std::pair<StringRef, void (*)(OpTable &)> kFamilies[] = {
     {"Quantization", addQuantization},
     {"Random", addRandom},
     {"Rearrangements", addRearrangements},
+    {"Recurrences", addRecurrences},
     {"Reductions", addReductions},
     {"Resampling", addResampling},
     {"Scans", addScans},

@@ -114,6 +114,7 @@ void addProducts(OpTable &table);
 void addQuantization(OpTable &table);
 void addRandom(OpTable &table);
 void addRearrangements(OpTable &table);
+void addRecurrences(OpTable &table);
 void addReductions(OpTable &table);
 void addResampling(OpTable &table);
 void addScans(OpTable &table);

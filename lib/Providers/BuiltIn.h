@@ -8,6 +8,7 @@
 namespace quipc {
 
 // Each is in the file of its name.
+void registerAlignment(mlir::DialectRegistry &registry);
 void registerAttention(mlir::DialectRegistry &registry);
 void registerBlas(mlir::DialectRegistry &registry);
 void registerDnn(mlir::DialectRegistry &registry);
@@ -15,6 +16,7 @@ void registerFp8Operands(mlir::DialectRegistry &registry);
 void registerGrouped(mlir::DialectRegistry &registry);
 void registerHopperGemm(mlir::DialectRegistry &registry);
 void registerHopperGrouped(mlir::DialectRegistry &registry);
+void registerRecurrence(mlir::DialectRegistry &registry);
 void registerSort(mlir::DialectRegistry &registry);
 
 /// The text of a file of kernels/, which a kernel for the CPU cannot include.

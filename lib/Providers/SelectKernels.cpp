@@ -18,6 +18,7 @@ using namespace quipc;
 using namespace quipc::qexec;
 
 void quipc::registerProviders(DialectRegistry &registry) {
+  registerAlignment(registry);
   registerAttention(registry);
   registerBlas(registry);
   registerDnn(registry);
@@ -25,6 +26,7 @@ void quipc::registerProviders(DialectRegistry &registry) {
   registerGrouped(registry);
   registerHopperGemm(registry);
   registerHopperGrouped(registry);
+  registerRecurrence(registry);
   registerSort(registry);
 }
 

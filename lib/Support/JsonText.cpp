@@ -32,6 +32,14 @@ Expected<json::Value> quipc::parseJson(StringRef text) {
   return value;
 }
 
+/// Moves `at` from the opening quote to the closing one.
+static StringRef readString(StringRef text, size_t &at) {
+  size_t first = ++at;
+  while (at < text.size() && text[at] != '"')
+    at += text[at] == '\\' ? 2 : 1;
+  return text.slice(first, at);
+}
+
 SmallVector<StringRef> quipc::sliceJson(StringRef text,
                                         ArrayRef<StringRef> keys) {
   constexpr size_t kRunBytes = 8192;
@@ -43,10 +51,7 @@ SmallVector<StringRef> quipc::sliceJson(StringRef text,
     bool isAtTop = depth == found + 1,
          isMember = isAtTop && found == keys.size();
     if (next == '"') {
-      size_t first = ++at;
-      while (at < text.size() && text[at] != '"')
-        at += text[at] == '\\' ? 2 : 1;
-      key = text.slice(first, at);
+      key = readString(text, at);
     } else if (next == '[' || next == '{') {
       ++depth;
       if (isAtTop && !isMember && key == keys[found]) {
@@ -67,4 +72,21 @@ SmallVector<StringRef> quipc::sliceJson(StringRef text,
     }
   }
   return {};
+}
+
+SmallVector<StringRef> quipc::findJsonObjects(StringRef text, StringRef key) {
+  SmallVector<StringRef> objects;
+  bool followsKey = false;
+  for (size_t at = 0, depth = 0, start = 0; at < text.size(); ++at) {
+    if (text[at] == '"') {
+      followsKey = readString(text, at) == key;
+    } else if (text[at] == '{' && (depth > 0 || followsKey)) {
+      start = depth++ == 0 ? at : start;
+    } else if (text[at] == '}' && depth > 0 && --depth == 0) {
+      objects.push_back(text.slice(start, at + 1));
+    } else if (text[at] == ',' || text[at] == '[') {
+      followsKey = false;
+    }
+  }
+  return objects;
 }

@@ -12,10 +12,12 @@ using namespace quipc::target;
 
 const Generation &quipc::target::getGeneration(unsigned capability) {
   static constexpr std::string_view kHopperProviders[] = {
-      "hopper-attention", "blas",    "dnn",  "attention",   "hopper-gemm",
-      "hopper-grouped",   "grouped", "sort", "fp8-operands"};
+      "hopper-attention", "blas",           "dnn",      "attention",
+      "hopper-gemm",      "hopper-grouped", "grouped",  "sort",
+      "fp8-operands",     "recurrence",     "alignment"};
   static constexpr std::string_view kOtherProviders[] = {
-      "blas", "dnn", "attention", "grouped", "sort", "fp8-operands"};
+      "blas", "dnn",          "attention",  "grouped",
+      "sort", "fp8-operands", "recurrence", "alignment"};
   static constexpr Generation kAmpere{.providers = kOtherProviders};
   static constexpr Generation kHopper{
       .startsEarly = true,

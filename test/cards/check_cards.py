@@ -79,6 +79,7 @@ MODELS = {
     },
     **families.NAMED,
     **families.OTHERS,
+    **{name: families.HYBRIDS[name] for name in ("qwen3.5", "bamba", "jamba")},
     **{name: families.MIXTURES[name] for name in ("qwen3-moe", "gpt-oss")},
 }
 ON_EVERY_CARD = {"demo", "gpt2-124m", "lora-1b", "resnet18", "bert-base", "odd-attentions"}

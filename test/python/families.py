@@ -155,3 +155,46 @@ MIXTURES = {
         moe_intermediate_size=16,
     ),
 }
+HYBRID = DECODER | {"num_hidden_layers": 2, "initializer_range": 0.1}
+LINEAR_FIRST = HYBRID | {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_RULE = LINEAR_FIRST | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_RULE |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
+MAMBA_2 = HYBRID | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+HYBRIDS = {
+    "qwen3.5": decoder("qwen3_5_text", **DELTA_RULE),
+    "qwen3-next": decoder(
+        "qwen3_next", **DELTA_RULE, **NARROW_EXPERTS, num_experts=4, shared_expert_intermediate_size=16
+    ),
+    "olmo-hybrid": decoder("olmo_hybrid", **DELTA_RULE),
+    "kimi-linear": decoder(
+        "kimi_linear",
+        **LINEAR_FIRST | LATENT | {"num_key_value_heads": 2, "head_dim": 8},
+        mlp_layer_types=["dense", "dense"],
+        linear_head_dim=8,
+        linear_num_heads=2,
+    ),
+    "mamba-2": decoder(
+        "mamba2", hidden_size=32, num_hidden_layers=1, num_heads=4, head_dim=16, state_size=8, n_groups=2, chunk_size=16
+    ),
+    "bamba": decoder("bamba", **MAMBA_2, attn_layer_indices=[1]),
+    "granite-4": decoder(
+        "granitemoehybrid",
+        **MAMBA_2,
+        layer_types=LINEAR_FIRST["layer_types"],
+        num_local_experts=0,
+        shared_intermediate_size=32,
+    ),
+    "falcon-h1": decoder("falcon_h1", **MAMBA_2 | {"num_hidden_layers": 1}, mamba_d_ssm=64),
+    "nemotron-h": decoder(
+        "nemotron_h",
+        **HYBRID,
+        layers_block_type=LINEAR_FIRST["layer_types"],
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        ssm_state_size=8,
+        n_groups=2,
+        chunk_size=16,
+    ),
+    "jamba": decoder("jamba", **HYBRID, attn_layer_period=2, attn_layer_offset=1, num_experts=1, mamba_d_state=4),
+    "lfm2": decoder("lfm2", **HYBRID, layer_types=["conv", "full_attention"]),
+}

@@ -13,8 +13,8 @@ import families
 import tiny_models as tiny
 
 on_demand = pytest.mark.skipif(not os.environ.get("QUIPC_TEST_ALL"), reason="set QUIPC_TEST_ALL=1")
-FAMILIES = families.NAMED | families.OTHERS
-WITHOUT_ATTENTION = {"mamba", "lstm", "gru", "resnet", "convnext", "mobilenet", "unet"}
+FAMILIES = families.NAMED | families.OTHERS | families.HYBRIDS
+WITHOUT_ATTENTION = {"mamba", "mamba-2", "lstm", "gru", "resnet", "convnext", "mobilenet", "unet"}
 RUNS = [
     *(pytest.param(name, "cpu", "fp32", marks=() if name in families.NAMED else on_demand) for name in FAMILIES),
     *(pytest.param(name, "cpu", "bf16", marks=() if name in ("mistral", "lstm") else on_demand) for name in FAMILIES),

@@ -29,6 +29,11 @@ JOINED = {
     "mixtral": {"num_local_experts": 4},
 }
 MASKED_BY_QUIPC = {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **WINDOWS}
+RESTARTED = {
+    "qwen3_5_text": {"head_dim": 16, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+}
 LENGTHS = [100, 2, 31, 17, 64, 9, 40, 23, 5, 77, 12]
 
 
@@ -96,10 +101,10 @@ def test_a_faint_leak_is_told_from_rounding():
 def test_a_leak_that_training_would_open_is_found():
     model = build("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])
     gate = torch.nn.init.zeros_(model.model.layers[0].conv.out_proj.weight)
-    assert probes.keep_apart(model, 256) == probes.SEE_EACH_OTHER
+    assert probes.find_obstacle(model, 256) == probes.SEE_EACH_OTHER
     assert not gate.any()
     gate.requires_grad_(False)
-    assert probes.keep_apart(model, 256) is None
+    assert probes.find_obstacle(model, 256) is None
 
 
 def test_the_path_that_is_compiled_is_the_one_that_is_tried():
@@ -181,6 +186,11 @@ def test_joined_steps_have_the_gradients_of_their_documents(train, kind, capsys)
 
 def test_a_model_that_leaves_positions_out_of_its_masks_gets_them(train):
     assert train("gpt_oss", MASKED_BY_QUIPC)[0]["input_ids"].shape == (1, 320)
+
+
+@pytest.mark.parametrize("kind", RESTARTED)
+def test_recurrences_and_convolutions_begin_anew_with_each_document(train, kind):
+    assert train(kind, RESTARTED[kind])[0]["input_ids"].shape == (1, 320)
 
 
 def test_joined_steps_on_fused_attention(train):

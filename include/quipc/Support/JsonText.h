@@ -20,6 +20,10 @@ llvm::Expected<llvm::json::Value> parseJson(llvm::StringRef text);
 llvm::SmallVector<llvm::StringRef>
 sliceJson(llvm::StringRef text, llvm::ArrayRef<llvm::StringRef> keys);
 
+/// The outermost objects that are the value of `key`, at any depth.
+llvm::SmallVector<llvm::StringRef> findJsonObjects(llvm::StringRef text,
+                                                   llvm::StringRef key);
+
 } // namespace quipc
 
 #endif // QUIPC_SUPPORT_JSONTEXT_H

@@ -1,10 +1,12 @@
-"""Keeps joined documents apart in models that leave `position_ids` out of their masks, as gpt-oss does."""
+"""Keeps joined documents apart in models that leave `position_ids` out of their masks or their recurrences."""
 
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 from transformers.masking_utils import create_masks_for_generate
+
+from quipc._recurrences.stock import Recurrences
 
 
 def _add_masks(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
@@ -25,4 +27,21 @@ def mask_documents(model: Any) -> RemovableHandle | None:
     if not getattr(model.config.get_text_config(), "layer_types", None) or hasattr(model, "create_masks_for_generate"):
         return None
     hook: RemovableHandle = model.get_decoder().register_forward_pre_hook(_add_masks, with_kwargs=True)
+    return hook
+
+
+def _add_numbers(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    positions = kwargs.get("position_ids")
+    if positions is None or positions.dim() != 2 or kwargs.get("seq_idx") is not None:
+        return None
+    # A document begins where transformers' masks begin one.
+    starts = positions.diff(prepend=positions[:, :1] - 1) != 1
+    return args, {**kwargs, "seq_idx": starts.cumsum(1, dtype=torch.int32)}
+
+
+def number_documents(model: Any) -> RemovableHandle | None:
+    """Gives recurrences and their convolutions the `seq_idx` at which they restart. None for a model without any."""
+    if not Recurrences(model):
+        return None
+    hook: RemovableHandle = model.get_decoder().register_forward_pre_hook(_add_numbers, with_kwargs=True)
     return hook

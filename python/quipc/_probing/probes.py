@@ -13,7 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quipc._data.arrangement import Arrangement
 from quipc._data.layouts import IGNORED
-from quipc._models.masks import mask_documents
+from quipc._models.masks import mask_documents, number_documents
+from quipc._recurrences.stock import Recurrences
 from quipc._support.private import TorchDispatchMode
 from quipc._tracing.modes import in_modes
 
@@ -173,19 +174,23 @@ def _compare_joined(model: Any, longest: int) -> str | None:
 def find_obstacle(model: Any, longest: int) -> str | None:
     """Why a document in a row of `longest` tokens would not get the logits that it gets alone. None if it would."""
     try:
-        with _as_if_exported(), in_modes(model, None), _as_if_trained(model):
+        with Recurrences(model).by_document(), _as_if_exported(), in_modes(model, None), _as_if_trained(model):
             return _compare_joined(model, longest)
     except Exception as error:  # models raise anything
         return f"it fails on a row with position_ids ({type(error).__name__}: {error!s:.200})"
 
 
 def keep_apart(model: Any, longest: int) -> str | None:
-    """`find_obstacle`, but a model that only lacks the masks for joined rows keeps getting them from now on."""
+    """`find_obstacle`, but a model that only lacks arguments for joined rows keeps getting them from now on."""
     obstacle = find_obstacle(model, longest)
-    if obstacle == SEE_EACH_OTHER and (masks := mask_documents(model)):
-        if not find_obstacle(model, longest):
-            return None
-        masks.remove()
+    if obstacle != SEE_EACH_OTHER:
+        return obstacle
+    with contextlib.ExitStack() as hooks:
+        for hook in filter(None, (add(model) for add in (number_documents, mask_documents))):
+            hooks.callback(hook.remove)
+            if not find_obstacle(model, longest):
+                hooks.pop_all()
+                return None
     return obstacle
 
 

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from quipc._engine.compiler import imported_ops
 from quipc._errors import CompileError, package_of
+from quipc._recurrences.stock import Recurrences
 from quipc._state.observer import Observer
 from quipc._state.scope import Scope, scope_of
 from quipc._support import private
@@ -30,12 +31,14 @@ from quipc._tensors.trees import map_tensors, tensors_in
 from quipc._tracing.checkpointing import Recomputations
 from quipc._tracing.checks import Checks, is_check_helper
 from quipc._tracing.complex_numbers import ComplexNumbers
+from quipc._tracing.ctc import CtcLosses
 from quipc._tracing.expansions import RECURRENT_LAYERS, expanding, outside_autocast
 from quipc._tracing.experts import routing_experts
 from quipc._tracing.freezing import Freezing
 from quipc._tracing.functions import trace_function
 from quipc._tracing.image_grids import advise_on_grids, placing_images
 from quipc._tracing.known_values import KnownValues
+from quipc._tracing.limits import TraceSize
 from quipc._tracing.masks import broadcasting_masks
 from quipc._tracing.rope import advise_on_branch, selecting_frequencies
 from quipc._tracing.selections import Selections
@@ -112,6 +115,8 @@ class TraceGuard(TorchFunctionMode):
         self._complex_numbers = ComplexNumbers(self.refuse)
         self._checks = Checks(self.refuse)
         self._selections = Selections(tensors.model, _users_frame, self.refuse)
+        self._ctc_losses, self._size = CtcLosses(_users_frame), TraceSize(self.refuse)
+        self._recurrences = Recurrences(tensors.model)
         self.known_values = KnownValues(_users_frame, self.refuse)
         # Tensors whose .data may be assigned, as they are the trace's own and have no gradient.
         self.copies: list[torch.Tensor] = []
@@ -150,6 +155,7 @@ class TraceGuard(TorchFunctionMode):
             stack.enter_context(expanding())
             stack.enter_context(sparing_real_tensors())
             stack.enter_context(routing_experts())
+            stack.enter_context(self._recurrences.standing_in())
             stack.enter_context(selecting_frequencies(tensors.model))
             stack.enter_context(placing_images(tensors.model, self.known_values))
             stack.enter_context(broadcasting_masks())
@@ -237,7 +243,7 @@ class TraceGuard(TorchFunctionMode):
         return self.observer.unreported(self._rewrite_or_call, func, args, kwargs)
 
     def _rewrite_or_call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        for rewriter in (self.known_values, self._checks, self._selections):
+        for rewriter in (self.known_values, self._checks, self._selections, self._ctc_losses):
             if rewriter.takes(func, args, kwargs):
                 with self:
                     return rewriter.call(func, args, kwargs)
@@ -262,6 +268,7 @@ class TraceGuard(TorchFunctionMode):
                 return None if field else args[0]
         if self._compares_uniform_with_zero(name, args):
             func, args = torch.tensor, (False,)
+        self._size.check(self._tracer.graph, func, args)
         if func in RECURRENT_LAYERS and torch.is_autocast_enabled(self._device.type):
             self.avoided_dtypes.add(torch.get_autocast_dtype(self._device.type))
             func = outside_autocast(func, self._device)

@@ -7,6 +7,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook, re
 from torch.overrides import TorchFunctionMode
 
 from quipc._errors import Error
+from quipc._recurrences.stock import Recurrences
 from quipc._spread import Courier, devices_handled
 from quipc._support import private
 from quipc._tensors import transfer
@@ -191,7 +193,9 @@ def without_tf32() -> Iterator[None]:
     try:
         for backend in backends:
             backend.fp32_precision = "ieee"
-        yield
+        # Models that set cuDNN's flags would turn TF32 on again, or fail as they read the older form of the setting.
+        with mock.patch.object(torch.backends.cudnn, "flags", return_value=contextlib.nullcontext()):
+            yield
     finally:
         for backend, setting in zip(backends, settings, strict=True):
             backend.fp32_precision = setting
@@ -277,6 +281,7 @@ class Reference:
                 in_modes(model, self.modes),
                 without_recomputation(),
                 devices_handled(),
+                Recurrences(model).by_document(),
                 without_tf32(),
                 _creating_floats_as(wide),
             ):

@@ -201,6 +201,17 @@ def _routed_product(call: Call) -> None:
     _require_finite([matrices])
 
 
+@rule("recurrence")
+def _recurrence(call: Call) -> None:
+    """A position sees only those before it. A decay may be -inf."""
+    query, key, value, _, *rate = call.tensors
+    for operand in call.tensors:
+        require_fixed(operand, {0, 2, 3})
+    require(value.shape[1].factor <= 1, "works across the positions")
+    _require_finite([query, key, value, *rate])
+    call.result.axes = {dim: axis.bare() for dim, axis in value.axes.items()}
+
+
 @rule("outer")
 def _outer(call: Call) -> None:
     _contract(call.tensors, ["m", "n"], call.result, "mn")

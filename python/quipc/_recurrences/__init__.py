@@ -1,0 +1,1 @@
+"""Linear attention, state-space scans and their short convolutions."""
