@@ -41,7 +41,7 @@ struct Decode {
   unsigned firstChunk;
 };
 
-/// The powers of two by which an 8-bit term is multiplied.
+/// The factors by which an 8-bit term is multiplied.
 struct Scales {
   const float *ofRows, *ofAll;
 };

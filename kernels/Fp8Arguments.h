@@ -22,7 +22,7 @@ constexpr int findFirstTile(int group, int firstPlace) {
 /// or zero for a place without a row.
 struct Transposition {
   const void *input;
-  /// Null, or powers of two of at most 1.
+  /// Null, or at most 1. They are applied in f16.
   const float *factors;
   /// As `quip.sort_rows` gives it. Null if each row's place is its number.
   const int *table;

@@ -3,6 +3,12 @@
 
 namespace quipc::fp8 {
 
+/// As rounding to f16 does with all that e4m3 tells from zero, but faster.
+QUIP_FUNCTION float keepElevenBits(float x) {
+  float split = x * (0x1p13F + 1);
+  return split - (split - x);
+}
+
 inline void transpose(const Transposition &problem, unsigned block) {
   Tile tile =
       findTile(block, problem.places, problem.columns, transposedColumns);
@@ -17,16 +23,18 @@ inline void transpose(const Transposition &problem, unsigned block) {
         static_cast<const e4m3 *>(problem.input) +
         (tile.matrix * problem.rows + row / problem.share) * problem.columns +
         tile.left;
-    e4m3 scaled[transposedColumns];
-    if (problem.factors) {
-      float factor = problem.factors[row];
-#pragma omp simd
+    if (!problem.factors) {
       for (int column = 0; column < width; ++column)
-        pack(scaled[column], unpack(source[column]) * factor);
-      source = scaled;
+        turned[column][at] = source[column];
+      continue;
     }
+    float factor = roundToF16(problem.factors[row]);
+    e4m3 scaled[transposedColumns];
+#pragma omp simd
     for (int column = 0; column < width; ++column)
-      turned[column][at] = source[column];
+      pack(scaled[column], keepElevenBits(unpack(source[column]) * factor));
+    for (int column = 0; column < width; ++column)
+      turned[column][at] = scaled[column];
   }
   for (int column = 0; column < width; ++column)
     __builtin_memcpy(static_cast<e4m3 *>(problem.result) +

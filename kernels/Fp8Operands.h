@@ -12,7 +12,6 @@ namespace quipc::fp8 {
 using Bytes = Vector<e4m3, vectorBytes>;
 constexpr int vectorWords = vectorBytes / 4;
 
-/// Rounds only what becomes subnormal.
 inline void scale(Bytes &bytes, float factor) {
 #if __CUDA_ARCH__ >= 890
   u32 twice = roundPair(f16(), factor, factor);
@@ -29,7 +28,7 @@ inline void scale(Bytes &bytes, float factor) {
   float values[vectorBytes];
 #pragma unroll
   for (int at = 0; at < vectorBytes; ++at)
-    values[at] = bytes[at] * factor;
+    values[at] = roundToF16(bytes[at] * roundToF16(factor));
   bytes.round(values);
 #endif
 }

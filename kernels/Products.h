@@ -227,7 +227,7 @@ private:
     finishLastStep();
   }
 
-  /// Leaves the sums in units of the next term's scales, which is exact.
+  /// Leaves the sums in units of the next term's scales.
   void sumFp8Term(int2 tile, int term) {
     float2 own = loadScales(tile, term), next = term + 1 < fp8Terms()
                                                     ? loadScales(tile, term + 1)

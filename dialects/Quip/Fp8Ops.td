@@ -3,7 +3,7 @@
 
 // Products of 8-bit floats. Tensor cores need both operands to run along the
 // depth in memory, so the ops that make transposed copies are here too. Every
-// scale is a power of two, and every row of bytes a multiple of `kFp8Multiple`.
+// row of bytes is a multiple of `kFp8Multiple` long.
 
 include "dialects/Quip/Interfaces.td"
 include "dialects/Quip/QuipBase.td"
@@ -85,6 +85,7 @@ def Quip_TransposeFp8Op : Quip_Fp8Op<"transpose_fp8"> {
   let summary = "A transposed copy of a matrix, or of each of a batch, padded with zeros";
   let description = [{
     Each row is first multiplied by its element of `factors`, which is at most 1.
+    That product is in f16.
   }];
   let arguments = (ins Quip_Fp8Tensor:$input, Optional<Quip_Scales>:$factors);
   let results = (outs Quip_Fp8Tensor:$result);

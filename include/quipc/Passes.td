@@ -566,7 +566,7 @@ def ChooseFp8Pass : ModulePass<"quip-choose-fp8"> {
 def LowerFp8Pass : ModulePass<"quip-lower-fp8"> {
   let summary = "Gives each product with a marked operand 8-bit operands and scales";
   let description = [{
-    Each row of an operand is divided by a power of two and rounded to e4m3, once
+    Each row of an operand is divided by a scale and rounded to e4m3, once
     for all its products. These are ordinary ops, which fuse with the operand's
     producer. A product that sums over the rows reads a transposed copy, into which
     the rows' scales are folded. Quantized weights are decoded straight to 8 bits.
@@ -871,8 +871,8 @@ def PlaceOnHostPass : ModulePass<"quip-place-on-host"> {
     Each option asks for at least that many bytes of one kind, as far as they fit in
     `host-bytes`. An idle tensor is a frozen one that a step never reads, or only
     gathers from, as from an embedding. Kernels reach those, and the optimizer's
-    state, over the link. Other frozen tensors are `staged`. With `idle-bytes=1` and
-    `frozen-bytes=1`,
+    state, over the link. Other frozen tensors are `staged`, as is always a weight
+    that training reads only in FP8. With `idle-bytes=1` and `frozen-bytes=1`,
 
         quip.state @embedding frozen : tensor<1000x8xf32>
         quip.state @weight frozen : tensor<8x8xf32>

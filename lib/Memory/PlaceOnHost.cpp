@@ -68,6 +68,24 @@ static void orderForStaging(MutableArrayRef<StateOp> states) {
   llvm::copy(last, llvm::remove_if(states, isOutsized));
 }
 
+/// The frozen weights that training reads only as 8-bit copies. Codes are no
+/// larger than those, and stay.
+static SmallVector<StateOp> findReplacedByFp8(ModuleOp module) {
+  StepEditor editor(module);
+  SmallVector<StateOp> weights = editor.getFp8Weights();
+  if (weights.empty())
+    return weights;
+  DenseSet<StateOp> needed;
+  for (ReadOp op :
+       editor.symbols.lookup<func::FuncOp>(kTrainFunction).getOps<ReadOp>())
+    needed.insert(editor.getState(op));
+  llvm::erase_if(weights, [&](StateOp state) {
+    return needed.contains(state) || state.getOnHost() ||
+           !isa<FloatType>(state.getType().getElementType());
+  });
+  return weights;
+}
+
 HostCandidates quipc::findHostCandidates(ModuleOp module) {
   StepEditor editor(module);
   // Only the training function counts, so that others leave the choice alone.
@@ -119,12 +137,14 @@ struct PlaceOnHostPass : quipc::impl::PlaceOnHostPassBase<PlaceOnHostPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    if (idleBytes == 0 && optimizerBytes == 0 && frozenBytes == 0)
-      return markAllAnalysesPreserved();
-    HostCandidates candidates = findHostCandidates(getOperation());
     room = hostBytes;
     for (StateOp state : getOperation().getOps<StateOp>())
       room -= state.getOnHost() ? getBytes(state) : 0;
+    for (StateOp state : move(findReplacedByFp8(getOperation()), INT64_MAX))
+      state.setStaged(true);
+    if (idleBytes == 0 && optimizerBytes == 0 && frozenBytes == 0)
+      return;
+    HostCandidates candidates = findHostCandidates(getOperation());
     move(candidates.idle, idleBytes);
     for (StateOp state : move(candidates.frozen, frozenBytes))
       state.setStaged(true);

@@ -1,7 +1,8 @@
 //===- ChooseFp8.cpp - Which products run in FP8 --------------------------===//
 //
 // Only a weight and its place in the model decide, and never the batch. So all
-// of a step's variants agree, and can share the converted weights.
+// of a step's variants agree, and can share the converted weights. Evaluation
+// stays in bf16, to measure the model as it will be saved and used.
 //
 //===----------------------------------------------------------------------===//
 
@@ -213,10 +214,19 @@ struct ChooseFp8Pass : quipc::impl::ChooseFp8PassBase<ChooseFp8Pass> {
       return signalPassFailure();
     }
     StepEditor editor(module);
-    for (func::FuncOp function : editor.getLossFunctions())
-      if (SetVector<WeightAttr> weights = Marker(editor).run(function);
-          function.getName() == kTrainFunction)
-        kFp8Weights.set(module, weights.getArrayRef());
+    for (func::FuncOp function : editor.getLossFunctions()) {
+      if (dropVariant(function.getName()) == kEvalFunction)
+        continue;
+      SetVector<WeightAttr> weights = Marker(editor).run(function);
+      if (function.getName() != kTrainFunction)
+        continue;
+      kFp8Weights.set(module, weights.getArrayRef());
+      if (weights.empty())
+        emitWarning(UnknownLoc::get(&getContext()))
+            << "no product runs in FP8, which takes layers of at least "
+            << kLeastSize << " x " << kLeastSize
+            << " other than heads, routers and adapters";
+    }
   }
 };
 } // namespace

@@ -1,7 +1,9 @@
 //===- Fp8Operands.cpp - A function's values in 8 bits --------------------===//
 //
 // A scale comes from the value itself, so nothing saturates, and no state has
-// to be kept or saved. It is a power of two, so applying it never rounds.
+// to be kept or saved. A row's scale makes its largest element exact, as that
+// is often an outlier whose rounding would outweigh all the others'. A weight's
+// is a power of two, which keeps exact what has few bits already.
 //
 //===----------------------------------------------------------------------===//
 
@@ -21,16 +23,16 @@ Value quipc::padToVectors(TensorBuilder &b, Value value, int64_t dim) {
   return b.pad(value, dim, 0, llvm::mod(-shapeOf(value)[dim], kFp8Multiple));
 }
 
-/// The least power of two that brings `largest` into range, or NaN if that is
-/// not finite.
 static Value buildScale(TensorBuilder &b, Value largest) {
-  // Beside 2^24 x, an f32 has the spacing of the next power of two above x. If
-  // x is one itself, the sum rounds back. Working on x / 2^24 avoids overflow.
+  return b.binary<MaxOp>(b.mul(largest, 1 / kLargestFp8), kLeastScale);
+}
+
+/// Beside x, an f32 has the spacing of the next power of two over 2^24. If x is
+/// one itself, the sum rounds back.
+static Value roundUpToPowerOfTwo(TensorBuilder &b, Value x) {
   constexpr double kShift = 0x1p24;
-  Value wanted = b.binary<MaxOp>(b.mul(largest, 1 / kLargestFp8), kLeastScale),
-        small = b.mul(wanted, 1 / kShift);
-  Value spacing = b.sub(b.add(wanted, small), wanted);
-  return b.binary<MaxOp>(b.mul(spacing, kShift), wanted);
+  Value spacing = b.sub(b.add(x, b.mul(x, 1 / kShift)), x);
+  return b.binary<MaxOp>(b.mul(spacing, kShift), x);
 }
 
 static Value buildBytes(TensorBuilder &b, Value value, Value scales) {
@@ -39,8 +41,9 @@ static Value buildBytes(TensorBuilder &b, Value value, Value scales) {
 }
 
 static Value buildOneScale(TensorBuilder &b, Value value) {
-  return buildScale(
-      b, b.reduceAll(ReduceKind::Max, b.unary<AbsOp>(b.widen(value))));
+  return roundUpToPowerOfTwo(
+      b, buildScale(
+             b, b.reduceAll(ReduceKind::Max, b.unary<AbsOp>(b.widen(value)))));
 }
 
 StateOp Fp8States::getScale(DecodeOp decode) {

@@ -24,6 +24,10 @@ static SetVector<Value> findWorthHoisting(func::FuncOp function,
                                           StepEditor &editor) {
   DenseMap<Value, bool> isCostly; // Has the invariant values.
   SetVector<Value> chosen;
+  // Evaluation must not cost a second copy of what training has in FP8.
+  DenseSet<StateOp> converted;
+  if (dropVariant(function.getName()) == kEvalFunction)
+    converted.insert_range(editor.getFp8Weights());
   for (Operation &op : function.front()) {
     // Decoded weights are kept only as far as the budget says.
     bool isInvariant = op.getNumResults() > 0 && !isa<DecodeOp>(op) &&
@@ -32,7 +36,8 @@ static SetVector<Value> findWorthHoisting(func::FuncOp function,
                          return isCostly.contains(operand);
                        });
     if (auto read = dyn_cast<ReadOp>(op))
-      isInvariant = editor.getState(read).getRole() == Role::Frozen;
+      isInvariant = editor.getState(read).getRole() == Role::Frozen &&
+                    !converted.contains(editor.getState(read));
     if (isInvariant) {
       bool costly = isLibraryCall(&op) ||
                     isa<ReduceOp, ScatterAddOp, HadamardOp, SinOp, CosOp, ExpOp,

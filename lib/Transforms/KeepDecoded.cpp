@@ -195,6 +195,12 @@ int64_t quipc::keepDecodedWeights(StepEditor &editor,
                                   ArrayRef<func::FuncOp> functions,
                                   int64_t mostBytes) {
   std::vector<Weight> weights = findWeights(editor, functions);
+  // Only evaluation reads these in 16 bits.
+  DenseSet<StateOp> inFp8(llvm::from_range, editor.getFp8Weights());
+  llvm::erase_if(weights, [&](Weight &weight) {
+    return inFp8.contains(editor.getStateRead(
+        stripReshapes(weight.decodes.front().getParts().front())));
+  });
   llvm::sort(weights, [](const Weight &lhs, const Weight &rhs) {
     return std::pair(-lhs.getMerit(), lhs.number) <
            std::pair(-rhs.getMerit(), rhs.number);

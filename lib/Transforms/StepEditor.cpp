@@ -47,6 +47,15 @@ SmallVector<StateOp> StepEditor::getStates(Role role) {
   });
 }
 
+SmallVector<StateOp> StepEditor::getFp8Weights() {
+  DenseSet<StringRef> names;
+  for (WeightAttr weight : kFp8Weights.get(module))
+    names.insert(weight.getName());
+  return llvm::filter_to_vector(getStates(Role::Frozen), [&](StateOp state) {
+    return names.contains(state.getDisplayName());
+  });
+}
+
 StateOp StepEditor::addState(Role role, StringRef label,
                              RankedTensorType type) {
   return createState(symbols, UnknownLoc::get(module.getContext()), role, label,

@@ -44,6 +44,8 @@ public:
   /// The state that `value` reads, or null.
   quip::StateOp getStateRead(mlir::Value value);
   llvm::SmallVector<quip::StateOp> getStates(quip::Role role);
+  /// The frozen tensors whose products run in FP8.
+  llvm::SmallVector<quip::StateOp> getFp8Weights();
   quip::StateOp addState(quip::Role role, llvm::StringRef label,
                          mlir::RankedTensorType type);
   /// The one state of this role, which is added if need be.
