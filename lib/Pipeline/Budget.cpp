@@ -115,6 +115,8 @@ struct Trial {
     return use.arena + quip::kBorrowedBytes.getOr(*packed, 0);
   }
   int64_t getRoom() const { return getTemporaries() - excess; }
+  /// What would be too much even without an arena.
+  int64_t getFixedExcess() const { return excess - use.arena; }
 
   MemoryLimits limits;
   OwningOpRef<ModuleOp> packed;
@@ -489,7 +491,7 @@ public:
 
     for (bool isFirst = true;; isFirst = false) {
       bool isHopeless = llvm::any_of(search->trials, [&](const Trial &trial) {
-        return trial.getRoom() <= 0 && canTighten(trial);
+        return trial.getFixedExcess() >= 0 && canTighten(trial);
       });
       if (!isHopeless && failed(search->run()))
         return failure();
@@ -505,7 +507,8 @@ public:
       // needs is met.
       if (failed(tighten([&](const Trial &trial, size_t device) {
             StateLayout layout = trial.limits.state;
-            int64_t missing = isHopeless ? -trial.getRoom() : trial.excess,
+            int64_t missing =
+                        isHopeless ? trial.getFixedExcess() : trial.excess,
                     comfort = plain[device].temporaries / kComfortFraction;
             return isFirst ? layout.tighten(trial.movable,
                                             missing + (comfort << isHopeless))
