@@ -104,7 +104,6 @@ _CODED_GPT_OSS = Coded(**_GPT_OSS, codec="mxfp4", batch=1, length=2048, lora=ATT
 _UNSLOTH: dict[str, Peer | CommandVariant] = {"unsloth": unsloth.KEEPING, "unsloth-checkpoint": unsloth.CHECKPOINTING}
 _CHECKPOINTING_FIRST = dict(reversed(_UNSLOTH.items()))
 _TRL_SFT = TrlRun(**_LLAMA_1B, batch=8, length=2048, lora=ALL_LINEAR, rows=320, method="sft")
-_TRL_AT_ITS_BEST = TrainerVariant(padding_free=True, liger=True)
 
 
 def _large(model: dict[str, Any], batch: int, length: int, **fields: Any) -> Entry:
@@ -152,10 +151,7 @@ WORKLOADS = DEFAULT_WORKLOADS | {
         Chats(**_LLAMA_1B, batch=8, length=2048, lora=ALL_LINEAR, rows=640),
         {"full-rows": CommandVariant(full_rows=True), "packed": CommandVariant(flags=("--pack",))},
     ),
-    "trl-sft": Entry(_TRL_SFT, {"trl": TrainerVariant(), "trl-liger": _TRL_AT_ITS_BEST}),
-    "trl-sft-joined": Entry(
-        replace(_TRL_SFT, padding_free=True), {"trl": TrainerVariant(), "trl-liger": _TRL_AT_ITS_BEST}
-    ),
+    "trl-sft": Entry(_TRL_SFT, {"trl": TrainerVariant(), "trl-liger": TrainerVariant(padding_free=True, liger=True)}),
     "trl-dpo": Entry(replace(_TRL_SFT, method="dpo", batch=4, rows=160), {"trl": TrainerVariant()}),
 }
 # These go to quipc alone, so cases that differ in nothing else share their peers' figures.

@@ -25,7 +25,7 @@ def _measure(case: Case, orders: Orders, turn: Turn) -> Row:
         return {}
     ours: CommandVariant | TrainerVariant = CommandVariant()
     if isinstance(description, TrlRun):
-        ours = TrainerVariant(attaches=True, padding_free=description.padding_free)
+        ours = TrainerVariant(attaches=True)
     peer = ours if orders.contender == QUIPC else case.entry.peers[orders.contender]
     if isinstance(peer, TrainerVariant):
         from measure.trl_run import measure_trl_run

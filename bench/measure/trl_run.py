@@ -11,15 +11,16 @@ import transformers
 from catalog import Case, TrainerVariant
 from job import Turn
 from measure.orders import LEARNING_RATE, Orders
+from peers import attention
 from table import Row
 from workloads.trl_runs import TrlRun
 
 
 def _attention_for(variant: TrainerVariant, *, on_gpu: bool) -> str:
-    """Without quipc, SDPA would give a joined row a dense mask."""
-    if variant.attaches or not variant.padding_free or not on_gpu:
+    """SDPA would give a joined row a dense mask."""
+    if not variant.padding_free or not on_gpu:
         return "sdpa"
-    return "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "flex_attention"
+    return "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else attention.register(attention.joined)
 
 
 def measure_trl_run(case: Case, run: TrlRun, variant: TrainerVariant, orders: Orders, turn: Turn) -> Row:
@@ -33,19 +34,22 @@ def measure_trl_run(case: Case, run: TrlRun, variant: TrainerVariant, orders: Or
         def on_epoch_end(self, *_: Any, **__: Any) -> None:
             if on_gpu:
                 torch.cuda.synchronize()
+            turn.take()
             marks.append(turn.seconds())
 
-    attention = _attention_for(variant, on_gpu=on_gpu)
-    turn.take()
+    kind = _attention_for(variant, on_gpu=on_gpu)
+    # The others compile in their first epoch, and take little enough memory to do that side by side.
+    if not variant.attaches and not variant.padding_free:
+        turn.take()
     loader = transformers.AutoModelForCausalLM.from_pretrained
-    model = run.adapted(loader(run.folder, dtype=torch.bfloat16, attn_implementation=attention).to(orders.device))
+    model = run.adapted(loader(run.folder, dtype=torch.bfloat16, attn_implementation=kind).to(orders.device))
     settings = {
         **{"num_train_epochs": 2, "train_sampling_strategy": "sequential", "learning_rate": LEARNING_RATE},
         **{"bf16": True, "use_cpu": not on_gpu, "gradient_checkpointing": False, "use_liger_kernel": variant.liger},
         **{"save_strategy": "no", "logging_strategy": "no", "report_to": [], "disable_tqdm": True},
         **({"padding_free": True} if variant.padding_free else {}),
     }
-    row: Row = {"mode": attention}
+    row: Row = {"mode": kind}
     with tempfile.TemporaryDirectory() as folder:
         trainer = run.make_trainer(model, output_dir=folder, **settings)
         trainer.add_callback(Clock)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention as flex
+from torch.nn.attention import varlen
 
 ScoreChange = Callable[..., torch.Tensor]
 # Gives the result, and if asked the logarithm of each row's sum of exponentials.
@@ -33,6 +34,16 @@ def unmasked(
     """For rows without padding: a causal flag or no mask at all."""
     scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
     return sdpa(query, key, value, is_causal=module.is_causal, scale=scale, dropout_p=dropout), None
+
+
+def joined(
+    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: object, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """For one row of documents whose ends the collator gives: the FlashAttention that PyTorch brings."""
+    tokens = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    ends = (options[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+    mixed: Any = varlen.varlen_attn(*tokens, *ends, scale=options.get("scaling"), window_size=(-1, 0))
+    return mixed[None], None
 
 
 def flex_kernel(

@@ -16,8 +16,6 @@ class TrlRun(Chats):
     """For "dpo", `batch` counts pairs, and a rejected reply is up to a quarter shorter than the chosen one."""
 
     method: Literal["sft", "dpo"]
-    # On quipc's side.
-    padding_free: bool = False
 
     def tokenized_rows(self) -> list[dict[str, list[int]]]:
         generator = torch.Generator().manual_seed(self.seed)

@@ -145,7 +145,7 @@ def test_a_run_times_another_installation_and_reports_a_refusal(tmp_path, capsys
     assert f"{other}: refused: precision" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("workload", ["trl-sft-joined", "trl-dpo"])
+@pytest.mark.parametrize("workload", ["trl-sft", "trl-dpo"])
 def test_a_trl_script_trains_alike_with_and_without_quipc(tmp_path, monkeypatch, workload):
     from measure import Orders, measure
 
