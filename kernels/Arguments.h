@@ -30,14 +30,17 @@ constexpr int epilogueThreads = 128;
 
 /// A warp decodes this many groups of eight weights at a time.
 constexpr int chunkGroups = 256;
-constexpr int mostDecodes = 3, mostParts = 5;
+constexpr int mostJobs = 6, mostParts = 6;
 
-/// A weight that a later kernel needs.
-struct Decode {
+/// Makes a matrix that a later kernel needs, a chunk for each warp.
+struct SideJob {
   const void *parts[mostParts];
   void *matrix;
+  /// Those that a decoder gives.
   long long groups;
-  /// The number of its first chunk, among those of all the weights.
+  /// Of a matrix that is transposed.
+  int rows, columns;
+  /// The number of its first chunk, among those of all the jobs.
   unsigned firstChunk;
 };
 
@@ -57,8 +60,8 @@ struct Arguments {
   int depths[mostTerms];
   /// The 8-bit terms come first.
   int terms, fp8Terms, rows, columns;
-  Decode decodes[mostDecodes];
-  int decodeCount;
+  SideJob jobs[mostJobs];
+  int jobCount;
   unsigned chunks;
 };
 

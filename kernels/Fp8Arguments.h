@@ -7,7 +7,7 @@
 namespace quipc::fp8 {
 
 /// A block of either kernel takes a tile of its input.
-constexpr int tileRows = 128, threads = 128;
+constexpr int tileRows = 128, threads = 128, chunksInTile = threads / 32;
 constexpr int transposedColumns = 256, decodedColumns = 64;
 /// The rows of every 8-bit matrix are a multiple of this long.
 constexpr int vectorBytes = 16;

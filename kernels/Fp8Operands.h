@@ -1,16 +1,40 @@
 // Transposes 8-bit matrices on a GPU, and decodes weights to them. A thread
 // turns its own block of 16 rows in registers, so threads never meet.
+// The prelude comes first.
 
 #ifndef QUIPC_KERNELS_FP8OPERANDS_H
 #define QUIPC_KERNELS_FP8OPERANDS_H
 
 #include "Fp8Arguments.h"
-#include "Prelude.h"
 
 namespace quipc::fp8 {
 
 using Bytes = Vector<e4m3, vectorBytes>;
 constexpr int vectorWords = vectorBytes / 4;
+
+/// A thread of a kernel of its own, or of a warp that does a side job of a
+/// GEMM's. That one spares the cache, which the GEMM needs.
+struct Worker {
+  static Worker ofKernel() { return {blockIdx.x, threadIdx.x, false}; }
+  static Worker ofChunk(u32 chunk) {
+    return {chunk / chunksInTile, chunk % chunksInTile * 32 + threadIdx.x % 32,
+            true};
+  }
+
+  template <int Lanes>
+  void put(e4m3 *address, const Vector<e4m3, Lanes> &bytes) const {
+    sparesCache ? storePastCache(address, bytes) : store(address, bytes);
+  }
+  template <int Lanes>
+  void put(e4m3 *address, const float (&values)[Lanes]) const {
+    Vector<e4m3, Lanes> bytes;
+    bytes.round(values);
+    put(address, bytes);
+  }
+
+  u32 block, thread;
+  bool sparesCache;
+};
 
 inline void scale(Bytes &bytes, float factor) {
 #if __CUDA_ARCH__ >= 890
@@ -51,16 +75,15 @@ inline void turn(const Bytes (&rows)[vectorBytes], int word,
 }
 
 /// A warp reads 64 bytes of each row, and writes 128.
-template <bool IsScaled, bool IsRouted>
-void transpose(Transposition problem) {
+template <bool IsRouted>
+void transpose(Transposition problem, Worker worker) {
   if (!IsRouted)
     problem.table = nullptr, problem.share = 1;
-  awaitProducers();
-  Tile tile =
-      findTile(blockIdx.x, problem.places, problem.columns, transposedColumns);
-  int inTile = threadIdx.x % 8 * vectorBytes,
+  Tile tile = findTile(worker.block, problem.places, problem.columns,
+                       transposedColumns);
+  int inTile = worker.thread % 8 * vectorBytes,
       place = tile.row * tileRows + inTile,
-      left = tile.left + threadIdx.x / 8 * vectorBytes;
+      left = tile.left + worker.thread / 8 * vectorBytes;
   if (place >= problem.places || left >= problem.columns)
     return;
   auto [begin, end] = problem.findRange(tile.row);
@@ -74,12 +97,14 @@ void transpose(Transposition problem) {
       continue;
     u32 row = problem.getRow(begin + inTile + at);
     load(rows[at], input + i64{row / problem.share} * problem.columns);
-    if (IsScaled)
+    if (problem.factors)
       factors[at] = problem.factors[row];
   }
+  if (problem.factors) {
 #pragma unroll
-  for (int at = 0; at < vectorBytes && IsScaled; ++at)
-    scale(rows[at], factors[at]);
+    for (int at = 0; at < vectorBytes; ++at)
+      scale(rows[at], factors[at]);
+  }
   e4m3 *result = static_cast<e4m3 *>(problem.result) +
                  (tile.matrix * problem.columns + left) * problem.places +
                  place;
@@ -89,40 +114,50 @@ void transpose(Transposition problem) {
     turn(rows, word, columns);
 #pragma unroll
     for (int at = 0; at < 4; ++at)
-      store(result + i64{4 * word + at} * problem.places, columns[at]);
+      worker.put(result + i64{4 * word + at} * problem.places, columns[at]);
   }
 }
 
 /// `decodeGroup(group, values)` gives the 8 weights from `8 * group` on.
 template <typename Index, int Rows, int Columns, typename Decoder>
-void decodeRows(e4m3 *result, Decoder decodeGroup) {
-  constexpr int across = decodedColumns / vectorBytes;
-  Tile tile = findTile(blockIdx.x, Rows, Columns, decodedColumns);
-  int left = tile.left + threadIdx.x % across * vectorBytes;
+void decodeRows(e4m3 *result, Worker worker, Decoder decodeGroup) {
+  constexpr int across = decodedColumns / vectorBytes, down = threads / across,
+                passes = tileRows / down;
+  Tile tile = findTile(worker.block, Rows, Columns, decodedColumns);
+  int left = tile.left + worker.thread % across * vectorBytes;
+  if (Columns % decodedColumns != 0 && left >= Columns)
+    return;
+  // Rows beyond the end repeat the last. No load may have to wait for a store.
+  auto findGroup = [&](int pass) {
+    int row = tile.row * tileRows + pass * down + worker.thread / across;
+    if (Rows % tileRows != 0)
+      row = min(row, Rows - 1);
+    return (Index(tile.matrix) * Rows + row) * (Columns / 8) + left / 8;
+  };
+  Bytes decoded[passes];
 #pragma unroll
-  for (int pass = 0; pass < tileRows; pass += threads / across) {
-    int row = tile.row * tileRows + pass + threadIdx.x / across;
-    if ((Rows % tileRows != 0 && row >= Rows) ||
-        (Columns % decodedColumns != 0 && left >= Columns))
-      return;
-    Index group = (Index(tile.matrix) * Rows + row) * (Columns / 8) + left / 8;
+  for (int pass = 0; pass < passes; ++pass) {
+    Index group = findGroup(pass);
     float values[vectorBytes];
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       decodeGroup(group + half, values + 8 * half);
-    store(result + 8 * group, values);
+    decoded[pass].round(values);
   }
+#pragma unroll
+  for (int pass = 0; pass < passes; ++pass)
+    worker.put(result + 8 * findGroup(pass), decoded[pass]);
 }
 
 /// The same, for each matrix transposed.
 template <typename Index, int Rows, int Columns, typename Decoder>
-void decodeColumns(e4m3 *result, Decoder decodeGroup) {
+void decodeColumns(e4m3 *result, Worker worker, Decoder decodeGroup) {
   constexpr int height = 8, down = tileRows / height;
   static_assert(down * decodedColumns / 8 == threads);
-  Tile tile = findTile(blockIdx.x, Rows, Columns, decodedColumns);
+  Tile tile = findTile(worker.block, Rows, Columns, decodedColumns);
   int top = tile.row * tileRows +
-            (threadIdx.x / 64 * 8 + threadIdx.x % 8) * height,
-      left = tile.left + threadIdx.x / 8 % 8 * 8;
+            (worker.thread / 64 * 8 + worker.thread % 8) * height,
+      left = tile.left + worker.thread / 8 % 8 * 8;
   if (top >= Rows || left >= Columns)
     return;
   float columns[8][height];
@@ -138,8 +173,9 @@ void decodeColumns(e4m3 *result, Decoder decodeGroup) {
   }
 #pragma unroll
   for (int column = 0; column < 8; ++column)
-    store(result + (Index(tile.matrix) * Columns + left + column) * Rows + top,
-          columns[column]);
+    worker.put(result + (Index(tile.matrix) * Columns + left + column) * Rows +
+                   top,
+               columns[column]);
 }
 
 } // namespace quipc::fp8

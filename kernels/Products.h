@@ -7,7 +7,7 @@
 // kernel's share of that tile, its epilogue, which finds it in the second-level
 // cache. A fourth group would leave too few registers for the widest product.
 //
-// Any warp with nothing else to do decodes weights for later kernels.
+// Any warp with nothing else to do decodes or transposes for later kernels.
 
 #ifndef QUIPC_KERNELS_PRODUCTS_H
 #define QUIPC_KERNELS_PRODUCTS_H
@@ -47,9 +47,9 @@ public:
   explicit Block(const Arguments &args) : args(args) {}
 
   /// The epilogue gets the number of a tile, counted row by row, and of a
-  /// thread. A `decoder` gets a Decode, and the number of one of its chunks.
-  template <typename Epilogue, typename... Decoder>
-  void run(Epilogue epilogue, Decoder... decoder) {
+  /// thread. A `helper` gets a SideJob, and the number of one of its chunks.
+  template <typename Epilogue, typename... Helper>
+  void run(Epilogue epilogue, Helper... helper) {
     if (threadIdx.x == 0) {
       shared().drawnChunks = 0;
       shared().operandRing.initialize(1, clusterBlocks * workerWarps);
@@ -68,13 +68,13 @@ public:
       shrinkRegisters<136>();
       if (warpIndex < workerWarps + followerWarps) {
         if (HasEpilogue)
-          follow(epilogue, decoder...);
+          follow(epilogue, helper...);
       } else if (lane() == 0) {
         load();
       }
     }
     __syncwarp();
-    while (decodeNextChunk(decoder...))
+    while (runNextChunk(helper...))
       ;
     // No block may end while another can still arrive at its barriers.
     syncCluster();
@@ -346,14 +346,14 @@ private:
   }
 
   /// A tile has work for four warps, and three take turns.
-  template <typename Epilogue, typename... Decoder>
-  void follow(Epilogue epilogue, Decoder... decoder) {
+  template <typename Epilogue, typename... Helper>
+  void follow(Epilogue epilogue, Helper... helper) {
     forEachTile([&](int2 tile) {
       if (numberOf(tileTurn + 1) >= countTiles())
         return;
-      while (sizeof...(decoder) != 0 &&
+      while (sizeof...(helper) != 0 &&
              !__any_sync(wholeWarp, shared().storedRing.isFull(tileTurn)) &&
-             decodeNextChunk(decoder...))
+             runNextChunk(helper...))
         ;
       shared().storedRing.awaitFull(tileTurn);
       shared().storedRing.empty(tileTurn).arriveAsWarp();
@@ -377,24 +377,23 @@ private:
   }
 
   //===--------------------------------------------------------------------===//
-  // Decoding
+  // Side jobs
   //===--------------------------------------------------------------------===//
 
-  static bool decodeNextChunk() { return false; }
+  static bool runNextChunk() { return false; }
 
   /// False if the block has none left.
-  template <typename Decoder>
-  bool decodeNextChunk(Decoder decoder) {
+  template <typename Helper>
+  bool runNextChunk(Helper helper) {
     unsigned drawn = lane() == 0 ? atomicAdd(&shared().drawnChunks, 1) : 0,
              chunk = blockIdx.x + __shfl_sync(wholeWarp, drawn, 0) * gridDim.x;
     if (chunk >= args.chunks)
       return false;
     int number = 0;
 #pragma unroll
-    for (int later = 1; later < mostDecodes; ++later)
-      number +=
-          later < args.decodeCount && chunk >= args.decodes[later].firstChunk;
-    decoder(args.decodes[number], chunk - args.decodes[number].firstChunk);
+    for (int later = 1; later < mostJobs; ++later)
+      number += later < args.jobCount && chunk >= args.jobs[later].firstChunk;
+    helper(args.jobs[number], chunk - args.jobs[number].firstChunk);
     return true;
   }
 

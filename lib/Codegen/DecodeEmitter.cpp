@@ -69,7 +69,7 @@ public:
       });
     };
     StringRef element = getMemoryType(getElement(output));
-    nest("template <typename Job> QUIP_FUNCTION void decodeChunk(const Job "
+    nest("template <typename Job> QUIP_FUNCTION void runChunk(const Job "
          "&job, u32 chunk)",
          [&] {
            line("typedef u{0} Index;", kernel.getWideIndices() ? 64 : 32);

@@ -6,7 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "DecodeAhead.h"
+#include "SideJobs.h"
 #include "quipc/Passes.h"
 
 namespace quipc {
@@ -94,7 +94,7 @@ struct FuseEpiloguesPass
       return signalPassFailure();
     SymbolTable symbols(getOperation());
     auto functions = llvm::to_vector(getOperation().getOps<func::FuncOp>());
-    // All share one arena, which decoding early must not grow.
+    // All share one arena, which an early side job must not grow.
     std::vector<LiveBytes> lives;
     int64_t mostBytes = 0;
     for (func::FuncOp function : functions)
@@ -103,7 +103,7 @@ struct FuseEpiloguesPass
       for (CallOp call : llvm::to_vector(function.getOps<CallOp>()))
         if (call->getParentOp() == function)
           grow(call, live, mostBytes, *providers, symbols);
-      decodeAhead(function, mostBytes, *providers, symbols);
+      joinSideJobs(function, mostBytes, *providers, symbols);
       for (BufferOp buffer :
            llvm::make_early_inc_range(function.getOps<BufferOp>()))
         if (buffer->use_empty())
@@ -118,16 +118,16 @@ struct FuseEpiloguesPass
     while (isa<CallOp>(steps.back())) {
       Operation *next = getNextCommand(steps.back());
       // The next term's weight stays behind, and so comes before all steps.
-      Operation *decode = nullptr;
+      Operation *job = nullptr;
       if (next && llvm::all_of(steps, [&](Operation *step) {
-            return canDecodeBefore(next, step, symbols);
+            return canRunBefore(next, step, symbols);
           }))
-        decode = std::exchange(next, getNextCommand(next));
+        job = std::exchange(next, getNextCommand(next));
       if (!next || !continues(result, next))
         break;
       steps.push_back(next);
       if (hasHazard(steps) || !providers.canJoin(steps, symbols) ||
-          (decode && !live.extend(decode, call, mostBytes))) {
+          (job && !live.extend(job, call, mostBytes))) {
         steps.pop_back();
         break;
       }

@@ -46,6 +46,33 @@ struct Folded {
   Value scale, factors;
 };
 
+} // namespace
+
+/// Puts each weight's gradient behind the input's, whose kernel can then make
+/// its transposed copies.
+static void delayWeightGradients(func::FuncOp function) {
+  for (MatmulOp product :
+       llvm::reverse(llvm::to_vector(function.getOps<MatmulOp>()))) {
+    Side lhs(product.getLhs(), false), rhs(product.getRhs(), true);
+    if (!lhs.needsFolding() || !rhs.needsFolding() ||
+        lhs.isMarked == rhs.isMarked)
+      continue;
+    Operation *last = nullptr;
+    for (Operation *user : (lhs.isMarked ? rhs : lhs).value.getUsers())
+      if (auto other = dyn_cast<MatmulOp>(user);
+          other && Side(other.getRhs(), true).isWeight)
+        last = other;
+    while (last && last->hasOneUse() && isa<MatmulOp>(*last->user_begin()))
+      last = *last->user_begin();
+    if (last && product->isBeforeInBlock(last) &&
+        llvm::all_of(product->getUsers(), [&](Operation *user) {
+          return last->isBeforeInBlock(user);
+        }))
+      product->moveAfter(last);
+  }
+}
+
+namespace {
 class Lowering {
 public:
   Lowering(func::FuncOp function, Fp8States &states)
@@ -57,6 +84,7 @@ public:
                 .constant({}, Float32Type::get(function.getContext()), 1)) {}
 
   void run() {
+    delayWeightGradients(function);
     for (Operation *op :
          llvm::to_vector(llvm::make_pointer_range(function.front()))) {
       if (!isa<MatmulOp>(op) && !isGroupedProduct(op))
@@ -121,9 +149,15 @@ private:
     Side lhs(product.getLhs(), false), rhs(product.getRhs(), true);
     Operation *first = findFirstOfSum(product);
     Scaled left = round(lhs, first), right = round(rhs, first);
-    Inserter b(first);
-    auto fold = [&](Scaled &own, Value scales) {
-      Folded folded(b, scales);
+    // The factors are ready before the product that may make the copy.
+    auto fold = [&](Scaled &own, Value otherScales) {
+      Operation *ready = own.bytes.getDefiningOp();
+      if (otherScales && ready->isBeforeInBlock(otherScales.getDefiningOp()))
+        ready = otherScales.getDefiningOp();
+      Inserter b(ready->getNextNode());
+      b.location = product.getLoc();
+      Folded folded(b,
+                    otherScales ? b.mul(own.scales, otherScales) : own.scales);
       own = {operands.transpose(own.bytes, folded.factors, first),
              folded.scale};
     };
@@ -131,12 +165,10 @@ private:
       // A row counts by the product of its scales. That goes into the gradient,
       // so that layers with one input share its copy.
       Scaled &input = lhs.isMarked ? left : right;
-      fold(lhs.isMarked ? right : left, b.mul(left.scales, right.scales));
+      fold(lhs.isMarked ? right : left, input.scales);
       input = {operands.transpose(input.bytes, {}, first), one};
-    } else if (lhs.needsFolding()) {
-      fold(left, left.scales);
-    } else if (rhs.needsFolding()) {
-      fold(right, right.scales);
+    } else if (lhs.needsFolding() || rhs.needsFolding()) {
+      fold(lhs.needsFolding() ? left : right, {});
     }
     return multiply(product, left, right);
   }

@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "BuiltIn.h"
+#include "SideJobs.h"
 #include "dialects/Quip/Fp8Ops.h"
 #include "kernels/Fp8Arguments.h"
 #include "quipc/Codegen/Emitters.h"
@@ -18,10 +19,12 @@ using namespace quipc;
 using namespace quipc::quip;
 using llvm::formatv;
 
-static constexpr const char *kTransposeText = R"(#include "Fp8Operands.h"
+static constexpr const char *kTransposeText = R"(#include "Prelude.h"
+#include "Fp8Operands.h"
 extern "C" __global__ void __launch_bounds__(quipc::fp8::threads)
 quipc_transpose_fp8(const __grid_constant__ quipc::fp8::Transposition problem) {{
-  quipc::fp8::transpose<{0}, {1}>(problem);
+  awaitProducers();
+  quipc::fp8::transpose<{0}>(problem, quipc::fp8::Worker::ofKernel());
 }
 )";
 
@@ -43,10 +46,27 @@ static constexpr const char *kDecoderText = R"(
       scaled[lane] = values[lane] * inverse;
   };)";
 
-static constexpr const char *kDecodeText = R"(#include "Fp8Operands.h"
+static constexpr const char *kDecodeText = R"(#include "Prelude.h"
+#include "Fp8Operands.h"
 extern "C" __global__ void __launch_bounds__(quipc::fp8::threads) quipc_decode_fp8({0}) {{
   awaitProducers();{1}
-  quipc::fp8::decode{2}<Index, {3}, {4}>(result, decodeGroup);
+  quipc::fp8::decode{2}<Index, {3}, {4}>(result, quipc::fp8::Worker::ofKernel(), decodeGroup);
+}
+)";
+
+static constexpr const char *kTransposeChunkText = R"(#include "Fp8Operands.h"
+template <typename Job> QUIP_FUNCTION void runChunk(const Job &job, u32 chunk) {
+  int places = (job.rows + quipc::fp8::vectorBytes - 1) & -quipc::fp8::vectorBytes;
+  quipc::fp8::transpose<false>(
+      {job.parts[0], static_cast<const float *>(job.parts[1]), nullptr, job.matrix, 1, 0, job.rows, job.columns, places},
+      quipc::fp8::Worker::ofChunk(chunk));
+}
+)";
+
+static constexpr const char *kDecodeChunkText = R"(#include "Fp8Operands.h"
+template <typename Job> QUIP_FUNCTION void runChunk(const Job &job, u32 chunk) {{
+{0}{1}
+  quipc::fp8::decode{2}<Index, {3}, {4}>(static_cast<e4m3 *>(job.matrix), quipc::fp8::Worker::ofChunk(chunk), decodeGroup);
 }
 )";
 
@@ -63,17 +83,22 @@ static std::string getHostHeaders() {
          readKernelFile("Fp8Host.h");
 }
 
-/// With a block for each tile of the matrices that make up `result`.
+/// Of all the matrices that make up the call's result.
+static int64_t countTiles(qexec::CallOp call, int64_t rows, int64_t columns,
+                          int64_t tileColumns) {
+  return sizeOf(call.getOp()->getResult(0)) / rows / columns *
+         llvm::divideCeilSigned(rows, fp8::tileRows) *
+         llvm::divideCeilSigned(columns, tileColumns);
+}
+
 static Offer::Launch launchOnTiles(qexec::CallOp call, Backend backend,
                                    StringRef entry, std::string source,
                                    int64_t rows, int64_t columns,
                                    int64_t tileColumns) {
   bool isOnGpu = backend == Backend::Cuda;
-  int64_t matrices = sizeOf(call.getOp()->getResult(0)) / rows / columns;
   return {{.entry = entry.str(),
            .source = isOnGpu ? std::move(source) : getHostHeaders() + source,
-           .blocks = matrices * llvm::divideCeilSigned(rows, fp8::tileRows) *
-                     llvm::divideCeilSigned(columns, tileColumns),
+           .blocks = countTiles(call, rows, columns, tileColumns),
            .threads = isOnGpu ? fp8::threads : fp8::tileRows * tileColumns,
            .awaitsProducers = isOnGpu},
           call.getInputs(),
@@ -90,9 +115,8 @@ static Offer::Launch launchTransposition(qexec::CallOp call, Backend backend,
                        : shapeOf(input).take_back(2)[0];
   Offer::Launch launch = launchOnTiles(
       call, backend, "quipc_transpose_fp8",
-      backend == Backend::Cuda
-          ? formatv(kTransposeText, bool(factors), bool(table)).str()
-          : kHostTransposeText,
+      backend == Backend::Cuda ? formatv(kTransposeText, bool(table)).str()
+                               : kHostTransposeText,
       places, columns, fp8::transposedColumns);
   fp8::Transposition problem;
   KernelArguments arguments(problem, launch);
@@ -112,32 +136,73 @@ static Offer::Launch launchTransposition(qexec::CallOp call, Backend backend,
   return launch;
 }
 
-static Offer::Launch launchDecoding(qexec::CallOp call, DecodeFp8Op op,
-                                    Backend backend) {
+static SmallVector<std::string> declareInputs(qexec::CallOp call,
+                                              DecodeFp8Op op) {
   SmallVector<std::string> declarations = {"const float *__restrict__ scale"};
   for (auto [number, part] : llvm::enumerate(op.getParts()))
     declarations.push_back(
         formatv("const {0} *__restrict__ p{1}",
                 getMemoryType(findTensor(call, part).getElement()), number));
+  return declarations;
+}
+
+/// Takes each from its place in an array of untyped pointers.
+static std::string define(ArrayRef<std::string> declarations, StringRef array) {
+  std::string text;
+  for (auto [number, declaration] : llvm::enumerate(declarations))
+    text += formatv("  {0} = ({1}){2}[{3}];\n", declaration,
+                    StringRef(declaration).split("__").first, array, number);
+  return text;
+}
+
+static std::string printScaledDecoder(DecodeFp8Op op) {
+  return formatv(kDecoderText, llvm::isInt<32>(sizeOf(op)) ? 32 : 64,
+                 printDecoder(op.getEncoding()));
+}
+
+static std::string printOnGpu(const char *text, StringRef pointers,
+                              DecodeFp8Op op) {
+  return formatv(text, pointers, printScaledDecoder(op),
+                 op.getTransposed() ? "Columns" : "Rows", op.getRows(),
+                 op.getColumns());
+}
+
+static Offer::Launch launchDecoding(qexec::CallOp call, DecodeFp8Op op,
+                                    Backend backend) {
+  SmallVector<std::string> declarations = declareInputs(call, op);
   declarations.push_back("e4m3 *__restrict__ result");
-  std::string decoder =
-      formatv(kDecoderText, llvm::isInt<32>(sizeOf(op)) ? 32 : 64,
-              printDecoder(op.getEncoding()));
-  std::string source;
-  if (backend == Backend::Cuda) {
-    source = formatv(kDecodeText, llvm::join(declarations, ", "), decoder,
-                     op.getTransposed() ? "Columns" : "Rows", op.getRows(),
-                     op.getColumns());
+  return launchOnTiles(
+      call, backend, "quipc_decode_fp8",
+      backend == Backend::Cuda
+          ? printOnGpu(kDecodeText, llvm::join(declarations, ", "), op)
+          : formatv(kHostDecodeText, define(declarations, "operands"),
+                    printScaledDecoder(op), op.getRows(), op.getColumns(),
+                    op.getTransposed())
+                .str(),
+      op.getRows(), op.getColumns(), fp8::decodedColumns);
+}
+
+std::optional<SideJob> quipc::describeFp8Job(qexec::CallOp call) {
+  SideJob job = {.inputs = call.getInputs(),
+                 .matrix = call.getOutputs().front()};
+  if (auto op = dyn_cast<DecodeFp8Op>(*call.getOp())) {
+    job.kind = "decoding";
+    job.text = printOnGpu(kDecodeChunkText,
+                          define(declareInputs(call, op), "job.parts"), op);
+    job.chunks =
+        countTiles(call, op.getRows(), op.getColumns(), fp8::decodedColumns);
+  } else if (auto op = dyn_cast<TransposeFp8Op>(*call.getOp())) {
+    job.kind = "transposing";
+    job.text = kTransposeChunkText;
+    job.rows = shapeOf(op.getInput()).take_back(2)[0];
+    job.columns = shapeOf(op.getInput()).back();
+    job.chunks = countTiles(call, shapeOf(op).back(), job.columns,
+                            fp8::transposedColumns);
   } else {
-    std::string pointers;
-    for (auto [number, declaration] : llvm::enumerate(declarations))
-      pointers += formatv("  {0} = ({1})operands[{2}];\n", declaration,
-                          StringRef(declaration).split("__").first, number);
-    source = formatv(kHostDecodeText, pointers, decoder, op.getRows(),
-                     op.getColumns(), op.getTransposed());
+    return std::nullopt;
   }
-  return launchOnTiles(call, backend, "quipc_decode_fp8", std::move(source),
-                       op.getRows(), op.getColumns(), fp8::decodedColumns);
+  job.chunks *= fp8::chunksInTile;
+  return job;
 }
 
 namespace {

@@ -2,11 +2,12 @@
 //
 // kernels/Products.h is the kernel. If the launch behind the GEMMs reads their
 // sum only at its own position, each finished tile can go through it while the
-// next is multiplied. The kernel can also decode weights for later ones.
+// next is multiplied. The kernel can also do side jobs for later ones.
 //
 //===----------------------------------------------------------------------===//
 
 #include "BuiltIn.h"
+#include "SideJobs.h"
 #include "dialects/Exec/QuantOps.h"
 #include "dialects/Quip/Codecs.h"
 #include "dialects/Quip/Fp8Ops.h"
@@ -27,8 +28,9 @@ static constexpr int64_t kFewestTiles = 64;
 static constexpr int64_t kFewestEpilogueTiles = 200, kLeastEpilogueDepth = 512;
 /// An epilogue has few registers.
 static constexpr size_t kMostOps = 256, kMostLoads = 16;
-/// For each weight that it decodes. A shorter kernel would hide little of that.
-static constexpr int64_t kFewestProductsPerWeight = 128;
+/// For each element of its side jobs. A shorter kernel would hide little of
+/// them.
+static constexpr int64_t kFewestProductsPerElement = 128;
 
 //===----------------------------------------------------------------------===//
 // The GEMMs
@@ -59,9 +61,12 @@ static Axes getResultAxes(const GemmTensors &term) {
 
 static bool isFp8(const GemmTensors &term) { return bool(term.lhsScales); }
 
-static bool isTerm(Operation *op) {
-  auto scaled = dyn_cast<quip::ScaledMatmulOp>(op);
-  return scaled ? scaled.scalesRows() : isa<quip::MatmulOp>(op);
+static bool isTerm(Operation *step) {
+  auto call = dyn_cast<CallOp>(step);
+  if (!call)
+    return false;
+  auto scaled = dyn_cast<quip::ScaledMatmulOp>(*call.getOp());
+  return scaled ? scaled.scalesRows() : isa<quip::MatmulOp>(*call.getOp());
 }
 
 namespace {
@@ -71,13 +76,9 @@ struct Sum {
   /// Of the calls that `steps` begin with, if the kernel takes them all.
   static std::optional<Sum> match(Steps steps) {
     Sum sum;
-    for (Operation *step : steps.take_while(llvm::IsaPred<CallOp>)) {
-      auto call = cast<CallOp>(step);
-      if (!isTerm(call.getOp()))
-        return std::nullopt;
-      sum.terms.emplace_back(call);
-    }
-    if (sum.terms.size() > products::mostTerms ||
+    for (Operation *step : steps.take_while(isTerm))
+      sum.terms.emplace_back(cast<CallOp>(step));
+    if (sum.terms.empty() || sum.terms.size() > products::mostTerms ||
         !llvm::all_of(sum.terms, [&](const GemmTensors &term) {
           return sum.canTake(term);
         }))
@@ -207,34 +208,23 @@ static bool canRunOnTiles(LaunchOp launch, KernelOp kernel, const Sum &sum) {
 }
 
 //===----------------------------------------------------------------------===//
-// Weights for later kernels
+// Side jobs
 //===----------------------------------------------------------------------===//
 
-static int64_t countWeights(LaunchOp decode) {
-  return cast<MemRefType>(decode.getOutputs().front().getType())
-      .getNumElements();
-}
-
-namespace {
-/// The decodes among the steps, which share one device function.
-struct Decodes {
-  void describe(products::Arguments &args, KernelArguments &arguments) const {
-    for (LaunchOp launch : launches) {
-      products::Decode &decode = args.decodes[args.decodeCount++];
-      for (auto [field, part] : llvm::zip(decode.parts, launch.getInputs()))
-        arguments.point(static_cast<const void *>(&field), part);
-      arguments.point(static_cast<const void *>(&decode.matrix),
-                      launch.getOutputs().front());
-      decode.groups = countWeights(launch) / quip::kDecodedGroup;
-      decode.firstChunk = args.chunks;
-      args.chunks += llvm::divideCeil(decode.groups, products::chunkGroups);
-    }
+static void describe(ArrayRef<SideJob> jobs, products::Arguments &args,
+                     KernelArguments &arguments) {
+  for (const SideJob &job : jobs) {
+    products::SideJob &own = args.jobs[args.jobCount++];
+    for (auto [field, part] : llvm::zip(own.parts, job.inputs))
+      arguments.point(static_cast<const void *>(&field), part);
+    arguments.point(static_cast<const void *>(&own.matrix), job.matrix);
+    own.groups = job.countElements() / quip::kDecodedGroup;
+    own.rows = static_cast<int>(job.rows);
+    own.columns = static_cast<int>(job.columns);
+    own.firstChunk = args.chunks;
+    args.chunks += job.chunks;
   }
-
-  SmallVector<LaunchOp> launches;
-  std::string text;
-};
-} // namespace
+}
 
 //===----------------------------------------------------------------------===//
 // The kernel
@@ -251,12 +241,13 @@ extern "C" __global__ void __launch_bounds__(products::threads, 1) __cluster_dim
 )";
 
 /// With `tile`, it runs `epilogue` on each finished tile.
-static ExternalKernel describeKernel(const Sum &sum, const Decodes &decodes,
+static ExternalKernel describeKernel(const Sum &sum, ArrayRef<SideJob> jobs,
                                      KernelOp epilogue = {},
                                      const EpilogueSource &tile = {}) {
-  std::string entry = "quipc_products", definitions, parameters, call, decoder;
-  if (epilogue || !decodes.launches.empty())
-    definitions = "#include \"Prelude.h\"\n" + tile.text + decodes.text;
+  std::string entry = "quipc_products", definitions, parameters, call, helper;
+  if (epilogue || !jobs.empty())
+    definitions = "#include \"Prelude.h\"\n" + tile.text +
+                  (jobs.empty() ? "" : jobs.front().text);
   if (epilogue) {
     entry = ("joined_" + epilogue.getName()).str();
     parameters = ", " + tile.parameters;
@@ -265,18 +256,18 @@ static ExternalKernel describeKernel(const Sum &sum, const Decodes &decodes,
       call += llvm::formatv("p{0}, ", number);
     call += "tile, thread);";
   }
-  if (!decodes.launches.empty()) {
+  if (!jobs.empty()) {
     // A joined kernel's name must end in its epilogue's.
-    entry += epilogue ? "" : "_decoding";
-    decoder = ", [](const products::Decode &job, u32 chunk) { "
-              "decodeChunk(job, chunk); }";
+    entry += epilogue ? "" : "_" + jobs.front().kind.str();
+    helper = ", [](const products::SideJob &job, u32 chunk) { "
+             "runChunk(job, chunk); }";
   }
   return {.entry = entry,
           .source = llvm::formatv(
               kText, int{sum.getResult().getElement().isBF16()}, definitions,
               entry, parameters, sum.hasRhsAlongDepth() ? "Depth" : "Width",
               epilogue ? countPieces(epilogue, sum) : 1,
-              static_cast<bool>(epilogue), call, sum.hasFp8(), decoder),
+              static_cast<bool>(epilogue), call, sum.hasFp8(), helper),
           .blocks = sum.countTiles(int64_t{products::clusterBlocks} *
                                    products::tileRows) *
                     products::clusterBlocks,
@@ -285,10 +276,10 @@ static ExternalKernel describeKernel(const Sum &sum, const Decodes &decodes,
           .residentCluster = products::clusterBlocks,
           .isSpecific = true,
           .awaitsProducers = true,
-          .contracts = !epilogue && decodes.launches.empty()};
+          .contracts = !epilogue && jobs.empty()};
 }
 
-static Offer makeOffer(const Sum &sum, const Decodes &decodes,
+static Offer makeOffer(const Sum &sum, ArrayRef<SideJob> jobs,
                        ExternalKernel kernel, LaunchOp epilogue = {}) {
   const GemmTensors &first = sum.terms.front();
   Offer::Launch launch = {std::move(kernel), {}, {first.result.view}};
@@ -299,12 +290,13 @@ static Offer makeOffer(const Sum &sum, const Decodes &decodes,
   }
   if (first.addend)
     launch.inputs.push_back(first.addend.view);
-  SmallVector<LaunchOp> joined(decodes.launches);
-  if (epilogue)
-    joined.push_back(epilogue);
-  for (LaunchOp step : joined) {
-    llvm::append_range(launch.inputs, step.getInputs());
-    llvm::append_range(launch.outputs, step.getOutputs());
+  for (const SideJob &job : jobs) {
+    launch.inputs.append(job.inputs);
+    launch.outputs.push_back(job.matrix);
+  }
+  if (epilogue) {
+    llvm::append_range(launch.inputs, epilogue.getInputs());
+    llvm::append_range(launch.outputs, epilogue.getOutputs());
   }
 
   products::Arguments args;
@@ -330,11 +322,11 @@ static Offer makeOffer(const Sum &sum, const Decodes &decodes,
   for (const GemmTensors &term : sum.terms)
     if (!isFp8(term))
       addTerm(term);
-  decodes.describe(args, arguments);
+  describe(jobs, args, arguments);
   launch.arguments =
       arguments.finish(epilogue ? epilogue->getOperands() : ValueRange());
   return {.launches = {std::move(launch)},
-          .steps = sum.terms.size() + joined.size(),
+          .steps = sum.terms.size() + jobs.size() + (epilogue ? 1 : 0),
           .isContender = true};
 }
 
@@ -349,18 +341,18 @@ public:
     // A deterministic step has no contenders.
     if (!sum || target.getDeterministic())
       return false;
-    Steps launches = steps.drop_front(sum->terms.size());
-    if (launches.empty())
+    Steps rest = steps.drop_front(sum->terms.size());
+    if (rest.empty())
       return true;
     // The runtime times only what writes to temporaries.
     if (getBufferOf(sum->getResult().view).getSegment())
       return false;
-    launches = launches.drop_front(
-        takeDecodes(launches, *sum, symbols).launches.size());
-    if (launches.size() != 1)
-      return launches.empty();
-    auto launch = cast<LaunchOp>(launches.front());
-    return canRunOnTiles(launch, symbols.lookup<KernelOp>(launch.getKernel()),
+    rest = rest.drop_front(takeJobs(rest, *sum, symbols).size());
+    if (rest.size() != 1)
+      return rest.empty();
+    auto launch = dyn_cast<LaunchOp>(rest.front());
+    return launch &&
+           canRunOnTiles(launch, symbols.lookup<KernelOp>(launch.getKernel()),
                          *sum);
   }
 
@@ -376,13 +368,15 @@ public:
       offers.push_back(makeOffer(first, {}, describeKernel(first, {})));
       offers.back().isContender = false;
     }
-    Steps launches = steps.drop_front(sum->terms.size());
-    Decodes decodes = takeDecodes(launches, *sum, symbols);
-    if (offers.empty() || sum->terms.size() + decodes.launches.size() > 1)
-      offers.push_back(makeOffer(*sum, decodes, describeKernel(*sum, decodes)));
-    if (launches.size() == decodes.launches.size())
+    Steps rest = steps.drop_front(sum->terms.size());
+    SmallVector<SideJob, 1> jobs = takeJobs(rest, *sum, symbols);
+    if (offers.empty() || sum->terms.size() + jobs.size() > 1)
+      offers.push_back(makeOffer(*sum, jobs, describeKernel(*sum, jobs)));
+    auto launch = rest.size() > jobs.size()
+                      ? dyn_cast<LaunchOp>(rest[jobs.size()])
+                      : LaunchOp();
+    if (!launch)
       return offers;
-    auto launch = cast<LaunchOp>(launches[decodes.launches.size()]);
     // Another provider may have asked for this epilogue.
     auto kernel = symbols.lookup<KernelOp>(launch.getKernel());
     if (!canRunOnTiles(launch, kernel, *sum))
@@ -395,33 +389,43 @@ public:
     if (failed(tile->second))
       return failure();
     offers.push_back(makeOffer(
-        *sum, decodes, describeKernel(*sum, decodes, kernel, *tile->second),
-        launch));
+        *sum, jobs, describeKernel(*sum, jobs, kernel, *tile->second), launch));
     return offers;
   }
 
 private:
-  /// Those that `launches` begin with, as far as the kernel takes them.
-  Decodes takeDecodes(Steps launches, const Sum &sum, SymbolTable &symbols) {
-    Decodes decodes;
+  std::optional<SideJob> describeJob(Operation *step, SymbolTable &symbols) {
+    if (auto call = dyn_cast<CallOp>(step))
+      return describeFp8Job(call);
+    KernelOp kernel = findDecode(step, symbols);
+    if (!kernel)
+      return std::nullopt;
+    auto [text, isNew] = decoders.try_emplace(kernel);
+    if (isNew)
+      text->second = emitChunkDecoder(kernel);
+    auto launch = cast<LaunchOp>(step);
+    SideJob job = {"decoding", text->second, launch.getInputs(),
+                   launch.getOutputs().front()};
+    job.chunks = llvm::divideCeilSigned(
+        job.countElements(), quip::kDecodedGroup * products::chunkGroups);
+    return job;
+  }
+
+  /// Those that `steps` begin with, as far as the kernel takes them.
+  SmallVector<SideJob, 1> takeJobs(Steps steps, const Sum &sum,
+                                   SymbolTable &symbols) {
+    SmallVector<SideJob, 1> jobs;
     int64_t room = sum.getRows() * sum.getColumns() * sum.getDepth() /
-                   kFewestProductsPerWeight;
-    for (Operation *step : launches.take_front(products::mostDecodes)) {
-      KernelOp kernel = findDecode(step, symbols);
-      if (!kernel)
+                   kFewestProductsPerElement;
+    for (Operation *step : steps.take_front(products::mostJobs)) {
+      std::optional<SideJob> job = describeJob(step, symbols);
+      if (!job || (room -= job->countElements()) < 0 ||
+          job->inputs.size() > products::mostParts ||
+          (!jobs.empty() && job->text != jobs.front().text))
         break;
-      auto [text, isNew] = decoders.try_emplace(kernel);
-      if (isNew)
-        text->second = emitChunkDecoder(kernel);
-      auto launch = cast<LaunchOp>(step);
-      room -= countWeights(launch);
-      if (room < 0 || launch.getInputs().size() > products::mostParts ||
-          (!decodes.launches.empty() && text->second != decodes.text))
-        break;
-      decodes.text = text->second;
-      decodes.launches.push_back(launch);
+      jobs.push_back(std::move(*job));
     }
-    return decodes;
+    return jobs;
   }
 
   DenseMap<KernelOp, std::string> decoders;

@@ -107,7 +107,7 @@ def decode_nf4(g, rows, columns):
 # AHEAD-LABEL: func.func @step
 # AHEAD: qexec.launch @quipc_products_decoding{{.*}} outs({{.*}}, memref<8388608xbf16>)
 # AHEAD: qexec.launch @quipc_products_decoding{{.*}} outs({{.*}}, memref<16777216xbf16>)
-# RUN: quipc compile %t/layers.pt2 --emit=mlir | grep -o 'source = .*decodeChunk.*' | sort -u | count 1
+# RUN: quipc compile %t/layers.pt2 --emit=mlir | grep -o 'source = .*runChunk.*' | sort -u | count 1
 # RUN: quipc compile %t/layers.pt2 --ptx=false -o %t/layers.quip
 # RUN: quipc compile %t/layers.pt2 --gpu=A100 --emit=mlir | not grep decoding
 @case

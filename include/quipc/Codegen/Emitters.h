@@ -42,7 +42,7 @@ mlir::FailureOr<EpilogueSource> emitEpilogue(qexec::KernelOp kernel,
 /// The kernel that `command` launches, if that decodes a weight.
 qexec::KernelOp findDecode(mlir::Operation *command,
                            mlir::SymbolTable &symbols);
-/// The device function `decodeChunk`, with which a warp does a share of such a
+/// The device function `runChunk`, with which a warp does a share of such a
 /// kernel's work, as kernels/Products.h divides it. Weights of many sizes may
 /// have the same text.
 std::string emitChunkDecoder(qexec::KernelOp kernel);

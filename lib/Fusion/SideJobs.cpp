@@ -1,11 +1,12 @@
-//===- DecodeAhead.cpp - Decodes a weight behind an earlier call ----------===//
+//===- SideJobs.cpp - Makes an operand behind an earlier call -------------===//
 //
-// Decoding only writes memory, which a large GEMM leaves nearly idle. The price
-// is that the weight waits in the arena for longer.
+// Decoding and transposing only move memory, which a large GEMM leaves nearly
+// idle. The price is that the result waits in the arena for longer.
 //
 //===----------------------------------------------------------------------===//
 
-#include "DecodeAhead.h"
+#include "SideJobs.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "quipc/Codegen/Emitters.h"
 #include "quipc/Memory/Lifetimes.h"
 
@@ -18,8 +19,15 @@ using namespace quipc::qexec;
 /// More than lie between two large GEMMs of a layer.
 static constexpr int kMostCommandsPassed = 48;
 
-static BufferOp getWeight(Operation *decode) {
-  return getBufferOf(cast<LaunchOp>(decode).getOutputs().front());
+static bool isSideJob(Operation *command, SymbolTable &symbols) {
+  auto call = dyn_cast<CallOp>(command);
+  return call ? isa<quip::TransposeFp8Op, quip::DecodeFp8Op>(*call.getOp())
+              : findDecode(command, symbols) != nullptr;
+}
+
+static BufferOp getResult(Operation *job) {
+  SmallVector<Access> accesses = getAccesses(job);
+  return llvm::find_if(accesses, std::mem_fn(&Access::writes))->buffer;
 }
 
 LiveBytes::LiveBytes(func::FuncOp function) {
@@ -37,10 +45,10 @@ LiveBytes::LiveBytes(func::FuncOp function) {
 
 int64_t LiveBytes::getPeak() const { return *llvm::max_element(bytes); }
 
-bool LiveBytes::extend(Operation *decode, Operation *from, int64_t mostBytes) {
-  int64_t added = getWeight(decode).getBytes();
+bool LiveBytes::extend(Operation *job, Operation *from, int64_t mostBytes) {
+  int64_t added = getResult(job).getBytes();
   MutableArrayRef<int64_t> range = MutableArrayRef(bytes)
-                                       .take_front(numbers.at(decode))
+                                       .take_front(numbers.at(job))
                                        .drop_front(numbers.at(from));
   if (*llvm::max_element(range) + added > mostBytes)
     return false;
@@ -49,52 +57,50 @@ bool LiveBytes::extend(Operation *decode, Operation *from, int64_t mostBytes) {
   return true;
 }
 
-bool quipc::canDecodeBefore(Operation *command, Operation *earlier,
-                            SymbolTable &symbols) {
-  auto writesCodes = [&](Access access) {
-    return access.writes &&
-           llvm::any_of(cast<LaunchOp>(command).getInputs(), [&](Value part) {
-             return overlap(getBufferOf(part), access.buffer);
+bool quipc::canRunBefore(Operation *command, Operation *earlier,
+                         SymbolTable &symbols) {
+  auto writesOperand = [&](Access access) {
+    return access.writes && llvm::any_of(getAccesses(command), [&](Access own) {
+             return overlap(own.buffer, access.buffer);
            });
   };
   // A phase of a pipeline begins at a link.
-  return findDecode(command, symbols) &&
-         isUnplaced(getWeight(command), Space::Device) && !isLink(earlier) &&
-         llvm::none_of(getAccesses(earlier), writesCodes);
+  return isSideJob(command, symbols) &&
+         isUnplaced(getResult(command), Space::Device) && !isLink(earlier) &&
+         llvm::none_of(getAccesses(earlier), writesOperand);
 }
 
 /// It goes behind the calls, as an offer may leave the last launch to itself.
-static bool join(Operation *decode, CallOp call, LiveBytes &live,
+static bool join(Operation *job, CallOp call, LiveBytes &live,
                  int64_t mostBytes, const Providers &providers,
                  SymbolTable &symbols) {
   SmallVector<Operation *> steps = getSteps(call);
   Operation *last = steps.back();
-  bool staysLast = isa<LaunchOp>(last) && !findDecode(last, symbols);
-  steps.insert(steps.end() - staysLast, decode);
-  if (!providers.canJoin(steps, symbols) ||
-      !live.extend(decode, call, mostBytes))
+  bool staysLast = isa<LaunchOp>(last) && !isSideJob(last, symbols);
+  steps.insert(steps.end() - staysLast, job);
+  if (!providers.canJoin(steps, symbols) || !live.extend(job, call, mostBytes))
     return false;
 
-  for (Value view : decode->getOperands())
+  for (Value view : job->getOperands())
     for (Operation *op :
          {getBufferOf(view).getOperation(), view.getDefiningOp()})
       if (call->isBeforeInBlock(op))
         op->moveBefore(call);
   Region &epilogue = call.getEpilogue();
   Block &block = epilogue.empty() ? epilogue.emplaceBlock() : epilogue.front();
-  decode->moveBefore(&block, staysLast ? last->getIterator() : block.end());
+  job->moveBefore(&block, staysLast ? last->getIterator() : block.end());
   return true;
 }
 
-void quipc::decodeAhead(func::FuncOp function, int64_t mostBytes,
-                        const Providers &providers, SymbolTable &symbols) {
+void quipc::joinSideJobs(func::FuncOp function, int64_t mostBytes,
+                         const Providers &providers, SymbolTable &symbols) {
   LiveBytes live(function);
   SmallVector<Operation *> passed;
   for (Operation *command :
        llvm::to_vector(function.getOps<CommandOpInterface>())) {
     for (Operation *earlier :
          llvm::reverse(ArrayRef(passed).take_back(kMostCommandsPassed))) {
-      if (!canDecodeBefore(command, earlier, symbols))
+      if (!canRunBefore(command, earlier, symbols))
         break;
       if (auto call = dyn_cast<CallOp>(earlier);
           call && join(command, call, live, mostBytes, providers, symbols))
