@@ -86,13 +86,13 @@ def test_rows_are_padded_from_the_first_batch_that_cannot_be_joined(tmp_path, de
 
 
 def test_a_model_that_mixes_joined_rows_gets_padded_ones(tmp_path, device, joined, capsys):
-    def opt():
-        sizes = {"hidden_size": 32, "ffn_dim": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-        sizes |= {"dropout": 0.0, "enable_bias": False}
-        return transformers.OPTForCausalLM(transformers.OPTConfig(vocab_size=tiny.VOCABULARY, pad_token_id=0, **sizes))
+    def mixing():
+        model = llama()
+        model.model.register_forward_pre_hook(lambda _, args, kw: (args, kw | {"position_ids": None}), with_kwargs=True)
+        return model
 
     rows = attached.texts(4, text=(4, 12))
-    attached.assert_line_changes_nothing(maker(trl.SFTTrainer, trl.SFTConfig, opt, rows, tmp_path, device))
+    attached.assert_line_changes_nothing(maker(trl.SFTTrainer, trl.SFTConfig, mixing, rows, tmp_path, device))
     assert not joined
     assert "would see each other" in capsys.readouterr().err
 

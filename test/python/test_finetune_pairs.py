@@ -50,7 +50,7 @@ def read(tmp_path, tokenizer):
         {"prompt": [ASKED], "chosen": [YES], "rejected": [NO]},
         {"prompt": [ASKED], "chosen": "at dusk", "rejected": "at dawn"},
         {"prompt": "lit?", "chosen": [YES], "rejected": [NO]},
-        {"chosen": [ASKED, YES], "rejected": [ASKED, NO]},
+        {"chosen": [ASKED, YES], "rejected": [{"from": "Human", "value": "lit?"}, NO]},
         {"prompt": "lit?", "chosen": [ASKED, YES], "rejected": [ASKED, NO], "messages": [ASKED, YES], "score": 8},
         {"instruction": "lit?", "input": "", "chosen": "at dusk", "rejected": "at dawn"},
         {"conversations": [{"from": "human", "value": "lit?"}], "chosen": YES, "rejected": NO},

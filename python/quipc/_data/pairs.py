@@ -12,7 +12,7 @@ from quipc._data import fields
 from quipc._data.documents import Document, Encoder, Text
 from quipc._data.fields import Passage, Row
 from quipc._data.layouts import IGNORED, holds_messages, is_empty
-from quipc._data.messages import Turn, read_turns
+from quipc._data.messages import Message, read_turns
 from quipc._errors import InputError
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -48,8 +48,13 @@ def _read_reply(row: Row, name: str) -> Reply:
     return str(value) if type(value) is int else row.string(name)
 
 
-def _is_assistants(turns: Sequence[Turn]) -> bool:
-    return bool(turns) and turns[0].message["role"] == "assistant"
+def _read_messages(row: Row, values: list[Any], name: str) -> list[Message]:
+    """In one spelling, so that they can be compared."""
+    return [turn.message for turn in read_turns(row, values, f"{name} message")]
+
+
+def _is_assistants(messages: Sequence[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] == "assistant"
 
 
 def _from_tokens(row: Row, layout: tuple[str, ...]) -> _Sides:
@@ -62,17 +67,17 @@ def _from_tokens(row: Row, layout: tuple[str, ...]) -> _Sides:
 
 def _from_whole_chats(row: Row, chats: dict[str, list[Any]]) -> _Sides:
     """The prompt is what both begin with. A column that repeats it must agree."""
+    chats = {name: _read_messages(row, chat, name) for name, chat in chats.items()}
     first, second = chats.values()
     shared = first[: sum(itertools.takewhile(bool, map(operator.eq, first[:-1], second[:-1])))]
     for name, chat in chats.items():
-        read_turns(row, chat, f"{name} message")
-        if chat and not _is_assistants(read_turns(row, chat[len(shared) :])):
+        if chat and not _is_assistants(chat[len(shared) :]):
             row.reject(f"its chats must be the same up to a reply, but {name} message {len(shared) + 1} is not one")
-    texts = [str(turn.message.get("content")) for turn in read_turns(row, shared)]
+    texts = [str(message.get("content")) for message in shared]
     for name in (name for name in _PROMPTS if name in row.fields):
         if name in _CHATS or holds_messages(row.fields[name]):
-            given = [turn.message for turn in read_turns(row, row.structure(name), f"{name} message")]
-            agrees = given == [turn.message for turn in read_turns(row, first)][: len(given)]
+            given = _read_messages(row, row.structure(name), name)
+            agrees = given == first[: len(given)]
         else:
             agrees = any(row.string(name).strip() in text for text in texts)
         if not agrees:
@@ -96,7 +101,7 @@ def _from_replies(row: Row, name: str, replies: list[Reply]) -> _Sides:
     if name == "instruction":
         return _Sides(("instruction", "output"), [{"output": reply} for reply in replies])
     if name in _CHATS or holds_messages(row.fields[name]):
-        if _is_assistants(read_turns(row, row.structure(name), f"{name} message")[-1:]):
+        if _is_assistants(_read_messages(row, row.structure(name), name)[-1:]):
             row.reject(f"its {name} must end before the reply, but the last message is the assistant's")
         row.fields[name] = row.structure(name)
     elif all(isinstance(reply, str) for reply in replies):
@@ -118,7 +123,7 @@ def _take_apart(row: Row, layout: tuple[str, ...]) -> _Sides:
     chats = {name: reply for name, reply in replies.items() if isinstance(reply, list)}
     if len(chats) == 1:
         row.reject(f"{' and '.join(layout)} must both be text, or both be messages")
-    if any(chat and not _is_assistants(read_turns(row, chat, f"{name} message")) for name, chat in chats.items()):
+    if any(chat and not _is_assistants(_read_messages(row, chat, name)) for name, chat in chats.items()):
         return _from_whole_chats(row, chats)
     if name := next((name for name in _PROMPTS if not is_empty(row.fields.get(name, ""))), None):
         return _from_replies(row, name, list(replies.values()))
