@@ -69,7 +69,10 @@ struct Head {
 
   /// For the head of one product: the condition of the rows that matter, if the
   /// others can be left out.
-  Value findMask(MatmulOp product) const {
+  LabelledRows::Mask findMask(MatmulOp product) const {
+    auto isWide = [&](Value value) {
+      return 2 * getWidth(value) > getWidth(product);
+    };
     auto isOwn = [&](OpOperand &operand) {
       // Nothing else may need a gradient, which would sum over all rows.
       return ops.contains(operand.get().getDefiningOp()) ||
@@ -82,12 +85,16 @@ struct Head {
         return {};
     }
     for (Operation *op : ops) {
-      bool isWide = 2 * getWidth(op->getResult(0)) > getWidth(product);
-      if (op != product && (isWide ? !llvm::all_of(op->getOpOperands(), isOwn)
-                                   : isa<SliceOp>(op)))
+      if (op != product &&
+          (isWide(op->getResult(0))
+               ? !llvm::all_of(op->getOpOperands(), isOwn)
+               : isa<SliceOp>(op) && isWide(op->getOperand(0))))
         return {};
     }
-    return LabelledRows::findMask(kept);
+    // As an argmax compares the logits with their maximum.
+    return LabelledRows::findMask(kept, [&](Operation *op) {
+      return ops.contains(op) && isWide(op->getResult(0));
+    });
   }
 
   DenseSet<Operation *> ops;
@@ -97,7 +104,7 @@ struct Head {
 
 /// With a `mask`, only its rows are computed. Gives the number of chunks.
 static int64_t rebuild(Head &head, int64_t mostRows, int64_t rowsPerChunk,
-                       Value mask = {}) {
+                       LabelledRows::Mask mask = {}) {
   int64_t tile = mask && rowsPerChunk > kRowsOfCountedTile ? kRowsOfCountedTile
                                                            : kRowsOfTile;
   if (rowsPerChunk > tile && rowsPerChunk < mostRows)
@@ -202,8 +209,8 @@ static bool gainsFromSkipping(MatmulOp product) {
 static int64_t skipRows(func::FuncOp function, int64_t mostBytes) {
   for (MatmulOp product : function.getOps<MatmulOp>())
     if (Head head; gainsFromSkipping(product) && head.grow(product))
-      if (Value mask = head.findMask(product))
-        return rebuild(head, sizeOf(mask),
+      if (LabelledRows::Mask mask = head.findMask(product))
+        return rebuild(head, sizeOf(mask.condition),
                        countRowsPerChunk(product, mostBytes), mask);
   return 0;
 }

@@ -11,35 +11,56 @@ using namespace quipc::quip;
 /// Chunks share their kernels if their counts lie a vector apart.
 static constexpr int64_t kCountSpacing = 16;
 
-Value LabelledRows::findMask(ValueRange values) {
-  SetVector<Value> reached(llvm::from_range, values);
-  Value mask;
-  for (size_t next = 0; next < reached.size(); ++next) {
-    for (OpOperand &use : reached[next].getUses()) {
-      Operation *user = use.getOwner();
-      if (auto select = dyn_cast<SelectOp>(user);
-          select && use == select.getOnTrueMutable()) {
-        Value condition = stripReshapes(select.getCondition());
-        if (mask && mask != condition)
-          return {};
-        mask = condition;
-      } else if (isa<ReshapeOp>(user) ||
-                 user->hasTrait<OpTrait::Elementwise>()) {
-        reached.insert(user->getResult(0));
-      } else {
-        return {};
-      }
-    }
-  }
+/// The rows in which a select takes this operand, if it is a select's.
+static LabelledRows::Mask findTakingRows(OpOperand &use) {
+  auto select = dyn_cast<SelectOp>(use.getOwner());
+  if (!select || use == select.getConditionMutable())
+    return {};
+  LabelledRows::Mask mask = {stripReshapes(select.getCondition()),
+                             use == select.getOnFalseMutable()};
+  for (XorOp negation; (negation = mask.condition.getDefiningOp<XorOp>()) &&
+                       matchNumber(negation.getRhs()).value_or(0) != 0;)
+    mask = {stripReshapes(negation.getLhs()), !mask.isNegated};
   return mask;
 }
 
-LabelledRows::LabelledRows(Inserter &b, Value mask, int64_t rowsPerChunk)
+LabelledRows::Mask
+LabelledRows::findMask(ValueRange values,
+                       function_ref<bool(Operation *)> isCovered) {
+  SmallVector<Mask> candidates;
+  auto hidesAll = [&](Mask hiding) {
+    SetVector<Value> reached(llvm::from_range, values);
+    bool isHidden = true;
+    for (size_t next = 0; next < reached.size(); ++next) {
+      for (OpOperand &use : reached[next].getUses()) {
+        Operation *user = use.getOwner();
+        Mask own = findTakingRows(use);
+        if (isCovered(user) || (own && own == hiding))
+          continue;
+        if (own && !llvm::is_contained(candidates, own))
+          candidates.push_back(own);
+        if (isa<ReshapeOp>(user) || user->hasTrait<OpTrait::Elementwise>())
+          reached.insert(user->getResult(0));
+        else
+          isHidden = false;
+      }
+    }
+    return isHidden;
+  };
+  // Without a mask the walk meets every select, the nearest first.
+  hidesAll({});
+  auto *found = llvm::find_if(candidates, hidesAll);
+  return found == candidates.end() ? Mask() : *found;
+}
+
+LabelledRows::LabelledRows(Inserter &b, Mask given, int64_t rowsPerChunk)
     : b(b), rowsPerChunk(rowsPerChunk) {
   constexpr int64_t kGroups = 2;
-  int64_t rows = sizeOf(mask);
+  int64_t rows = sizeOf(given.condition);
   Type i64 = b.builder.getI64Type();
-  mask = b.reshape(mask, {rows, 1});
+  Value mask = b.reshape(given.condition, {rows, 1});
+  if (given.isNegated)
+    mask = b.logicalNot(mask);
   Value table =
       b.create<SortRowsOp>(b.convert(b.logicalNot(mask), i64), kGroups);
   auto read = [&](int64_t start, int64_t size) {
@@ -87,7 +108,10 @@ Value LabelledRows::move(Value matrix, Move there, Move back) {
 }
 
 Value LabelledRows::moveToFront(Value matrix) {
-  return matchNumber(matrix) ? matrix : move(matrix, forwards, backwards);
+  auto broadcast = matrix.getDefiningOp<BroadcastOp>();
+  bool hasEqualRows = matchNumber(matrix) ||
+                      (broadcast && shapeOf(broadcast.getInput())[0] == 1);
+  return hasEqualRows ? matrix : move(matrix, forwards, backwards);
 }
 
 Value LabelledRows::moveBack(Value matrix) {

@@ -10,11 +10,21 @@ namespace quipc {
 /// Builds an order of a head's rows in which those that matter come first.
 class LabelledRows {
 public:
-  /// The one condition that selects away all that is made of these values,
-  /// which have a number for each row. Null if there is none.
-  static mlir::Value findMask(mlir::ValueRange values);
+  /// The rows that matter are those in which the condition holds, or fails.
+  struct Mask {
+    explicit operator bool() const { return static_cast<bool>(condition); }
+    bool operator==(const Mask &) const = default;
 
-  LabelledRows(Inserter &b, mlir::Value mask, int64_t rowsPerChunk);
+    mlir::Value condition;
+    bool isNegated = false;
+  };
+
+  /// One that selects away all that is made of these values, which have a
+  /// number for each row, or else none. Covered ops lead only to those values.
+  static Mask findMask(mlir::ValueRange values,
+                       llvm::function_ref<bool(mlir::Operation *)> isCovered);
+
+  LabelledRows(Inserter &b, Mask given, int64_t rowsPerChunk);
 
   /// Both give a matrix zeros in the rows that do not matter, and likewise its
   /// gradient.

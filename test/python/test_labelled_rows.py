@@ -40,6 +40,20 @@ def smoothed_by_row(model, batch):
     return (losses * torch.linspace(0, 1, len(losses), device=losses.device)).mean()
 
 
+def masked_with_statistics(model, batch):
+    """As TRL's head, which scores label 0 in the other rows and masks each result afterwards."""
+    logits, is_ignored = model(batch[0]).flatten(0, 1).float(), batch[1] == IGNORED
+    labels, log_probs = batch[1].clamp(min=0).flatten(), logits.log_softmax(-1)
+    by_row = (
+        F.cross_entropy(logits, labels, reduction="none"),
+        -(log_probs.exp() * log_probs).sum(-1),
+        logits.argmax(-1),
+    )
+    losses, entropies, tops = (values.view_as(is_ignored).masked_fill(is_ignored, 0) for values in by_row)
+    first, second = (losses * (1 + tops / CLASSES / 100) + entropies).sum(1).chunk(2)
+    return (first + 2 * second).sum() / ROWS
+
+
 def labelled(share, rows=2):
     ids = torch.randint(CLASSES, (rows, ROWS // 2))
     return ids, ids.roll(1, 1).where(torch.rand(ids.shape) < share, IGNORED)
@@ -52,6 +66,7 @@ def labelled(share, rows=2):
         ("tied", plain, {"memory_budget": "12MiB", "micro_batches": 2}),
         ("biased", smoothed_by_row, {"deterministic": True}),
         ("trained", plain, {"stages": 2}),
+        ("frozen", masked_with_statistics, {}),
     ],
 )
 def test_skipping_rows_changes_no_gradient(device, buffers_alone, kind, loss_fn, options):
