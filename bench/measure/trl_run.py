@@ -20,7 +20,9 @@ def _attention_for(variant: TrainerVariant, *, on_gpu: bool) -> str:
     """SDPA would give a joined row a dense mask."""
     if not variant.padding_free or not on_gpu:
         return "sdpa"
-    return "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else attention.register(attention.joined)
+    return (
+        "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else attention.register(attention.joined)
+    )
 
 
 def measure_trl_run(case: Case, run: TrlRun, variant: TrainerVariant, orders: Orders, turn: Turn) -> Row:

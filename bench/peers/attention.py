@@ -40,7 +40,7 @@ def joined(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: object, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """For one row of documents whose ends the collator gives: the FlashAttention that PyTorch brings."""
-    tokens = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    tokens: list[Any] = [tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value)]
     ends = (options[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
     mixed: Any = varlen.varlen_attn(*tokens, *ends, scale=options.get("scaling"), window_size=(-1, 0))
     return mixed[None], None

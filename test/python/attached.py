@@ -13,6 +13,7 @@ import transformers
 import eager
 import quipc
 import tiny_models as tiny
+from quipc._attach import joining
 
 _TIMES = ("runtime", "per_second", "step_time")
 
@@ -70,6 +71,20 @@ def without_eager_steps():
         return result
 
     return mock.patch.object(torch.nn.functional, "linear", linear)
+
+
+def join_in_fp32(patch):
+    """There a comparison can be tight. Returns a list that gets the rows of each joined call in a trace."""
+    calls, original = [], joining.call_joined
+
+    def call_joined(model, **arguments):
+        calls.append(arguments["input_ids"].shape[0])
+        return original(model, **arguments)
+
+    patch.setattr(joining, "call_joined", call_joined)
+    patch.setattr(joining, "fuses_attention", lambda *_: True)
+    patch.setattr(joining.Joining, "note_plan", lambda *_: None)
+    return calls
 
 
 def assert_same_run(actual, expected, tolerance=1e-3):

@@ -16,6 +16,8 @@ import attached
 import eager
 import quipc
 import tiny_models as tiny
+from quipc._attach.joining import Joining
+from quipc._attach.options import check_options
 
 
 def language_trainer(folder, device, kind=transformers.Trainer, model=None, **settings):
@@ -61,6 +63,22 @@ def with_loss(function):
         return function(self, model, inputs)
 
     return type("Custom", (transformers.Trainer,), {"compute_loss": compute_loss})
+
+
+def test_a_language_models_rows_are_joined_unless_its_loss_sees_the_padding(tmp_path, device, monkeypatch, capsys):
+    def make():
+        return language_trainer(tmp_path, device, per_device_train_batch_size=5, use_cache=True)
+
+    joined = attached.join_in_fp32(monkeypatch)
+    attached.assert_line_changes_nothing(make)
+    assert joined[0] == 5
+
+    model = tiny.llama(num_hidden_layers=1)
+    plain = model.loss_function
+    model.loss_function = lambda logits, **others: plain(logits, **others) + 1e-4 * logits.logsumexp(-1).square().mean()
+    mask, options = torch.ones(2, 4), check_options(None, None, None, False, None, {})
+    assert Joining([model], "bf16", uses_own_loss=True).count_tokens(mask, mask, options) is None
+    assert "its loss is not the cross-entropy" in capsys.readouterr().err
 
 
 def test_rows_of_any_length_with_a_short_last_window_and_evaluation(tmp_path, device):

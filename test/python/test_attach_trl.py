@@ -43,17 +43,7 @@ def test_sft_with_lora(tmp_path, device, settings):
 
 @pytest.fixture
 def joined(monkeypatch):
-    """Joins rows in fp32 too, where a comparison can be tight. Lists the rows of each traced call."""
-    calls, original = [], trl_hosts.call_joined
-
-    def call_joined(model, **arguments):
-        calls.append(arguments["input_ids"].shape[0])
-        return original(model, **arguments)
-
-    monkeypatch.setattr(trl_hosts, "call_joined", call_joined)
-    monkeypatch.setattr(trl_hosts, "fuses_attention", lambda _: True)
-    monkeypatch.setattr(trl_hosts._JoiningHost, "note_plan", lambda *_: None)
-    return calls
+    return attached.join_in_fp32(monkeypatch)
 
 
 def test_sft_joins_its_rows(tmp_path, device, joined):

@@ -35,10 +35,10 @@ class Reference:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._may_be_equal = False
+        self._may_be_equal = True
 
     def note_plan(self, plan: Plan) -> None:
-        self._may_be_equal = not plan.dropout
+        self._may_be_equal &= not plan.dropout
 
     def compare(self, inputs: dict[str, Any]) -> torch.Tensor:
         """Whether PyTorch gives both the same bits for this batch. After the first no, it is not asked again."""

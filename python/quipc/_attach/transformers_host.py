@@ -10,20 +10,34 @@ import torch
 import transformers
 from torch import nn
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from quipc._attach.compiled_loss import Arguments, CompiledLoss, Host, Padded
+from quipc._attach.joining import Joining
 from quipc._attach.options import Options, refuse_settings
-from quipc._attach.rehearsal import postponing
-from quipc._errors import Error
+from quipc._attach.rehearsal import Caller, postponing
+from quipc._data.layouts import IGNORED
+from quipc._errors import CompileError, Error
+from quipc._plan import Plan
 from quipc._support import private
 
 _ACCELERATOR_METHODS = ("gather", "gather_for_metrics", "reduce", "pad_across_processes", "log", "print")
 _OPAQUE_ATTENTIONS = ("flash", "flex", "paged", "/")
+_TEXT_FILLS = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
+
+
+def _base_of(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _is_stock_language_model(model: Any) -> bool:
+    kind = type(_base_of(model))
+    return kind.__module__.startswith("transformers.") and kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
 def fills_of_scorer(model: Any) -> dict[str, int]:
     """The padding of a decoder that scores the last token before any padding. Empty for any other model."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = _base_of(model)
     is_scorer = type(base).forward is GenericForSequenceClassification.forward
     token = base.config.get_text_config().pad_token_id if is_scorer else None
     return {} if token is None else {"input_ids": token, "attention_mask": 0}
@@ -53,15 +67,40 @@ class TransformersHost(Host):
     def progress(self) -> tuple[int, int]:
         return self.trainer.state.global_step, self.trainer.args.process_index
 
+    @functools.cached_property
+    def joining(self) -> Joining:
+        return Joining([self.model] * _is_stock_language_model(self.model), self.precision, uses_own_loss=True)
+
     def pad(self, arguments: Arguments, options: Options) -> Padded:
-        """The proof knows no padding but zeros."""
-        inputs, fills = dict(arguments["inputs"]), fills_of_scorer(self.model)
+        padded = self.pad_arguments(arguments, options)
+        self.joining.note_batch(is_joined=padded.is_joined)
+        return padded
+
+    def pad_arguments(self, arguments: Arguments, options: Options) -> Padded:
+        """The proof knows no padding but zeros, and no joined rows."""
+        trainer, inputs = self.trainer, dict(arguments["inputs"])
         is_stock = getattr(self.function, "__func__", None) is transformers.Trainer.compute_loss
-        has_own_loss = not is_stock or self.trainer.compute_loss_func
-        if has_own_loss or self._sees_length or not fills or inputs.keys() != {*fills, "labels"}:
+        if not is_stock or trainer.compute_loss_func or self._sees_length or inputs.keys() != _TEXT_FILLS.keys():
             return Padded(arguments)
-        pad_right(inputs, fills, options)
-        return Padded(arguments | {"inputs": inputs})
+        if fills := fills_of_scorer(self.model):
+            pad_right(inputs, fills, options)
+            return Padded(arguments | {"inputs": inputs})
+        if trainer.label_smoother or arguments.get("return_outputs") or len({own.shape for own in inputs.values()}) > 1:
+            return Padded(arguments)
+        tokens = self.joining.count_tokens(inputs["attention_mask"], inputs["labels"] != IGNORED, options)
+        if tokens is None:
+            return Padded(arguments)
+        pad_right(inputs, _TEXT_FILLS, options, tokens)
+        return Padded(arguments | {"inputs": inputs}, is_joined=True)
+
+    def make_caller(self, arguments: Arguments) -> Caller:
+        return self.joining.caller
+
+    def note_plan(self, plan: Plan) -> None:
+        self.joining.note_plan(plan)
+
+    def recover(self, error: CompileError) -> bool:
+        return self.joining.recover(error)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """Attaches to TRL's trainers. Their losses ignore padding, so these pad without a proof."""
 
 import contextlib
+import functools
 import importlib
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from quipc._attach.compiled_loss import Arguments, Context, Padded
 from quipc._attach.fused_head import PlainHead
-from quipc._attach.joining import Joining, call_joined
+from quipc._attach.joining import Joining
 from quipc._attach.options import Options
 from quipc._attach.reference import Reference, sharing_log_probs
 from quipc._attach.rehearsal import Caller
@@ -59,7 +59,7 @@ class _TrlHost(TransformersHost):
         offloads = getattr(self.trainer.args, "activation_offloading", False)
         return super().find_problems() | {"activation_offloading=True (pass memory_budget instead)": offloads}
 
-    def pad(self, arguments: Arguments, options: Options) -> Padded:
+    def pad_arguments(self, arguments: Arguments, options: Options) -> Padded:
         inputs = dict(arguments["inputs"])
         inputs |= {key: Unknown(key) for key in _BOUNDARIES if key in inputs}
         is_known = self._is_stock and inputs.keys() <= {*self.fills, *self.other_keys}
@@ -75,50 +75,22 @@ class _TrlHost(TransformersHost):
         return Padded(inputs, _cutting(pad_right(inputs, self.fills, options)))
 
 
-def fuses_attention(host: TransformersHost) -> bool:
-    """Any other would compute the scores between all rows."""
-    return host.precision != "fp32" or host.model.dtype in (torch.bfloat16, torch.float16)
-
-
 class _JoiningHost(_TrlHost):
     """Its loss gives whole rows to the fused head, and reads nothing else of the model."""
 
-    _is_joined = False
-
-    def __init__(self, trainer: Any, compute_loss: Callable[..., Any]) -> None:
-        super().__init__(trainer, compute_loss)
-        models = [model for model in (self.model, getattr(trainer, "ref_model", None)) if model is not None]
-        # The experts' loads would count the padding of the joined row.
-        counts_loads = trainer.aux_loss_enabled or any(
-            getattr(model.config.get_text_config(), "output_router_logits", False) for model in models
-        )
-        self._joining = Joining(models, is_wanted=fuses_attention(self) and not counts_loads)
+    @functools.cached_property
+    def joining(self) -> Joining:
+        models = [model for model in (self.model, getattr(self.trainer, "ref_model", None)) if model is not None]
+        return Joining([] if self.trainer.aux_loss_enabled else models, self.precision, uses_own_loss=False)
 
     def find_labelled(self, inputs: Inputs) -> torch.Tensor:
         raise NotImplementedError
 
-    def pad(self, arguments: Arguments, options: Options) -> Padded:
-        padded = super().pad(arguments, options)
-        self._is_joined = self._joining.is_on = padded.is_joined
-        return padded
-
     def pad_inputs(self, inputs: Inputs, options: Options) -> Padded:
         tokens = None
-        if options.may_join and "attention_mask" in inputs and "position_ids" not in inputs:
-            mask, is_labelled = inputs["attention_mask"], self.find_labelled(inputs)
-            tokens = self._joining.count_tokens(mask, is_labelled, options.lengths[-1])
+        if "attention_mask" in inputs and "position_ids" not in inputs:
+            tokens = self.joining.count_tokens(inputs["attention_mask"], self.find_labelled(inputs), options)
         return Padded(inputs, _cutting(pad_right(inputs, self.fills, options, tokens or 0)), tokens is not None)
-
-    def make_caller(self, arguments: Arguments) -> Caller:
-        return call_joined if self._is_joined else operator.call
-
-    def note_plan(self, plan: Plan) -> None:
-        if plan.devices[0].general_attentions:
-            self._joining.stop("the model's attention is not fused")
-
-    def recover(self, error: CompileError) -> bool:
-        self._joining.stop(f"they do not compile ({str(error).splitlines()[0]:.200})")
-        return self._is_joined
 
 
 class _SftHost(_JoiningHost):
