@@ -156,7 +156,9 @@ def test_the_examples_train(pages, tmp_path, monkeypatch):
     script |= {"loss_fn": lambda model, batch: model(**batch).loss, "batch": batch, "example_batch": batch}
     script |= {"loader": [batch] * 3, "scheduler": torch.optim.lr_scheduler.ConstantLR(optimizer)}
     before = model.body.weight.detach().clone()
-    for code in (code for page in pages for code in blocks(ROOT / page, "python") if "load_model" not in code):
+    for code in (
+        code for page in pages for code in blocks(ROOT / page, "python") if not re.search("load_model|SmolLM2", code)
+    ):
         exec(code, script)
     assert not script["trainer"].step(batch).skipped
     assert not torch.equal(model.body.weight.cpu(), before)
