@@ -136,17 +136,21 @@ Expected<std::string> quipc::inspect(MemoryBufferRef file,
       fb::readArtifact(file.getBufferStart(), file.getBufferSize(), defect);
   if (!artifact)
     return createStringError(defect);
-  Expected<json::Value> value = parseJson(artifact->plan);
+  return inspect(*artifact, file.getBufferIdentifier(), format);
+}
+
+Expected<std::string> quipc::inspect(const fb::ArtifactT &artifact,
+                                     StringRef path, ReportFormat format) {
+  Expected<json::Value> value = parseJson(artifact.plan);
   Expected<PlanSummary> plan =
-      value ? summarize(*value, artifact->devices) : value.takeError();
+      value ? summarize(*value, artifact.devices) : value.takeError();
   if (!plan)
     return createStringError("its plan is damaged: " +
                              toString(plan.takeError()));
 
   std::string text;
   raw_string_ostream out(text);
-  Report report = {sys::path::filename(file.getBufferIdentifier()), *artifact,
-                   *plan};
+  Report report = {sys::path::filename(path), artifact, *plan};
   if (format == ReportFormat::Json)
     out << formatv("{0:2}\n", *value);
   else if (format == ReportFormat::Html)

@@ -91,6 +91,9 @@ std::vector<std::string> quipc::describeStep(const Report &report) {
                             "a step, {2:P1} of it waiting",
                             plan.gpu.value_or(target::getDefaultCard().name),
                             plan.milliseconds, plan.bubble));
+  else if (plan.gpu)
+    lines.push_back(formatv("predicted for the {0}: {1:F2} ms a step",
+                            *plan.gpu, plan.milliseconds));
   return lines;
 }
 

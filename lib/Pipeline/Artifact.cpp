@@ -118,9 +118,7 @@ static LogicalResult addAllButCode(ModuleOp module,
   return success();
 }
 
-LogicalResult quipc::writeArtifact(ModuleOp module,
-                                   const CompileOptions &options,
-                                   raw_ostream &out) {
+static fb::ArtifactT beginArtifact(const CompileOptions &options) {
   bool isForGpu = options.backend == Backend::Cuda;
   fb::ArtifactT artifact;
   artifact.version = fb::FormatVersion::Current;
@@ -129,6 +127,26 @@ LogicalResult quipc::writeArtifact(ModuleOp module,
   artifact.deterministic = options.deterministic;
   artifact.devices = options.devices;
   artifact.ranks = options.ranks;
+  return artifact;
+}
+
+FailureOr<fb::ArtifactT> quipc::outlineArtifact(ModuleOp module,
+                                                const CompileOptions &options) {
+  fb::ArtifactT artifact = beginArtifact(options);
+  KernelNumbers kernels;
+  for (ModuleOp device : getDeviceModules(module))
+    for (Operation &op : device.getOps())
+      if (isa<qexec::KernelOp, qexec::ExternalKernelOp>(op))
+        kernels[&op] = 0;
+  if (failed(addAllButCode(module, options, kernels, artifact)))
+    return failure();
+  return artifact;
+}
+
+LogicalResult quipc::writeArtifact(ModuleOp module,
+                                   const CompileOptions &options,
+                                   raw_ostream &out) {
+  fb::ArtifactT artifact = beginArtifact(options);
   if (failed(addKernels(
           module, options, artifact, [&](const KernelNumbers &kernels) {
             return addAllButCode(module, options, kernels, artifact);

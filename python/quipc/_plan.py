@@ -119,9 +119,10 @@ class Plan:
         )
         title += f", for the {self.gpu}" if self.gpu else ""
         lines = [title + (f", on each of {self.ranks} ranks" if self.ranks > 1 else "")]
-        if len(self.devices) == 1:
-            return "\n".join([*lines, str(self.devices[0])])
-        lines.append(f"a step is predicted to take {self.predicted_ms:,.3f} ms, with a bubble of {self.bubble:.0%}")
+        predicted = f"a step is predicted to take {self.predicted_ms:,.3f} ms"
+        if len(self.devices) == 1:  # the cost model knows no CPU
+            return "\n".join([*lines, *[predicted] * bool(self.gpu), str(self.devices[0])])
+        lines.append(f"{predicted}, with a bubble of {self.bubble:.0%}")
         lines += [f"  stage {index}: {stage}" for index, stage in enumerate(self.stages)]
         return "\n".join(lines + [f"device {index}, {device}" for index, device in enumerate(self.devices)])
 

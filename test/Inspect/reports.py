@@ -36,6 +36,11 @@ def layers(g, names):
 # RUN: quipc inspect %t/small.quip --html -o %t/small.html
 # RUN: quipc inspect %t/small.quip --html | diff - %t/small.html
 # RUN: %python %S/Inputs/check_page.py %t/small.html | FileCheck %s --check-prefix=PAGE
+# The compiler draws the same without compiling a kernel.
+# RUN: quipc compile %t/small.pt2 --target=cpu --memory-budget=1048576 --emit=html \
+# RUN:   | sed s/small.pt2/small.quip/ | diff - %t/small.html
+# RUN: quipc compile %t/small.pt2 --gpu=A100 --emit=html | FileCheck %s --check-prefix=TIME
+# TIME: predicted for the A100{{.*}}: 0.{{[0-9]+}} ms a step
 # PAGE: budget 1048576
 # PAGE-DAG: module 0: 1 x f32[64, 32]
 # PAGE-DAG: </script><img>: 1 x f32[64, 32]

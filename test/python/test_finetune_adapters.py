@@ -95,6 +95,7 @@ def test_what_does_not_fit_is_named(tmp_path, out, capsys):
         ("--adapter a", "does not name a base model"),
         ("base --dpo --pack", "cannot go with --pack"),
         ("base --dpo-beta 1", "needs --dpo"),
+        ("base --plan-page a.jsonl", "ends in .html"),
     ],
 )
 def test_options_that_conflict_are_named(capsys, options, message):

@@ -53,7 +53,7 @@ def test_a_trainer_without_weights_has_only_its_plan():
     trainer = eager.compile_step(model, tiny.class_loss, batch, "cuda:0")
     assert isinstance(trainer, quipc.Trainer)
     assert trainer.plan.trainable.keys() == dict(model.named_parameters()).keys()
-    for name in (name for name in dir(trainer) if not name.startswith("_") and name != "plan"):
+    for name in (name for name in dir(trainer) if not name.startswith("_") and "plan" not in name):
         with pytest.raises(quipc.Error, match=r"only a plan, because 4\.weight was on the meta device"):
             getattr(trainer, name)(*([] if name == "refresh" else [batch]))
     eager.assert_identical(eager.snapshot(model[:4]), values)

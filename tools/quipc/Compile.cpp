@@ -5,6 +5,7 @@
 #include "TrainingFlags.h"
 #include "mlir/IR/AsmState.h"
 #include "quipc/Import/Import.h"
+#include "quipc/Inspect/Inspect.h"
 #include "quipc/Library/Library.h"
 #include "quipc/Pipeline/Pipeline.h"
 #include "quipc/Target/Cuda.h"
@@ -23,7 +24,16 @@ static constexpr int64_t kMostDevices = 64, kMostRanks = 1 << 20;
 static constexpr int64_t kUsualHostBudget = 0;
 
 namespace {
-enum class Output : uint8_t { Artifact, Library, Mlir, Cuda, Cpp, Dot, Plan };
+enum class Output : uint8_t {
+  Artifact,
+  Library,
+  Mlir,
+  Cuda,
+  Cpp,
+  Dot,
+  Plan,
+  Html
+};
 enum class MessageFormat : uint8_t { Text, Json };
 
 struct CompileCommand : Command {
@@ -39,6 +49,8 @@ struct CompileCommand : Command {
   LogicalResult checkFlags(Location nowhere);
   LogicalResult write(ModuleOp module, const CompileOptions &options,
                       raw_ostream &out);
+  LogicalResult writePage(ModuleOp module, const CompileOptions &options,
+                          raw_ostream &out);
   llvm::Error saveLibrary(StringRef artifact, Location nowhere);
   llvm::Error save(StringRef contents, Location nowhere);
   std::string getLibraryName() {
@@ -67,6 +79,8 @@ struct CompileCommand : Command {
           clEnumValN(Output::Cpp, "cpp", "The kernels as the CPU target's C++"),
           clEnumValN(Output::Plan, "plan",
                      "The plan as JSON, without compiling a kernel"),
+          clEnumValN(Output::Html, "html",
+                     "Likewise, the page of `quipc inspect --html`"),
           clEnumValN(Output::Dot, "dot", "The step's graph, for Graphviz"))};
   Option<std::string> name{this, "name",
                            "The library's name; by default the archive's"};
@@ -254,12 +268,28 @@ LogicalResult CompileCommand::write(ModuleOp module,
   if (output == Output::Cuda || output == Output::Cpp)
     return writeKernelSource(
         module, output == Output::Cuda ? Backend::Cuda : Backend::Cpu, out);
+  if (output == Output::Html)
+    return writePage(module, options, out);
   if (output == Output::Dot)
     writeDot(module, out);
   else if (output == Output::Plan)
     out << describePlan(module, options) << "\n";
   else
     module.print(out);
+  return success();
+}
+
+LogicalResult CompileCommand::writePage(ModuleOp module,
+                                        const CompileOptions &options,
+                                        raw_ostream &out) {
+  FailureOr<fb::ArtifactT> artifact = outlineArtifact(module, options);
+  if (failed(artifact))
+    return failure();
+  llvm::Expected<std::string> page =
+      inspect(*artifact, archive, ReportFormat::Html);
+  if (!page)
+    return module.emitError(llvm::toString(page.takeError()));
+  out << *page;
   return success();
 }
 

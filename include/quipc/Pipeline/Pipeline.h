@@ -9,6 +9,9 @@
 #include "quipc/Target/Cards.h"
 
 namespace quipc {
+namespace fb {
+struct ArtifactT;
+} // namespace fb
 
 /// The points at which compilation can stop.
 enum class Phase : uint8_t {
@@ -79,6 +82,9 @@ mlir::LogicalResult runPipeline(mlir::ModuleOp module,
 mlir::LogicalResult writeArtifact(mlir::ModuleOp module,
                                   const CompileOptions &options,
                                   llvm::raw_ostream &out);
+/// All of that file but its kernels, which is enough to inspect it.
+mlir::FailureOr<fb::ArtifactT> outlineArtifact(mlir::ModuleOp module,
+                                               const CompileOptions &options);
 mlir::LogicalResult writeKernelSource(mlir::ModuleOp module, Backend backend,
                                       llvm::raw_ostream &out);
 /// What the step trains and needs, as JSON.

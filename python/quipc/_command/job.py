@@ -49,6 +49,8 @@ class _Job:
         if settings.tensorboard:
             check_tensorboard()
         check_trackers(settings.report_to)
+        if settings.plan_page and not settings.plan_page.parent.is_dir():
+            raise Error(f"--plan-page cannot be written: {settings.plan_page.parent} is no folder")
         sources = find_sources(settings)
         if folder and hardware.is_leader:
             self._check_folder(folder, sources)
@@ -101,8 +103,12 @@ class _Job:
         for line in self._compiler.describe(arrangement, data.steps, data.limit):
             feedback.say(line)
         feedback.say(f"Plan for {', '.join(map(str, hardware.devices))}: {trainer.plan}")
+        if settings.plan_page:
+            trainer.save_plan_page(settings.plan_page)
+            feedback.say(f"The plan's memory is plotted in {settings.plan_page}")
         if settings.dry_run:
-            feedback.say("This was a dry run: no weights were read, and nothing was written.")
+            written = "nothing else" if settings.plan_page else "nothing"
+            feedback.say(f"This was a dry run: no weights were read, and {written} was written.")
             return 0
         if settings.verify:
             with feedback.timing("verification"):

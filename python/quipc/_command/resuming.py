@@ -28,7 +28,7 @@ NOTICED_IN_EFFECT = (
 )
 FREE = (
     *("out", "devices", "gpu", "memory_budget", "micro_batches"),
-    *("resume", "overwrite", "dry_run", "verify", "samples"),
+    *("resume", "overwrite", "dry_run", "verify", "samples", "plan_page"),
 )
 
 _DIFFERENCES_SHOWN = 5

@@ -75,6 +75,7 @@ class Settings:
     tensorboard: bool
     report_to: list[str]
     samples: int
+    plan_page: Path | None
     dry_run: bool
     verify: bool
 
@@ -145,6 +146,12 @@ def _date(text: str) -> datetime.date:
         return datetime.date.fromisoformat(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"must be a date such as 2026-01-31, not {text!r}") from None
+
+
+def _page(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".html", ".htm"):
+        raise argparse.ArgumentTypeError(f"must be a file whose name ends in .html, not {text!r}")
+    return Path(text).expanduser()
 
 
 def _token(text: str) -> str:
@@ -257,6 +264,7 @@ def _add_running_options(parser: argparse.ArgumentParser) -> None:
     add("--tensorboard", action="store_true", help="also log to tensorboard/ in --out")
     add("--report-to", type=_list_of(str), metavar="NAME,NAME", help="accelerate's trackers, such as wandb or mlflow")
     add("--samples", type=_whole, default=0, metavar="N", help="generate for N prompts before and after training")
+    add("--plan-page", type=_page, metavar="FILE", help="write a web page that plots the memory over a step")
     add("--verify", action="store_true", help="first compare the loss and every gradient with PyTorch's")
     add("--dry-run", action="store_true", help="check the data and print the plan, without loading weights")
 

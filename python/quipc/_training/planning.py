@@ -34,10 +34,14 @@ class PlanOnlyTrainer(Trainer):
                 "a GPU that is absent has no default budget: name its card with `gpu`, or give a budget for each device"
             )
         self._plan = parse_plan(compiler.compile(entries, "--emit=plan").decode())
+        self._compiler, self._entries, self._ranks = compiler, entries, alone
 
     @property
     def plan(self) -> Plan:
         return self._plan
+
+    def _draw_page(self) -> bytes:
+        return self._compiler.compile(self._entries, "--emit=html")
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise Error(

@@ -119,6 +119,10 @@ class Programs:
         self._cache[:], self._flags = [compiled, *self._cache[: _MOST_ARTIFACTS - 1]], flags
         return compiled
 
+    def draw_page(self) -> bytes:
+        """Of the loaded artifact, which does not keep its bytes."""
+        return self._compiler.compile(self.loaded.entries, *sorted(self.loaded.flags), "--emit=html")
+
     def select(self, kind: str, load: Callable[[Compiled], None]) -> Version:
         """The version for Python's present state, with its graphs loaded. A new one for evaluation has none yet."""
         version = self.versions.select(kind)

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import math
+import os
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +19,7 @@ from quipc._binding.views import view
 from quipc._devices.ranks import Ranks, digest
 from quipc._engine.artifact import Role
 from quipc._engine.result import StepResult
-from quipc._errors import CompileError, Error, Restructured, VerificationError
+from quipc._errors import CompileError, Error, Restructured, VerificationError, explained
 from quipc._plan import Plan
 from quipc._report import Profile, VerificationReport
 from quipc._state.numbers import INPUT_NAME
@@ -93,6 +95,16 @@ class Trainer:
     def plan(self) -> Plan:
         """What the step trains, and the memory and kernels that it takes."""
         return self._programs.loaded.plan
+
+    def save_plan_page(self, path: str | os.PathLike[str]) -> None:
+        """Writes a web page that plots the plan's memory over the step. Of several ranks, the first writes it."""
+        page = self._draw_page()
+        if self._ranks.rank == 0:
+            with explained(f"write {path}"):
+                Path(path).expanduser().write_bytes(page)
+
+    def _draw_page(self) -> bytes:
+        return self._programs.draw_page()
 
     @property
     def loss_scale(self) -> float:
