@@ -87,11 +87,20 @@ def test_documents_begin_anew(name, given, device):
     trainer.verify(batch)
 
 
-def test_micro_batches_and_padded_buckets(device):
-    model, batch = build("qwen3.5"), tiny.tokens(4, 21, "right")
+def test_a_cache_carries_the_state_on(device):
+    def loss_fn(model, batch):
+        first, second = batch["input_ids"].split([12, 8], 1)
+        return model(second, past_key_values=model(first).past_key_values).logits.square().mean()
+
+    model, batch = build("bamba"), tiny.tokens(2, 20)
+    _, expected = eager.gradients(model, loss_fn, batch)
+    eager.assert_close(eager.compile_step(model, loss_fn, batch, device).gradients(batch), expected, 5e-4)
+
+
+def test_micro_batches(device):
+    model, batch = build("qwen3.5"), tiny.tokens(4, 21, "left")
     _, expected = eager.gradients(model, tiny.uncached_lm_loss, batch)
-    example = tiny.tokens(4, 32, "right")
-    trainer = eager.compile_step(model, tiny.uncached_lm_loss, example, device, micro_batches=2, buckets=[32])
+    trainer = eager.compile_step(model, tiny.uncached_lm_loss, batch, device, micro_batches=2)
     eager.assert_close(trainer.gradients(batch), expected, 5e-4)
 
 

@@ -69,6 +69,7 @@ HARMLESS = {
     "masked mean": lambda m, h, b: h + torch.einsum("blw,bl->bw", h, b["mask"].double())[:, None] / b["mask"].sum(),
     "mask from lengths": lambda m, h, b: h + (h * (positions(h) < b["lengths"][:, None])[..., None]).sum(1, True),
     "first and last": lambda m, h, b: h + (h[:, 0] + h[torch.arange(2), b["mask"].sum(1) - 1])[:, None],
+    "all from the end": lambda m, h, b: h * b["mask"][:, -h.shape[1] :, None],
     "shift right": lambda m, h, b: h + F.pad(h[:, :-1], (0, 0, 1, 0)).cumsum(1),
     "causal convolution": lambda m, h, b: m.convolution(h.mT)[..., : h.shape[1]].mT,
     "recurrence": lambda m, h, b: m.lstm(h)[0],
@@ -82,6 +83,7 @@ HARMFUL = {
     "branch on the length": lambda m, h, b: h * 2 if h.shape[1] > 8 else h,
     "last position": lambda m, h, b: h + h[:, -1:],
     "end of a table": lambda m, h, b: h + m.table[-h.shape[1] :],
+    "most from the end": lambda m, h, b: F.pad(h[:, 1 - h.shape[1] :], (0, 0, 0, 1)),
     "reversed": lambda m, h, b: h + h.flip(1),
     "shift left": lambda m, h, b: F.pad(h[:, 1:], (0, 0, 0, 1)),
     "no mask": lambda m, h, b: F.scaled_dot_product_attention(h, h, h),
@@ -150,6 +152,11 @@ def test_what_sees_padding_is_not_padded(name):
 def test_a_stock_model_with_eager_attention_is_proven():
     model = tiny.llama(num_hidden_layers=1, attn_implementation="eager")
     assert_proven_and_true(model, tiny.lm_loss, [tiny.tokens(2, 9, "right")])
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "bamba"])
+def test_a_hybrid_is_proven(name):
+    assert_proven_and_true(families.HYBRIDS[name]()[0], tiny.lm_loss, [tiny.tokens(2, 9, "right")])
 
 
 def test_a_mixture_of_experts_is_proven_on_both_sides_of_its_sliding_window():

@@ -1,5 +1,6 @@
 """Runs the rules over a loss, to prove that padding changes no output, buffer or gradient."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -117,6 +118,8 @@ class _Prover:
 
 
 def _apply(call: Call, op: Op) -> None:
+    if call.name == "slice" and call.operand.shape == call.result.shape:  # as in mask[:, -length:]
+        call = dataclasses.replace(call, arguments={**call.arguments, "start": 0})
     growing = [name for name, value in call.arguments.items() if any(isinstance(item, Size) for item in as_list(value))]
     require(set(growing) <= _SIZE_ARGUMENTS, "uses the length as a number")
     factors = [size.factor for value in (*call.tensors, *call.results) for size in value.shape]
