@@ -24,6 +24,7 @@ using namespace quipc::quip;
 static constexpr int64_t kCostOfFunction = 8, kMostRepeatedCost = 48,
                          kMostCost = 128;
 static constexpr size_t kMostReads = 12;
+static constexpr int64_t kMostPaths = 256;
 /// A kernel over this many elements takes far longer than a launch.
 static constexpr int64_t kManyElements = 1 << 22;
 
@@ -69,8 +70,15 @@ struct Recipe {
   int64_t getBytes() const {
     return llvm::sum_of(llvm::make_second_range(bytesRead));
   }
+  /// At how many places a kernel may have to compute the same op. Each write to
+  /// a slice of a tensor doubles that.
+  int64_t countPaths() const {
+    return std::max<int64_t>(llvm::sum_of(llvm::make_second_range(paths)), 1);
+  }
 
   llvm::SmallPtrSet<Operation *, 4> ops;
+  /// By the nearest ops that read at other places than their own.
+  llvm::SmallDenseMap<Operation *, int64_t> paths;
   llvm::SmallDenseMap<Value, int64_t> bytesRead;
 };
 
@@ -175,9 +183,14 @@ private:
     Value result = op->getResult(0);
     Recipe recipe;
     recipe.ops.insert(op);
+    bool moves = isa<ConcatOp, GatherOp, SliceOp, TransposeOp>(op);
     for (Value operand : op->getOperands()) {
       Recipe part = getRecipe(operand);
       recipe.ops.insert_range(part.ops);
+      if (moves)
+        recipe.paths[op] += part.countPaths();
+      else
+        recipe.paths.insert_range(part.paths);
       // A slice or a gather reads only some of its input.
       int64_t fraction = std::max<int64_t>(sizeOf(operand) / sizeOf(result), 1);
       for (auto [root, bytes] : part.bytesRead)
@@ -284,6 +297,8 @@ private:
     bool readsMore =
         4 * recipe.getBytes() > 5 * bytesOf(findSmallestForm(value, roots)) &&
         !isMaskOfWhatUsersRead(value, recipe);
+    if (recipe.countPaths() > kMostPaths)
+      return cut(value);
     // A mask that is made of vectors must not take quadratic memory.
     if (isOuter(value, recipe))
       return;

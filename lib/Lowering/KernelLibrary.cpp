@@ -83,6 +83,12 @@ static int64_t narrow(BlockArgument memref,
   return start;
 }
 
+static bool isInRange(const Index &index, ArrayRef<int64_t> shape) {
+  return llvm::equal(index, shape, [](const IndexExpr &along, int64_t size) {
+    return along.getMin() >= 0 && along.getMax() < size;
+  });
+}
+
 namespace {
 /// Computes a fusion's results an element at a time, from the loads up.
 class KernelBuilder {
@@ -246,6 +252,9 @@ private:
     // has no use for a guard.
     bool isUnique = isa_and_nonnull<ReduceOp, HadamardOp, ConstantOp>(
         tensor.getDefiningOp());
+    // Or each write to a slice would double the work for all earlier ones.
+    if (tensor.getDefiningOp<ConcatOp>() && isInRange(index, shapeOf(tensor)))
+      guard = {};
     IndexExpr position = isUnique ? 0 : linearize(index, shapeOf(tensor));
     for (Value under : {Value(), guard})
       if (Value known = elements[{tensor, under}][position])

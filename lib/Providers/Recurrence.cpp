@@ -37,9 +37,8 @@ quipc_recurrence_plain(const __grid_constant__ Problem problem) {{
 
 static constexpr const char *kHostText = R"({0}
 extern "C" void quipc_recurrence(void *const *p, long first, long last) {{
-  Problem problem = {{{1}{2}, {3}, {4}, {5}, {6}, {7}};
   while (first < last)
-    plain::workAlone<form, {8}>(problem, first++);
+    plain::workAlone<form, {1}>(*static_cast<const Problem *>(p[0]), first++);
 }
 )";
 
@@ -118,37 +117,15 @@ public:
   }
 
   Offer offerForHost() const {
-    Offer::Launch launch = makeLaunch({});
-    auto views =
-        llvm::to_vector(llvm::concat<Value>(launch.inputs, launch.outputs));
-    auto printPointer = [&](const Tensor &tensor) -> std::string {
-      if (!tensor)
-        return "nullptr";
-      return formatv("p[{0}]", llvm::find(views, tensor.view) - views.begin());
-    };
-    std::string fields;
-    for (const Tensor &tensor : rows) {
-      Rows own = getStrides(tensor);
-      fields += formatv("{{{0}, {1}, {2}, {3}}, ", printPointer(tensor),
-                        own.batch, own.token, own.head);
-    }
-    for (const Tensor &tensor : dense)
-      fields += printPointer(tensor) + ", ";
-    Problem sizes{};
-    setSizes(sizes);
-    std::string entry =
-        formatv(kHostText, printForm(), fields, sizes.batches, sizes.length,
-                sizes.heads, sizes.groups, sizes.workers, sizes.span,
-                getMemoryType(elementOf(operands.value)));
-    launch.kernel = {
-        .entry = "quipc_recurrence",
-        .source = getPrelude(Backend::Cpu) +
-                  readKernelFile("RecurrenceArguments.h") +
-                  readKernelFile("RecurrencePlain.h") + entry,
-        .blocks = sizes.workers,
-        .threads = std::min<int64_t>(
-            int64_t{length} * form.keySize * form.valueSize, 1 << 20)};
-    return {{launch}};
+    int64_t work = int64_t{length} * form.keySize * form.valueSize;
+    std::string entry = formatv(kHostText, printForm(),
+                                getMemoryType(elementOf(operands.value)));
+    return {{makeLaunch({.entry = "quipc_recurrence",
+                         .source = getPrelude(Backend::Cpu) +
+                                   readKernelFile("RecurrenceArguments.h") +
+                                   readKernelFile("RecurrencePlain.h") + entry,
+                         .blocks = countWorkers(),
+                         .threads = std::min<int64_t>(work, 1 << 20)})}};
   }
 
   Offer offerForGpu() const {
@@ -178,14 +155,13 @@ public:
   }
 
 private:
-  static Rows getStrides(const Tensor &tensor) {
-    if (!tensor)
-      return {};
-    ArrayRef<int64_t> strides = tensor.layout.strides;
-    return {nullptr, strides[0], strides[1], strides[2]};
-  }
-
-  void setSizes(Problem &problem) const {
+  Offer::Launch makeLaunch(ExternalKernel kernel) const {
+    qexec::CallOp own = call;
+    Offer::Launch launch = {std::move(kernel), own.getInputs(),
+                            own.getOutputs()};
+    launch.outputs.push_back(own.getWorkspace());
+    Problem problem;
+    KernelArguments arguments(problem, launch);
     ArrayRef<int64_t> keys = shapeOf(operands.key);
     problem.batches = static_cast<int>(keys[0]);
     problem.length = length;
@@ -193,27 +169,12 @@ private:
     problem.groups = static_cast<int>(keys[2]);
     problem.workers = static_cast<int>(countWorkers());
     problem.span = span;
-  }
-
-  Offer::Launch makeLaunch(ExternalKernel kernel) const {
-    qexec::CallOp own = call;
-    Offer::Launch launch = {std::move(kernel), own.getInputs(),
-                            own.getOutputs()};
-    launch.outputs.push_back(own.getWorkspace());
-    return launch;
-  }
-
-  Offer::Launch launchOnGpu(ExternalKernel kernel) const {
-    kernel.contracts = true;
-    Offer::Launch launch = makeLaunch(std::move(kernel));
-    Problem problem;
-    KernelArguments arguments(problem, launch);
-    setSizes(problem);
     for (auto [field, tensor] :
          llvm::zip_equal(std::array{&problem.query, &problem.key,
                                     &problem.value, &problem.gradOutput},
                          rows)) {
-      *field = getStrides(tensor);
+      if (ArrayRef<int64_t> strides = tensor.layout.strides; tensor)
+        *field = {nullptr, strides[0], strides[1], strides[2]};
       arguments.point(static_cast<const void *>(&field->data), tensor);
     }
     std::array<const void *const *, 8> pointers = {
@@ -230,19 +191,20 @@ private:
     // Lone workers are few and slow, so they spread over many multiprocessors.
     int64_t team = plain::countTeam(form),
             threads = std::max<int64_t>(team, 32);
-    return launchOnGpu(
+    return makeLaunch(
         {.entry = "quipc_recurrence_plain",
          .source = formatv(kPlainText, printForm(),
                            getMemoryType(elementOf(operands.value))),
          .blocks = llvm::divideCeilSigned(countWorkers() * team, threads),
-         .threads = threads});
+         .threads = threads,
+         .contracts = true});
   }
 
   /// `resident` blocks must fit a multiprocessor's registers.
   Offer::Launch launchChunked(StringRef file, StringRef function,
                               int64_t blocks, int64_t threads, int resident,
                               int64_t sharedBytes) const {
-    return launchOnGpu(
+    return makeLaunch(
         {.entry = ("quipc_recurrence_" + function).str(),
          .source =
              formatv(kChunkedText, int{elementOf(operands.value).isBF16()},
@@ -251,7 +213,8 @@ private:
          .blocks = blocks,
          .threads = threads,
          .sharedBytes = sharedBytes,
-         .awaitsProducers = true});
+         .awaitsProducers = true,
+         .contracts = true});
   }
 
   qexec::CallOp call;

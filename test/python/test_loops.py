@@ -12,6 +12,12 @@ from quipc._engine.files import native_file
 from quipc._tracing import limits
 
 
+def compiles_in_little_memory(archive, *options):
+    command = [native_file("bin/quipc"), "compile", archive, "-o", archive.with_suffix(".out"), *options]
+    limited = ["sh", "-c", 'ulimit -d 200000; exec "$@"', "sh", *command, "--mlir-disable-threading"]
+    return subprocess.run(limited, check=False).returncode == 0
+
+
 def loss_of(model, batch):
     return model(batch)[0].square().mean()
 
@@ -38,9 +44,28 @@ def test_an_endless_loop_is_refused_at_its_line(monkeypatch):
         eager.compile_step(nn.Linear(4, 4), loss_fn, torch.randn(1, 4), "cpu")
 
 
+@pytest.mark.parametrize("step", ["write", "roll", "gather"])
+def test_a_loop_that_moves_elements_takes_the_compiler_little_memory(step, tmp_path):
+    """Each step reads the tensor before it twice, so one kernel for all would have 2 ** 40 paths."""
+
+    def loss_fn(model, batch):
+        x = model(batch["x"]).clone()
+        for at in range(40):
+            if step == "write":
+                x[at] = batch["x"][at] * model.bias
+            else:
+                x = x.roll(1, 0) if step == "roll" else (x[batch["order"]] + x[batch["order"].flip(0)]) / 2
+        return x.sin().sum()
+
+    model, batch = nn.Linear(4, 4), {"x": torch.randn(48, 4), "order": torch.randperm(48)}
+    quipc.export(model, loss_fn, batch, tmp_path / "loop.pt2", precision="fp32")
+    assert compiles_in_little_memory(tmp_path / "loop.pt2", "--emit=plan")
+    if step == "write":
+        _, expected = eager.gradients(model, loss_fn, batch)
+        eager.assert_close(eager.compile_step(model, loss_fn, batch, "cpu").gradients(batch), expected)
+
+
 def test_a_long_region_takes_the_compiler_little_memory(tmp_path):
     """Under autocast the whole layer is one. As a tree of JSON it would take 400 MiB."""
     quipc.export(nn.LSTM(4, 4), loss_of, torch.randn(96, 1, 4), tmp_path / "lstm.pt2", precision="bf16")
-    command = [native_file("bin/quipc"), "compile", "lstm.pt2", "--emit=mlir", "--stop-after=import", "-o", "lstm.mlir"]
-    limited = ["sh", "-c", 'ulimit -d 200000; exec "$@"', "sh", *command, "--mlir-disable-threading"]
-    assert subprocess.run(limited, cwd=tmp_path, check=False).returncode == 0
+    assert compiles_in_little_memory(tmp_path / "lstm.pt2", "--emit=mlir", "--stop-after=import")
