@@ -133,6 +133,8 @@ WORKLOADS = DEFAULT_WORKLOADS | {
     ),
     "lora-8b": _large(_LLAMA_8B, 1, 4096, lora=ALL_LINEAR),
     "full-1b": _large(_LLAMA_1B, 4, 2048),
+    # What an H100 of 80 GB leaves to a plan.
+    "full-8b": Entry(Decoder(**_LLAMA_8B, batch=1, length=4096, gib=76), {}, is_verifiable=False),
     "qwen3-0.6b": _large(_QWEN3_600M, 4, 2048),
     "packed-16k": _large(_LLAMA_1B, 1, 16384, lora=ALL_LINEAR, documents=(200, 2000)),
     "gemma2-2b": _large(_GEMMA2_2B, 1, 4096, lora=ALL_LINEAR),
@@ -155,7 +157,7 @@ WORKLOADS = DEFAULT_WORKLOADS | {
     "trl-dpo": Entry(replace(_TRL_SFT, method="dpo", batch=4, rows=160), {"trl": TrainerVariant()}),
 }
 # These go to quipc alone, so cases that differ in nothing else share their peers' figures.
-_QUIPC_OPTIONS = ("devices", "micro_batches", "precision")
+_QUIPC_OPTIONS = ("devices", "micro_batches", "precision", "host_gib")
 
 
 def _parse_value(key: str, text: str) -> int | float | str:
@@ -164,10 +166,10 @@ def _parse_value(key: str, text: str) -> int | float | str:
     if key == "gib" and text == "least":
         return LEAST
     try:
-        number = float(text) if key == "gib" else int(text)
+        number = float(text) if key.endswith("gib") else int(text)
     except ValueError:
         number = math.nan
-    if not (0 < number < math.inf or (key == "seed" and number == 0)):
+    if not (0 < number < math.inf or (key in ("seed", "host_gib") and number == 0)):
         raise ValueError(f"{key} must be a positive number, not {text!r}")
     return number
 
@@ -182,6 +184,7 @@ class Case:
     devices: int = 1
     micro_batches: int = 1
     precision: str = "bf16"
+    host_gib: float | None = None
 
     @staticmethod
     def parse(text: str, *, tiny: bool = False) -> "Case":

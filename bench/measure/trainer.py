@@ -14,7 +14,7 @@ from measure.memory import bytes_outside_pytorch, in_gib
 from measure.orders import LEARNING_RATE, Orders
 from table import Row
 from timing import median_milliseconds, print_kernels, profile_kernels, seconds_per_step
-from workloads.base import LEAST, Workload
+from workloads.base import GIB, LEAST, Workload
 
 
 def _compile(case: Case, workload: Workload, device: str, turn: Turn) -> quipc.Trainer:
@@ -27,6 +27,8 @@ def _compile(case: Case, workload: Workload, device: str, turn: Turn) -> quipc.T
     stages = range(case.devices)
     devices = [device if device == "cpu" else f"cuda:{stage % torch.cuda.device_count()}" for stage in stages]
     options: dict[str, Any] = {"devices": devices, "micro_batches": case.micro_batches, "precision": case.precision}
+    if case.host_gib is not None:
+        options["host_budget"] = int(case.host_gib * GIB)
     with private_function("observed")(take_turn_once_compiled):
         try:
             return quipc.compile(*job, memory_budget=budget, **options)
@@ -45,6 +47,7 @@ def _describe_plan(plan: quipc.Plan) -> Row:
         "planned_gib": in_gib(total("total_bytes")),
         "arena_over_live": round(total("arena_bytes") / total("peak_live_bytes"), 4),
         "decoded_gib": in_gib(total("decoded_bytes")),
+        "host_gib": in_gib(total("host_bytes")),
         "recomputed_ops": total("recomputed_ops"),
         "head_chunks": plan.devices[-1].head_chunks,
         "general_attentions": sum(len(device.general_attentions) for device in plan.devices),

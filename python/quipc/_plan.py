@@ -57,8 +57,16 @@ class DevicePlan:
     matmuls: int
     fused_attentions: int
     general_attentions: tuple[str, ...]
-    # Buffers in the host's memory, which the total does not count.
+    # In the host's pinned memory, which the total does not count, and its three parts.
     host_bytes: int = 0
+    host_frozen_bytes: int = 0
+    host_optimizer_bytes: int = 0
+    host_arena_bytes: int = 0
+    host_budget: int = 0
+    # To the host and back, in a step.
+    copied_bytes: int = 0
+    row_chunks: int = 1
+    state_layout: str = dataclasses.field(default="", repr=False)
 
     def __str__(self) -> str:
         parts = {
@@ -74,10 +82,16 @@ class DevicePlan:
             "arena": self.arena_bytes,
             "total": self.total_bytes,
         }
-        if self.host_bytes:
-            parts["on the host"] = self.host_bytes
         if self.memory_budget is not None:
             parts["budget"] = self.memory_budget
+        on_host = {
+            "on the host": self.host_bytes,
+            "  optimizer state": self.host_optimizer_bytes,
+            "  frozen tensors": self.host_frozen_bytes,
+            "  activations": self.host_arena_bytes,
+            "host's budget": self.host_budget * bool(self.host_bytes),
+        }
+        parts |= {name: size for name, size in on_host.items() if size}
         lines = [
             f"{self.target}: {self.kernels} kernels a step ({self.generated_kernels} generated, "
             f"{self.matmuls} matrix products, {self.fused_attentions} fused attentions)",
@@ -87,6 +101,10 @@ class DevicePlan:
             lines.append(f"  to fit, {self.recomputed_ops} operations are recomputed")
         if self.head_chunks > 1:
             lines.append(f"  to fit, the output head runs in {self.head_chunks} chunks")
+        if self.row_chunks > 1:
+            lines.append(f"  to fit, the MLPs run in {self.row_chunks} chunks")
+        if self.copied_bytes:
+            lines.append(f"  to fit, {_mebibytes(self.copied_bytes)} are copied to the host or back")
         if self.general_attentions:
             lines.append(
                 f"  {len(self.general_attentions)} attentions take the general path; the first is "
@@ -110,6 +128,10 @@ class Plan:
     bubble: float
     stages: tuple[StagePlan, ...]
     devices: tuple[DevicePlan, ...]
+
+    @property
+    def state_layouts(self) -> tuple[str, ...]:
+        return tuple(device.state_layout for device in self.devices)
 
     def __str__(self) -> str:
         elements = sum(map(math.prod, self.trainable.values()))

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
-# The times of these kinds include waits for other devices and ranks.
-TRANSFERS = ("send", "receive", "all_reduce", "agree")
+# These kinds run beside the kernels. Their times include waits for other devices and ranks.
+TRANSFERS = ("host_copy", "send", "receive", "all_reduce", "agree")
 _ROWS_SHOWN = 30
 _COLUMNS = "{:>10} {:>6} {:>6} {:>16} {:>8} {:>6}  {:<44} {}"
 

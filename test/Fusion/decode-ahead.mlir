@@ -35,7 +35,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-NEXT: qexec.call
   // CHECK-NOT: qexec.launch
   func.func @terms() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %none_bytes = qexec.buffer 0
     %none = qexec.view %none_bytes : memref<0xi8>
@@ -52,7 +52,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
     ^bb0(%a: !t, %b: !t):
       %c = quip.matmul %a, %b : (!t, !t) -> !t
     }
-    %codes_bytes = qexec.buffer 4194304 in 7 at 0
+    %codes_bytes = qexec.buffer 4194304 in 8 at 0
     %codes = qexec.view %codes_bytes : !codes
     %w_bytes = qexec.buffer 33554432
     %w_flat = qexec.view %w_bytes : !flat
@@ -69,7 +69,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // CHECK-LABEL: func.func @codes_are_written_between
   // CHECK-NOT: epilogue
   func.func @codes_are_written_between() {
-    %x_bytes = qexec.buffer 33554432 in 6 at 0
+    %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %none_bytes = qexec.buffer 0
     %none = qexec.view %none_bytes : memref<0xi8>

@@ -10,7 +10,7 @@ quip.state @slab internal : tensor<32xf32>
 quip.state @part internal {slab = @slab, start = 16 : si64} : !t
 
 // CHECK-LABEL: @update_in_place
-// CHECK: %[[A:.*]] = qexec.buffer 64 in 6
+// CHECK: %[[A:.*]] = qexec.buffer 64 in 7
 // CHECK-NEXT: qexec.view %[[A]]
 // CHECK-NEXT: qexec.view %[[A]]
 // CHECK-NEXT: qexec.launch
@@ -23,7 +23,7 @@ func.func @update_in_place() {
 }
 
 // CHECK-LABEL: @read_elsewhere
-// CHECK: %[[A:.*]] = qexec.buffer 64 in 6
+// CHECK: %[[A:.*]] = qexec.buffer 64 in 7
 // CHECK: %[[NEW:.*]] = qexec.buffer 64{{$}}
 // CHECK: qexec.launch
 // CHECK-NEXT: qexec.view %[[NEW]]
@@ -42,7 +42,7 @@ func.func @read_elsewhere() {
 // CHECK: %[[SLAB:.*]] = qexec.buffer 128 in 1 at 0
 // CHECK: qexec.buffer 64 in 1 at 64
 // CHECK: %[[NEW:.*]] = qexec.buffer 128{{$}}
-// CHECK: qexec.buffer 64 in 7
+// CHECK: qexec.buffer 64 in 8
 // CHECK: qexec.buffer {{[0-9]+$}}
 // CHECK: quip.matmul
 // CHECK-NEXT: }
@@ -61,8 +61,8 @@ func.func @old_value_needed_later() {
 
 // A tied weight's gradient: both add to the state itself.
 // CHECK-LABEL: @accumulate_in_place
-// CHECK: qexec.buffer 64 in 6
-// CHECK: %[[TOTAL:.*]] = qexec.buffer 64 in 7
+// CHECK: qexec.buffer 64 in 7
+// CHECK: %[[TOTAL:.*]] = qexec.buffer 64 in 8
 // CHECK: qexec.buffer 128 in 2 at 0 per_micro_batch
 // CHECK: %[[ADDEND:.*]] = qexec.view %[[TOTAL]]
 // CHECK: %[[OUTPUT:.*]] = qexec.view %[[TOTAL]]
@@ -99,7 +99,7 @@ func.func @scatter_in_place() {
 
 // The activation overwrites the first product. A product never overwrites a factor.
 // CHECK-LABEL: @temporaries
-// CHECK: %[[A:.*]] = qexec.buffer 64 in 6
+// CHECK: %[[A:.*]] = qexec.buffer 64 in 7
 // CHECK: %[[FIRST:.*]] = qexec.buffer 64{{$}}
 // CHECK: qexec.buffer {{[0-9]+$}}
 // CHECK: quip.matmul

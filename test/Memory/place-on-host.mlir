@@ -30,7 +30,7 @@ quip.state @count optimizer_state {scalars, slot = "step_count"} : tensor<f32>
 quip.state @ids input : tensor<4x8xi64>
 quip.state @loss loss : tensor<4x8xf32>
 
-func.func @train() {
+func.func @train() attributes {quip.per_micro_batch} {
   %table = quip.read @embedding : tensor<100x8xf32>
   %ids = quip.read @ids : tensor<4x8xi64>
   %x = quip.gather %table[%ids] dim 0 : (tensor<100x8xf32>, tensor<4x8xi64>) -> tensor<4x8xf32>

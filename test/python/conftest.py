@@ -38,11 +38,15 @@ def _repeatable(request, monkeypatch):
 
 @pytest.fixture
 def buffers_alone(monkeypatch):
-    """A GPU's budget leaves out code and graphs, beside which a tiny model would gain nothing by recomputing."""
-    from quipc._training import api
+    """A GPU's budget leaves out code and graphs, beside which a tiny model would gain nothing by recomputing.
 
-    counting = api.target_flags
-    monkeypatch.setattr(api, "target_flags", lambda *arguments: [*counting(*arguments), "--count-overhead=false"])
+    As on the CPU, it uses the host's memory only if it is given a budget for that.
+    """
+    from quipc._training import api, budget
+
+    counting, flags = api.target_flags, ["--count-overhead=false", "--host-budget=0"]
+    monkeypatch.setattr(api, "target_flags", lambda *arguments: [*counting(*arguments), *flags])
+    monkeypatch.setattr(budget, "pinnable_bytes", lambda: 0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -101,7 +101,9 @@ def test_the_least_budget_is_not_that_of_kernels_that_take_more_than_they_save()
     assert plan(refusal.value.least_bytes).devices[0].head_chunks == 1
 
 
-MEMINFO = {"proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {64 * GIB // 1024} kB\nHugePages_Total: 0\n"}
+MEMINFO = {
+    "proc/meminfo": f"MemTotal: {128 * GIB // 1024} kB\nMemAvailable: {64 * GIB // 1024} kB\nHugePages_Total: 0\n"
+}
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ namespace cl = llvm::cl;
 
 static constexpr int64_t kMostDevices = 64, kMostRanks = 1 << 20;
 /// For a machine that is not known.
-static constexpr int64_t kUsualHostBudget = 0;
+static constexpr int64_t kUsualHostBudget = int64_t{64} << 30;
 
 namespace {
 enum class Output : uint8_t {

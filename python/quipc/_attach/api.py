@@ -21,6 +21,7 @@ def attach(
     trainer: Any,
     *,
     memory_budget: Budget = None,
+    host_budget: Budget = None,
     buckets: Sequence[int] | None = None,
     seed: int | None = None,
     deterministic: bool = False,
@@ -31,7 +32,7 @@ def attach(
 
     All else stays the trainer's own. docs/attach.md describes the options, and the settings that it refuses.
     """
-    options = check_options(memory_budget, buckets, seed, deterministic, gpu, others)
+    options = check_options(memory_budget, host_budget, buckets, seed, deterministic, gpu, others)
     if trainer in _attached:
         raise CompileError("quipc is already attached to this trainer")
     if package := next((p for p in ("lightning.pytorch", "pytorch_lightning") if _is_trainer_of(p, trainer)), None):

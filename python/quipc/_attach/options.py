@@ -18,7 +18,7 @@ from quipc._tracing.batch import BatchLayout
 from quipc._tracing.lengths import OnDemand
 from quipc._tracing.trace import LossFunction, Objective
 from quipc._training import options
-from quipc._training.budget import free_bytes, parse_budgets
+from quipc._training.budget import free_bytes, parse_budgets, parse_host_budget
 from quipc._training.compiler import Settings
 
 # From 256 on, padding adds at most a quarter.
@@ -40,6 +40,7 @@ _TRAINERS_OWN = {
 @dataclasses.dataclass(frozen=True)
 class Options:
     budgets: list[int | None]
+    host_budget: int | None
     lengths: OnDemand
     # The user's own buckets are lengths of single rows.
     may_join: bool
@@ -65,12 +66,18 @@ class Options:
         weights = sum(tensors.by_name[name].nbytes for name in tensors.trainable)
         reserved = _COPIES_OF_WEIGHTS * weights + int(_SHARE_FOR_EAGER_CALLS * free_bytes(devices[0]))
         objective = Objective(tensors, loss_fn, BatchLayout(batch, 1, self.lengths, "mean", 1), precision)
-        settings = Settings(devices, flags, self.budgets, self.seed, reserved)
+        settings = Settings(devices, flags, self.budgets, self.seed, reserved, self.host_budget)
         return BackwardStep(objective, NoOptimizer(tensors), settings, alone)
 
 
 def check_options(
-    memory_budget: object, buckets: object, seed: object, deterministic: bool, gpu: str | None, others: dict[str, Any]
+    memory_budget: object,
+    host_budget: object,
+    buckets: object,
+    seed: object,
+    deterministic: bool,
+    gpu: str | None,
+    others: dict[str, Any],
 ) -> Options:
     for name in others:
         if name not in _TRAINERS_OWN:
@@ -82,7 +89,15 @@ def check_options(
     lengths = _LENGTHS if buckets is None else options.check_lengths(buckets)
     seed = None if seed is None else options.check_integer("seed", seed, -(2**63), 2**64 - 1)
     budgets = parse_budgets(memory_budget, 1)
-    return Options(budgets, OnDemand(sorted({1, *lengths})), buckets is None, seed, deterministic, gpu)
+    return Options(
+        budgets,
+        parse_host_budget(host_budget),
+        OnDemand(sorted({1, *lengths})),
+        buckets is None,
+        seed,
+        deterministic,
+        gpu,
+    )
 
 
 def refuse_settings(trainer: object, problems: Mapping[str, object]) -> None:

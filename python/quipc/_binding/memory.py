@@ -14,7 +14,7 @@ from itertools import chain
 
 import torch
 
-from quipc._binding.views import view
+from quipc._binding.views import lies_on_host, view
 from quipc._engine.artifact import Artifact, Role
 from quipc._engine.runtime import Peers, Runtime
 from quipc._errors import CompileError, Error, Restructured
@@ -31,7 +31,8 @@ _MODEL_ROLES = (Role.PARAMETER, Role.FROZEN, Role.BUFFER)
 
 def can_lend(tensor: torch.Tensor, device: torch.device) -> bool:
     """Whether the runtime can read a frozen tensor where it is."""
-    return tensor.device == device and tensor.is_contiguous() and tensor.data_ptr() % _LENT_ALIGNMENT == 0
+    is_there = tensor.device == device and not lies_on_host(tensor)
+    return is_there and tensor.is_contiguous() and tensor.data_ptr() % _LENT_ALIGNMENT == 0
 
 
 def _park(tensor: torch.Tensor) -> torch.Tensor:
@@ -65,10 +66,10 @@ def parked_on_disk(tensors: list[torch.Tensor]) -> Iterator[None]:
         raise
 
 
-def destinations(artifact: Artifact, devices: list[torch.device]) -> dict[str, torch.device]:
-    """Where each of the model's tensors goes: to its first replica."""
+def destinations(artifact: Artifact, devices: list[torch.device]) -> dict[str, torch.device | None]:
+    """Where each of the model's tensors goes: to its first replica. None is the host's pinned memory."""
     return {
-        name: devices[artifact.devices[index]]
+        name: None if index in artifact.on_host else devices[artifact.devices[index]]
         for role in _MODEL_ROLES
         for name, index in artifact.tensors(role).items()
     }
@@ -109,8 +110,8 @@ class ModelMemory:
         self._tensors, self._devices, self._guards_all = tensors, devices, guards_all
         self.homes: dict[str, torch.Tensor] = {}
         self._addresses: dict[str, int] = {}
-        # Where other cards read a frozen tensor.
-        self._copies: dict[tuple[str, torch.device], torch.Tensor] = {}
+        # Where other cards read a frozen tensor, or by their numbers the stages that have it on the host.
+        self._copies: dict[tuple[str, torch.device | int], torch.Tensor] = {}
         # Tensors whose home was left to an alias once. They stay guests, as each time the graphs are built anew.
         self._relocated: set[str] = set()
         self._guests: set[str] = set()
@@ -128,6 +129,18 @@ class ModelMemory:
         self.runtime = Runtime(artifact, [device.index or 0 for device in devices], self._lend(artifact), peers)
         for name, index in artifact.tensors(Role.PARAMETER).items():
             self._set_home(name, view(self.runtime, index))
+        self._take_host_memory()
+
+    def _take_host_memory(self) -> None:
+        """The runtime allocates it for the frozen tensors that the plan has there."""
+        artifact = self.runtime.artifact
+        for name, first in artifact.tensors(Role.FROZEN).items():
+            for index in filter(artifact.on_host.__contains__, artifact.replicas(first)):
+                memory = view(self.runtime, index)
+                if name not in self.homes:
+                    self._set_home(name, memory)
+                elif memory.data_ptr() != self._addresses[name]:
+                    self._copies[name, artifact.devices[index]] = memory
 
     def _set_home(self, name: str, memory: torch.Tensor) -> None:
         self.homes[name], self._addresses[name] = kept_alias(memory), memory.data_ptr()
@@ -137,7 +150,12 @@ class ModelMemory:
         lent = {index: name for name, index in artifact.tensors(Role.BUFFER).items()}
         for name, first in artifact.tensors(Role.FROZEN).items():
             lent |= dict.fromkeys(artifact.replicas(first), name)
-        return {index: self._memory_for(name, self._devices[artifact.devices[index]]) for index, name in lent.items()}
+        memory = {}
+        for index in sorted(lent, key=artifact.on_host.__contains__):
+            name, device = lent[index], self._devices[artifact.devices[index]]
+            if index not in artifact.on_host or (name in self.homes and self.homes[name].device == device):
+                memory[index] = self._memory_for(name, device)
+        return {index: tensor for index, tensor in memory.items() if not lies_on_host(tensor)}
 
     def _memory_for(self, name: str, device: torch.device) -> torch.Tensor:
         tensor = self._tensors.by_name[name]
@@ -159,6 +177,7 @@ class ModelMemory:
     def reload(self, artifact: Artifact) -> None:
         try:
             self.runtime.reload(artifact, self._lend(artifact))
+            self._take_host_memory()
         finally:
             read = destinations(self.runtime.artifact, self._devices)
             for name in self.homes.keys() - read.keys():

@@ -16,7 +16,7 @@ from quipc._errors import CompileError, Error, MemoryBudgetError
 from quipc._probing import probes
 from quipc._tracing.lengths import Foresight
 from quipc._training import api
-from quipc._training.budget import parse_budgets
+from quipc._training.budget import Sparing, parse_budgets, parse_host_budget
 from quipc._training.trainer import Trainer
 
 _MICRO_BATCHES_PER_STAGE = 2
@@ -52,6 +52,8 @@ class StepCompiler:
         budgets = [int(size) if size.isdecimal() else size for size in settings.memory_budget or ()]
         self._budget = budgets[0] if len(budgets) == 1 else budgets or None
         parse_budgets(self._budget, len(hardware.devices))
+        host = settings.host_budget
+        self._host_budget = parse_host_budget(int(host) if host and host.isdecimal() else host)
         # Why the model cannot take joined rows.
         self._obstacle: str | None = None
         # Only fused attention skips what a mask hides, and it needs 16 bits.
@@ -148,6 +150,7 @@ class StepCompiler:
         is_alike: bool,
     ) -> Trainer:
         settings = self._settings
+        may_split = split.micro_batches < self._counts[-1]
         verified = [arrangement.shape_of(0)] if settings.verify else []
         with self._feedback.timing("binding"):
             return api.compile(
@@ -161,6 +164,7 @@ class StepCompiler:
                 micro_batches=split.micro_batches,
                 clip_grad_norm=settings.clip_grad_norm or None,
                 memory_budget=self._budget,
+                host_budget=Sparing(self._host_budget) if may_split else self._host_budget,
                 buckets=Foresight(arrangement.shapes, arrangement.validation_shapes, is_alike, verified),
                 seed=settings.seed,
                 deterministic=settings.deterministic,

@@ -27,7 +27,7 @@ NOTICED_IN_EFFECT = (
     *("validate_every", "early_stop", "keep_best", "precision"),
 )
 FREE = (
-    *("out", "devices", "gpu", "memory_budget", "micro_batches"),
+    *("out", "devices", "gpu", "memory_budget", "host_budget", "micro_batches"),
     *("resume", "overwrite", "dry_run", "verify", "samples", "plan_page"),
 )
 

@@ -65,6 +65,7 @@ class Settings:
     devices: str | None
     gpu: str | None
     memory_budget: list[str] | None
+    host_budget: str | None
     micro_batches: int | None
     precision: str | None
     dtype: str | None
@@ -245,6 +246,7 @@ def _add_running_options(parser: argparse.ArgumentParser) -> None:
     add("--devices", metavar="N|LIST", help="pipeline stages of each rank: a count, or a list such as cuda:0,cuda:1")
     add("--gpu", metavar="NAME", help="the card that --dry-run plans for, such as A100")
     add("--memory-budget", type=_list_of(str), metavar="SIZE", help="such as 20GiB; one, or one for each device")
+    add("--host-budget", metavar="SIZE", help="the most pinned host memory with which to meet that; 0 for none")
     add("--micro-batches", type=_count, metavar="N", help="parts of a rank's batch (default: as few as fit)")
     add("--precision", choices=("bf16", "fp16", "fp32"), help="default: bf16 on a GPU, fp32 on the CPU")
     add(

@@ -36,6 +36,8 @@ class Artifact(Handle):
         self._replicas: dict[int, list[int]] = {}
         # The parameters and frozen tensors from which a refresh derives something.
         self.sources: set[str] = set()
+        # The indices of the tensors that lie in the host's pinned memory.
+        self.on_host: set[int] = set()
         info = ffi.new("quipc_tensor_info *")
         for index in range(self.tensor_count):
             check(lib.quipc_artifact_tensor_info(self.handle, index, info))
@@ -45,6 +47,8 @@ class Artifact(Handle):
             self._indices.setdefault((info.role, text_at(info.variant)), {})[name] = info.first
             if lib.quipc_artifact_derives_from(self.handle, index):
                 self.sources.add(name)
+            if lib.quipc_artifact_on_host(self.handle, index):
+                self.on_host.add(index)
 
     def tensors(self, role: Role, variant: str = "") -> dict[str, int]:
         """The index of the first replica of each tensor of that role, by name and in the artifact's order."""

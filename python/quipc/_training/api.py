@@ -20,7 +20,7 @@ from quipc._tracing.image_grids import deciding_keys
 from quipc._tracing.modes import training_modes
 from quipc._tracing.trace import LossFunction, Objective, Trace, trace
 from quipc._training import options
-from quipc._training.budget import Budget, parse_budgets
+from quipc._training.budget import Budget, Sparing, parse_budgets, parse_host_budget
 from quipc._training.compiler import Settings, add_graphs, first_that_traces
 from quipc._training.planning import PlanOnlyTrainer
 from quipc._training.trainer import Trainer
@@ -62,6 +62,7 @@ def compile(
     accumulate: str = "mean",
     clip_grad_norm: float | None = None,
     memory_budget: Budget | Sequence[Budget] = None,
+    host_budget: Budget | Sparing = None,
     placement: Mapping[str, int] | None = None,
     buckets: options.GivenBuckets = None,
     seed: int | None = None,
@@ -92,13 +93,15 @@ def compile(
             f"--precision={precision}",
             f"--accumulate={accumulate}",
             *options.clipping_flags(clip_grad_norm),
+            *["--spare-host"] * isinstance(host_budget, Sparing),
             *options.switch_flags(
                 deterministic=deterministic, skip_nonfinite=skip_nonfinite, allow_unused=allow_unused
             ),
         ]
         if seed is not None:
             seed = options.check_integer("seed", seed, -(2**63), 2**64 - 1)
-        settings = Settings(stages, flags, parse_budgets(memory_budget, len(stages)), seed)
+        budgets = parse_budgets(memory_budget, len(stages))
+        settings = Settings(stages, flags, budgets, seed, host_budget=parse_host_budget(host_budget))
         link = OptimizerLink(optimizer, tensors)
         if tensors.first_on_meta:
             return PlanOnlyTrainer(objective, link, settings, gpu)

@@ -1,16 +1,21 @@
-"""Reads `memory_budget`, and works out its default."""
+"""Reads `memory_budget` and `host_budget`, and works out their defaults."""
 
+import math
 import numbers
+import os
 import re
 import socket
 from collections import Counter
 from fractions import Fraction
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 
 from quipc._binding.memory import can_lend
-from quipc._devices.host_memory import available_bytes
+from quipc._binding.views import lies_on_host
+from quipc._devices import host_link
+from quipc._devices.host_memory import available_bytes, pinnable_bytes
 from quipc._devices.ranks import Ranks
 from quipc._errors import CompileError
 from quipc._plan import Plan
@@ -31,6 +36,12 @@ _SIZE = re.compile(rf"\s*(\d+(?:\.\d+)?)\s*({'|'.join(_UNITS)})\s*", re.ASCII | 
 Budget = int | float | str | None
 
 
+class Sparing(NamedTuple):
+    """A `host_budget` for a caller that has better ways to save memory than a step that waits for the host."""
+
+    budget: Budget
+
+
 def parse_budgets(budget: object, devices: int) -> list[int | None]:
     """The bytes for each device, or None for its default."""
     if not isinstance(budget, list | tuple):
@@ -40,18 +51,21 @@ def parse_budgets(budget: object, devices: int) -> list[int | None]:
     return list(map(_parse_budget, budget))
 
 
-def _parse_budget(budget: object) -> int | None:
+def parse_host_budget(budget: object) -> int | None:
+    return _parse_budget(budget.budget if isinstance(budget, Sparing) else budget, "host_budget", least=0)
+
+
+def _parse_budget(budget: object, name: str = "memory_budget", least: int = 1) -> int | None:
     if budget is None:
         return None
-    size = 0
+    size = -1
     if isinstance(budget, str) and (match := _SIZE.fullmatch(budget)):
         size = int(Fraction(match[1]) * _UNITS[match[2].lower()])
     elif isinstance(budget, numbers.Real) and not isinstance(budget, bool) and abs(float(budget)) < 2**63:
-        size = int(float(budget))
-    if not 0 < size < 2**63:
-        raise CompileError(
-            f'memory_budget must be a positive number of bytes, or a size such as "20GiB" or "512 MB", not {budget!r}'
-        )
+        size = math.floor(float(budget))
+    if not least <= size < 2**63:
+        number = f"a {'positive ' * least}number of bytes"
+        raise CompileError(f'{name} must be {number}, or a size such as "20GiB" or "512 MB", not {budget!r}')
     return size
 
 
@@ -81,6 +95,19 @@ def _identify(card: torch.device) -> str:
     return f"{socket.gethostname()} {torch.cuda.get_device_properties(card).uuid if card.type == 'cuda' else 'cpu'}"
 
 
+def host_flags(given: int | None, devices: list[torch.device], ranks: Ranks, *, may_measure: bool) -> list[str]:
+    """The host's budget and its link's speed, alike on all ranks. On the CPU the host's memory is the device's own."""
+    cards = [device for device in devices if device.type == "cuda"]
+    if not cards or given == 0:
+        return [f"--host-budget={given or 0}"]
+    machines = ranks.gather("compile", socket.gethostname())
+    # Under a trainer's own DDP, each rank compiles alone.
+    sharers = max(machines.count(socket.gethostname()), int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    speed = min(map(host_link.gigabytes_per_second, cards)) if may_measure else 0
+    budgets, speeds = zip(*ranks.gather("compile", [given or pinnable_bytes() // sharers, speed]), strict=True)
+    return [f"--host-budget={min(budgets)}", *[f"--host-link={min(speeds)}"] * may_measure]
+
+
 class Room:
     """What the cards have free, before anything moves. All the devices on a card, of any rank, get equal shares."""
 
@@ -97,11 +124,11 @@ class Room:
             for card, count in self._sharers.items()
         }
 
-    def _leaves(self, name: str, card: torch.device, destination: torch.device) -> bool:
-        """Whether the tensor's present memory on the card is given up."""
+    def _leaves(self, name: str, card: torch.device, destination: torch.device | None) -> bool:
+        """Whether the tensor's present memory on the card is given up. None is the host's pinned memory."""
         tensor = self._tensors.by_name[name]
-        is_copied = name in self._tensors.trainable or not can_lend(tensor, destination)
-        return tensor.device == card and is_copied and name not in self._tensors.captured
+        is_copied = name in self._tensors.trainable or destination is None or not can_lend(tensor, destination)
+        return tensor.device == card and not lies_on_host(tensor) and is_copied and name not in self._tensors.captured
 
     def _lent_bytes(self, card: torch.device, names: set[str]) -> int:
         frozen = [self._tensors.by_name[name] for name in names - self._tensors.trainable]
@@ -119,7 +146,7 @@ class Room:
         budgets = self._ranks.gather("compile", [shares[device] for device in self._devices])
         return list(map(min, zip(*budgets, strict=True)))
 
-    def in_the_way(self, plan: Plan, destinations: dict[str, torch.device]) -> list[torch.Tensor]:
+    def in_the_way(self, plan: Plan, destinations: dict[str, torch.device | None]) -> list[torch.Tensor]:
         """The tensors that must leave their GPUs before the plan can be allocated.
 
         On the host, pages that were allocated but not yet written take no room.

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from quipc._devices.cards import is_present
 from quipc._devices.ranks import Ranks, digest
 from quipc._engine.compiler import run_compiler
 from quipc._errors import CompileError, warn
@@ -20,6 +21,7 @@ from quipc._tracing.batch import BatchLayout, Variant
 from quipc._tracing.lengths import Dimension, Lengths
 from quipc._tracing.modes import TrainingModes
 from quipc._tracing.trace import Objective, trace, without_garbage_collection
+from quipc._training.budget import host_flags
 from quipc._training.templates import Templates
 
 Result = TypeVar("Result")
@@ -40,6 +42,7 @@ class Settings:
     seed: int | None
     # What a default budget leaves to others.
     reserved_bytes: int = 0
+    host_budget: int | None = None
 
 
 def _export(
@@ -134,6 +137,7 @@ class Compiler:
         return {
             "their options": " ".join(settings.flags),
             "memory_budget": settings.budgets,
+            "host_budget": settings.host_budget,
             "micro_batches": layout.micro_batches,
             "buckets": str(layout.foresight or layout.buckets),
             **layout.describe(),
@@ -156,6 +160,16 @@ class Compiler:
         self._budget_flags = [f"--memory-budget={','.join(map(str, budgets))}"]
         if all(given):
             self._budget_flags.append("--keep-decoded")
+        devices, host = self._settings.devices, self._settings.host_budget
+        if all(map(is_present, devices)):
+            may_measure = "--deterministic=true" not in self._settings.flags
+            self._budget_flags += host_flags(host, devices, self._ranks, may_measure=may_measure)
+        elif host is not None:
+            self._budget_flags.append(f"--host-budget={host}")
+
+    def keep_layout(self, plan: Plan) -> None:
+        """Later programs have to find the state where this plan has put it."""
+        self._budget_flags.append(f"--state-layout={','.join(plan.state_layouts)}")
 
     def flags_that_keep(self, plan: Plan) -> list[str]:
         """For another training graph, whose costs could move a cut and with it the state."""

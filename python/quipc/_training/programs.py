@@ -76,6 +76,7 @@ class Programs:
         self._present: dict[str, Version] = {}
         # The training graphs that are known to lay the state out as the runtime has it.
         self._loadable: set[Graph] = set()
+        self._layouts: tuple[str, ...] | None = None
         # For each kind: what caused its latest calls to compile, and how many did.
         self._streaks: dict[str, tuple[str, int]] = {}
 
@@ -88,6 +89,8 @@ class Programs:
 
         first = Version("train", Assumptions(previous.versions.varying_sites() if previous else ()), [])
         self.versions.extend(first, None, compile_first)
+        self._layouts = self.loaded.plan.state_layouts
+        self._compiler.keep_layout(self.loaded.plan)
 
     def _describe(self, names: set[str]) -> dict[str, object]:
         by_name = self._tensors.by_name
@@ -101,6 +104,7 @@ class Programs:
             and ("train" in needed or compiled.entries["train"].graph in self._loadable)
             and compiled.flags.issuperset(flags)
             and compiled.training == self._training
+            and self._layouts in (None, compiled.plan.state_layouts)
             and compiled.tensors == self._describe(set(compiled.tensors))
         ]
         found = max(fitting, key=lambda compiled: compiled.has(wanted), default=None)
