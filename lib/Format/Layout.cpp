@@ -1,5 +1,7 @@
 #include "quipc/Format/Layout.h"
 
+#include <algorithm>
+
 namespace quipc::fb {
 
 size_t groupCount(const ArtifactT &artifact) {
@@ -35,6 +37,22 @@ size_t tensorBytes(const TensorT &tensor) {
   return bytes;
 }
 
+size_t storedBytes(const TensorT &tensor) {
+  return tensor.shard_elements != 0
+             ? tensor.shard_elements * elementBytes(tensor.dtype)
+             : tensorBytes(tensor);
+}
+
+Share shareOf(const TensorT &tensor, size_t rank) {
+  size_t bytes = tensorBytes(tensor), stored = storedBytes(tensor);
+  if (tensor.shard_elements == 0)
+    return {0, bytes, 0};
+  size_t first = tensor.first_element * elementBytes(tensor.dtype),
+         begin = std::clamp(rank * stored, first, first + bytes),
+         end = std::clamp((rank + 1) * stored, first, first + bytes);
+  return {begin - first, end - begin, begin < end ? begin - rank * stored : 0};
+}
+
 int64_t elementCount(const ViewT &view) {
   int64_t count = 1;
   for (int64_t extent : view.shape)
@@ -56,7 +74,13 @@ splitProgramName(std::string_view name) {
 
 bool isLink(Operation operation) {
   return operation == Operation::Send || operation == Operation::Receive ||
-         operation == Operation::AllReduce || operation == Operation::Agree;
+         isCollective(operation) || operation == Operation::Agree;
+}
+
+bool isCollective(Operation operation) {
+  return operation == Operation::AllReduce ||
+         operation == Operation::AllGather ||
+         operation == Operation::ReduceScatter;
 }
 
 bool isDense(const ViewT &view) {

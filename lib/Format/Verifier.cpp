@@ -103,10 +103,27 @@ private:
     }
   }
 
+  void verifyShards(const TensorT &tensor) const {
+    if (tensor.shard_elements == 0)
+      return;
+    require(artifact.ranks > 1 && (tensor.role <= Role::OptimizerState ||
+                                   tensor.role == Role::Frozen),
+            "cannot be sharded");
+    require(std::in_range<int64_t>(tensor.shard_elements), "a size overflows");
+    size_t width = elementBytes(tensor.dtype);
+    uint64_t bytes = multiply(
+        multiply(static_cast<int64_t>(tensor.shard_elements), artifact.ranks),
+        static_cast<int64_t>(width));
+    require(
+        fits(tensor.first_element, tensorBytes(tensor) / width, bytes / width),
+        "its shards do not cover it");
+  }
+
   void verifyTensor(const TensorT &tensor) const {
     verifyShape(tensor.shape, tensor.dtype);
     require(tensor.dtype != DType::E4M3, "cannot have 8-bit floats");
-    verifyRegion({tensor.segment, tensor.offset, tensorBytes(tensor)});
+    verifyShards(tensor);
+    verifyRegion({tensor.segment, tensor.offset, storedBytes(tensor)});
     require(tensor.offset % elementBytes(tensor.dtype) == 0, "is misaligned");
 
     SegmentKind kind = artifact.segments[tensor.segment]->kind;
@@ -149,7 +166,9 @@ private:
     require(placed.emplace(identity, device).second, "appears twice");
     const TensorT &first =
         *firstReplicas.emplace(identity, &tensor).first->second;
-    require(first.dtype == tensor.dtype && first.shape == tensor.shape,
+    require(first.dtype == tensor.dtype && first.shape == tensor.shape &&
+                first.shard_elements == tensor.shard_elements &&
+                first.first_element == tensor.first_element,
             "differs in type or shape from its replica");
   }
 
@@ -171,7 +190,7 @@ private:
       if (artifact.segments[tensor->segment]->kind == SegmentKind::Module) {
         require(tensor->offset == 0, "must start its Module segment");
         // Lent memory ends where the tensor does.
-        usableBytes[tensor->segment] = tensorBytes(*tensor);
+        usableBytes[tensor->segment] = storedBytes(*tensor);
       }
       ++occupants[tensor->segment];
     }
@@ -287,7 +306,7 @@ private:
           received[receive->channel].push_back(receive->data->bytes());
         else if (const AgreeT *agree = operation.AsAgree())
           votes[device] = agree->votes->bytes();
-        require(name != "refresh" || !operation.AsAllReduce(),
+        require(name != "refresh" || !isCollective(operation.type),
                 "cannot wait for other ranks");
       }
     }

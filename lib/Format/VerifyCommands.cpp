@@ -1,4 +1,5 @@
 #include "Checker.h"
+#include "quipc/Format/Operands.h"
 
 #include <cmath>
 #include <utility>
@@ -38,8 +39,9 @@ public:
       verifyCommand(*command);
       if (isLink(command->operation.type)) {
         require(behind == links, "must wait for the link before it");
-        require(!hasAgreed, "no link may follow an Agree");
-        hasAgreed = command->operation.type == Operation::Agree;
+        require(!hasAgreed || command->operation.AsAllGather(),
+                "no link may follow an Agree, but for all-gathers");
+        hasAgreed |= command->operation.type == Operation::Agree;
         behind = ++links;
       }
       linksBehind.push_back(behind);
@@ -73,6 +75,10 @@ private:
       verifyMessage(*receive, &ChannelT::receiver);
     else if (const AllReduceT *reduce = operation.AsAllReduce())
       verifyAllReduce(*reduce);
+    else if (const AllGatherT *gather = operation.AsAllGather())
+      verifyAllGather(*gather);
+    else if (const ReduceScatterT *scatter = operation.AsReduceScatter())
+      verifyReduceScatter(*scatter);
     else if (const AgreeT *agree = operation.AsAgree())
       verifyAgree(*agree);
     else if (const HostCopyT *copy = operation.AsHostCopy())
@@ -332,6 +338,35 @@ private:
     require(artifact.segments[copy.source->segment()]->space !=
                 artifact.segments[copy.destination->segment()]->space,
             "must copy between the device and the host");
+  }
+
+  void verifyShares(const Region &whole, const Region &shard) const {
+    require(artifact.ranks > 1, "shards need several ranks");
+    require(shard.bytes() != 0 && whole.bytes() % artifact.ranks == 0 &&
+                whole.bytes() / artifact.ranks == shard.bytes(),
+            "whole must be as long as a shard for each rank");
+    require(!overlap(whole, shard), "whole and shard overlap");
+  }
+
+  void verifyAllGather(const AllGatherT &gather) const {
+    require(gather.whole && gather.shard, "an operand is missing");
+    verifyOwnRegion(*gather.whole);
+    verifyOwnRegion(*gather.shard);
+    verifyShares(*gather.whole, *gather.shard);
+  }
+
+  void verifyReduceScatter(const ReduceScatterT &scatter) const {
+    const ViewT &whole = verifyView("whole", scatter.whole, 1, INT64_MAX),
+                &shard = verifyView("shard", scatter.shard, 1, INT64_MAX);
+    for (const ViewT *view : {&whole, &shard})
+      require(isDense(*view) &&
+                  view->region->bytes() ==
+                      elementCount(*view) * elementBytes(view->dtype),
+              "whole and shard must be dense, and fill their regions");
+    require(whole.dtype == shard.dtype &&
+                (whole.dtype == DType::F32 || whole.dtype == DType::F64),
+            "whole and shard must both be F32 or F64");
+    verifyShares(*whole.region, *shard.region);
   }
 
   void verifyAgree(const AgreeT &agree) const {

@@ -8,6 +8,7 @@
 #include "Pieces.h"
 #include "Roots.h"
 #include "dialects/Quip/QuantOps.h"
+#include "dialects/Quip/ShardOps.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Passes.h"
 
@@ -106,13 +107,18 @@ private:
   void addRequiredRoots(Operation *op) {
     if (isAlwaysRoot(op) || isa<DecodeOp, HadamardOp>(op) || isByPiece(op))
       roots.insert_range(op->getResults());
+    // It works in its operand's memory, which a view does not have.
+    if (op->hasTrait<Collective>() && isView(op->getOperand(0).getDefiningOp()))
+      op->setOperand(0, copy(op->getOperand(0), op));
     if (isLibraryCall(op)) {
       for (OpOperand &operand : op->getOpOperands())
         placeLibraryOperand(operand);
     } else if (isa<DecodeOp>(op)) {
       for (OpOperand &part : op->getOpOperands()) {
         Value source = stripReshapes(part.get());
-        part.set(source.getDefiningOp<ReadOp>() ? source : copy(source, op));
+        part.set(isa<ReadOp, AllGatherOp>(source.getDefiningOp())
+                     ? source
+                     : copy(source, op));
       }
     } else if (auto scatter = dyn_cast<ScatterAddOp>(op)) {
       // It adds in place, so nothing else may need its input.

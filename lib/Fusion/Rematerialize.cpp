@@ -3,6 +3,7 @@
 #include "Grouping.h"
 #include "Recomputation.h"
 #include "Roots.h"
+#include "dialects/Quip/ShardOps.h"
 #include "mlir/IR/Threading.h"
 #include "quipc/Analysis/CostModel.h"
 #include "quipc/Analysis/Indexing.h"
@@ -20,11 +21,14 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
-/// The roots that live in a state's memory.
+/// The roots that live in a state's memory, or as good as: a weight is gathered
+/// wherever it turns out to be needed.
 static DenseSet<Value> findStateValues(func::FuncOp function) {
   DenseSet<Value> values;
   for (ReadOp read : function.getOps<ReadOp>())
     values.insert(read);
+  for (AllGatherOp gather : function.getOps<AllGatherOp>())
+    values.insert(gather);
   for (WriteOp write : function.getOps<WriteOp>()) {
     Value value = stripReshapes(write.getValue());
     values.insert(value);
@@ -89,6 +93,7 @@ static RecomputationPlan rematerialize(func::FuncOp function,
       task.canRepeat =
           (!accumulates || isHalf(elementOf(op->getResult(0)))) &&
           !copiesBuffer(op, editor) && !op->hasTrait<Collective>() &&
+          !isa<ReduceScatterOp>(op) &&
           llvm::none_of(op->getResults(),
                         [&](Value result) { return inState.contains(result); });
       task.worksInPlace = accumulates || !isLibraryCall(op);

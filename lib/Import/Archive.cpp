@@ -36,6 +36,7 @@ static bool fromJSON(const Json &json, TensorEntry &tensor, Path path) {
   return fields && fields.map("name", tensor.name) &&
          fields.map("trainable", tensor.trainable) &&
          fields.mapOptional("outside", tensor.outside) &&
+         fields.mapOptional("stays_whole", tensor.staysWhole) &&
          (!tensor.name.empty() || reject(path, "expected a name"));
 }
 

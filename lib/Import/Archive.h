@@ -11,8 +11,8 @@ struct TensorEntry {
   /// Tied tensors share it.
   std::string name;
   bool trainable = false;
-  /// As `quip.state` describes `outside`.
-  bool outside = false;
+  /// As `quip.state` describes them.
+  bool outside = false, staysWhole = false;
 };
 
 class ZipFolder;

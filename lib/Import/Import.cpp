@@ -177,11 +177,13 @@ ModuleImporter::declareStates(const GraphEntry &graph) {
         state = declareInput(graph, position, *record);
     } else if (auto entry = graph.tensors.find(spec.name);
                entry != graph.tensors.end()) {
-      const auto &[name, trainable, outside] = entry->second;
+      const auto &[name, trainable, outside, staysWhole] = entry->second;
       state = declare(tensors[name], trainable ? Role::Parameter : Role::Frozen,
                       name, *record);
       if (state && trainable && outside)
         state.setOutside(true);
+      if (state && staysWhole)
+        state.setStaysWhole(true);
     } else if (!record->isEmpty()) {
       refuse("the manifest does not list the tensor '" + spec.name + "'");
     }

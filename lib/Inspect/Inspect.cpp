@@ -114,6 +114,7 @@ static Expected<PlanSummary> summarize(const json::Value &value,
     return createStringError("it must describe each device");
   if (!fields.map("precision", plan.precision) ||
       !fields.map("gpu", plan.gpu) ||
+      !fields.mapOptional("sharding", plan.sharding) ||
       !fields.map("micro_batches", plan.microBatches) ||
       !fields.map("trainable", trainable) ||
       !fields.map("predicted_ms", plan.milliseconds) ||

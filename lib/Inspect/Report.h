@@ -73,6 +73,7 @@ struct SpanSummary {
 struct PlanSummary {
   std::string precision;
   std::optional<std::string> gpu;
+  std::string sharding = "none";
   uint64_t microBatches = 0, trainableTensors = 0, trainableElements = 0;
   double milliseconds = 0, bubble = 0;
   /// As many as the artifact has.

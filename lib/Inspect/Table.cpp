@@ -67,6 +67,15 @@ std::vector<std::string> quipc::describeStep(const Report &report) {
                       "matrix products"),
               countOf(sum(&DeviceSummary::fusedAttentions), "fused attention",
                       "fused attentions"))};
+  if (StringRef sharded =
+          StringSwitch<StringRef>(plan.sharding)
+              .Case("optimizer", "the optimizer's state")
+              .Case("gradients", "the optimizer's state and the gradients")
+              .Case("weights",
+                    "the optimizer's state, the gradients and the weights")
+              .Default("");
+      !sharded.empty())
+    lines.push_back("the ranks shard " + sharded.str());
   if (uint64_t count = sum(&DeviceSummary::recomputedOps))
     lines.push_back(countOf(count, "op is", "ops are") +
                     " recomputed to save memory");

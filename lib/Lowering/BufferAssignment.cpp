@@ -1,6 +1,7 @@
 //===- BufferAssignment.cpp - Which tensors share memory ------------------===//
 
 #include "BufferAssignment.h"
+#include "dialects/Quip/ShardOps.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Support/WeightsPhases.h"
 
@@ -123,6 +124,9 @@ private:
 
   /// Whether nothing needs the state's old value once `result` is computed.
   bool canWriteEarly(OpResult result, StateOp state) {
+    // The last shards may reach past the state's end.
+    if (isa<AllGatherOp>(result.getOwner()))
+      return false;
     for (auto [other, old] : reads) {
       if (!overlap(state, other))
         continue;

@@ -1,3 +1,3 @@
 quipc_compiler_library(QuipcLowering
   BufferAssignment.cpp ConvertQuipToExec.cpp ExpandPrograms.cpp KernelLibrary.cpp LayOutState.cpp
-  LINK QuipcCodegen QuipcTransforms ExecDialect MLIRArithDialect MLIRMathDialect)
+  LINK QuipcCodegen QuipcSharding QuipcTransforms ExecDialect MLIRArithDialect MLIRMathDialect)

@@ -1,6 +1,7 @@
 //===- ConvertQuipToExec.cpp - Tensors become buffers, ops commands -------===//
 
 #include "BufferAssignment.h"
+#include "dialects/Quip/ShardOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/Threading.h"
@@ -68,8 +69,16 @@ public:
     if (!isa<FusionOp>(op) && !isLibraryCall(op))
       return op->emitOpError("should have been fused");
 
+    if (auto gather = dyn_cast<AllGatherOp>(op)) {
+      int64_t ranks = editor.getRanks();
+      buffers[gather] = createTemporary(ranks * bytesOf(gather.getInput()));
+      return convertShardLink<qexec::AllGatherOp>(
+          op, ranks * sizeOf(gather.getInput()));
+    }
     for (Value result : op->getResults())
       buffers[result] = createBuffer(result);
+    if (auto scatter = dyn_cast<ReduceScatterOp>(op))
+      return convertShardLink<qexec::ReduceScatterOp>(op, sizeOf(scatter));
     if (auto fusion = dyn_cast<FusionOp>(op))
       return convertFusion(fusion);
     return op->hasTrait<Collective>()
@@ -157,6 +166,21 @@ private:
         .Default([](Operation *other) {
           return other->emitOpError("is a collective without a link");
         });
+  }
+
+  template <typename LinkOp>
+  LogicalResult convertShardLink(Operation *op, int64_t resultSize) {
+    Value base = stripViews(op->getOperand(0));
+    std::optional<StridedLayout> layout =
+        getLibraryLayout(op->getOpOperand(0), base);
+    if (!layout)
+      return op->emitOpError("needs a dense operand");
+    Value source = createView(base, *layout),
+          destination =
+              createView(op->getResult(0), StridedLayout::dense({resultSize}));
+    LinkOp::create(b, b.getType<qexec::TokenType>(), source, destination,
+                   ValueRange());
+    return success();
   }
 
   /// Only the parts of a state with one place can be told apart.

@@ -4,6 +4,7 @@
 #include "mlir/IR/Threading.h"
 #include "quipc/Analysis/CostModel.h"
 #include "quipc/Passes.h"
+#include "quipc/Sharding/Shards.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/WeightsPhases.h"
 #include "quipc/Transforms/StepEditor.h"
@@ -104,17 +105,28 @@ static LogicalResult checkPipelining(func::FuncOp function) {
 }
 
 static void moveLinkBefore(Operation *link, Operation *place) {
-  Value data = link->getOperand(0);
-  for (Operation *moved :
-       {qexec::getBufferOf(data).getOperation(), data.getDefiningOp(), link})
+  SmallVector<Operation *> ops;
+  for (Value data : link->getOperands())
+    ops.append({qexec::getBufferOf(data), data.getDefiningOp()});
+  ops.push_back(link);
+  for (Operation *moved : ops)
     if (place->isBeforeInBlock(moved))
       moved->moveBefore(place);
 }
 
-/// Moves an all-reduce up to where its data is complete, so that the chain of
+/// Whether `op` combines the ranks' values in place, or their totals.
+static bool reducesTotal(Operation *op) {
+  auto scatter = dyn_cast<qexec::ReduceScatterOp>(op);
+  return scatter
+             ? qexec::getBufferOf(scatter.getSource()).getSegment().has_value()
+             : isa<qexec::AllReduceOp>(op);
+}
+
+/// Moves such a link up to where its data is complete, so that the chain of
 /// links takes the gradients in the order in which backward makes them.
-static void startEarly(qexec::AllReduceOp op) {
-  qexec::BufferOp data = qexec::getBufferOf(op.getData());
+static void startEarly(Operation *op) {
+  qexec::BufferOp source = qexec::getBufferOf(op->getOperands().front()),
+                  destination = qexec::getBufferOf(op->getOperands().back());
   Operation *place = op;
   for (Operation *earlier = op->getPrevNode(); earlier;
        earlier = earlier->getPrevNode()) {
@@ -122,14 +134,40 @@ static void startEarly(qexec::AllReduceOp op) {
       continue;
     if (isa<qexec::SendOp, qexec::ReceiveOp>(earlier) ||
         llvm::any_of(qexec::getAccesses(earlier), [&](qexec::Access access) {
-          return qexec::overlap(data, access.buffer);
+          return qexec::overlap(source, access.buffer) ||
+                 qexec::overlap(destination, access.buffer);
         }))
       break;
-    if (!isa<qexec::AllReduceOp>(earlier))
+    if (!reducesTotal(earlier))
       place = earlier;
   }
   if (place != op)
     moveLinkBefore(op, place);
+}
+
+/// Lets each scatter or gather of a temporary run beside the commands that make
+/// the next ones, which would otherwise take its memory and wait for it.
+static void overlapShardLinks(ArrayRef<Operation *> part) {
+  SmallVector<std::pair<int64_t, int64_t>> numbersAndBytes;
+  int64_t largest = 0;
+  for (auto [number, command] : llvm::enumerate(part)) {
+    if (!isa<qexec::AllGatherOp, qexec::ReduceScatterOp>(command) ||
+        qexec::getBufferOf(command->getOperand(0)).getSegment())
+      continue;
+    numbersAndBytes.emplace_back(number, countTraffic(command));
+    largest = std::max(largest, countTraffic(command));
+  }
+  for (ArrayRef rest = numbersAndBytes; !rest.empty(); rest.consume_front()) {
+    auto [number, bytes] = rest.front();
+    int64_t last = std::ssize(part) - 1;
+    for (auto [later, more] : rest.drop_front()) {
+      if ((bytes += more) > getBytesInFlight(largest)) {
+        last = later;
+        break;
+      }
+    }
+    quip::kOverlapped.set(part[number], last - number);
+  }
 }
 
 namespace {
@@ -169,15 +207,23 @@ public:
 
   void finish() {
     func::ReturnOp::create(builder, function.getLoc());
-    llvm::for_each(llvm::to_vector(function.getOps<qexec::AllReduceOp>()),
-                   startEarly);
+    llvm::for_each(
+        llvm::filter_to_vector(llvm::make_pointer_range(function.front()),
+                               reducesTotal),
+        startEarly);
+    SmallVector<Operation *> present;
     SmallVector<quip::PartAttr> described;
     for (auto [number, command] :
-         llvm::enumerate(function.getOps<qexec::CommandOpInterface>()))
-      if (auto part = parts.find(command); part != parts.end())
+         llvm::enumerate(function.getOps<qexec::CommandOpInterface>())) {
+      if (auto part = parts.find(command); part != parts.end()) {
         described.push_back(quip::PartAttr::get(
             builder.getContext(), static_cast<int64_t>(number),
             part->second.first, part->second.second));
+        overlapShardLinks(std::exchange(present, {}));
+      }
+      present.push_back(command);
+    }
+    overlapShardLinks(present);
     quip::kParts.set(function, described);
   }
 
@@ -211,8 +257,8 @@ private:
       Operation *clone = builder.clone(*op, mapping);
       if (early && isa<qexec::ReceiveOp>(op))
         moveLinkBefore(clone, early);
-      else if (isa<qexec::CommandOpInterface>(op) &&
-               !isa<qexec::AllReduceOp>(op) && !std::exchange(hasBegun, true))
+      else if (isa<qexec::CommandOpInterface>(op) && !reducesTotal(op) &&
+               !std::exchange(hasBegun, true))
         parts[clone] = {phase, microBatch};
       if (isOfWeights)
         weightsWork.push_back(clone);

@@ -38,11 +38,11 @@ static Segment getSegment(Role role) {
 
 /// Lists the part of `whole` that belongs to each member of `bundle`.
 static void listMembers(StateOp whole, StateOp bundle, StepEditor &editor) {
-  int64_t offset = *whole.getOffset();
+  int64_t offset = *whole.getOffset(), start = 0;
   for (auto [name, rows] :
        llvm::zip_equal(bundle.getMemberNames()->getAsValueRange<StringAttr>(),
                        *bundle.getMemberRows())) {
-    Shape shape(whole.getType().getShape());
+    Shape shape(whole.getWholeType().getShape());
     shape.front() = rows;
     RankedTensorType type =
         whole.getType().clone(whole.getScalars() ? Shape() : shape);
@@ -52,7 +52,15 @@ static void listMembers(StateOp whole, StateOp bundle, StepEditor &editor) {
     member.setSlot(whole.getSlot());
     member.setOnHost(whole.getOnHost());
     member.setSegment(whole.getSegment());
-    member.setOffset(std::exchange(offset, offset + bytesOf(type)));
+    member.setOffset(offset);
+    if (!whole.getWhole()) {
+      offset += bytesOf(type);
+      continue;
+    }
+    // All lie in the bundle's shards.
+    member.setType(whole.getType());
+    member.setWhole(type);
+    member.setWholeStart(std::exchange(start, start + type.getNumElements()));
   }
   whole.setRole(Role::Internal);
 }

@@ -4,8 +4,9 @@
 // device runs its links in order. Each channel has one sender and one receiver,
 // so no timing can change what a link waits for: if one run ends, all do.
 //
-// An all-reduce waits for the same command of other ranks, which run the same
-// programs and so reach it too.
+// An all-reduce, all-gather or reduce-scatter is in that order too. It waits
+// for the same command of other ranks, which run the same programs and so reach
+// it.
 //
 //===----------------------------------------------------------------------===//
 

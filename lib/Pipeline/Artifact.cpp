@@ -58,7 +58,7 @@ static void addTensors(ModuleOp module, ArrayRef<Addresses> addresses,
   DenseMap<Attribute, int32_t> inputs;
   for (auto [state, device] : listStates(module)) {
     if (state.getRole() == quip::Role::Internal && !state.getHoldsRank() &&
-        !state.getSlot())
+        (!state.getSlot() || state.getWhole()))
       continue;
     if (state.getRole() == quip::Role::Input)
       inputs.try_emplace(SymbolRefAttr::get(state), artifact.tensors.size());
@@ -68,7 +68,11 @@ static void addTensors(ModuleOp module, ArrayRef<Addresses> addresses,
       tensor.name = slot->str() + "/";
     tensor.name += state.getDisplayName();
     tensor.dtype = getDType(state.getType().getElementType());
-    tensor.shape = state.getType().getShape();
+    tensor.shape = state.getWholeType().getShape();
+    if (state.getWhole()) {
+      tensor.shard_elements = state.getType().getNumElements();
+      tensor.first_element = state.getWholeStart();
+    }
     tensor.variant = state.getVariant();
     tensor.segment = addresses[device].segments.at(*state.getSegment());
     tensor.offset = *state.getOffset();

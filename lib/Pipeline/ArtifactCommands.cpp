@@ -59,8 +59,8 @@ struct CommandWriter {
     TypeSwitch<Operation *>(op)
         .Case<qexec::LaunchOp, qexec::CallOp, qexec::ChoiceOp,
               qexec::HostCopyOp, qexec::SendOp, qexec::ReceiveOp,
-              qexec::AllReduceOp, qexec::AgreeOp>(
-            [&](auto own) { describe(own, command); });
+              qexec::AllReduceOp, qexec::AllGatherOp, qexec::ReduceScatterOp,
+              qexec::AgreeOp>([&](auto own) { describe(own, command); });
   }
 
   void describe(qexec::LaunchOp op, fb::CommandT &command) const {
@@ -125,6 +125,29 @@ struct CommandWriter {
     reduction.data = addresses.getView(op.getData());
     reduction.combiner = static_cast<fb::Combiner>(op.getCombiner());
     command.operation.Set(std::move(reduction));
+  }
+
+  /// Its region ends where it does, and not with its buffer.
+  std::unique_ptr<fb::ViewT> getDenseView(Value dense) const {
+    std::unique_ptr<fb::ViewT> view = addresses.getView(dense);
+    *view->region =
+        fb::Region(view->region->segment(), view->region->offset(),
+                   quip::bytesOf(cast<MemRefType>(dense.getType())));
+    return view;
+  }
+
+  void describe(qexec::AllGatherOp op, fb::CommandT &command) const {
+    fb::AllGatherT gather;
+    gather.shard = std::move(getDenseView(op.getSource())->region);
+    gather.whole = std::move(getDenseView(op.getDestination())->region);
+    command.operation.Set(std::move(gather));
+  }
+
+  void describe(qexec::ReduceScatterOp op, fb::CommandT &command) const {
+    fb::ReduceScatterT scatter;
+    scatter.whole = getDenseView(op.getSource());
+    scatter.shard = getDenseView(op.getDestination());
+    command.operation.Set(std::move(scatter));
   }
 
   void describe(qexec::AgreeOp op, fb::CommandT &command) const {

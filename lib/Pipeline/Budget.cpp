@@ -65,8 +65,10 @@ static StringRef findLargestTemporary(ModuleOp planned) {
   return largest ? getModulePath(largest.getLoc()) : "";
 }
 
-static LogicalResult refuse(ModuleOp planned, size_t device,
-                            const CompileOptions &options) {
+LogicalResult quipc::refuseBudget(const Attempt &attempt,
+                                  const CompileOptions &options) {
+  ModuleOp planned = *attempt.worst;
+  size_t device = attempt.device;
   MemoryUse use = measureMemory(planned, options);
   int64_t least = roundUpBudget(use);
   InFlightDiagnostic error = emitError(UnknownLoc::get(planned.getContext()));
@@ -472,11 +474,17 @@ public:
   LayoutSearch(ModuleOp prepared, CompileOptions options)
       : prepared(prepared), options(std::move(options)) {}
 
-  FailureOr<FittedModule> run() {
+  FailureOr<Attempt> run(Effort effort) {
     SmallVector<StateLayout> first(options.devices);
     if (failed(readLayouts(first)) || failed(begin(first)))
       return failure();
     int64_t firstExcess = search->findWorst().excess;
+    if (effort != Effort::Full &&
+        llvm::any_of(search->trials, [&](const Trial &trial) {
+          return !trial.fits() &&
+                 (effort == Effort::None || trial.getRoom() <= 0);
+        }))
+      return giveUp();
     if (!search->fits() && options.hostBudget > 0 && isTiny()) {
       options.hostBudget = 0;
       if (failed(begin(first)))
@@ -498,7 +506,7 @@ public:
       if (search->fits()) {
         if (failed(speedUp()))
           return failure();
-        return search->take();
+        return Attempt{search->take()};
       }
       if (llvm::none_of(search->trials,
                         [&](const Trial &trial) { return canTighten(trial); }))
@@ -518,11 +526,16 @@ public:
     }
     if (firstExcess < search->findWorst().excess && failed(begin(first)))
       return failure();
-    Trial &worst = search->findWorst();
-    return refuse(*worst.packed, &worst - search->trials.begin(), options);
+    return giveUp();
   }
 
 private:
+  Attempt giveUp() {
+    Trial &worst = search->findWorst();
+    return {std::nullopt, std::move(worst.packed),
+            static_cast<size_t>(&worst - search->trials.begin()), worst.excess};
+  }
+
   LogicalResult readLayouts(MutableArrayRef<StateLayout> layouts) const {
     for (auto [layout, text] : llvm::zip(layouts, options.stateLayouts)) {
       std::optional<StateLayout> parsed = StateLayout::parse(text);
@@ -635,14 +648,15 @@ static bool waitsLong(ModuleOp device) {
   return stall > kLongWait * estimateWork(device);
 }
 
-FailureOr<FittedModule> quipc::fitBudget(ModuleOp module,
-                                         const CompileOptions &options) {
-  FailureOr<FittedModule> fitted = LayoutSearch(module, options).run();
-  if (failed(fitted) || options.waitsForCopies ||
+FailureOr<Attempt> quipc::attemptBudget(ModuleOp module,
+                                        const CompileOptions &options,
+                                        Effort effort) {
+  FailureOr<Attempt> attempt = LayoutSearch(module, options).run(effort);
+  if (failed(attempt) || !attempt->fitted || options.waitsForCopies ||
       !options.stateLayouts.empty() ||
-      llvm::none_of(getDeviceModules(*fitted->packed), waitsLong))
-    return fitted;
+      llvm::none_of(getDeviceModules(*attempt->fitted->packed), waitsLong))
+    return attempt;
   CompileOptions withoutHost = options;
   withoutHost.hostBudget = 0;
-  return LayoutSearch(module, withoutHost).run();
+  return LayoutSearch(module, withoutHost).run(effort);
 }

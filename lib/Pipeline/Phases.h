@@ -43,8 +43,27 @@ struct FittedModule {
   mlir::OwningOpRef<mlir::ModuleOp> packed;
 };
 
-/// Finds the mildest limits with which a prepared module fits the budgets, if
-/// it has any, or says what would do.
+/// How long to go on with a module that does not fit as it is.
+enum class Effort : uint8_t { None, IfStateFits, Full };
+
+struct Attempt {
+  std::optional<FittedModule> fitted;
+  /// Or else the device that is furthest over its budget, as last planned.
+  mlir::OwningOpRef<mlir::ModuleOp> worst = {};
+  size_t device = 0;
+  int64_t excess = 0;
+};
+
+/// Looks for the mildest limits with which a prepared module fits the budgets,
+/// if it has any.
+mlir::FailureOr<Attempt> attemptBudget(mlir::ModuleOp module,
+                                       const CompileOptions &options,
+                                       Effort effort);
+/// Says what would do.
+mlir::LogicalResult refuseBudget(const Attempt &attempt,
+                                 const CompileOptions &options);
+
+/// Attempts one level of sharding after another, and refuses if none fits.
 mlir::FailureOr<FittedModule> fitBudget(mlir::ModuleOp module,
                                         const CompileOptions &options);
 

@@ -10,6 +10,7 @@
 #include "mlir/Pass/PassManager.h"
 #include "quipc/Passes.h"
 #include "quipc/Providers/Providers.h"
+#include "quipc/Sharding/Shards.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
@@ -62,6 +63,7 @@ static void addPasses(PassManager &passes, Phase phase,
     }
     addFunctionPass(createChainProductsPass());
     passes.addPass(createDifferentiatePass({options.allowUnused}));
+    passes.addPass(createShardStatePass());
     passes.addPass(createSplitDevicesPass());
     return;
 
@@ -91,6 +93,7 @@ static void addPasses(PassManager &passes, Phase phase,
       passes.addPass(createRematerializePass(
           {*limits.liveBytes, limits.fusesChains, limits.parkedBytes}));
     addFunctionPass(createFusePass());
+    passes.addPass(createPlaceGathersPass());
     return;
 
   case Phase::Pack:
@@ -140,6 +143,8 @@ static void setTarget(ModuleOp module, const CompileOptions &options) {
                   })));
   if (options.ranks > 1)
     quip::kRanks.set(module, options.ranks);
+  if (options.sharding)
+    setSharding(module, *options.sharding);
   if (options.hostLinkRate > 0)
     quip::kHostLinkRate.set(module, options.hostLinkRate);
 }

@@ -5,6 +5,7 @@
 #include "dialects/Exec/ExecOps.h"
 #include "dialects/Quip/Fp8Ops.h"
 #include "quipc/Analysis/CostModel.h"
+#include "quipc/Sharding/Shards.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Target/Overhead.h"
@@ -35,6 +36,7 @@ static void addOverhead(MemoryUse &use, ModuleOp module, int64_t ranks) {
 MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
   MemoryUse use;
   std::array<int64_t, qexec::kFirstModuleSegment> segments = {};
+  int64_t terms = 0;
   for (quip::StateOp state : module.getOps<quip::StateOp>()) {
     int64_t bytes = state.getCopies() * quip::bytesOf(state.getType()),
             segment = *state.getSegment();
@@ -43,6 +45,10 @@ MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
     else
       segments[segment] =
           std::max(segments[segment], *state.getOffset() + bytes);
+    // The members of a bundle have one shard together.
+    if (state.getWholeStart() > 0)
+      continue;
+    terms += state.getSumsInto() ? bytes : 0;
     if (state.getRole() == quip::Role::Parameter ||
         state.getRole() == quip::Role::WorkingCopy)
       use.parameters += bytes;
@@ -53,8 +59,9 @@ MemoryUse quipc::measureMemory(ModuleOp module, const CompileOptions &options) {
       segments[qexec::kStateSegment] - use.parameters - use.gradients;
   use.host.optimizer = segments[qexec::kHostStateSegment];
   use.host.arena = quip::kHostArenaBytes.getOr(module, 0);
-  use.derived =
-      segments[qexec::kDerivedSegment] + segments[qexec::kStatusSegment];
+  use.derived = segments[qexec::kDerivedSegment] +
+                segments[qexec::kStatusSegment] - terms;
+  use.gradients += terms;
   // A GPU receives the next batch beside the present one.
   use.inputs = segments[qexec::kInputsSegment] *
                (options.backend == Backend::Cuda ? 2 : 1);
@@ -197,7 +204,7 @@ static json::Array listTrainable(ModuleOp module) {
     if (state.getRole() == quip::Role::Parameter && !state.getReplicaOf())
       trainable.push_back(json::Object{
           {"name", state.getDisplayName()},
-          {"shape", json::Array(state.getType().getShape())},
+          {"shape", json::Array(state.getWholeType().getShape())},
           {"dtype", llvm::formatv("{0}", state.getType().getElementType())}});
   return trainable;
 }
@@ -239,6 +246,7 @@ std::string quipc::describePlan(ModuleOp module,
        stringifyPrecision(quip::kPrecision.get(module).getValue())},
       {"micro_batches", quip::kMicroBatches.getOr(module, 1)},
       {"ranks", options.ranks},
+      {"sharding", stringifySharding(getSharding(module))},
       {"gpu", options.backend == Backend::Cuda ? json::Value(options.card.name)
                                                : nullptr},
       {"dropout", quip::kDropout.has(module)},

@@ -6,6 +6,10 @@
 // step. A traced rule may look at a whole matrix, so it is applied to each of
 // the module's parameters by itself.
 //
+// Where a gradient is sharded, so is the state beside it. If the weights are
+// too, a slab of shards is updated as any other. Otherwise each rank updates
+// its part of a parameter, and gathers the others'.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Decision.h"
@@ -15,6 +19,7 @@
 #include "dialects/Quip/GroupedOps.h"
 #include "quipc/Optimizers/TracedRule.h"
 #include "quipc/Passes.h"
+#include "quipc/Sharding/Shards.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 #include "quipc/Transforms/StepEditor.h"
@@ -63,6 +68,14 @@ using Rounding = std::pair<Type, FloatAttr>;
 /// Where some weights, their gradient and their copies lie.
 using Places = DenseMap<Role, StateOp>;
 
+using Slots = llvm::MapVector<StringRef, StateOp>;
+
+/// What a built-in rule updates at once.
+struct Piece {
+  Places places;
+  Slots slots = {};
+};
+
 struct Group {
   GroupAttr described;
   /// Null if its rules are traced.
@@ -74,9 +87,10 @@ struct Family {
   SmallVector<StateOp> parameters;
   Places slabs;
   /// The slabs of the optimizer's state, by slot.
-  llvm::MapVector<StringRef, StateOp> slots;
+  Slots slots;
   StateOp stepCounts;
   FloatAttr factor;
+  bool isSharded = false;
 };
 struct FamilyKey {
   int64_t group;
@@ -84,6 +98,7 @@ struct FamilyKey {
   Rounding rounding;
   /// Whether another device has these too, and counts them in the norm.
   bool areReplicas;
+  bool isSharded;
 };
 
 class OptimizerBuilder {
@@ -101,16 +116,19 @@ public:
     useWorkingCopies();
     buildRefresh();
 
-    SmallVector<StateOp> gradients = outside, counted;
+    SmallVector<StateOp> gradients = outside, counted, countedShards;
     for (auto &[key, family] : families) {
       gradients.push_back(family.slabs[Role::Gradient]);
       if (!std::make_from_tuple<FamilyKey>(key).areReplicas)
-        counted.push_back(gradients.back());
+        (family.isSharded ? countedShards : counted)
+            .push_back(gradients.back());
     }
     unscaleReportedGradients(editor, gradients);
 
-    Decision decision = decideStep(editor, counted, skipNonfinite);
+    Decision decision =
+        decideStep(editor, counted, countedShards, skipNonfinite);
     Inserter b = Inserter::atEnd(decision.update);
+    ShardBuilder shards(b, editor);
     Value table = b.read(declareHyperparameters(clipGradNorm)),
           factor = decision.unscaling;
     if (factor)
@@ -132,24 +150,28 @@ public:
           scaleGradients(b, family.slabs[Role::Gradient], factor);
         continue;
       }
-      Step step = {b, groups[group], get, decision.applies, factor};
+      Step step = {b, shards, groups[group], get, decision.applies, factor};
       if (step.group.builtIn)
-        updateSlabs(step, family);
+        updateByBuiltIn(step, family);
       else if (failed(updateEachParameter(step, family)))
         return failure();
     }
     commitBuffers(b, decision.applies);
+    if (getSharding(editor.module) != Sharding::None)
+      roundBeforeGathering(decision.update, editor, /*scalarsAgree=*/true);
     TracedRule::eraseAll(editor.module, editor.symbols);
     return success();
   }
 
 private:
   using Families =
-      llvm::MapVector<std::tuple<int64_t, Type, Rounding, unsigned>, Family>;
+      llvm::MapVector<std::tuple<int64_t, Type, Rounding, unsigned, unsigned>,
+                      Family>;
 
   /// What all updates of a group share.
   struct Step {
     Inserter &b;
+    ShardBuilder &shards;
     Group group;
     function_ref<Value(StringRef name)> get;
     /// Scalars. The gradients are multiplied by `factor`, unless it is null.
@@ -218,8 +240,11 @@ private:
                                                 : parameter.getSymName(),
                                        kNoGroup)
                           .first->second;
+      StateOp gradient =
+          members.lookup({parameter.getDisplayName(), Role::Gradient});
       families[{group, parameter.getType().getElementType(),
-                roundings.lookup(parameter), original != nullptr}]
+                roundings.lookup(parameter), original != nullptr,
+                gradient && gradient.getWhole()}]
           .parameters.push_back(parameter);
     }
     return families;
@@ -227,6 +252,7 @@ private:
 
   void layOut(FamilyKey key, Family &family) {
     Type wide = isHalf(key.element) ? types.getF32Type() : key.element;
+    family.isSharded = key.isSharded;
     addSlab(family, Role::Parameter, key.element);
     addSlab(family, Role::Gradient, wide);
     family.factor = key.rounding.second;
@@ -262,6 +288,19 @@ private:
     return slab;
   }
 
+  /// Whole or sharded, as `model` is.
+  StateOp addStateLike(StateOp model, Role role, Type element) {
+    StateOp state = editor.addState(role, model.getDisplayName(),
+                                    model.getType().clone(element));
+    if (std::optional<RankedTensorType> whole = model.getWhole())
+      state.setWhole(whole->clone(element));
+    return state;
+  }
+
+  StateOp getGradient(StateOp parameter) const {
+    return members.at({parameter.getDisplayName(), Role::Gradient});
+  }
+
   void addSlab(Family &family, Role role, Type element) {
     family.slabs[role] =
         createSlab(family, stringifyRole(role), [&](StateOp parameter) {
@@ -269,8 +308,9 @@ private:
           if (role == Role::Parameter)
             member = parameter;
           if (!member)
-            member = editor.addState(role, parameter.getDisplayName(),
-                                     parameter.getType().clone(element));
+            member = addStateLike(role == Role::Master ? getGradient(parameter)
+                                                       : parameter,
+                                  role, element);
           return member;
         });
   }
@@ -278,10 +318,12 @@ private:
   StateOp addStateSlab(const Family &family, StringRef slot, Type element) {
     return createSlab(family, slot, [&](StateOp parameter) {
       bool counts = slot == kStepCount;
-      StateOp member =
-          editor.addState(Role::OptimizerState, parameter.getDisplayName(),
-                          counts ? getCounterType(parameter, element)
-                                 : parameter.getType().clone(element));
+      StateOp member = slotMembers[{parameter, slot}] =
+          counts ? editor.addState(Role::OptimizerState,
+                                   parameter.getDisplayName(),
+                                   getCounterType(parameter, element))
+                 : addStateLike(getGradient(parameter), Role::OptimizerState,
+                                element);
       member.setSlot(slot);
       member.setScalars(counts);
       return member;
@@ -314,24 +356,51 @@ private:
 
     Inserter start = Inserter::atEnd(
         editor.appendFunction(kRefreshProgram, "widen_parameters"));
+    ShardBuilder shards(start, editor);
     for (auto &[key, family] : families) {
-      if (StateOp master = family.slabs[Role::Master]) {
-        Value precise = start.read(master);
-        Value isUnset = start.compare(Comparison::Eq, precise, 0.0);
-        Value widened = start.widen(start.read(family.slabs[Role::Parameter]));
-        start.write(master, start.select(isUnset, widened, precise));
+      for (const Piece &piece : listPieces(family)) {
+        if (StateOp master = piece.places.lookup(Role::Master)) {
+          Value precise = shards.read(master);
+          Value isUnset = start.compare(Comparison::Eq, precise, 0.0);
+          Value widened =
+              start.widen(start.read(piece.places.lookup(Role::Parameter)));
+          shards.write(master, start.select(isUnset, widened, precise));
+        }
       }
     }
   }
 
+  Places getPlaces(StateOp parameter) const {
+    Places places;
+    for (Role role :
+         {Role::Parameter, Role::Gradient, Role::Master, Role::WorkingCopy})
+      if (StateOp member = members.lookup({parameter.getDisplayName(), role}))
+        places[role] = member;
+    return places;
+  }
+
+  /// The slabs, if their elements match, and else each parameter.
+  SmallVector<Piece> listPieces(const Family &family) const {
+    if (!family.isSharded || getSharding(editor.module) == Sharding::Weights)
+      return {{family.slabs, family.slots}};
+    SmallVector<Piece> pieces;
+    for (StateOp parameter : family.parameters) {
+      Piece &piece = pieces.emplace_back(getPlaces(parameter));
+      for (StringRef slot : llvm::make_first_range(family.slots))
+        piece.slots[slot] = slotMembers.at({parameter, slot});
+    }
+    return pieces;
+  }
+
   /// A master weight counts where it still rounds to its parameter. Only the
   /// update asks, so weights that were swapped out and back keep their bits.
-  static Value readWeights(Inserter &b, const Places &places) {
-    Value parameters = b.read(places.lookup(Role::Parameter));
+  static Value readWeights(const Step &step, const Places &places) {
+    Inserter &b = step.b;
+    Value parameters = step.shards.read(places.lookup(Role::Parameter));
     StateOp master = places.lookup(Role::Master);
     if (!master)
       return parameters;
-    Value precise = b.read(master);
+    Value precise = step.shards.read(master);
     Value isCurrent = b.compare(
         Comparison::Eq, b.convert(precise, elementOf(parameters)), parameters);
     return b.select(isCurrent, precise, b.widen(parameters));
@@ -394,47 +463,75 @@ private:
         {});
   }
 
-  using Slots = llvm::MapVector<StringRef, StateOp>;
-
-  static void applyRule(const Step &step, const Family &family,
-                        const Places &places, const Slots &slots,
-                        function_ref<void(Update &)> rule) {
+  /// Writes the state, and leaves the weights to the caller.
+  static Update applyRule(const Step &step, const Family &family, Value weights,
+                          Value gradient, const Slots &slots,
+                          function_ref<void(Update &)> rule) {
     Inserter &b = step.b;
     Update before = {b,        step.group.described,
-                     step.get, readWeights(b, places),
-                     {},       {},
+                     step.get, weights,
+                     gradient, {},
                      {},       b.integer({}, b.builder.getI1Type(), 1)};
     for (auto [slot, state] : slots)
-      before.state[slot] = b.read(state);
-    Value counts = family.stepCounts ? b.read(family.stepCounts) : Value();
-    if (counts)
-      before.steps = b.convert(b.reshape(b.slice(counts, 0, 0, 1), {}),
-                               b.builder.getF64Type());
-    before.gradient = b.read(places.lookup(Role::Gradient));
+      before.state[slot] = step.shards.read(state);
+    if (family.stepCounts)
+      before.steps =
+          b.convert(b.reshape(b.slice(b.read(family.stepCounts), 0, 0, 1), {}),
+                    b.builder.getF64Type());
     if (step.factor)
-      before.gradient = b.mul(
-          before.gradient, b.convert(step.factor, elementOf(before.gradient)));
+      before.gradient =
+          b.mul(gradient, b.convert(step.factor, elementOf(gradient)));
 
     Update after = before;
     rule(after);
     for (auto [slot, state] : slots)
-      b.write(state,
-              b.select(step.applies, after.state[slot], before.state[slot]));
-    Value updated = b.select(step.applies, after.weights, before.weights);
-    StateOp master = places.lookup(Role::Master);
-    b.write(master ? master : places.lookup(Role::Parameter), updated);
-    if (StateOp rounded =
-            places.lookup(master ? Role::Parameter : Role::WorkingCopy))
-      b.write(rounded, round(b, updated, family, rounded));
-    if (counts)
-      b.write(family.stepCounts,
-              b.add(counts, b.convert(b.both(step.applies, after.isCounted),
-                                      elementOf(counts))));
+      step.shards.write(
+          state, b.select(step.applies, after.state[slot], before.state[slot]));
+    after.weights = b.select(step.applies, after.weights, before.weights);
+    return after;
   }
 
-  static void updateSlabs(const Step &step, const Family &family) {
-    applyRule(step, family, family.slabs, family.slots,
-              step.group.builtIn->update);
+  static void writeWeights(const Step &step, const Family &family,
+                           const Places &places, Value updated) {
+    Inserter &b = step.b;
+    StateOp parameter = places.lookup(Role::Parameter);
+    if (StateOp master = places.lookup(Role::Master)) {
+      step.shards.write(master, updated);
+      updated = round(b, updated, family, parameter);
+    }
+    // After an abort a gather gives any values, which must not be kept.
+    if (places.lookup(Role::Gradient).getWhole() && !parameter.getWhole()) {
+      Value gathered = step.shards.share(updated);
+      updated = b.select(step.applies, gathered, b.read(parameter));
+    }
+    step.shards.write(parameter, updated);
+    if (StateOp copy = places.lookup(Role::WorkingCopy))
+      step.shards.write(copy, round(b, updated, family, copy));
+  }
+
+  /// Gives whether the step counts.
+  static Value update(const Step &step, const Family &family,
+                      const Piece &piece, function_ref<void(Update &)> rule) {
+    Value weights = readWeights(step, piece.places);
+    Update after =
+        applyRule(step, family, weights,
+                  step.shards.read(piece.places.lookup(Role::Gradient)),
+                  piece.slots, rule);
+    writeWeights(step, family, piece.places, after.weights);
+    return after.isCounted;
+  }
+
+  void updateByBuiltIn(const Step &step, const Family &family) const {
+    Inserter &b = step.b;
+    Value isCounted;
+    for (const Piece &piece : listPieces(family))
+      isCounted = update(step, family, piece, step.group.builtIn->update);
+    if (!family.stepCounts)
+      return;
+    Value counts = b.read(family.stepCounts);
+    b.write(family.stepCounts,
+            b.add(counts, b.convert(b.both(step.applies, isCounted),
+                                    elementOf(counts))));
   }
 
   /// The module's own parameters that `parameter` consists of, by name.
@@ -467,21 +564,71 @@ private:
     return parts;
   }
 
+  /// State that is as large as a sharded parameter is sharded too.
+  Slots addSlots(TracedRule &rule, StringRef name, const Family &family,
+                 int64_t elements) {
+    Slots slots;
+    for (StateOp port : rule.getSlots()) {
+      StateOp state = slots[port.getDisplayName()] =
+          editor.addState(Role::OptimizerState, name, port.getType());
+      state.setSlot(port.getDisplayName());
+      if (family.isSharded &&
+          port.getType().getNumElements() >= std::max<int64_t>(elements, 2))
+        shard(state, editor.getRanks());
+    }
+    return slots;
+  }
+
+  std::optional<TracedRule> findRule(const Step &step, StateOp parameter,
+                                     StringRef name) {
+    std::optional<TracedRule> rule =
+        TracedRule::find(step.group.described, name, editor.symbols);
+    if (!rule)
+      parameter.emitError() << "no rule updates " << name;
+    return rule;
+  }
+
+  /// Its members have no shards of their own, so they are slices of the whole.
+  LogicalResult updateShardedBundle(const Step &step, const Family &family,
+                                    StateOp bundle) {
+    Places places = getPlaces(bundle);
+    Value weights = readWeights(step, places),
+          gradient = step.shards.read(places.lookup(Role::Gradient));
+    SmallVector<Value> updated;
+    int64_t start = 0;
+    for (auto [name, rows] :
+         llvm::zip_equal(bundle.getMemberNames()->getAsValueRange<StringAttr>(),
+                         *bundle.getMemberRows())) {
+      std::optional<TracedRule> rule = findRule(step, bundle, name);
+      if (!rule)
+        return failure();
+      Value own = step.b.slice(weights, 0, start, rows);
+      updated.push_back(applyRule(step, family, own,
+                                  step.b.slice(gradient, 0, start, rows),
+                                  addSlots(*rule, name, family, sizeOf(own)),
+                                  [&](Update &update) { rule->apply(update); })
+                            .weights);
+      start += rows;
+    }
+    writeWeights(step, family, places, step.b.concat(updated, 0));
+    return success();
+  }
+
   LogicalResult updateEachParameter(const Step &step, const Family &family) {
     for (StateOp parameter : family.parameters) {
+      if (family.isSharded && parameter.getMemberNames()) {
+        if (failed(updateShardedBundle(step, family, parameter)))
+          return failure();
+        continue;
+      }
       for (auto &[name, places] : takeApart(parameter, family)) {
-        std::optional<TracedRule> rule =
-            TracedRule::find(step.group.described, name, editor.symbols);
+        std::optional<TracedRule> rule = findRule(step, parameter, name);
         if (!rule)
-          return parameter.emitError() << "no rule updates " << name;
-        Slots slots;
-        for (StateOp port : rule->getSlots()) {
-          StateOp state = slots[port.getDisplayName()] =
-              editor.addState(Role::OptimizerState, name, port.getType());
-          state.setSlot(port.getDisplayName());
-        }
-        applyRule(step, family, places, slots,
-                  [&](Update &update) { rule->apply(update); });
+          return failure();
+        update(step, family,
+               {places, addSlots(*rule, name, family,
+                                 parameter.getWholeType().getNumElements())},
+               [&](Update &update) { rule->apply(update); });
       }
     }
     return success();
@@ -507,6 +654,7 @@ private:
   Families families;
   DenseMap<StateOp, Rounding> roundings;
   DenseMap<std::pair<StringRef, Role>, StateOp> members;
+  DenseMap<std::pair<StateOp, StringRef>, StateOp> slotMembers;
   llvm::StringMap<unsigned> slabCounts;
 };
 

@@ -16,17 +16,26 @@ struct Votes {
 };
 } // namespace
 
+static Value addSquares(Inserter &b, Value total, ArrayRef<StateOp> gradients) {
+  for (StateOp state : gradients) {
+    // In f32 the square of a finite gradient can overflow.
+    Value gradient = b.convert(b.read(state), elementOf(total));
+    total =
+        b.add(total, b.reduceAll(ReduceKind::Sum, b.mul(gradient, gradient)));
+  }
+  return total;
+}
+
 static Votes castVotes(StepEditor &editor, Inserter &b,
-                       ArrayRef<StateOp> gradients, bool skipNonfinite) {
+                       ArrayRef<StateOp> gradients, ArrayRef<StateOp> shards,
+                       bool skipNonfinite) {
   Type f64 = b.builder.getF64Type();
   Value zero = b.constant({}, f64, 0);
   Votes votes = {zero, zero, zero};
-  for (StateOp state : gradients) {
-    // In f32 the square of a finite gradient can overflow.
-    Value gradient = b.convert(b.read(state), f64);
-    votes.squares = b.add(
-        votes.squares, b.reduceAll(ReduceKind::Sum, b.mul(gradient, gradient)));
-  }
+  if (!shards.empty())
+    votes.squares =
+        b.create<AllReduceOp>(ReduceKind::Sum, addSquares(b, zero, shards));
+  votes.squares = addSquares(b, votes.squares, gradients);
   for (StateOp loss : editor.getStates(Role::Loss))
     if (skipNonfinite)
       votes.lossSize = b.unary<AbsOp>(b.read(loss));
@@ -51,13 +60,13 @@ static Votes agreeOn(Inserter &b, Votes own) {
 }
 
 Decision quipc::decideStep(StepEditor &editor, ArrayRef<StateOp> gradients,
-                           bool skipNonfinite) {
+                           ArrayRef<StateOp> shards, bool skipNonfinite) {
   bool isAlone =
       editor.getRanks() == 1 && getStageDevices(editor.module).size() == 1;
   Decision decision = {
       editor.appendFunction(kStepProgram, "update"), {}, {}, {}};
   Inserter b = Inserter::atEnd(decision.update);
-  Votes votes = castVotes(editor, b, gradients, skipNonfinite);
+  Votes votes = castVotes(editor, b, gradients, shards, skipNonfinite);
   if (!isAlone)
     votes = agreeOn(b, votes);
 

@@ -17,9 +17,10 @@ struct Decision {
 };
 
 /// Ends the step with all of its update but that of the weights and buffers.
-/// `gradients` are those that this device counts in the norm.
+/// `gradients` are those that this device counts in the norm, and `shards`
+/// likewise, of which the other ranks have the rest.
 Decision decideStep(StepEditor &editor, llvm::ArrayRef<quip::StateOp> gradients,
-                    bool skipNonfinite);
+                    llvm::ArrayRef<quip::StateOp> shards, bool skipNonfinite);
 
 } // namespace quipc
 

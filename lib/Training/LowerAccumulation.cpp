@@ -1,6 +1,7 @@
 //===- LowerAccumulation.cpp - Totals over micro-batches and ranks --------===//
 
 #include "quipc/Passes.h"
+#include "quipc/Sharding/Shards.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Transforms/StepEditor.h"
 
@@ -29,14 +30,19 @@ static void lowerAccumulation(func::FuncOp function, StepEditor &editor) {
   bool repeats = StepEditor::getMicroBatches(function) > 1,
        continues = kContinues.has(function);
   llvm::MapVector<StateOp, ReduceKind> totals;
+  DenseSet<StateOp> scattered;
   for (WriteOp write : function.getOps<WriteOp>()) {
     std::optional<ReduceKind> kind = write.getCombine();
     if (!kind)
       continue;
     write.removeCombineAttr();
     StateOp state = editor.getState(write);
-    totals[state.getSlab() ? editor.symbols.lookup<StateOp>(*state.getSlab())
-                           : state] = *kind;
+    StateOp total = state.getSlab()
+                        ? editor.symbols.lookup<StateOp>(*state.getSlab())
+                        : state;
+    totals[total] = *kind;
+    if (state.getWhole())
+      scattered.insert(total);
     if (repeats || continues)
       addToTotal(write, *kind, state);
   }
@@ -47,13 +53,19 @@ static void lowerAccumulation(func::FuncOp function, StepEditor &editor) {
                                 state.getType().getElementType()));
   }
   // The function that continues these sums reduces them.
-  if (kContinuedBy.has(function))
-    totals.remove_if(
-        [](const auto &total) { return total.second == ReduceKind::Sum; });
+  totals.remove_if([&](const auto &total) {
+    return scattered.contains(total.first) ||
+           (kContinuedBy.has(function) && total.second == ReduceKind::Sum);
+  });
   if (editor.getRanks() > 1 && !totals.empty()) {
     Inserter b = Inserter::atEnd(editor.followFunction(function, "all_reduce"));
-    for (auto [state, kind] : totals)
-      b.write(state, b.create<AllReduceOp>(kind, b.read(state)));
+    for (auto [state, kind] : totals) {
+      if (std::optional<StringRef> gradient = state.getSumsInto())
+        b.write(editor.symbols.lookup<StateOp>(*gradient),
+                scatterSum(b, b.read(state), editor.getRanks()));
+      else
+        b.write(state, b.create<AllReduceOp>(kind, b.read(state)));
+    }
   }
 }
 

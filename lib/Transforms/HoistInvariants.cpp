@@ -3,6 +3,7 @@
 #include "KeepDecoded.h"
 #include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
+#include "dialects/Quip/ShardOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 #include "quipc/Passes.h"
@@ -30,11 +31,11 @@ static SetVector<Value> findWorthHoisting(func::FuncOp function,
     converted.insert_range(editor.getFp8Weights());
   for (Operation &op : function.front()) {
     // Decoded weights are kept only as far as the budget says.
-    bool isInvariant = op.getNumResults() > 0 && !isa<DecodeOp>(op) &&
-                       !op.hasTrait<Collective>() &&
-                       llvm::all_of(op.getOperands(), [&](Value operand) {
-                         return isCostly.contains(operand);
-                       });
+    bool isInvariant =
+        op.getNumResults() > 0 && !isa<DecodeOp>(op) &&
+        !op.hasTrait<Collective>() && !isa<AllGatherOp, ReduceScatterOp>(op) &&
+        llvm::all_of(op.getOperands(),
+                     [&](Value operand) { return isCostly.contains(operand); });
     if (auto read = dyn_cast<ReadOp>(op))
       isInvariant = editor.getState(read).getRole() == Role::Frozen &&
                     !converted.contains(editor.getState(read));
@@ -63,8 +64,9 @@ static SetVector<Value> findWorthHoisting(func::FuncOp function,
       };
       while (isFree(operand.getDefiningOp()))
         operand = operand.getDefiningOp()->getOperand(0);
-      if (isCostly.lookup(operand) || (isa<MatmulOp, GroupedMatmulOp>(op) &&
-                                       operand.getDefiningOp<ConvertOp>()))
+      if (isCostly.lookup(operand) ||
+          (isa<MatmulOp, GroupedMatmulOp, AllGatherOp>(op) &&
+           operand.getDefiningOp<ConvertOp>()))
         chosen.insert(operand);
     }
   }

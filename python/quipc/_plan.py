@@ -6,6 +6,11 @@ import math
 from typing import Any
 
 _MODULES_SHOWN = 4
+_SHARDED = {
+    "optimizer": "the optimizer's state",
+    "gradients": "the optimizer's state and the gradients",
+    "weights": "the optimizer's state, the gradients and the weights",
+}
 
 
 def _mebibytes(size: int) -> str:
@@ -128,6 +133,8 @@ class Plan:
     bubble: float
     stages: tuple[StagePlan, ...]
     devices: tuple[DevicePlan, ...]
+    # "none", or the last of "optimizer", "gradients" and "weights" that the ranks divide among them.
+    sharding: str = "none"
 
     @property
     def state_layouts(self) -> tuple[str, ...]:
@@ -141,6 +148,8 @@ class Plan:
         )
         title += f", for the {self.gpu}" if self.gpu else ""
         lines = [title + (f", on each of {self.ranks} ranks" if self.ranks > 1 else "")]
+        if self.sharding in _SHARDED:
+            lines.append(f"to fit, the ranks shard {_SHARDED[self.sharding]}")
         predicted = f"a step is predicted to take {self.predicted_ms:,.3f} ms"
         if len(self.devices) == 1:  # the cost model knows no CPU
             return "\n".join([*lines, *[predicted] * bool(self.gpu), str(self.devices[0])])

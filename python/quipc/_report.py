@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 # These kinds run beside the kernels. Their times include waits for other devices and ranks.
-TRANSFERS = ("host_copy", "send", "receive", "all_reduce", "agree")
+TRANSFERS = ("host_copy", "send", "receive", "all_reduce", "all_gather", "reduce_scatter", "agree")
 _ROWS_SHOWN = 30
 _COLUMNS = "{:>10} {:>6} {:>6} {:>16} {:>8} {:>6}  {:<44} {}"
 

@@ -49,7 +49,9 @@ class Courier:
         if name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
             target = operands[0].device
         else:
-            target = self._latest if self._latest in devices else devices[0]
+            # Sharded weights only wait on the host.
+            choices = [device for device in devices if device.type == "cuda"] or devices
+            target = self._latest if self._latest in choices else choices[0]
         return map_tensors(lambda tensor: move(tensor, target), (args, kwargs))  # type: ignore[no-any-return]
 
 

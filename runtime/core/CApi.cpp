@@ -128,6 +128,21 @@ int quipc_artifact_on_host(const quipc_artifact *artifact, size_t tensor) {
          own.segments[own.tensors[tensor]->segment]->space == fb::Space::Host;
 }
 
+quipc_status quipc_artifact_tensor_share(const quipc_artifact *artifact,
+                                         size_t tensor, size_t rank,
+                                         quipc_share *share) {
+  return guarded([&] {
+    const Catalog &catalog = *nonNull(artifact, "artifact").catalog;
+    const fb::TensorT &found = catalog.tensorAt(tensor);
+    requireArgument(rank < catalog.artifact->ranks, "rank ", rank,
+                    " does not exist: the artifact was compiled for ",
+                    catalog.artifact->ranks);
+    auto [offset, bytes, place] = fb::shareOf(found, rank);
+    nonNull(share, "share") = {found.shard_elements != 0, offset, bytes, place,
+                               fb::storedBytes(found)};
+  });
+}
+
 int quipc_artifact_derives_from(const quipc_artifact *artifact, size_t tensor) {
   return artifact && tensor < artifact->catalog->isSource.size() &&
          artifact->catalog->isSource[artifact->catalog->firstReplica[tensor]];

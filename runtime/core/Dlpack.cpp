@@ -44,12 +44,14 @@ void *exportDlpack(const Image &image, const fb::TensorT &tensor, int device) {
   auto exported = std::make_unique<ExportedTensor>();
   exported->segment = image.segments[tensor.segment];
   exported->shape = tensor.shape;
+  if (tensor.shard_elements != 0)
+    exported->shape = {static_cast<int64_t>(tensor.shard_elements)};
 
   DLTensor &view = exported->managed.dl_tensor;
   view.data = image.address(tensor);
   view.device = {image.artifact->target == fb::Target::Cuda ? kDLCUDA : kDLCPU,
                  device};
-  view.ndim = static_cast<int>(tensor.shape.size());
+  view.ndim = static_cast<int>(exported->shape.size());
   view.dtype = {typeCode(tensor.dtype),
                 static_cast<uint8_t>(8 * fb::elementBytes(tensor.dtype)), 1};
   view.shape = exported->shape.data();

@@ -82,7 +82,8 @@ Options checkOptions(const quipc_options &given,
                   chooseLink(given.link), chooseTimeout(given.timeout_seconds),
                   std::nullopt,           given.rank,
                   artifact.ranks,         {},
-                  given.all_reduce,       given.all_reduce_context};
+                  given.all_reduce,       given.all_reduce_context,
+                  given.read_shard,       given.read_shard_context};
   if (given.poll_seconds != 0)
     options.poll = checkSeconds(given.poll_seconds, "poll_seconds");
   requireArgument(given.rank < artifact.ranks, "rank ", given.rank,
@@ -91,6 +92,10 @@ Options checkOptions(const quipc_options &given,
   if (artifact.ranks == 1)
     return options;
 
+  options.hasShards =
+      std::ranges::any_of(artifact.tensors, [](const auto &tensor) {
+        return tensor->shard_elements != 0;
+      });
   bool usesNccl = artifact.target == fb::Target::Cuda;
   requireArgument(usesNccl ? given.nccl_ids != nullptr
                            : given.all_reduce != nullptr,

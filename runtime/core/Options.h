@@ -34,6 +34,9 @@ struct Options {
   std::vector<NcclId> ncclIds;
   quipc_all_reduce allReduce;
   void *allReduceContext;
+  quipc_read_shard readShard;
+  void *readShardContext;
+  bool hasShards = false;
 
   size_t deviceCount() const { return ordinals.size(); }
 };

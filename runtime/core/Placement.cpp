@@ -28,7 +28,9 @@ bool outlastsReload(fb::SegmentKind kind) {
 }
 
 bool haveSameType(const fb::TensorT &lhs, const fb::TensorT &rhs) {
-  return lhs.dtype == rhs.dtype && lhs.shape == rhs.shape;
+  return lhs.dtype == rhs.dtype && lhs.shape == rhs.shape &&
+         lhs.shard_elements == rhs.shard_elements &&
+         lhs.first_element == rhs.first_element;
 }
 
 void requireStateWithin(const Image &image, const Image &other) {
@@ -97,7 +99,7 @@ void copyTensor(const Image &from, const fb::TensorT &source, const Image &to,
                 const fb::TensorT &destination, Backend &backend) {
   if (from.address(source) == to.address(destination))
     return;
-  size_t bytes = fb::tensorBytes(source);
+  size_t bytes = fb::storedBytes(source);
   std::vector<std::byte> buffer(std::min(bytes, copiedAtOnce));
   for (size_t offset = 0; offset < bytes; offset += buffer.size()) {
     size_t part = std::min(buffer.size(), bytes - offset);

@@ -40,6 +40,10 @@ quipc_timing describe(const fb::ArtifactT &artifact,
                     ? "from the host"
                     : "to the host");
   }
+  if (operation.AsAllGather())
+    return name("all_gather", "");
+  if (operation.AsReduceScatter())
+    return name("reduce_scatter", "");
   return operation.AsAgree()
              ? name("agree", "")
              : name("call", fb::EnumNameOperation(operation.type));

@@ -123,8 +123,29 @@ const fb::TensorT &Trainer::beginAccess(size_t index, size_t offset,
 
 void Trainer::read(size_t index, size_t offset, std::span<std::byte> data) {
   const fb::TensorT &tensor = beginAccess(index, offset, data);
-  backend->copy(image.segmentOf(tensor).device, data.data(),
-                image.address(tensor) + offset, data.size());
+  for (size_t rank = 0; rank < options.ranks; ++rank) {
+    fb::Share part = fb::shareOf(tensor, rank).within(offset, data.size());
+    if (part.bytes == 0 || (tensor.shard_elements == 0 && rank != options.rank))
+      continue;
+    std::span destination = data.subspan(part.offset - offset, part.bytes);
+    if (rank == options.rank)
+      backend->copy(image.segmentOf(tensor).device, destination.data(),
+                    image.address(tensor) + part.place, part.bytes);
+    else
+      readRemotely(index, rank, part.offset, destination);
+  }
+}
+
+void Trainer::readRemotely(size_t index, size_t rank, size_t offset,
+                           std::span<std::byte> data) const {
+  const std::string &name = image.artifact->tensors[index]->name;
+  requireArgument(options.readShard, "'", name,
+                  "' is sharded, and reading the part that rank ", rank,
+                  " holds needs the option read_shard");
+  if (options.readShard(options.readShardContext, rank, index, offset,
+                        data.data(), data.size()) != 0)
+    throw Error(QUIPC_ABORTED, "cannot read the part of '", name,
+                "' that rank ", rank, " holds");
 }
 
 void Trainer::write(size_t index, size_t offset,
@@ -133,8 +154,12 @@ void Trainer::write(size_t index, size_t offset,
   needsRefresh = true;
   for (size_t replica : image.catalog->replicasOf(index)) {
     const fb::TensorT &tensor = placedTensor(replica);
-    backend->copy(image.segmentOf(tensor).device,
-                  image.address(tensor) + offset, data.data(), data.size());
+    fb::Share part =
+        fb::shareOf(tensor, options.rank).within(offset, data.size());
+    if (part.bytes != 0)
+      backend->copy(image.segmentOf(tensor).device,
+                    image.address(tensor) + part.place,
+                    data.data() + (part.offset - offset), part.bytes);
   }
 }
 

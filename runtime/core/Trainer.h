@@ -42,6 +42,8 @@ private:
   size_t hyperparameterIndex(size_t group, std::string_view name) const;
   const fb::TensorT &beginAccess(size_t tensor, size_t offset,
                                  std::span<const std::byte> data);
+  void readRemotely(size_t tensor, size_t rank, size_t offset,
+                    std::span<std::byte> data) const;
   void drain();
   void synchronize(void *const *streams);
   void recoverFromAbort();

@@ -4,6 +4,7 @@
 #include "core/Backend.h"
 #include "core/Error.h"
 #include "cpu/Attention.h"
+#include "cpu/Collectives.h"
 #include "cpu/Convolution.h"
 #include "cpu/Matmul.h"
 #include "cpu/Matrix.h"
@@ -246,16 +247,12 @@ private:
       else if (const auto *copy = std::get_if<Copy>(&move))
         copyBytes(copy->destination, copy->source, copy->bytes);
       else
-        reduce(std::get<Reduction>(move), device);
+        takePart(std::get<Collective>(move), device);
     }
   }
 
-  void reduce(const Reduction &reduction, size_t device) {
-    const Options &options = context.options;
-    if (options.allReduce(options.allReduceContext, device, reduction.data,
-                          reduction.count,
-                          static_cast<quipc_dtype>(reduction.dtype),
-                          static_cast<quipc_combiner>(reduction.combiner)) != 0)
+  void takePart(const Collective &collective, size_t device) {
+    if (!runCollective(collective, context.options, device))
       context.supervisor.abort(
           fb::concat("another rank has stalled or died: an all-reduce of ",
                      context.supervisor.nameOf(device), " failed"));

@@ -35,6 +35,8 @@ public:
   decltype(&ncclGetUniqueId) getUniqueId = QUIPC_NCCL(ncclGetUniqueId);
   decltype(&ncclCommInitRank) initRank = QUIPC_NCCL(ncclCommInitRank);
   decltype(&ncclAllReduce) allReduce = QUIPC_NCCL(ncclAllReduce);
+  decltype(&ncclAllGather) allGather = QUIPC_NCCL(ncclAllGather);
+  decltype(&ncclReduceScatter) reduceScatter = QUIPC_NCCL(ncclReduceScatter);
   decltype(&ncclCommGetAsyncError) getAsyncError =
       QUIPC_NCCL(ncclCommGetAsyncError);
   decltype(&ncclGetErrorString) getErrorString = QUIPC_NCCL(ncclGetErrorString);
@@ -81,6 +83,18 @@ ncclRedOp_t ncclOperation(fb::Combiner combiner) {
   if (combiner == fb::Combiner::Sum)
     return ncclSum;
   return combiner == fb::Combiner::Max ? ncclMax : ncclMin;
+}
+
+ncclResult_t callNccl(const Collective &call, ncclComm_t handle,
+                      cudaStream_t stream) {
+  ncclDataType_t type = ncclType(call.dtype);
+  if (call.kind == fb::Operation::AllGather)
+    return nccl().allGather(call.source, call.destination, call.count, type,
+                            handle, stream);
+  auto *reduce = call.kind == fb::Operation::AllReduce ? nccl().allReduce
+                                                       : nccl().reduceScatter;
+  return reduce(call.source, call.destination, call.count, type,
+                ncclOperation(call.combiner), handle, stream);
 }
 
 /// Unlike std::async's, this future can be abandoned.
@@ -154,20 +168,17 @@ Communicators::~Communicators() {
     closing.wait_until(deadline);
 }
 
-void Communicators::enqueue(size_t stage, const Reduction &reduction,
+void Communicators::enqueue(size_t stage, const Collective &collective,
                             cudaStream_t stream) {
   std::scoped_lock lock(mutex);
   if (handles.empty())
     throw Error(QUIPC_ABORTED, "the ranks have been aborted");
   capturingStage = stage;
   captureDeadline = deadlineIn(options.timeout);
-  ncclResult_t result = nccl().allReduce(
-      reduction.data, reduction.data, reduction.count,
-      ncclType(reduction.dtype), ncclOperation(reduction.combiner),
-      handles[stage], stream);
+  ncclResult_t result = callNccl(collective, handles[stage], stream);
   if (captureDeadline.exchange(never) < Clock::now())
     throw Error(QUIPC_ABORTED, absence(options, "connect"));
-  checkNccl(result, "add an all-reduce");
+  checkNccl(result, "add a collective");
 }
 
 void Communicators::interruptCapture(Supervisor &supervisor) {
@@ -194,14 +205,14 @@ void Communicators::patrol(Supervisor &supervisor) {
           supervisor.nameOf(stage), ": ", nccl().getErrorString(state)));
     mustStop |= hasFailed || supervisor.waitsForRanks(stage);
   }
-  // Only after the abort, since an all-reduce that is cut short leaves any
+  // Only after the abort, since a collective that is cut short leaves any
   // values.
   if (mustStop && supervisor.isAborted())
     revokeAll();
 }
 
 /// Side by side, as each may wait for work that waits for the others. Revoking
-/// ends the running all-reduces; aborting ends the queued ones too, and then
+/// ends the running collectives; aborting ends the queued ones too, and then
 /// blocks until their graphs are gone.
 void Communicators::revokeAll() {
   for (size_t stage = 0; stage < handles.size(); ++stage)

@@ -25,7 +25,7 @@ public:
   /// Every graph that holds a collective must be gone.
   ~Communicators();
 
-  void enqueue(size_t stage, const Reduction &reduction, cudaStream_t stream);
+  void enqueue(size_t stage, const Collective &collective, cudaStream_t stream);
 
   /// Turns NCCL's errors into an abort, and an abort into the end of its waits.
   void patrol(Supervisor &supervisor);
@@ -39,7 +39,7 @@ private:
   std::vector<ncclComm *> handles;
   std::vector<std::future<void>> closings;
 
-  /// The first capture of an all-reduce waits for the other ranks to connect.
+  /// The first capture of a collective waits for the other ranks to connect.
   std::atomic<size_t> capturingStage = 0;
   std::atomic<Deadline> captureDeadline = never;
   std::shared_future<void> interruption;

@@ -124,7 +124,7 @@ Enqueue PartBuilder::prepare(const Moves &moves) {
       else if (const auto *copy = std::get_if<Copy>(&move))
         services->copy(copy->destination, copy->source, copy->bytes, stream);
       else
-        context.communicators.enqueue(part.device, std::get<Reduction>(move),
+        context.communicators.enqueue(part.device, std::get<Collective>(move),
                                       stream);
     }
   };

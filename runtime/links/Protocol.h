@@ -65,8 +65,8 @@ enum class Action : unsigned {
   PostMessage,
   AwaitMessage,
   FreeSlot,
-  BeginAllReduce,
-  EndAllReduce,
+  BeginCollective,
+  EndCollective,
   BeginRollCall,
   EndRollCall,
   Agree
@@ -270,12 +270,12 @@ inline void perform(Action action, const Link &link) {
   case Action::BeginRollCall:
     answerRollCall(link);
     [[fallthrough]];
-  case Action::BeginAllReduce:
+  case Action::BeginCollective:
     return store(ownStage(link).waiting, ForRanks * stageLimit);
   case Action::EndRollCall:
     judgeRollCall(link);
     [[fallthrough]];
-  case Action::EndAllReduce:
+  case Action::EndCollective:
     store(ownStage(link).waiting, Nothing);
     return countUnlessAborted(link);
   case Action::Agree:

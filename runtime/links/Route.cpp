@@ -2,9 +2,11 @@
 
 #include "quipc/Format/Layout.h"
 #include "quipc/Format/Message.h"
+#include "quipc/Format/Operands.h"
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 namespace quipc::runtime {
 namespace {
@@ -32,6 +34,10 @@ double fingerprintOf(const fb::ArtifactT &artifact, const Program &program) {
                            fb::EnumNameCombiner(reduce->combiner),
                            fb::EnumNameDType(reduce->data->dtype),
                            fb::listText(reduce->data->shape));
+      else if (fb::isCollective(command->operation.type))
+        text += fb::concat(
+            " ", part->device, fb::EnumNameOperation(command->operation.type),
+            fb::listOperands(command->operation)[0].region.bytes());
   constexpr int spareBits = 64 - std::numeric_limits<double>::digits;
   return static_cast<double>(std::hash<std::string>()(text) >> spareBits);
 }
@@ -52,7 +58,19 @@ public:
     if (const fb::ReceiveT *receive = operation.AsReceive())
       return route(*receive);
     if (const fb::AllReduceT *reduce = operation.AsAllReduce())
-      return route(*reduce);
+      return takePart({operation.type, image.address(*reduce->data),
+                       image.address(*reduce->data),
+                       static_cast<size_t>(fb::elementCount(*reduce->data)),
+                       reduce->data->dtype, reduce->combiner});
+    if (const fb::AllGatherT *gather = operation.AsAllGather())
+      return takePart({operation.type, image.address(*gather->shard),
+                       image.address(*gather->whole), gather->shard->bytes(),
+                       fb::DType::U8});
+    if (const fb::ReduceScatterT *scatter = operation.AsReduceScatter())
+      return takePart({operation.type, image.address(*scatter->whole),
+                       image.address(*scatter->shard),
+                       static_cast<size_t>(fb::elementCount(*scatter->shard)),
+                       scatter->shard->dtype});
     if (const fb::AgreeT *agree = operation.AsAgree())
       return {Signal{Action::Agree, withValues(image.address(*agree->votes),
                                                agree->votes->bytes())}};
@@ -62,9 +80,10 @@ public:
   Moves rollCall(const Program &program) const {
     Link link = withValues(wiring.rollCalls[own.stage].get(), rollCallBytes);
     link.fingerprint = fingerprintOf(*image.artifact, program);
+    std::byte *answers = wiring.rollCalls[own.stage].get();
     return {Signal{Action::BeginRollCall, link},
-            Reduction{link.values, link.valueCount, fb::DType::F64,
-                      fb::Combiner::Max},
+            Collective{fb::Operation::AllReduce, answers, answers,
+                       link.valueCount, fb::DType::F64, fb::Combiner::Max},
             Signal{Action::EndRollCall, link}};
   }
 
@@ -115,13 +134,9 @@ private:
             Signal{Action::FreeSlot, link}};
   }
 
-  Moves route(const fb::AllReduceT &reduce) const {
-    const fb::ViewT &data = *reduce.data;
-    return {Signal{Action::BeginAllReduce, own},
-            Reduction{image.address(data),
-                      static_cast<size_t>(fb::elementCount(data)), data.dtype,
-                      reduce.combiner},
-            Signal{Action::EndAllReduce, own}};
+  Moves takePart(const Collective &collective) const {
+    return {Signal{Action::BeginCollective, own}, collective,
+            Signal{Action::EndCollective, own}};
   }
 
   const Image &image;
@@ -144,18 +159,23 @@ Route::Route(const Image &image, const Program &program, size_t device,
     rollCall = router.rollCall(program);
     ++linkCount;
   }
-  std::optional<size_t> lastReduction;
+  // An aborted rank runs on with any values. The others must find that out
+  // before they agree on the step, and before they report it.
+  std::optional<size_t> unconfirmed;
+  auto confirm = [&] {
+    if (std::optional<size_t> last = std::exchange(unconfirmed, {})) {
+      std::ranges::copy(rollCall, std::back_inserter(moves[*last]));
+      ++linkCount;
+    }
+  };
   for (const auto &command : program.parts[device]->commands) {
-    if (command->operation.AsAllReduce())
-      lastReduction = moves.size();
+    if (command->operation.AsAgree())
+      confirm();
+    if (fb::isCollective(command->operation.type))
+      unconfirmed = moves.size();
     linkCount += !moves.emplace_back(router.route(command->operation)).empty();
   }
-  // An aborted rank runs on with any values, and the others must not learn
-  // them.
-  if (lastReduction) {
-    std::ranges::copy(rollCall, std::back_inserter(moves[*lastReduction]));
-    ++linkCount;
-  }
+  confirm();
 }
 
 } // namespace quipc::runtime

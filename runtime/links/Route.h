@@ -22,14 +22,19 @@ struct Copy {
   size_t bytes;
 };
 
-struct Reduction {
-  void *data;
+/// What the same device of all ranks does together.
+struct Collective {
+  /// AllReduce, AllGather or ReduceScatter.
+  fb::Operation kind;
+  const std::byte *source;
+  std::byte *destination;
+  /// The elements of the shorter of the two.
   size_t count;
   fb::DType dtype;
-  fb::Combiner combiner;
+  fb::Combiner combiner = fb::Combiner::Sum;
 };
 
-using Move = std::variant<Signal, Copy, Reduction>;
+using Move = std::variant<Signal, Copy, Collective>;
 /// To be made one after another.
 using Moves = std::vector<Move>;
 

@@ -93,8 +93,10 @@ bool Supervisor::hasPassed(size_t stage, Word links) const {
 }
 
 Error Supervisor::describeHarm(bool isStep) {
-  return Error(QUIPC_ABORTED, getReason(),
-               isStep ? "; the step was not applied" : "");
+  // The ranks gather their updated shards after they have agreed.
+  const char *fate = options.hasShards ? "; start again from a checkpoint"
+                                       : "; the step was not applied";
+  return Error(QUIPC_ABORTED, getReason(), isStep ? fate : "");
 }
 
 /// Follows the waits to the stage that holds up the others.
@@ -105,7 +107,7 @@ std::string Supervisor::blame(const std::vector<Word> &waiting) const {
     Wait wait = kindOf(waiting[stage]);
     if (wait == ForRanks)
       return fb::concat("another rank has stalled or died: ", nameOf(stage),
-                        " waited ", seconds, " s in an all-reduce");
+                        " waited ", seconds, " s in a collective");
     size_t peer = waiting[stage] % stageLimit;
     if (waiting[peer] == Nothing)
       return fb::concat(nameOf(peer), " has stalled: ", nameOf(stage),

@@ -9,7 +9,7 @@ target_link_libraries(quipc-stage-tests PUBLIC quipc_runtime QuipcFormat GTest::
 quipc_link_cuda(quipc-stage-tests 13 cudart nvrtc)
 
 add_executable(quipc-runtime-tests
-  AttentionTest.cpp ConvolutionTest.cpp FileTest.cpp MatmulTest.cpp TrainerTest.cpp VerifierTest.cpp)
+  AttentionTest.cpp ConvolutionTest.cpp FileTest.cpp MatmulTest.cpp ShardsTest.cpp TrainerTest.cpp VerifierTest.cpp)
 target_include_directories(quipc-runtime-tests SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(quipc-runtime-tests PRIVATE quipc-stage-tests GTest::gtest_main)
 
@@ -33,7 +33,7 @@ foreach(program quipc-runtime-tests quipc-recording-tests)
 endforeach()
 
 # These take longer to optimize than to run.
-set_source_files_properties(Pipeline.cpp RanksTest.cpp StagesTest.cpp TrainerTest.cpp VerifierTest.cpp
+set_source_files_properties(Pipeline.cpp RanksTest.cpp ShardsTest.cpp StagesTest.cpp TrainerTest.cpp VerifierTest.cpp
   recording/ChoicesTest.cpp recording/Kernels.cpp recording/Libraries.cpp recording/RecordingTest.cpp
   recording/Runtime.cpp
   PROPERTIES COMPILE_OPTIONS -O0)

@@ -165,6 +165,12 @@ struct CompileCommand : Command {
       this, "spare-host",
       "Refuse rather than have the step wait for the host's memory",
       cl::Hidden};
+  Option<quip::Sharding> sharding{
+      this, "sharding", "Shard as an earlier plan did", cl::Hidden,
+      cl::values(clEnumValN(quip::Sharding::None, "none", ""),
+                 clEnumValN(quip::Sharding::Optimizer, "optimizer", ""),
+                 clEnumValN(quip::Sharding::Gradients, "gradients", ""),
+                 clEnumValN(quip::Sharding::Weights, "weights", ""))};
   List<std::string> stateLayouts{this, "state-layout",
                                  "Lay the state out as an earlier plan did",
                                  cl::Hidden, cl::CommaSeparated};
@@ -237,6 +243,8 @@ LogicalResult CompileCommand::checkFlags(Location nowhere) {
   if (memoryBudgets.size() > 1 && std::ssize(memoryBudgets) != devices)
     return emitError(
         nowhere, "--memory-budget needs one number, or one for each device");
+  if (ranks == 1 && sharding != quip::Sharding::None)
+    return emitError(nowhere, "--sharding needs several --ranks");
   if (hostBudget < 0)
     return emitError(nowhere, "--host-budget must not be negative");
   if (hostLink.getNumOccurrences() > 0 &&
@@ -346,6 +354,9 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .devices = devices,
       .placement = llvm::to_vector(placement),
       .ranks = ranks,
+      .sharding = sharding.getNumOccurrences() > 0
+                      ? std::optional(sharding.getValue())
+                      : std::nullopt,
       .memoryBudgets = memoryBudgets.size() == 1
                            ? SmallVector<int64_t>(devices, memoryBudgets[0])
                            : llvm::to_vector(memoryBudgets),

@@ -5,6 +5,7 @@
 
 #include "quipc/Format/Artifact_generated.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -30,7 +31,23 @@ size_t groupCount(const ArtifactT &artifact);
 
 size_t elementBytes(DType dtype);
 size_t tensorBytes(const TensorT &tensor);
+/// What it takes on each rank, which is less if it is sharded.
+size_t storedBytes(const TensorT &tensor);
 int64_t elementCount(const ViewT &view);
+
+/// The bytes [offset, offset + bytes) of a tensor, which lie `place` bytes into
+/// a rank's memory for it.
+struct Share {
+  /// Those of them that are among the `count` from `first` on.
+  Share within(size_t first, size_t count) const {
+    size_t begin = std::clamp(first, offset, offset + bytes),
+           end = std::clamp(first + count, offset, offset + bytes);
+    return {begin, end - begin, place + begin - offset};
+  }
+
+  size_t offset, bytes, place;
+};
+Share shareOf(const TensorT &tensor, size_t rank);
 
 /// What replicas have in common: the role, the name and the variant.
 using TensorIdentity = std::tuple<Role, std::string_view, std::string_view>;
@@ -42,6 +59,8 @@ splitProgramName(std::string_view name);
 
 /// Whether it waits for, or is waited for by, another device or rank.
 bool isLink(Operation operation);
+/// Whether it is a link to the other ranks.
+bool isCollective(Operation operation);
 
 /// Whether the view is row-major without gaps.
 bool isDense(const ViewT &view);

@@ -22,12 +22,18 @@ inline bool isUnplaced(qexec::BufferOp buffer, qexec::Space space) {
 inline llvm::MapVector<qexec::BufferOp, Lifetime>
 computeLifetimes(mlir::func::FuncOp program) {
   llvm::MapVector<qexec::BufferOp, Lifetime> lifetimes;
-  int64_t number = 0;
+  int64_t number = 0, count = static_cast<int64_t>(llvm::range_size(
+                          program.getOps<qexec::CommandOpInterface>()));
   for (qexec::CommandOpInterface command :
        program.getOps<qexec::CommandOpInterface>()) {
-    for (qexec::Access access : qexec::getAccesses(command))
-      lifetimes.try_emplace(access.buffer, Lifetime{number, number})
-          .first->second.last = number;
+    int64_t last =
+        std::min(number + quip::kOverlapped.getOr(command, 0), count - 1);
+    for (qexec::Access access : qexec::getAccesses(command)) {
+      Lifetime &lifetime =
+          lifetimes.try_emplace(access.buffer, Lifetime{number, last})
+              .first->second;
+      lifetime.last = std::max(lifetime.last, last);
+    }
     ++number;
   }
   return lifetimes;

@@ -3,6 +3,7 @@
 #ifndef QUIPC_PIPELINE_PIPELINE_H
 #define QUIPC_PIPELINE_PIPELINE_H
 
+#include "dialects/Quip/Annotations.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/PassManager.h"
 #include "quipc/Codegen/Emitters.h"
@@ -36,6 +37,8 @@ struct CompileOptions {
   llvm::SmallVector<std::string> placement;
   /// The processes that share each batch.
   int64_t ranks = 1;
+  /// Without it, the least that meets the budgets.
+  std::optional<quip::Sharding> sharding = {};
   /// For all of a device's memory in the plan: none, or one for each device.
   llvm::SmallVector<int64_t> memoryBudgets;
   /// For the pinned memory of all devices together.

@@ -105,6 +105,12 @@ typedef int (*quipc_all_reduce)(void *context, size_t device, void *data,
                                 size_t count, quipc_dtype dtype,
                                 quipc_combiner combiner);
 
+/* Fills `data` with the bytes [offset, offset + bytes) of a sharded tensor, all
+ * of which `rank` holds, and returns 0, or else gives up. That rank can get
+ * them from quipc_trainer_read. */
+typedef int (*quipc_read_shard)(void *context, size_t rank, size_t tensor,
+                                size_t offset, void *data, size_t bytes);
+
 #define QUIPC_NCCL_ID_BYTES 128
 
 /* Start from `{sizeof(quipc_options)}`: zero is each field's default. Fields
@@ -134,6 +140,9 @@ typedef struct quipc_options {
   /* CPU target. */
   quipc_all_reduce all_reduce;
   void *all_reduce_context;
+  /* Needed to read all of a sharded tensor, and so for checkpoints. */
+  quipc_read_shard read_shard;
+  void *read_shard_context;
 } quipc_options;
 
 /* Tensors that differ only in `device` are replicas. The first of them is the
@@ -150,6 +159,13 @@ typedef struct quipc_tensor_info {
   size_t device;       /* an index into quipc_options.devices */
   size_t first;        /* the first replica, which may be this tensor */
 } quipc_tensor_info;
+
+/* What a rank holds of a tensor: its bytes [offset, offset + bytes), which lie
+ * `place` bytes into the tensor's memory of `stored_bytes`. */
+typedef struct quipc_share {
+  int is_sharded;
+  size_t offset, bytes, place, stored_bytes;
+} quipc_share;
 
 /* Dense row-major data, on the host or on any GPU. Host data may be reused once
  * the call returns. GPU data is read in the order of the cudaStream_t `stream`,
@@ -171,7 +187,8 @@ typedef struct quipc_metrics {
 typedef struct quipc_timing {
   size_t device;
   /* "kernel", "matmul", "attention", "convolution", "send", "receive",
-   * "all_reduce" or "agree". The last four include their waits. */
+   * "all_reduce", "all_gather", "reduce_scatter" or "agree". The last six
+   * include their waits. */
   const char *kind;
   const char *name;   /* a kernel's symbol, or a library call's shapes */
   const char *module; /* the module path, or "" */
@@ -201,6 +218,9 @@ quipc_artifact_hyperparameter_name(const quipc_artifact *artifact,
 QUIPC_API size_t quipc_artifact_tensor_count(const quipc_artifact *artifact);
 QUIPC_API quipc_status quipc_artifact_tensor_info(
     const quipc_artifact *artifact, size_t tensor, quipc_tensor_info *info);
+QUIPC_API quipc_status
+quipc_artifact_tensor_share(const quipc_artifact *artifact, size_t tensor,
+                            size_t rank, quipc_share *share);
 /* Whether quipc_trainer_refresh computes something from this PARAMETER or
  * FROZEN tensor, such as a 16-bit copy. */
 QUIPC_API int quipc_artifact_derives_from(const quipc_artifact *artifact,
@@ -250,7 +270,8 @@ quipc_trainer_artifact(const quipc_trainer *trainer);
 QUIPC_API quipc_status quipc_trainer_tensor_data(quipc_trainer *trainer,
                                                  size_t tensor, void **data);
 
-/* A new DLManagedTensor, which keeps its memory alive beyond the trainer. */
+/* A new DLManagedTensor, which keeps its memory alive beyond the trainer. That
+ * of a sharded tensor is flat, and has its `stored_bytes`. */
 QUIPC_API quipc_status quipc_trainer_tensor_dlpack(quipc_trainer *trainer,
                                                    size_t tensor,
                                                    void **managed_tensor);
@@ -258,7 +279,8 @@ QUIPC_API quipc_status quipc_trainer_tensor_dlpack(quipc_trainer *trainer,
 /* Copy the bytes [offset, offset + bytes) of a tensor to or from the host,
  * after all queued runs. The caller's own GPU work on the tensor must have
  * finished. A write reaches all replicas, and needs a quipc_trainer_refresh
- * afterwards. Hyperparameters have calls of their own. */
+ * afterwards. Of a sharded tensor it keeps what this rank holds.
+ * Hyperparameters have calls of their own. */
 QUIPC_API quipc_status quipc_trainer_read(quipc_trainer *trainer, size_t tensor,
                                           size_t offset, void *data,
                                           size_t bytes);

@@ -13,6 +13,14 @@ inline quip::Sharding getSharding(mlir::ModuleOp module) {
   return level ? level.getValue() : quip::Sharding::None;
 }
 
+inline void setSharding(mlir::ModuleOp module, quip::Sharding level) {
+  if (level == quip::Sharding::None)
+    quip::kSharding.remove(module);
+  else
+    quip::kSharding.set(module,
+                        quip::ShardingAttr::get(module.getContext(), level));
+}
+
 /// How many bytes of gathers may be under way ahead of their uses, or of
 /// scatters behind theirs, where the largest has `largestBytes`.
 inline int64_t getBytesInFlight(int64_t largestBytes) {

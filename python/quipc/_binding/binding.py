@@ -9,6 +9,7 @@ import torch
 from quipc._binding.edits import Edits
 from quipc._binding.memory import ModelMemory
 from quipc._binding.optimizer import OptimizerLink
+from quipc._binding.shards import Shards
 from quipc._binding.views import view
 from quipc._devices.ranks import Ranks
 from quipc._engine.artifact import Artifact, Role
@@ -18,7 +19,7 @@ from quipc._errors import InputError, Restructured
 from quipc._support import private
 from quipc._tensors import transfer
 from quipc._tensors.model import ModelTensors
-from quipc._tensors.tripwire import editing_state
+from quipc._tensors.tripwire import editing_state, fill
 
 
 def refuse_inputs_with_gradients(names: list[str], tensors: list[torch.Tensor]) -> None:
@@ -61,9 +62,12 @@ class Binding:
         self._ordinals = [device.index for device in devices if device.type == "cuda"]
         with editing_state():
             peers = _find_peers(ranks, devices)
+            for tensor in tensors.by_name.values():  # another trainer may have sharded them
+                fill(tensor)
             self._memory = ModelMemory(artifact, tensors, devices, peers, guards_all=ranks.count > 1)
             self.runtime = self._memory.runtime
-            optimizer.attach(self.runtime)
+            self._shards = Shards(self.runtime, tensors, ranks, self._ordinals)
+            optimizer.attach(self.runtime, self._shards)
         self.homes = self._memory.homes
         self.edits = Edits(tensors)
         # PyTorch's seed when last seen, if the masks follow that.
@@ -75,6 +79,12 @@ class Binding:
     def views(self, role: Role) -> dict[str, torch.Tensor]:
         """Of each tensor's first replica."""
         return {name: view(self.runtime, index) for name, index in self.runtime.artifact.tensors(role).items()}
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """The last run's. The next overwrites them, but for sharded ones, which are joined on the host."""
+        if not self.runtime.artifact.sharded:
+            return self.views(Role.GRADIENT)
+        return self.views(Role.GRADIENT) | self._shards.join_gradients()
 
     def replicas(self, role: Role) -> list[torch.Tensor]:
         artifact = self.runtime.artifact
@@ -166,6 +176,7 @@ class Binding:
 
     def _follow_model(self) -> None:
         self._may_train_others = True
+        self._shards.fill_others()
         self._unshared |= self._memory.follow()
 
     def check_same_trainable(self) -> None:
@@ -185,6 +196,7 @@ class Binding:
         """Meanwhile the runtime has the model's values, and all that derives from them. It may change `written`."""
         artifact = self.runtime.artifact
         with editing_state(), self._memory.visit(written):
+            self._shards.take_frozen(self.runtime, self._memory.stale)
             sources = self._memory.stale & artifact.sources
             if self.runtime.needs_refresh or not sources <= artifact.tensors(Role.PARAMETER).keys():
                 self.runtime.refresh(self._streams())
@@ -205,6 +217,7 @@ class Binding:
             result = self.run(program, tensors, self._updated)
         finally:  # Ctrl-C, or an earlier batch's error, may come after the launch
             self._memory.note_written(self._updated)
+            self._shards.note_written()
             self._optimizer.note_step()
         if self._unheld and delivers_gradients and not result.skipped:
             self._deliver_gradients()
@@ -230,12 +243,19 @@ class Binding:
 
     def profile(self, program: str, tensors: list[torch.Tensor]) -> list[Timing]:
         inputs = self._describe_inputs(tensors)
-        with self.visit():
-            return self.runtime.profile(program, inputs, self._streams())
+        try:
+            with self.visit():
+                return self.runtime.profile(program, inputs, self._streams())
+        finally:
+            self._shards.note_written()
+
+    def note_written_shards(self) -> None:
+        self._shards.note_written()
 
     def unshared_edits(self) -> tuple[list[str], bool]:
         """The model's tensors that this rank may have edited, and whether the optimizer's state or the seed is."""
-        return sorted(self._unshared - self._tensors.captured), self._is_optimizer_unshared or self._is_seed_unshared
+        names = self._unshared - self._tensors.captured
+        return sorted(names), self._is_optimizer_unshared or self._is_seed_unshared or self._shards.may_be_edited
 
     def take_first_ranks(self, names: set[str], *, optimizer: bool) -> None:
         """All ranks call this with the same arguments."""
@@ -247,7 +267,10 @@ class Binding:
             states, seeds = zip(*self._ranks.gather("sharing the weights", (state.exists(), seed)), strict=True)
             if seeds[0] is not None:
                 self._write_seed(seeds[0])
-            weights = self._broadcast_differing({name: by_name[name] for name in sorted(names)})
+            self.runtime.needs_refresh |= self._shards.take_edits()
+            weights = self._broadcast_differing(
+                {name: by_name[name] for name in sorted(names - self._shards.weights.keys())}
+            )
             masters = {name: master for name, master in state.masters().items() if optimizer or name in weights}
             moments = state.tensors() if optimizer and any(states) else {}
             if self._broadcast_differing(masters | moments) or len(set(states)) > 1:

@@ -62,7 +62,10 @@ def load(folder: Folder, binding: Binding, optimizer: OptimizerLink, ranks: Rank
     with binding.visit(written):
         binding.wait()
         # The runtime has a row of numbers for each step count of a group, and those may have parted since.
-        binding.runtime.load_checkpoint(_encode(folder), restoration.for_runtime(), hyperparameters=not saved)
+        try:
+            binding.runtime.load_checkpoint(_encode(folder), restoration.for_runtime(), hyperparameters=not saved)
+        finally:
+            binding.note_written_shards()
     with editing_state():
         written += binding.edits.restore(restoration)
         optimizer.load_groups(saved.get("param_groups"))

@@ -67,9 +67,9 @@ def parked_on_disk(tensors: list[torch.Tensor]) -> Iterator[None]:
 
 
 def destinations(artifact: Artifact, devices: list[torch.device]) -> dict[str, torch.device | None]:
-    """Where each of the model's tensors goes: to its first replica. None is the host's pinned memory."""
+    """Where each of the model's tensors goes: to its first replica. None is the host's memory."""
     return {
-        name: None if index in artifact.on_host else devices[artifact.devices[index]]
+        name: None if index in artifact.on_host or index in artifact.sharded else devices[artifact.devices[index]]
         for role in _MODEL_ROLES
         for name, index in artifact.tensors(role).items()
     }
@@ -86,6 +86,12 @@ def _point(tensor: torch.Tensor, memory: torch.Tensor) -> None:
     tensor.data = memory
     if tensor.grad is not None and tensor.grad.device != memory.device:
         tensor.grad = transfer.move(tensor.grad, memory.device)
+
+
+def _move_to_host(tensor: torch.Tensor) -> None:
+    """Like `model.to`, it parts the tensor from its aliases."""
+    if not tensor.is_cpu or Aliases({"": tensor}).bound:
+        _point(tensor, tensor.to("cpu", copy=True))
 
 
 def _refuse_shared_writes(pairs: list[tuple[str, str]], artifact: Artifact) -> None:
@@ -128,13 +134,16 @@ class ModelMemory:
         self._followed: Artifact | None = None
         self.runtime = Runtime(artifact, [device.index or 0 for device in devices], self._lend(artifact), peers)
         for name, index in artifact.tensors(Role.PARAMETER).items():
-            self._set_home(name, view(self.runtime, index))
+            if index not in artifact.sharded:
+                self._set_home(name, view(self.runtime, index))
         self._take_host_memory()
 
     def _take_host_memory(self) -> None:
         """The runtime allocates it for the frozen tensors that the plan has there."""
         artifact = self.runtime.artifact
         for name, first in artifact.tensors(Role.FROZEN).items():
+            if first in artifact.sharded:
+                continue
             for index in filter(artifact.on_host.__contains__, artifact.replicas(first)):
                 memory = view(self.runtime, index)
                 if name not in self.homes:
@@ -149,7 +158,8 @@ class ModelMemory:
         _refuse_shared_writes(list(overlapping(self._tensors.by_name)), artifact)
         lent = {index: name for name, index in artifact.tensors(Role.BUFFER).items()}
         for name, first in artifact.tensors(Role.FROZEN).items():
-            lent |= dict.fromkeys(artifact.replicas(first), name)
+            if first not in artifact.sharded:
+                lent |= dict.fromkeys(artifact.replicas(first), name)
         memory = {}
         for index in sorted(lent, key=artifact.on_host.__contains__):
             name, device = lent[index], self._devices[artifact.devices[index]]
@@ -229,11 +239,15 @@ class ModelMemory:
         return suspects
 
     def _check_types(self) -> None:
-        for name, home in self.homes.items():
+        types = {name: (tuple(home.shape), home.dtype) for name, home in self.homes.items()}
+        for role, name, shape, dtype in self.runtime.artifact.sharded.values():
+            if role in _MODEL_ROLES:
+                types[name] = shape, getattr(torch, dtype)
+        for name, (shape, element) in types.items():
             tensor = self._tensors.by_name[name]
-            if (tensor.shape, tensor.dtype) != (home.shape, home.dtype):
+            if (tensor.shape, tensor.dtype) != (shape, element):
                 raise Restructured(
-                    f"{name} was compiled as {home.dtype} of shape {list(home.shape)}, but is now "
+                    f"{name} was compiled as {element} of shape {list(shape)}, but is now "
                     f"{tensor.dtype} of shape {list(tensor.shape)}: compile again"
                 )
             if tensor.is_meta or not tensor.untyped_storage().nbytes():
@@ -248,7 +262,7 @@ class ModelMemory:
         if len(self._devices) == 1:
             return set()
         tied = (name for name, index in artifact.tensors(Role.PARAMETER).items() if len(artifact.replicas(index)) > 1)
-        return {*tied, *(name for name, _ in self._copies)}
+        return {*filter(self.homes.__contains__, tied), *(name for name, _ in self._copies)}
 
     def _settle(self, displaced: list[str], bound: set[str]) -> None:
         self.runtime.wait()  # Ctrl-C can end this wait, but not those of PyTorch's copies
@@ -295,13 +309,19 @@ class ModelMemory:
 
     def _move_unread(self) -> None:
         """What the step never reads joins its neighbour, so that the model still runs eagerly."""
-        device, has_moved = self._devices[0], not self._followed
+        device, has_moved, is_on_gpu = self._devices[0], not self._followed, self._devices[0].type == "cuda"
+        sharded = {tensor.name for tensor in self.runtime.artifact.sharded.values() if tensor.role in _MODEL_ROLES}
         for name, _, _ in self._tensors.slots:
             tensor = self._tensors.by_name[name]
+            if name in sharded:
+                if is_on_gpu and not (tensor.is_cpu and self._followed):
+                    _move_to_host(tensor)
+                continue
             if tensor.device not in self._devices and name not in self.homes:
                 _point(tensor, transfer.move(tensor, device))
             device = self.homes.get(name, tensor).device
-        if (has_moved or len(self._devices) > 1) and self._tensors.is_spread:
+        is_spread = self._tensors.is_spread or (is_on_gpu and sharded)
+        if (has_moved or len(self._devices) > 1) and is_spread:
             run_across_devices(self._tensors.model)
 
     @property

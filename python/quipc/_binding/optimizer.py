@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from quipc._binding.optimizer_kinds import find_kind
 from quipc._binding.optimizer_member import BuiltInMember, Member
 from quipc._binding.optimizer_state import OptimizerState
+from quipc._binding.shards import Shards
 from quipc._binding.traced_member import TracedMember
 from quipc._engine.runtime import Runtime
 from quipc._errors import CompileError, Error
@@ -88,9 +89,9 @@ class OptimizerLink:
         """For the optimizers and the model as they are now."""
         return OptimizerLink(self._optimizers, tensors)
 
-    def attach(self, runtime: Runtime) -> None:
+    def attach(self, runtime: Runtime, shards: Shards) -> None:
         for member in self._members:
-            member.attach(runtime)
+            member.attach(runtime, shards)
 
     def check_step(self) -> None:
         """Refuses Python code that `optimizer.step()` would run. Runs before every step."""

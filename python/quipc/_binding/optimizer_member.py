@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from quipc._binding.optimizer_kinds import Numbers, OptimizerKind, check_own_step
 from quipc._binding.optimizer_state import BuiltInState, OptimizerState
+from quipc._binding.shards import Shards
 from quipc._engine.runtime import Runtime
 from quipc._errors import CompileError, Error, Restructured
 from quipc._support import private
@@ -135,9 +136,9 @@ class Member:
                 )
         return list(names)
 
-    def attach(self, runtime: Runtime) -> None:
+    def attach(self, runtime: Runtime, shards: Shards) -> None:
         self._runtime = runtime
-        self.state.attach(runtime, [names for group in self._groups for names in group.parts.values()])
+        self.state.attach(runtime, shards, [names for group in self._groups for names in group.parts.values()])
 
     def send_hyperparameters(self) -> None:
         current = self._optimizer.param_groups

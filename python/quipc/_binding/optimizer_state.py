@@ -1,8 +1,7 @@
 """Makes `optimizer.state` and the runtime's moments the same memory, and keeps them so."""
 
 import functools
-import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -14,53 +13,19 @@ from quipc._binding.exact_state import (
     Saving,
     exact_values,
     exchange_masters,
-    reconcile,
     watched_masters,
 )
 from quipc._binding.optimizer_kinds import STEP_KEY, OptimizerKind
-from quipc._binding.views import view
+from quipc._binding.shards import Shards
+from quipc._binding.slots import ShardedSlot, Slot, WholeSlot
 from quipc._engine.artifact import Role
 from quipc._engine.runtime import Runtime
 from quipc._errors import Error, Restructured
 from quipc._optimizers.entries import STEP_SLOT
-from quipc._tensors import transfer
-from quipc._tensors.aliases import Aliases, is_sole_holder, kept_alias
+from quipc._tensors.aliases import Aliases
 from quipc._tensors.model import ModelTensors
 from quipc._tensors.tripwire import Tripwire, editing_state
 from quipc._tensors.watch import EntryWatch
-
-
-class _Slot:
-    """One of the runtime's tensors, and the view of it that the user is given."""
-
-    def __init__(self, runtime: Runtime, index: int, *, is_scalar: bool = False) -> None:
-        memory = view(runtime, index)
-        self.home = kept_alias(memory.view(()) if is_scalar else memory)
-        self._address = memory.data_ptr()
-        self.is_replicated = len(runtime.artifact.replicas(index)) > 1
-        self._given: Callable[[], torch.Tensor | None] = lambda: None
-
-    def holds(self, value: object) -> bool:
-        return (
-            isinstance(value, torch.Tensor)
-            and value.data_ptr() == self._address
-            and value.dtype == self.home.dtype
-            and value.is_contiguous()
-        )
-
-    def give(self) -> torch.Tensor:
-        given = self._given()
-        if given is None or not self.holds(given):
-            with torch.inference_mode(False):
-                given = self.home.data
-            self._given = weakref.ref(given)
-        return given
-
-    def vacate(self) -> bool:
-        """PyTorch leaves a tensor that was replaced as it is, so one that someone still has gets memory of its own."""
-        if (given := self._given()) is not None and self.holds(given):
-            given.data = given.clone()
-        return is_sole_holder(self.home)
 
 
 def read_numbers(values: Iterable[Any]) -> list[float]:
@@ -82,9 +47,9 @@ class OptimizerState:
     def __init__(self, optimizer: Optimizer, tensors: ModelTensors, saving: Saving) -> None:
         self._optimizer, self._tensors, self._saving = optimizer, tensors, saving
         # By parameter name, and then by key in optimizer.state.
-        self._slots: dict[str, dict[str, _Slot]] = {}
-        self._counts: dict[str, _Slot] = {}
-        self._masters: dict[str, _Slot] = {}
+        self._slots: dict[str, dict[str, Slot]] = {}
+        self._counts: dict[str, WholeSlot] = {}
+        self._masters: dict[str, Slot] = {}
         self._unpublished: list[str] = []
         self._wire, self._is_watching = Tripwire(), False
         self._watched_state: dict[Any, Any] = {}
@@ -121,19 +86,26 @@ class OptimizerState:
         """The reverse of `adopt`, for when the runtime's tensors have been overwritten."""
         raise NotImplementedError
 
-    def attach(self, runtime: Runtime, parts: list[list[str]]) -> None:
+    def attach(self, runtime: Runtime, shards: Shards, parts: list[list[str]]) -> None:
         """`parts` are the parameters of each compiled group."""
         self._runtime, held = runtime, {name for names in parts for name in names}
         find = functools.cache(runtime.artifact.optimizer_state)
-        self._counts = {name: _Slot(runtime, i, is_scalar=True) for name, i in find(STEP_SLOT).items() if name in held}
+
+        def make_slot(index: int) -> Slot:
+            sharded = runtime.artifact.sharded.get(index)
+            return ShardedSlot(shards.mirror(sharded)) if sharded else WholeSlot(runtime, index)
+
+        self._counts = {
+            name: WholeSlot(runtime, i, is_scalar=True) for name, i in find(STEP_SLOT).items() if name in held
+        }
         for name, count in self._counts.items():
             self._slots[name] = {
-                key: count if slot == STEP_SLOT else _Slot(runtime, find(slot)[name])
+                key: count if slot == STEP_SLOT else make_slot(find(slot)[name])
                 for key, slot in self._slot_names(name).items()
                 if name in find(slot)
             }
         masters = runtime.artifact.tensors(Role.MASTER)
-        self._masters = {name: _Slot(runtime, index) for name, index in masters.items() if name in held}
+        self._masters = {name: make_slot(index) for name, index in masters.items() if name in held}
         self._master_views = {self._tensors.by_name[name]: slot.give for name, slot in self._masters.items()}
         counted = ([name for name in names if name in self._counts] for names in self._share_counts(parts))
         self._parts = list(filter(None, counted))
@@ -148,13 +120,13 @@ class OptimizerState:
         )
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """All of the optimizer's state in the runtime."""
+        """All of the optimizer's state in the runtime that is not sharded."""
         moments = {f"{key} {name}": slot for name, slots in self._slots.items() for key, slot in slots.items()}
         counts = {f"{STEP_SLOT} {name}": slot for name, slot in self._counts.items()}
-        return {key: slot.home for key, slot in (moments | counts).items()}
+        return {key: slot.home for key, slot in {**moments, **counts}.items() if isinstance(slot, WholeSlot)}
 
     def masters(self) -> dict[str, torch.Tensor]:
-        return {name: slot.home for name, slot in self._masters.items()}
+        return {name: slot.home for name, slot in self._masters.items() if isinstance(slot, WholeSlot)}
 
     def step_counts(self) -> list[float]:
         """One for each compiled group that counts its steps."""
@@ -217,19 +189,14 @@ class OptimizerState:
             parameter, master = self._tensors.by_name[name], self._exact_values(name).get(MASTER_KEY)
             if master is None and earlier is not self._master_views and parameter in earlier:
                 master = earlier[parameter]()
-            if master is not None and master.shape == slot.home.shape and not slot.holds(master):
+            if master is not None and master.shape == slot.shape and not slot.holds(master):
                 slot.vacate()
-                transfer.copy(slot.home, master)
+                slot.assign(master)
 
-    def _copy_in(self, name: str, slots: dict[str, _Slot]) -> None:
+    def _copy_in(self, name: str, slots: dict[str, Slot]) -> None:
         entry, exact = self._entry(name), self._exact_values(name)
         for key, slot in slots.items():
-            if not isinstance(value := entry.get(key, 0), torch.Tensor):
-                slot.home.fill_(value)
-                continue
-            transfer.copy(slot.home, value)
-            if key in exact:
-                reconcile(slot.home, value, transfer.move(exact[key], slot.home.device))
+            slot.assign(entry.get(key, 0), exact.get(key))
 
     def _start_watching(self) -> None:
         self._watched_state = state = self._optimizer.state
@@ -301,7 +268,7 @@ class BuiltInState(OptimizerState):
     def publish(self) -> None:
         counts = read_numbers(self._counts[name].home for name in self._slots)
         for (name, slots), count in zip(self._slots.items(), counts, strict=True):
-            if count or any(slot.home.any() for slot in slots.values()):
+            if count or any(slot.any() for slot in slots.values()):
                 self._publish(name)
             else:
                 self._optimizer.state.pop(self._tensors.by_name[name], None)

@@ -16,9 +16,11 @@ from quipc._errors import CompileError, Error, MemoryBudgetError
 from quipc._probing import probes
 from quipc._tracing.lengths import Foresight
 from quipc._training import api
-from quipc._training.budget import Sparing, parse_budgets, parse_host_budget
+from quipc._training.budget import Sparing, free_bytes, parse_budgets, parse_host_budget
 from quipc._training.trainer import Trainer
 
+# For each element that trains, beside the element itself.
+_TRAINING_BYTES = 12
 _MICRO_BATCHES_PER_STAGE = 2
 
 
@@ -51,7 +53,7 @@ class StepCompiler:
         self._counts = _micro_batch_counts(settings, hardware)
         budgets = [int(size) if size.isdecimal() else size for size in settings.memory_budget or ()]
         self._budget = budgets[0] if len(budgets) == 1 else budgets or None
-        parse_budgets(self._budget, len(hardware.devices))
+        self._budgets = parse_budgets(self._budget, len(hardware.devices))
         host = settings.host_budget
         self._host_budget = parse_host_budget(int(host) if host and host.isdecimal() else host)
         # Why the model cannot take joined rows.
@@ -92,6 +94,13 @@ class StepCompiler:
                 self._check_packing(learner, self._obstacle)
             return None
         return Compiled(arrangement, optimizers, trainer)
+
+    def has_room_unsharded(self, learner: Learner) -> bool:
+        """For the weights, and a gradient and two moments of those that train, on the one card."""
+        tensors = (*learner.root.parameters(), *learner.root.buffers())
+        needed = sum(tensor.nbytes + _TRAINING_BYTES * tensor.numel() * tensor.requires_grad for tensor in tensors)
+        free = free_bytes(self._hardware.home)
+        return needed < min(free, sum(budget or free for budget in self._budgets))
 
     def _first_split(self) -> Split:
         ranks = self._hardware.ranks

@@ -134,9 +134,18 @@ class _Job:
         if settings.dry_run:
             return Learner(settings, config, torch.device("meta"), precision, version, self._new_tokens)
         self._feedback.say(f"Loading {settings.model}")
-        learner = Learner(settings, config, self._hardware.home, precision, version, self._new_tokens)
+        learner = Learner(settings, config, self._choose_home(config), precision, version, self._new_tokens)
         self._run.fix({"the digest of the initial weights": learner.fingerprint})
         return learner
+
+    def _choose_home(self, config: Any) -> torch.device:
+        """A model that the ranks will have to shard stays off their cards."""
+        hardware, version = self._hardware, self._run.record.first_version
+        if hardware.ranks.count == 1 or hardware.home.type == "cpu":
+            return hardware.home
+        blank = Learner(self._settings, config, torch.device("meta"), hardware.precision, version, self._new_tokens)
+        fits = self._compiler.has_room_unsharded(blank)
+        return hardware.home if all(hardware.ranks.gather("loading the model", fits)) else torch.device("cpu")
 
     def _check_saving(self, learner: Learner, saver: Saver, schedule: Schedule) -> None:
         folder, every = self._folder, self._settings.save_every

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,7 +30,12 @@ _LENGTH_BYTES = 8
 _KNOWN_TO_ALL = "_quipc_known_to_all_ranks"
 _SHARED_ERRORS = {kind.__name__: kind for kind in (CompileError, InputError, VerificationError)}
 
+# What a rank sent before it reached its end arrives within this many seconds.
+_LAST_WORDS_SECONDS = 5
+
 _connections = itertools.count()
+# When each rank said that its script had ended. It then only stays for its shards' sake.
+ended: dict[int, float] = {}
 
 
 def count_ranks() -> int:
@@ -37,14 +43,14 @@ def count_ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
 
 
-def _timeout() -> datetime.timedelta:
+def timeout() -> datetime.timedelta:
     return datetime.timedelta(seconds=float(os.environ.get("QUIPC_TIMEOUT") or _DEFAULT_TIMEOUT_SECONDS))
 
 
 @functools.cache
 def _launchers_store() -> tuple[Any, int]:
     """Leaves the default process group for the user to make."""
-    store, rank, _ = next(rendezvous("env://", timeout=_timeout()))
+    store, rank, _ = next(rendezvous("env://", timeout=timeout()))
     return private.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank
 
 
@@ -63,21 +69,21 @@ class Ranks:
     def __init__(self, count: int = 1) -> None:
         self.count, self.rank, self._groups = count, 0, itertools.count()
         if count > 1:
-            with self._reaching_others():
+            with self.reaching_others():
                 store, self.rank = (
                     (private.default_store(), dist.get_rank()) if dist.is_initialized() else _launchers_store()
                 )
                 self._store = private.PrefixStore(f"quipc/{next(_connections)}", store)
                 self._address = choose_address(self._store, self.rank, count)
-            self._group = self._connect()
+            self._group = self.connect()
 
-    def _connect(self) -> Any:
+    def connect(self) -> Any:
         """Only once all ranks have arrived, so that a failure is the network's."""
         # Under a name that was used before, a rank could read a peer's address in the earlier group.
         store = private.PrefixStore(f"group{next(self._groups)}", self._store)
         interfaces = os.environ.get(_INTERFACE_VARIABLE)
         try:
-            return private.gloo_group(store, self.rank, self.count, _timeout(), None if interfaces else self._address)
+            return private.gloo_group(store, self.rank, self.count, timeout(), None if interfaces else self._address)
         except RuntimeError as error:
             place = f"{_INTERFACE_VARIABLE}={interfaces}" if interfaces else self._address or "its host name"
             raise _known_to_all(
@@ -89,21 +95,24 @@ class Ranks:
             ) from error
 
     @contextlib.contextmanager
-    def _reaching_others(self) -> Iterator[None]:
+    def reaching_others(self) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, ValueError, OSError) as error:
             raise _known_to_all(
                 Error(
                     f"cannot reach all {self.count} ranks: one has died, or has not made the same call to quipc "
-                    f"within {_timeout().total_seconds():g} s. {error}"
+                    f"within {timeout().total_seconds():g} s. {error}"
                 )
             ) from error
 
     def _wait(self, work: Any) -> None:
         """In short waits, between which Python handles signals."""
-        with self._reaching_others():
+        with self.reaching_others():
             while not work.is_completed():
+                for rank, moment in list(ended.items()):
+                    if time.monotonic() > moment + _LAST_WORDS_SECONDS:
+                        raise RuntimeError(f"Rank {rank} has reached the end of its script")
                 with contextlib.suppress(RuntimeError):
                     work.wait(_POLL_INTERVAL)
             work.wait()
@@ -182,7 +191,7 @@ class Ranks:
     def all_reducer(self, devices: int) -> Callable[[int, torch.Tensor, str], None]:
         """For the CPU target, whose devices reduce at once. Takes a device, a tensor and a `ReduceOp`'s name."""
         self.gather("compile")
-        groups = [self._connect() for _ in range(devices)]
+        groups = [self.connect() for _ in range(devices)]
 
         def all_reduce(device: int, tensor: torch.Tensor, reduction: str) -> None:
             groups[device].allreduce(tensor, getattr(dist.ReduceOp, reduction)).wait()

@@ -2,8 +2,9 @@
 
 import enum
 import weakref
+from typing import NamedTuple
 
-from quipc._engine.library import Handle, check, ffi, lib, text_at
+from quipc._engine.library import DTYPE_NAMES, Handle, check, ffi, lib, text_at
 
 
 class Role(enum.IntEnum):
@@ -22,6 +23,24 @@ class Role(enum.IntEnum):
     METRIC = lib.QUIPC_ROLE_METRIC
 
 
+class Sharded(NamedTuple):
+    """A tensor of which each rank holds a part."""
+
+    role: int
+    name: str
+    shape: tuple[int, ...]
+    # PyTorch's name for it.
+    dtype: str
+
+
+class Share(NamedTuple):
+    """The bytes of a tensor that a rank holds, and where those begin in its memory for it."""
+
+    start: int
+    stop: int
+    place: int
+
+
 class Artifact(Handle):
     def __init__(self, data: bytes) -> None:
         loaded = ffi.new("quipc_artifact **")
@@ -38,7 +57,9 @@ class Artifact(Handle):
         self.sources: set[str] = set()
         # The indices of the tensors that lie in the host's pinned memory.
         self.on_host: set[int] = set()
-        info = ffi.new("quipc_tensor_info *")
+        # By the index of the first replica.
+        self.sharded: dict[int, Sharded] = {}
+        info, share = ffi.new("quipc_tensor_info *"), ffi.new("quipc_share *")
         for index in range(self.tensor_count):
             check(lib.quipc_artifact_tensor_info(self.handle, index, info))
             name = text_at(info.name)
@@ -49,6 +70,15 @@ class Artifact(Handle):
                 self.sources.add(name)
             if lib.quipc_artifact_on_host(self.handle, index):
                 self.on_host.add(index)
+            check(lib.quipc_artifact_tensor_share(self.handle, index, 0, share))
+            if share.is_sharded:
+                shape = tuple(info.shape[0 : info.rank])
+                self.sharded[info.first] = Sharded(info.role, name, shape, DTYPE_NAMES[info.dtype])
+
+    def share(self, index: int, rank: int) -> Share:
+        share = ffi.new("quipc_share *")
+        check(lib.quipc_artifact_tensor_share(self.handle, index, rank, share))
+        return Share(share.offset, share.offset + share.bytes, share.place)
 
     def tensors(self, role: Role, variant: str = "") -> dict[str, int]:
         """The index of the first replica of each tensor of that role, by name and in the artifact's order."""

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from quipc._engine.artifact import Artifact, Role
+from quipc._engine.artifact import Artifact, Role, Sharded
 from quipc._engine.library import (
     DTYPE_NAMES,
     DTYPES,
@@ -37,6 +37,8 @@ _COMBINERS = {lib.QUIPC_SUM: "SUM", lib.QUIPC_MAX: "MAX", lib.QUIPC_MIN: "MIN"}
 
 # Takes a device's index, an address, a number of elements, and PyTorch's names for their type and for the reduction.
 AllReduce = Callable[[int, int, int, str, str], None]
+# Takes a sharded tensor, a rank, an offset among the tensor's bytes, and the address and size to fill from there.
+ReadShard = Callable[[Sharded, int, int, int, int], None]
 # An address, a size in bytes, whether it is on a GPU, and that GPU's stream.
 Input = tuple[int, int, bool, int]
 
@@ -74,17 +76,34 @@ def checkpoint_text(folder: bytes) -> bytes:
     return bytes_at(text[0])
 
 
-def _as_callback(all_reduce: AllReduce, failures: list[str]) -> Any:
+def _as_callback(signature: str, subject: str, function: Callable[..., None], failures: list[str]) -> Any:
     """An exception cannot cross the runtime, so its text waits in `failures`. Its frames would view freed memory."""
 
-    def callback(context: Any, device: int, data: Any, count: int, dtype: int, combiner: int) -> int:
-        all_reduce(device, address_of(data), count, DTYPE_NAMES[dtype], _COMBINERS[combiner])
+    def callback(context: Any, *arguments: Any) -> int:
+        function(*arguments)
         return 0
 
     def note(kind: type, error: BaseException, traceback: object) -> None:
-        failures.append(f"The all-reduce raised {kind.__name__}: {error}")
+        failures.append(f"{subject} raised {kind.__name__}: {error}")
 
-    return ffi.callback("quipc_all_reduce", callback, error=1, onerror=note)
+    return ffi.callback(signature, callback, error=1, onerror=note)
+
+
+def _as_all_reduce(all_reduce: AllReduce, failures: list[str]) -> Any:
+    def reduce(device: int, data: Any, count: int, dtype: int, combiner: int) -> None:
+        all_reduce(device, address_of(data), count, DTYPE_NAMES[dtype], _COMBINERS[combiner])
+
+    return _as_callback("quipc_all_reduce", "The all-reduce", reduce, failures)
+
+
+def _as_read_shard(owner: "weakref.ref[Runtime]", failures: list[str]) -> Any:
+    def read(rank: int, index: int, offset: int, data: Any, size: int) -> None:
+        runtime = owner()
+        assert runtime
+        assert runtime.read_shard
+        runtime.read_shard(runtime.artifact.sharded[index], rank, offset, address_of(data), size)
+
+    return _as_callback("quipc_read_shard", "Reading a shard", read, failures)
 
 
 def _addresses(artifact: Artifact, lent: dict[int, Any]) -> Any:
@@ -137,7 +156,9 @@ class Runtime(Handle):
     def __init__(self, artifact: Artifact, ordinals: list[int], lent: dict[int, Any], peers: Peers) -> None:
         # Those that were queued, which the other ranks must have queued too.
         self.runs = 0
-        # Of the all-reduce. The first ends the training, so they explain every later error.
+        # Checkpoints of sharded tensors need it.
+        self.read_shard: ReadShard | None = None
+        # Of the callbacks. The first ends the training, so they explain every later error.
         self._failures: list[str] = []
         options = {
             "size": ffi.sizeof("quipc_options"),
@@ -147,7 +168,8 @@ class Runtime(Handle):
             "poll_seconds": _POLL_SECONDS,
             "rank": peers.rank,
             "nccl_ids": ffi.from_buffer(peers.nccl_ids) if peers.nccl_ids else ffi.NULL,
-            "all_reduce": _as_callback(peers.all_reduce, self._failures) if peers.all_reduce else ffi.NULL,
+            "all_reduce": _as_all_reduce(peers.all_reduce, self._failures) if peers.all_reduce else ffi.NULL,
+            "read_shard": _as_read_shard(weakref.ref(self), self._failures) if artifact.sharded else ffi.NULL,
         }
         created = ffi.new("quipc_trainer **")
         check(lib.quipc_trainer_create(artifact.handle, ffi.new("quipc_options *", options), created), self._failures)

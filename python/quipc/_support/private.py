@@ -65,6 +65,7 @@ increment_version = torch._C._increment_version
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunction
+without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 # The public switches raise once anything has imported PyTorch's testing package.
 set_cudnn_enabled, set_mkldnn_enabled = torch._C._set_cudnn_enabled, torch._C._set_mkldnn_enabled

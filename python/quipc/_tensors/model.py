@@ -112,7 +112,8 @@ class ModelTensors:
         """Where the loss is traced."""
         if self.first_on_meta:
             return torch.device("cpu")
-        return next((tensor.device for tensor in self.by_name.values()), torch.device("cpu"))
+        gpus = (device for name, _, _ in self.slots if (device := self.by_name[name].device).type == "cuda")
+        return next(gpus, None) or next((tensor.device for tensor in self.by_name.values()), torch.device("cpu"))
 
     @property
     def is_spread(self) -> bool:

@@ -10,6 +10,8 @@ import hashlib
 
 import torch
 
+from quipc._tensors.tripwire import fill
+
 # Up to this size a tensor is hashed on the host, which loads no kernel.
 _HOST_HASH_BYTES = 2**20
 # A fingerprint adds up rows of this many words, a block of rows at a time.
@@ -22,10 +24,12 @@ def _crosses_gpus(source: torch.device, destination: torch.device) -> bool:
 
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`tensor.to(device)`, with its gradient taking the same way back."""
+    fill(tensor)
     return (tensor.cpu() if _crosses_gpus(tensor.device, device) else tensor).to(device)
 
 
 def copy(destination: torch.Tensor, source: torch.Tensor) -> None:
+    fill(source)
     destination.copy_(source.cpu() if _crosses_gpus(source.device, destination.device) else source)
 
 
@@ -36,7 +40,7 @@ def update(replica: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:
-    host = tensor.detach().contiguous().cpu()
+    host = fill(tensor).detach().contiguous().cpu()
     return ctypes.string_at(host.data_ptr(), host.nbytes)
 
 
@@ -50,7 +54,7 @@ def fingerprint(tensor: torch.Tensor) -> str:
     """Of all the tensor's bytes, and the same on any device. Little leaves a GPU for it."""
     if tensor.nbytes <= _HOST_HASH_BYTES:
         return hashlib.sha256(bytes_of(tensor)).hexdigest()[:16]
-    flat = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    flat = fill(tensor).detach().contiguous().view(-1).view(torch.uint8)
     row_bytes, multipliers = _ROW_WORDS * torch.int32.itemsize, _multipliers().to(tensor.device)
     whole = len(flat) // row_bytes * row_bytes
     sums = []

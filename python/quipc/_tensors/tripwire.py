@@ -3,6 +3,8 @@
 A version counter misses writes through `.data`, NumPy, collectives and fused optimizers. But each of those, like any
 operation, begins by looking up an attribute of the tensor, if only `__torch_function__`. So an armed tensor has a
 subclass of its own class that reports the first lookup, and gives the tensor its class back before answering it.
+
+That also lets a tensor be *hollow*: its memory is blank, and gets its values from elsewhere on the first lookup.
 """
 
 import contextlib
@@ -10,8 +12,8 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -22,6 +24,7 @@ from quipc._support import private
 # These give no way to the tensor's memory, and loops read them in every step.
 _HARMLESS = {
     *("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "is_meta", "layout", "requires_grad", "is_leaf", "grad"),
+    *("nbytes", "itemsize"),
     *private.TENSOR_HOOK_ATTRIBUTES,
 }
 # The same for methods. transformers counts the parameters in every step.
@@ -32,6 +35,8 @@ _plain_classes: dict[type, type] = {}
 # torch.compile would compile again whenever their class changes. They count as touched for good.
 _never_armed: Any = WeakIdKeyDictionary()
 _thread = threading.local()
+# By the id() of each hollow tensor: a reference to it, and what writes its values into an alias of it.
+_hollow: dict[int, tuple["weakref.ref[torch.Tensor]", Callable[[torch.Tensor], None]]] = {}
 
 
 @contextlib.contextmanager
@@ -45,9 +50,57 @@ def editing_state() -> Iterator[None]:
         _thread.is_unnoticed = was_unnoticed
 
 
+def _arm(tensor: torch.Tensor) -> None:
+    if type(tensor) not in _plain_classes:
+        object.__setattr__(tensor, "__class__", _armed_class(type(tensor)))
+
+
+def hollow_out(tensor: torch.Tensor, filler: Callable[[torch.Tensor], None]) -> None:
+    """Frees its memory. In its place it gets pages on the host, which take no room until they are filled."""
+    key = id(tensor)
+    _hollow.pop(key, None)
+    with editing_state():
+        tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    _hollow[key] = weakref.ref(tensor, lambda _, hollow=_hollow: hollow.pop(key, None)), filler  # type: ignore[misc]
+    _arm(tensor)
+
+
+def filler_of(tensor: torch.Tensor) -> Callable[[torch.Tensor], None] | None:
+    """None unless it is hollow."""
+    return _hollow[id(tensor)][1] if id(tensor) in _hollow else None
+
+
+def fill(tensor: torch.Tensor) -> torch.Tensor:
+    """Gives a hollow tensor its values. Whatever reads one inside `editing_state` must call this first."""
+    if filler := filler_of(tensor):
+        with editing_state(), private.without_torch_function(), private.without_dispatch_modes():
+            filler(tensor.data)
+        _hollow.pop(id(tensor), None)
+    return tensor
+
+
+@contextlib.contextmanager
+def reading_no_values() -> Iterator[None]:
+    """Meanwhile hollow tensors have their own class, and stay hollow."""
+    tensors = [tensor for reference, _ in list(_hollow.values()) if (tensor := reference()) is not None]
+    for tensor in tensors:
+        _trip(tensor)
+        object.__setattr__(tensor, "__class__", _plain_classes.get(type(tensor), type(tensor)))
+    try:
+        yield
+    finally:
+        for tensor in filter(filler_of, tensors):
+            _arm(tensor)
+
+
+def _raise(error: BaseException, *arguments: Any, **keywords: Any) -> NoReturn:
+    raise error
+
+
 def _trip(tensor: torch.Tensor) -> None:
     if plain := _plain_classes.get(type(tensor)):
-        object.__setattr__(tensor, "__class__", plain)
+        if id(tensor) not in _hollow:
+            object.__setattr__(tensor, "__class__", plain)
         if private.is_dynamo_compiling():
             _never_armed[tensor] = True
         for wire in list(_wires):
@@ -71,6 +124,12 @@ def _armed_class(plain: Any) -> type:
         if name in _HARMLESS_METHODS:
             return functools.partial(_call_unnoticed, plain.__getattribute__(tensor, name))
         if not getattr(_thread, "is_unnoticed", False):
+            try:
+                fill(tensor)
+            except BaseException as error:
+                if name == "__torch_function__":  # PyTorch would drop the error, and go on without the values
+                    return functools.partial(_raise, error)
+                raise
             _trip(tensor)
             if name == "__torch_function__" and plain is torch.Tensor:
                 return nn.Parameter.__torch_function__  # which says that nothing is overridden
@@ -80,6 +139,8 @@ def _armed_class(plain: Any) -> type:
         return plain.__getattribute__(tensor, name)
 
     def put(tensor: torch.Tensor, name: str, value: object) -> None:
+        if name == "data":
+            fill(tensor)
         if name != "grad":  # one trainer's moving a tensor concerns the others too
             _trip(tensor)
         with private.without_subclass_torch_function():
@@ -134,5 +195,5 @@ class Tripwire:
             tensor = self.tensors[key]
             if _never_armed and tensor in _never_armed:
                 self.touched.add(key)
-            elif type(tensor) not in _plain_classes:
-                object.__setattr__(tensor, "__class__", _armed_class(type(tensor)))
+            else:
+                _arm(tensor)

@@ -81,7 +81,10 @@ def _describe_graphs(entries: Entries, paths: dict[Graph, str], objective: Objec
     def describe(name: str) -> dict[str, Any]:
         if name in entries["train"].graph.outsiders:
             return {"name": name, "trainable": True, "outside": True}
-        return {"name": name, "trainable": name in objective.tensors.trainable}
+        described = {"name": name, "trainable": name in objective.tensors.trainable}
+        # What is not the model's may differ from rank to rank.
+        is_own = name in objective.tensors.by_name and name not in objective.tensors.captured
+        return described if is_own or objective.layout.ranks == 1 else described | {"stays_whole": True}
 
     described = {}
     for name, (graph, variant) in entries.items():

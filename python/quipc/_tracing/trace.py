@@ -28,6 +28,7 @@ from quipc._support.private import (
 from quipc._tensors.aliases import address
 from quipc._tensors.hooks import refuse_backward_hooks, without_global_hooks
 from quipc._tensors.model import ModelTensors, gradient_leaves
+from quipc._tensors.tripwire import reading_no_values
 from quipc._tracing.attributes import AttributeSnapshot
 from quipc._tracing.batch import BatchLayout, Extent
 from quipc._tracing.checkpointing import without_recomputation
@@ -372,6 +373,7 @@ def _name_placeholders(
     return names
 
 
+@reading_no_values()
 def trace(
     objective: Objective,
     modes: TrainingModes | None,

@@ -117,6 +117,10 @@ def read_tensors(entries: Entries) -> set[str]:
     return set().union(*(entry.graph.read_tensors for entry in entries.values()))
 
 
+def layout_flags(plan: Plan) -> list[str]:
+    return [f"--state-layout={','.join(plan.state_layouts)}", f"--sharding={plan.sharding}"]
+
+
 def _digest_graph(graph: Graph) -> str:
     return digest(
         json.loads(graph.text, object_hook=lambda fields: {k: fields[k] for k in fields if k not in _LOCAL_KEYS})
@@ -169,7 +173,7 @@ class Compiler:
 
     def keep_layout(self, plan: Plan) -> None:
         """Later programs have to find the state where this plan has put it."""
-        self._budget_flags.append(f"--state-layout={','.join(plan.state_layouts)}")
+        self._budget_flags += layout_flags(plan)
 
     def flags_that_keep(self, plan: Plan) -> list[str]:
         """For another training graph, whose costs could move a cut and with it the state."""

@@ -14,7 +14,7 @@ from quipc._tracing.archive import Entries, Graph
 from quipc._tracing.batch import Variant
 from quipc._tracing.trace import Objective
 from quipc._training.budget import Room
-from quipc._training.compiler import Compiler, Settings, read_tensors
+from quipc._training.compiler import Compiler, Settings, layout_flags, read_tensors
 from quipc._training.versions import Version, Versions
 
 _MOST_ARTIFACTS = 16
@@ -76,7 +76,7 @@ class Programs:
         self._present: dict[str, Version] = {}
         # The training graphs that are known to lay the state out as the runtime has it.
         self._loadable: set[Graph] = set()
-        self._layouts: tuple[str, ...] | None = None
+        self._layout_flags: list[str] | None = None
         # For each kind: what caused its latest calls to compile, and how many did.
         self._streaks: dict[str, tuple[str, int]] = {}
 
@@ -89,7 +89,7 @@ class Programs:
 
         first = Version("train", Assumptions(previous.versions.varying_sites() if previous else ()), [])
         self.versions.extend(first, None, compile_first)
-        self._layouts = self.loaded.plan.state_layouts
+        self._layout_flags = layout_flags(self.loaded.plan)
         self._compiler.keep_layout(self.loaded.plan)
 
     def _describe(self, names: set[str]) -> dict[str, object]:
@@ -104,7 +104,7 @@ class Programs:
             and ("train" in needed or compiled.entries["train"].graph in self._loadable)
             and compiled.flags.issuperset(flags)
             and compiled.training == self._training
-            and self._layouts in (None, compiled.plan.state_layouts)
+            and self._layout_flags in (None, layout_flags(compiled.plan))
             and compiled.tensors == self._describe(set(compiled.tensors))
         ]
         found = max(fitting, key=lambda compiled: compiled.has(wanted), default=None)

@@ -324,12 +324,11 @@ class Trainer:
 
     def _differentiate(self, program: str, call: Call) -> tuple[float, dict[str, torch.Tensor], float]:
         """Returns the loss, gradients that the next run overwrites, and the largest scale at which they are finite."""
-        views = self._binding.views(Role.GRADIENT)
-        gradients = {name: views[name] for name in self._objective.tensors.parameters if name in views}
         original = scale = self.loss_scale
         try:
             while True:
-                loss = self._run(program, call).loss
+                loss, computed = self._run(program, call).loss, self._binding.gradients()
+                gradients = {name: computed[name] for name in self._objective.tensors.parameters if name in computed}
                 if scale <= 1 or not math.isfinite(loss) or are_finite(gradients.values()):
                     return loss, gradients, scale
                 scale /= 2

@@ -21,7 +21,7 @@ from quipc._spread import Courier, devices_handled
 from quipc._support import private
 from quipc._tensors import transfer
 from quipc._tensors.trees import map_tensors
-from quipc._tensors.tripwire import trip_all
+from quipc._tensors.tripwire import fill, trip_all
 from quipc._tracing.attributes import AttributeSnapshot
 from quipc._tracing.checkpointing import without_recomputation
 from quipc._tracing.modes import TrainingModes, in_modes
@@ -272,6 +272,8 @@ class Reference:
     def _run_once(self, wide: torch.dtype | None, nudges: torch.Generator | None, scale: float) -> Outcome:
         model = self.objective.tensors.model
         attributes = AttributeSnapshot(model)
+        for tensor in self.objective.tensors.by_name.values():
+            fill(tensor)
         trip_all()
         try:
             with (

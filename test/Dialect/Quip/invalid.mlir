@@ -412,3 +412,19 @@ func.func @narrow_votes(%x: tensor<3xf32>) {
   %0 = quip.agree %x : tensor<3xf32>
   return
 }
+
+// -----
+
+func.func @short_shard(%x: tensor<4xf32>) {
+  // expected-error @below {{needs flat shards that cover its result}}
+  %0 = quip.all_gather %x : tensor<4xf32> -> tensor<2x4xf32>
+  return
+}
+
+// -----
+
+func.func @uneven_shards(%x: tensor<4xf32>) {
+  // expected-error @below {{needs a flat input of one shard for each rank}}
+  %0 = quip.reduce_scatter %x : tensor<4xf32> -> tensor<3xf32>
+  return
+}

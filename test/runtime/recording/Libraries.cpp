@@ -194,6 +194,14 @@ ncclResult_t ncclAllReduce(const void *, void *data, size_t count,
                     std::chrono::hours(1));
   }));
 }
+ncclResult_t ncclAllGather(const void *, void *, size_t, ncclDataType_t,
+                           ncclComm_t, cudaStream_t) {
+  return ncclInvalidUsage;
+}
+ncclResult_t ncclReduceScatter(const void *, void *, size_t, ncclDataType_t,
+                               ncclRedOp_t, ncclComm_t, cudaStream_t) {
+  return ncclInvalidUsage;
+}
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t *state) {
   return *state = ncclSuccess;
 }
