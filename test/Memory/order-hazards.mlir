@@ -66,3 +66,28 @@ func.func @unpacked() {
   %0 = qexec.launch @fill outs(%a : !v)
   return
 }
+
+// -----
+
+// Copies form a chain for each direction, even where they have no byte in common.
+// CHECK-LABEL: @copies
+// CHECK: %[[FIRST:.*]] = qexec.host_copy {{.*}} : memref<8xi8>{{$}}
+// CHECK: qexec.host_copy {{.*}} : memref<8xi8>{{$}}
+// CHECK: qexec.host_copy {{.*}} after(%[[FIRST]]){{$}}
+!v = memref<8xi8>
+func.func @copies() {
+  %a_bytes = qexec.buffer 8 in 4 at 0
+  %a = qexec.view %a_bytes : !v
+  %b_bytes = qexec.buffer 8 in 4 at 8
+  %b = qexec.view %b_bytes : !v
+  %x_bytes = qexec.buffer 8 on host in 5 at 0
+  %x = qexec.view %x_bytes : !v
+  %y_bytes = qexec.buffer 8 on host in 5 at 8
+  %y = qexec.view %y_bytes : !v
+  %z_bytes = qexec.buffer 8 on host in 5 at 16
+  %z = qexec.view %z_bytes : !v
+  %0 = qexec.host_copy %a to %x : !v
+  %1 = qexec.host_copy %y to %b : !v
+  %2 = qexec.host_copy %a to %z : !v
+  return
+}

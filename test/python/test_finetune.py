@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -299,6 +300,17 @@ def test_a_dry_run_plans_without_weights_and_splits_a_batch_that_does_not_fit(ba
     assert not out.exists()
 
 
+def test_a_step_waits_for_the_host_only_once_no_more_micro_batches_are_left(base, tmp_path, out, capsys):
+    data = finetuning.write_rows(tmp_path / "a.jsonl", [{"input_ids": [5] * 8}] * 2)
+    options = "--dry-run --batch-size 2 --buckets 8 --host-budget 1GiB --memory-budget"
+    assert finetune(base, data, out, f"{options} 1") == 1
+    least = re.search(r"would do is (\d+) bytes", capsys.readouterr().err)[1]
+    assert finetune(base, data, out, f"{options} {least}") == 0
+    printed = capsys.readouterr().out
+    assert "trying 2 micro-batches" in printed
+    assert "on the host" in printed
+
+
 def test_a_dry_run_plans_for_a_card_by_its_name(base, texts, out, capsys):
     assert finetune(base, texts, out, "--dry-run --lora 2 --gpu A100", "1") == 0
     assert "Plan for cuda:0" in capsys.readouterr().out
@@ -314,6 +326,7 @@ def test_a_dry_run_plans_for_a_card_by_its_name(base, texts, out, capsys):
         ("--validation 0 --keep-best", "need rows"),
         ("--micro-batches 3", "must divide the 8 rows"),
         ("--memory-budget lots", "'lots'"),
+        ("--host-budget lots", "host_budget must be"),
         ("--devices gpu", "'gpu' is not a device"),
         ("--steps 5 --warmup 5", "only 5"),
         ("--teacher {base}", "no quip_params"),

@@ -13,6 +13,7 @@ import tiny_models as tiny
 from quipc._binding.views import lies_on_host
 from quipc._devices.host_link import gigabytes_per_second, round_speed
 from quipc._devices.host_memory import pinnable_bytes
+from quipc._training import api
 
 pytestmark = pytest.mark.usefixtures("buffers_alone")
 
@@ -268,6 +269,28 @@ def test_the_search_weighs_the_link_against_recomputing():
     assert fast.predicted_ms < 0.99 * without.predicted_ms
     scarce = wide_stack(gpu="H200", memory_budget=budget, host_budget="600MiB").devices[0]
     assert 0 < scarce.host_bytes <= scarce.host_budget == 600 * MIB
+
+
+def test_a_slow_link_gets_less_to_carry(monkeypatch):
+    def copied_bytes(speed):
+        with monkeypatch.context() as patch:
+            flags = api.target_flags
+            patch.setattr(api, "target_flags", lambda *arguments: [*flags(*arguments), f"--host-link={speed}"])
+            return wide_stack(gpu="H200", memory_budget="6.5GiB", host_budget="64GiB").devices[0].copied_bytes
+
+    assert 4 * copied_bytes(2) < copied_bytes(44)
+
+
+def test_a_full_8b_model_with_adamw_fits_a_card_of_80_gb():
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False}
+    with torch.device("meta"):
+        model = tiny.llama(**sizes, num_attention_heads=32, num_key_value_heads=8)
+        model.resize_token_embeddings(128256, mean_resizing=False)
+    job = model, tiny.lm_loss, tiny.tokens(1, 4096), "cuda:99", eager.adamw(model), "bf16"
+    (plan,) = eager.compile_step(*job, gpu="H100", host_budget="64GiB").plan.devices
+    assert plan.gradient_bytes > 4 * 8e9
+    assert plan.total_bytes < 79 * GIB
+    assert 40 * GIB < plan.host_optimizer_bytes < 61 * GIB
 
 
 def test_a_refusal_names_the_hosts_budget_and_its_least_is_met():

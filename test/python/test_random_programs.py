@@ -143,6 +143,7 @@ def test_a_random_program_matches_pytorch(device, seed):
     def compile_step(budget):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
         settings = {"precision": "fp32", "accumulate": "sum", "memory_budget": budget}
+        settings["host_budget"] = ("1GiB", 0, 4096, 0)[seed // 2 % 4]
         return quipc.compile(model, nn.Module.__call__, batch, optimizer, **settings, **options)
 
     budget = None

@@ -190,6 +190,29 @@ fb::CommandT &wrapInChoice(fb::CommandT &command, bool timed = false) {
   return step;
 }
 
+TEST(Verifier, ChecksHostCopies) {
+  auto load = [](fb::Space space, uint64_t offset, uint64_t bytes) {
+    fb::ArtifactT artifact = modelArtifact();
+    uint32_t other = Module;
+    if (space == fb::Space::Host) {
+      other = addSegment(artifact, fb::SegmentKind::Arena, 256);
+      artifact.segments[other]->space = space;
+    }
+    fb::HostCopyT copy;
+    copy.source = std::make_unique<fb::Region>(Arena, 0, 128);
+    copy.destination = std::make_unique<fb::Region>(other, offset, bytes);
+    addCommand(*artifact.programs[1], std::move(copy));
+    return tryLoad(serialize(artifact));
+  };
+  EXPECT_EQ(load(fb::Space::Host, 0, 128), QUIPC_OK) << quipc_last_error();
+  EXPECT_TRUE(failed(load(fb::Space::Host, 0, 64), QUIPC_INVALID_ARTIFACT,
+                     "differ in size"));
+  EXPECT_TRUE(failed(load(fb::Space::Host, 192, 128), QUIPC_INVALID_ARTIFACT,
+                     "outside"));
+  EXPECT_TRUE(failed(load(fb::Space::Device, 0, 128), QUIPC_INVALID_ARTIFACT,
+                     "between the device and the host"));
+}
+
 TEST(Verifier, ChecksChoices) {
   EXPECT_REFUSED("has no alternative",
                  it.command->operation.Set(fb::ChoiceT()));
