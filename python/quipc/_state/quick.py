@@ -1,10 +1,8 @@
 """Sees in microseconds that places still hold the very objects that they held. Every loop here runs in native code."""
 
 import collections
-import ctypes
 import gc
 import operator
-import sys
 import types
 from collections.abc import Callable, Sequence
 from itertools import repeat
@@ -15,29 +13,14 @@ from torch import nn
 from quipc._state import places
 from quipc._state.places import MISSING, Place, is_a
 from quipc._support import private
-from quipc._tensors.watch import EntryWatch
+from quipc._tensors.watch import HAS_STAMPS, EntryWatch, StampWatch
 
 Fact = tuple[Place, Any]
 
-# Up to Python 3.12 a dictionary has a stamp behind its size, which each write renews (PEP 509).
-_HAS_STAMPS = sys.version_info < (3, 13)
-_STAMP_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
 _CALM_CHECKS = 16
 
 
-class _StampWatch:
-    """Unlike an EntryWatch it touches none of the values, which would crowd the processor's cache."""
-
-    def __init__(self, dictionaries: list[Any]) -> None:
-        self._dictionaries = dictionaries
-        self._stamps = [ctypes.c_uint64.from_address(id(dictionary) + _STAMP_OFFSET) for dictionary in dictionaries]
-        self._seen = b"".join(self._stamps)
-
-    def changed(self) -> bool:
-        return b"".join(self._stamps) != self._seen
-
-
-_Watch = _StampWatch if _HAS_STAMPS else EntryWatch
+_Watch = StampWatch if HAS_STAMPS else EntryWatch
 
 
 class _Items:
@@ -102,7 +85,7 @@ class QuickCheck:
         self._all_items = _Items(self._items)
         # The checks since a watched dictionary last changed, and the ids of those that did.
         self._calm, self._changed_last = 0, set[int]()
-        if _HAS_STAMPS:
+        if HAS_STAMPS:
             watched = list({id(dictionary): dictionary for dictionary, _, _ in self._items}.values())
         else:
             watched = list(filter(_shows_values, of_modules.values()))

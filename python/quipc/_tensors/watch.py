@@ -1,7 +1,8 @@
 """Notices on the host, in microseconds, what may have changed since the last step."""
 
+import ctypes
 import gc
-import operator
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,9 @@ from quipc._support import private
 from quipc._tensors.aliases import is_foreign, with_bases
 from quipc._tensors.tripwire import Tripwire
 
+# Up to Python 3.12 a dictionary has a stamp behind its size, which each write renews (PEP 509).
+HAS_STAMPS = sys.version_info < (3, 13)
+_STAMP_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
 # Unlike a method or an attribute of the tensor itself, these do not set off its tripwire.
 _PROPERTIES = (
     torch.Tensor.data_ptr,
@@ -25,6 +29,21 @@ def _addresses(objects: tuple[object, ...]) -> Any:
     return ffi.buffer(pointer_to(id(objects) + tuple.__basicsize__), tuple.__itemsize__ * len(objects))
 
 
+class StampWatch:
+    """Notices any write to dictionaries. It touches none of their values, which would crowd the processor's cache."""
+
+    def __init__(self, dictionaries: Iterable[Any]) -> None:
+        self._dictionaries = tuple(dictionaries)
+        self._stamps = [ctypes.c_uint64.from_address(id(own) + _STAMP_OFFSET) for own in self._dictionaries]
+        self.accept()
+
+    def accept(self) -> None:
+        self._seen = b"".join(self._stamps)
+
+    def changed(self) -> bool:
+        return b"".join(self._stamps) != self._seen
+
+
 class EntryWatch:
     """Notices, in nanoseconds for each, that entries of dictionaries were replaced, added or removed."""
 
@@ -33,10 +52,18 @@ class EntryWatch:
         self._dictionaries = tuple(dictionaries)
         self._values = tuple(gc.get_referents(*self._dictionaries))
         self._addresses = _addresses(self._values)
+        have_stamps = HAS_STAMPS and all(issubclass(type(own), dict) for own in self._dictionaries)
+        self._writes = StampWatch(self._dictionaries) if have_stamps else None
 
     def changed(self) -> bool:
+        if self._writes and not self._writes.changed():
+            return False
         values = tuple(gc.get_referents(*self._dictionaries))
-        return bool(_addresses(values) != self._addresses)
+        if _addresses(values) != self._addresses:
+            return True
+        if self._writes:
+            self._writes.accept()
+        return False
 
 
 class TensorWatch:
@@ -60,8 +87,9 @@ class TensorWatch:
         for name, tensor in tensors.items():
             for armed in with_bases([tensor]):
                 self._names_by_id.setdefault(id(armed), []).append(name)
-        self._versions = self._read_versions()
         self._written: list[torch.Tensor] | None = None
+        self._is_written = [False] * len(self._versioned)
+        self._expect(self._read_versions())
         self._wire.arm(with_bases(tensors.values()))
         self._is_running = True
 
@@ -71,25 +99,38 @@ class TensorWatch:
     def _read_versions(self) -> list[int]:
         return list(map(private.version, self._versioned.values()))
 
+    def _expect(self, versions: list[int]) -> None:
+        # Versions only grow, so their sum shows any change. Each written one is `_writes` ahead of its entry.
+        self._versions, self._writes, self._sum = versions, 0, sum(versions)
+
+    def _expected_versions(self) -> list[int]:
+        return [
+            version + self._writes * is_written
+            for version, is_written in zip(self._versions, self._is_written, strict=True)
+        ]
+
     def _has_other_aliases(self) -> bool:
         return list(map(private.storage_use_count, self._storages)) != self._counts
 
     def note_written(self, tensors: list[torch.Tensor]) -> None:
         """Advances their versions, and expects that. It is fastest with the same list each time."""
         if tensors is not self._written:
+            self._expect(self._expected_versions())
             written = set(map(id, tensors))
-            self._written, self._increments = tensors, [id(tensor) in written for tensor in self._versioned.values()]
+            self._written, self._is_written = tensors, [id(tensor) in written for tensor in self._versioned.values()]
+            self._written_count = sum(self._is_written)
         private.increment_version(tensors)
-        self._versions = list(map(operator.add, self._versions, self._increments))
+        self._writes += 1
+        self._sum += self._written_count
 
     def changed(self) -> bool:
         if self._wire.touched or not self._is_running:
             return True
         with private.without_subclass_torch_function():
-            return self._read_versions() != self._versions or self._has_other_aliases()
+            return sum(map(private.version, self._versioned.values())) != self._sum or self._has_other_aliases()
 
     def _find_used(self) -> set[str]:
-        versions = zip(self._versioned, self._read_versions(), self._versions, strict=True)
+        versions = zip(self._versioned, self._read_versions(), self._expected_versions(), strict=True)
         touched = (name for key in list(self._wire.touched) for name in self._names_by_id.get(key, ()))
         return {*touched, *(name for name, new, old in versions if new != old)}
 
@@ -100,7 +141,7 @@ class TensorWatch:
         used = self._find_used()
         if any(is_foreign(self._tensors[name]) for name in (used & self._guarded) - exposed):
             return None
-        self._versions = self._read_versions()
+        self._expect(self._read_versions())
         self._wire.rearm()
         return used
 
@@ -111,5 +152,6 @@ class TensorWatch:
         same = {name for name, tensor in self._tensors.items() if current.get(name) is tensor} - self._find_used()
         self._is_running = False
         self._tensors, self._versioned, self._holders, self._written = {}, {}, [], None
+        self._versions, self._is_written = [], []
         self._wire.keep_only(with_bases(current.values()))
         return current.keys() - same
