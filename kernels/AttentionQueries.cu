@@ -8,8 +8,8 @@ namespace {
 
 constexpr bool isForward = pass == Pass::Forward;
 constexpr Tiling tiling = tileForHopper(pass, keySize, valueSize);
-constexpr int rows = tiling.rows, columns = tiling.columns,
-              slots = tiling.slots;
+constexpr int rows = QUIPC_ROWS, ownerWarps = rows / warpRows,
+              columns = tiling.columns, slots = tiling.slots;
 constexpr int keyPanels = keySize / panelColumns,
               columnSteps = columns / stepDepth;
 using QueryJob = Job<false, rows, columns>;
@@ -107,10 +107,12 @@ private:
 
   /// The groups take turns, so that one multiplies while the other weighs.
   void awaitTensorCores() const {
-    asm volatile("bar.sync %0, 256;" ::"r"(1 + group()) : "memory");
+    if (ownerWarps == workerWarps)
+      asm volatile("bar.sync %0, 256;" ::"r"(1 + group()) : "memory");
   }
   void passTensorCores() const {
-    asm volatile("bar.arrive %0, 256;" ::"r"(2 - group()) : "memory");
+    if (ownerWarps == workerWarps)
+      asm volatile("bar.arrive %0, 256;" ::"r"(2 - group()) : "memory");
   }
 
   void startScores(float (&scores)[columns / 2]) {
@@ -217,9 +219,9 @@ extern "C" __global__ void __launch_bounds__(hopperThreads, 1)
   extern __shared__ Shared memory[];
   Shared &shared = *memory;
   if (threadIdx.x == 0) {
-    shared.ownRing.initialize(1, workerWarps);
-    shared.keyRing.initialize(1, workerWarps);
-    shared.valueRing.initialize(1, workerWarps);
+    shared.ownRing.initialize(1, ownerWarps);
+    shared.keyRing.initialize(1, ownerWarps);
+    shared.valueRing.initialize(1, ownerWarps);
     publishShared();
   }
   __syncthreads();
@@ -227,7 +229,8 @@ extern "C" __global__ void __launch_bounds__(hopperThreads, 1)
 
   if (int index = warp(); index < workerWarps) {
     growRegisters<232>();
-    QueryOwner(args, shared, index).run();
+    if (index < ownerWarps)
+      QueryOwner(args, shared, index).run();
   } else {
     shrinkRegisters<40>();
     if (index == workerWarps)

@@ -2,6 +2,7 @@
 //
 // - QUIPC_BF16 chooses between the two 16-bit types.
 // - QUIPC_PASS is the `Pass`, and QUIPC_ENTRY the kernel's name.
+// - QUIPC_ROWS are those that a job owns.
 // - QUIPC_KEY_SIZE and QUIPC_VALUE_SIZE are rounded up to whole panels.
 // - QUIPC_SPANS and QUIPC_DROPOUT say whether there are any.
 // - QUIPC_CHANGE is the statements of `changeScore`.

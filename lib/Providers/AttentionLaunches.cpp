@@ -71,6 +71,16 @@ AttentionPlan::AttentionPlan(const quip::AnyAttention &op, Family family)
   divideWork();
 }
 
+Tiling AttentionPlan::tileForHopper(Pass pass) const {
+  Tiling tiling = attention::tileForHopper(pass, keySize, valueSize);
+  int64_t groups = int64_t{numbers.batches} * numbers.heads *
+                   countTiles(numbers.queries, tileQueries);
+  // A warp group is faster with an SM to itself.
+  if (pass == Pass::Forward && groups <= countSms())
+    tiling.rows = tileQueries;
+  return tiling;
+}
+
 Tiling AttentionPlan::getTiling(Pass pass) const {
   switch (family) {
   case Family::Cpu:
@@ -78,7 +88,7 @@ Tiling AttentionPlan::getTiling(Pass pass) const {
   case Family::Portable:
     return tilePortably(pass, keySize, valueSize);
   case Family::Hopper:
-    return tileForHopper(pass, keySize, valueSize);
+    return tileForHopper(pass);
   case Family::HopperJoint:
     return {joint::tileKeys, tileQueries, 0, 0};
   }
@@ -267,7 +277,7 @@ private:
       kernel.residentCluster = 1;
       kernel.isSpecific = true;
     }
-    kernel.source = source.print(pass, entry, file);
+    kernel.source = source.print(pass, tiling.rows, entry, file);
   }
 
   /// A helper has no pass.

@@ -28,6 +28,7 @@ private:
   using Pass = attention::Pass;
   class Launcher;
 
+  attention::Tiling tileForHopper(Pass pass) const;
   attention::Tiling getTiling(Pass pass) const;
   int64_t countJobs(Pass pass) const;
   int64_t countQueryTiles() const;

@@ -59,14 +59,15 @@ FailureOr<AttentionSource> AttentionSource::of(const AnyAttention &op,
   return source;
 }
 
-std::string AttentionSource::print(attention::Pass pass, StringRef entry,
-                                   StringRef file) const {
+std::string AttentionSource::print(attention::Pass pass, int rows,
+                                   StringRef entry, StringRef file) const {
   constexpr std::array<StringRef, 4> kPasses = {"Forward", "Queries", "Keys",
                                                 "Term"};
   return formatv("{0}{1}#define QUIPC_CHANGE {2}\n#define QUIPC_PASS "
-                 "{3}\n#define QUIPC_ENTRY {4}\n#include \"{5}\"\n",
+                 "{3}\n#define QUIPC_ROWS {4}\n#define QUIPC_ENTRY "
+                 "{5}\n#include \"{6}\"\n",
                  sizes, switches, change, kPasses[static_cast<size_t>(pass)],
-                 entry, file);
+                 rows, entry, file);
 }
 
 std::string AttentionSource::printEnds() const {

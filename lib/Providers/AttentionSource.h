@@ -17,7 +17,7 @@ public:
                                              int keySize, int valueSize);
 
   /// `file`, of kernels/, with all that AttentionRules.h asks for.
-  std::string print(attention::Pass pass, llvm::StringRef entry,
+  std::string print(attention::Pass pass, int rows, llvm::StringRef entry,
                     llvm::StringRef file) const;
   /// The small kernels, which know nothing of the scores.
   std::string printEnds() const;

@@ -11,9 +11,10 @@
 # RUN: %compile_kernels %{kernels}/AttentionJoint.cu %{small} -DQUIPC_PASS=Keys
 # RUN: %compile_kernels %{kernels}/AttentionJoint.cu %{middle} -DQUIPC_PASS=Keys
 # RUN: %compile_kernels %{kernels}/AttentionKeys.cu %{large} -DQUIPC_PASS=Keys
-# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{large} -DQUIPC_PASS=Queries
-# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{middle} -DQUIPC_PASS=Forward
-# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{large} -DQUIPC_PASS=Forward
+# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{large} -DQUIPC_PASS=Queries -DQUIPC_ROWS=128
+# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{middle} -DQUIPC_PASS=Forward -DQUIPC_ROWS=128
+# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{large} -DQUIPC_PASS=Forward -DQUIPC_ROWS=128
+# RUN: %compile_kernels %{kernels}/AttentionQueries.cu %{small} -DQUIPC_PASS=Forward -DQUIPC_ROWS=64
 
 # RUN: quipc compile %t/products.pt2 --emit=mlir | sed -nE '/"quipc_products"/s/.* source = "([^"]*)".*/\1/p' \
 # RUN:   | sed 's/\\0A/\n/g; s/\\22/"/g' | csplit --quiet --elide-empty-files --prefix=%t/source - /#define/ {*}
