@@ -3,8 +3,10 @@
 #include "Checker.h"
 #include "quipc/Target/Cards.h"
 
+#include <future>
 #include <map>
 #include <set>
+#include <thread>
 #include <utility>
 
 namespace quipc::fb {
@@ -268,6 +270,33 @@ private:
     }
   }
 
+  std::string nameOf(const ProgramT &program) const {
+    return concat("'", program.name, "'",
+                  artifact.devices > 1 ? concat(" on device ", program.device)
+                                       : "");
+  }
+
+  /// Each thread takes a run of programs, so the first defect is reported.
+  void verifyAllCommands() const {
+    size_t count = artifact.programs.size(),
+           threads =
+               std::min<size_t>(std::thread::hardware_concurrency() + 1, count);
+    auto verifyShare = [&](size_t share) {
+      Checker checker = static_cast<const Checker &>(*this);
+      for (size_t index = share * count / threads;
+           index < (share + 1) * count / threads; ++index) {
+        checker.subject = nameOf(*artifact.programs[index]);
+        verifyCommands(checker, *artifact.programs[index]);
+      }
+    };
+    std::vector<std::future<void>> shares;
+    shares.reserve(threads);
+    for (size_t share = 0; share < threads; ++share)
+      shares.push_back(std::async(verifyShare, share));
+    for (std::future<void> &share : shares)
+      share.get();
+  }
+
   void verifyPrograms() {
     std::map<std::string_view, std::map<size_t, const ProgramT *>> partsByName;
     for (const auto &program : artifact.programs) {
@@ -277,11 +306,10 @@ private:
                   .emplace(program->device, program.get())
                   .second,
               "appears twice");
-      subject = concat("'", program->name, "'");
-      if (artifact.devices > 1)
-        subject += concat(" on device ", program->device);
-      verifyCommands(*this, *program);
-      subject = "a temporary of " + subject;
+    }
+    verifyAllCommands();
+    for (const auto &program : artifact.programs) {
+      subject = "a temporary of " + nameOf(*program);
       for (const auto &temporary : program->temporaries)
         verifyTemporary(*temporary, program->commands.size(),
                         arenaSizes[program->device]);

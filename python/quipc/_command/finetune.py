@@ -1,8 +1,10 @@
 """Runs the command, and turns how it ended into a message and an exit status."""
 
+import contextlib
+import gc
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from quipc._command.interruptions import surviving_closed_output
 from quipc._command.settings import Settings, parse_settings
@@ -16,9 +18,20 @@ def finetune(arguments: Sequence[str], *, owns_process: bool = False) -> int:
         return _run(settings, owns_process=owns_process)
 
 
+@contextlib.contextmanager
+def _making_lasting_objects() -> Iterator[None]:
+    """The collector would visit the millions that imports make several times, which takes a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _start(settings: Settings, *, owns_process: bool) -> int:
     stopwatch = Stopwatch()
-    with stopwatch.timing("imports"):
+    with stopwatch.timing("imports"), _making_lasting_objects() if owns_process else contextlib.nullcontext():
         from quipc._command import startup
         from quipc._command.hardware import find_hardware
 

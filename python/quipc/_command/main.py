@@ -8,7 +8,7 @@ from quipc._engine import cuda
 from quipc._engine.files import native_file
 from quipc._errors import Error
 
-# Imports and traces make millions of lasting objects, which at Python's default the collector visits again and again.
+# Models and traces are many lasting objects, which at Python's default the collector visits again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 # In the order in which a run needs them. Most are imported lazily or on a condition, which no reader foresees.
 _LARGEST_IMPORTS = (
@@ -24,6 +24,7 @@ _LARGEST_IMPORTS = (
     "transformers.models.auto.tokenization_auto",
     "accelerate",
     "peft",
+    "networkx",
     "sympy.tensor.tensor",
     "matplotlib.figure",
     "numpy.ma",

@@ -117,11 +117,9 @@ def _streams(streams: Sequence[int]) -> Any:
     return list(map(pointer_to, streams)) if streams else ffi.NULL
 
 
-def _inputs(inputs: Sequence[Input]) -> list[dict[str, Any]]:
-    return [
-        {"data": pointer_to(address), "bytes": size, "on_device": on_device, "stream": pointer_to(stream)}
-        for address, size, on_device, stream in inputs
-    ]
+def _inputs(inputs: Sequence[Input]) -> list[tuple[Any, ...]]:
+    """As `quipc_input` has them. cffi takes its fields faster by position than by name."""
+    return [(pointer_to(address), size, on_device, pointer_to(stream)) for address, size, on_device, stream in inputs]
 
 
 def _host_tensor(name: str, tensor: Any) -> dict[str, Any]:
