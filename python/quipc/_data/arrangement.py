@@ -20,7 +20,7 @@ _MOST_ROWS_READ, _MOST_LENGTHS, _MOST_ROW_COUNTS = 2**18, 128, 8
 _LONGEST_JOINED = 16384
 # A shape costs a compilation and memory for its graph, so it must save this many steps, and this share of the run.
 # The models that need padding are mostly recurrent, and need a trace for each length too.
-_PRICE_OF_JOINED, _PRICE_OF_PADDED, _PRICE_IN_RUNS = 2 / 3, 2, 0.004
+_PRICE_OF_JOINED, _PRICE_OF_PADDED, _PRICE_IN_RUNS = 1 / 2, 2, 0.004
 # A shorter run is over before a second shape has paid.
 _LEAST_STEPS_FOR_SHAPES = 8
 # Attention is slower with a mask between documents than with a causal one.
