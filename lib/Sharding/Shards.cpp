@@ -32,6 +32,24 @@ static bool isElementwise(Operation *op) {
   return op->hasTrait<OpTrait::Elementwise>();
 }
 
+/// The type of a shard as a block of whole rows, if it is one.
+static RankedTensorType findBlockType(Value whole, int64_t ranks) {
+  Shape shape(shapeOf(whole));
+  if (shape.empty() || shape[0] % ranks != 0 ||
+      sizeOf(whole) % (ranks * kShardAlignment) != 0)
+    return {};
+  shape[0] /= ranks;
+  return typeOf(whole).clone(shape);
+}
+
+/// As where each block of a quantized moment has a scale.
+static bool worksRowByRow(Operation *op, int64_t ranks) {
+  return isa<ReduceOp, BroadcastOp>(op) &&
+         findBlockType(op->getOperand(0), ranks) &&
+         findBlockType(op->getResult(0), ranks) &&
+         shapeOf(op->getOperand(0))[0] == shapeOf(op->getResult(0))[0];
+}
+
 void quipc::shard(StateOp state, int64_t ranks) {
   state.setWhole(state.getType());
   state.setType(getShardType(state.getType(), ranks));
@@ -83,6 +101,15 @@ Value ShardBuilder::buildShard(Value whole) {
     Value own = b.builder.clone(*op, operands)->getResult(0);
     own.setType(type);
     return own;
+  }
+  if (worksRowByRow(op, ranks)) {
+    Value input = op->getOperand(0);
+    IRMapping operands;
+    operands.map(input, b.reshape(getShard(input),
+                                  findBlockType(input, ranks).getShape()));
+    Value own = b.builder.clone(*op, operands)->getResult(0);
+    own.setType(findBlockType(whole, ranks));
+    return b.reshape(own, type.getShape());
   }
   int64_t size = type.getNumElements();
   Value all = b.reshape(fillShards(b, whole, ranks), {ranks, size});

@@ -35,6 +35,8 @@ using namespace quipc::quip;
 
 /// In elements: enough to align 16-bit tensors. The gaps stay zero.
 static constexpr int64_t kSlabAlignment = qexec::kBufferAlignment / 2;
+/// Quantized moments have a scale for at most this many elements.
+static constexpr int64_t kLargestBlock = 256;
 static constexpr int64_t kNoGroup = -1;
 /// The part of a refresh that an edit of the parameters alone needs.
 static constexpr StringLiteral kRoundingProgram = "round_parameters";
@@ -564,7 +566,7 @@ private:
     return parts;
   }
 
-  /// State that is as large as a sharded parameter is sharded too.
+  /// A sharded parameter's state is sharded too, unless it is far smaller.
   Slots addSlots(TracedRule &rule, StringRef name, const Family &family,
                  int64_t elements) {
     Slots slots;
@@ -573,7 +575,8 @@ private:
           editor.addState(Role::OptimizerState, name, port.getType());
       state.setSlot(port.getDisplayName());
       if (family.isSharded &&
-          port.getType().getNumElements() >= std::max<int64_t>(elements, 2))
+          port.getType().getNumElements() >=
+              std::max(elements / kLargestBlock, editor.getRanks()))
         shard(state, editor.getRanks());
     }
     return slots;

@@ -181,6 +181,26 @@ def in_sixteen_bits(device, folder):
             eager.assert_identical(result, results[0])
 
 
+def elementwise_rules_gather_nothing(device, folder):
+    """Nor do those that scale blocks. Only the two weights are gathered."""
+
+    def square_loss(model, batch):
+        return model(batch["x"]).square().mean()
+
+    for kind in (quipc.AdamW8bit, torch.optim.RMSprop):
+        results = []
+        for level in ("none", "weights"):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(64, 128, bias=False), nn.Tanh(), nn.Linear(128, 64, bias=False))
+            optimizer, batch = kind(model.parameters(), lr=1e-3), {"x": torch.randn(ROWS, 64)}
+            trainer = compile_sharded(level, model, optimizer, device, batch, square_loss, deterministic=True)
+            for _ in range(3):
+                trainer.step(own_part(batch))
+            results.append(eager.snapshot(model, optimizer))
+        eager.assert_identical(*results)
+        assert sum(row.kind == "all_gather" for row in trainer.profile(own_part(batch)).kernels) == 2
+
+
 def uses_and_edits(device, folder):
     pair = KEPT["weights"]
     model, twin, trainer = pair.model, pair.twin, pair.trainer

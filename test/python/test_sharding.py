@@ -18,6 +18,7 @@ SCENARIOS = [
     "with_stages",
     "whole_matrices",
     "in_sixteen_bits",
+    "elementwise_rules_gather_nothing",
     "uses_and_edits",
     "quantized_base",
     "a_rank_ends_and_then_dies",

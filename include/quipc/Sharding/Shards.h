@@ -35,8 +35,8 @@ mlir::Value scatterSum(quip::TensorBuilder &b, mlir::Value whole,
                        int64_t ranks);
 
 /// Lets code be built for whole tensors, whether or not their states are
-/// sharded. What is elementwise is then computed on shards, and a gather that
-/// nothing else needs is left dead.
+/// sharded. What is elementwise or row-wise is then computed on shards, and a
+/// gather that nothing else needs is left dead.
 class ShardBuilder {
 public:
   ShardBuilder(quip::TensorBuilder &b, StepEditor &editor)
