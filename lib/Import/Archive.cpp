@@ -212,9 +212,8 @@ static bool fromJSON(const Json &json, Archive &archive, Path path) {
       !fields.mapOptional("unsplit_graphs", unsplitGraphs) ||
       !fields.map("optimizer", archive.optimizer))
     return false;
-  if (!quip::symbolizePrecision(archive.precision) ||
-      archive.precision == "fp8")
-    return reject(path.field("precision"), "expected fp32, bf16 or fp16");
+  if (!quip::symbolizePrecision(archive.precision))
+    return reject(path.field("precision"), "expected fp32, bf16, fp16 or fp8");
   if (!areDistinctNames(archive.inputs))
     return reject(path.field("inputs"), "expected distinct names");
   if (!areDistinctNames(archive.metrics))

@@ -51,8 +51,8 @@ struct Folded {
 /// Puts each weight's gradient behind the input's, whose kernel can then make
 /// its transposed copies.
 static void delayWeightGradients(func::FuncOp function) {
-  for (MatmulOp product :
-       llvm::reverse(llvm::to_vector(function.getOps<MatmulOp>()))) {
+  SmallVector<MatmulOp> products(function.getOps<MatmulOp>());
+  for (MatmulOp product : llvm::reverse(products)) {
     Side lhs(product.getLhs(), false), rhs(product.getRhs(), true);
     if (!lhs.needsFolding() || !rhs.needsFolding() ||
         lhs.isMarked == rhs.isMarked)
@@ -259,6 +259,8 @@ private:
         wide = b.convert(
             b.mul(b.convert(bytes, elementOf(saved.scales)), saved.scales),
             elementOf(mark));
+        // Or it could join the kernel that made the bytes, and be saved too.
+        kRecomputed.set(wide.getDefiningOp(), 0);
       }
       product->setOperand(number, number == 0 ? b.transposeMatrix(wide) : wide);
     }

@@ -39,6 +39,10 @@ std::unique_ptr<fb::ViewT> Addresses::getView(const Tensor &tensor) const {
 }
 
 std::unique_ptr<fb::Region> Addresses::getWorkspace(qexec::CallOp call) const {
+  // An empty buffer has no place.
+  if (call.getWorkspace().getType().getNumElements() == 0)
+    return std::make_unique<fb::Region>(segments.at(qexec::kArenaSegment), 0,
+                                        0);
   // The calls of an epilogue share a buffer.
   fb::Region buffer = getRegion(call.getWorkspace());
   return std::make_unique<fb::Region>(

@@ -41,7 +41,9 @@ static constexpr const char *kDecoderText = R"(
   const float inverse = 1 / *scale;
   auto decodeGroup = [&](Index group, float *scaled) {{
     Real values[8];
+    {{
 {1}
+    }
     for (int lane = 0; lane < 8; ++lane)
       scaled[lane] = values[lane] * inverse;
   };)";

@@ -1,8 +1,10 @@
 """The compiler's summary of a step."""
 
+import collections
 import dataclasses
 import json
 import math
+import re
 from typing import Any
 
 _MODULES_SHOWN = 4
@@ -135,6 +137,8 @@ class Plan:
     devices: tuple[DevicePlan, ...]
     # "none", or the last of "optimizer", "gradients" and "weights" that the ranks divide among them.
     sharding: str = "none"
+    # The weights whose products run in FP8, with the outputs and the inputs of each matrix.
+    fp8_weights: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
 
     @property
     def state_layouts(self) -> tuple[str, ...]:
@@ -150,6 +154,10 @@ class Plan:
         lines = [title + (f", on each of {self.ranks} ranks" if self.ranks > 1 else "")]
         if self.sharding in _SHARDED:
             lines.append(f"to fit, the ranks shard {_SHARDED[self.sharding]}")
+        if self.precision == "fp8":
+            kinds = collections.Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in self.fp8_weights)
+            lines.append(f"the products of {len(self.fp8_weights)} weights run in FP8")
+            lines += [f"  {count} x {kind}" for kind, count in kinds.items()]
         predicted = f"a step is predicted to take {self.predicted_ms:,.3f} ms"
         if len(self.devices) == 1:  # the cost model knows no CPU
             return "\n".join([*lines, *[predicted] * bool(self.gpu), str(self.devices[0])])
@@ -171,6 +179,7 @@ def _parse_device(device: dict[str, Any]) -> DevicePlan:
 def parse_plan(text: str) -> Plan:
     plan = json.loads(text)
     plan["trainable"] = {tensor["name"]: tuple(tensor["shape"]) for tensor in plan["trainable"]}
+    plan["fp8_weights"] = {weight["name"]: tuple(weight["shape"]) for weight in plan.get("fp8_weights", ())}
     plan["stages"] = [StagePlan(**_fields(StagePlan, stage)) for stage in plan["stages"]]
     plan["devices"] = list(map(_parse_device, plan["devices"]))
     return Plan(**_fields(Plan, plan))

@@ -358,6 +358,11 @@ Enqueue MatmulLibrary::prepare(const Image &image, size_t device,
                                const fb::MatmulT &matmul) {
   if (!state->handle)
     state->start();
+  if (unsigned capability = capabilityOf(state->device);
+      matmul.lhs->dtype == fb::DType::E4M3 &&
+      capability < target::kLeastFp8Capability)
+    throw Error(QUIPC_DEVICE_ERROR, "cuda:", state->device, " is sm_",
+                capability, ", which has no FP8: compile the step in bf16");
   Problem problem = describeProblem(image, matmul);
   auto addressOf = [&](const std::unique_ptr<fb::ViewT> &view) {
     return view ? image.address(*view) : nullptr;

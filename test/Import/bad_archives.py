@@ -5,7 +5,7 @@
 # RUN: not %import %t/not_json.pt2 2>&1 | FileCheck %s -DWHY="models/model.json is not JSON"
 # RUN: not %import %t/damaged.pt2 2>&1 | FileCheck %s -DWHY="extra/quipc.json is damaged"
 # RUN: not %import %t/version.pt2 2>&1 | FileCheck %s -DWHY="another release of quipc wrote this"
-# RUN: not %import %t/precision.pt2 2>&1 | FileCheck %s -DWHY="expected fp32, bf16 or fp16"
+# RUN: not %import %t/precision.pt2 2>&1 | FileCheck %s -DWHY="expected fp32, bf16, fp16 or fp8"
 # RUN: not %import %t/micro_batches.pt2 2>&1 | FileCheck %s -DWHY="expected a positive number"
 # RUN: not %import %t/graphs.pt2 2>&1 | FileCheck %s -DWHY="expected train, and optionally eval"
 # RUN: not %import %t/optimizer.pt2 2>&1 | FileCheck %s -DWHY="unknown optimizer at extra/quipc.json.optimizer.kind"
@@ -48,7 +48,7 @@ damaged = write("damaged", Graph().archive())
 damaged.write_bytes(damaged.read_bytes().replace(b'"fp32"', b'"bf16"'))
 
 write("version", Graph().archive(version=2))
-write("precision", Graph().archive(precision="fp8"))
+write("precision", Graph().archive(precision="fp4"))
 write("micro_batches", Graph().archive(micro_batches=0))
 write("many_micro_batches", Graph().archive(micro_batches=2**40))
 write("graphs", Graph().archive(graphs={}))

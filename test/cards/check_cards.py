@@ -71,6 +71,7 @@ MODELS = {
         for name in ("smol-135m", "gpt2-124m", "lora-1b", "quip-7b", "quip-70b")
     },
     **{name: functools.partial(benchmark, name) for name in ("mlp", "resnet18", "bert-base")},
+    "fp8": functools.partial(benchmark, "gpt2-124m", layers=1),
     "odd-attentions": odd_attentions,
     # Every kind, and every tiling.
     **{
@@ -96,6 +97,8 @@ assert catalog.WORKLOADS.keys() - MODELS.keys() <= UNCHECKED
 
 def choose_modes(name, capability, is_quick):
     """The values of `deterministic` with which that card gets that model."""
+    if name == "fp8":
+        return [False] * (capability in (89, 90) if is_quick else capability >= 89)
     if not is_quick or name in ON_EVERY_CARD:
         return [False, True]
     number = list(MODELS).index(name)
@@ -131,7 +134,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         archives = [Path(folder, f"{name}.pt2") for name in arguments.models or MODELS]
         for archive in archives:
-            quipc.export(*MODELS[archive.stem](), archive, precision="bf16")
+            quipc.export(*MODELS[archive.stem](), archive, precision="fp8" if archive.stem == "fp8" else "bf16")
         check = functools.partial(check_card, archives=archives, compiler=arguments.compiler, is_quick=arguments.quick)
         passed = sum(pool.map(check, arguments.gpu_arch))
     print(f"check-cards: {len(archives)} models pass on {passed} of {len(arguments.gpu_arch)} cards")

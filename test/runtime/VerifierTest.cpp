@@ -302,6 +302,32 @@ TEST(Verifier, ChecksProducts) {
                  it.matmul->workspace = it.region(Arena, 16, 16));
 }
 
+/// Makes the product a sound one of 8 bits, with a scale for each row.
+fb::MatmulT &inFp8(Subject &subject) {
+  fb::MatmulT &matmul = *subject.matmul;
+  matmul.lhs = Subject::view({1, 2, 16}, {32, 16, 1});
+  matmul.rhs = Subject::view({1, 16, 16}, {256, 1, 16});
+  matmul.lhs->dtype = matmul.rhs->dtype = DType::E4M3;
+  matmul.addend = Subject::view({1, 2, 16}, {0, 0, 1});
+  matmul.result = Subject::view({1, 2, 16}, {32, 16, 1});
+  matmul.lhs_scales = Subject::view({2}, {1});
+  matmul.rhs_scales = Subject::view({1}, {1});
+  return matmul;
+}
+
+TEST(Verifier, ChecksProductsOfEightBits) {
+  EXPECT_REFUSED("dense along their depth",
+                 inFp8(it).rhs->strides = {256, 16, 1});
+  EXPECT_REFUSED("rhs_scales is missing", inFp8(it).rhs_scales.reset());
+  EXPECT_REFUSED("lhs_scales is F32 [3] and must be F32 [2]",
+                 inFp8(it).lhs_scales->shape = {3});
+  EXPECT_REFUSED("addend must be dense", inFp8(it).lhs_scales->shape = {1});
+  EXPECT_REFUSED("must be BF16", inFp8(it).result->dtype = DType::F16);
+  EXPECT_REFUSED("only E4M3 operands have scales",
+                 it.matmul->lhs_scales = it.view({1}, {1}));
+  EXPECT_REFUSED("cannot have 8-bit floats", it.weight->dtype = DType::E4M3);
+}
+
 TEST(Verifier, ChecksAttention) {
   EXPECT_REFUSED("no attention in F32", it.artifact.target = fb::Target::Cuda);
   EXPECT_REFUSED("3 key heads do not divide 4",

@@ -100,7 +100,9 @@ struct CompileCommand : Command {
       cl::values(clEnumValN(Precision::Fp32, "fp32", "The model's own types"),
                  clEnumValN(Precision::Bf16, "bf16", "As under CUDA autocast"),
                  clEnumValN(Precision::Fp16, "fp16",
-                            "Likewise, with a dynamic loss scale"))};
+                            "Likewise, with a dynamic loss scale"),
+                 clEnumValN(Precision::Fp8, "fp8",
+                            "As bf16, but large layers multiply in 8 bits"))};
   Option<bool> allowPlainExport{
       this, "allow-plain-export",
       "Take a plain torch.export archive, of a model that has no custom "

@@ -28,7 +28,7 @@ from quipc._quant.experts import QuantizedExperts
 from quipc._support import private
 from quipc._tracing.trace import LossFunction
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.bfloat16}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 # The recipe trains SU and SV at 1e-4, and the norms and the head at 1e-5.
 _QUIP_SCALE_RATE = 10

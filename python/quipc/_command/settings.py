@@ -248,7 +248,7 @@ def _add_running_options(parser: argparse.ArgumentParser) -> None:
     add("--memory-budget", type=_list_of(str), metavar="SIZE", help="such as 20GiB; one, or one for each device")
     add("--host-budget", metavar="SIZE", help="the most pinned host memory with which to meet that; 0 for none")
     add("--micro-batches", type=_count, metavar="N", help="parts of a rank's batch (default: as few as fit)")
-    add("--precision", choices=("bf16", "fp16", "fp32"), help="default: bf16 on a GPU, fp32 on the CPU")
+    add("--precision", choices=("bf16", "fp16", "fp32", "fp8"), help="default: bf16 on a GPU, fp32 on the CPU")
     add(
         "--dtype",
         choices=("bf16", "fp16", "fp32"),

@@ -41,7 +41,7 @@ from quipc._tracing.symbols import symbols_as_numbers
 from quipc._tracing.written_inputs import WrittenInputs, find_written_inputs
 
 MODULE_PREFIX = "model."
-NARROW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+NARROW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 Named = Mapping[str, torch.Tensor]
 # It returns the loss, then optionally the metrics, and then optionally tensors of any shape.

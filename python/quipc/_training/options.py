@@ -17,7 +17,7 @@ GivenBuckets = Sequence[int] | Mapping[Any, Sequence[int]] | Foresight | None
 def choose_precision(precision: str | None, device: torch.device) -> str:
     if precision is None:
         return "bf16" if device.type == "cuda" else "fp32"
-    return check_choice("precision", precision, ("bf16", "fp16", "fp32"))
+    return check_choice("precision", precision, ("bf16", "fp16", "fp32", "fp8"))
 
 
 def check_buckets(buckets: object) -> Buckets | Foresight:

@@ -38,6 +38,8 @@ def _copy_speed(device: torch.device) -> float:
 @functools.cache
 def _product_speed(device: torch.device, dtype_name: str) -> float:
     """The operations in a second of PyTorch's large matrix product. Random operands draw more power than zeros."""
+    if dtype_name == "float8_e4m3fn":  # by the data sheets, as PyTorch has no public product for it
+        return _product_speed(device, "bfloat16") * (2 if device.type == "cuda" else 1)
     size, dtype = _PRODUCT_SIZES[device.type], getattr(torch, dtype_name)
     if device.type == "cpu":  # that target widens 16-bit operands
         dtype = torch.promote_types(dtype, torch.float32)

@@ -348,7 +348,8 @@ class Trainer:
         weight = 1 / len(parts) if layout.accumulate == "average" else 1.0
         ranks = 1 if layout.is_unsplit else layout.ranks
         modes = training_modes(self._objective.tensors.model)
-        return Reference(self._objective, modes, parts, self._binding.homes, written, scale, weight=weight, ranks=ranks)
+        shapes = frozenset(self.plan.fp8_weights.values())
+        return Reference(self._objective, modes, parts, self._binding.homes, written, scale, weight, ranks, shapes)
 
     def _add_variant(self, entries: Entries, variant: Variant) -> None:
         self._version.entries = entries

@@ -31,6 +31,10 @@ _LARGEST_CHANCE_MISS = 8
 # Two scores this close may change places: in roundings of 16 bits, and in fp32 relative to the largest.
 _TIED_ROUNDINGS, _TIED_IN_FP32 = 8, 1e-5
 _MOST_TRIED_FLIPS = 32
+# FP8 rounds every operand to 4 bits, and a loss averages those errors.
+_FP8_LOSS_TOLERANCE = 2.0**-6
+# FP8's noise can be large, but little of it points along the gradient. A scale that is off by 2 gives at least 1/2.
+_FP8_BIAS, _LARGEST_FP8_BIAS = 1 / 4, 0.45
 _COMPARED_AT_ONCE = 1 << 20
 _REROUTED = ", with tied routes decided as the step did"
 
@@ -82,7 +86,8 @@ class _Examiner:
         narrow: frozenset[torch.dtype],
     ):
         self._gradients, self._routes, self._reference = gradients, routes, reference
-        self._is_narrow = bool(narrow)
+        self._is_narrow, self._is_fp8 = bool(narrow), bool(reference.fp8_shapes)
+        self._width = "FP8" if self._is_fp8 else "16-bit"
         self._rounding, self._rounded_type = max(_ROUNDINGS[dtype] for dtype in narrow or [torch.float32])
         self._wide = torch.float32 if narrow else None
         self._closeness = _TIED_ROUNDINGS * self._rounding if narrow else _TIED_IN_FP32
@@ -97,6 +102,7 @@ class _Examiner:
         if own:
             self._own_loss_error = self._loss_error(own.loss)
             self._own_errors = {name: self._error(own.gradients, name) for name in names}
+        self._own_biases = {name: self._bias(own.gradients, name) for name in names} if own and self._is_fp8 else {}
 
     def _run_both(self) -> Outcome | None:
         """Sets what is expected, and gives PyTorch's 16-bit run. Both take the step's routes, if those are sound."""
@@ -127,6 +133,11 @@ class _Examiner:
     def _error(self, gradients: dict[str, torch.Tensor], name: str) -> float:
         return _ratio(_distance(gradients.get(name), self._expected.gradients.get(name)), self.sizes[name])
 
+    def _bias(self, gradients: dict[str, torch.Tensor], name: str) -> float:
+        """The part of the relative error that lies along the expected gradient, by the law of cosines."""
+        length = _ratio(_distance(gradients.get(name), None), self.sizes[name])
+        return abs(length**2 - self._error(gradients, name) ** 2 - 1) / 2
+
     @functools.cached_property
     def _gradients_in_f64(self) -> dict[str, torch.Tensor]:
         return self._run_with(self._flips, torch.float64)[0].gradients
@@ -134,16 +145,18 @@ class _Examiner:
     @functools.cached_property
     def _floor_of_small_tensors(self) -> tuple[float, str]:
         typical = statistics.median_low([error for error in self._own_errors.values() if math.isfinite(error)] or [0.0])
-        return _ERROR_FACTOR * typical, "twice PyTorch's median 16-bit error, as the tensor is small"
+        return _ERROR_FACTOR * typical, f"twice PyTorch's median {self._width} error, as the tensor is small"
 
     def judge_loss(self, loss: float) -> Comparison:
         floor = (self._rounding, f"one {self._rounded_type} rounding") if self._is_narrow else None
-        return _judge("the loss", self._loss_error(loss), self._own_loss_error, floor)
+        if self._is_fp8:
+            floor = _FP8_LOSS_TOLERANCE, "the FP8 limit"
+        return _judge("the loss", self._loss_error(loss), self._own_loss_error, floor, self._width)
 
     def judge_gradient(self, name: str) -> Comparison:
         is_small = self._is_narrow and self._tensors.by_name[name].numel() < _SMALL_TENSOR
         floor = self._floor_of_small_tensors if is_small else None
-        comparison = _judge(name, self._error(self._gradients, name), self._own_errors.get(name), floor)
+        comparison = _judge(name, self._error(self._gradients, name), self._own_errors.get(name), floor, self._width)
         if not self._is_narrow and _FP32_TOLERANCE < comparison.error <= _LARGEST_FP32_NOISE:
             comparison = self._judge_against_f64(name)
         if not comparison.passed and self._is_mathematically_zero(name):
@@ -179,8 +192,19 @@ class _Examiner:
             for miss in misses:
                 tolerance = _ERROR_FACTOR * self._error(drawn, miss.name)
                 if miss.tolerance < tolerance < math.inf:
-                    rule = f"twice PyTorch's own 16-bit error, the largest of {sample + 1} runs"
+                    rule = f"twice PyTorch's own {self._width} error, the largest of {sample + 1} runs"
                     comparisons[miss.name] = Comparison(miss.name, miss.error, tolerance, rule)
+
+    def reject_biases(self, comparisons: dict[str, Comparison]) -> None:
+        """Twice FP8's noise could hide a wrong scale, or even a lost gradient."""
+        for name, own in self._own_biases.items():
+            is_small = self._tensors.by_name[name].numel() < _SMALL_TENSOR
+            if is_small or not comparisons[name].passed:
+                continue
+            tolerance = min(max(_FP8_BIAS, _ERROR_FACTOR * own), _LARGEST_FP8_BIAS)
+            bias = self._bias(self._gradients, name)
+            if self.sizes[name] and not bias <= tolerance and not self._is_mathematically_zero(name):
+                comparisons[name] = Comparison(name, bias, tolerance, "the FP8 limit along PyTorch's gradient")
 
     def _distance_to(self, outcome: Outcome) -> float:
         pairs = ((self._gradients.get(name), outcome.gradients.get(name), size) for name, size in self.sizes.items())
@@ -221,6 +245,7 @@ def compare(
     if narrow:
         examiner.excuse_chance_misses(comparisons)
     examiner.follow_flipped_routes(comparisons)
+    examiner.reject_biases(comparisons)
     if examiner.is_rerouted:
         comparisons = {name: dataclasses.replace(one, rule=one.rule + _REROUTED) for name, one in comparisons.items()}
     return examiner.judge_loss(loss), comparisons

@@ -27,6 +27,7 @@ from quipc._tracing.checkpointing import without_recomputation
 from quipc._tracing.modes import TrainingModes, in_modes
 from quipc._tracing.trace import Objective
 from quipc._verifying.draws import FixedDraws
+from quipc._verifying.fp8 import multiply_in_fp8
 
 _RECURRENCES = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 # Where each function that drops elements takes its probability.
@@ -110,8 +111,10 @@ class _ReferenceMode(TorchFunctionMode):
         saved: _SavedTensors,
         nudges: torch.Generator | None,
         courier: Courier | None,
+        fp8_shapes: frozenset[tuple[int, int]],
     ) -> None:
         super().__init__()
+        self._fp8_shapes = fp8_shapes
         self._courier = courier
         self._nudges = nudges
         self._stand_ins = stand_ins
@@ -134,7 +137,9 @@ class _ReferenceMode(TorchFunctionMode):
             func = _without_dnn_libraries()(func)
         if self._wide is not None:
             return self._call_widened(func, args, kwargs, self._wide)
-        result = func(*args, **kwargs)
+        result = multiply_in_fp8(func, args, kwargs, self._fp8_shapes) if self._fp8_shapes else None
+        if result is None:
+            result = func(*args, **kwargs)
         if self._nudges and getattr(func, "__name__", "") in _PRODUCTS and _is_narrower(result.dtype, torch.float32):
             with private.without_torch_function():  # or FixedDraws would fix these draws too
                 _nudge(result, self._nudges)
@@ -256,6 +261,8 @@ class Reference:
     weight: float = 1.0
     # `parts` are those of this many ranks, in order. Each rank starts from the same buffers.
     ranks: int = 1
+    # Those of the weights whose products a 16-bit run rounds to 8 bits.
+    fp8_shapes: frozenset[tuple[int, int]] = frozenset()
 
     def run(self, wide: torch.dtype | None, sample: int = 0) -> Outcome:
         """In the type `wide`, or for None as the user's own loop would: under autocast, and for fp16 with a scale.
@@ -319,7 +326,7 @@ class Reference:
         is_spread = tensors.is_spread or len({weight.device for weight in weights}) > 1
         saved, courier = _SavedTensors(weights), Courier() if is_spread else None
         replacements = {id(tensors.by_name[name]): tensor for name, tensor in stand_ins.items()}
-        mode = _ReferenceMode(replacements, wide, saved, nudges, courier)
+        mode = _ReferenceMode(replacements, wide, saved, nudges, courier, self.fp8_shapes)
         losses = []
         for position, part in enumerate(self.parts):
             if position and position % (len(self.parts) // self.ranks) == 0:

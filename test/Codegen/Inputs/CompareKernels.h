@@ -9,9 +9,9 @@
 
 namespace check {
 
-/// The floats come first.
-enum class Element { Bf16, F16, F32, F64, Bool, I8, I16, I32, I64 };
-constexpr size_t kBytes[] = {2, 2, 4, 8, 1, 1, 2, 4, 8};
+/// The floats come first. Those of 8 bits are compared as bytes.
+enum class Element { Bf16, F16, F32, F64, Bool, I8, I16, I32, I64, E4m3 };
+constexpr size_t kBytes[] = {2, 2, 4, 8, 1, 1, 2, 4, 8, 1};
 
 /// What another order of summation may change, as a share of the operand's
 /// largest magnitude: one step for 16-bit floats, and 32 for the others.
