@@ -48,6 +48,15 @@ static Value findSmallestForm(Value value, const DenseSet<Value> &roots) {
   return value;
 }
 
+/// Whether the neighbours in a view are none in its base.
+static bool hasGaps(Value view) {
+  std::optional<StridedLayout> layout = getLayoutIn(view, stripViews(view));
+  for (int64_t dim : llvm::reverse(llvm::seq(layout ? rankOf(view) : 0)))
+    if (layout->shape[dim] > 1)
+      return layout->strides[dim] > 1;
+  return false;
+}
+
 /// Has each reader of `matrix`, a decode or a view of one, decode it anew just
 /// before, so that no decoded weight waits in memory.
 static void decodeAtEachUse(Value matrix, DecodeOp decode) {
@@ -279,6 +288,21 @@ private:
     });
   }
 
+  /// Copies a view whose rows could not be loaded as vectors, such as one tap
+  /// of a filter.
+  void makeAdjacent(OpOperand &use) {
+    Value value = use.get();
+    Operation *op = value.getDefiningOp();
+    if (roots.contains(value) || (!isView(op) && !isa<ConvertOp>(op)))
+      return;
+    if (hasGaps(value)) {
+      use.set(copy(value, use.getOwner()));
+    } else if (isa<ConvertOp, ReshapeOp>(op)) {
+      makeAdjacent(op->getOpOperand(0));
+      computeRecipe(op);
+    }
+  }
+
   void addProfitableRoots(Operation *op) {
     if (isa<BroadcastOp, RandomBitsOp>(op))
       cutIfCostly(op->getOperand(0));
@@ -286,9 +310,12 @@ private:
     if (auto broadcast = dyn_cast<BroadcastOp>(op);
         broadcast && sizeOf(broadcast) >= kManyElements &&
         shapeOf(broadcast.getInput()).back() > 1 &&
-        getRecipe(broadcast.getInput()).bytesRead.size() > 1 &&
-        64 * sizeOf(broadcast.getInput()) <= sizeOf(broadcast))
-      cut(broadcast.getInput());
+        64 * sizeOf(broadcast.getInput()) <= sizeOf(broadcast)) {
+      if (getRecipe(broadcast.getInput()).bytesRead.size() > 1)
+        cut(broadcast.getInput());
+      else
+        makeAdjacent(broadcast.getInputMutable());
+    }
     // A kernel has room for only so many operands.
     if (isa<ConcatOp>(op) && op->getNumOperands() > kMostReads / 3)
       for (Value piece : op->getOperands())

@@ -107,3 +107,23 @@ func.func @one_value_in_two_states() {
   quip.write @b, %0 : !t
   return
 }
+
+quip.state @filter internal : tensor<4096x4xbf16>
+quip.state @tokens internal : tensor<1024x4096xf32>
+
+// Every row would load this column an element at a time.
+// CHECK-LABEL: @tap_of_a_filter
+// CHECK: %[[TAP:.*]] = quip.slice
+// CHECK-NEXT: %[[DENSE:.*]] = quip.copy %[[TAP]] {quip.root}
+// CHECK-NEXT: quip.convert %[[DENSE]] :
+func.func @tap_of_a_filter() {
+  %filter = quip.read @filter : tensor<4096x4xbf16>
+  %tokens = quip.read @tokens : tensor<1024x4096xf32>
+  %0 = quip.slice %filter dim 1 from 3 step 1 : tensor<4096x4xbf16> -> tensor<4096x1xbf16>
+  %1 = quip.convert %0 : tensor<4096x1xbf16> -> tensor<4096x1xf32>
+  %2 = quip.reshape %1 : tensor<4096x1xf32> -> tensor<1x4096xf32>
+  %3 = quip.broadcast %2 : tensor<1x4096xf32> -> tensor<1024x4096xf32>
+  %4 = quip.mul %tokens, %3 : tensor<1024x4096xf32>
+  quip.write @tokens, %4 : tensor<1024x4096xf32>
+  return
+}

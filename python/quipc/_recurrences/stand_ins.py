@@ -29,7 +29,7 @@ def convolve(
 ) -> torch.Tensor:
     """As a sum of delayed rows, which fuses with the ops around it."""
     dtype = product_dtype(weight)
-    rows, taps = hidden_states.to(weight.dtype).to(dtype).transpose(1, 2), widen(weight.to(dtype)).unbind(1)
+    rows, taps = hidden_states.to(weight.dtype).to(dtype).transpose(1, 2), [*map(widen, weight.to(dtype).unbind(1))]
     documents = None if starts is None else starts.cumsum(1)[..., None]
     total = widen(rows) * taps[-1]
     for number, tap in enumerate(reversed(taps[:-1]), 1):
