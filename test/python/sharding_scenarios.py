@@ -282,8 +282,8 @@ def a_rank_ends_and_then_dies(device, folder):
 
     def run(real, *arguments):
         arrived.wait()
+        wait_for(dying)
         if RANK == 1:
-            wait_for(dying)
             os._exit(0)  # after a failure torchrun would end the other ranks
         return real(*arguments)
 

@@ -6,9 +6,11 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import eager
+import finetuning
 import quipc
 import sharding_scenarios as scenarios
 
@@ -25,16 +27,21 @@ SCENARIOS = [
 ]
 
 
-def launch(ranks, device, folder, names):
+def torchrun(ranks, *command):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     process = subprocess.run(
-        [*launcher, f"--nproc-per-node={ranks}", scenarios.__file__, device, folder, *names],
+        [*launcher, f"--nproc-per-node={ranks}", *command],
         env={**os.environ, "QUIPC_TIMEOUT": "120", "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         check=False,
     )
     assert process.returncode == 0, process.stdout + process.stderr
+    return process
+
+
+def launch(ranks, device, folder, names):
+    process = torchrun(ranks, scenarios.__file__, device, folder, *names)
     assert [name for name in names if not (folder / f"{name}.{ranks}.0").exists()] == [], process.stderr
 
 
@@ -50,6 +57,18 @@ def test_sharded_ranks_train_as_one_process_and_resume_on_any_number(device, tmp
         pair.check()
     pair.step(8)
     pair.check()
+
+
+def test_finetune_shards_to_fit_and_saves_what_one_process_would(tmp_path):
+    base = finetuning.save_model(tmp_path / "base", hidden_size=256, intermediate_size=512, num_hidden_layers=2)
+    texts, whole, out = finetuning.write_texts(tmp_path / "texts.jsonl", 16), tmp_path / "whole", tmp_path / "out"
+    options = "--steps 3 --batch-size 4 --lr 3e-3 --validation 0"
+    assert finetuning.finetune(base, texts, whole, options) == 0
+    arguments = finetuning.arguments(base, texts, out, f"{options} --samples 1 --memory-budget 16MB")
+    printed = torchrun(2, "-m", "quipc", "finetune", *arguments).stdout
+    assert "the gradients and the weights" in printed
+    assert "  after: " in printed
+    eager.assert_close(*(load_file(folder / "model.safetensors") for folder in (out, whole)), 1e-3)
 
 
 def test_a_budget_shards_no_more_than_it_must(monkeypatch):

@@ -29,6 +29,8 @@ _HARMLESS = {
 }
 # The same for methods. transformers counts the parameters in every step.
 _HARMLESS_METHODS = {"numel", "dim", "size", "element_size", "is_floating_point"}
+# A hollow tensor begins with NaN, for C++ that reads it without a lookup.
+_POISONED_BYTES = 1024
 
 _wires: "weakref.WeakSet[Tripwire]" = weakref.WeakSet()
 _plain_classes: dict[type, type] = {}
@@ -60,7 +62,9 @@ def hollow_out(tensor: torch.Tensor, filler: Callable[[torch.Tensor], None]) -> 
     key = id(tensor)
     _hollow.pop(key, None)
     with editing_state():
-        tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        blank.view(-1).view(torch.uint8)[:_POISONED_BYTES] = 0xFF
+        tensor.data = blank
     _hollow[key] = weakref.ref(tensor, lambda _, hollow=_hollow: hollow.pop(key, None)), filler  # type: ignore[misc]
     _arm(tensor)
 
