@@ -15,12 +15,18 @@ static constexpr size_t kMostBorders = 3;
 /// Fewer than this are in the second-level cache anyway.
 static constexpr int64_t kManyElements = 1 << 23;
 
+/// A thread has registers for so many vectors that it has computed.
+static constexpr int64_t kMostHeldVectors = 8;
+
 namespace {
 class CudaEmitter : VectorPrinter {
 public:
   explicit CudaEmitter(KernelOp kernel)
       : VectorPrinter(kernel), tiling(getShape()) {
     useLanes(tiling.lanes);
+    toHold = findValuesToHold();
+    if (tiling.steps * std::ssize(toHold) > kMostHeldVectors)
+      toHold.clear();
   }
 
   FailureOr<KernelSource> emit() {
@@ -67,6 +73,32 @@ private:
             llvm::any_of(transforms, [](HadamardOp op) {
               return op.getType().getWidth() > 16;
             })};
+  }
+
+  /// One sweep finds a row's maximum, and the next rounds to FP8 by it. The
+  /// 16-bit values that both need are worth their registers.
+  SmallVector<Value> findValuesToHold() {
+    if (sweeps.size() < 2 ||
+        llvm::none_of(sweeps.back().stores, [](StoreOp op) {
+          return op.getValue().getType().isFloat(8);
+        }))
+      return {};
+    DenseSet<Operation *> earlier(llvm::from_range,
+                                  findNeeded(sweeps.end()[-2].needs));
+    DenseSet<Value> needed(llvm::from_range, sweeps.back().needs);
+    SmallVector<Value> found;
+    SmallVector<Operation *> later = findNeeded(sweeps.back().needs);
+    for (Operation *op : llvm::reverse(later)) {
+      Value value = op->getResult(0);
+      if (!needed.contains(value) || !variesByLane.contains(value) ||
+          isa<LoadOp, HadamardOp>(op))
+        continue;
+      if (earlier.contains(op) && value.getType().isFloat(16))
+        found.push_back(value);
+      else
+        needed.insert_range(op->getOperands());
+    }
+    return found;
   }
 
   //===--------------------------------------------------------------------===//
@@ -195,6 +227,7 @@ private:
       for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
         line("{0} {1}Total = {2};", getRegisterType(op.getType()), getName(op),
              getIdentity(op));
+      prepareHeldValues(number);
       // Turning round at the row's end finds more of it still in the cache.
       forEachVector(
           "hasRow", [&] { printEachPiece(sweep); },
@@ -210,6 +243,7 @@ private:
                          .str());
     }
     keptLoads.clear();
+    heldValues.clear();
     if (rowStores.empty())
       return;
     // A guard can delay a row's load until after the last reduction, and a
@@ -246,6 +280,16 @@ private:
       keptLoads[load] = getName(load) + "Kept[step]";
   }
 
+  void prepareHeldValues(size_t sweep) {
+    for (Value value : toHold) {
+      if (sweep + 2 == sweeps.size())
+        line("{0} {1}Held[{2}];", getVectorType(value.getType()),
+             getName(value), tiling.steps);
+      if (sweep + 1 == sweeps.size())
+        heldValues[value] = getName(value) + "Held[step][lane]";
+    }
+  }
+
   /// A concat's pieces are all computed, and one is selected. Where whole warps
   /// agree on which, each piece gets a copy of the sweep, and that only its own
   /// work.
@@ -271,6 +315,10 @@ private:
 
   void printSweep(const Sweep &sweep) {
     SmallVector<Output> outputs = getOutputs(sweep.stores);
+    if (&sweep + 1 == &sweeps.back())
+      for (Value value : toHold)
+        outputs.push_back(
+            {value, value.getType(), getName(value) + "Held + step"});
     for (HadamardOp op : sweep.transforms)
       outputs.push_back({op.getInput(), getPlan(op).element,
                          getName(op) + "Row.input(first)"});
@@ -352,6 +400,7 @@ private:
                : printRounding(element, op.getType());
   }
 
+  SmallVector<Value> toHold;
   CudaTiling tiling;
 };
 } // namespace

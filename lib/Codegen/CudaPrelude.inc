@@ -119,6 +119,10 @@ template <typename T, typename U, int Lanes> QUIP_FUNCTION void store(T *address
   store(address, vector);
 }
 
+template <typename T, int Lanes> QUIP_FUNCTION void store(Vector<T, Lanes> *registers, const float (&values)[Lanes]) {
+  registers->round(values);
+}
+
 // The caches drop it first.
 template <typename T, int Lanes> QUIP_FUNCTION void storePastCache(T *address, const Vector<T, Lanes> &vector) {
 #ifdef __CUDA_ARCH__

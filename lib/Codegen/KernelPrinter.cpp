@@ -187,7 +187,7 @@ KernelPrinter::findNeeded(ArrayRef<Value> roots) const {
         !needed.contains(op.getResult(0)) || defined.contains(op.getResult(0)))
       continue;
     ops.push_back(&op);
-    if (!isa<HadamardOp>(op))
+    if (!isa<HadamardOp>(op) && !heldValues.contains(op.getResult(0)))
       needed.insert_range(op.getOperands());
   }
   std::reverse(ops.begin(), ops.end());
@@ -198,7 +198,9 @@ void KernelPrinter::define(ArrayRef<Value> roots,
                            function_ref<bool(Value)> wanted) {
   for (Operation *op : findNeeded(roots))
     if (wanted(op->getResult(0)))
-      defineAs(op->getResult(0), printExpression(op));
+      defineAs(op->getResult(0), heldValues.contains(op->getResult(0))
+                                     ? heldValues.at(op->getResult(0))
+                                     : printExpression(op));
 }
 
 void KernelPrinter::defineAs(Value value, StringRef expression) {

@@ -116,6 +116,8 @@ protected:
   llvm::SmallVector<qexec::StoreOp> rowStores, columnStores;
   llvm::SmallVector<qexec::AccumulateOp> accumulations;
   llvm::DenseSet<Value> usesColumn;
+  /// What an earlier sweep has left in registers, and where.
+  llvm::DenseMap<Value, std::string> heldValues;
   /// How many sweeps must have run before a value is known.
   llvm::DenseMap<Value, size_t> sweepsNeeded;
   /// The kernel's three positions, then clamped data.

@@ -70,7 +70,7 @@ QUIP_FUNCTION float unpack(e4m3, u32 pair, bool high) {
 QUIP_FUNCTION float unpack(e4m3 x) { return unpack(e4m3(), x.bits, false); }
 #else
 QUIP_FUNCTION void pack(e4m3 &place, float x) {
-  u32 size = bitsOfFloat(x) & 0x7fffffff, normal = (size + 0x7ffff + (size >> 20 & 1) >> 20) - (120 << 3);
+  u32 size = bitsOfFloat(x) & 0x7fffffff, normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - (120 << 3);
   // Beside 2^14, an f32 has the spacing of e4m3's subnormal numbers.
   u32 subnormal = bitsOfFloat(floatOfBits(size) + 16384) & 15;
   place.bits = bitsOfFloat(x) >> 24 & 128 | (size > 0x7f800000 ? 127 : size < 121 << 23 ? subnormal : normal < 126 ? normal : 126);
@@ -83,7 +83,7 @@ QUIP_FUNCTION u32 roundPair(e4m3, float low, float high) {
 }
 QUIP_FUNCTION float unpack(e4m3 x) {
   u32 size = x.bits & 127;
-  u32 wide = size == 127 ? 0x7fc00000 : size < 8 ? bitsOfFloat(int(size) / 512.0f) : size + (120 << 3) << 20;
+  u32 wide = size == 127 ? 0x7fc00000 : size < 8 ? bitsOfFloat(int(size) / 512.0f) : (size + (120 << 3)) << 20;
   return floatOfBits(wide | u32(x.bits & 128) << 24);
 }
 QUIP_FUNCTION float unpack(e4m3, u32 pair, bool high) { return unpack(e4m3{(unsigned char)(high ? pair >> 8 : pair)}); }

@@ -120,7 +120,9 @@ void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
     printLane();
     for (auto [number, output] : llvm::enumerate(outputs))
       line("output{0}[lane] = {1};", number,
-           getName(getUnrounded(output.value, output.element)));
+           getName(heldValues.contains(output.value)
+                       ? output.value
+                       : getUnrounded(output.value, output.element)));
   });
   for (size_t number = 0; number < outputs.size(); ++number) {
     if (!outputs[number].interleaves) {

@@ -22,6 +22,7 @@ FEATURES = {
     "ragged-rows": r"hasRow = pass",
     "ragged-columns": r"&& first <",
     "kept": r"Kept\[",
+    "held": r"Held\[",
     "vector-guard": r"else \S+ = \{\}",
     "scalar-guard": r"\? unpack\(p",
     "gather": r"const Index v\d+ = Min::of",
