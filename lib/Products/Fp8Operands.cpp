@@ -8,6 +8,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Fp8Operands.h"
+#include "dialects/Quip/ShardOps.h"
 #include "quipc/Analysis/Indexing.h"
 #include "quipc/Support/Names.h"
 
@@ -44,6 +45,11 @@ static Value buildOneScale(TensorBuilder &b, Value value) {
   return roundUpToPowerOfTwo(
       b, buildScale(
              b, b.reduceAll(ReduceKind::Max, b.unary<AbsOp>(b.widen(value)))));
+}
+
+static bool isGathered(Value weight) {
+  Operation *op = weight.getDefiningOp();
+  return isa<AllGatherOp>(op) || llvm::any_of(op->getOperands(), isGathered);
 }
 
 StateOp Fp8States::getScale(DecodeOp decode) {
@@ -114,13 +120,14 @@ Scaled Fp8Operands::decode(Value value, bool transposed, Operation *user) {
   if (!op || shapeOf(op).back() != width || height % kFp8Multiple != 0 ||
       width % kFp8Multiple != 0)
     return {};
-  StateOp state = states.getScale(op);
-  if (!state)
-    return {};
   if (transposed)
     std::swap(height, width);
   Inserter b(user);
-  Value scale = b.read(state);
+  Value &scale = decodedScales[op];
+  if (StateOp state = states.getScale(op))
+    scale = b.read(state);
+  else if (!scale)
+    scale = buildOneScale(b, op);
   return {
       b.create<DecodeFp8Op>(
           RankedTensorType::get(shape, Float8E4M3FNType::get(op.getContext())),
@@ -131,12 +138,17 @@ Scaled Fp8Operands::decode(Value value, bool transposed, Operation *user) {
 Scaled Fp8Operands::roundWeights(Value value, bool transposed,
                                  Operation *user) {
   Scaled &known = weights[value];
-  if (Inserter b(user); !known.bytes) {
+  bool isFirst = !known.bytes;
+  // Bytes that were kept for the backward pass would undo the sharding.
+  if (Inserter b(user); isFirst || isGathered(value)) {
     int64_t last = rankOf(value) - 1;
-    known.scales = buildOneScale(b, value);
+    if (isFirst)
+      known.scales = buildOneScale(b, value);
     known.bytes =
         buildBytes(b, padToVectors(b, padToVectors(b, value, last), last - 1),
                    known.scales);
+    if (!isFirst)
+      kRecomputed.set(known.bytes.getDefiningOp(), 0);
   }
   return {transposed ? transpose(known.bytes, {}, user) : known.bytes,
           known.scales};

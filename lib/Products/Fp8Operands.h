@@ -71,6 +71,7 @@ private:
   llvm::DenseMap<quip::StateOp, mlir::Value> readsAhead;
   llvm::DenseSet<quip::StateOp> writtenAhead;
   llvm::DenseMap<mlir::Value, Scaled> rows, weights;
+  llvm::DenseMap<mlir::Value, mlir::Value> decodedScales;
   llvm::DenseMap<std::tuple<mlir::Value, mlir::Value, mlir::Value>, mlir::Value>
       transposes;
 };

@@ -20,6 +20,7 @@ import quipc
 import tiny_models as tiny
 from quipc._binding.mirror import Source
 from quipc._training import api
+from test_fp8 import Coded, has_fp8
 
 RANK, RANKS = int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
 LEVELS = ("optimizer", "gradients", "weights")
@@ -47,6 +48,10 @@ class Model(nn.Module):
 def loss_fn(model, batch):
     logits = model(batch["ids"]).float() * batch["scale"][..., None]
     return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+
+def square_loss(model, batch):
+    return model(batch["x"]).square().mean()
 
 
 def joined_batch(seed, length=6):
@@ -181,12 +186,28 @@ def in_sixteen_bits(device, folder):
             eager.assert_identical(result, results[0])
 
 
+def in_eight_bits(device, folder):
+    """A frozen layer, a quantized one and a trainable one round as they do whole."""
+    if not has_fp8:
+        return
+    results = []
+    for level in ("none", "weights"):
+        torch.manual_seed(0)
+        first, frozen, last = (nn.Linear(128, 128, bias=False, dtype=torch.bfloat16) for _ in range(3))
+        layers = first, frozen.requires_grad_(False), Coded("nf4", 128, 128), last
+        model = nn.Sequential(*(module for layer in layers for module in (layer, nn.Tanh())))
+        optimizer, batch = eager.adamw(model), {"x": torch.randn(ROWS, 128)}
+        options = {"precision": "fp8", "deterministic": True}
+        trainer = compile_sharded(level, model, optimizer, device, batch, square_loss, **options)
+        assert len(trainer.plan.fp8_weights) == 3
+        for _ in range(2):
+            trainer.step(own_part(batch))
+        results.append(eager.snapshot(model, optimizer))
+    eager.assert_identical(*results)
+
+
 def elementwise_rules_gather_nothing(device, folder):
     """Nor do those that scale blocks. Only the two weights are gathered."""
-
-    def square_loss(model, batch):
-        return model(batch["x"]).square().mean()
-
     for kind in (quipc.AdamW8bit, torch.optim.RMSprop):
         results = []
         for level in ("none", "weights"):

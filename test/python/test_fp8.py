@@ -336,6 +336,19 @@ def test_fp8_takes_less_memory_than_bf16(has_adapters):
     assert fp8.predicted_ms < bf16.predicted_ms
 
 
+@pytest.mark.parametrize("kind", ["trainable", "frozen", "quantized"])
+def test_sharded_weights_are_not_kept_whole_in_eight_bits(kind, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    flags = api.target_flags
+    monkeypatch.setattr(api, "target_flags", lambda *arguments: [*flags(*arguments), "--sharding=weights"])
+    with torch.device("meta"):
+        layers = [Coded("nf4", 1024, 1024) if kind == "quantized" else nn.Linear(1024, 1024) for _ in range(48)]
+        model = nn.Sequential(nn.Linear(16, 1024), nn.Sequential(*layers).requires_grad_(kind == "trainable"))
+    plan = compile_fp8(model, lambda m, x: m(x).square().mean(), torch.ones(16, 16), "cpu", eager.adamw(model)).plan
+    assert len(plan.fp8_weights) == 47
+    assert plan.devices[0].arena_bytes + plan.devices[0].decoded_bytes < 32 << 20
+
+
 def test_evaluation_measures_the_weights_in_bf16(device):
     model, batch = mlp(2), tiny.samples(48)
     model[2].requires_grad_(False)

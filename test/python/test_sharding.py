@@ -20,6 +20,7 @@ SCENARIOS = [
     "with_stages",
     "whole_matrices",
     "in_sixteen_bits",
+    "in_eight_bits",
     "elementwise_rules_gather_nothing",
     "uses_and_edits",
     "quantized_base",
