@@ -14,10 +14,12 @@ from torch.nn import functional as F
 
 import attached
 import eager
+import finetuning
 import quipc
 import tiny_models as tiny
 from quipc._attach.joining import Joining
 from quipc._attach.options import check_options
+from quipc._tracing import repeats
 
 
 def language_trainer(folder, device, kind=transformers.Trainer, model=None, **settings):
@@ -67,11 +69,14 @@ def with_loss(function):
 
 def test_a_language_models_rows_are_joined_unless_its_loss_sees_the_padding(tmp_path, device, monkeypatch, capsys):
     def make():
-        return language_trainer(tmp_path, device, per_device_train_batch_size=5, use_cache=True)
+        settings = {"per_device_train_batch_size": 10, "num_train_epochs": 2, "use_cache": True}
+        return language_trainer(tmp_path, device, model=lambda: tiny.llama(num_hidden_layers=2), **settings)
 
-    joined = attached.join_in_fp32(monkeypatch)
+    joined, copied = attached.join_in_fp32(monkeypatch), []
+    finetuning.after_call(monkeypatch, repeats.Repeats, "_copy_nodes", lambda *_: copied.append(True))
     attached.assert_line_changes_nothing(make)
-    assert joined[0] == 5
+    assert joined == [10]
+    assert copied, "each layer was traced by itself"
 
     model = tiny.llama(num_hidden_layers=1)
     plain = model.loss_function

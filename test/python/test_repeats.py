@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from trl.trainer.utils import use_adapter
 
 import eager
 import finetuning
@@ -63,6 +64,26 @@ def test_stock_models(count_traced, kind, options, rank, traced):
     layers, batch = model.model.layers, dict.fromkeys(("input_ids", "targets", "position_ids"), IDS)
     model = adapters.with_lora(model, adapters.ALL_LINEAR, rank) if rank else model
     assert count_traced(model.train(), next_token_loss, batch, layers) == traced
+
+
+@pytest.mark.parametrize("other", [None, "ref"])
+def test_a_reference_pass_is_copied_too(count_traced, monkeypatch, other):
+    def loss_fn(model, batch):
+        own = next_token_loss(model, batch)
+        with torch.no_grad(), use_adapter(model, other):
+            reference = next_token_loss(model, batch)
+        return own * reference
+
+    model = transformers.AutoModelForCausalLM.from_config(finetuning.config(num_hidden_layers=3))
+    layers, batch = model.model.layers, dict.fromkeys(("input_ids", "targets", "position_ids"), IDS)
+    model, copied = adapters.with_lora(model, ["q_proj"], 4), []
+    model.add_adapter("ref", model.active_peft_config)
+    model.set_adapter("default")
+    finetuning.after_call(
+        monkeypatch, repeats.Repeats, "_copy_nodes", lambda *_: copied.append(torch.is_grad_enabled())
+    )
+    count_traced(model.train(), loss_fn, batch, layers)
+    assert False in copied
 
 
 class Layer(nn.Module):

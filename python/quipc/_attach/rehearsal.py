@@ -23,7 +23,7 @@ from quipc._attach.unknown import Selection, Unknown, find_unknown, listener
 from quipc._errors import CompileError, package_of
 from quipc._state.places import Place
 from quipc._state.recording import Recording
-from quipc._support.private import FakeTensor, replacing
+from quipc._support.private import FakeTensor, replacing, without_mode
 from quipc._tracing.guard import is_users
 
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "equal", "allclose", "is_nonzero"}
@@ -95,7 +95,9 @@ class Rehearsal(TorchFunctionMode):
                 return call(module, *args, **kwargs)
             before, self._is_in_module = self._recording.written_places(), True
             try:
-                result = caller(functools.partial(call, module), *args, **kwargs)
+                # Under a mode that it does not know, the tracer would not copy one layer's trace for the next.
+                with without_mode(self):
+                    result = caller(functools.partial(call, module), *args, **kwargs)
             finally:
                 self._is_in_module = False
             self._written_in_modules |= self._recording.written_places() - before

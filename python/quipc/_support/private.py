@@ -84,6 +84,12 @@ def attributes_of_fake(tensor: FakeTensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name != "dispatch_keys"}
 
 
+def without_mode(mode: torch.overrides.TorchFunctionMode) -> Patch:
+    """If it is the innermost one."""
+    is_innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_innermost else contextlib.nullcontext()
+
+
 def count_modes() -> tuple[int, int]:
     return torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
 

@@ -30,9 +30,6 @@ class Freezing:
                 frames,
             )
 
-    def has_switched(self) -> bool:
-        return bool(self._switched)
-
     def get(self, tensor: torch.Tensor) -> bool:
         return tensor.requires_grad != (id(tensor) in self._switched)
 

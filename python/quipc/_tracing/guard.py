@@ -111,7 +111,7 @@ class TraceGuard(TorchFunctionMode):
         self._stand_ins: dict[int, torch.Tensor] = {}
         self.observer = Observer()
         self.recomputations = Recomputations(self.refuse)
-        self._freezing = Freezing(self.refuse)
+        self.freezing = Freezing(self.refuse)
         self._complex_numbers = ComplexNumbers(self.refuse)
         self._checks = Checks(self.refuse)
         self._selections = Selections(tensors.model, _users_frame, self.refuse)
@@ -163,14 +163,14 @@ class TraceGuard(TorchFunctionMode):
             stack.enter_context(self._checks.intercepting(self._is_tracing))
             # Their checks of arguments branch on values, and only ever raise.
             stack.enter_context(private.without_distribution_checks())
-            stack.enter_context(self._freezing.following({id(table[key]): name for name, table, key in tensors.slots}))
+            stack.enter_context(self.freezing.following({id(table[key]): name for name, table, key in tensors.slots}))
             stack.enter_context(self)
             yield
         self._complex_numbers.check_unwritten()
 
     def follows_tensors(self) -> bool:
         """Whether what an op does may now depend on which tensor it gets, and not just on that one's kind."""
-        return self._freezing.has_switched() or self._selections.has_selected() or self.known_values.has_any()
+        return self._selections.has_selected() or self.known_values.has_any()
 
     def _is_tracing(self) -> bool:
         return threading.get_ident() == self._thread and not self._inside_operation
@@ -263,8 +263,8 @@ class TraceGuard(TorchFunctionMode):
         if "requires_grad" in (field, name.removesuffix("_")):
             tensor = self._stand_ins.get(id(args[0]), args[0])
             if name == "__get__":
-                return self._freezing.get(tensor)
-            if self._freezing.set(tensor, args[1] if len(args) > 1 else kwargs.get("requires_grad", True)):
+                return self.freezing.get(tensor)
+            if self.freezing.set(tensor, args[1] if len(args) > 1 else kwargs.get("requires_grad", True)):
                 return None if field else args[0]
         if self._compares_uniform_with_zero(name, args):
             func, args = torch.tensor, (False,)
@@ -340,7 +340,7 @@ class TraceGuard(TorchFunctionMode):
         self.refuse((_HOST_READ if name in _HOST_READS else _DYNAMIC_SHAPE) + advise_on_grids(module))
 
     def _as_operand(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._freezing.as_operand(self._resolve(tensor))
+        return self.freezing.as_operand(self._resolve(tensor))
 
     def _resolve(self, tensor: torch.Tensor) -> torch.Tensor:
         """Handles real tensors, which reach the trace through closures and plain attributes."""

@@ -30,6 +30,12 @@ def _describe_modes(device: str) -> tuple[object, ...]:
     return torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
 
 
+def _freeze(value: Any) -> Any:
+    """transformers stores an empty dictionary, to collect the layers' outputs in. PEFT lists the active adapters."""
+    is_simple = (type(value) is dict and not value) or (type(value) is list and all(type(v) is str for v in value))
+    return repr(value) if is_simple else value
+
+
 def _own_tensors(layer: nn.Module) -> list[torch.Tensor]:
     return [*layer.parameters(), *layer.buffers()]
 
@@ -77,13 +83,15 @@ class Repeats:
             return self._recording.unreported(function, *args)
 
     def _writes(self) -> dict[Place, Any]:
-        """transformers stores an empty dictionary, in which it would collect the layers' outputs."""
-        writes = self._recording.writes_so_far().items()
-        return {place: "{}" if type(value) is dict and not value else value for place, value in writes}
+        return {place: _freeze(value) for place, value in self._recording.writes_so_far().items()}
 
     def _node(self, tensor: torch.Tensor) -> fx.Node | None:
         node: fx.Node | None = get_proxy_slot(tensor, self._tracer, None, lambda slot: slot.proxy.node)
         return node
+
+    def _modes(self, tensors: list[torch.Tensor]) -> tuple[object, ...]:
+        """The loss may have frozen some of the tensors for a while, as for a reference pass."""
+        return *_describe_modes(self._device), *map(self._guard.freezing.get, tensors)
 
     def _progress(self) -> tuple[int, int, int]:
         recorder = self._index.recorder
@@ -109,8 +117,7 @@ class Repeats:
         tensors = [*tensors_in(arguments), *_own_tensors(layer)]
         sources = {id(tensor): node for tensor in tensors if (node := self._node(tensor))}
         versions = [(tensor, private.version(tensor)) for tensor in tensors]
-        modes = _describe_modes(self._device)
-        return _Call(layer, arguments, modes, sources, versions, self._writes(), self._progress())
+        return _Call(layer, arguments, self._modes(tensors), sources, versions, self._writes(), self._progress())
 
     def _remember(self, call: _Call, last: fx.Node) -> None:
         """If its nodes and its results are all that it did, and they depend on nothing but its own tensors."""
@@ -128,7 +135,7 @@ class Repeats:
             and len(set(call.nodes).intersection(call.result_nodes)) == len(results)
             and len(set(map(private.storage_identity, results)) - given) == len(results)
             and all(private.version(tensor) == version for tensor, version in call.versions)
-            and call.modes == _describe_modes(self._device)
+            and call.modes == self._modes([tensor for tensor, _ in call.versions])
             and _are_same_writes(call.writes, self._writes())
             and not self._guard.follows_tensors()
             and self._has_kept_to_itself(call)
