@@ -14,7 +14,9 @@ import eager
 import quipc
 import tiny_models as tiny
 from quipc._attach import joining
+from quipc._attach.options import check_options
 
+DEFAULT_OPTIONS = check_options(**quipc.attach.__kwdefaults__, others={})
 _TIMES = ("runtime", "per_second", "step_time")
 
 

@@ -18,7 +18,6 @@ import finetuning
 import quipc
 import tiny_models as tiny
 from quipc._attach.joining import Joining
-from quipc._attach.options import check_options
 from quipc._tracing import repeats
 
 
@@ -81,7 +80,7 @@ def test_a_language_models_rows_are_joined_unless_its_loss_sees_the_padding(tmp_
     model = tiny.llama(num_hidden_layers=1)
     plain = model.loss_function
     model.loss_function = lambda logits, **others: plain(logits, **others) + 1e-4 * logits.logsumexp(-1).square().mean()
-    mask, options = torch.ones(2, 4), check_options(None, None, None, False, None, {})
+    mask, options = torch.ones(2, 4), attached.DEFAULT_OPTIONS
     assert Joining([model], "bf16", uses_own_loss=True).count_tokens(mask, mask, options) is None
     assert "its loss is not the cross-entropy" in capsys.readouterr().err
 

@@ -11,7 +11,6 @@ import attached
 import quipc
 import tiny_models as tiny
 from quipc._attach import trl_hosts
-from quipc._attach.options import check_options
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -90,7 +89,7 @@ def test_a_model_that_mixes_joined_rows_gets_padded_ones(tmp_path, device, joine
 def test_noise_that_depends_on_the_length_is_not_padded(tmp_path):
     rows = attached.texts(2, text=(4, 12))
     trainer = maker(trl.SFTTrainer, trl.SFTConfig, llama, rows, tmp_path, "cpu", neftune_noise_alpha=5.0)()
-    inputs, options = next(iter(trainer.get_train_dataloader())), check_options(None, None, None, None, False, None, {})
+    inputs, options = next(iter(trainer.get_train_dataloader())), attached.DEFAULT_OPTIONS
     padded = trl_hosts.choose_host(trainer)(trainer, trainer.compute_loss).pad({"inputs": inputs}, options)
     assert padded.arguments["inputs"]["input_ids"].shape == inputs["input_ids"].shape
 

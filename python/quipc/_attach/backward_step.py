@@ -120,15 +120,15 @@ class BackwardStep(Trainer):
         return apply(deliver, loss.detach(), torch.empty(0, requires_grad=True), *leaves)
 
     def _accumulate(self, factor: torch.Tensor) -> None:
-        pairs = [(tensor, gradient) for tensor, gradient in self._gradients if tensor.requires_grad]
+        pairs = [(tensor, gradient) for tensor, gradient in self._gradients if private.requires_grad(tensor)]
         private.multiply_each([gradient for _, gradient in pairs], factor.to(pairs[0][1].dtype))
         first: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
         later: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
         for tensor, gradient in pairs:
-            totals, terms = first if tensor.grad is None else later
-            if tensor.grad is None:
-                tensor.grad = torch.empty_like(tensor)
-            totals.append(tensor.grad)
-            terms.append(gradient if gradient.device == tensor.device else transfer.move(gradient, tensor.device))
+            totals, terms = first if (total := tensor.grad) is None else later
+            if total is None:
+                tensor.grad = total = torch.empty_like(tensor)
+            totals.append(total)
+            terms.append(gradient if gradient.device == total.device else transfer.move(gradient, total.device))
         private.copy_each(*first)
         private.add_each(*later)

@@ -68,6 +68,9 @@ class Host:
     def tracing(self) -> Context:
         return contextlib.nullcontext()
 
+    def while_running(self) -> None:
+        """The device is busy with the pass, so the host's work costs no time."""
+
     def replaying(self) -> Context:
         return contextlib.nullcontext()
 
@@ -143,6 +146,7 @@ class CompiledLoss:
                 result = self._step.run(batch, self._advance(), lambda names: self._script_of(names) is not None)
         finally:
             self._arguments = {}
+        host.while_running()
         outputs = {name.partition(" ")[2]: tensor for name, tensor in result.tensors.items()}
         returned = loss = outputs.pop(_LOSS)
         if script := self._script_of(list(result.tensors)):

@@ -30,6 +30,10 @@ def _base_of(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def _main_input_of(model: Any) -> str:
+    return str(getattr(model, "main_input_name", "input_ids"))
+
+
 def _is_stock_language_model(model: Any) -> bool:
     kind = type(_base_of(model))
     return kind.__module__.startswith("transformers.") and kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
@@ -59,6 +63,8 @@ class TransformersHost(Host):
         self.precision = accelerator.mixed_precision if accelerator.native_amp else "fp32"
         # NEFTune divides its noise by the root of the length.
         self._sees_length = trainer.neftune_noise_alpha is not None
+        # As the trainer counts them, by going through all parameters after each pass. None before the first.
+        self.operations_per_token: int | None = None
 
     def call(self, arguments: Arguments) -> Any:
         others = dict(arguments)
@@ -66,6 +72,10 @@ class TransformersHost(Host):
 
     def progress(self) -> tuple[int, int]:
         return self.trainer.state.global_step, self.trainer.args.process_index
+
+    def while_running(self) -> None:
+        token = {_main_input_of(self.model): torch.empty(1)}
+        self.operations_per_token = transformers.Trainer.floating_point_ops(self.trainer, token)
 
     @functools.cached_property
     def joining(self) -> Joining:
@@ -169,9 +179,10 @@ class _Attachment:
         self._compute_loss = trainer.compute_loss
         self._names = list(inspect.signature(trainer.compute_loss).parameters)[2:]
         self._loss: CompiledLoss | None = None
+        self._floating_point_ops = trainer.floating_point_ops
         # Of the training step at hand. None outside one.
         self._compiled_calls: int | None = None
-        self._checked_host()
+        self._host = self._checked_host()
 
     def _checked_host(self) -> TransformersHost:
         host = self._kind(self._trainer, self._compute_loss)
@@ -188,7 +199,8 @@ class _Attachment:
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._loss is None:
-            self._loss = CompiledLoss(self._checked_host(), self._options)
+            self._host = self._checked_host()
+            self._loss = CompiledLoss(self._host, self._options)
             # The plan recomputes what its budget needs. TRL would switch this off and on, with new hooks each time.
             _stop_checkpointing(self._trainer.model)
         self._compiled_calls = 0
@@ -200,6 +212,12 @@ class _Attachment:
             return loss
         finally:
             self._compiled_calls = None
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        if self._loss is None or not (per_token := self._host.operations_per_token):
+            return self._floating_point_ops(inputs)
+        tokens = inputs.get(_main_input_of(self._host.model))
+        return 0 if tokens is None else per_token * tokens.numel()
 
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loss is None or self._compiled_calls is None or not torch.is_grad_enabled():
@@ -213,7 +231,8 @@ class _Attachment:
 
 def attach_to_transformers(trainer: Any, kind: type[TransformersHost], options: Options) -> None:
     attachment = _Attachment(trainer, kind, options)
-    for name in ("train", "training_step", "compute_loss"):
+    counts = ["floating_point_ops"] * (not _is_overridden(trainer, "floating_point_ops"))
+    for name in ("train", "training_step", "compute_loss", *counts):
         # The trainer reads these methods' signatures.
         setattr(
             trainer,

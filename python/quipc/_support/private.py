@@ -56,6 +56,7 @@ def replacing(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
 
 # Descriptors, which pass by a subclass's `__getattribute__`.
 version: Callable[[torch.Tensor], int] = vars(torch._C.TensorBase)["_version"].__get__
+requires_grad: Callable[[torch.Tensor], bool] = vars(torch._C.TensorBase)["requires_grad"].__get__
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = vars(torch._C.TensorBase)["_base"].__get__
 # Takes a `storage_identity`, of a storage that must be alive.
 storage_use_count: Callable[[int], int] = torch._C._storage_Use_Count

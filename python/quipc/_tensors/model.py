@@ -182,7 +182,7 @@ class ModelTensors:
 
     def check_same_trainable(self) -> None:
         for name in self.parameters:
-            if self.by_name[name].requires_grad != (name in self.trainable):
+            if private.requires_grad(self.by_name[name]) != (name in self.trainable):
                 raise Restructured(f"requires_grad of {name} changed after compiling: compile again")
 
     def any_replaced(self) -> bool:

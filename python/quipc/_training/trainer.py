@@ -294,8 +294,7 @@ class Trainer:
         extents = self._agree(activity, extent)
         if kind == "train" and extents == self._alone_and_largest:
             return Call(self._largest, tensors, tensors)
-        modes = training_modes(self._objective.tensors.model) if kind == "train" else None
-        return self._variants().fit(tensors, extents, modes, self._version.entries, self._add_variant)
+        return self._variants().fit(tensors, extents, kind, self._version.entries, self._add_variant)
 
     def _variants(self) -> Variants:
         """What is proven about padding holds for one version."""

@@ -12,7 +12,7 @@ from quipc._errors import CompileError, InputError, MemoryBudgetError
 from quipc._tracing.archive import Entries
 from quipc._tracing.batch import Extent, Variant
 from quipc._tracing.lengths import Dimension, Growth, Shapes, sizes_of
-from quipc._tracing.modes import TrainingModes
+from quipc._tracing.modes import training_modes
 from quipc._tracing.padding.judge import Padding
 from quipc._tracing.trace import Objective
 from quipc._training.templates import Templates
@@ -67,12 +67,12 @@ class Variants:
         self,
         tensors: list[torch.Tensor],
         extents: Sequence[Extent],
-        modes: TrainingModes | None,
+        kind: str,
         entries: Entries,
         add: Callable[[Entries, Variant], None],
     ) -> Call:
-        """`extents` are those of all ranks, and `modes` of None is evaluation. `add` compiles one more variant."""
-        layout, kind = self._layout, "eval" if modes is None else "train"
+        """`extents` are those of all ranks, and `kind` is "train" or "eval". `add` compiles one more variant."""
+        layout = self._layout
         rows, shapes, values = zip(*extents, strict=True)
         if len(set(rows)) > 1:
             raise InputError(f"the ranks' batches have {list(rows)} rows, but all must have the same number")
@@ -82,7 +82,7 @@ class Variants:
         variant, padded, problem = self._variant_for(fitted), tensors, None
         surplus: list[Surplus] = []
         if any(own != target for own in shapes):
-            padded, problem = self._pad(tensors, growths, variant, modes, surplus)
+            padded, problem = self._pad(tensors, growths, variant, kind, surplus)
             problem = next(filter(None, self._ranks.gather("padding", problem)), None)
         if problem:
             if len(set(shapes)) > 1:
@@ -106,7 +106,7 @@ class Variants:
         tensors: list[torch.Tensor],
         growths: Sequence[Growth],
         variant: Variant,
-        modes: TrainingModes | None,
+        kind: str,
         surplus: list[Surplus],
     ) -> tuple[list[torch.Tensor], str | None]:
         """One length after another, each with a proof and an entry in `surplus`. Stops at a problem, and returns it."""
@@ -119,6 +119,7 @@ class Variants:
                 key = own.extent.rows, offsets
                 if key not in self._paddings:
                     graphs = self._templates.proof_graphs
+                    modes = training_modes(self._objective.tensors.model) if kind == "train" else None
                     self._paddings[key] = Padding(self._objective, modes, own.extent.rows, dict(offsets), graphs)
                 if problem := self._paddings[key].find_problem(tensors, length, bucket):
                     return tensors, problem
