@@ -161,7 +161,8 @@ static void overlapShardLinks(ArrayRef<Operation *> part) {
     auto [number, bytes] = rest.front();
     int64_t last = std::ssize(part) - 1;
     for (auto [later, more] : rest.drop_front()) {
-      if ((bytes += more) > getBytesInFlight(largest)) {
+      bytes += more;
+      if (bytes > getBytesInFlight(largest)) {
         last = later;
         break;
       }

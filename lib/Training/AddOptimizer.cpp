@@ -3,17 +3,13 @@
 // Parameters that are updated alike lie side by side in one slab, and so do
 // their gradients and state. The update of any number of tensors is then a
 // single elementwise kernel, which also writes the 16-bit weights of the next
-// step. A traced rule may look at a whole matrix, so it is applied to each of
-// the module's parameters by itself.
-//
-// Where a gradient is sharded, so is the state beside it. If the weights are
-// too, a slab of shards is updated as any other. Otherwise each rank updates
-// its part of a parameter, and gathers the others'.
+// step.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Decision.h"
 #include "LossScale.h"
+#include "Updates.h"
 #include "dialects/Exec/ExecOps.h"
 #include "dialects/Quip/Fp8Ops.h"
 #include "dialects/Quip/GroupedOps.h"
@@ -32,11 +28,10 @@ namespace quipc {
 using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
+using namespace quipc::updates;
 
 /// In elements: enough to align 16-bit tensors. The gaps stay zero.
 static constexpr int64_t kSlabAlignment = qexec::kBufferAlignment / 2;
-/// Quantized moments have a scale for at most this many elements.
-static constexpr int64_t kLargestBlock = 256;
 static constexpr int64_t kNoGroup = -1;
 /// The part of a refresh that an edit of the parameters alone needs.
 static constexpr StringLiteral kRoundingProgram = "round_parameters";
@@ -67,33 +62,6 @@ namespace {
 /// factor that the weight is multiplied by first, or null.
 using Rounding = std::pair<Type, FloatAttr>;
 
-/// Where some weights, their gradient and their copies lie.
-using Places = DenseMap<Role, StateOp>;
-
-using Slots = llvm::MapVector<StringRef, StateOp>;
-
-/// What a built-in rule updates at once.
-struct Piece {
-  Places places;
-  Slots slots = {};
-};
-
-struct Group {
-  GroupAttr described;
-  /// Null if its rules are traced.
-  const Optimizer *builtIn;
-};
-
-/// Parameters of one group and type, with the same kind of 16-bit copy or none.
-struct Family {
-  SmallVector<StateOp> parameters;
-  Places slabs;
-  /// The slabs of the optimizer's state, by slot.
-  Slots slots;
-  StateOp stepCounts;
-  FloatAttr factor;
-  bool isSharded = false;
-};
 struct FamilyKey {
   int64_t group;
   Type element;
@@ -152,10 +120,9 @@ public:
           scaleGradients(b, family.slabs[Role::Gradient], factor);
         continue;
       }
-      Step step = {b, shards, groups[group], get, decision.applies, factor};
-      if (step.group.builtIn)
-        updateByBuiltIn(step, family);
-      else if (failed(updateEachParameter(step, family)))
+      if (failed(updateFamily(
+              {editor, b, shards, groups[group], get, decision.applies, factor},
+              family)))
         return failure();
     }
     commitBuffers(b, decision.applies);
@@ -169,16 +136,6 @@ private:
   using Families =
       llvm::MapVector<std::tuple<int64_t, Type, Rounding, unsigned, unsigned>,
                       Family>;
-
-  /// What all updates of a group share.
-  struct Step {
-    Inserter &b;
-    ShardBuilder &shards;
-    Group group;
-    function_ref<Value(StringRef name)> get;
-    /// Scalars. The gradients are multiplied by `factor`, unless it is null.
-    Value applies, factor;
-  };
 
   /// Returns their gradients.
   SmallVector<StateOp> freezeOutsideParameters() {
@@ -210,14 +167,6 @@ private:
         !isHalf(elementOf(convert)) || !elementOf(input).isF32())
       return {};
     return {state, {elementOf(convert), factor}};
-  }
-
-  static Value round(Inserter &b, Value weights, const Family &family,
-                     StateOp copy) {
-    return b.convert(family.factor
-                         ? b.mul(weights, family.factor.getValueAsDouble())
-                         : weights,
-                     copy.getType().getElementType());
   }
 
   Families &findFamilies() {
@@ -313,21 +262,23 @@ private:
             member = addStateLike(role == Role::Master ? getGradient(parameter)
                                                        : parameter,
                                   role, element);
-          return member;
+          return family.pieces[parameter].places[role] = member;
         });
   }
 
-  StateOp addStateSlab(const Family &family, StringRef slot, Type element) {
+  StateOp addStateSlab(Family &family, StringRef slot, Type element) {
     return createSlab(family, slot, [&](StateOp parameter) {
       bool counts = slot == kStepCount;
-      StateOp member = slotMembers[{parameter, slot}] =
-          counts ? editor.addState(Role::OptimizerState,
-                                   parameter.getDisplayName(),
-                                   getCounterType(parameter, element))
-                 : addStateLike(getGradient(parameter), Role::OptimizerState,
-                                element);
+      StateOp member = counts
+                           ? editor.addState(Role::OptimizerState,
+                                             parameter.getDisplayName(),
+                                             getCounterType(parameter, element))
+                           : addStateLike(getGradient(parameter),
+                                          Role::OptimizerState, element);
       member.setSlot(slot);
       member.setScalars(counts);
+      if (!counts)
+        family.pieces[parameter].slots[slot] = member;
       return member;
     });
   }
@@ -351,7 +302,7 @@ private:
     for (auto &[key, family] : families)
       if (StateOp copy = family.slabs[Role::WorkingCopy])
         b.write(copy,
-                round(b, b.read(family.slabs[Role::Parameter]), family, copy));
+                family.round(b, b.read(family.slabs[Role::Parameter]), copy));
     auto builder = OpBuilder::atBlockEnd(editor.module.getBody());
     ProgramOp::create(builder, b.location, kRoundingProgram,
                       builder.getArrayAttr(SymbolRefAttr::get(rounding)));
@@ -360,7 +311,7 @@ private:
         editor.appendFunction(kRefreshProgram, "widen_parameters"));
     ShardBuilder shards(start, editor);
     for (auto &[key, family] : families) {
-      for (const Piece &piece : listPieces(family)) {
+      for (const Piece &piece : family.listAlignedPieces()) {
         if (StateOp master = piece.places.lookup(Role::Master)) {
           Value precise = shards.read(master);
           Value isUnset = start.compare(Comparison::Eq, precise, 0.0);
@@ -370,42 +321,6 @@ private:
         }
       }
     }
-  }
-
-  Places getPlaces(StateOp parameter) const {
-    Places places;
-    for (Role role :
-         {Role::Parameter, Role::Gradient, Role::Master, Role::WorkingCopy})
-      if (StateOp member = members.lookup({parameter.getDisplayName(), role}))
-        places[role] = member;
-    return places;
-  }
-
-  /// The slabs, if their elements match, and else each parameter.
-  SmallVector<Piece> listPieces(const Family &family) const {
-    if (!family.isSharded || getSharding(editor.module) == Sharding::Weights)
-      return {{family.slabs, family.slots}};
-    SmallVector<Piece> pieces;
-    for (StateOp parameter : family.parameters) {
-      Piece &piece = pieces.emplace_back(getPlaces(parameter));
-      for (StringRef slot : llvm::make_first_range(family.slots))
-        piece.slots[slot] = slotMembers.at({parameter, slot});
-    }
-    return pieces;
-  }
-
-  /// A master weight counts where it still rounds to its parameter. Only the
-  /// update asks, so weights that were swapped out and back keep their bits.
-  static Value readWeights(const Step &step, const Places &places) {
-    Inserter &b = step.b;
-    Value parameters = step.shards.read(places.lookup(Role::Parameter));
-    StateOp master = places.lookup(Role::Master);
-    if (!master)
-      return parameters;
-    Value precise = step.shards.read(master);
-    Value isCurrent = b.compare(
-        Comparison::Eq, b.convert(precise, elementOf(parameters)), parameters);
-    return b.select(isCurrent, precise, b.widen(parameters));
   }
 
   static void scaleGradients(Inserter &b, StateOp slab, Value factor) {
@@ -465,178 +380,6 @@ private:
         {});
   }
 
-  /// Writes the state, and leaves the weights to the caller.
-  static Update applyRule(const Step &step, const Family &family, Value weights,
-                          Value gradient, const Slots &slots,
-                          function_ref<void(Update &)> rule) {
-    Inserter &b = step.b;
-    Update before = {b,        step.group.described,
-                     step.get, weights,
-                     gradient, {},
-                     {},       b.integer({}, b.builder.getI1Type(), 1)};
-    for (auto [slot, state] : slots)
-      before.state[slot] = step.shards.read(state);
-    if (family.stepCounts)
-      before.steps =
-          b.convert(b.reshape(b.slice(b.read(family.stepCounts), 0, 0, 1), {}),
-                    b.builder.getF64Type());
-    if (step.factor)
-      before.gradient =
-          b.mul(gradient, b.convert(step.factor, elementOf(gradient)));
-
-    Update after = before;
-    rule(after);
-    for (auto [slot, state] : slots)
-      step.shards.write(
-          state, b.select(step.applies, after.state[slot], before.state[slot]));
-    after.weights = b.select(step.applies, after.weights, before.weights);
-    return after;
-  }
-
-  static void writeWeights(const Step &step, const Family &family,
-                           const Places &places, Value updated) {
-    Inserter &b = step.b;
-    StateOp parameter = places.lookup(Role::Parameter);
-    if (StateOp master = places.lookup(Role::Master)) {
-      step.shards.write(master, updated);
-      updated = round(b, updated, family, parameter);
-    }
-    // After an abort a gather gives any values, which must not be kept.
-    if (places.lookup(Role::Gradient).getWhole() && !parameter.getWhole()) {
-      Value gathered = step.shards.share(updated);
-      updated = b.select(step.applies, gathered, b.read(parameter));
-    }
-    step.shards.write(parameter, updated);
-    if (StateOp copy = places.lookup(Role::WorkingCopy))
-      step.shards.write(copy, round(b, updated, family, copy));
-  }
-
-  /// Gives whether the step counts.
-  static Value update(const Step &step, const Family &family,
-                      const Piece &piece, function_ref<void(Update &)> rule) {
-    Value weights = readWeights(step, piece.places);
-    Update after =
-        applyRule(step, family, weights,
-                  step.shards.read(piece.places.lookup(Role::Gradient)),
-                  piece.slots, rule);
-    writeWeights(step, family, piece.places, after.weights);
-    return after.isCounted;
-  }
-
-  void updateByBuiltIn(const Step &step, const Family &family) const {
-    Inserter &b = step.b;
-    Value isCounted;
-    for (const Piece &piece : listPieces(family))
-      isCounted = update(step, family, piece, step.group.builtIn->update);
-    if (!family.stepCounts)
-      return;
-    Value counts = b.read(family.stepCounts);
-    b.write(family.stepCounts,
-            b.add(counts, b.convert(b.both(step.applies, isCounted),
-                                    elementOf(counts))));
-  }
-
-  /// The module's own parameters that `parameter` consists of, by name.
-  llvm::MapVector<StringRef, Places> takeApart(StateOp parameter,
-                                               const Family &family) {
-    llvm::MapVector<StringRef, Places> parts;
-    for (Role role :
-         {Role::Parameter, Role::Gradient, Role::Master, Role::WorkingCopy}) {
-      if (!family.slabs.lookup(role))
-        continue;
-      StateOp whole = members.at({parameter.getDisplayName(), role});
-      if (!parameter.getMemberNames()) {
-        parts[parameter.getDisplayName()][role] = whole;
-        continue;
-      }
-      Shape shape(whole.getType().getShape());
-      int64_t start = whole.getStart();
-      for (auto [name, rows] : llvm::zip_equal(
-               parameter.getMemberNames()->getAsValueRange<StringAttr>(),
-               *parameter.getMemberRows())) {
-        shape.front() = rows;
-        StateOp part = parts[name][role] = editor.addState(
-            Role::Internal, (name + "." + stringifyRole(role)).str(),
-            whole.getType().clone(shape));
-        part.setSlabAttr(whole.getSlabAttr());
-        part.setStart(start);
-        start += part.getType().getNumElements();
-      }
-    }
-    return parts;
-  }
-
-  /// A sharded parameter's state is sharded too, unless it is far smaller.
-  Slots addSlots(TracedRule &rule, StringRef name, const Family &family,
-                 int64_t elements) {
-    Slots slots;
-    for (StateOp port : rule.getSlots()) {
-      StateOp state = slots[port.getDisplayName()] =
-          editor.addState(Role::OptimizerState, name, port.getType());
-      state.setSlot(port.getDisplayName());
-      if (family.isSharded &&
-          port.getType().getNumElements() >=
-              std::max(elements / kLargestBlock, editor.getRanks()))
-        shard(state, editor.getRanks());
-    }
-    return slots;
-  }
-
-  std::optional<TracedRule> findRule(const Step &step, StateOp parameter,
-                                     StringRef name) {
-    std::optional<TracedRule> rule =
-        TracedRule::find(step.group.described, name, editor.symbols);
-    if (!rule)
-      parameter.emitError() << "no rule updates " << name;
-    return rule;
-  }
-
-  /// Its members have no shards of their own, so they are slices of the whole.
-  LogicalResult updateShardedBundle(const Step &step, const Family &family,
-                                    StateOp bundle) {
-    Places places = getPlaces(bundle);
-    Value weights = readWeights(step, places),
-          gradient = step.shards.read(places.lookup(Role::Gradient));
-    SmallVector<Value> updated;
-    int64_t start = 0;
-    for (auto [name, rows] :
-         llvm::zip_equal(bundle.getMemberNames()->getAsValueRange<StringAttr>(),
-                         *bundle.getMemberRows())) {
-      std::optional<TracedRule> rule = findRule(step, bundle, name);
-      if (!rule)
-        return failure();
-      Value own = step.b.slice(weights, 0, start, rows);
-      updated.push_back(applyRule(step, family, own,
-                                  step.b.slice(gradient, 0, start, rows),
-                                  addSlots(*rule, name, family, sizeOf(own)),
-                                  [&](Update &update) { rule->apply(update); })
-                            .weights);
-      start += rows;
-    }
-    writeWeights(step, family, places, step.b.concat(updated, 0));
-    return success();
-  }
-
-  LogicalResult updateEachParameter(const Step &step, const Family &family) {
-    for (StateOp parameter : family.parameters) {
-      if (family.isSharded && parameter.getMemberNames()) {
-        if (failed(updateShardedBundle(step, family, parameter)))
-          return failure();
-        continue;
-      }
-      for (auto &[name, places] : takeApart(parameter, family)) {
-        std::optional<TracedRule> rule = findRule(step, parameter, name);
-        if (!rule)
-          return failure();
-        update(step, family,
-               {places, addSlots(*rule, name, family,
-                                 parameter.getWholeType().getNumElements())},
-               [&](Update &update) { rule->apply(update); });
-      }
-    }
-    return success();
-  }
-
   void commitBuffers(Inserter &b, Value applies) {
     for (StateOp copy : editor.getStates(Role::Internal)) {
       auto name = copy.getCommitsToAttr();
@@ -657,7 +400,6 @@ private:
   Families families;
   DenseMap<StateOp, Rounding> roundings;
   DenseMap<std::pair<StringRef, Role>, StateOp> members;
-  DenseMap<std::pair<StateOp, StringRef>, StateOp> slotMembers;
   llvm::StringMap<unsigned> slabCounts;
 };
 
