@@ -32,6 +32,8 @@ using namespace quipc::updates;
 
 /// In elements: enough to align 16-bit tensors. The gaps stay zero.
 static constexpr int64_t kSlabAlignment = qexec::kBufferAlignment / 2;
+/// A budget moves whole slabs to the host, so a large model has many.
+static constexpr int64_t kSlabElements = 1 << 29;
 static constexpr int64_t kNoGroup = -1;
 /// The part of a refresh that an edit of the parameters alone needs.
 static constexpr StringLiteral kRoundingProgram = "round_parameters";
@@ -69,6 +71,8 @@ struct FamilyKey {
   /// Whether another device has these too, and counts them in the norm.
   bool areReplicas;
   bool isSharded;
+  /// Among the families that differ in nothing else.
+  int64_t number;
 };
 
 class OptimizerBuilder {
@@ -133,9 +137,8 @@ public:
   }
 
 private:
-  using Families =
-      llvm::MapVector<std::tuple<int64_t, Type, Rounding, unsigned, unsigned>,
-                      Family>;
+  using Families = llvm::MapVector<
+      std::tuple<int64_t, Type, Rounding, unsigned, unsigned, int64_t>, Family>;
 
   /// Returns their gradients.
   SmallVector<StateOp> freezeOutsideParameters() {
@@ -184,6 +187,7 @@ private:
           !llvm::all_of(convert->getUsers(), llvm::IsaPred<Fp8OperandOp>))
         roundings.try_emplace(state, rounding);
 
+    DenseMap<Families::key_type, int64_t> elementsOfKind;
     for (StateOp parameter : editor.getStates(Role::Parameter)) {
       auto original = parameter.getReplicaOfAttr();
       int64_t group = groupOf
@@ -193,10 +197,16 @@ private:
                           .first->second;
       StateOp gradient =
           members.lookup({parameter.getDisplayName(), Role::Gradient});
-      families[{group, parameter.getType().getElementType(),
-                roundings.lookup(parameter), original != nullptr,
-                gradient && gradient.getWhole()}]
-          .parameters.push_back(parameter);
+      Families::key_type key = {group,
+                                parameter.getType().getElementType(),
+                                roundings.lookup(parameter),
+                                original != nullptr,
+                                gradient && gradient.getWhole(),
+                                0};
+      int64_t &elements = elementsOfKind[key];
+      std::get<5>(key) = elements / kSlabElements;
+      elements += parameter.getType().getNumElements();
+      families[key].parameters.push_back(parameter);
     }
     return families;
   }

@@ -8,28 +8,11 @@
 
 #include <algorithm>
 #include <sys/mman.h>
-#include <thread>
 
 namespace quipc::runtime::cuda {
 namespace {
 
 constexpr size_t pageBytes = 4 << 10, hugePageBytes = 2 << 20;
-constexpr size_t leastBytesOfThread = 64 << 20, mostThreads = 16;
-
-void touchPages(std::byte *data, size_t bytes) {
-  size_t count =
-      std::clamp<size_t>(std::min<size_t>(std::thread::hardware_concurrency(),
-                                          bytes / leastBytesOfThread),
-                         1, mostThreads);
-  std::vector<std::jthread> threads;
-  threads.reserve(count);
-  for (size_t number = 0; number < count; ++number)
-    threads.emplace_back([=] {
-      for (size_t at = bytes / count * number, end = at + bytes / count;
-           at < end; at += pageBytes)
-        data[at] = std::byte{0};
-    });
-}
 
 /// Null if the system or CUDA will not have it.
 Memory mapAndRegister(size_t bytes, int device) {
@@ -47,7 +30,10 @@ Memory mapAndRegister(size_t bytes, int device) {
   madvise(start, room, MADV_DONTFORK);
   auto *data =
       static_cast<std::byte *>(std::align(hugePageBytes, bytes, start, room));
-  touchPages(data, bytes);
+  splitAmongThreads(bytes, [data](size_t first, size_t end) {
+    for (size_t at = first; at < end; at += pageBytes)
+      data[at] = std::byte{0};
+  });
   if (cudaHostRegister(data, bytes,
                        cudaHostRegisterPortable | cudaHostRegisterMapped) !=
       cudaSuccess) {

@@ -108,7 +108,11 @@ void InputRing::upload(std::span<const Transfer> inputs, size_t begin,
 /// peer copy from there works.
 void InputRing::fetch(const Transfer &part) {
   if (part.ordinal == onHost) {
-    std::memcpy(part.destination, part.source, part.bytes);
+    splitAmongThreads(part.bytes, [&](size_t first, size_t end) {
+      std::memcpy(part.destination + first,
+                  static_cast<const std::byte *>(part.source) + first,
+                  end - first);
+    });
     return;
   }
   OnDevice<Event> &done = fetched[part.ordinal];

@@ -62,6 +62,22 @@ bool waitFor(cudaEvent_t event, Deadline deadline) {
                    [&] { return cudaEventQuery(event) != cudaErrorNotReady; });
 }
 
+void splitAmongThreads(size_t bytes,
+                       const std::function<void(size_t, size_t)> &action) {
+  constexpr size_t leastBytes = 2 << 20, mostThreads = 16;
+  if (bytes < 2 * leastBytes)
+    return action(0, bytes);
+  size_t count = std::clamp<size_t>(
+      std::min<size_t>(std::thread::hardware_concurrency(), bytes / leastBytes),
+      1, mostThreads);
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (size_t number = 1; number < count; ++number)
+    threads.emplace_back(action, bytes * number / count,
+                         bytes * (number + 1) / count);
+  action(0, bytes / count);
+}
+
 PinnedMemory allocatePinned(size_t bytes) {
   void *data = nullptr;
   check(cudaHostAlloc(&data, std::max<size_t>(bytes, 1),

@@ -90,6 +90,11 @@ bool pollUntil(Deadline deadline, const std::function<bool()> &condition);
 /// Whether the event has happened, or its device has failed, by then.
 bool waitFor(cudaEvent_t event, Deadline deadline);
 
+/// Runs `action(first, end)` side by side on parts of that many bytes. One
+/// thread reaches only a fraction of the memory's or the link's speed.
+void splitAmongThreads(
+    size_t bytes, const std::function<void(size_t first, size_t end)> &action);
+
 /// Uninitialized host memory that every device can address.
 PinnedMemory allocatePinned(size_t bytes);
 /// Uninitialized memory on the current device.
