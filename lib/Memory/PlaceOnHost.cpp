@@ -156,12 +156,13 @@ struct PlaceOnHostPass : quipc::impl::PlaceOnHostPassBase<PlaceOnHostPass> {
   static SmallVector<StateOp> skipExcess(ArrayRef<StateOp> descending,
                                          int64_t wanted) {
     int64_t rest = llvm::sum_of(llvm::map_range(descending, getBytes));
-    return llvm::filter_to_vector(descending, [&](StateOp state) {
+    SmallVector<StateOp> needed;
+    for (StateOp state : descending) {
       rest -= getBytes(state);
-      bool isNeeded = getBytes(state) <= wanted || rest < wanted;
-      wanted -= isNeeded ? getBytes(state) : 0;
-      return isNeeded;
-    });
+      if (getBytes(state) <= wanted || rest < wanted)
+        wanted -= getBytes(needed.emplace_back(state));
+    }
+    return needed;
   }
 
   /// Gives those that went.
