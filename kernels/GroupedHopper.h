@@ -10,7 +10,7 @@
 
 #include "Fp8Arguments.h"
 #include "GroupedHopperArguments.h"
-#include "GroupedTiles.h"
+#include "GroupedHopperResults.h"
 
 namespace quipc::grouped::sm90 {
 
@@ -19,10 +19,7 @@ constexpr int workerWarps = tileRows / warpRows;
 constexpr int panelBytes = tileDepth * panelRowBytes,
               lhsPanels = tileRows / panelColumns,
               rhsPanels = tileColumns / panelColumns;
-constexpr int rowChunks = panelRowBytes / chunkBytes,
-              gatheredRows = groupThreads / rowChunks;
-/// A piece is a warp's 16 rows of 128 bytes.
-constexpr int pieceWords = 16, heldPieces = 4;
+constexpr int gatheredRows = groupThreads / rowChunks;
 /// Few experts have more rows of tiles, so most read their weights once.
 constexpr int routedBandTiles = 16;
 constexpr int mostParts = 16, fewestPartSteps = 16;
@@ -432,14 +429,12 @@ private:
         sumTile<LastPanels>(steps);
       else
         sumTile<rhsPanels>(steps);
-      storeAllHeld();
+      results.storeAllHeld();
       if (Splits && job.slot >= 0)
         return storePart(job.slot);
-      heldRow = row;
-      heldLeft = job.left;
-      hold(scale);
+      results.hold(sums, row, job.left, scale);
     });
-    storeAllHeld();
+    results.storeAllHeld();
   }
 
   /// For a warp group that has no row in it.
@@ -473,7 +468,7 @@ private:
       if (step != 0)
         release(turn - 1);
       if (step % 2 != 0)
-        storeNextHeld();
+        results.storeNextHeld();
     }
     awaitProducts<0>();
     pin(used);
@@ -486,125 +481,6 @@ private:
       shared().ring.empty(done).arrive();
     if (clusterBlocks > 1 && lane() < clusterBlocks)
       shared().ring.empty(done).arriveAt(lane());
-  }
-
-  //===--------------------------------------------------------------------===//
-  // Storing
-  //===--------------------------------------------------------------------===//
-
-  static constexpr int sumCount = groupRows * tileColumns / groupThreads;
-  static constexpr int resultBytes = IsWide ? 4 : 2,
-                       pieces = tileColumns * resultBytes / panelRowBytes,
-                       firstHeld = pieces - heldPieces;
-
-  /// Half of a wide tile is stored at once. `scale` is that of `heldRow`.
-  void hold(float scale) {
-    float upper = scale, lower = scale;
-    if (form.isFp8 && !form.isOuter) {
-      upper = __shfl_sync(wholeWarp, scale, lane() / 4);
-      lower = __shfl_sync(wholeWarp, scale, lane() / 4 + 8);
-    }
-    auto getSum = [&](int at) {
-      return form.isFp8 ? sums[at] * (at % 4 < 2 ? upper : lower) : sums[at];
-    };
-#pragma unroll
-    for (int piece = 0; piece < pieces; ++piece) {
-      unsigned (&words)[pieceWords] = held[piece % heldPieces];
-#pragma unroll
-      for (int word = 0; word < pieceWords; ++word) {
-        int at = piece * pieceWords + word;
-        if constexpr (IsWide)
-          words[word] = __float_as_uint(getSum(at));
-        else
-          words[word] = hopper::pack(getSum(2 * at), getSum(2 * at + 1));
-      }
-      if (piece < firstHeld) {
-        stage(words);
-        storeStaged(piece);
-      }
-    }
-    nextHeld = 0;
-  }
-
-  void storeNextHeld() {
-    if (nextHeld == heldPieces)
-      return;
-#pragma unroll
-    for (int piece = 0; piece < heldPieces; ++piece)
-      if (piece == nextHeld)
-        stage(held[piece]);
-    storeStaged(firstHeld + nextHeld++);
-  }
-
-  void storeAllHeld() {
-#pragma unroll 1
-    while (nextHeld != heldPieces)
-      storeNextHeld();
-  }
-
-  Address findStaged(int row, int chunk) const {
-    return addressOf(shared().staged[warpIndex]) + row * panelRowBytes +
-           (chunk ^ (IsWide ? row % 4 * 2 : row % 8)) * chunkBytes;
-  }
-
-  void stage(const unsigned (&words)[pieceWords]) {
-    __syncwarp();
-#pragma unroll
-    for (int at = 0; at < pieceWords; at += IsWide ? 2 : 4)
-      if constexpr (IsWide)
-        asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(
-                         findStaged(lane() / 4 + at % 4 * 4,
-                                    at / 4 * 2 + lane() % 4 / 2) +
-                         lane() % 2 * 8),
-                     "r"(words[at]), "r"(words[at + 1])
-                     : "memory");
-      else
-        storeFragment(addressOf(shared().staged[warpIndex]), at / 4,
-                      {words[at], words[at + 1], words[at + 2], words[at + 3]});
-    __syncwarp();
-  }
-
-  /// Eight lanes store each row's 128 bytes.
-  void storeStaged(int piece) {
-    int column = heldLeft + (piece * rowChunks + lane() % rowChunks) *
-                                (chunkBytes / resultBytes);
-#pragma unroll
-    for (int first = 0; first < warpRows; first += warpThreads / rowChunks) {
-      int inPiece = first + lane() / rowChunks,
-          row = __shfl_sync(wholeWarp, heldRow, inPiece);
-      float4 chunk;
-      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(chunk.x), "=f"(chunk.y), "=f"(chunk.z), "=f"(chunk.w)
-                   : "r"(findStaged(inPiece, lane() % rowChunks))
-                   : "memory");
-      if (row >= 0 && column < problem.columns)
-        storeChunk((static_cast<long long>(row) * problem.columns + column) *
-                       resultBytes / chunkBytes,
-                   chunk);
-    }
-  }
-
-  void storeChunk(long long at, float4 chunk) {
-    float4 *target = static_cast<float4 *>(problem.result) + at;
-    if (IsWide && problem.addend == problem.result) {
-      // Nothing else adds to this chunk, but this way nothing waits for a load.
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
-                       __cvta_generic_to_global(target)),
-                   "f"(chunk.x), "f"(chunk.y), "f"(chunk.z), "f"(chunk.w)
-                   : "memory");
-      return;
-    }
-    if (IsWide && problem.addend) {
-      float4 old = static_cast<const float4 *>(problem.addend)[at];
-      chunk = {chunk.x + old.x, chunk.y + old.y, chunk.z + old.z,
-               chunk.w + old.w};
-    }
-    // Only the optimizer reads a gradient, so the cache is better left to the
-    // operands.
-    if (IsWide)
-      __stcs(target, chunk);
-    else
-      *target = chunk;
   }
 
   void storePart(int slot) {
@@ -625,9 +501,7 @@ private:
   unsigned turn = 0, draws = 0;
   /// Left undefined, they make CUDA 12's assembler wait after each product.
   float sums[sumCount] = {};
-  unsigned held[heldPieces][pieceWords];
-  /// Lane i knows the held tile's row i of this warp.
-  int heldRow, heldLeft, nextHeld = heldPieces;
+  Results<form, IsWide> results{problem, addressOf(shared().staged[warpIndex])};
 };
 
 inline void resetDraws(const Arguments &args) {
