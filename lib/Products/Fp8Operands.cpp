@@ -5,6 +5,10 @@
 // is often an outlier whose rounding would outweigh all the others'. A weight's
 // is a power of two, which keeps exact what has few bits already.
 //
+// A step moves a weight by far less than e4m3's spacing. If its rounding error
+// stayed the same, the model would learn to make up for that, and be worse
+// without it. So a trainable weight's scale has a factor that differs by step.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Fp8Operands.h"
@@ -47,9 +51,29 @@ static Value buildOneScale(TensorBuilder &b, Value value) {
              b, b.reduceAll(ReduceKind::Max, b.unary<AbsOp>(b.widen(value)))));
 }
 
-static bool isGathered(Value weight) {
+/// In [1, 2). Multiples of the golden ratio fill that evenly from the start.
+static Value buildDither(TensorBuilder &b, StepEditor &editor) {
+  constexpr double kPeriod = 1 << 16, kGoldenShare = 40503;
+  Value random = b.read(
+      editor.getSingleState(Role::RandomState, {2}, b.builder.getI64Type()));
+  Value step = b.reshape(b.slice(random, 0, 1, 1), {});
+  Value phase = b.binary<AndOp>(b.mul(step, kGoldenShare), kPeriod - 1);
+  return b.add(b.mul(b.convert(phase, b.builder.getF32Type()), 1 / kPeriod),
+               1.0);
+}
+
+static bool comesFrom(Value weight, function_ref<bool(Operation *)> matches) {
   Operation *op = weight.getDefiningOp();
-  return isa<AllGatherOp>(op) || llvm::any_of(op->getOperands(), isGathered);
+  return matches(op) || llvm::any_of(op->getOperands(), [&](Value operand) {
+           return comesFrom(operand, matches);
+         });
+}
+
+bool Fp8States::isTrained(Value weight) {
+  return comesFrom(weight, [&](Operation *op) {
+    StateOp state = editor.getStateRead(op->getResult(0));
+    return state && state.getRole() != Role::Frozen;
+  });
 }
 
 StateOp Fp8States::getScale(DecodeOp decode) {
@@ -140,10 +164,13 @@ Scaled Fp8Operands::roundWeights(Value value, bool transposed,
   Scaled &known = weights[value];
   bool isFirst = !known.bytes;
   // Bytes that were kept for the backward pass would undo the sharding.
-  if (Inserter b(user); isFirst || isGathered(value)) {
+  if (Inserter b(user);
+      isFirst || comesFrom(value, llvm::IsaPred<AllGatherOp>)) {
     int64_t last = rankOf(value) - 1;
     if (isFirst)
       known.scales = buildOneScale(b, value);
+    if (isFirst && states.isTrained(value))
+      known.scales = b.mul(known.scales, buildDither(b, states.editor));
     known.bytes =
         buildBytes(b, padToVectors(b, padToVectors(b, value, last), last - 1),
                    known.scales);

@@ -24,6 +24,7 @@ class Fp8States {
 public:
   explicit Fp8States(StepEditor &editor) : editor(editor) {}
 
+  bool isTrained(mlir::Value weight);
   /// `refresh` writes it. Null if the matrix is not frozen.
   quip::StateOp getScale(quip::DecodeOp decode);
   /// For something of that type that is made of `weight`.

@@ -40,10 +40,12 @@ def by_row(matrix):
     return to_e4m3(matrix * (1 / scales)), scales
 
 
-def as_weight(matrix):
+def as_weight(matrix, step=0):
+    """`step` counts only for a trainable one."""
     matrix = matrix.detach().cpu().float()
     scale = 2.0 ** math.ceil(math.log2(max(matrix.abs().max().item() / 448, 2**-50)))
-    return to_e4m3(matrix / scale).double() * scale
+    scale = torch.tensor(scale * (1 + step * 40503 % 2**16 / 2**16))
+    return to_e4m3(matrix * (1 / scale)).double() * scale
 
 
 def widened(matrix):
@@ -75,7 +77,7 @@ def probe_loss(model, batch):
 
 
 def probe(trainer, batch):
-    return {"y": trainer.step(batch).tensors["y"], **trainer.gradients(batch)}
+    return {**trainer.gradients(batch), "y": trainer.step(batch).tensors["y"]}
 
 
 def compile_probe(layer, batch, device, **options):
@@ -88,8 +90,8 @@ def uneven(*shape):
     return (torch.randn(shape) * torch.randn(*shape[:-1], 1).exp()).bfloat16().float()
 
 
-def expect_linear(layer, x, gradient):
-    weight, (saved, scaled) = as_weight(layer.weight), folded(x, gradient)
+def expect_linear(layer, x, gradient, step=0):
+    weight, (saved, scaled) = as_weight(layer.weight, step), folded(x, gradient)
     return {
         "y": widened(x) @ weight.T + layer.bias.detach().cpu().bfloat16(),
         "offset": widened(gradient) @ weight,
@@ -104,6 +106,19 @@ def test_all_three_passes_round_as_documented(device, rows, inputs, outputs):
     trainer = compile_probe(layer, batch, device)
     assert trainer.plan.fp8_weights == {"layer.weight": (outputs, inputs)}
     eager.assert_close(probe(trainer, batch), expect_linear(layer, *batch), SAME_ROUNDINGS)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_a_trainable_weights_rounding_error_averages_out(device, micro_batches):
+    layer, batch = nn.Linear(128, 128), (torch.ones(2, 128), torch.ones(2, 128))
+    model = Probe(layer, batch[0][0])
+    options = {"micro_batches": micro_batches, "accumulate": "sum"}
+    trainer = compile_fp8(model, lambda *given: probe_loss(*given)[0], batch, device, eager.sgd(model, 0.0), **options)
+    errors = []
+    for _ in range(32):
+        errors.append(trainer.gradients(batch)["offset"] - 2 * layer.weight.sum(0))
+        trainer.step(batch)
+    assert torch.stack(errors).mean(0).norm() < 0.35 * errors[0].norm()
 
 
 def test_a_card_without_scales_for_rows_rounds_alike(device, monkeypatch):
@@ -121,16 +136,17 @@ def test_zeros_outliers_and_overflow(device):
     trainer = compile_probe(layer, (x, gradient), device)
     massive, holes = x.clone(), torch.arange(64)[:, None] % 3 > 0
     massive[0, 7], massive[:, 100] = 2**15, massive[:, 100] * 1024
-    for batch in (
+    batches = (
         (massive, gradient),
         (x * holes, gradient * holes.roll(1)),
         (x * 0, gradient),
         (x, gradient * 0),
         (x * 2**60, gradient * 2**-30),
         (x * 2**-30, gradient * 2**40),
-    ):
+    )
+    for step, batch in enumerate(batches):
         actual = probe(trainer, batch)
-        eager.assert_close(actual, expect_linear(layer, *batch), SAME_ROUNDINGS)
+        eager.assert_close(actual, expect_linear(layer, *batch, step), SAME_ROUNDINGS)
         weight = layer.weight.detach().cpu()
         exact = {"offset": batch[1] @ weight, "layer.weight": batch[1].T @ batch[0]}
         eager.assert_close({name: actual[name] for name in exact}, exact, 0.06)
@@ -138,7 +154,8 @@ def test_zeros_outliers_and_overflow(device):
     # One row's outlier costs the others nothing.
     alone = x.clone()
     alone[0, 7] = 2**40
-    assert torch.equal(*(probe(trainer, (rows, gradient))["y"][1:] for rows in (x, alone)))
+    expected = expect_linear(layer, x, gradient, len(batches))["y"]
+    eager.assert_close(probe(trainer, (alone, gradient))["y"][1:], expected[1:], SAME_ROUNDINGS)
     for number in (math.inf, math.nan):
         alone[0, 7] = number
         result = trainer.step((alone, gradient))
@@ -233,8 +250,8 @@ def test_experts_round_as_dense_layers_do(device, picks, is_transposed):
     layer, x, gradient = Experts(144, 336, is_transposed), uneven(202, picks, 144), uneven(202, 2, 336)
     even = torch.randint(5, (202, 2))
     trainer = compile_probe(layer, (x, gradient, even), device)
-    weight = as_weight(layer.weight if is_transposed else layer.weight.mT)
-    for choices in (even, even // 2 * 2, torch.full_like(even, 3)):
+    for step, choices in enumerate((even, even // 2 * 2, torch.full_like(even, 3))):
+        weight = as_weight(layer.weight if is_transposed else layer.weight.mT, step)
         saved, scaled = folded(x.expand(-1, 2, -1), gradient)
         of_weight = torch.stack([scaled[choices == group].T @ saved[choices == group] for group in range(5)])
         expected = {
