@@ -181,16 +181,16 @@ private:
     }
     addProduct<Width>(gradWritten, queryPairs.readStrip<Width>(), queries);
     addProduct<Width>(gradQuery, queryPairs.readStrip<Depth>(), keys);
+    store(problem.gradQuery, keyPanel, gradQuery, state);
+    store(problem.gradKey, keyPanel, gradWritten, gradState);
     __syncthreads();
-    store(problem.gradQuery, keyPanel, gradQuery);
-    store(problem.gradKey, keyPanel, gradWritten);
   }
 
-  void store(void *result, int panel, const Fragments &gradient) const {
-    gradient.forEach([&](int token, int column, Pair pair) {
-      chunk.template store<form.keySize>(result, token,
-                                         panel * panelSize + column, pair);
-    });
+  void store(void *result, int number, const Fragments &gradient,
+             Panel spare) const {
+    spare.write(gradient);
+    chunk.template store<form.keySize, panelSize>(result, number, spare,
+                                                  warpTop(), 0);
   }
 
   /// A decay's gradient is the sum of the paths that pass it.

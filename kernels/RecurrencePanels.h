@@ -127,19 +127,30 @@ struct Panel {
                  saved + 16 * own + down * panelRowBytes, true);
   }
 
-  void write(const Fragments &fragments) const {
-    fragments.forEach([&](int row, int column, Pair pair) {
-      asm volatile("st.shared.b32 [%0], %1;" ::"r"(find(row, column)), "r"(pair)
-                   : "memory");
+  void write(int row, int column, Pair pair) const {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(find(row, column)), "r"(pair)
+                 : "memory");
+  }
+  /// This warp's rows.
+  void write(const Fragments &strip) const {
+    strip.forEach(
+        [&](int row, int column, Pair pair) { write(row, column, pair); });
+  }
+  /// This warp's columns.
+  void writeTransposed(const Fragments &strip) const {
+    strip.forEach([&](int row, int column, Pair pair) {
+      write(column / 8 * 8 + lane() / 4, row / 8 * 8 + lane() % 4 * 2,
+            transpose(pair));
     });
   }
 
   /// 16 × 16 elements of an operand, whose `Rows` are the panel's.
-  template <Along Rows>
+  template <Along Rows, bool IsLhs = false>
   Fragment read(int width, int depth) const {
-    int half = lane() / 8 % 2 * 8, quarter = lane() / 16 * 8;
-    Address own = Rows == Depth ? Panel{0}.find(lane() % 8 + half, quarter)
-                                : Panel{0}.find(lane() % 8 + quarter, half);
+    int across = (IsLhs ? lane() / 8 % 2 : lane() / 16) * 8,
+        deeper = (IsLhs ? lane() / 16 : lane() / 8 % 2) * 8;
+    Address own = Rows == Depth ? Panel{0}.find(lane() % 8 + across, deeper)
+                                : Panel{0}.find(lane() % 8 + deeper, across);
     int row = Rows == Depth ? width : depth,
         column = Rows == Depth ? depth : width;
     return loadMatrices<Rows>(start + row * panelRowBytes + (own ^ 2 * column));
@@ -150,7 +161,7 @@ struct Panel {
     Fragments strip;
 #pragma unroll
     for (int block = 0; block < blocksAcross; ++block)
-      strip.at[block] = read<Rows>(warpTop(), 16 * block);
+      strip.at[block] = read<Rows, true>(warpTop(), 16 * block);
     return strip;
   }
 
@@ -198,7 +209,7 @@ void addProduct(Strip &sums, const Fragments &lhs, Panel rhs) {
       if (width == depth) {
         block.pairs[0] &= kept;
         block.pairs[3] &= kept;
-        block.pairs[isShallow ? 2 : 1] = 0;
+        block.pairs[isShallow ? 1 : 2] = 0;
       }
       addBlock(sums.at[width], lhs.at[depth], block);
     }
@@ -237,13 +248,25 @@ struct Chunk : Sequence {
                number * panelSize, form.valueSize);
   }
 
-  /// Into a dense result with `Size` columns.
-  template <int Size>
-  void store(void *result, int token, int column, Pair pair) const {
-    Element *top = static_cast<Element *>(result) + getRow(first) * Size;
-    if (token < tokens && column < Size)
-      *reinterpret_cast<Pair *>(top + token * (problem.heads * 1LL * Size) +
-                                column) = pair;
+  /// Copies what this warp has written, `Columns` wide from the panel's `top`
+  /// and `left` on, to panel `number` of a dense result with `Size` columns.
+  template <int Size, int Columns>
+  void store(void *result, int number, Panel panel, int top, int left) const {
+    constexpr int lanesAcross = Columns / 8, rows = 16 * panelSize / Columns;
+    top += lane() / lanesAcross;
+    left += lane() % lanesAcross * 8;
+    int column = number * panelSize + left;
+    Element *target =
+        static_cast<Element *>(result) + getRow(first + top) * Size + column;
+    __syncwarp();
+#pragma unroll
+    for (int down = 0; down < rows; down += warpThreads / lanesAcross) {
+      Address offset = panel.find(top + down, left) - getFirstPanel().start;
+      uint4 eight = *reinterpret_cast<uint4 *>(getSharedMemory() + offset);
+      if (top + down < tokens && column < Size)
+        *reinterpret_cast<uint4 *>(target + problem.heads * 1LL * Size * down) =
+            eight;
+    }
   }
 
   /// The products of each query, and for the delta rule each key, with each

@@ -89,13 +89,12 @@ private:
               (valuePanel * layout.keyPanels + panel) * panelBytes);
   }
 
-  void storeOutput(const Chunk<form> &chunk, const Fragments &output) const {
-    output.forEach([&](int row, int column, Pair pair) {
-      chunk.template store<form.valueSize>(
-          problem.output, column / 8 * 8 + lane() / 4,
-          valuePanel * panelSize + row / 8 * 8 + lane() % 4 * 2,
-          transpose(pair));
-    });
+  /// It takes the place of this warp's values on its way.
+  void storeOutput(const Chunk<form> &chunk, const Stage &stage,
+                   const Fragments &output) const {
+    stage.values.writeTransposed(output);
+    chunk.template store<form.valueSize, 16>(problem.output, valuePanel,
+                                             stage.values, 0, warpTop());
   }
 
   void decay(const Factors &factors) {
@@ -146,7 +145,7 @@ private:
     updates.scaleColumns(factors.toEnd);
     addToState(updates, stage.keys);
     if (!form.isBackward)
-      storeOutput(chunk, output);
+      storeOutput(chunk, stage, output);
   }
 
   void retreat(const Chunk<form> &chunk, const Stage &stage) {
@@ -176,7 +175,7 @@ private:
       gradValues.scaleColumns(factors.fromStart);
       addToState(gradValues, stage.keys);
     }
-    storeOutput(chunk, result);
+    storeOutput(chunk, stage, result);
   }
 
   const Problem &problem;

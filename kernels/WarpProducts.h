@@ -41,7 +41,9 @@ inline Pair transpose(Pair pair) {
   return pair;
 }
 
-/// Adds lhs × rhsᵀ to this lane's eight sums of a block of 16 × 16.
+/// Adds lhs × rhsᵀ to this lane's eight sums of a block of 16 × 16. The
+/// middle two matrices of `rhs` have changed places, so that an instruction's
+/// registers are neighbours.
 inline void addBlock(float *sums, const Fragment &lhs, const Fragment &rhs) {
 #pragma unroll
   for (int half = 0; half < 2; ++half, sums += 4)
@@ -49,7 +51,8 @@ inline void addBlock(float *sums, const Fragment &lhs, const Fragment &rhs) {
         ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(lhs.pairs[0]), "r"(lhs.pairs[1]), "r"(lhs.pairs[2]),
-          "r"(lhs.pairs[3]), "r"(rhs.pairs[half]), "r"(rhs.pairs[half + 2]));
+          "r"(lhs.pairs[3]), "r"(rhs.pairs[2 * half]),
+          "r"(rhs.pairs[2 * half + 1]));
 }
 
 } // namespace quipc::hopper
