@@ -25,6 +25,12 @@ def file_of(model):
     return sys.modules[type(model).__module__]
 
 
+def unwrap(function):
+    if isinstance(function, torch.nn.Module):  # as the package `kernels` makes it
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    return inspect.unwrap(function)
+
+
 def count_recurrences(trainer, batch):
     return sum(kernel.kind == "recurrence" for kernel in trainer.profile(batch).kernels)
 
@@ -105,7 +111,7 @@ def test_micro_batches(device):
 
 
 def test_an_installed_kernel_is_never_called(monkeypatch):
-    from transformers.integrations import use_kernel_func_from_hub_with_fallback
+    from transformers.integrations import hub_kernels
 
     def chunk_gated_delta_rule(q, k, v, g, beta, **_):
         raise AssertionError("it needs a GPU")
@@ -114,8 +120,9 @@ def test_an_installed_kernel_is_never_called(monkeypatch):
     package.ops = package.gated_delta_rule = package
     package.chunk_gated_delta_rule = chunk_gated_delta_rule
     monkeypatch.setitem(sys.modules, "fla", package)
-    plain = inspect.unwrap(file_of(model).torch_chunk_gated_delta_rule)
-    installed = use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(plain)
+    monkeypatch.setattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}, raising=False)
+    plain = unwrap(file_of(model).torch_chunk_gated_delta_rule)
+    installed = hub_kernels.use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(plain)
     monkeypatch.setattr(file_of(model), "torch_chunk_gated_delta_rule", installed)
     with pytest.raises(AssertionError, match="it needs a GPU"):
         tiny.uncached_lm_loss(model, batch)
@@ -132,7 +139,7 @@ CHANGES = {
 
 
 def changed(scan, change):
-    @functools.wraps(scan)
+    @functools.wraps(unwrap(scan))
     def function(*args, **kwargs):
         return change(scan, *(args or [kwargs.pop("hidden_states")]), **kwargs)
 

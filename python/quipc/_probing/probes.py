@@ -242,7 +242,7 @@ def evaluates_as_it_trains(
     batch = dict(zip(("input_ids", "targets"), _draw_tokens(model, 2, 1, _MIDDLE), strict=True))
     if has_positions:
         batch["position_ids"] = torch.arange(_MIDDLE, device=model.device)[None] % _OUTER
-    with contextlib.suppress(Exception), _as_if_exported():
+    with contextlib.suppress(Exception), Recurrences(model).by_document(), _as_if_exported():
         with in_modes(root, None), _OpList() as evaluation:
             expected = _tensors_in(loss_fn(root, batch))
         with _OpList(evaluation.ops) as training:

@@ -5,7 +5,8 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,19 +14,23 @@ import torch
 from torch import nn
 
 from quipc._errors import warn
-from quipc._recurrences.catalog import KINDS, Arguments, Kind
+from quipc._recurrences.catalog import KINDS, Arguments
 from quipc._recurrences.op import LARGEST_HEAD
 from quipc._tensors.trees import tensors_in
 
 # Of a result's largest element. Both sides compute in fp32.
 _TOLERANCE = 2e-4
+# The arguments that give each token's document, and where the documents of the joined rows end.
+_NUMBERS, _ENDS = "seq_idx", ("cu_seqlens", "cu_seq_lens_q")
+# Each computes a whole layer.
+_SHORTCUTS = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
 
 
 def _find_starts(keywords: Arguments, rows: int, length: int) -> torch.Tensor | None:
     """From either of the ways in which transformers tells fused kernels of documents."""
-    documents = keywords.get("seq_idx")
+    documents = keywords.get(_NUMBERS)
     if documents is None:
-        given = (keywords.get(name) for name in ("cu_seqlens", "cu_seq_lens_q"))
+        given = (keywords.get(name) for name in _ENDS)
         if (ends := next((tensor for tensor in given if tensor is not None), None)) is None:
             return None
         documents = (torch.arange(rows * length, device=ends.device).view(rows, length, 1) >= ends).sum(-1)
@@ -41,10 +46,11 @@ class _Call(NamedTuple):
 class Stock:
     """One of transformers' functions, with two ways to call it that begin anew with each document."""
 
-    def __init__(self, function: Callable[..., Any], kind: Kind) -> None:
-        self._function, self._kind = function, kind
-        self._signature = inspect.signature(function)
-        self._known = list(inspect.signature(kind.stand_in).parameters)[1:]
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self._function, self._name, self._kind = function, name, KINDS[name]
+        # Where the package `kernels` is installed, it makes a module of each.
+        self._signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+        self._known = list(inspect.signature(self._kind.stand_in).parameters)[1:]
 
     def _bind(self, args: Any, kwargs: Arguments) -> _Call | str:
         """Or why the stand-in cannot take this call."""
@@ -63,7 +69,7 @@ class Stock:
     def stand_in(self, *args: Any, **kwargs: Any) -> Any:
         call = self._bind(args, kwargs)
         if isinstance(call, str):
-            _warn_of_unrolling(self._function, call)
+            _warn_of_unrolling(self._name, call)
             return self._function(*args, **kwargs)
         known = {name: value for name, value in call.arguments.items() if name in self._known}
         return self._kind.stand_in(call.starts, **known)
@@ -115,9 +121,8 @@ class Stock:
         return True
 
 
-def _warn_of_unrolling(function: Callable[..., Any], reason: str) -> None:
-    name = f"{function.__module__}.{getattr(function, '__name__', type(function).__name__)}"
-    warn(f"{name} is compiled as it is written, which is slow and suits only short rows: {reason}")
+def _warn_of_unrolling(name: str, reason: str) -> None:
+    warn(f"transformers' {name} is compiled as it is written, which is slow and suits only short rows: {reason}")
 
 
 def _without_fused_kernels() -> contextlib.AbstractContextManager[object]:
@@ -138,10 +143,17 @@ def _prove(function: Callable[..., Any], name: str) -> Stock | str:
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
         ):
-            stock = Stock(function, KINDS[name])
+            stock = Stock(function, name)
             return stock if stock.agrees() else "it does not compute what quipc's kernels do"
     except Exception as error:  # a function of that name may do anything
         return f"it fails on a small input ({type(error).__name__}: {error!s:.200})"
+
+
+def _declining(shortcut: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Without a fused kernel it gives None, and the layer goes on. But first it may refuse documents."""
+    others = {name: value for name, value in kwargs.items() if name not in (_NUMBERS, *_ENDS)}
+    result = shortcut(*args, **others)
+    return result if result is None or len(others) == len(kwargs) else shortcut(*args, **kwargs)
 
 
 class Recurrences:
@@ -149,35 +161,35 @@ class Recurrences:
 
     def __init__(self, model: nn.Module) -> None:
         files = {kind.__module__ for own in set(map(type, model.modules())) for kind in own.__mro__}
-        modules = [sys.modules[name] for name in sorted(files) if name.startswith("transformers.models.")]
-        self._found = {
-            (module, name): _prove(vars(module)[name], name)
-            for module in modules
-            for name in KINDS
-            if name in vars(module)
-        }
+        self._modules = [sys.modules[name] for name in sorted(files) if name.startswith("transformers.models.")]
+        self._found = [(module, name, _prove(function, name)) for module, name, function in self._find(KINDS)]
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
+    def _find(self, names: Iterable[str]) -> list[tuple[ModuleType, str, Callable[..., Any]]]:
+        pairs = itertools.product(self._modules, names)
+        return [(module, name, vars(module)[name]) for module, name in pairs if name in vars(module)]
+
     @contextlib.contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """For a trace."""
+    def _replacing(self, method: Callable[..., Any]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for (module, name), stock in self._found.items():
-                if isinstance(stock, str):
-                    _warn_of_unrolling(vars(module)[name], stock)
-                else:
-                    stack.enter_context(mock.patch.object(module, name, stock.stand_in))
+            for module, name, shortcut in self._find(_SHORTCUTS):
+                stack.enter_context(mock.patch.object(module, name, functools.partial(_declining, shortcut)))
+            for module, name, stock in self._found:
+                if isinstance(stock, Stock):
+                    stack.enter_context(mock.patch.object(module, name, functools.partial(method, stock)))
             yield
+
+    def standing_in(self) -> contextlib.AbstractContextManager[None]:
+        """For a trace."""
+        for _, name, stock in self._found:
+            if isinstance(stock, str):
+                _warn_of_unrolling(name, stock)
+        return self._replacing(Stock.stand_in)
 
     @contextlib.contextmanager
     def by_document(self) -> Iterator[None]:
         """Has eager PyTorch compute what a trace does, through transformers' own code."""
-        with contextlib.ExitStack() as stack:
-            if self:
-                stack.enter_context(_without_fused_kernels())
-            for (module, name), stock in self._found.items():
-                if isinstance(stock, Stock):
-                    stack.enter_context(mock.patch.object(module, name, stock.by_document))
+        with _without_fused_kernels() if self else contextlib.nullcontext(), self._replacing(Stock.by_document):
             yield

@@ -14,6 +14,7 @@ from quipc._tracing.checks import require
 
 Lengths = torch.Tensor | Sequence[int] | int
 
+_STOCK_FUNCTIONS = ("ForCTC.forward", "ForCTCLoss")
 # transformers only raises an error after this.
 _CHECK_OF_LABELS = "labels.max() >= self.config.vocab_size:"
 
@@ -129,7 +130,7 @@ class CtcLosses:
         if func is not torch.Tensor.masked_select and func is not torch.Tensor.__bool__:
             return func is functional.ctc_loss
         frame = self._caller()
-        if package_of(frame) != "transformers" or not frame.f_code.co_qualname.endswith("ForCTC.forward"):
+        if package_of(frame) != "transformers" or not frame.f_code.co_qualname.endswith(_STOCK_FUNCTIONS):
             return False
         if func is torch.Tensor.masked_select:
             return bool(args[0].dim() == 2 and args[0] is frame.f_locals.get("labels"))
