@@ -82,8 +82,9 @@ SmallVector<StringRef> quipc::findJsonObjects(StringRef text, StringRef key) {
       followsKey = readString(text, at) == key;
     } else if (text[at] == '{' && (depth > 0 || followsKey)) {
       start = depth++ == 0 ? at : start;
-    } else if (text[at] == '}' && depth > 0 && --depth == 0) {
-      objects.push_back(text.slice(start, at + 1));
+    } else if (text[at] == '}' && depth > 0) {
+      if (--depth == 0)
+        objects.push_back(text.slice(start, at + 1));
     } else if (text[at] == ',' || text[at] == '[') {
       followsKey = false;
     }
