@@ -10,12 +10,15 @@ def Exec_Dialect : Dialect {
   let cppNamespace = "::quipc::qexec";
 }
 
-def Exec_HadamardOp : Op<Exec_Dialect, "hadamard",
-    [Pure, HasParent<"KernelOp">, AllTypesMatch<["input", "result"]>]> {
-  let summary = "This column's element of a `quip.hadamard` of this row";
-  let arguments = (ins AnyFloat:$input, UnitAttr:$transposed);
-  let results = (outs AnyFloat:$result);
-  let assemblyFormat = "(`transposed` $transposed^)? $input attr-dict `:` type($result)";
+def Exec_HadamardOp : Op<Exec_Dialect, "hadamard", [Pure, HasParent<"KernelOp">, SameTypeOperands]> {
+  let summary = "A `quip.hadamard` of this row, from which any column may load";
+  let description = [{
+    The row that it transforms has the kernel's columns once for each of `pieces`,
+    which are this column's elements.
+  }];
+  let arguments = (ins Variadic<AnyFloat>:$pieces, UnitAttr:$transposed);
+  let results = (outs MemRefRankOf<[AnyFloat], [1]>:$result);
+  let assemblyFormat = "(`transposed` $transposed^)? $pieces attr-dict `:` functional-type($pieces, $result)";
 }
 
 def Exec_DecodeOp : Op<Exec_Dialect, "decode", [HasParent<"KernelOp">]> {

@@ -122,27 +122,15 @@ static std::string printPoints(StringRef name, ArrayRef<Point> points) {
 /// make a tile of 16 x 64. A row of the tensor has `words` words, of which the
 /// first `columns / 32` continue the tiles of the row before.
 static constexpr StringRef kE8pDecoder = R"(
-// In the mantissa of a power of two, a nibble needs no conversion.
-const auto getPoint = [](u32 nibbles, float shift, float (&point)[8]) {
-  for (int lane = 0; lane < 8; ++lane) {
-    const int place = lane / 2 * 4 + 4;
-    const u32 power = u32(149 - place) << 23, half = lane % 2 ? nibbles >> 12 : nibbles << 4;
-    point[lane] = floatOfBits(half & 15u << place | power) - (floatOfBits(power) + 4 - shift);
-  }
-};
 const Index row = group / (columns / 8), inRow = group % (columns / 8);
-const auto getE8p = [&](Index firstWord, float (&point)[8]) {
+const auto getE8p = [&](Index firstWord, auto &point) {
   const Index tiled = (row / 16 * (columns / 64) + inRow / 8) * 32 + row % 16 / 2 * 4 + inRow % 8 / 2;
   const u64 word = p0[tiled + tiled / (columns / 32) * (words - columns / 32) + firstWord];
   const u32 slot = row % 2 + inRow % 2 * 2, signs = u32(word >> 32) >> slot & 0x11111111;
   const u32 parity = signs * 0x11111111 >> 28 & 1;
   // 8 + x becomes 8 - x, for an odd x, by flipping three bits.
-  getPoint(magnitudes[u32(word) >> slot * 8 & 255] ^ (signs ^ parity) * 14, parity ? -0.25f : 0.25f, point);
+  setNibbles(point, magnitudes[u32(word) >> slot * 8 & 255] ^ (signs ^ parity) * 14, parity ? -0.25f : 0.25f);
 };
-float point[8];
-getE8p(0, point);
-for (int lane = 0; lane < 8; ++lane)
-  values[lane] = point[lane];
 )";
 
 template <int Bits>
@@ -167,16 +155,18 @@ static std::string printE8p(const Encoding &encoding) {
           .str() +
       kE8pDecoder.str();
   if (Bits == 2)
-    return text;
+    return text + "getE8p(0, values);\n";
+  text += "float first[8], point[8];\ngetE8p(0, first);\n";
   text += Bits == 4
               ? "getE8p(columns / 32, point);\n"
               : printPoints("residuals", getResiduals()) +
                     "const u64 codes = p0[row * words + columns / 32 + inRow / "
                     "8];\n"
-                    "getPoint(residuals[codes >> inRow % 8 * 8 & 255], 0, "
-                    "point);\n";
+                    "setNibbles(point, residuals[codes >> inRow % 8 * 8 & "
+                    "255], 0);\n";
   return text + formatv("for (int lane = 0; lane < 8; ++lane)\n"
-                        "  values[lane] += point[lane] * Real(1 / {0:e17});\n",
+                        "  values[lane] = first[lane] + point[lane] * Real(1 / "
+                        "{0:e17});\n",
                         encoding.numbers[0])
                     .str();
 }

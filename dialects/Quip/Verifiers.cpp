@@ -1,6 +1,7 @@
 //===- Verifiers.cpp - Shape and type rules of the quip ops ---------------===//
 
 #include "dialects/Quip/Attention.h"
+#include "dialects/Quip/QuantOps.h"
 
 using namespace mlir;
 using namespace quipc::quip;
@@ -342,6 +343,10 @@ LogicalResult FusionOp::verifyRegions() {
     auto concat = value.getDefiningOp<ConcatOp>();
     if (concat && level == Level::Element &&
         sizeOf(concat.getInputs()[0]) == expected)
+      continue;
+    // So it may over the rows of a transform and of what goes with them.
+    if (level == Level::Element && sizeOf(value) % expected == 0 &&
+        !getBody()->getOps<HadamardOp>().empty())
       continue;
     if (sizeOf(scatter ? Value(scatter.getUpdates()) : value) != expected)
       return emitOpError() << "result " << index << " must have " << expected

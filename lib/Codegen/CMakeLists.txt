@@ -1,4 +1,4 @@
-foreach(part Prelude CpuPrelude CudaPrelude HadamardPrelude)
+foreach(part Prelude CpuPrelude CudaPrelude HadamardPrelude WarpGroupPrelude)
   file(READ ${part}.inc ${part})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${part}.inc)
 endforeach()
@@ -13,5 +13,5 @@ configure_file(Preludes.h.in Preludes.h @ONLY)
 
 quipc_compiler_library(QuipcCodegen
   CpuEmitter.cpp CudaEmitter.cpp CudaTiling.cpp DecodeEmitter.cpp Emitters.cpp EpilogueEmitter.cpp
-  HadamardPlan.cpp KernelPrinter.cpp ScalarOps.cpp ScoreEmitter.cpp Toolchain.cpp VectorPrinter.cpp
+  HadamardPlan.cpp KernelPrinter.cpp ScalarOps.cpp ScoreEmitter.cpp Toolchain.cpp VectorPrinter.cpp WarpGroupEmitter.cpp
   LINK ExecDialect QuipcAnalysis MLIRArithDialect MLIRMathDialect LLVMTargetParser ${CMAKE_DL_LIBS})

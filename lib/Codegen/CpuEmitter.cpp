@@ -53,8 +53,8 @@ private:
     for (HadamardOp op : transforms) {
       line("static const u32 {0}Signs[] = {1};", getName(op),
            HadamardPlan(op).printSigns());
-      line("{0} {1}Row[{2}];", getRegisterType(op.getType()), getName(op),
-           2 * columns);
+      line("{0} {1}[{2}];", getRegisterType(getElement(op)), getName(op),
+           2 * op.getType().getNumElements());
     }
     for (ReduceOp op : columnReductions) {
       line("{0} {1}Totals[{2}];", getTotalType(op), getName(op), tileColumns);
@@ -100,17 +100,19 @@ private:
              op.getLevel() == Level::Row ? "Total" : "Totals[column - begin]",
              getCombiner(op), getTotalType(op), getName(op.getInput()));
       for (HadamardOp op : sweep.transforms)
-        line("{0}Row[{1} + column] = {2};", getName(op), columns,
-             getName(op.getInput()));
+        for (auto [number, piece] : llvm::enumerate(op.getPieces()))
+          line("{0}[{1} + column] = {2};", getName(op),
+               (op.getPieces().size() + number) * columns, getName(piece));
       printStores(sweep.stores);
       for (AccumulateOp op : sweep.accumulations)
         line("{0}[{1}] += {2};", getName(op.getMemref()),
              printPosition(getPosition(op)), getName(op.getValue()));
     });
     for (HadamardOp op : sweep.transforms)
-      line("transformRow<{0}, {1}, {2}>({3}Row, {3}Signs, {4:e17});", columns,
-           HadamardPlan(op).pieces, getRegisterType(op.getType()), getName(op),
-           1 / std::sqrt(columns));
+      line("transformRow<{0}, {1}, {2}>({3}, {3}Signs, {4:e17});",
+           op.getType().getNumElements(), HadamardPlan(op).pieces,
+           getRegisterType(getElement(op)), getName(op),
+           1 / std::sqrt(op.getType().getNumElements()));
     for (ReduceOp op : sweep.reductions)
       if (op.getLevel() == Level::Row)
         defineAs(op, getName(op) + "Total");

@@ -39,16 +39,14 @@ public:
   }
 
 private:
-  /// Whether each row reads elements of its own.
-  bool isStreamed(LoadOp op) const {
-    return usesColumn.contains(op) &&
-           32 * op.getMemref().getType().getNumElements() > rows * columns;
-  }
-
   KernelShape getShape() {
-    int64_t elementBytes = sizeof(double), rowBytes = 0;
+    int64_t elementBytes = sizeof(double), rowBytes = 0, longestTransform = 0;
+    for (HadamardOp op : transforms)
+      longestTransform =
+          std::max(longestTransform, op.getType().getNumElements());
     for (Operation &op : *kernel.getBody()) {
-      if (auto load = dyn_cast<LoadOp>(op); load && usesColumn.contains(load))
+      if (auto load = dyn_cast<LoadOp>(op);
+          load && usesColumn.contains(load) && !getTransform(load))
         elementBytes =
             std::min(elementBytes, getElementBytes(load.getMemref()));
       if (auto load = dyn_cast<LoadOp>(op); load && isStreamed(load))
@@ -70,9 +68,13 @@ private:
                          [](AccumulateOp op) { return op.getOrdered(); }),
             !transforms.empty(),
             llvm::any_of(transforms, HadamardPlan::usesTensorCores),
-            llvm::any_of(transforms, [](HadamardOp op) {
-              return op.getType().getWidth() > 16;
-            })};
+            llvm::any_of(transforms,
+                         [](HadamardOp op) {
+                           return getElement(op).getIntOrFloatBitWidth() > 16;
+                         }),
+            longestTransform,
+            std::ssize(transforms),
+            std::ssize(columnReductions)};
   }
 
   /// One sweep finds a row's maximum, and the next rounds to FP8 by it. The
@@ -91,7 +93,7 @@ private:
     for (Operation *op : llvm::reverse(later)) {
       Value value = op->getResult(0);
       if (!needed.contains(value) || !variesByLane.contains(value) ||
-          isa<LoadOp, HadamardOp>(op))
+          isa<LoadOp>(op))
         continue;
       if (earlier.contains(op) && value.getType().isFloat(16))
         found.push_back(value);
@@ -175,8 +177,7 @@ private:
   void prefetchNextRow() {
     SmallVector<Value> loads;
     for (LoadOp op : kernel.getOps<LoadOp>())
-      if (vectorLoads.contains(op) && isStreamed(op) &&
-          llvm::all_of(op.getIndices(), llvm::IsaPred<BlockArgument>))
+      if (isPlainStream(op))
         loads.push_back(op);
     nest(formatv("if (pass + y + {0} < {1})", tiling.height, tiling.blockRows),
          [&] {
@@ -186,9 +187,9 @@ private:
                     [&](Value value) { return !variesByLane.contains(value); });
              for (Value load : loads) {
                auto op = load.getDefiningOp<LoadOp>();
-               line("if ({0}) prefetch({1} + ({2}));",
+               line("if ({0}) prefetch({1});",
                     op.getGuard() ? getName(op.getGuard()) : "true",
-                    getName(op.getMemref()), printPosition(getPosition(op)));
+                    printAddress(op));
              }
            });
          });
@@ -221,6 +222,8 @@ private:
   void printRow() {
     defineRowLoads();
     keepRow();
+    if (tiling.prefetchesEarly)
+      prefetchNextRow();
     for (auto [number, sweep] : llvm::enumerate(sweeps)) {
       defineRowValues(sweep.needs);
       auto isOverRow = [](ReduceOp op) { return op.getLevel() == Level::Row; };
@@ -235,8 +238,8 @@ private:
       if (tiling.prefetches && number + 2 == sweeps.size())
         prefetchNextRow();
       for (HadamardOp op : sweep.transforms)
-        line("{0}Row.run({0}Signs, {1:e17});", getName(op),
-             1 / std::sqrt(columns));
+        line("{0}.run({0}Signs, {1:e17});", getName(op),
+             1 / std::sqrt(op.getType().getNumElements()));
       for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
         defineAs(op, formatv("reduceRow<{0}, {1}>({2}Total, scratch)",
                              getCombiner(op), tiling.width, getName(op))
@@ -244,6 +247,11 @@ private:
     }
     keptLoads.clear();
     heldValues.clear();
+    // The next row must not replace what another thread has yet to read.
+    if (tiling.blockRows > 1 && !llvm::all_of(transforms, [&](HadamardOp op) {
+          return isReadInPlace(op);
+        }))
+      line("__syncthreads();");
     if (rowStores.empty())
       return;
     // A guard can delay a row's load until after the last reduction, and a
@@ -320,15 +328,12 @@ private:
         outputs.push_back(
             {value, value.getType(), getName(value) + "Held + step"});
     for (HadamardOp op : sweep.transforms)
-      outputs.push_back({op.getInput(), getPlan(op).element,
-                         getName(op) + "Row.input(first)"});
-    loadTransformed(sweep.needs);
+      for (auto [number, piece] : llvm::enumerate(op.getPieces()))
+        outputs.push_back({piece, getPlan(op).element,
+                           formatv("first + {0}", number * columns), false,
+                           getName(op) + ".put"});
     printVectorOps(sweep.needs, outputs, [&] {
-      defineAll(sweep.needs);
-      for (ReduceOp op : sweep.reductions)
-        line("{0}{1} = {2}::of({0}{1}, {3});", getName(op),
-             op.getLevel() == Level::Row ? "Total" : "Totals[step][lane]",
-             getCombiner(op), getName(op.getInput()));
+      printLane(sweep);
       for (AccumulateOp op : sweep.accumulations)
         printAccumulation(op);
     });
@@ -367,37 +372,34 @@ private:
     int64_t offset = 0;
     for (HadamardOp op : transforms) {
       HadamardPlan plan = getPlan(op);
-      line("static const u32 {0}Signs[] = {1};", getName(op),
+      int64_t length = op.getType().getNumElements();
+      line("alignas(8) static const u32 {0}Signs[] = {1};", getName(op),
            plan.printSigns());
-      line("const {0} {1}Row(sharedMemory + {2});",
-           plan.tall ? formatv("TiledHadamard<{0}, {1}, {2}, {3}, {4}, {5}>",
-                               getMemoryType(plan.element), columns, plan.piece,
-                               tiling.width, plan.tall, plan.wide)
-                           .str()
-                     : formatv("PlainHadamard<{0}, {1}, {2}, {3}>",
-                               getMemoryType(plan.element), columns,
-                               plan.pieces, tiling.width)
-                           .str(),
+      line("const {0} {1}(sharedMemory + {2});",
+           plan.tall
+               ? formatv("TiledHadamard<{0}, {1}, {2}, {3}, {4}, {5}, {6}>",
+                         getMemoryType(plan.element), length, plan.piece,
+                         tiling.width, plan.tall, plan.wide, plan.isSparse)
+                     .str()
+               : formatv("PlainHadamard<{0}, {1}, {2}, {3}>",
+                         getMemoryType(plan.element), length, plan.pieces,
+                         tiling.width)
+                     .str(),
            getName(op), offset);
       offset += plan.getSharedBytes();
     }
   }
 
-  void loadTransformed(ArrayRef<Value> needs) {
-    for (Operation *needed : findNeeded(needs)) {
-      auto op = dyn_cast<HadamardOp>(needed);
-      if (!op)
-        continue;
-      line("{0} {1}Vector;", getVectorType(getPlan(op).element), getName(op));
-      line("load({0}Vector, {0}Row.output(first));", getName(op));
-    }
+  Type getHeldElement(Value memref) const override {
+    auto op = memref.getDefiningOp<HadamardOp>();
+    return op ? getPlan(op).element : getElement(memref);
   }
 
-  std::string printTransformed(HadamardOp op) override {
-    std::string element = getName(op) + "Vector[lane]";
-    return getPlan(op).element == op.getType()
-               ? element
-               : printRounding(element, op.getType());
+  std::string printAddress(LoadOp op) const override {
+    return getTransform(op) ? formatv("{0}.find({1})", getName(op.getMemref()),
+                                      printPosition(getPosition(op)))
+                                  .str()
+                            : KernelPrinter::printAddress(op);
   }
 
   SmallVector<Value> toHold;

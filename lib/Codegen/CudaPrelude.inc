@@ -83,6 +83,33 @@ template <typename T, int Lanes> QUIP_FUNCTION void load(Vector<T, Lanes> &vecto
   vector = *reinterpret_cast<const Vector<T, Lanes> *>(address);
 }
 
+// What a decoder sets, either lane by lane or two lanes at a time.
+template <typename T, typename Real> struct Decoded {
+  Real lanes[8];
+  Vector<T, 8> vector;
+  bool isPacked = false;
+
+  QUIP_FUNCTION Real &operator[](int lane) { return lanes[lane]; }
+  QUIP_FUNCTION const Vector<T, 8> &round() {
+    if (!isPacked)
+      vector.round(lanes);
+    return vector;
+  }
+};
+
+#ifdef __CUDA_ARCH__
+// From 32 on, bf16 counts in quarters.
+QUIP_FUNCTION void setNibbles(Decoded<bf16, float> &values, u32 nibbles, float shift) {
+  const u32 offset = roundPair(bf16(), shift - 36, shift - 36);
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair)
+    asm("{ .reg .b32 x; lop3.b32 x, %1, 0x001e001e, 0x42004200, 0xea; fma.rn.bf16x2 %0, x, %2, %3; }"
+        : "=r"(values.vector.pairs[pair])
+        : "r"(pair == 0 ? nibbles << 1 : nibbles >> (4 * pair - 1)), "r"(0x3f803f80), "r"(offset));
+  values.isPacked = true;
+}
+#endif
+
 // The even or the odd elements of two adjacent vectors.
 template <typename T, int Lanes, int Odd> struct EveryOther {
   Vector<T, Lanes> halves[2];
@@ -98,6 +125,31 @@ template <typename T, int Lanes, int Odd> QUIP_FUNCTION void load(EveryOther<T, 
 QUIP_FUNCTION void prefetch(const void *address) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+}
+
+// Copies 16 bytes to shared memory in the background.
+template <typename T> QUIP_FUNCTION void startCopy(T *target, const T *source) {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(u32(__cvta_generic_to_shared(target))), "l"(source) : "memory");
+#else
+  *reinterpret_cast<Vector<T, 8> *>(target) = *reinterpret_cast<const Vector<T, 8> *>(source);
+#endif
+}
+
+QUIP_FUNCTION void endCopies() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Until only the copies before the last `pending` calls of endCopies may be under way. That must be a constant.
+template <int Most = 7> QUIP_FUNCTION void awaitCopies(int pending) {
+#ifdef __CUDA_ARCH__
+  if (pending >= Most)
+    asm volatile("cp.async.wait_group %0;" : : "n"(Most) : "memory");
+  else if constexpr (Most > 0)
+    awaitCopies<Most - 1>(pending);
 #endif
 }
 

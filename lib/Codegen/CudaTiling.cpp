@@ -30,23 +30,30 @@ void CudaTiling::tileHeldRows(const KernelShape &shape) {
   // goes to few, as large tiles of a transform cost fewer instructions.
   bool isShort = vectors <= 4 * kThreads;
   if (isShort) {
-    steps = vectors > (shape.reducesColumns ? 2 : 1) * kThreads ? 2 : 1;
+    bool needsMore = shape.reducesColumns && !shape.transformsRows;
+    steps = vectors > (needsMore ? 2 : 1) * kThreads ? 2 : 1;
     width = roundUpToWarps(divideCeilSigned(vectors, steps));
   } else {
-    width = shape.reducesColumns     ? 2 * kThreads
-            : vectors > 6 * kThreads ? kThreads
-                                     : kThreads / 2;
+    width = shape.reducesColumns ? 2 * kThreads
+            : std::max(vectors, shape.longestTransform / lanes) > 6 * kThreads
+                ? kThreads
+                : kThreads / 2;
     steps = divideCeilSigned(vectors, width);
   }
-  keepsRow = steps <= 2;
-  prefetches = shape.reducesColumns;
+  keepsRow = steps <= 2 || (steps == 3 && shape.transforms == 1 &&
+                            shape.columnSums == 1 && !shape.transformsWideRows);
+  prefetches = shape.reducesColumns && !shape.transformsRows;
+  prefetchesEarly =
+      shape.reducesColumns && shape.transformsRows && (isShort || !keepsRow);
 
-  bool needsFew = isShort && !shape.reducesColumns && !shape.transformsWideRows;
-  blocksAtOnce =
-      std::max<int64_t>(kRegisters / (needsFew ? 64 : 128) / width, 1);
-  spareRegisters = isShort || shape.reducesColumns ? 24
-                   : shape.transformsWideRows      ? 48
-                                                   : 96;
+  int64_t registers =
+      !isShort || shape.reducesColumns || shape.transformsWideRows ? 128
+      : shape.longestTransform > shape.columns                     ? 80
+                                                                   : 64;
+  blocksAtOnce = std::max<int64_t>(kRegisters / registers / width, 1);
+  spareRegisters = isShort || shape.reducesColumns                    ? 24
+                   : shape.transformsWideRows || shape.transforms > 1 ? 48
+                                                                      : 96;
 }
 
 void CudaTiling::tileRows(const KernelShape &shape) {

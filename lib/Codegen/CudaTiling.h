@@ -19,6 +19,8 @@ struct KernelShape {
   /// Whether it has Hadamard transforms, some on tensor cores, some of 32 bits
   /// or more.
   bool transformsRows, usesTensorCores, transformsWideRows;
+  /// A transform's row may have several pieces of `columns`.
+  int64_t longestTransform, transforms, columnSums;
 };
 
 /// A block has `height` x `width` threads, and covers `blockRows` rows of one
@@ -42,6 +44,8 @@ struct CudaTiling {
   bool keepsRow = true;
   /// Whether a block has the cache fetch its next row while it finishes one.
   bool prefetches = false;
+  /// Likewise, as soon as it starts on one.
+  bool prefetchesEarly = false;
   /// How many steps are unrolled; 0 for all.
   int64_t unrolledSteps = 0;
 

@@ -34,8 +34,8 @@ public:
                   kGroupsPerThread, kThreads);
              if (groups % kGroupsPerBlock != 0)
                line("if (group >= {0}) return;", groups);
-             printDecoder();
-             line("store({0} + group * {1}, values);", getName(output),
+             printDecoder(Backend::Cuda);
+             line("store({0} + group * {1}, values.round());", getName(output),
                   kDecodedGroup);
            });
     });
@@ -48,7 +48,7 @@ public:
                 kGroupsPerBlock, groups);
     return printCpuKernel(blocks, kGroupsPerBlock * kDecodedGroup, [&] {
       nest(loop, [&] {
-        printDecoder();
+        printDecoder(Backend::Cpu);
         line("for (int lane = 0; lane < {0}; ++lane)", kDecodedGroup);
         line("  pack({0}[group * {1} + lane], {2});", getName(output),
              kDecodedGroup, printRounding("values[lane]", getElement(output)));
@@ -62,9 +62,12 @@ public:
     auto forEachGroup = [&](function_ref<void()> body) {
       line("#pragma unroll");
       nest(formatv("for (int step = 0; step < {0}; ++step)", kSteps), [&] {
-        line("const Index group = Min::of<Index>((Index(chunk) * {0} + step) * "
-             "{1} + threadIdx.x % {1}, job.groups - 1);",
-             kSteps, kWarp);
+        std::string group =
+            formatv("(Index(chunk) * {0} + step) * {1} + threadIdx.x % {1}",
+                    kSteps, kWarp);
+        if (groups % hopper::products::chunkGroups != 0)
+          group = formatv("Min::of<Index>({0}, job.groups - 1)", group).str();
+        line("const Index group = {0};", group);
         body();
       });
     };
@@ -82,8 +85,8 @@ public:
            line("Vector<{0}, {1}> decoded[{2}];", element, kDecodedGroup,
                 kSteps);
            forEachGroup([&] {
-             printDecoder();
-             line("decoded[step].round(values);");
+             printDecoder(Backend::Cuda);
+             line("decoded[step] = values.round();");
            });
            forEachGroup([&] {
              line("storePastCache(static_cast<{0} *>(job.matrix) + group * "
@@ -95,9 +98,12 @@ public:
   }
 
 private:
-  void printDecoder() {
+  void printDecoder(Backend backend) {
     line("typedef {0} Real;", getRegisterType(getElement(output)));
-    line("Real values[{0}];", kDecodedGroup);
+    if (backend == Backend::Cuda)
+      line("Decoded<{0}, Real> values;", getMemoryType(getElement(output)));
+    else
+      line("Real values[{0}];", kDecodedGroup);
     std::string decoder = quip::printDecoder(
         {op.getCodec(), ValueRange(kernel.getMemrefs().drop_back()).getTypes(),
          rows, columns, op.getNumbers()});

@@ -22,6 +22,8 @@ FailureOr<KernelSource> quipc::emitKernel(qexec::KernelOp kernel,
                                           Backend backend) {
   for (qexec::DecodeOp decode : kernel.getOps<qexec::DecodeOp>())
     return emitDecodeKernel(decode, backend);
-  return backend == Backend::Cuda ? emitCudaKernel(kernel)
-                                  : emitCpuKernel(kernel);
+  if (backend != Backend::Cuda)
+    return emitCpuKernel(kernel);
+  std::optional<FailureOr<KernelSource>> source = emitWarpGroupKernel(kernel);
+  return source ? std::move(*source) : emitCudaKernel(kernel);
 }

@@ -13,8 +13,8 @@ static constexpr int64_t kWarp = 32, kTile = 16, kLongestPiece = 256,
                          kPaddingBytes = 16;
 
 HadamardPlan::HadamardPlan(qexec::HadamardOp op)
-    : element(op.getType()), transposed(op.getTransposed()) {
-  int64_t size = op->getParentOfType<qexec::KernelOp>().getColumns();
+    : element(op.getType().getElementType()), transposed(op.getTransposed()) {
+  int64_t size = op.getType().getNumElements();
   pieces = *quip::getFactorOrder(size);
   piece = size / pieces;
   if (!element.isF64())
@@ -22,7 +22,8 @@ HadamardPlan::HadamardPlan(qexec::HadamardOp op)
 }
 
 bool HadamardPlan::usesTensorCores(qexec::HadamardOp op) {
-  return !op.getType().isF64() && HadamardPlan(op).piece >= kTile;
+  return !op.getType().getElementType().isF64() &&
+         HadamardPlan(op).piece >= kTile;
 }
 
 HadamardPlan::HadamardPlan(qexec::HadamardOp op, int64_t width,
@@ -30,9 +31,11 @@ HadamardPlan::HadamardPlan(qexec::HadamardOp op, int64_t width,
     : HadamardPlan(op) {
   if (!usesTensorCores(op))
     return;
-  element = op.getType();
+  element = op.getType().getElementType();
   pieces *= divideCeilSigned(piece, kLongestPiece);
   piece = std::min(piece, kLongestPiece);
+  // The first two products have an index bit to spare below the longest piece.
+  isSparse = piece < kLongestPiece && pieces > kTile;
 
   // A product with few terms gains nothing from larger tiles.
   if (pieces <= 4 * kTile)
@@ -62,24 +65,93 @@ int64_t HadamardPlan::getSharedBytes() const {
            : llvm::alignTo(2 * pieces * bytes, kPaddingBytes));
 }
 
-std::string HadamardPlan::printSigns() const {
-  quip::HadamardMatrix matrix(pieces, transposed);
-  int64_t tiles = divideCeilSigned(pieces, kTile);
-  std::vector<uint32_t> words(tall ? divideCeilSigned(tiles, tall) * tiles *
-                                         kWarp
-                                   : divideCeilSigned(pieces * pieces, 32));
-  for (int64_t i : llvm::seq(pieces)) {
-    for (int64_t j : llvm::seq(pieces)) {
-      int64_t word = (i * pieces + j) / 32, bit = (i * pieces + j) % 32;
-      if (tall) {
-        // The thread and the register in which mma.m16n8k16 expects the entry.
-        int64_t lane = i % 8 * 4 + j % 8 / 2,
-                part = i % kTile / 8 + j % kTile / 8 * 2;
-        word = (i / kTile / tall * tiles + j / kTile) * kWarp + lane;
-        bit = 15 - (i / kTile % tall * 4 + part) + j % 2 * 16;
-      }
-      words[word] |= static_cast<uint32_t>(matrix.isNegative(i, j)) << bit;
+/// Bit `i * pieces + j` is the sign of that entry.
+static std::vector<uint32_t> listSigns(const quip::HadamardMatrix &matrix,
+                                       int64_t pieces) {
+  std::vector<uint32_t> words(divideCeilSigned(pieces * pieces, 32));
+  for (int64_t at : llvm::seq(pieces * pieces))
+    words[at / 32] |=
+        static_cast<uint32_t>(matrix.isNegative(at / pieces, at % pieces))
+        << at % 32;
+  return words;
+}
+
+namespace {
+/// An entry of a left operand of 16 x 16, of which four share their words. It
+/// sets the bits in which the instructions expect it, among those of the four
+/// threads that have its row. Their words lie `stride` apart.
+struct Entry {
+  void setNegative(uint32_t *words, int64_t stride) const {
+    words[column % 8 / 2 * stride] |=
+        1U << (15 - (tile * 4 + isLower + column / 8 * 2) + column % 2 * 16);
+  }
+  /// In a sparse operand, it stands for the second of its two places.
+  void setSecond(uint32_t *words, int64_t stride) const {
+    words[(tile % 2 * 2 + column / 8) * stride] |=
+        1U << (isLower * 16 + column % 8 * 2 + tile / 2);
+  }
+
+  int64_t tile, isLower, column;
+};
+} // namespace
+
+/// Each step of each group of `tall` tiles has a word of signs for each thread.
+/// A sparse one has a second, which says whether an entry takes its pair's sum
+/// or its difference.
+static std::vector<uint32_t> listTiledSigns(const quip::HadamardMatrix &matrix,
+                                            const HadamardPlan &plan) {
+  int64_t spread = plan.isSparse ? 2 : 1, tall = plan.tall,
+          steps = divideCeilSigned(plan.pieces, spread * kTile);
+  std::vector<uint32_t> words(divideCeilSigned(plan.pieces, tall * kTile) *
+                              steps * kWarp * spread);
+  for (int64_t i : llvm::seq(plan.pieces)) {
+    for (int64_t j : llvm::seq(plan.pieces / spread)) {
+      Entry entry = {i / kTile % tall, i % kTile / 8, j % kTile};
+      uint32_t *quad =
+          &words[((i / kTile / tall * steps + j / kTile) * kWarp + i % 8 * 4) *
+                 spread];
+      bool isNegative = matrix.isNegative(i, j * spread);
+      if (isNegative)
+        entry.setNegative(quad, spread);
+      if (plan.isSparse && isNegative != matrix.isNegative(i, j * 2 + 1))
+        entry.setSecond(quad + 1, spread);
     }
   }
+  return words;
+}
+
+static std::string print(const std::vector<uint32_t> &words) {
   return llvm::formatv("{{{0:@[x]}}", llvm::iterator_range(words));
+}
+
+std::string quipc::printGroupSigns(qexec::HadamardOp op, int64_t threads) {
+  constexpr int64_t kWords = 4, kPanelColumns = 64;
+  int64_t pieces = std::ssize(op.getPieces()),
+          pairs = op.getType().getNumElements() / pieces / kPanelColumns / 2;
+  quip::HadamardMatrix matrix(2 * pairs, op.getTransposed());
+  auto findRow = [&](int64_t pair, int64_t isLower) {
+    return pieces == 2 ? pair + isLower * pairs : 2 * pair + isLower;
+  };
+  std::vector<uint32_t> words(threads * kWords);
+  for (int64_t own : llvm::seq(2 * pairs)) {
+    int64_t i = findRow(own / 2, own % 2);
+    for (int64_t pair : llvm::seq(pairs)) {
+      Entry entry = {pair / kTile % 4, own % 2, pair % kTile};
+      uint32_t *quad = &words[own / 2 * 4 * kWords + pair / kTile / 4];
+      bool isNegative = matrix.isNegative(i, findRow(pair, 0)),
+           takesDifference =
+               isNegative != matrix.isNegative(i, findRow(pair, 1));
+      if (isNegative)
+        entry.setNegative(quad, kWords);
+      if (takesDifference != (pair % 8 >= 4))
+        entry.setSecond(quad + 2, kWords);
+    }
+  }
+  return print(words);
+}
+
+std::string HadamardPlan::printSigns() const {
+  quip::HadamardMatrix matrix(pieces, transposed);
+  return print(tall ? listTiledSigns(matrix, *this)
+                    : listSigns(matrix, pieces));
 }

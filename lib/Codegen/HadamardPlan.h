@@ -26,7 +26,12 @@ struct HadamardPlan {
   bool transposed;
   /// The tiles of 16 x 8 that a warp computes at once; 0 without tensor cores.
   int64_t tall = 0, wide = 0;
+  /// Whether pairs of pieces are mixed first, which halves the last product.
+  bool isSparse = false;
 };
+
+/// GroupHadamard's table for that many threads, as an initializer.
+std::string printGroupSigns(qexec::HadamardOp op, int64_t threads);
 
 } // namespace quipc
 

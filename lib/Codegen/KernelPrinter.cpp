@@ -75,7 +75,7 @@ void KernelPrinter::planSweeps() {
         .push_back(op);
   }
   for (HadamardOp op : kernel.getOps<HadamardOp>()) {
-    addToSweep(op.getInput()).transforms.push_back(op);
+    addToSweep(op.getPieces()).transforms.push_back(op);
     transforms.push_back(op);
   }
   for (AccumulateOp op : kernel.getOps<AccumulateOp>()) {
@@ -85,20 +85,28 @@ void KernelPrinter::planSweeps() {
 
   // A store may overwrite an input, so it waits for the last sweep that loads.
   auto loads = [&](ArrayRef<Value> values) {
-    return llvm::any_of(findNeeded(values), llvm::IsaPred<LoadOp>);
+    return llvm::any_of(findNeeded(values), [](Operation *op) {
+      auto load = dyn_cast<LoadOp>(op);
+      return load && !getTransform(load);
+    });
   };
   size_t lastToLoad = 0;
   for (auto [number, sweep] : llvm::enumerate(sweeps))
     if (loads(sweep.needs))
       lastToLoad = number;
+  // A result's pieces are stored together.
+  DenseMap<Value, size_t> ready;
+  for (StoreOp op : kernel.getOps<StoreOp>()) {
+    size_t &sweep = ready[op.getMemref()];
+    sweep = std::max(sweep, sweepsNeeded.lookup(op.getValue()));
+  }
   for (StoreOp op : kernel.getOps<StoreOp>())
-    // A result's pieces are stored together.
-    if (op.getLevel() == Level::Element &&
-        (op.getPositionAttr() || loads({op.getValue()})))
-      lastToLoad = std::max(lastToLoad, sweepsNeeded.lookup(op.getValue()));
+    if (op.getLevel() == Level::Element && loads({op.getValue()}))
+      lastToLoad = std::max(lastToLoad, ready[op.getMemref()]);
   for (StoreOp op : kernel.getOps<StoreOp>()) {
     if (op.getLevel() == Level::Element)
-      addToSweep(op.getValue(), lastToLoad).stores.push_back(op);
+      addToSweep(op.getValue(), std::max(lastToLoad, ready[op.getMemref()]))
+          .stores.push_back(op);
     else
       (op.getLevel() == Level::Row ? rowStores : columnStores).push_back(op);
   }
@@ -183,11 +191,11 @@ KernelPrinter::findNeeded(ArrayRef<Value> roots) const {
   DenseSet<Value> needed(llvm::from_range, roots);
   SmallVector<Operation *> ops;
   for (Operation &op : llvm::reverse(*KernelOp(kernel).getBody())) {
-    if (op.getNumResults() == 0 || isa<ReduceOp>(op) ||
+    if (op.getNumResults() == 0 || isa<ReduceOp, HadamardOp>(op) ||
         !needed.contains(op.getResult(0)) || defined.contains(op.getResult(0)))
       continue;
     ops.push_back(&op);
-    if (!isa<HadamardOp>(op) && !heldValues.contains(op.getResult(0)))
+    if (!heldValues.contains(op.getResult(0)))
       needed.insert_range(op.getOperands());
   }
   std::reverse(ops.begin(), ops.end());
@@ -369,13 +377,31 @@ std::string KernelPrinter::printPosition(const IndexExpr &position) const {
   return llvm::join(terms, " + ");
 }
 
-std::string KernelPrinter::printTransformed(HadamardOp op) {
-  return printRounding(getName(op) + "Row[column]", op.getType());
+Type KernelPrinter::getHeldElement(Value memref) const {
+  Type element = getElement(memref);
+  return memref.getDefiningOp() && !element.isF64()
+             ? Float32Type::get(element.getContext())
+             : element;
+}
+
+std::string KernelPrinter::printAddress(LoadOp op) const {
+  return formatv("{0} + ({1})", getName(op.getMemref()),
+                 printPosition(getPosition(op)));
+}
+
+std::string KernelPrinter::roundLoaded(LoadOp op, std::string element) const {
+  return getHeldElement(op.getMemref()) == op.getType()
+             ? std::move(element)
+             : printRounding(element, op.getType());
 }
 
 std::string KernelPrinter::printLoad(LoadOp op) {
-  std::string element = formatv("unpack({0}[{1}])", getName(op.getMemref()),
-                                printPosition(getPosition(op)));
+  std::string element =
+      getTransform(op)
+          ? roundLoaded(op, formatv("unpack(*({0}))", printAddress(op)))
+          : formatv("unpack({0}[{1}])", getName(op.getMemref()),
+                    printPosition(getPosition(op)))
+                .str();
   return op.getGuard()
              ? formatv("{0} ? {1} : 0", getName(op.getGuard()), element).str()
              : element;
@@ -447,8 +473,6 @@ KernelPrinter::printScalarOp(Operation *op,
 std::string KernelPrinter::printExpression(Operation *op) {
   if (auto load = dyn_cast<LoadOp>(op))
     return printLoad(load);
-  if (auto transform = dyn_cast<HadamardOp>(op))
-    return printTransformed(transform);
   if (auto live = dyn_cast<LiveRowsOp>(op))
     return getName(live.getInput());
   if (auto position = dyn_cast<PositionOp>(op))

@@ -90,7 +90,14 @@ protected:
   getValues(llvm::ArrayRef<qexec::StoreOp> stores);
 
   virtual std::string printLoad(qexec::LoadOp op);
-  virtual std::string printTransformed(qexec::HadamardOp op);
+  /// The transform that it loads from, or null.
+  static qexec::HadamardOp getTransform(qexec::LoadOp op) {
+    return op.getMemref().getDefiningOp<qexec::HadamardOp>();
+  }
+  /// A transformed row may be held in a wider type than its own.
+  virtual mlir::Type getHeldElement(Value memref) const;
+  virtual std::string printAddress(qexec::LoadOp op) const;
+  std::string roundLoaded(qexec::LoadOp op, std::string element) const;
 
   std::string getName(Value value) const;
   virtual std::string getDeclaration(Value memref) const;
@@ -140,6 +147,9 @@ private:
 
 mlir::FailureOr<KernelSource> emitCpuKernel(qexec::KernelOp kernel);
 mlir::FailureOr<KernelSource> emitCudaKernel(qexec::KernelOp kernel);
+/// None unless it has long transforms, and is for sm_90.
+std::optional<mlir::FailureOr<KernelSource>>
+emitWarpGroupKernel(qexec::KernelOp kernel);
 mlir::FailureOr<KernelSource> emitDecodeKernel(qexec::DecodeOp op,
                                                Backend backend);
 

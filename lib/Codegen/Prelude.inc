@@ -108,6 +108,16 @@ QUIP_FUNCTION u32 loadWord(const i8 *bytes) {
 #endif
 }
 
+// Each is `shift` plus half of its nibble minus 8. The even lanes have the low four nibbles.
+// In the mantissa of a power of two, a nibble needs no conversion.
+template <typename Values> QUIP_FUNCTION void setNibbles(Values &values, u32 nibbles, float shift) {
+  for (int lane = 0; lane < 8; ++lane) {
+    const int place = lane / 2 * 4 + 4;
+    const u32 power = u32(149 - place) << 23, half = lane % 2 ? nibbles >> 12 : nibbles << 4;
+    values[lane] = floatOfBits(half & 15u << place | power) - (floatOfBits(power) + 4 - shift);
+  }
+}
+
 namespace math {
 #ifdef __CUDA_ARCH__
 #define QUIP_LIBM(name) ::name
@@ -117,6 +127,7 @@ QUIP_FUNCTION float exp(float x) {
   return x * x;
 }
 QUIP_FUNCTION float rsqrt(float x) { return rsqrtf(x); }
+QUIP_FUNCTION float fma(float x, float y, float z) { return __fmaf_rn(x, y, z); }
 QUIP_FUNCTION float roughDivide(float x, float y) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
   return x * y;
@@ -125,6 +136,7 @@ QUIP_FUNCTION float roughDivide(float x, float y) {
 #define QUIP_LIBM(name) __builtin_##name
 QUIP_FUNCTION float exp(float x) { return __builtin_expf(x); }
 QUIP_FUNCTION float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+QUIP_FUNCTION float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 QUIP_FUNCTION float roughDivide(float x, float y) { return x / y; }
 #endif
 #define QUIP_UNARY(name, libm) \

@@ -27,7 +27,7 @@ void VectorPrinter::classify(Operation *op) {
   if (auto reduce = dyn_cast<ReduceOp>(op)) {
     varies = reduce.getLevel() == Level::Column;
   } else if (isa<HadamardOp>(op)) {
-    varies = true;
+    varies = false;
   } else if (auto below = dyn_cast<BelowOp>(op)) {
     Stride stride = getStride(below, lanes);
     varies = stride == Stride::Adjacent ? below.getBound() % lanes != 0
@@ -38,12 +38,32 @@ void VectorPrinter::classify(Operation *op) {
     varies = stride != Stride::None;
     // A micro-batch's input starts at a multiple of its own size, and no
     // better.
+    // A transformed row has gaps between its vectors.
     if (varies && stride != Stride::Other &&
+        (stride == Stride::Adjacent || !getTransform(load)) &&
         load.getMemref().getType().getNumElements() % lanes == 0)
       vectorLoads.insert(load);
   }
   if (varies)
     variesByLane.insert(op->getResult(0));
+}
+
+bool VectorPrinter::isStreamed(LoadOp op) const {
+  return usesColumn.contains(op) && !getTransform(op) &&
+         32 * op.getMemref().getType().getNumElements() > rows * columns;
+}
+
+bool VectorPrinter::isPlainStream(LoadOp op) const {
+  return vectorLoads.contains(op) && isStreamed(op) &&
+         llvm::all_of(op.getIndices(), llvm::IsaPred<BlockArgument>);
+}
+
+bool VectorPrinter::isReadInPlace(HadamardOp op) const {
+  return llvm::all_of(op->getUsers(), [&](Operation *user) {
+    IndexExpr shift =
+        getPosition(cast<LoadOp>(user)) - IndexExpr::variable(1, columns);
+    return shift.isConstant() && shift.getConstant() % columns == 0;
+  });
 }
 
 void VectorPrinter::unroll(StringRef variable, int64_t count,
@@ -57,9 +77,10 @@ std::string VectorPrinter::getVectorType(Type element) const {
 }
 
 std::string VectorPrinter::getVectorType(Value load) {
-  Stride stride = getStride(load.getDefiningOp<LoadOp>(), lanes);
+  auto op = load.getDefiningOp<LoadOp>();
+  Stride stride = getStride(op, lanes);
   if (stride == Stride::Adjacent)
-    return getVectorType(load.getType());
+    return getVectorType(getHeldElement(op.getMemref()));
   return formatv("EveryOther<{0}, {1}, {2}>", getMemoryType(load.getType()),
                  lanes, int{stride == Stride::Odd});
 }
@@ -75,9 +96,7 @@ SmallVector<Value> VectorPrinter::findVectorLoads(ArrayRef<Value> roots) const {
 
 void VectorPrinter::printVectorLoad(Value value, StringRef target) {
   auto op = value.getDefiningOp<LoadOp>();
-  std::string load =
-      formatv("load({0}, {1} + ({2}));", target, getName(op.getMemref()),
-              printPosition(getPosition(op)));
+  std::string load = formatv("load({0}, {1});", target, printAddress(op));
   if (op.getGuard())
     line("if ({0}) {1} else {2} = {{};", getName(op.getGuard()), load, target);
   else
@@ -105,9 +124,19 @@ static Value getUnrounded(Value value, Type element) {
   return rounding && rounding.getType() == element ? rounding.getIn() : value;
 }
 
+std::string VectorPrinter::getVectorName(Value load) const {
+  return keptLoads.lookup_or(load, getName(load) + "Vector");
+}
+
+bool VectorPrinter::isCopy(const Output &output) {
+  return vectorLoads.contains(output.value) &&
+         output.value.getType() == output.element &&
+         getVectorType(output.value) == getVectorType(output.element);
+}
+
 void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
                                    ArrayRef<Output> outputs,
-                                   function_ref<void()> printLane) {
+                                   function_ref<void()> forLane) {
   define(needs, [&](Value value) { return !variesByLane.contains(value); });
   for (Value load : findVectorLoads(needs)) {
     line("{0} {1}Vector;", getVectorType(load), getName(load));
@@ -117,7 +146,7 @@ void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
     line("{0} output{1}[{2}];", getRegisterType(output.element), number, lanes);
   unroll("lane", lanes, [&] {
     line("const Index column = first + lane;");
-    printLane();
+    forLane();
     for (auto [number, output] : llvm::enumerate(outputs))
       line("output{0}[lane] = {1};", number,
            getName(heldValues.contains(output.value)
@@ -126,7 +155,9 @@ void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
   });
   for (size_t number = 0; number < outputs.size(); ++number) {
     if (!outputs[number].interleaves) {
-      line("store({0}, output{1});", outputs[number].address, number);
+      line("{0}({1}, {2});", outputs[number].function, outputs[number].address,
+           isCopy(outputs[number]) ? getVectorName(outputs[number].value)
+                                   : formatv("output{0}", number).str());
       continue;
     }
     line("storeInterleaved({0}, output{1}, output{2});",
@@ -138,13 +169,21 @@ void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
 std::string VectorPrinter::printLoad(LoadOp op) {
   if (!vectorLoads.contains(op))
     return KernelPrinter::printLoad(op);
-  return keptLoads.lookup_or(op, getName(op) + "Vector") + "[lane]";
+  return roundLoaded(op, getVectorName(op) + "[lane]");
 }
 
 void VectorPrinter::keepLoads(ArrayRef<Value> loads) {
   define(loads, [&](Value value) { return !variesByLane.contains(value); });
   for (Value load : loads)
     printVectorLoad(load, getName(load) + "Kept[step]");
+}
+
+void VectorPrinter::printLane(const Sweep &sweep) {
+  defineAll(sweep.needs);
+  for (ReduceOp op : sweep.reductions)
+    line("{0}{1} = {2}::of({0}{1}, {3});", getName(op),
+         op.getLevel() == Level::Row ? "Total" : "Totals[step][lane]",
+         getCombiner(op), getName(op.getInput()));
 }
 
 void VectorPrinter::printColumnStores(StringRef totals) {

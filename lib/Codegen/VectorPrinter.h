@@ -41,6 +41,13 @@ protected:
                                                    : Stride::Other;
   }
 
+  /// Whether each row reads elements of its own.
+  bool isStreamed(qexec::LoadOp op) const;
+  /// Likewise, as vectors, and from where the row and the column alone say.
+  bool isPlainStream(qexec::LoadOp op) const;
+  /// Whether each thread reads only those columns of it that it computes.
+  bool isReadInPlace(qexec::HadamardOp op) const;
+
   /// A value for each lane, and where the vector of them goes.
   struct Output {
     Value value;
@@ -48,6 +55,8 @@ protected:
     std::string address;
     /// The next output's elements go between its own.
     bool interleaves = false;
+    /// What is called with the address and the vector.
+    std::string function = "store";
   };
 
   static int64_t getElementBytes(Value memref);
@@ -68,7 +77,9 @@ protected:
   /// vectors.
   void printVectorOps(llvm::ArrayRef<Value> needs,
                       llvm::ArrayRef<Output> outputs,
-                      llvm::function_ref<void()> printLane);
+                      llvm::function_ref<void()> forLane);
+  /// Defines what a sweep needs, and adds to its reductions' totals.
+  void printLane(const Sweep &sweep);
   /// `totals` follows a reduction's name where a lane's result is.
   void printColumnStores(llvm::StringRef totals);
 
@@ -79,6 +90,9 @@ protected:
 
 private:
   void classify(mlir::Operation *op);
+  std::string getVectorName(Value load) const;
+  /// Whether it stores a vector just as that was loaded.
+  bool isCopy(const Output &output);
   std::string printLoad(qexec::LoadOp op) override;
 };
 

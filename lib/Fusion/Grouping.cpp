@@ -3,7 +3,7 @@
 // Each root starts as a kernel of its own, and joins those that write what it
 // reads or that read the same. Two can join if no third must run between them,
 // and if each value that passes between them is read by the thread that
-// computed it.
+// computed it. A transformed row lies in shared memory, where all can read it.
 //
 //===----------------------------------------------------------------------===//
 
@@ -12,8 +12,10 @@
 #include "Roots.h"
 #include "RowTransforms.h"
 #include "quipc/Analysis/Indexing.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 #include <deque>
+#include <numeric>
 #include <set>
 
 using namespace mlir;
@@ -27,11 +29,12 @@ static constexpr size_t kMostMembers = 32, kMostInputs = 48;
 static constexpr int64_t kMostHeldInputs = 14, kManyElements = 1 << 20;
 /// A kernel that needs whole rows has a block per band.
 static constexpr int64_t kFewestBandsBothWays = 16, kShortChunk = 4;
-/// A kernel that transforms rows must leave room for a second block beside it,
-/// which loads while the first computes.
-static constexpr int64_t kMostTransforms = 3,
-                         kMostBytesOfSeveralRows = 48 << 10,
-                         kMostTotalsBesideRows = 12288;
+/// A kernel that transforms rows has its column totals in registers.
+static constexpr int64_t kMostTransforms = 3, kMostColumnsBesideRows = 12288,
+                         kMostTotalsBesideRows = 3 * kMostColumnsBesideRows;
+/// It may walk over one piece of longer rows, and compute them all. A piece
+/// starts where a warp's vectors do.
+static constexpr int64_t kMostPieces = 6, kPieceAlignment = 256;
 
 namespace {
 struct Cluster;
@@ -43,11 +46,15 @@ struct Node {
     IndexExpr position;
   };
 
+  bool transforms() const { return isa<HadamardOp>(op); }
+
   Operation *op = nullptr;
   size_t number = 0;
   int64_t size = 0;
   std::optional<ReductionDomain> reduction;
   SmallVector<Read> reads;
+  /// Those of transforms, with each piece of a concat read only within itself.
+  SmallVector<Read> rowReads;
   Cluster *cluster = nullptr;
 };
 
@@ -174,29 +181,38 @@ private:
       return;
     }
 
-    if (auto reduce = dyn_cast<ReduceOp>(op)) {
-      node.size = sizeOf(reduce.getInput());
+    if (auto reduce = dyn_cast<ReduceOp>(op))
       node.reduction.emplace(reduce);
-      findReads(
-          node, reduce.getInput(),
-          node.reduction->getInputIndex(IndexExpr::variable(0, node.size)),
-          visited);
-    } else if (isByPiece(op)) {
-      node.size = sizeOf(op->getOperand(0));
-      for (Value piece : op->getOperands())
-        findReads(
-            node, piece,
-            delinearize(IndexExpr::variable(0, node.size), shapeOf(piece)),
-            visited);
-    } else {
-      node.size = sizeOf(op->getResult(0));
-      findOperandReads(node, op,
-                       delinearize(IndexExpr::variable(0, node.size),
-                                   shapeOf(op->getResult(0))),
-                       visited);
+    node.size = sizeOf(node.reduction || isByPiece(op) ? op->getOperand(0)
+                                                       : op->getResult(0));
+    findAllReads(node);
+    auto isTransform = [](const Node::Read &read) {
+      return read.root.getDefiningOp<HadamardOp>();
+    };
+    if (llvm::any_of(node.reads, isTransform)) {
+      Node wrapped = node;
+      wrapped.reads.clear();
+      llvm::SaveAndRestore scope(wrapsPieces, true);
+      findAllReads(wrapped);
+      node.rowReads = llvm::filter_to_vector(wrapped.reads, isTransform);
     }
     cluster.domain = findDomain(cluster.nodes);
     cluster.canJoin = !isa<HadamardOp>(op);
+  }
+
+  void findAllReads(Node &node) {
+    Operation *op = node.op;
+    IndexExpr own = IndexExpr::variable(0, node.size);
+    Visited visited;
+    if (node.reduction)
+      findReads(node, op->getOperand(0), node.reduction->getInputIndex(own),
+                visited);
+    else if (isByPiece(op))
+      for (Value piece : op->getOperands())
+        findReads(node, piece, delinearize(own, shapeOf(piece)), visited);
+    else
+      findOperandReads(node, op, delinearize(own, shapeOf(op->getResult(0))),
+                       visited);
   }
 
   void findReads(Node &node, Value value, const Index &index,
@@ -222,6 +238,11 @@ private:
       } else if (!isa<RandomBitsOp>(op)) {
         operandIndex = getOperandIndex(op, operand.getOperandNumber(), index);
       }
+      if (auto concat = dyn_cast<ConcatOp>(op); concat && wrapsPieces) {
+        IndexExpr &along = operandIndex[concat.getDim()];
+        int64_t size = shapeOf(operand.get())[concat.getDim()];
+        along = (along + size * shapeOf(concat)[concat.getDim()]).mod(size);
+      }
       findReads(node, operand.get(), operandIndex, visited);
     }
   }
@@ -246,29 +267,54 @@ private:
     return inputs;
   }
 
-  /// Gives `domain` the rows of the members' transforms, if they allow it.
-  static bool fitTransforms(ArrayRef<Node *> members, KernelDomain &domain) {
-    bool hasRows = llvm::any_of(
-        members, [](const Node *node) { return node->reduction.has_value(); });
-    int64_t transforms = 0, bytes = 0, totals = 0;
+  static bool followsColumnSums(const Node &node, ArrayRef<Node *> members) {
+    return llvm::any_of(members, [&](const Node *sums) {
+      return sums->reduction && !sums->reduction->reducesRows &&
+             node.size == sizeOf(sums->op->getResult(0));
+    });
+  }
+
+  /// For members with a transform: its rows, and the columns of which all
+  /// members' rows have a multiple.
+  static std::optional<KernelDomain> fitTransforms(ArrayRef<Node *> members,
+                                                   HadamardOp first) {
+    int64_t rows = sizeOf(first) / shapeOf(first).back();
+    KernelDomain domain = {rows, 0, 1, {}};
+    const ReductionDomain *byColumn = nullptr;
+    int64_t transforms = 0, bytes = 0, totals = 0, longest = 0;
     for (const Node *node : members) {
-      if (node->reduction && !node->reduction->reducesRows)
-        totals += domain.columns;
-      auto transform = dyn_cast<HadamardOp>(node->op);
-      if (!transform)
+      if (auto op = dyn_cast<HadamardOp>(node->op)) {
+        if (shapeOf(op).back() * rows != node->size)
+          return std::nullopt;
+        ++transforms;
+        bytes += getPaddedBytes(op);
+      } else if (const auto &own = node->reduction) {
+        if (own->rows != rows || (!own->reducesRows && byColumn &&
+                                  (own->chunk != byColumn->chunk ||
+                                   own->columns != byColumn->columns)))
+          return std::nullopt;
+        byColumn = own->reducesRows ? byColumn : &*own;
+        totals += own->reducesRows ? 0 : own->columns;
+      } else if (node->size % (rows * kPieceAlignment) != 0 ||
+                 followsColumnSums(*node, members)) {
+        // It runs at a reduction's level, or else has the transforms' length.
         continue;
-      int64_t length = shapeOf(transform).back();
-      if (std::exchange(hasRows, true) && length != domain.columns)
-        return false;
-      domain.rows = domain.rows * domain.columns / length;
-      domain.columns = length;
-      ++transforms;
-      bytes += getRowBytes(transform);
+      }
+      longest = std::max(longest, node->size / rows);
+      domain.columns = std::gcd(domain.columns, node->size / rows);
     }
-    return transforms == 0 ||
-           (transforms <= kMostTransforms && totals <= kMostTotalsBesideRows &&
-            (transforms == 1 || bytes <= kMostBytesOfSeveralRows) &&
-            (totals == 0 || hasEnoughBands(domain)));
+    if (byColumn)
+      domain.chunk = byColumn->chunk;
+    if ((longest != domain.columns && domain.columns % kPieceAlignment != 0) ||
+        longest > kMostPieces * domain.columns ||
+        transforms > kMostTransforms ||
+        (transforms > 1 && bytes > kMostPaddedBytes) ||
+        (byColumn &&
+         (byColumn->columns != domain.columns ||
+          domain.columns > kMostColumnsBesideRows ||
+          totals > kMostTotalsBesideRows || !hasEnoughBands(domain))))
+      return std::nullopt;
+    return domain;
   }
 
   static bool hasEnoughBands(const KernelDomain &domain) {
@@ -276,8 +322,7 @@ private:
            domain.chunk <= kShortChunk;
   }
 
-  /// The domain of one kernel for all of `members`, if there is one.
-  std::optional<KernelDomain> findDomain(ArrayRef<Node *> members) const {
+  static std::optional<KernelDomain> fitReductions(ArrayRef<Node *> members) {
     const ReductionDomain *byRow = nullptr, *byColumn = nullptr;
     KernelDomain domain = {1, members.front()->size, 1, {}};
     for (const Node *node : members) {
@@ -291,29 +336,51 @@ private:
       (own.reducesRows ? byRow : byColumn) = &own;
       domain = {own.rows, own.columns, byColumn ? byColumn->chunk : 1, {}};
     }
-    if ((byRow && byColumn &&
-         (domain.columns > kMostColumnsBothWays || !hasEnoughBands(domain))) ||
-        !fitTransforms(members, domain))
+    if (byRow && byColumn &&
+        (domain.columns > kMostColumnsBothWays || !hasEnoughBands(domain)))
       return std::nullopt;
+    return domain;
+  }
 
+  /// The domain of one kernel for all of `members`, if there is one.
+  std::optional<KernelDomain> findDomain(ArrayRef<Node *> members) const {
+    const auto *transform =
+        llvm::find_if(members, std::mem_fn(&Node::transforms));
+    bool hasPieces = transform != members.end();
+    std::optional<KernelDomain> domain =
+        hasPieces ? fitTransforms(members, cast<HadamardOp>((*transform)->op))
+                  : fitReductions(members);
+    if (!domain)
+      return std::nullopt;
+    hasPieces &= domain->columns % kPieceAlignment == 0;
+    auto reduces = [&](bool rows) {
+      return llvm::any_of(members, [&](const Node *node) {
+        return node->reduction && node->reduction->reducesRows == rows;
+      });
+    };
+    bool byRow = reduces(true), byColumn = reduces(false);
+
+    int64_t positions = domain->rows * domain->columns;
     for (const Node *node : members) {
       std::optional<Level> level;
       auto consider = [&](Level candidate, int64_t size) {
         if (!level && node->size == size &&
-            readsInPlace(*node, candidate, members, domain))
+            readsInPlace(*node, candidate, members, *domain))
           level = candidate;
       };
-      consider(Level::Element, domain.rows * domain.columns);
+      consider(Level::Element, positions);
+      if (hasPieces && !isByPiece(node->op) && node->size > positions)
+        consider(Level::Element, node->size / positions * positions);
       if (byRow)
-        consider(Level::Row, domain.rows);
+        consider(Level::Row, domain->rows);
       if (byColumn)
-        consider(Level::Column, domain.rows / domain.chunk * domain.columns);
-      bool needsElements = isa<HadamardOp>(node->op) || isByPiece(node->op);
+        consider(Level::Column, positions / domain->chunk);
+      bool needsElements = node->transforms() || isByPiece(node->op);
       if (!level || (needsElements && level != Level::Element))
         return std::nullopt;
-      domain.levels.push_back(!node->reduction               ? *level
-                              : node->reduction->reducesRows ? Level::Row
-                                                             : Level::Column);
+      domain->levels.push_back(!node->reduction               ? *level
+                               : node->reduction->reducesRows ? Level::Row
+                                                              : Level::Column);
     }
     return domain;
   }
@@ -335,18 +402,29 @@ private:
   bool readsInPlace(const Node &node, Level level, ArrayRef<Node *> members,
                     const KernelDomain &domain) const {
     IndexExpr own = IndexExpr::variable(0, node.size);
-    return llvm::all_of(node.reads, [&](const Node::Read &read) {
+    auto isInOwnRow = [&](const Node::Read &read) {
+      return !llvm::is_contained(members, getNode(read.root)) ||
+             (level == Level::Element &&
+              read.position.floorDiv(shapeOf(read.root).back()) ==
+                  own.floorDiv(node.size / domain.rows));
+    };
+    auto isAtHand = [&](const Node::Read &read) {
       const auto *member = llvm::find(members, getNode(read.root));
-      if (member == members.end())
+      if (member == members.end() || (*member)->transforms())
         return true;
+      bool isSame = read.position == own && sizeOf(read.root) == node.size;
+      // Only a transform takes all pieces at once.
       if (isByPiece((*member)->op))
-        return false;
+        return node.transforms() && isSame &&
+               shapeOf((*member)->op->getOperand(0)).back() == domain.columns;
       Level source = domain.levels[member - members.begin()];
       if (source == level)
-        return read.position == own;
+        return isSame;
       return source == Level::Row && level == Level::Element &&
-             read.position == own.floorDiv(domain.columns);
-    });
+             read.position == own.floorDiv(node.size / domain.rows);
+    };
+    return llvm::all_of(node.rowReads, isInOwnRow) &&
+           llvm::all_of(node.reads, isAtHand);
   }
 
   /// Collects what `late` needs among the clusters after `early`. Fails if one
@@ -390,10 +468,8 @@ private:
     members.append(late.nodes);
     llvm::sort(members,
                [](Node *lhs, Node *rhs) { return lhs->number < rhs->number; });
-    auto transforms = [](const Node *node) {
-      return isa<HadamardOp>(node->op);
-    };
-    if ((needsTransform && llvm::none_of(members, transforms)) ||
+    if ((needsTransform &&
+         llvm::none_of(members, std::mem_fn(&Node::transforms))) ||
         members.size() > kMostMembers ||
         getInputs(members).size() > kMostInputs)
       return;
@@ -444,6 +520,7 @@ private:
   unsigned dataVariables = 0;
   /// Whether only kernels with a transform may still grow.
   bool needsTransform = false;
+  bool wrapsPieces = false;
   std::optional<int64_t> phase;
 };
 } // namespace

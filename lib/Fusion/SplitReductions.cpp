@@ -51,9 +51,10 @@ static int64_t choosePiece(const ReductionDomain &domain, bool mayTransform) {
   if (domain.chunk < kLongColumn || results >= kEnoughResults)
     return 0;
   // A band may be a block, and its totals go through memory.
-  int64_t bands = domain.columns < kManyColumns                            ? 512
-                  : domain.columns <= kMostColumnsBothWays || mayTransform ? 256
-                                                                           : 64;
+  int64_t bands = domain.columns < kManyColumns            ? 512
+                  : domain.columns <= kMostColumnsBothWays ? 256
+                  : mayTransform                           ? 128
+                                                           : 64;
   return choosePiece(
       domain.chunk,
       std::clamp<int64_t>(domain.rows / bands, 4, domain.chunk / 4), 1);

@@ -152,6 +152,21 @@ private:
                      column;
   }
 
+  /// This column's positions in each piece of the rows of `tensor`, which may
+  /// be longer than the kernel's.
+  SmallVector<IndexExpr> getPieces(Value tensor) const {
+    FusionOp op = fusion;
+    int64_t length = sizeOf(tensor) / op.getRows();
+    SmallVector<IndexExpr> positions;
+    for (int64_t start = 0; start < length; start += op.getColumns())
+      positions.push_back(row * length + column + start);
+    return positions;
+  }
+
+  Value getAt(Value tensor, const IndexExpr &position) {
+    return get(tensor, delinearize(position, shapeOf(tensor)), {});
+  }
+
   /// The map and operands with which an op says `position`.
   std::pair<AffineMap, SmallVector<Value>> toMap(const IndexExpr &position) {
     SmallVector<Value> operands;
@@ -171,14 +186,18 @@ private:
     IndexExpr position;
   };
 
-  /// A result has one store, but a concat that is walked by piece has one for
-  /// each.
+  /// A result has a store for each of its pieces.
   SmallVector<Store> computeResult(Value result, Level level) {
     IndexExpr own = getPosition(level);
-    auto concat = result.getDefiningOp<ConcatOp>();
-    if (!concat || sizeOf(result) == own.getMax() + 1)
-      return {{get(result, delinearize(own, shapeOf(result)), {}), own}};
+    if (sizeOf(result) == own.getMax() + 1)
+      return {{getAt(result, own), own}};
     SmallVector<Store> stores;
+    auto concat = result.getDefiningOp<ConcatOp>();
+    if (!concat || !concat.getByPiece()) {
+      for (const IndexExpr &position : getPieces(result))
+        stores.push_back({getAt(result, position), position});
+      return stores;
+    }
     for (auto [number, piece] : llvm::enumerate(concat.getInputs())) {
       Index index = delinearize(own, shapeOf(piece));
       stores.push_back(
@@ -248,10 +267,10 @@ private:
   /// The element of `tensor` at `index`, which is in range wherever `guard`
   /// holds.
   Value get(Value tensor, const Index &index, Value guard) {
-    // A reduction or a transform is only ever read at this row or column, and
-    // has no use for a guard.
-    bool isUnique = isa_and_nonnull<ReduceOp, HadamardOp, ConstantOp>(
-        tensor.getDefiningOp());
+    // A reduction is only ever read at this row or column, and has no use for a
+    // guard.
+    bool isUnique =
+        isa_and_nonnull<ReduceOp, ConstantOp>(tensor.getDefiningOp());
     // Or each write to a slice would double the work for all earlier ones.
     if (tensor.getDefiningOp<ConcatOp>() && isInRange(index, shapeOf(tensor)))
       guard = {};
@@ -293,11 +312,10 @@ private:
         reduce && reduce.getKind() != ReduceKind::Mean)
       return computeReduction(reduce);
     if (auto transform = dyn_cast<HadamardOp>(op)) {
-      Value input =
-          get(transform.getInput(),
-              delinearize(getPosition(Level::Element), shapeOf(tensor)), {});
-      return qexec::HadamardOp::create(b, input.getType(), input,
-                                       transform.getTransposed());
+      auto [map, operands] = toMap(linearize(index, shapeOf(tensor)) -
+                                   row * shapeOf(tensor).back());
+      return qexec::LoadOp::create(
+          b, elementOf(tensor), transformRow(transform), map, operands, guard);
     }
     if (auto concat = dyn_cast<ConcatOp>(op))
       return computeConcat(concat, 0, index, guard);
@@ -323,18 +341,46 @@ private:
         b, b.getZeroAttr(ScalarBuilder::getScalarType(elementOf(tensor))));
   }
 
+  Value transformRow(HadamardOp op) {
+    if (Value known = transformedRows.lookup(op))
+      return known;
+    SmallVector<Value> pieces;
+    for (const IndexExpr &position : getPieces(op))
+      pieces.push_back(getAt(op.getInput(), position));
+    return transformedRows[op] = qexec::HadamardOp::create(
+               b, MemRefType::get({shapeOf(op).back()}, elementOf(op)), pieces,
+               op.getTransposed());
+  }
+
+  Value combine(ReduceKind kind, Value lhs, Value rhs) {
+    bool isFloat = isa<FloatType>(lhs.getType());
+    if (kind == ReduceKind::Sum)
+      return isFloat ? b.createOrFold<arith::AddFOp>(lhs, rhs)
+                     : b.createOrFold<arith::AddIOp>(lhs, rhs);
+    if (kind == ReduceKind::Max)
+      return isFloat ? b.createOrFold<arith::MaximumFOp>(lhs, rhs)
+                     : b.createOrFold<arith::MaxSIOp>(lhs, rhs);
+    return isFloat ? b.createOrFold<arith::MinimumFOp>(lhs, rhs)
+                   : b.createOrFold<arith::MinSIOp>(lhs, rhs);
+  }
+
   Value computeReduction(ReduceOp op) {
     ReductionDomain domain(op);
     Type element = elementOf(op), wide = b.getWideType(element);
-    Value input = get(op.getInput(),
-                      domain.getInputIndex(getPosition(Level::Element)), {});
+    Value input;
+    for (const IndexExpr &position : getPieces(op.getInput())) {
+      Value piece = b.buildConversion(
+          get(op.getInput(), domain.getInputIndex(position), {}), element,
+          wide);
+      input = input ? combine(op.getKind(), input, piece) : piece;
+    }
     qexec::Combiner combiner =
         op.getKind() == ReduceKind::Sum   ? qexec::Combiner::Sum
         : op.getKind() == ReduceKind::Max ? qexec::Combiner::Max
                                           : qexec::Combiner::Min;
     Value total = qexec::ReduceOp::create(
         b, wide, domain.reducesRows ? qexec::Level::Row : qexec::Level::Column,
-        combiner, b.buildConversion(input, element, wide));
+        combiner, input);
     return b.buildConversion(total, wide, element);
   }
 
@@ -374,6 +420,7 @@ private:
   /// By tensor and guard, then by position.
   DenseMap<std::pair<Value, Value>, std::map<IndexExpr, Value>> elements;
   SmallVector<std::set<IndexExpr>> positionsRead;
+  DenseMap<Operation *, Value> transformedRows;
   bool hasFailed = false;
 };
 } // namespace

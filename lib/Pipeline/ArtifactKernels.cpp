@@ -78,6 +78,7 @@ public:
     Code code = alike->second;
     if (isFirst || variant.empty())
       code = {op.getName(), addText(source->text, variant)};
+    programs[code.program].usesWarpGroups |= source->usesWarpGroups;
     if (isFirst)
       alike->second = code;
 
@@ -135,6 +136,8 @@ private:
     bool isSpecific;
     /// In generated kernels.
     int64_t effort = 0;
+    /// Its PTX takes another path, so it is not specific.
+    bool usesWarpGroups = false;
   };
   static constexpr int64_t kEffortOfExternal = 16;
 
@@ -168,9 +171,10 @@ private:
       return nvrtc->compile(program.source, architecture.str(), from);
     };
     code.is_specific = program.isSpecific;
-    llvm::Error error = take(compileFor("sm_" + Twine(options.card.capability) +
-                                        (code.is_specific ? "a" : "")),
-                             code.binary);
+    llvm::Error error = take(
+        compileFor("sm_" + Twine(options.card.capability) +
+                   (code.is_specific || program.usesWarpGroups ? "a" : "")),
+        code.binary);
     if (error || code.is_specific || !options.includesPtx)
       return error;
     return take(compileFor("compute_" + Twine(target::kLeastCapability)),

@@ -29,11 +29,11 @@ def transform_each(g, *types):
 
 # RUN: %shim %t/sizes.pt2 --only=hadamard | FileCheck %s --check-prefix=SIZES
 # SIZES-DAG: hadamard 2x16 lanes=8 width=32 height=1 steps=1 {{.*}}tensor-cores ok
-# SIZES-DAG: hadamard 2x576 {{.*}} tensor-cores ok
+# SIZES-DAG: hadamard 2x576 {{.*}} tensor-cores sparse ok
 # SIZES-DAG: hadamard 1x4096 lanes=8 width=256 height=1 steps=2 {{.*}}tensor-cores ok
-# SIZES-DAG: hadamard 1x11008 {{.*}} tensor-cores ok
-# SIZES-DAG: hadamard 1x896 {{.*}} tensor-cores ok
-# SIZES-DAG: hadamard 1x2752 {{.*}} tensor-cores ok
+# SIZES-DAG: hadamard 1x11008 {{.*}} tensor-cores sparse ok
+# SIZES-DAG: hadamard 1x896 {{.*}} tensor-cores sparse ok
+# SIZES-DAG: hadamard 1x2752 {{.*}} tensor-cores sparse ok
 # SIZES-DAG: hadamard 1x6144 {{.*}} tensor-cores ok
 # SIZES-DAG: hadamard 2x80 {{.*}} kept ok
 # SIZES-DAG: hadamard 2x688 {{.*}} kept ok
@@ -65,6 +65,49 @@ def between_layers(g):
     squares = apply(g, "mul.Tensor", h, other=h)
     normalized = apply(g, "div.Tensor", h, other=reduce(g, "sum.dim_IntList", squares, 1))
     keep(g, hadamard(g, normalized, True), reduce(g, "sum.dim_IntList", squares, 0))
+    return finish(g)
+
+
+def piece(g, x, start, end):
+    rows, _, element = type_of(g, x).split("x")
+    return g.op("slice.Tensor", f"{rows}x{end - start}x{element}", x, dim=1, start=start, end=end)
+
+
+# So is a gated activation, which walks over half of its input.
+# RUN: %shim %t/gate.pt2 --only=hadamard --gpu=A100 | FileCheck %s --check-prefix=GATE
+# GATE: hadamard 2x8960 {{.*}} sparse pieces column-sums ok
+# GATE-NOT: hadamard
+# On sm_90 its rows stay in registers. The host runs the path that other cards take through the PTX.
+# RUN: %shim %t/gate.pt2 --only=hadamard | FileCheck %s --check-prefix=GROUPS
+# GROUPS: hadamard 2x8960 {{.*}} warp-groups column-sums ok
+# RUN: quipc compile %t/gate.pt2 -o %t/gate.quip
+@case
+def gate(g):
+    both = hadamard(g, centered(g, "2x17920xf16"))
+    wide = g.op("_to_copy", "2x17920xf32", both, dtype=dtype("f32"))
+    h = apply(g, "sub.Tensor", piece(g, wide, 0, 8960), other=piece(g, wide, 8960, 17920))
+    h = apply(
+        g,
+        "add.Tensor",
+        g.op("_to_copy", "2x8960xf32", centered(g, "2x8960xf16"), dtype=dtype("f32")),
+        other=h,
+        alpha=0.25,
+    )
+    narrow = g.op("_to_copy", "2x8960xf16", h, dtype=dtype("f16"))
+    keep(g, both, hadamard(g, narrow, True), reduce(g, "sum.dim_IntList", h, 0))
+    return finish(g)
+
+
+# A thread may read any place of a transformed row, as RoPE does, so the next row must wait for all.
+# RUN: %shim %t/rotation.pt2 --only=hadamard | FileCheck %s --check-prefix=ROTATION
+# ROTATION: hadamard 4x512 {{.*}} pieces {{.*}}column-sums ok
+# ROTATION-NOT: hadamard
+@case
+def rotation(g):
+    all_three = hadamard(g, centered(g, "4x1536xf32"))
+    halves = [{"name": piece(g, all_three, start, start + 256)} for start in (256, 0)]
+    turned = g.op("cat", "4x512xf32", tensors={"as_tensors": halves}, dim=1)
+    keep(g, turned, piece(g, all_three, 512, 1536), reduce(g, "sum.dim_IntList", turned, 0))
     return finish(g)
 
 

@@ -100,7 +100,7 @@ class Coded(nn.Module):
         self.codec, self.shape = codec, (outputs, inputs)
         size = outputs * inputs
         self.codes = nn.Buffer(
-            torch.randint(-(2**63), 2**63 - 1, (size // 32,))
+            torch.randint(-(2**63), 2**63 - 1, (outputs, inputs // 32))
             if codec == "e8p12"
             else torch.randint(256, (size // 2,), dtype=torch.uint8)
         )

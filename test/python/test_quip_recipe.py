@@ -160,6 +160,41 @@ def test_dense_weights_are_kept_only_as_far_as_a_budget_allows(device, tmp_path)
     assert plan("1GiB").decoded_bytes == 8 * weight_bytes
 
 
+@pytest.mark.parametrize(
+    ("precision", "width", "inner", "key_heads", "rows"),
+    [
+        ("fp32", 512, 768, 2, 24),
+        ("bf16", 256, 11008, 2, 9),
+        ("fp32", 256, 7168, 1, 4),
+        ("bf16", 1024, 8960, 2, 261),
+        ("fp8", 1024, 11008, 8, 272),
+    ],
+)
+def test_transforms_share_kernels_with_gates_and_rope(device, precision, width, inner, key_heads, rows):
+    if device == "cpu" and rows > 100:
+        pytest.skip("only a GPU's blocks take several rows")
+    if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    heads = {"num_attention_heads": width // 128, "num_key_value_heads": key_heads}
+    sizes = {"hidden_size": width, "intermediate_size": inner, "vocab_size": tiny.VOCABULARY}
+    with torch.device(device):
+        model = quip_model.random_model(transformers.LlamaConfig(num_hidden_layers=1, **sizes, **heads)).train()
+    batch = sequences(1, rows)
+    trainer = eager.compile_step(model, soft_target_loss, batch, device, precision=precision)
+    assert len(trainer.verify(batch).gradients) == 12
+
+
+def test_hooks_see_an_mlps_layers_and_change_nothing(tmp_path):
+    model, batch, seen = student(tmp_path, "cpu"), sequences(1), []
+    plain = eager.gradients(model, soft_target_loss, batch)[1]
+    mlp = model.model.layers[0].mlp
+    mlp.upgate_proj.register_forward_hook(lambda _, inputs, output: seen.append(output.chunk(2, dim=-1)))
+    mlp.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    eager.assert_close(eager.gradients(model, soft_target_loss, batch)[1], plain)
+    (up, gate), gated = seen
+    assert torch.equal(gated, F.silu(gate) * up)
+
+
 def test_qlora_is_planned_verified_and_trained(device, tmp_path):
     def compile_adapter(place):
         base = peft.prepare_model_for_kbit_training(quipc.load_model(tmp_path, device=place, quantize="nf4"))

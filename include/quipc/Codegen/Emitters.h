@@ -15,6 +15,8 @@ struct KernelSource {
   std::string text;
   /// As the artifact's Kernel describes.
   int64_t blocks, threads, sharedBytes = 0;
+  /// Whether it is faster if compiled for sm_90a.
+  bool usesWarpGroups = false;
 };
 
 /// What must stand before the kernels.

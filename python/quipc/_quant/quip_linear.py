@@ -39,22 +39,25 @@ class QuipLinear(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         dtype = product_dtype(x)
-        before, after = self._scales()
-        if dtype == torch.float16:
-            before, after = before / _FP16_HEADROOM, after * _FP16_HEADROOM
+        before, after = self.scales(dtype)
+        return (self.multiply(x * before, dtype) * after).to(dtype)
+
+    def multiply(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """U(W(Uᵀx)), computed in `dtype`."""
         codec = self.scheme.codebook.name.lower()
         matrix = EncodedMatrix([self.Qidxs], codec, self.out_features, self.in_features, self.scheme.numbers())
-        rotated = hadamard((x * before).to(dtype), True)
-        product: torch.Tensor = hadamard(matrix.linear(rotated), False)
-        return (product * after).to(dtype)
+        product: torch.Tensor = hadamard(matrix.linear(hadamard(x.to(dtype), True)), False)
+        return product
 
-    def _scales(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def scales(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """The frozen factors stay out of SU and SV themselves, because Adam's steps do not scale with a parameter."""
         before, after = (vector.float() if vector.dtype.itemsize == 2 else vector for vector in (self.SU, self.SV))
         if self.scaleWH is not None:
             before = before / self.scaleWH
         if self.fuse_scales is not None:
             after = after * torch.cat([self.fuse_scales[s].expand(size) for s, size in enumerate(self.segments)])
+        if dtype == torch.float16:
+            return before / _FP16_HEADROOM, after * _FP16_HEADROOM
         return before, after
 
     def extra_repr(self) -> str:

@@ -15,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotar
 from transformers.models.mistral.modeling_mistral import MistralAttention
 
 from quipc._errors import Error
+from quipc._experts.product import product_dtype
 from quipc._quant import e8p, quip_save
 from quipc._quant.quip_linear import QuipLinear
 from quipc._quant.quip_params import Scheme
@@ -65,8 +66,17 @@ class FusedMLP(nn.Module):
         self.act_fn = original.act_fn
 
     def forward(self, x: torch.Tensor) -> Any:
-        up, gate = self.upgate_proj(x).chunk(2, dim=-1)
-        return self.down_proj(self.act_fn(gate) * up)
+        first, second = self.upgate_proj, self.down_proj
+        if not all(type(layer) is QuipLinear and private.only_runs_forward(layer) for layer in (first, second)):
+            up, gate = first(x).chunk(2, dim=-1)
+            return second(self.act_fn(gate) * up)
+        # The scales after `up` and before the second layer are one vector, whose gradient is one sum over the tokens.
+        # As in QuIP#'s own code, nothing between the transforms is rounded to 16 bits.
+        dtype = product_dtype(x)
+        (before, between), (inner, after) = first.scales(dtype), second.scales(dtype)
+        (up, gate), (of_up, of_gate) = first.multiply(x * before, dtype).chunk(2, dim=-1), between.chunk(2)
+        gated = self.act_fn(gate * of_gate) * up * (of_up * inner)
+        return (second.multiply(gated, dtype) * after).to(dtype)
 
 
 def _fuse(scheme: Scheme, *layers: nn.Linear) -> QuipLinear:

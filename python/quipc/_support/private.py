@@ -154,6 +154,12 @@ def backward_hooks(module: nn.Module) -> tuple[Hooks, ...]:
     return module._backward_hooks, module._backward_pre_hooks
 
 
+def only_runs_forward(module: nn.Module) -> bool:
+    """Whether calling it runs its class's `forward`, and no hooks."""
+    own = module._forward_hooks, module._forward_pre_hooks, *backward_hooks(module)
+    return "forward" not in vars(module) and not any((*own, *global_forward_hooks(), *global_backward_hooks()))
+
+
 def global_forward_hooks() -> tuple[Hooks, ...]:
     return module_globals._global_forward_hooks, module_globals._global_forward_pre_hooks
 

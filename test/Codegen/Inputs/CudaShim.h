@@ -35,7 +35,7 @@ enum class State { AtShuffle, AtBarrier, Done };
 
 /// What a thread shows the others of its warp.
 struct Offer {
-  alignas(8) char bytes[32];
+  alignas(8) char bytes[40];
 };
 
 struct Fiber {
@@ -180,6 +180,12 @@ Pointer alignedCast(T *address) {
   return result;
 }
 
+template <bool IsF16>
+float widen(unsigned short bits) {
+  return IsF16 ? __builtin_bit_cast(_Float16, bits)
+               : __builtin_bit_cast(float, unsigned(bits) << 16);
+}
+
 } // namespace shim
 
 __attribute__((noinline)) inline void __syncthreads() {
@@ -195,6 +201,14 @@ __attribute__((noinline)) T __shfl_xor_sync(unsigned mask, T value,
   return shim::getOffer<T>(threadIdx.x % shim::kWarp ^ distance);
 }
 
+template <typename T>
+__attribute__((noinline)) T __shfl_sync(unsigned mask, T value, unsigned lane) {
+  shim::require(mask == ~0U && lane < shim::kWarp,
+                "a shuffle must be among the threads of one whole warp");
+  shim::offer(value, __builtin_return_address(0));
+  return shim::getOffer<T>(lane);
+}
+
 /// mma.m16n8k16.
 template <bool IsF16>
 __attribute__((noinline, no_sanitize("address", "undefined"))) void
@@ -205,10 +219,6 @@ multiplyTiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
   };
   shim::offer<unsigned[6]>({a[0], a[1], a[2], a[3], b0, b1},
                            __builtin_return_address(0));
-  auto widen = [](unsigned short bits) -> float {
-    return IsF16 ? __builtin_bit_cast(_Float16, bits)
-                 : __builtin_bit_cast(float, unsigned(bits) << 16);
-  };
   unsigned lane = threadIdx.x % shim::kWarp;
   for (unsigned part = 0; part < 4; ++part) {
     unsigned row = lane / 4 + part / 2 * 8, column = lane % 4 * 2 + part % 2;
@@ -218,8 +228,39 @@ multiplyTiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
           (const Registers *)&shim::lastOffers[row % 8 * 4 + k % 8 / 2];
       auto *right =
           (const Registers *)&shim::lastOffers[column * 4 + k % 8 / 2];
-      sums[part] += widen(left->a[row / 8 + k / 8 * 2][k % 2]) *
-                    widen(right->b[k / 8][k % 2]);
+      sums[part] += shim::widen<IsF16>(left->a[row / 8 + k / 8 * 2][k % 2]) *
+                    shim::widen<IsF16>(right->b[k / 8][k % 2]);
+    }
+  }
+}
+
+/// mma.sp.m16n8k32.
+template <bool IsF16, int Selector>
+__attribute__((noinline, no_sanitize("address", "undefined"))) void
+multiplySparseTiles(float (&sums)[4], const unsigned (&a)[4],
+                    const unsigned (&b)[4], unsigned places) {
+  struct Registers {
+    unsigned short a[4][2], b[4][2];
+    unsigned places;
+  };
+  shim::offer<unsigned[9]>(
+      {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3], places},
+      __builtin_return_address(0));
+  auto of = [](unsigned lane) {
+    return (const Registers *)&shim::lastOffers[lane];
+  };
+  unsigned lane = threadIdx.x % shim::kWarp;
+  for (unsigned part = 0; part < 4; ++part) {
+    unsigned row = lane / 4 + part / 2 * 8, column = lane % 4 * 2 + part % 2;
+    for (unsigned entry = 0; entry < 16; ++entry) {
+      unsigned k =
+          entry / 2 * 4 + (of(row % 8 * 4 + Selector * 2 + entry / 8)->places >>
+                               (row / 8 * 16 + entry % 8 * 2) &
+                           3);
+      sums[part] +=
+          shim::widen<IsF16>(of(row % 8 * 4 + entry % 8 / 2)
+                                 ->a[row / 8 + entry / 8 * 2][entry % 2]) *
+          shim::widen<IsF16>(of(column * 4 + k % 8 / 2)->b[k / 8][k % 2]);
     }
   }
 }

@@ -31,6 +31,9 @@ FEATURES = {
     "random": r">> v",
     "branches": r"else if",
     "tensor-cores": r"TiledHadamard",
+    "sparse": r"TiledHadamard<.*true>",
+    "pieces": r"put\(first \+ [1-9]",
+    "warp-groups": r"GroupHadamard",
     "column-sums": r"Signs(?s:.*)Totals",
     "every-other": r"EveryOther",
     "interleaved": r"storeInterleaved",
@@ -85,7 +88,7 @@ def find_sum_type(cuda):
     """The narrowest type that a kernel adds in an order of its own."""
     if transformed := re.findall(r"Hadamard<(\w+)", cuda):
         # Rows without tensor cores are held in f32, whatever they are rounded to.
-        transformed += re.findall(r"roundTo(\w+)\(v\d+Vector", cuda)
+        transformed += re.findall(r"roundTo(\w+)\((?:v\d+Vector|unpack\(\*)", cuda)
         return min(
             (ELEMENTS.get(name, name.capitalize()) for name in transformed), key=["Bf16", "F16", "F32", "F64"].index
         )
