@@ -1,6 +1,7 @@
 """What a budget moves to the host's memory changes nothing that the step computes."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -233,6 +234,9 @@ def test_mlps_run_in_chunks_that_share_their_kernels(device):
     twin, optimizer = eager.twin(model, device), eager.adamw(model)
     trainer = eager.compile_step(model, *job, optimizer, memory_budget=int(1.5 * wide))
     assert trainer.plan.devices[0].row_chunks == 4
+    # Three chunks of each layer have 640 rows.
+    launches = Counter(kernel.name for kernel in trainer.profile(batch).kernels if kernel.kind == "kernel")
+    assert min(count for name, count in launches.items() if name.endswith(f"_1x{640 * 256}")) >= 6
     assert_trains_as_eager(trainer, model, optimizer, twin, square_loss, batch)
 
 
