@@ -77,11 +77,10 @@ static void sortByWorth(MutableArrayRef<IdleValue> values) {
   }
 }
 
-std::vector<Parking> recomputation::fillHostLink(const Problem &problem,
-                                                 const Playback &playback,
-                                                 unsigned event,
-                                                 std::vector<IdleValue> values,
-                                                 int64_t limit) {
+std::vector<Parking>
+recomputation::fillHostLink(const Problem &problem, const Playback &playback,
+                            unsigned event, MutableArrayRef<IdleValue> values,
+                            int64_t limit) {
   std::vector<unsigned> before(playback.instances.size()),
       after(playback.instances.size(), kNever);
   for (auto [now, own] : enumerate(playback.events)) {

@@ -22,7 +22,8 @@ void dropSmall(std::vector<IdleValue> &values, const Problem &problem,
 /// their copies can run beside the kernels before and after it.
 std::vector<Parking> fillHostLink(const Problem &problem,
                                   const Playback &playback, unsigned event,
-                                  std::vector<IdleValue> values, int64_t limit);
+                                  llvm::MutableArrayRef<IdleValue> values,
+                                  int64_t limit);
 
 } // namespace quipc::recomputation
 

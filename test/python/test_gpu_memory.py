@@ -83,7 +83,8 @@ def test_a_tensor_of_more_than_2_to_the_31_elements():
     model = nn.Sequential(nn.Linear(16, width), nn.GELU(), nn.LayerNorm(width), nn.SiLU())
     twin = eager.twin(model, "cpu")
     inputs, labels = torch.randn(rows, 16), torch.randint(width, (rows,))
-    trainer = eager.compile_step(model, loss_fn, (inputs, labels, torch.ones(rows)), "cuda", memory_budget="38GiB")
+    example = inputs, labels, torch.ones(rows)
+    trainer = eager.compile_step(model, loss_fn, example, "cuda", memory_budget="38GiB", host_budget=0)
     assert trainer.plan.devices[0].arena_bytes > 4 * 2**31
     # Only the chosen rows count: the last, those around 2^31 elements, and those around 4 GiB.
     for end in (rows, 2**31 // width + 4, 2**30 // width + 4):

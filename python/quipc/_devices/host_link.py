@@ -27,8 +27,10 @@ def round_speed(speed: float) -> float:
 @functools.cache
 def gigabytes_per_second(device: torch.device) -> float:
     """Of the slower direction."""
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+    with torch.cuda.device(device):
         host = torch.empty(_PROBE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         card = torch.empty_like(host, device=device)
         seconds = max(min(_time_copy(*sides) for _ in range(_PROBES)) for sides in ((card, host), (host, card)))
+    del card
+    torch.cuda.empty_cache()  # the budget counts on that memory
     return round_speed(_PROBE_BYTES / seconds / 1e9)
