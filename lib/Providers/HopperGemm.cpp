@@ -419,10 +419,11 @@ private:
                    kFewestProductsPerElement;
     for (Operation *step : steps.take_front(products::mostJobs)) {
       std::optional<SideJob> job = describeJob(step, symbols);
-      if (!job || (room -= job->countElements()) < 0 ||
+      if (!job || job->countElements() > room ||
           job->inputs.size() > products::mostParts ||
           (!jobs.empty() && job->text != jobs.front().text))
         break;
+      room -= job->countElements();
       jobs.push_back(std::move(*job));
     }
     return jobs;
