@@ -24,3 +24,19 @@ def gated_block(g):
     logits = linear("head", g.op("add.Tensor", narrow, x, other=down), "6x8xbf16", "8x128xbf16")
     g.outputs = [g.op("cross_entropy_loss", "f32", logits, target=g.input("6xi64"))]
     return g.archive(precision="fp8")
+
+
+# So does a transform, as before a QuIP# layer.
+# RUN: %shim %t/transformed.pt2 --trainable=gain --only=hadamard | FileCheck %s --check-prefix=TRANSFORM
+# TRANSFORM: hadamard 4x256 {{.*}} tensor-cores ok
+# RUN: quipc compile %t/transformed.pt2 --trainable=gain --emit=cuda | grep "hadamard.*_4x256(.*, e4m3 [*]"
+@case
+def transformed(g):
+    rows = "4x256xbf16"
+    x = g.op("mul.Tensor", rows, g.input(rows), other=g.parameter("gain", "256xbf16"))
+    y = g._define(rows)
+    g.node("quipc.hadamard.default", [y], {"x": x, "transpose": False}.items())
+    for name in ("layer", "head"):
+        y = g.op("linear", rows, input=y, weight=g.parameter(name, "256x256xbf16"))
+    g.outputs = [g.op("cross_entropy_loss", "f32", y, target=g.input("4xi64"))]
+    return g.archive(precision="fp8")

@@ -9,7 +9,8 @@
 
 namespace check {
 
-/// The floats come first. Those of 8 bits are compared as bytes.
+/// The floats come first. Those of 8 bits are compared as bytes, unless they
+/// come from sums of 16.
 enum class Element { Bf16, F16, F32, F64, Bool, I8, I16, I32, I64, E4m3 };
 constexpr size_t kBytes[] = {2, 2, 4, 8, 1, 1, 2, 4, 8, 1};
 
@@ -57,6 +58,11 @@ inline double getFloat(Element element, void *data, size_t position) {
     return at<_Float16>(data, position);
   case Element::F32:
     return at<float>(data, position);
+  case Element::E4m3: {
+    unsigned byte = at<unsigned char>(data, position);
+    return 0x1p120 *
+           __builtin_bit_cast(float, byte >> 7 << 31 | (byte & 127) << 20);
+  }
   default:
     return at<double>(data, position);
   }
@@ -91,14 +97,18 @@ inline void fill(const Operand &operand, void *data, bool flag) {
 inline void compare(const Case &test, size_t number, void *actual,
                     void *expected) {
   const Operand &operand = test.operands.begin()[number];
-  if (!operand.isFloat()) {
+  bool mayRoundApart =
+      operand.element == Element::E4m3 && test.sums <= Element::F16;
+  if (!operand.isFloat() && !mayRoundApart) {
     if (memcmp(actual, expected, operand.getBytes()) == 0)
       return;
     printf("FAILED: the integers of p%zu differ\n", number);
     exit(EXIT_FAILURE);
   }
   double tolerance = 0, allowed = 0;
-  if (test.sums <= Element::F64)
+  if (mayRoundApart)
+    tolerance = kTolerances[int(Element::Bf16)];
+  else if (test.sums <= Element::F64)
     tolerance = __builtin_fmax(kTolerances[int(test.sums)],
                                kTolerances[int(operand.element)]);
   for (size_t position = 0; position < operand.size; ++position)
@@ -108,7 +118,8 @@ inline void compare(const Case &test, size_t number, void *actual,
   for (size_t position = 0; position < operand.size; ++position) {
     double got = getFloat(operand.element, actual, position),
            want = getFloat(operand.element, expected, position);
-    if (got == want || __builtin_fabs(got - want) <= allowed)
+    double step = mayRoundApart ? __builtin_fabs(want) / 8 : 0;
+    if (got == want || __builtin_fabs(got - want) <= allowed + step)
       continue;
     printf("FAILED: p%zu[%zu] is %.17g, but %.17g on the CPU\n", number,
            position, got, want);
