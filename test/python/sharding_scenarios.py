@@ -146,6 +146,25 @@ def with_stages(device, folder):
         pair.check()
 
 
+def with_the_host(device, folder):
+    """In the least memory, a rank's shards of the optimizer's state and of frozen weights lie on the host."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(6)))
+    model[1::2].requires_grad_(False)
+    twin, batch = eager.twin(model, device), {"x": torch.randn(ROWS, 128)}
+    ours, theirs = eager.adamw(model), eager.adamw(twin)
+    job, flags = ("weights", model, ours, device, batch, square_loss), api.target_flags
+    with mock.patch.object(api, "target_flags", lambda *arguments: [*flags(*arguments), "--count-overhead=false"]):
+        with pytest.raises(quipc.MemoryBudgetError) as refusal:
+            compile_sharded(*job, memory_budget=1, host_budget="1GiB")
+        trainer = compile_sharded(*job, memory_budget=refusal.value.least_bytes, host_budget="1GiB")
+    assert trainer.plan.devices[0].host_optimizer_bytes > 0
+    assert trainer.plan.devices[0].host_frozen_bytes > 0
+    for _ in range(2):
+        eager.assert_close(trainer.step(own_part(batch)).loss, eager.step(twin, square_loss, batch, theirs))
+    eager.assert_close(eager.snapshot(model, ours), eager.snapshot(twin, theirs), 1e-3)
+
+
 def whole_matrices(device, folder):
     """Muon rounds to bf16, so any difference in its input grows."""
 

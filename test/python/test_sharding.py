@@ -24,6 +24,7 @@ SCENARIOS = [
     "elementwise_rules_gather_nothing",
     "uses_and_edits",
     "quantized_base",
+    "with_the_host",
     "a_rank_ends_and_then_dies",
 ]
 
