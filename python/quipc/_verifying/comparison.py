@@ -33,9 +33,11 @@ _TIED_ROUNDINGS, _TIED_IN_FP32 = 8, 1e-5
 _MOST_TRIED_FLIPS = 32
 # FP8 rounds every operand to 4 bits, and a loss averages those errors.
 _FP8_LOSS_TOLERANCE = 2.0**-6
-# FP8's noise can be large, but little of it points along the gradient. A scale that is off by 2 gives at least 1/2.
-_FP8_BIAS, _LARGEST_FP8_BIAS = 1 / 4, 0.45
+# FP8's noise can be large, but little of it points along the gradient. A scale that is off by 2 gives at least 1/2,
+# and a lost gradient 1.
+_FP8_BIAS, _LARGEST_FP8_BIAS = 1 / 4, 3 / 4
 _COMPARED_AT_ONCE = 1 << 20
+_ALONG = "the FP8 limit along PyTorch's gradient"
 _REROUTED = ", with tied routes decided as the step did"
 
 
@@ -197,14 +199,24 @@ class _Examiner:
 
     def reject_biases(self, comparisons: dict[str, Comparison]) -> None:
         """Twice FP8's noise could hide a wrong scale, or even a lost gradient."""
-        for name, own in self._own_biases.items():
-            is_small = self._tensors.by_name[name].numel() < _SMALL_TENSOR
-            if is_small or not comparisons[name].passed:
-                continue
-            tolerance = min(max(_FP8_BIAS, _ERROR_FACTOR * own), _LARGEST_FP8_BIAS)
-            bias = self._bias(self._gradients, name)
-            if self.sizes[name] and not bias <= tolerance and not self._is_mathematically_zero(name):
-                comparisons[name] = Comparison(name, bias, tolerance, "the FP8 limit along PyTorch's gradient")
+        misses = {
+            name: Comparison(name, self._bias(self._gradients, name), _FP8_BIAS, _ALONG)
+            for name in self._own_biases
+            if comparisons[name].passed and self.sizes[name] and self._tensors.by_name[name].numel() >= _SMALL_TENSOR
+        }
+        own = self._own_biases
+        for sample in range(1, _MOST_SAMPLES + 1):
+            for name, miss in list(misses.items()):
+                tolerance = max(miss.tolerance, min(_FP8_BIAS + own[name], _LARGEST_FP8_BIAS))
+                misses[name] = dataclasses.replace(miss, tolerance=tolerance)
+                if misses[name].passed or self._is_mathematically_zero(name):
+                    del misses[name]
+            may_be_chance = all(miss.error <= _LARGEST_FP8_BIAS for miss in misses.values())
+            if not misses or not may_be_chance or sample == _MOST_SAMPLES:
+                break
+            drawn = self._run_narrow(sample)[0].gradients
+            own = {name: self._bias(drawn, name) for name in misses}
+        comparisons.update(misses)
 
     def _distance_to(self, outcome: Outcome) -> float:
         pairs = ((self._gradients.get(name), outcome.gradients.get(name), size) for name, size in self.sizes.items())

@@ -16,12 +16,12 @@ _INPUT_POSITIONS = {"addmm": 1} | dict.fromkeys(
 )
 
 
-def rounded(tensor: torch.Tensor, *, by_row: bool) -> torch.Tensor:
-    """To e4m3 times a scale for each row, or else times one power of two. The result is bf16."""
+def rounded(tensor: torch.Tensor, *, by_row: bool, dither: float = 1.0) -> torch.Tensor:
+    """To e4m3 times a scale for each row, or else times `dither` and one power of two. The result is bf16."""
     wide = tensor.detach().float()
     scale = (wide.abs().amax(-1, keepdim=True) / _LARGEST).clamp_min(_LEAST_SCALE)
     if not by_row:
-        scale = scale.amax().log2().ceil().exp2()
+        scale = scale.amax().log2().ceil().exp2() * dither
     return ((wide / scale).to(torch.float8_e4m3fn).float() * scale).bfloat16()
 
 
@@ -29,29 +29,39 @@ class _Product(torch.autograd.Function):
     """It keeps the operands as they were given, since a weight takes no memory that way, and rounds them again."""
 
     @staticmethod
-    def _round(operands: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    def _round(operands: tuple[torch.Tensor, ...], dither: float) -> list[torch.Tensor]:
         x, weight, *biases = operands
-        return [rounded(x, by_row=True), rounded(weight, by_row=False), *(b.detach().bfloat16() for b in biases)]
+        pair = rounded(x, by_row=True), rounded(weight, by_row=False, dither=dither)
+        return [*pair, *(bias.detach().bfloat16() for bias in biases)]
 
     @staticmethod
-    def forward(ctx: Any, multiply: Callable[..., torch.Tensor], *operands: torch.Tensor) -> torch.Tensor:
-        ctx.multiply = multiply
+    def forward(
+        ctx: Any, multiply: Callable[..., torch.Tensor], dither: float, *operands: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.multiply, ctx.dither = multiply, dither
         ctx.save_for_backward(*operands)
-        return multiply(*_Product._round(operands))
+        return multiply(*_Product._round(operands, dither))
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        leaves = _Product._round(ctx.saved_tensors)
-        wanted = [leaf.requires_grad_() for leaf, needs in zip(leaves, ctx.needs_input_grad[1:], strict=True) if needs]
+        leaves = _Product._round(ctx.saved_tensors, ctx.dither)
+        wanted = [leaf.requires_grad_() for leaf, needs in zip(leaves, ctx.needs_input_grad[2:], strict=True) if needs]
         with torch.enable_grad():
             parts = iter(torch.autograd.grad(ctx.multiply(*leaves), wanted, rounded(gradient, by_row=True)))
         return tuple(next(parts) if needs else None for needs in ctx.needs_input_grad)
 
 
 def multiply_in_fp8(
-    func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], shapes: Collection[tuple[int, int]]
+    func: Callable[..., Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    shapes: Collection[tuple[int, int]],
+    dithers: torch.Generator | None,
 ) -> torch.Tensor | None:
-    """None unless the call is a bf16 product with matrices of one of those `shapes`, either way round."""
+    """None unless the call is a bf16 product with matrices of one of those `shapes`, either way round.
+
+    With `dithers`, a trainable weight is rounded as in some later step.
+    """
     name = getattr(func, "__name__", "").partition(".")[0]
     if name == "linear" and "bias" in kwargs:
         args, kwargs = [*args, kwargs["bias"]], {key: value for key, value in kwargs.items() if key != "bias"}
@@ -75,7 +85,8 @@ def multiply_in_fp8(
     # The closure must not keep a decoded weight alive.
     args = [None if place in places else value for place, value in enumerate(args)]
     with private.without_torch_function():
-        product: torch.Tensor = _Product.apply(multiply, *operands)  # type: ignore[no-untyped-call]
+        dither = 1 + float(torch.rand((), generator=dithers, device="cpu")) if dithers and weight.requires_grad else 1.0
+        product: torch.Tensor = _Product.apply(multiply, dither, *operands)  # type: ignore[no-untyped-call]
     return product
 
 

@@ -137,7 +137,7 @@ class _ReferenceMode(TorchFunctionMode):
             func = _without_dnn_libraries()(func)
         if self._wide is not None:
             return self._call_widened(func, args, kwargs, self._wide)
-        result = multiply_in_fp8(func, args, kwargs, self._fp8_shapes) if self._fp8_shapes else None
+        result = multiply_in_fp8(func, args, kwargs, self._fp8_shapes, self._nudges) if self._fp8_shapes else None
         if result is None:
             result = func(*args, **kwargs)
         if self._nudges and getattr(func, "__name__", "") in _PRODUCTS and _is_narrower(result.dtype, torch.float32):
