@@ -214,10 +214,10 @@ class _Attachment:
             self._compiled_calls = None
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        if self._loss is None or not (per_token := self._host.operations_per_token):
+        name, per_token = _main_input_of(self._host.model), self._host.operations_per_token
+        if self._loss is None or not per_token or name not in inputs:
             return self._floating_point_ops(inputs)
-        tokens = inputs.get(_main_input_of(self._host.model))
-        return 0 if tokens is None else per_token * tokens.numel()
+        return per_token * inputs[name].numel()
 
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._loss is None or self._compiled_calls is None or not torch.is_grad_enabled():

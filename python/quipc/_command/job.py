@@ -65,7 +65,7 @@ class _Job:
         with feedback.timing("data"):
             reader = DataReader(settings, config.get_text_config(), tokenizer, stops, hardware, feedback)
             data = reader.read(sources, run)
-        self._samples = Samples(settings.samples, data, tokenizer, feedback)
+        self._samples = Samples(settings.samples, data, tokenizer, hardware.devices[0], feedback)
         schedule = make_schedule(settings, data)
         feedback.say(f"Learning rate {schedule.lr:g}, {schedule.decay}, after {schedule.warmup:,} steps of warm-up")
         for change in run.settle({**schedule.as_settings(), "precision": hardware.precision}):

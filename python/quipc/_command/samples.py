@@ -27,17 +27,17 @@ def _find_prompt(tokens: Tokens) -> list[int]:
 class Samples:
     """The prompts are those of validation rows if there are any. Decoding is greedy, and runs in PyTorch."""
 
-    def __init__(self, count: int, data: Data, tokenizer: Any, feedback: Feedback) -> None:
+    def __init__(self, count: int, data: Data, tokenizer: Any, device: torch.device, feedback: Feedback) -> None:
         if count and tokenizer is None:
             raise Error("--samples needs a tokenizer, and the model has none. Name one with --tokenizer")
         rows = data.validation or data.training.rows
         self._prompts = [_find_prompt(rows[index][0]) for index in range(min(count, len(rows)))]
-        self._limit, self._tokenizer, self._feedback = data.limit, tokenizer, feedback
+        self._limit, self._tokenizer, self._device, self._feedback = data.limit, tokenizer, device, feedback
         self._texts = [{"prompt": tokenizer.decode(prompt)} for prompt in self._prompts]
 
     def _generate(self, model: Any, stops: list[int], moment: str) -> None:
         for number, (prompt, texts) in enumerate(zip(self._prompts, self._texts, strict=True), 1):
-            ids = torch.tensor([prompt], device=model.device)
+            ids = torch.tensor([prompt], device=self._device)
             with (
                 self._feedback.timing("samples"),
                 self._feedback.bar("Generating", None),
