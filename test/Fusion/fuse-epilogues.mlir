@@ -86,14 +86,14 @@ module attributes {quip.target = #quip.target<card = "H100">} {
     return
   }
 
-  // The kernel takes four terms.
-  // CHECK-LABEL: func.func @five_terms
+  // The kernel takes six terms.
+  // CHECK-LABEL: func.func @seven_terms
   // CHECK: } epilogue {
-  // CHECK-COUNT-3: quip.matmul
+  // CHECK-COUNT-5: quip.matmul
   // CHECK-NEXT: }
   // CHECK-NEXT: }
   // CHECK: quip.matmul
-  func.func @five_terms() {
+  func.func @seven_terms() {
     %x_bytes = qexec.buffer 33554432 in 7 at 0
     %x = qexec.view %x_bytes : !matrix
     %y_bytes = qexec.buffer 33554432
@@ -125,6 +125,18 @@ module attributes {quip.target = #quip.target<card = "H100">} {
     %space4_bytes = qexec.buffer 4096
     %space4 = qexec.view %space4_bytes : memref<4096xi8>
     %4 = qexec.call ins(%x, %x, %y : !matrix, !matrix, !matrix) outs(%y : !matrix) workspace(%space4 : memref<4096xi8>) {
+    ^bb0(%a: !t, %b: !t, %c: !t):
+      %d = quip.matmul %a, %b plus %c : (!t, !t, !t) -> !t
+    }
+    %space5_bytes = qexec.buffer 4096
+    %space5 = qexec.view %space5_bytes : memref<4096xi8>
+    %5 = qexec.call ins(%x, %x, %y : !matrix, !matrix, !matrix) outs(%y : !matrix) workspace(%space5 : memref<4096xi8>) {
+    ^bb0(%a: !t, %b: !t, %c: !t):
+      %d = quip.matmul %a, %b plus %c : (!t, !t, !t) -> !t
+    }
+    %space6_bytes = qexec.buffer 4096
+    %space6 = qexec.view %space6_bytes : memref<4096xi8>
+    %6 = qexec.call ins(%x, %x, %y : !matrix, !matrix, !matrix) outs(%y : !matrix) workspace(%space6 : memref<4096xi8>) {
     ^bb0(%a: !t, %b: !t, %c: !t):
       %d = quip.matmul %a, %b plus %c : (!t, !t, !t) -> !t
     }
