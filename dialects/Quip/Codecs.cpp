@@ -180,9 +180,7 @@ static constexpr StringRef kNf4Decoder = R"(
 static const float levels[] = {-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
   -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
   0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0};
-const u32 codes = loadWord(p0 + group * 4);
-for (int lane = 0; lane < 8; ++lane)
-  values[lane] = levels[codes >> (lane ^ 1) * 4 & 15] * scale;
+setLevels<true>(values, levels, loadWord(p0 + group * 4), scale);
 )";
 
 /// The parts are the weights and the scale of each block. Nested scales are
@@ -238,9 +236,7 @@ static constexpr StringRef kMxfp4Decoder = R"(
 static const float levels[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
 const u32 exponent = p1[group / 4] & 255;
 const Real scale = floatOfBits(exponent == 0 ? 1 << 22 : exponent << 23);
-const u32 codes = loadWord(p0 + group * 4);
-for (int lane = 0; lane < 8; ++lane)
-  values[lane] = levels[codes >> lane * 4 & 15] * scale;
+setLevels<false>(values, levels, loadWord(p0 + group * 4), scale);
 )";
 
 static Defect checkMxfp4(const Encoding &encoding) {

@@ -83,8 +83,8 @@ template <typename T, int Lanes> QUIP_FUNCTION void load(Vector<T, Lanes> &vecto
   vector = *reinterpret_cast<const Vector<T, Lanes> *>(address);
 }
 
-// What a decoder sets, either lane by lane or two lanes at a time.
-template <typename T, typename Real> struct Decoded {
+// What a decoder sets, either lane by lane or two lanes at a time. With IsOfWarp, all of a warp do so together.
+template <typename T, typename Real, bool IsOfWarp> struct Decoded {
   Real lanes[8];
   Vector<T, 8> vector;
   bool isPacked = false;
@@ -99,7 +99,7 @@ template <typename T, typename Real> struct Decoded {
 
 #ifdef __CUDA_ARCH__
 // From 32 on, bf16 counts in quarters.
-QUIP_FUNCTION void setNibbles(Decoded<bf16, float> &values, u32 nibbles, float shift) {
+template <bool IsOfWarp> QUIP_FUNCTION void setNibbles(Decoded<bf16, float, IsOfWarp> &values, u32 nibbles, float shift) {
   const u32 offset = roundPair(bf16(), shift - 36, shift - 36);
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair)
@@ -107,6 +107,15 @@ QUIP_FUNCTION void setNibbles(Decoded<bf16, float> &values, u32 nibbles, float s
         : "=r"(values.vector.pairs[pair])
         : "r"(pair == 0 ? nibbles << 1 : nibbles >> (4 * pair - 1)), "r"(0x3f803f80), "r"(offset));
   values.isPacked = true;
+}
+
+// Each thread holds one level. A shuffle needs no address, and ignores all but five bits of its index.
+template <bool IsHighFirst, typename T>
+QUIP_FUNCTION void setLevels(Decoded<T, float, true> &values, const float *levels, u32 nibbles, float scale) {
+  const float own = levels[threadIdx.x % 16];
+#pragma unroll
+  for (int lane = 0; lane < 8; ++lane)
+    values[lane] = __shfl_sync(0xffffffff, own, nibbles >> (lane ^ IsHighFirst) * 4) * scale;
 }
 #endif
 

@@ -85,7 +85,7 @@ public:
            line("Vector<{0}, {1}> decoded[{2}];", element, kDecodedGroup,
                 kSteps);
            forEachGroup([&] {
-             printDecoder(Backend::Cuda);
+             printDecoder(Backend::Cuda, /*isOfWarp=*/true);
              line("decoded[step] = values.round();");
            });
            forEachGroup([&] {
@@ -98,10 +98,11 @@ public:
   }
 
 private:
-  void printDecoder(Backend backend) {
+  void printDecoder(Backend backend, bool isOfWarp = false) {
     line("typedef {0} Real;", getRegisterType(getElement(output)));
     if (backend == Backend::Cuda)
-      line("Decoded<{0}, Real> values;", getMemoryType(getElement(output)));
+      line("Decoded<{0}, Real, {1}> values;", getMemoryType(getElement(output)),
+           isOfWarp);
     else
       line("Real values[{0}];", kDecodedGroup);
     std::string decoder = quip::printDecoder(

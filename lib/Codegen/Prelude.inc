@@ -118,6 +118,13 @@ template <typename Values> QUIP_FUNCTION void setNibbles(Values &values, u32 nib
   }
 }
 
+// Each is `scale` times the one of 16 levels that its nibble names.
+template <bool IsHighFirst, typename Values, typename Real>
+QUIP_FUNCTION void setLevels(Values &values, const float *levels, u32 nibbles, Real scale) {
+  for (int lane = 0; lane < 8; ++lane)
+    values[lane] = levels[nibbles >> (lane ^ IsHighFirst) * 4 & 15] * scale;
+}
+
 namespace math {
 #ifdef __CUDA_ARCH__
 #define QUIP_LIBM(name) ::name
