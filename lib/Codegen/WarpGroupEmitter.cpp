@@ -26,8 +26,6 @@ static constexpr int64_t kPanels = 3;
 static constexpr int64_t kMostGroups = 3;
 /// A thread may hold this many from row to row.
 static constexpr int64_t kLastingRegisters = 64;
-/// Setting a block up takes about as long as one row.
-static constexpr int64_t kMostBlockRows = 32;
 
 namespace {
 class WarpGroupEmitter : VectorPrinter {
@@ -52,10 +50,9 @@ public:
   }
 
   FailureOr<KernelSource> emit(int64_t multiprocessors) {
-    blockRows =
-        columnReductions.empty()
-            ? std::min(divideCeilSigned(rows, multiprocessors), kMostBlockRows)
-            : chunk;
+    blockRows = columnReductions.empty()
+                    ? divideCeilSigned(rows, multiprocessors)
+                    : chunk;
     planStaging();
     return printCudaKernel({"", divideCeilSigned(rows, blockRows),
                             groups * kGroupThreads,

@@ -55,9 +55,11 @@ static int64_t choosePiece(const ReductionDomain &domain, bool mayTransform) {
                   : domain.columns <= kMostColumnsBothWays ? 256
                   : mayTransform                           ? 128
                                                            : 64;
-  return choosePiece(
-      domain.chunk,
-      std::clamp<int64_t>(domain.rows / bands, 4, domain.chunk / 4), 1);
+  // Blocks that transform fill the card, so one too many takes another round.
+  int64_t ideal = mayTransform ? llvm::divideCeilSigned(domain.rows, bands)
+                               : domain.rows / bands;
+  return choosePiece(domain.chunk,
+                     std::clamp<int64_t>(ideal, 4, domain.chunk / 4), 1);
 }
 
 static void split(ReduceOp op, bool mayTransform) {
