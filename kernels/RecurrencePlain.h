@@ -61,6 +61,16 @@ private:
 #endif
   }
 
+  /// A warp shares a row, where a sum runs along it.
+  static constexpr int lanes = Team < 32 ? 1 : 32;
+  static Real addLanes(Real term) {
+#ifdef __CUDA_ARCH__
+    for (int distance = 1; distance < lanes; distance *= 2)
+      term += __shfl_xor_sync(~0U, term, distance);
+#endif
+    return term;
+  }
+
   void clear(Real *state) const {
     meet();
     for (int index = member; index < stateSize; index += Team)
@@ -164,8 +174,9 @@ private:
     }
   }
 
-  void retreatColumns(const Sequence &sequence, int token, const Real *before,
-                      Real *gradState) const {
+  void retreatColumns(const Sequence &sequence, int token,
+                      const Real *__restrict before,
+                      Real *__restrict gradState) const {
     Real rate = getRate(sequence, token);
     for (int column = member; column < values; column += Team) {
       Real gradUpdate = 0, error = getError(sequence, token, before, column);
@@ -184,10 +195,12 @@ private:
     }
   }
 
-  void retreatRows(long long place, const Real *before, Real *gradState) const {
-    for (int row = member; row < keys; row += Team) {
+  void retreatRows(long long place, const Real *__restrict before,
+                   Real *__restrict gradState) const {
+#pragma unroll 4
+    for (int row = member / lanes; row < keys; row += Team / lanes) {
       Real gradQuery = 0, gradKey = 0, gradDecay = 0, key = notes.key[row];
-      for (int column = 0; column < values; ++column) {
+      for (int column = member % lanes; column < values; column += lanes) {
         Real decayed = before[at(row, column)] * notes.kept[row],
              gradient = gradState[at(row, column)];
         gradQuery +=
@@ -198,6 +211,11 @@ private:
         gradDecay += gradient * decayed;
         gradState[at(row, column)] = gradient * notes.kept[row];
       }
+      gradQuery = addLanes(gradQuery);
+      gradKey = addLanes(gradKey);
+      gradDecay = addLanes(gradDecay);
+      if (member % lanes != 0)
+        continue;
       long long own = place * keys + row;
       store(static_cast<Element *>(problem.gradQuery)[own], gradQuery);
       store(static_cast<Element *>(problem.gradKey)[own], gradKey);

@@ -66,10 +66,13 @@ static bool acceptRows(const RecurrenceOperands &operands,
          llvm::all_of(ArrayRef(layout.strides).drop_back(), isAligned);
 }
 
-/// The backward pass has three times the arithmetic, but more of it at once.
-static constexpr double kBackwardCost = 2.2;
-/// Measured on an H200.
-static constexpr double kChunkedEfficiency = 0.1, kPlainEfficiency = 0.002;
+/// As measured on an H200, with 16 heads of 128.
+static constexpr double kChunkedEfficiency = 0.06, kPlainEfficiency = 0.008,
+                        kChunkedBackwardCost = 2, kPlainBackwardCost = 8;
+
+static double getCostOfBackward(const RecurrenceOperands &operands) {
+  return operands.isChunkable() ? kChunkedBackwardCost : kPlainBackwardCost;
+}
 
 static Arithmetic getPassArithmetic(const RecurrenceOperands &operands,
                                     double cost) {
@@ -114,7 +117,9 @@ Arithmetic RecurrenceOp::getArithmetic() {
   return getPassArithmetic(getNamedOperands(), 1);
 }
 double RecurrenceOp::getBackwardCost(ArrayRef<bool> wanted) {
-  return llvm::is_contained(wanted, true) ? kBackwardCost : 0;
+  return llvm::is_contained(wanted, true)
+             ? getCostOfBackward(getNamedOperands())
+             : 0;
 }
 /// Its provider asks for what its kernels need.
 int64_t RecurrenceOp::getWorkspaceBytes() { return 0; }
@@ -148,7 +153,8 @@ bool RecurrenceBackwardOp::acceptLayout(unsigned operand,
                      : layout.isDense();
 }
 Arithmetic RecurrenceBackwardOp::getArithmetic() {
-  return getPassArithmetic(getNamedOperands(), kBackwardCost);
+  return getPassArithmetic(getNamedOperands(),
+                           getCostOfBackward(getNamedOperands()));
 }
 /// Nothing differentiates a backward pass.
 double RecurrenceBackwardOp::getBackwardCost(ArrayRef<bool>) { return 0; }
