@@ -23,7 +23,8 @@ FailureOr<Trial> DeviceSearch::plan(MemoryLimits limits) {
     movable = measureMovable(*optimized, options);
   }
   int64_t hostBudget = options.hostBudget / options.devices;
-  limits.parkedBytes = hostBudget;
+  // Decoded weights save less than copies to the host cost.
+  limits.parkedBytes = limits.decodedBytes > 0 ? 0 : hostBudget;
   for (quip::StateOp state : optimized->getOps<quip::StateOp>())
     limits.parkedBytes -=
         state.getOnHost() ? quip::bytesOf(state.getType()) : 0;
