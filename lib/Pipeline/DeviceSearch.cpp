@@ -11,6 +11,9 @@ static constexpr int kTriesPerChunkSize = 4;
 static constexpr int64_t kSpareFraction = 100;
 /// Decoded weights take the arena's room in steps of this fraction of it.
 static constexpr int64_t kTradedFraction = 6;
+/// They must then save this much of the time. The estimate does not know that
+/// a GEMM hides a decode, or that codes take less power than dense weights.
+static constexpr double kLeastTradedGain = 0.01;
 
 FailureOr<Trial> DeviceSearch::plan(MemoryLimits limits) {
   limits.state = layout;
@@ -123,6 +126,7 @@ FailureOr<Trial> DeviceSearch::tryFusingChains(Trial best) {
 
 FailureOr<Trial> DeviceSearch::keepDecoded(Trial best) {
   int64_t spare = -best.excess, arena = best.getTemporaries();
+  std::optional<Trial> trading;
   for (int64_t traded = 0, keptBefore = -1; traded < arena;
        traded += arena / kTradedFraction + 1) {
     MemoryLimits limits = best.limits;
@@ -134,11 +138,16 @@ FailureOr<Trial> DeviceSearch::keepDecoded(Trial best) {
     if (failed(trial))
       return failure();
     int64_t kept = quip::kDecodedBytes.getOr(*trial->packed, 0);
-    bool gains = trial->beats(best);
-    if (gains)
+    bool gains = trial->beats(trading ? *trading : best);
+    if (gains && traded == 0)
       best = std::move(*trial);
+    else if (gains)
+      trading = std::move(*trial);
     if (std::exchange(keptBefore, kept) == kept || (traded > 0 && !gains))
       break;
   }
+  if (trading && estimateWork(*trading->packed) <
+                     (1 - kLeastTradedGain) * estimateWork(*best.packed))
+    return std::move(*trading);
   return best;
 }
