@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -15,9 +15,13 @@ from quipc._data.arrangement import Arrangement, Arranger, Split
 from quipc._errors import CompileError, Error, MemoryBudgetError
 from quipc._probing import probes
 from quipc._tracing.lengths import Foresight
+from quipc._tracing.trace import LossFunction
 from quipc._training import api
 from quipc._training.budget import Sparing, free_bytes, parse_budgets, parse_host_budget
 from quipc._training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from quipc._data.image_batches import ImageArrangement
 
 # For each element that trains, beside the element itself.
 _TRAINING_BYTES = 12
@@ -25,7 +29,7 @@ _MICRO_BATCHES_PER_STAGE = 2
 
 
 class Compiled(NamedTuple):
-    arrangement: Arrangement
+    arrangement: "Arrangement | ImageArrangement"
     optimizers: list[torch.optim.Optimizer]
     trainer: Trainer
 
@@ -158,14 +162,31 @@ class StepCompiler:
         *,
         is_alike: bool,
     ) -> Trainer:
+        verified = [arrangement.shape_of(0)] if self._settings.verify else []
+        foresight = Foresight(arrangement.shapes, arrangement.validation_shapes, is_alike, verified)
+        example = arrangement.collator.build([], arrangement.largest).tensors
+        allow_unused = self._settings.allow_unused
+        return self._call_compiler(
+            learner, learner.loss_fn, example, optimizers, foresight, split, allow_unused=allow_unused
+        )
+
+    def _call_compiler(
+        self,
+        learner: Learner,
+        loss_fn: LossFunction,
+        example: Tensors,
+        optimizers: list[torch.optim.Optimizer],
+        foresight: Foresight,
+        split: Split,
+        **options: Any,
+    ) -> Trainer:
         settings = self._settings
         may_split = split.micro_batches < self._counts[-1]
-        verified = [arrangement.shape_of(0)] if settings.verify else []
         with self._feedback.timing("binding"):
             return api.compile(
                 learner.root,
-                learner.loss_fn,
-                arrangement.collator.build([], arrangement.largest).tensors,
+                loss_fn,
+                example,
                 optimizers,
                 precision=self._hardware.precision,
                 devices=self._hardware.devices,
@@ -174,10 +195,10 @@ class StepCompiler:
                 clip_grad_norm=settings.clip_grad_norm or None,
                 memory_budget=self._budget,
                 host_budget=Sparing(self._host_budget) if may_split else self._host_budget,
-                buckets=Foresight(arrangement.shapes, arrangement.validation_shapes, is_alike, verified),
+                buckets=foresight,
                 seed=settings.seed,
                 deterministic=settings.deterministic,
-                allow_unused=settings.allow_unused,
+                **options,
             )
 
     def _leaks(self, learner: Learner, trainer: Trainer, arrangement: Arrangement, *, is_alike: bool) -> bool:
@@ -193,7 +214,8 @@ class StepCompiler:
         with self._feedback.timing("checks"):
             return probes.leaks_when_compiled(loss_of, arrangement, learner.model.config.get_text_config().vocab_size)
 
-    def describe(self, arrangement: Arrangement, steps: int, limit: int) -> list[str]:
+    def describe(self, arrangement: "Arrangement | ImageArrangement", steps: int, limit: int) -> list[str]:
+        assert isinstance(arrangement, Arrangement)
         shapes = arrangement.shapes
         if len({shape.rows for shape in shapes}) == 1:
             sizes = f"{shapes[0].rows} x {', '.join(str(shape.length) for shape in shapes)}"

@@ -2,16 +2,17 @@
 
 import dataclasses
 import datetime
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from quipc._command.feedback import Feedback
 from quipc._command.hardware import Hardware
-from quipc._command.resuming import Run
+from quipc._command.resuming import Run, as_options
 from quipc._command.settings import (
     DEFAULT_HELD_OUT_SHARE,
     DEFAULT_LENGTH,
@@ -29,6 +30,10 @@ from quipc._data.sources import TRAINING_SPLITS, VALIDATION_SPLITS, Source, find
 from quipc._data.version_1 import Version1Encoder
 from quipc._errors import Error
 
+if TYPE_CHECKING:
+    from quipc._command.images import Processors
+    from quipc._data.image_processor import ImageProcessor
+
 
 @dataclasses.dataclass(frozen=True)
 class Data:
@@ -39,6 +44,8 @@ class Data:
     limit: int
     # The tokens that end a reply or a text.
     stops: set[int]
+    # None if no row has an image.
+    images: "ImageProcessor | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +97,16 @@ class DataReader:
     """`stops` are the tokens at which the model's generation ends."""
 
     def __init__(
-        self, settings: Settings, config: Any, tokenizer: Any, stops: list[int], hardware: Hardware, feedback: Feedback
+        self,
+        settings: Settings,
+        config: Any,
+        tokenizer: Any,
+        stops: list[int],
+        hardware: Hardware,
+        feedback: Feedback,
+        processors: "Processors | None" = None,
     ) -> None:
+        self._processors, self._positions = processors, getattr(config, "max_position_embeddings", None)
         self._settings = settings
         self._vocabulary_size = config.vocab_size
         self._tokenizer = tokenizer
@@ -122,7 +137,12 @@ class DataReader:
 
     def _read_all(self, sources: Sources, run: Run) -> tuple[Corpus, Corpus, Encoder]:
         settings = self._settings
-        kind = PairEncoder if settings.dpo else Version1Encoder if run.record.first_version == 1 else Encoder
+        kind: Any = PairEncoder if settings.dpo else Version1Encoder if run.record.first_version == 1 else Encoder
+        if kind is Encoder and self._processors:
+            from quipc._data.image_chats import ImageEncoder
+
+            load = functools.cache(self._processors.for_images)
+            kind = functools.partial(ImageEncoder, load_processor=load, positions=self._positions)
         for now in self._possible_times(run):
             encoder = kind(
                 self._tokenizer,
@@ -146,6 +166,19 @@ class DataReader:
         run.fix(digests)
         return corpus, other, encoder
 
+    def _find_images(self, encoder: Any, corpora: Sequence[Corpus]) -> "ImageProcessor | None":
+        """Refuses the options that would have no effect."""
+        settings = self._settings
+        if not any(corpus.pictures for corpus in corpora):
+            for flag in as_options({name: None for name in ("train_tower", "image_pixels") if getattr(settings, name)}):
+                raise Error(f"{flag} needs data with images")
+            return None
+        for flag in as_options({name: None for name in ("pack", "buckets") if getattr(settings, name)}):
+            raise Error(f"{flag} cannot go with images, whose rows quipc joins or pads by itself")
+        encoder.refuse_spelled_placeholders()
+        processor: ImageProcessor = encoder.processor
+        return processor
+
     def _gather(self, corpus: Corpus, chosen: Indices, seed: int | None) -> Rows:
         if self._settings.dpo:
             return PairRows(corpus, chosen)
@@ -158,6 +191,7 @@ class DataReader:
             if source.description:
                 feedback.say(f"From {source.name}: {source.description}")
         corpus, other, encoder = self._read_all(sources, run)
+        images = self._find_images(encoder, [corpus, other])
         feedback.say(f"Data: {corpus}")
         if sources.validation:
             feedback.say(f"Validation data: {other}")
@@ -172,7 +206,7 @@ class DataReader:
         order = Order(rows, settings.batch_size, settings.seed, shuffle=settings.shuffle)
         validation = self._gather(other, held_out, None) if len(held_out) else None
         steps = settings.steps or max(1, math.ceil(round(settings.epochs * order.per_epoch, 9)))
-        data = Data(order, validation, steps, self._limit, encoder.stops_used)
+        data = Data(order, validation, steps, self._limit, encoder.stops_used, images)
         _describe_steps(data, feedback)
         for side, title in enumerate(["A chosen reply", "The rejected one"] if settings.dpo else ["A row"]):
             feedback.show_sample(title, corpus[sides * kept[0] + side], self._tokenizer)

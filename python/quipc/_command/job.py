@@ -1,10 +1,12 @@
 """One run of the command, from its checks to the saved model."""
 
 import contextlib
+import functools
 import gc
 import signal
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -34,6 +36,10 @@ from quipc._command.stopwatch import Stopwatch
 from quipc._command.trackers import check_trackers, tracking
 from quipc._data.arrangement import Arranger
 from quipc._errors import Error
+from quipc._models.towers import has_tower, may_see_images
+
+if TYPE_CHECKING:
+    from quipc._command.images import Processors
 
 
 class _Job:
@@ -57,13 +63,16 @@ class _Job:
         self._run = run = Run(settings, folder.read_resumed() if folder and settings.resume else None)
         with feedback.timing("configuration"):
             config, tokenizer = read_config(settings), load_tokenizer(settings)
+            self._processors = self._find_processors(config, tokenizer)
         run.fix({f"the model's {name}": value for name, value in describe_config(config).items()})
         self._new_tokens = extend_vocabulary(settings, config, tokenizer)
         if run.record.first_version == 1:
             feedback.say("This run began in an earlier release, and goes on with that release's tokens and labels")
         stops = read_stops(settings, config)
         with feedback.timing("data"):
-            reader = DataReader(settings, config.get_text_config(), tokenizer, stops, hardware, feedback)
+            reader = DataReader(
+                settings, config.get_text_config(), tokenizer, stops, hardware, feedback, self._processors
+            )
             data = reader.read(sources, run)
         self._samples = Samples(settings.samples, data, tokenizer, hardware.devices[0], feedback)
         schedule = make_schedule(settings, data)
@@ -78,6 +87,15 @@ class _Job:
                 self._report_rounding(folder, data)
         return number
 
+    def _find_processors(self, config: Any, tokenizer: Any) -> "Processors | None":
+        if not may_see_images(config) or self._run.record.first_version == 1:
+            return None
+        from quipc._command.images import Processors
+
+        processors = Processors(self._settings, config, tokenizer)
+        processors.share_template()
+        return processors
+
     def _check_folder(self, folder: OutputFolder, sources: Sources) -> None:
         settings = self._settings
         names: list[str | Path | None] = [settings.model, settings.adapter, settings.teacher]
@@ -91,8 +109,15 @@ class _Job:
 
     def _learn(self, config: Any, tokenizer: Any, data: Data, schedule: Schedule) -> int:
         settings, hardware, feedback = self._settings, self._hardware, self._feedback
-        arranger = Arranger(data.training, data.steps, data.validation, schedule.validations, data.limit)
-        while not (prepared := self._prepare(config, tokenizer, data, schedule, arranger)):
+        if data.images:
+            from quipc._command.image_steps import ImageStepCompiler
+
+            self._compiler = ImageStepCompiler(settings, hardware, feedback, data)
+            compile_step = self._compiler.compile_for_images
+        else:
+            arranger = Arranger(data.training, data.steps, data.validation, schedule.validations, data.limit)
+            compile_step = functools.partial(self._compiler.compile, arranger=arranger)
+        while not (prepared := self._prepare(config, tokenizer, data, schedule, compile_step)):
             gc.collect()  # of the model and the trainer, which the next ones replace
         learner, saver, compiled = prepared
         arrangement, _, trainer = compiled
@@ -118,33 +143,42 @@ class _Job:
         return self._train(learner, saver, compiled, schedule)
 
     def _prepare(
-        self, config: Any, tokenizer: Any, data: Data, schedule: Schedule, arranger: Arranger
+        self,
+        config: Any,
+        tokenizer: Any,
+        data: Data,
+        schedule: Schedule,
+        compile_step: Callable[[Learner], Compiled | None],
     ) -> tuple[Learner, Saver, Compiled] | None:
         with self._feedback.timing("model"):
-            learner = self._load(config)
-        saver = Saver(self._settings, learner, tokenizer, data.stops)
+            learner = self._load(config, has_images=bool(data.images))
+        processor = self._processors.with_tokenizer() if self._processors and has_tower(learner.model) else None
+        saver = Saver(self._settings, learner, tokenizer, data.stops, processor)
         if self._hardware.is_leader and not self._settings.dry_run:
             self._check_saving(learner, saver, schedule)
-        compiled = self._compiler.compile(learner, arranger)
+        compiled = compile_step(learner)
         return compiled and (learner, saver, compiled)
 
-    def _load(self, config: Any) -> Learner:
+    def _load(self, config: Any, *, has_images: bool) -> Learner:
         settings, precision = self._settings, self._hardware.precision
         version = self._run.record.first_version
+
+        def load(device: torch.device) -> Learner:
+            return Learner(settings, config, device, precision, version, self._new_tokens, has_images=has_images)
+
         if settings.dry_run:
-            return Learner(settings, config, torch.device("meta"), precision, version, self._new_tokens)
+            return load(torch.device("meta"))
         self._feedback.say(f"Loading {settings.model}")
-        learner = Learner(settings, config, self._choose_home(config), precision, version, self._new_tokens)
+        learner = load(self._choose_home(load))
         self._run.fix({"the digest of the initial weights": learner.fingerprint})
         return learner
 
-    def _choose_home(self, config: Any) -> torch.device:
+    def _choose_home(self, load: Callable[[torch.device], Learner]) -> torch.device:
         """A model that the ranks will have to shard stays off their cards."""
-        hardware, version = self._hardware, self._run.record.first_version
+        hardware = self._hardware
         if hardware.ranks.count == 1 or hardware.home.type == "cpu":
             return hardware.home
-        blank = Learner(self._settings, config, torch.device("meta"), hardware.precision, version, self._new_tokens)
-        fits = self._compiler.has_room_unsharded(blank)
+        fits = self._compiler.has_room_unsharded(load(torch.device("meta")))
         return hardware.home if all(hardware.ranks.gather("loading the model", fits)) else torch.device("cpu")
 
     def _check_saving(self, learner: Learner, saver: Saver, schedule: Schedule) -> None:
@@ -237,9 +271,9 @@ class _Job:
         gc.collect()  # the trainer makes room for it
         with self._feedback.bar("Validating the saved model", None):
             try:
-                loss = measure_loss(settings, folder.path, data.validation, hardware.home, hardware.precision)
+                loss = measure_loss(settings, folder.path, data, hardware.home, hardware.precision)
             except torch.OutOfMemoryError:
-                loss = measure_loss(settings, folder.path, data.validation, torch.device("cpu"), hardware.precision)
+                loss = measure_loss(settings, folder.path, data, torch.device("cpu"), hardware.precision)
         self._feedback.say(f"{rounded}, and its own validation loss is {loss:.4f}")
 
 

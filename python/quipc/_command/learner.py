@@ -19,9 +19,9 @@ from quipc._command.optimizers import make_optimizers
 from quipc._command.record import VERSION
 from quipc._command.settings import Settings
 from quipc._errors import Error, explained
-from quipc._models import adapters
+from quipc._models import adapters, towers
 from quipc._models.load import load_as, load_model
-from quipc._models.stored_adapter import count_tokens, with_stored_adapter
+from quipc._models.stored_adapter import count_tokens, needs_tower, with_stored_adapter
 from quipc._models.vocabulary import add_tokens, grow_vocabulary
 from quipc._quant.encoded_linear import EncodedLinear
 from quipc._quant.experts import QuantizedExperts
@@ -142,13 +142,20 @@ def _frozen_copy(model: nn.Module, *, will_train: Collection[torch.Tensor]) -> n
     return copy.deepcopy(model, shared).requires_grad_(False).eval()
 
 
-def _load_base(settings: Settings, config: Any, device: torch.device, precision: str, version: int) -> Any:
+def _load_base(
+    settings: Settings, config: Any, device: torch.device, precision: str, version: int, *, with_tower: bool = False
+) -> Any:
     """`config` has the number of tokens that the model is to have."""
     # Weights that train are kept and saved whole, as 16 bits would round small updates away.
     default = None if _is_quip(config) else DTYPES[precision] if settings.has_adapter else torch.float32
     dtype = DTYPES[settings.dtype] if settings.dtype else default
     model = load_as(
-        anchored(settings.model), device=device, dtype=dtype, quantize=settings.quantize, with_experts=version > 1
+        anchored(settings.model),
+        device=device,
+        dtype=dtype,
+        quantize=settings.quantize,
+        with_experts=version > 1,
+        with_tower=with_tower,
     )
     grow_vocabulary(model, config.get_text_config().vocab_size)
     return with_stored_adapter(model, anchored(settings.adapter)) if settings.adapter else model
@@ -169,9 +176,9 @@ def _with_teacher(
 
 
 def load_trained(
-    settings: Settings, folder: Path, device: torch.device, precision: str
+    settings: Settings, folder: Path, device: torch.device, precision: str, *, with_tower: bool
 ) -> tuple[nn.Module, LossFunction]:
-    model = load_model(folder, device=device)
+    model = load_as(folder, device=device, dtype=None, quantize=None, with_tower=with_tower)
     reference = _load_base(settings, model.config, device, precision, VERSION).eval() if settings.dpo else None
     return _with_teacher(settings, model, reference, device, precision)
 
@@ -187,11 +194,14 @@ class Learner:
         precision: str,
         version: int,
         new_tokens: Sequence[int] = (),
+        *,
+        has_images: bool = False,
     ) -> None:
         """`version` is that of the record with which the run began."""
         self._settings = settings
         self.is_quip = _is_quip(config)
-        self.model = _load_base(settings, config, device, precision, version)
+        self._with_tower = has_images or bool(settings.adapter and needs_tower(anchored(settings.adapter)))
+        self.model = _load_base(settings, config, device, precision, version, with_tower=self._with_tower)
         reference = None
         if settings.dpo:
             trainable = [] if settings.lora else [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -206,13 +216,33 @@ class Learner:
         for name, module in self.model.named_modules():
             if name.endswith(".lora_dropout"):
                 module.train()
+        if has_images:
+            self._prepare_tower()
+        elif towers.has_tower(self.model) and not settings.allow_unused:
+            towers.freeze_all_but_language(self.model)
         self.trainable: Tensors = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        if not self.trainable:
+            advice = ": pass --train-tower" if has_images else ", and the data has no images"
+            raise Error(f"the adapter is only on layers for images{advice}")
+
+    def _prepare_tower(self) -> None:
+        tower = towers.tower_of(self.model)
+        if not self._settings.train_tower:
+            tower.requires_grad_(False).eval()
+        elif not any(parameter.requires_grad for parameter in tower.parameters()):
+            raise Error("--train-tower has nothing to train: the adapter is on none of the tower's layers")
+        elif any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in tower.modules()):
+            raise Error("--train-tower cannot train batch norms, whose statistics would count the padding")
 
     def _add_adapter(self, version: int, new_tokens: Sequence[int]) -> Any:
         settings = self._settings
         assert settings.lora
         targets = settings.lora_targets or (
-            adapters.ALL_LINEAR if version == 1 else adapters.default_targets(anchored(settings.model))
+            adapters.ALL_LINEAR
+            if version == 1
+            else adapters.default_targets(
+                anchored(settings.model), with_tower=self._with_tower, adapts_tower=settings.train_tower
+            )
         )
         torch.manual_seed(settings.seed)
         if (unknown := adapters.first_unknown(self.model, settings.lora_targets or ())) is not None:

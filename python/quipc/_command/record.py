@@ -23,14 +23,15 @@ CHECKPOINT_FILES = tuple(
 )
 # A loader starts from one of these.
 CONFIGS = ("config.json", "adapter_config.json")
-# What a loader would mix with a model in the same folder.
-MODEL_PATTERNS = (
+_TEXT_MODEL_PATTERNS = (
     *CONFIGS,
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "generation_config.json"),
     *("adapter_model.safetensors", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     "additional_chat_templates/*.jinja",
 )
+# What a loader would mix with a model in the same folder.
+MODEL_PATTERNS = (*_TEXT_MODEL_PATTERNS, "processor_config.json", "*preprocessor_config.json", "chat_template.json")
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 
@@ -96,7 +97,7 @@ def _from_version_1(stored: dict[str, Any], folder: Path) -> Record:
     best = [name for name in find(f"{BEST_FOLDER}/*") if re.fullmatch(r".*/step-\d+\.safetensors", name)]
     events = find(f"{TENSORBOARD_FOLDER}/events.out.tfevents.*")
     model = find(
-        *MODEL_PATTERNS, f"{ADAPTER_FOLDER}/adapter_config.json", f"{ADAPTER_FOLDER}/adapter_model.safetensors"
+        *_TEXT_MODEL_PATTERNS, f"{ADAPTER_FOLDER}/adapter_config.json", f"{ADAPTER_FOLDER}/adapter_model.safetensors"
     )
     names = {"decay": "--schedule"}
     schedule = {names.get(name, f"--{name.replace('_', '-')}"): value for name, value in stored["schedule"].items()}

@@ -10,7 +10,7 @@ from quipc._errors import Error
 # These decide what a step's number and the saved state mean.
 FIXED = (
     *("lora", "lora_alpha", "lora_dropout", "lora_targets", "dora", "new_tokens", "quantize", "dpo", "dpo_beta"),
-    *("batch_size", "pack", "shuffle", "seed", "optimizer", "weight_decay"),
+    *("batch_size", "pack", "shuffle", "seed", "optimizer", "weight_decay", "train_tower", "image_pixels"),
 )
 # What these lead to is compared: the configuration, the initial weights, the tokens and the split.
 FIXED_IN_EFFECT = (

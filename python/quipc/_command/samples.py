@@ -33,11 +33,14 @@ class Samples:
         rows = data.validation or data.training.rows
         self._prompts = [_find_prompt(rows[index][0]) for index in range(min(count, len(rows)))]
         self._limit, self._tokenizer, self._device, self._feedback = data.limit, tokenizer, device, feedback
+        self._rows, self._images = rows, data.images
         self._texts = [{"prompt": tokenizer.decode(prompt)} for prompt in self._prompts]
 
     def _generate(self, model: Any, stops: list[int], moment: str) -> None:
         for number, (prompt, texts) in enumerate(zip(self._prompts, self._texts, strict=True), 1):
             ids = torch.tensor([prompt], device=self._device)
+            pictures = [own for own in self._rows.pictures_of(number - 1) if own.start < len(prompt)]
+            images = self._images.stock_inputs(np.array(prompt), pictures) if self._images else {}
             with (
                 self._feedback.timing("samples"),
                 self._feedback.bar("Generating", None),
@@ -47,12 +50,13 @@ class Samples:
                 (whole,) = model.generate(
                     input_ids=ids,
                     attention_mask=torch.ones_like(ids),
-                    max_length=min(len(prompt) + _NEW_TOKENS, self._limit),
+                    max_length=min(len(prompt) + _NEW_TOKENS, self._limit + sum(own.tokens for own in pictures)),
                     max_new_tokens=None,
                     do_sample=False,
                     use_cache=True,
                     eos_token_id=stops or None,
                     pad_token_id=0,
+                    **{name: tensor.to(self._device) for name, tensor in images.items()},
                 )
             texts[moment] = self._tokenizer.decode(whole[len(prompt) :])
             shown = texts | {"prompt": texts["prompt"][-_CHARACTERS_SHOWN:]}

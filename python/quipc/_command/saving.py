@@ -12,12 +12,13 @@ from unittest import mock
 import torch
 import transformers
 
+from quipc._command.data import Data
 from quipc._command.learner import DTYPES, Learner, anchored, listed, load_trained
 from quipc._command.losses import Tensors
 from quipc._command.optimizers import most_moment_bytes
 from quipc._command.record import ADAPTER_FOLDER
 from quipc._command.settings import Settings
-from quipc._data.batches import Collator, Rows
+from quipc._data.batches import Collator
 from quipc._data.buckets import Shape
 from quipc._errors import Error
 from quipc._models import adapters
@@ -40,7 +41,10 @@ def _gib(size: float) -> str:
 class Saver:
     """`stops` are the tokens that end a reply or a text in the data."""
 
-    def __init__(self, settings: Settings, learner: Learner, tokenizer: Any, stops: Collection[int]) -> None:
+    def __init__(
+        self, settings: Settings, learner: Learner, tokenizer: Any, stops: Collection[int], processor: Any = None
+    ) -> None:
+        self._processor = processor
         self._settings = settings
         self._learner = learner
         self._tokenizer = tokenizer
@@ -71,6 +75,8 @@ class Saver:
                 model.save_pretrained(folder, **({"dtype": self._dtype} if self._learner.is_quip else {}))
         if model is not None or self.new_stops:
             self._generation.to_json_file(folder / _GENERATION_FILE)
+        if self._processor is not None:
+            self._processor.save_pretrained(folder)
         if self._tokenizer is not None:
             self._tokenizer.save_pretrained(folder)
 
@@ -101,16 +107,19 @@ def check_room(
         raise Error(f"a checkpoint has a file of {state:,} bytes, and `ulimit -f` allows {most:,}{advice}")
 
 
-def measure_loss(settings: Settings, folder: Path, rows: Rows, device: torch.device, precision: str) -> float:
+def measure_loss(settings: Settings, folder: Path, data: Data, device: torch.device, precision: str) -> float:
     """Of the model as it loads from `folder`, in PyTorch, on each document or pair alone."""
-    root, loss_fn = load_trained(settings, folder, device, precision)
+    root, loss_fn = load_trained(settings, folder, device, precision, with_tower=bool(data.images))
+    rows = data.validation
+    assert rows
     total, terms, sides = 0.0, 0, rows.sides
-    for row in map(rows.__getitem__, range(len(rows))):
+    for index, row in enumerate(map(rows.__getitem__, range(len(rows)))):
+        images = data.images.stock_inputs(row[0][:, 0], rows.pictures_of(index)) if data.images else {}
         for documents in (row[start : start + sides] for start in range(0, len(row), sides)):
             shape = Shape(1, sides * max(map(len, documents)))
             batch = Collator(has_positions=False, sides=sides).build([documents], shape)
             with torch.no_grad():
-                loss = loss_fn(root, {name: tensor.to(device) for name, tensor in batch.tensors.items()})
+                loss = loss_fn(root, {name: tensor.to(device) for name, tensor in (batch.tensors | images).items()})
             total, terms = (
                 total + float(loss[0] if isinstance(loss, tuple) else loss) * batch.terms,
                 terms + batch.terms,

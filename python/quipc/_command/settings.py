@@ -31,6 +31,7 @@ class Settings:
     chat_template: Path | None
     date: datetime.date | None
     seq_len: int | None
+    image_pixels: int | None
     pack: bool
     buckets: list[int] | None
     shuffle: bool
@@ -55,6 +56,7 @@ class Settings:
     dpo_beta: float | None
     quantize: str | None
     merge: bool
+    train_tower: bool
     allow_unused: bool
     teacher: str | None
     validation: float | None
@@ -177,7 +179,15 @@ def _add_data_options(parser: argparse.ArgumentParser) -> None:
         metavar="FIELD=COLUMN,...",
         help="such as prompt=question,completion=answer; FIELD= leaves a column out",
     )
-    add("--seq-len", type=_length, metavar="N", help=f"most tokens in a row (default: {DEFAULT_LENGTH})")
+    add(
+        "--seq-len",
+        type=_length,
+        metavar="N",
+        help=f"most tokens in a row, beside its images' (default: {DEFAULT_LENGTH})",
+    )
+    add(
+        "--image-pixels", type=_count, metavar="N", help="scale larger images down (default: 2**20 for Qwen, else none)"
+    )
     add("--pack", action="store_true", help="fill each row with documents, so that an epoch has fewer steps")
     add("--buckets", type=_list_of(_length), metavar="N,N", help="pad rows to these lengths, instead of joining them")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the files' order")
@@ -237,7 +247,8 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--dpo", action="store_true", help="learn to prefer each row's chosen reply to its rejected one")
     add("--dpo-beta", type=_positive, metavar="X", help="higher stays nearer to the initial model (default: 0.1)")
     add("--quantize", choices=("nf4",), help="hold the base model in 4 bits, under --lora")
-    add("--allow-unused", action="store_true", help="leave weights alone that text does not reach, as for images")
+    add("--train-tower", action="store_true", help="on images, also train or adapt the tower that encodes them")
+    add("--allow-unused", action="store_true", help="leave weights alone that the loss does not depend on")
     add("--teacher", metavar="MODEL", help="distil a QuIP# checkpoint from this model, with that recipe's defaults")
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import heapq
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from quipc._data.buckets import Indices, Shape
 from quipc._data.corpus import Corpus
 from quipc._data.documents import Tokens
 from quipc._data.layouts import IGNORED
+
+if TYPE_CHECKING:
+    from quipc._data.image_files import Picture
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +97,10 @@ class Rows:
 
     def __getitem__(self, row: int) -> list[Tokens]:
         return [self._corpus[index] for index in self._documents[self._starts[row] : self._starts[row + 1]]]
+
+    def pictures_of(self, row: int) -> "tuple[Picture, ...]":
+        """Documents with images have a row each."""
+        return self._corpus.pictures.get(int(self._documents[self._starts[row]]), ())
 
 
 class PairRows(Rows):

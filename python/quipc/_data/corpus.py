@@ -5,6 +5,7 @@ import collections
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from quipc._data.documents import Document, Encoder, Tokens
 from quipc._data.layouts import IGNORED
 from quipc._data.sources import Source
 from quipc._errors import Error, InputError
+
+if TYPE_CHECKING:
+    from quipc._data.image_files import Picture
 
 _ROWS_BETWEEN_REPORTS = 256
 
@@ -24,6 +28,8 @@ class Corpus:
         self.left_out: collections.Counter[str] = collections.Counter()
         self.notes: collections.Counter[str] = collections.Counter()
         self.truncated = self.label_free = self.labels_cut_off = self.labels = 0
+        # Of the documents that have any.
+        self.pictures: dict[int, tuple[Picture, ...]] = {}
         self._digest = hashlib.sha256()
         starts = array.array("q", [0])
         try:
@@ -32,6 +38,8 @@ class Corpus:
                     if number % _ROWS_BETWEEN_REPORTS == 0:
                         report(number)
                     if (tokens := self._admit(document, length)) is not None:
+                        if document.pictures:
+                            self.pictures[len(starts) - 1] = document.pictures
                         file.write(tokens.data)
                         starts.append(starts[-1] + len(tokens))
                 file.flush()
@@ -52,6 +60,7 @@ class Corpus:
             self.left_out[document.left_out] += 1
             return None
         self.notes += document.notes
+        length += sum(picture.tokens for picture in document.pictures)
         is_labelled = document.tokens[:, 1] != IGNORED
         if not is_labelled[:length].any():
             self.label_free += 1
@@ -60,6 +69,8 @@ class Corpus:
         self.truncated += len(document.tokens) > length
         self.labels += int(is_labelled[:length].sum())
         self._digest.update(document.tokens[:length].data)
+        for picture in document.pictures:
+            self._digest.update(picture.digest)
         return document.tokens[:length]
 
     def __len__(self) -> int:
@@ -82,6 +93,7 @@ class Corpus:
             f"{self.label_free:,} left out for having no label{cut_off}",
             *(f"{count:,} left out because {reason}" for reason, count in self.left_out.items()),
             *(f"{count:,} {note}" for note, count in self.notes.items()),
+            *[f"{sum(map(len, self.pictures.values())):,} images"] * bool(self.pictures),
             f"{len(self._tokens):,} tokens with {self.labels:,} labels",
         ]
         return "; ".join(counts)

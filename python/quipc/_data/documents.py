@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,12 @@ from numpy.typing import NDArray
 from quipc._data.chat import ChatReader
 from quipc._data.fields import Columns, Passage, Row
 from quipc._data.layouts import IGNORED, GivenTokens, PlainText, Reading
+from quipc._data.messages import Chat
 from quipc._data.replies import Span
 from quipc._errors import InputError
+
+if TYPE_CHECKING:
+    from quipc._data.image_files import Picture
 
 # A row for each token: its id, and its label.
 Tokens = NDArray[np.int32]
@@ -34,6 +38,7 @@ class Document:
     notes: collections.Counter[str]
     # Why the row is not to be learned.
     left_out: str | None = None
+    pictures: "tuple[Picture, ...]" = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Text:
     labelled: list[Span]
     # A chat template writes its own special tokens.
     is_chat: bool = False
+    # At most this many of its tokens do not count towards the length limit.
+    spare_tokens: int = 0
 
 
 class Encoder:
@@ -141,7 +148,10 @@ class Encoder:
         self._need_tokenizer(row.place)
         if isinstance(content, PlainText):
             return [self._plain(name, row, content)]
-        return [Text(name, row, *self._chats.read(row, content, reading.variables), is_chat=True)]
+        return [self._chat(name, row, content, reading.variables)]
+
+    def _chat(self, layout: str, row: Row, chat: Chat, variables: dict[str, Any]) -> Text:
+        return Text(layout, row, *self._chats.read(row, chat, variables), is_chat=True)
 
     def _plain(self, layout: str, row: Row, content: PlainText) -> Text:
         text = content.prompt + content.completion
@@ -170,7 +180,7 @@ class Encoder:
                 yield item
                 continue
             encoding, characters = next(encodings), enough * _CHARACTERS_PER_TOKEN
-            while len(encoding) < enough and characters < len(item.text):
+            while len(encoding) < enough + item.spare_tokens and characters < len(item.text):
                 characters *= 2
                 (encoding,) = self._tokenize([item.text[:characters]])
             yield self._label(item, encoding)

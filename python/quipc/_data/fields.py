@@ -9,6 +9,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from quipc._errors import InputError
@@ -57,6 +58,8 @@ class Row:
     fields: dict[str, Any]
     # What was left out of the row, for the summary.
     notes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    # That of its file, where the paths of its images start.
+    folder: Path | None = None
 
     def reject(self, problem: str) -> NoReturn:
         raise InputError(f"{self.place}: {problem}")
@@ -143,6 +146,8 @@ class Columns:
         self._layouts = [names for names in known if set(names) & set(self._renamed.values())] or list(known)
         self._has_pairs = has_pairs
         self._missing = dict(self._renamed)
+        # That of the file whose rows are being made.
+        self.folder: Path | None = None
 
     def field(self, spelling: str) -> str | None:
         column = column_name(spelling)
@@ -164,7 +169,7 @@ class Columns:
 
     def make_row(self, place: str, items: Iterable[tuple[str, Any]]) -> Row:
         """Null is the same as absent."""
-        row = Row(place, {})
+        row = Row(place, {}, folder=self.folder)
         for spelling, value in items:
             self._missing.pop(column_name(spelling), None)
             name = self.field(spelling)

@@ -13,6 +13,8 @@ from quipc._data.messages import Chat, Message, function_of
 
 CONTENT, REASONING, CALL, ARGUMENTS, TOOL, DOCUMENT = "content", "reasoning", "call", "arguments", "tool", "document"
 THINK_START, THINK_END = "<think>", "</think>"
+# Stands for an image in a message's text, until that is cut into typed parts.
+IMAGE = "\0image\0"
 
 # Where the templates of OLMo and Phi look for tools and calls. Each is a kind of part too.
 _TOOL_FIELDS = ("tools", "functions", "function_calls")
@@ -107,6 +109,11 @@ class MarkedChat:
             f"{THINK_END}{self._text(index, CONTENT, rest.removeprefix(THINK_END))}"
         )
 
+    def _typed_part(self, index: int, role: str, part: dict[str, str]) -> dict[str, str]:
+        if "text" in part:
+            return part | {"text": self._content(index, role, part["text"])}
+        return part | {"thinking": self._text(index, REASONING, part["thinking"])} if "thinking" in part else part
+
     def _message(self, index: int, message: Message) -> Message:
         marked, role, content = dict(message), message["role"], message.get("content")
         for name in REASONING_FIELDS:
@@ -115,12 +122,7 @@ class MarkedChat:
         if isinstance(content, str):
             marked["content"] = self._content(index, role, content)
         elif isinstance(content, TypedParts):
-            marked["content"] = [
-                part | {"text": self._content(index, role, part["text"])}
-                if "text" in part
-                else part | {"thinking": self._text(index, REASONING, part["thinking"])}
-                for part in content
-            ]
+            marked["content"] = [self._typed_part(index, role, part) for part in content]
         elif content is not None:
             marked["content"] = self._values(index, CONTENT, content)
         for name in filter(message.get, _TOOL_FIELDS):

@@ -35,8 +35,10 @@ def is_readable(path: Path) -> bool:
 def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row | Passage]:
     if not is_readable(path):
         raise InputError(f"{path}: its name must end in one of {', '.join(_READERS)}, which tells its format")
+    columns = columns or Columns()
+    columns.folder = path.parent
     try:
-        yield from _READERS[_format(path)](path, columns or Columns())
+        yield from _READERS[_format(path)](path, columns)
     except FileNotFoundError as error:
         raise InputError(f"{path}: there is no such file") from error
     except (OSError, pyarrow.ArrowException) as error:

@@ -33,7 +33,7 @@ class Source:
     def rows(self, columns: Columns) -> Iterator[Row | Passage]:
         if self.table is None:
             return itertools.chain.from_iterable(read_rows(path, columns) for path in self.files)
-        table = self.table.with_format("arrow")
+        table, columns.folder = self.table.with_format("arrow"), folder_of(self.name)
         return arrow.read_batches(self.name, table.column_names, lambda _: table.iter(_ROWS_AT_ONCE), columns)
 
 

@@ -14,7 +14,17 @@ from typing import Any, NamedTuple, TypeVar
 
 from quipc._data.fields import REASONING_FIELDS, Row
 from quipc._data.messages import Chat, Message, Turn, function_of, say, wrapped
-from quipc._data.parts import THINK_END, THINK_START, TOOL, MarkedChat, Part, Rendering, TypedParts, split_reasoning
+from quipc._data.parts import (
+    IMAGE,
+    THINK_END,
+    THINK_START,
+    TOOL,
+    MarkedChat,
+    Part,
+    Rendering,
+    TypedParts,
+    split_reasoning,
+)
 from quipc._errors import explained
 from quipc._support import private
 
@@ -80,9 +90,10 @@ def _with_reasoning(message: Message, reasoning: str, place: str) -> Message:
 
 def _as_typed(message: Message) -> Message:
     content = message.get("content")
-    return (
-        message | {"content": TypedParts([{"type": "text", "text": content}])} if isinstance(content, str) else message
-    )
+    if not isinstance(content, str):
+        return message
+    first, *others = ([{"type": "text", "text": text}] * (bool(text) or not content) for text in content.split(IMAGE))
+    return message | {"content": TypedParts(first + [part for text in others for part in ({"type": "image"}, *text)])}
 
 
 class Template:
@@ -218,7 +229,8 @@ class Template:
             message = self._adapt_calls(message, row) if "tool_calls" in message else message
         elif not isinstance(message["content"], str) and not self._takes_structured_results:
             message = message | {"content": json.dumps(message["content"], ensure_ascii=False)}
-        return _as_typed(message) if self._needs_typed_parts else message
+        has_image = isinstance(message.get("content"), str) and IMAGE in message["content"]
+        return _as_typed(message) if has_image or self._needs_typed_parts else message
 
     def adapt(self, chat: Chat, row: Row) -> Chat:
         messages = [self.adapt_message(turn.message, Row(f"{row.place}, {turn.origin}", {})) for turn in chat.turns]

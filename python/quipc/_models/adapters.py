@@ -11,7 +11,8 @@ from torch import nn
 
 from quipc._errors import Error, explained
 from quipc._experts.layer import is_experts, weight_names
-from quipc._models.load import load_model
+from quipc._models.load import load_as
+from quipc._models.towers import has_tower, image_layers
 from quipc._models.vocabulary import grow_vocabulary
 from quipc._quant.encoded_linear import EncodedLinear
 from quipc._quant.experts import QuantizedExperts
@@ -59,9 +60,9 @@ def _names(target: str, paths: Iterable[str]) -> bool:
     return any(f".{path}".endswith(f".{target}") for path in paths)
 
 
-def default_targets(source: str) -> list[str] | str:
+def default_targets(source: str, *, with_tower: bool = False, adapts_tower: bool = False) -> list[str] | str:
     """The linear layers that an adapter can train, less the head, and the experts. It needs no weights."""
-    model = load_model(source, device="meta", dtype=torch.bfloat16)
+    model = load_as(source, device="meta", dtype=torch.bfloat16, quantize=None, with_tower=with_tower)
     layers = {
         name: layer
         for name, layer in model.named_modules()
@@ -71,6 +72,7 @@ def default_targets(source: str) -> list[str] | str:
     # A model that does not run without values cannot be compiled either, and the compiler says why.
     with contextlib.suppress(Exception):
         names = _layers_in_use(model, layers)
+    names |= set(image_layers(model) if adapts_tower else ())
     names = {name for name in names if private.peft_adapts(model, name)}
     names |= set(_expert_weights(model))
     return ALL_LINEAR if names == set(layers) else sorted(names)
@@ -156,7 +158,8 @@ def merge(trained: Any, source: str, adapter: Path, dtype: torch.dtype) -> Any:
     """The base is read anew, as the one that was trained on may be rounded. `trained` stays as it is."""
     import peft
 
-    base, layers = load_model(source, device="cpu", dtype=dtype), dict(trained.get_base_model().named_modules())
+    base = load_as(source, device="cpu", dtype=dtype, quantize=None, with_tower=has_tower(trained))
+    layers = dict(trained.get_base_model().named_modules())
     if getattr(base.config, "quantization_config", None):
         base.dequantize()
     grow_vocabulary(base, trained.config.get_text_config().vocab_size)

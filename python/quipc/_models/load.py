@@ -3,7 +3,7 @@
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,12 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+class _Stock(NamedTuple):
+    config: Any
+    # One of transformers' auto classes.
+    loader: Any
+
+
 def load_model(
     folder_or_hub_name: str | os.PathLike[str],
     *,
@@ -29,6 +35,7 @@ def load_model(
 ) -> Any:
     """Returns a transformers causal language model, in eval mode, whose weights went straight to `device`.
 
+    A model that transformers has only with its tower for images comes with that.
     `device` defaults to that of `compile`; on "meta" only the configuration is read.
     `dtype` defaults to the configuration's, and for QuIP# to fp32.
     `quantize="nf4"` stores the linear layers and the experts in 4 bits. See docs/quantized.md.
@@ -43,8 +50,12 @@ def load_as(
     dtype: torch.dtype | None,
     quantize: str | None,
     with_experts: bool = True,
+    with_tower: bool = False,
 ) -> Any:
-    """`load_model`. Stored runs of format version 1 were quantized without their experts."""
+    """`load_model`. Stored runs of format version 1 were quantized without their experts.
+
+    Of some models, transformers loads only the language model unless it is asked for the tower.
+    """
     name = os.fspath(folder_or_hub_name)
     try:
         if missing := [package for package in _REQUIRED_PACKAGES if not importlib.util.find_spec(package)]:
@@ -54,7 +65,7 @@ def load_as(
         if quantize not in (None, "nf4"):
             raise Error(f'quantize must be "nf4" or None, not {quantize!r}')
         target = _choose_device(device)
-        model = _load(_resolve(folder_or_hub_name), target, dtype, quantize, with_experts)
+        model = _load(_resolve(folder_or_hub_name), target, dtype, quantize, with_experts, with_tower)
         claim([*model.parameters(), *model.buffers()])  # safetensors has let go of the memory that it read into
         return model
     except Exception as error:  # transformers, the hub's client and safetensors share no base class
@@ -63,36 +74,42 @@ def load_as(
 
 
 def _load(
-    source: str, device: torch.device, dtype: torch.dtype | None, quantize: str | None, with_experts: bool
+    source: str,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    with_experts: bool,
+    with_tower: bool,
 ) -> Any:
     settings = _read_settings(source)
     if settings.get("quip_params") is not None:
         if quantize:
             raise Error(f"it is already quantized with QuIP#, so it cannot be quantized to {quantize}")
         return _load_quip(source, settings, device, dtype)
-    config, stored = _parse(source, settings), settings.get("quantization_config")
+    stock, stored = _parse(source, settings, with_tower=with_tower), settings.get("quantization_config")
+    config = stock.config
     if isinstance(stored, dict) and (method := stored.get("quant_method")) in ("mxfp4", "fp8"):
         if quantize:
             raise Error(f"it is already quantized with {method.upper()}, so it cannot be quantized to {quantize}")
         load = _load_mxfp4 if method == "mxfp4" else _load_fp8
-        return load(source, config, stored, device, dtype or config.dtype or torch.bfloat16)
+        return load(source, stock, stored, device, dtype or config.dtype or torch.bfloat16)
     dtype = dtype or config.dtype or torch.float32
     if quantize or stored is not None:
-        return _load_nf4(source, config, stored, device, dtype, with_experts and bool(quantize))
-    return _build_on_meta(config, dtype) if device.type == "meta" else _stream(source, config, device, dtype)
+        return _load_nf4(source, stock, stored, device, dtype, with_experts and bool(quantize))
+    return _build_on_meta(stock, dtype) if device.type == "meta" else _stream(source, stock, device, dtype)
 
 
 def _load_quip(source: str, settings: dict[str, Any], device: torch.device, dtype: torch.dtype | None) -> Any:
     from quipc._quant import quip_load, quip_params
 
-    scheme, config = quip_params.parse(settings["quip_params"]), _parse(source, settings)
+    scheme, config = quip_params.parse(settings["quip_params"]), _parse(source, settings).config
     if device.type != "meta":
         _check_has_weights(source)
     return quip_load.load(source, config, settings, scheme, device, dtype)
 
 
 def _load_nf4(
-    source: str, config: Any, stored: Any, device: torch.device, dtype: torch.dtype, with_experts: bool
+    source: str, stock: _Stock, stored: Any, device: torch.device, dtype: torch.dtype, with_experts: bool
 ) -> Any:
     """`stored` is the `quantization_config` of a checkpoint that is already quantized."""
     from quipc._quant import nf4_format, nf4_quantizer
@@ -101,31 +118,31 @@ def _load_nf4(
         nf4_format.check_settings(stored)
     settings = nf4_quantizer.NF4Config(stored, with_experts)
     if device.type != "meta":
-        return _stream(source, config, device, dtype, **nf4_quantizer.loading_options(config, settings))
-    model = _build_on_meta(config, dtype)
+        return _stream(source, stock, device, dtype, **nf4_quantizer.loading_options(stock.config, settings))
+    model = _build_on_meta(stock, dtype)
     nf4_quantizer.quantize_on_meta(model, settings)
     return model
 
 
-def _load_mxfp4(source: str, config: Any, stored: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+def _load_mxfp4(source: str, stock: _Stock, stored: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
     from quipc._quant import mxfp4_quantizer
 
     if device.type != "meta":
-        config.quantization_config = mxfp4_quantizer.MXFP4Config(stored).to_dict()
-        return _stream(source, config, device, dtype)
-    model = _build_on_meta(config, dtype)
+        stock.config.quantization_config = mxfp4_quantizer.MXFP4Config(stored).to_dict()
+        return _stream(source, stock, device, dtype)
+    model = _build_on_meta(stock, dtype)
     mxfp4_quantizer.quantize_on_meta(model, stored)
     return model
 
 
-def _load_fp8(source: str, config: Any, stored: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
+def _load_fp8(source: str, stock: _Stock, stored: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:
     from quipc._quant import fp8_quantizer
 
     settings = fp8_quantizer.FP8Config(stored)
     if device.type != "meta":
-        config.quantization_config = settings.to_dict()
-        return _stream(source, config, device, dtype)
-    model = _build_on_meta(config, dtype)
+        stock.config.quantization_config = settings.to_dict()
+        return _stream(source, stock, device, dtype)
+    model = _build_on_meta(stock, dtype)
     fp8_quantizer.quantize_on_meta(model, settings)
     return model
 
@@ -165,8 +182,8 @@ def _read_settings(source: str) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != private.COMMIT_HASH_KEY}
 
 
-def _parse(source: str, settings: dict[str, Any]) -> Any:
-    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+def _parse(source: str, settings: dict[str, Any], *, with_tower: bool = False) -> _Stock:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
     if "auto_map" in settings and settings.get("model_type") not in CONFIG_MAPPING:
         raise Error(
@@ -174,9 +191,14 @@ def _parse(source: str, settings: dict[str, Any]) -> Any:
             "transformers and pass it to quipc.compile"
         )
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise Error(f"a {config.model_type} model is not a causal language model")
-    return config
+    if not with_tower and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return _Stock(config, AutoModelForCausalLM)
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText
+
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        kind = "a causal language model" + " that sees images" * with_tower
+        raise Error(f"a {config.model_type} model is not {kind}")
+    return _Stock(config, AutoModelForImageTextToText)
 
 
 def _attention_options(config: Any) -> dict[str, str]:
@@ -185,12 +207,10 @@ def _attention_options(config: Any) -> dict[str, str]:
     return {"attn_implementation": "eager"} if is_capped else {}
 
 
-def _build_on_meta(config: Any, dtype: torch.dtype) -> Any:
-    from transformers import AutoModelForCausalLM
-
+def _build_on_meta(stock: _Stock, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=False, **_attention_options(config)
+        return stock.loader.from_config(
+            stock.config, dtype=dtype, trust_remote_code=False, **_attention_options(stock.config)
         ).eval()
 
 
@@ -201,21 +221,19 @@ def _check_has_weights(source: str) -> None:
         raise Error(f"it has no {' or '.join(_SAFETENSORS)}")
 
 
-def _stream(source: str, config: Any, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
-    from transformers import AutoModelForCausalLM
-
+def _stream(source: str, stock: _Stock, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
     _check_has_weights(source)
     with reading_one_tensor_at_a_time(device):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = stock.loader.from_pretrained(
             source,
-            config=config,
+            config=stock.config,
             dtype=dtype,
             device_map=device,
             use_safetensors=True,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
-            **_attention_options(config),
+            **_attention_options(stock.config),
             **options,
         )
     missing = [f"{name} is missing" for name in sorted(report["missing_keys"])]

@@ -9,9 +9,17 @@ from transformers.masking_utils import create_masks_for_generate
 from quipc._recurrences.stock import Recurrences
 
 
+def _text_positions(kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """Beside images, Qwen's come before the three axes of their rotation."""
+    positions: torch.Tensor | None = kwargs.get("position_ids")
+    if positions is None or positions.dim() == 2:
+        return positions
+    return positions[0] if len(positions) == 4 else None
+
+
 def _add_masks(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     # `generate` passes positions too.
-    if (positions := kwargs.get("position_ids")) is None or kwargs.get("use_cache"):
+    if (positions := _text_positions(kwargs)) is None or kwargs.get("use_cache"):
         return None
     # Only its type, its device and its first two sizes are read.
     like: torch.Tensor = positions[..., None].to(decoder.get_input_embeddings().weight.dtype)
@@ -31,8 +39,7 @@ def mask_documents(model: Any) -> RemovableHandle | None:
 
 
 def _add_numbers(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    positions = kwargs.get("position_ids")
-    if positions is None or positions.dim() != 2 or kwargs.get("seq_idx") is not None:
+    if (positions := _text_positions(kwargs)) is None or kwargs.get("seq_idx") is not None:
         return None
     # A document begins where transformers' masks begin one.
     starts = positions.diff(prepend=positions[:, :1] - 1) != 1

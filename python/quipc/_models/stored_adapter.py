@@ -44,6 +44,12 @@ def count_tokens(source: str) -> int:
     return max([0, *whole, *(row + 1 for row in rows)])
 
 
+def needs_tower(source: str) -> bool:
+    """Whether its names are those of a language model that lies beside a tower."""
+    with explained(f"load the adapter {source}"):
+        return any(".language_model." in name for name in _read_shapes(source))
+
+
 def _saved_names(adapted: Any, *, with_embeddings: bool) -> set[str]:
     import peft
 

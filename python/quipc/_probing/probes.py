@@ -57,7 +57,7 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def _as_if_exported() -> Iterator[None]:
+def as_if_exported() -> Iterator[None]:
     """Models ask, and then take the path that is compiled. PyTorch's plain attention needs no plan to be built."""
     with (
         torch.no_grad(),
@@ -174,7 +174,7 @@ def _compare_joined(model: Any, longest: int) -> str | None:
 def find_obstacle(model: Any, longest: int) -> str | None:
     """Why a document in a row of `longest` tokens would not get the logits that it gets alone. None if it would."""
     try:
-        with Recurrences(model).by_document(), _as_if_exported(), in_modes(model, None), _as_if_trained(model):
+        with Recurrences(model).by_document(), as_if_exported(), in_modes(model, None), _as_if_trained(model):
             return _compare_joined(model, longest)
     except Exception as error:  # models raise anything
         return f"it fails on a row with position_ids ({type(error).__name__}: {error!s:.200})"
@@ -242,7 +242,7 @@ def evaluates_as_it_trains(
     batch = dict(zip(("input_ids", "targets"), _draw_tokens(model, 2, 1, _MIDDLE), strict=True))
     if has_positions:
         batch["position_ids"] = torch.arange(_MIDDLE, device=model.device)[None] % _OUTER
-    with contextlib.suppress(Exception), Recurrences(model).by_document(), _as_if_exported():
+    with contextlib.suppress(Exception), Recurrences(model).by_document(), as_if_exported():
         with in_modes(root, None), _OpList() as evaluation:
             expected = _tensors_in(loss_fn(root, batch))
         with _OpList(evaluation.ops) as training:

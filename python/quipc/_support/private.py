@@ -575,3 +575,8 @@ def peft_adapts(model: Any, layer_name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def choose_attention(config: Any, name: str) -> None:
+    """`set_attn_implementation` would take a name with "flash" in it for a package to load."""
+    config._attn_implementation = name

@@ -97,7 +97,7 @@ class BatchLayout:
         """The values of the tensors under the `deciding_keys` choose a variant, unless the batch is split or joined."""
         self.foresight = buckets if isinstance(buckets, Foresight) else None
         if isinstance(buckets, Foresight):
-            buckets = sorted({length for _, length in (*buckets.training, *buckets.evaluation)})
+            buckets = buckets.as_buckets()
         self.micro_batches, self.buckets, self.accumulate, self.ranks = micro_batches, buckets, accumulate, ranks
         # Whether the loss is that of the whole batch of all ranks, and is traced so.
         self.is_unsplit = accumulate == "mean"
@@ -233,15 +233,14 @@ class BatchLayout:
     def declared_variants(self) -> list[Variant]:
         """One for each bucket, from the largest down."""
         if self.foresight:
-            return self.foreseen_variants(
-                [(self._rows, max(self.lengths.lengths[0].buckets)), *self.foresight.training]
-            )
+            largest = (self._rows, *(max(length.buckets) for length in self.lengths.lengths))
+            return self.foreseen_variants([largest, *self.foresight.training])
         return [self.variant(self.largest._replace(shapes=shapes)) for shapes in self.lengths.declared()]
 
-    def foreseen_variants(self, shapes: Sequence[tuple[int, int]]) -> list[Variant]:
+    def foreseen_variants(self, shapes: Sequence[tuple[int, ...]]) -> list[Variant]:
         extents = (
-            Extent(rows, self.lengths.at([length]), self._example_values)
-            for rows, length in sorted(set(shapes), reverse=True)
+            Extent(rows, self.lengths.at(lengths), self._example_values)
+            for rows, *lengths in sorted(set(shapes), reverse=True)
         )
         return [own for extent in extents for own in self.variant(extent).with_last()]
 

@@ -21,15 +21,21 @@ _ABRIDGED.maxlist = 12
 
 
 class Foresight(NamedTuple):
-    """In place of `buckets`, from a caller that knows each batch to come. Shapes are one rank's rows and length."""
+    """In place of `buckets`, from a caller that knows each batch to come. Shapes are one rank's rows and lengths."""
 
-    training: Sequence[tuple[int, int]]
+    training: Sequence[tuple[int, ...]]
     # These are compiled together with the step.
-    evaluation: Sequence[tuple[int, int]] = ()
+    evaluation: Sequence[tuple[int, ...]] = ()
     # The caller vouches that eval mode runs the same operations, so that training's trace serves for it.
     evaluates_as_it_trains: bool = False
     # Beside the largest, those that `gradients` or `verify` will get. Any other shape compiles again for them.
-    differentiated: Sequence[tuple[int, int]] = ()
+    differentiated: Sequence[tuple[int, ...]] = ()
+    # Where there are several lengths, a tensor's name and dimension for each. One shape has the largest of all.
+    dimensions: Sequence[tuple[str, int]] = ()
+
+    def as_buckets(self) -> Buckets:
+        _, *lengths = (sorted(set(sizes)) for sizes in zip(*self.training, *self.evaluation, strict=True))
+        return dict(zip(self.dimensions, lengths, strict=True)) if self.dimensions else lengths[0]
 
 
 class OnDemand(list[int]):
