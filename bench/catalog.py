@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from peers import layerwise, quip, unsloth, whole
+from peers import images, layerwise, quip, unsloth, whole
 from peers.base import Peer
 from workloads.base import LEAST, Description, Workload
 from workloads.classifiers import Bert, Mlp, ResNet18
 from workloads.coded import Coded
 from workloads.decoders import ALL_LINEAR, ATTENTION_ONLY, Decoder, Shape
+from workloads.images import Seeing
 from workloads.quip import Quip
 from workloads.stored import Chats, Stored
 from workloads.trl_runs import TrlRun
@@ -90,6 +91,9 @@ _QWEN35_2B = _model(
     linear_value_head_dim=128,
     tie_word_embeddings=True,
 )
+_QWEN3_VL_2B = _model("qwen3_vl_text", Shape(2048, 6144, 16, 8, 128), 28, 151936)
+_QWEN3_VL_2B |= {"tower_layers": 24, "tower_width": 1024}
+_IN_LANGUAGE_MODEL = (*ATTENTION_ONLY, "gate_proj", "up_proj", "down_proj")
 
 _LORA_1B = Decoder(**_LLAMA_1B, batch=2, length=2048, lora=ALL_LINEAR, has_own_loss=False)
 _LORA_1B_PEERS: dict[str, Peer | CommandVariant] = {
@@ -145,6 +149,10 @@ WORKLOADS = DEFAULT_WORKLOADS | {
     "qwen3-30b-nf4": Entry(replace(_CODED_QWEN3_MOE, layers=48, rank=8, adapts_experts=True, gib=23), {}),
     "gpt-oss-20b": Entry(replace(_CODED_GPT_OSS, layers=24, gib=15), {}),
     "qwen3.5-2b": _large(_QWEN35_2B, 1, 4096, lora=ALL_LINEAR),
+    "qwen3-vl-2b": Entry(
+        Seeing(**_QWEN3_VL_2B, batch=4, length=1024, side=768, lora=_IN_LANGUAGE_MODEL, gib=60),
+        {"torch": images.COMPILED},
+    ),
     "bf16-8b": Entry(replace(_QLORA_8B, quantize=None), _UNSLOTH),
     "nf4-8b": Entry(_QLORA_8B, _UNSLOTH),
     "nf4-8b-7gib": Entry(replace(_QLORA_8B, gib=7), _CHECKPOINTING_FIRST),
