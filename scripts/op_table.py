@@ -80,7 +80,7 @@ def render() -> str:
         "## Ops that PyTorch spells out",
         _paragraph(
             "`quipc.compile` and `quipc.export` also take every composite op whose parts are supported, such as "
-            "`lstm`, `tensordot`, `hstack` and `triplet_margin_loss`, the `_copy` forms of views, and "
+            "`lstm`, `tensordot`, `hstack` and `triplet_margin_loss`, the `_copy` forms of views, `erfinv`, and "
             "these through PyTorch's decompositions:"
         ),
         _paragraph(_listed(list(DECOMPOSED)) + "."),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ _FP32_UNDER_AUTOCAST = frozenset(
 )
 # And these in the widest type of their operands.
 _WIDEST_UNDER_AUTOCAST = frozenset({"cross", "tensordot", "vdot"})
+_WINITZKI, _NEWTON_STEPS = 0.147, 4
 _PLUMBING = ("getitem", "wrap_with_set_grad_enabled", "wrap_with_autocast")
 RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
@@ -68,6 +70,23 @@ def _count_bins(values: torch.Tensor, weights: torch.Tensor | None = None, minle
     return weights.new_zeros(minlength).scatter_add(0, values.long(), weights.detach())
 
 
+def _invert_erf(values: torch.Tensor) -> torch.Tensor:
+    """Winitzki's approximation is within 0.2%, and each step of Newton's method doubles the digits."""
+    wide = values.double()
+    fixed = wide.detach()
+    size, logarithm = fixed.abs(), torch.log1p(-fixed * fixed)
+    middle = 2 / (math.pi * _WINITZKI) + logarithm / 2
+    root = ((middle * middle - logarithm / _WINITZKI).sqrt() - middle).clamp(min=0).sqrt()
+
+    def slope() -> torch.Tensor:
+        return math.sqrt(math.pi) / 2 * (root * root).exp()
+
+    for _ in range(_NEWTON_STEPS):
+        root = root - (root.erf() - size) * slope()
+    result = torch.where(size == 1, fixed * math.inf, root * fixed.sign() + (wide - fixed) * slope())
+    return result.to(values.dtype if values.is_floating_point() else torch.get_default_dtype())
+
+
 @functools.cache
 def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
     gives_tensors = any("Tensor" in str(result.type) for result in schema_of(op).returns)
@@ -79,6 +98,8 @@ def find_expansion(op: OpOverload) -> Callable[..., Any] | None:
         return None
     if op is torch.ops.aten.bincount.default:
         return _count_bins
+    if op is torch.ops.aten.erfinv.default:
+        return _invert_erf
     if private.is_composite(op):
         return op.decompose
     name = op.overloadpacket.__name__.removesuffix("_")

@@ -30,6 +30,7 @@ from quipc._tensors.model import ModelTensors
 from quipc._tensors.trees import map_tensors, tensors_in
 from quipc._tracing.checkpointing import Recomputations
 from quipc._tracing.checks import Checks, is_check_helper
+from quipc._tracing.clipped_weights import ClippedWeights
 from quipc._tracing.complex_numbers import ComplexNumbers
 from quipc._tracing.ctc import CtcLosses
 from quipc._tracing.expansions import RECURRENT_LAYERS, expanding, outside_autocast
@@ -116,6 +117,7 @@ class TraceGuard(TorchFunctionMode):
         self._checks = Checks(self.refuse)
         self._selections = Selections(tensors.model, _users_frame, self.refuse)
         self._ctc_losses, self._size = CtcLosses(_users_frame), TraceSize(self.refuse)
+        self._clipped_weights = ClippedWeights(_users_frame)
         self._recurrences = Recurrences(tensors.model)
         self.known_values = KnownValues(_users_frame, self.refuse)
         # Tensors whose .data may be assigned, as they are the trace's own and have no gradient.
@@ -243,7 +245,7 @@ class TraceGuard(TorchFunctionMode):
         return self.observer.unreported(self._rewrite_or_call, func, args, kwargs)
 
     def _rewrite_or_call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        for rewriter in (self.known_values, self._checks, self._selections, self._ctc_losses):
+        for rewriter in (self.known_values, self._checks, self._selections, self._ctc_losses, self._clipped_weights):
             if rewriter.takes(func, args, kwargs):
                 with self:
                     return rewriter.call(func, args, kwargs)

@@ -1,4 +1,4 @@
-"""Traces the Qwen-VL models, whose images have the sizes that `image_grid_thw` gives, and may lie anywhere in a row."""
+"""Traces the models whose images have the sizes that the batch gives, and may lie anywhere in a row, as Qwen's."""
 
 import contextlib
 import inspect
@@ -14,7 +14,12 @@ from quipc._support import private
 from quipc._tracing.checks import require
 from quipc._tracing.known_values import KnownValues
 
-_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+# These place an image's tokens as Qwen2-VL does.
+_FAMILIES = (
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"),
+    *("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "cohere_compass", "cosmos3_omni"),
+)
+_SIZE_KEYS = ("image_grid_thw", "image_sizes")
 _MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES}
 _TEXT, _IMAGE = 0, 1
 _ADVICE = (
@@ -30,7 +35,10 @@ def _owners(model: nn.Module, method: str) -> set[Any]:
 
 def deciding_keys(model: nn.Module) -> tuple[str, ...]:
     """Those of a batch's tensors whose values decide the model's shapes."""
-    return ("image_grid_thw",) if _owners(model, "get_rope_index") else ()
+    kinds = {kind for own in set(map(type, model.modules())) for kind in own.__mro__}
+    stock = (vars(kind).get("get_image_features") for kind in kinds if kind.__module__.startswith("transformers."))
+    taken = {name for method in filter(None, stock) for name in inspect.signature(method).parameters}
+    return tuple(key for key in _SIZE_KEYS if key in taken)
 
 
 def advise_on_grids(module_name: str | None) -> str:

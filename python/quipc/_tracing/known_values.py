@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from quipc._support import private
-from quipc._tensors.trees import map_tensors, tensors_in
+from quipc._tensors.trees import flatten, map_leaves, map_tensors, tensors_in
 from quipc._tracing.batch import Values
 from quipc._tracing.checks import require
 from quipc._tracing.functions import Refuse
 
 # It mixes tensors of its own making with the grids, and reads the results.
 _GRID_UTILITIES = "transformers.vision_utils"
+# Pixtral's, which makes tensors of the images' lengths only to slice with them.
+_SLICING_FUNCTION = "generate_block_attention_mask"
 
 
 class _DrawsError(Exception):
@@ -56,15 +58,26 @@ class KnownValues:
             self._inputs.append(known)
         return inputs
 
-    def takes(self, _: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    def takes(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
         if not self._known or self._is_busy:
             return False
-        operands = tensors_in((args, kwargs))
+        operands = tensors_in((args, kwargs, [(own.start, own.stop) for own in _slices_in(args)]))
         if operands:
             return any(operand in self for operand in operands)
-        return self._caller().f_globals.get("__name__") == _GRID_UTILITIES
+        caller = self._caller()
+        makes_bounds = func is torch.tensor and caller.f_code.co_name == _SLICING_FUNCTION
+        return makes_bounds or caller.f_globals.get("__name__") == _GRID_UTILITIES
+
+    def _with_numbers(self, value: Any) -> Any:
+        """In a slice."""
+        if not isinstance(value, slice):
+            return value
+        with private.outside_trace():
+            start, stop = (int(end) if end in self else end for end in (value.start, value.stop))
+        return slice(start, stop, value.step)
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        args = map_leaves(self._with_numbers, args) if _slices_in(args) else args
         if all(operand in self for operand in tensors_in((args, kwargs))):
             try:
                 with private.outside_trace(), _WithoutDraws():  # type: ignore[no-untyped-call]
@@ -94,6 +107,10 @@ class KnownValues:
         if any(private.version(tensor) != version for tensor, version in constants):
             self._refuse("this writes a run-time value to a tensor that decides shapes. Compute a new tensor")
         return result
+
+
+def _slices_in(args: Any) -> list[slice]:
+    return [leaf for leaf in flatten(args)[0] if isinstance(leaf, slice)]
 
 
 def _as_constant(known: torch.Tensor) -> torch.Tensor:

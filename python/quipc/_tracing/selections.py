@@ -1,4 +1,4 @@
-"""Gives a fixed shape to the `x[mask]` by which SmolVLM and Gemma 4 drop the padding of their images.
+"""Gives a fixed shape to the `x[mask]` by which SmolVLM, Idefics and Gemma 4 drop the padding of their images.
 
 The result has a row for each element of the mask. The chosen ones come first, and the surplus repeats the first. Their
 code treats each row on its own until it puts them among the text's, which takes no more rows than were chosen.
@@ -20,12 +20,14 @@ from quipc._tensors.trees import tensors_in
 from quipc._tracing.checks import require
 from quipc._tracing.functions import Refuse
 
-_MODULES = ("transformers.models.smolvlm.modeling_smolvlm", "transformers.models.gemma4.modeling_gemma4")
+_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in ("smolvlm", "idefics2", "idefics3", "gemma4")}
 _FUNCTIONS = {
-    "SmolVLMVisionEmbeddings.forward",
-    "SmolVLMModel.get_image_features",
+    *(
+        family + function
+        for family in ("SmolVLM", "Idefics2", "Idefics3")
+        for function in ("VisionEmbeddings.forward", "Model.get_image_features", "Model.inputs_merger")
+    ),
     "SmolVLMModel.get_placeholder_mask",
-    "SmolVLMModel.inputs_merger",
     "Gemma4VisionModel.forward",
     "Gemma4Model.get_image_features",
     "Gemma4Model.forward",
@@ -107,6 +109,8 @@ class Selections:
                 "them. Take them from its hidden states, at the image tokens"
             )
         if name == "masked_scatter":
+            if own := self._share_of(args[2]):  # PyTorch would run out of rows, and not take the surplus
+                require(args[1].expand_as(args[0]).sum() <= own.of(args[2].numel()), _MISMATCH)
             return func(*args, **kwargs), self._share_of(args[0])
         if not self._is_in_scope():
             return func(*args, **kwargs), share
