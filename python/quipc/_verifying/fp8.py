@@ -11,9 +11,7 @@ from quipc._support import private
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 _LEAST_SCALE = 2.0**-50
 # Where each product takes its input. The weight follows it.
-_INPUT_POSITIONS = {"addmm": 1} | dict.fromkeys(
-    ("linear", "matmul", "mm", "__matmul__", "grouped_mm", "_grouped_mm", "grouped_mm_fallback"), 0
-)
+_INPUT_POSITIONS = {"addmm": 1} | dict.fromkeys(("linear", "matmul", "mm", "grouped_mm", "grouped_mm_fallback"), 0)
 
 
 def rounded(tensor: torch.Tensor, *, by_row: bool, dither: float = 1.0) -> torch.Tensor:
@@ -62,7 +60,7 @@ def multiply_in_fp8(
 
     With `dithers`, a trainable weight is rounded as in some later step.
     """
-    name = getattr(func, "__name__", "").partition(".")[0]
+    name = getattr(func, "__name__", "").partition(".")[0].lstrip("_").removesuffix("__")
     if name == "linear" and "bias" in kwargs:
         args, kwargs = [*args, kwargs["bias"]], {key: value for key, value in kwargs.items() if key != "bias"}
     position = _INPUT_POSITIONS.get(name)
