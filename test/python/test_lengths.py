@@ -44,7 +44,7 @@ class Repeat(torch.autograd.Function):
 def in_regions(h):
     with torch.no_grad():
         length = h.shape[1] - 1
-        ramp = torch.arange(length + 1)[:, None] / length
+        ramp = torch.arange(length + 1, device=h.device)[:, None] / length
     return h[:, :length] * ramp[1:]
 
 
@@ -246,7 +246,7 @@ def pair(query, passage):
 
 def pair_loss(model, batch):
     query, passage = ((model(batch[name]) * batch[f"{name}_mask"][..., None]).sum(1) for name in ("query", "passage"))
-    return F.cross_entropy(query @ passage.T / 100, torch.arange(2))
+    return F.cross_entropy(query @ passage.T / 100, torch.arange(2, device=query.device))
 
 
 @pytest.mark.parametrize(("buckets", "compiles"), [({"query": [4, 8], "passage": [16]}, 1), ([8, 16], 2)], ids=str)
