@@ -36,7 +36,7 @@ FailureOr<Trial> DeviceSearch::plan(MemoryLimits limits) {
     if (limits.parkedBytes < 0 || tries == kTriesPerChunkSize)
       limits.parkedBytes = 0;
     FailureOr<Trial> trial = packPromptly(limits);
-    if (failed(trial) || trial->use.host.arena == 0 ||
+    if (failed(trial) || limits.parkedBytes == 0 ||
         trial->use.host.getTotal() <= hostBudget)
       return trial;
     limits.parkedBytes -= (trial->use.host.getTotal() - hostBudget) << tries;

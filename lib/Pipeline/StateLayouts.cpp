@@ -62,7 +62,8 @@ std::optional<StateLayout> StateLayout::parse(StringRef text) {
 StateLayout StateLayout::tighten(Movable movable, int64_t bytes) const {
   StateLayout next = *this;
   auto take = [&](int64_t &quota, int64_t available) {
-    int64_t taken = quota == kAll ? 0 : std::clamp<int64_t>(bytes, 0, available);
+    int64_t taken =
+        quota == kAll ? 0 : std::clamp<int64_t>(bytes, 0, available);
     // What has gone may be more than was asked for, so a sum would fall short.
     if (taken > 0)
       quota = quota > 0 || taken == available ? kAll : taken;
