@@ -76,17 +76,11 @@ def without_eager_steps():
 
 
 def join_in_fp32(patch):
-    """There a comparison can be tight. Returns a list that gets the rows of each joined call in a trace."""
-    calls, original = [], joining.call_joined
-
-    def call_joined(model, **arguments):
-        calls.append(arguments["input_ids"].shape[0])
-        return original(model, **arguments)
-
-    patch.setattr(joining, "call_joined", call_joined)
+    """There a comparison can be tight. Returns a list that gets whether each compiled step joins its rows."""
+    steps = []
     patch.setattr(joining, "fuses_attention", lambda *_: True)
-    patch.setattr(joining.Joining, "note_plan", lambda *_: None)
-    return calls
+    patch.setattr(joining.Joining, "note_plan", lambda self, _: steps.append(self.caller is joining.call_joined))
+    return steps
 
 
 def assert_same_run(actual, expected, tolerance=1e-3):

@@ -74,7 +74,7 @@ def test_a_language_models_rows_are_joined_unless_its_loss_sees_the_padding(tmp_
     joined, copied = attached.join_in_fp32(monkeypatch), []
     finetuning.after_call(monkeypatch, repeats.Repeats, "_copy_nodes", lambda *_: copied.append(True))
     attached.assert_line_changes_nothing(make)
-    assert joined == [10]
+    assert joined == [True]
     assert copied, "each layer was traced by itself"
 
     model = tiny.llama(num_hidden_layers=1)

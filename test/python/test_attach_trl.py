@@ -51,7 +51,7 @@ def test_sft_joins_its_rows(tmp_path, device, joined):
         trl.SFTTrainer, trl.SFTConfig, lambda: tiny.lora(llama()), rows, tmp_path, device, per_device_train_batch_size=3
     )
     attached.assert_line_changes_nothing(make)
-    assert joined[0] == 3
+    assert joined == [True]
 
 
 def test_rows_are_padded_from_the_first_batch_that_cannot_be_joined(tmp_path, device, joined, capsys):
@@ -70,7 +70,7 @@ def test_rows_are_padded_from_the_first_batch_that_cannot_be_joined(tmp_path, de
     attached.assert_line_changes_nothing(
         maker(trl.SFTTrainer, trl.SFTConfig, llama, rows, tmp_path, device, {"data_collator": collator})
     )
-    assert len(joined) == 1
+    assert joined == [True, False]
     assert "a batch is not padded on the right" in capsys.readouterr().err
 
 
@@ -82,7 +82,7 @@ def test_a_model_that_mixes_joined_rows_gets_padded_ones(tmp_path, device, joine
 
     rows = attached.texts(4, text=(4, 12))
     attached.assert_line_changes_nothing(maker(trl.SFTTrainer, trl.SFTConfig, mixing, rows, tmp_path, device))
-    assert not joined
+    assert joined == [False]
     assert "would see each other" in capsys.readouterr().err
 
 
@@ -108,7 +108,7 @@ def test_dpo_against_the_model_without_its_adapter(tmp_path, device, joined):
     make = maker(trl.DPOTrainer, trl.DPOConfig, llama, pairs(), tmp_path, device, others)
     log, _ = attached.assert_line_changes_nothing(make)
     assert log[1]["rewards/margins"] != 0
-    assert joined[:2] == [4, 4]
+    assert joined == [True]
 
 
 def test_dpo_in_bf16_has_no_rewards_until_the_model_has_moved(tmp_path, device, capsys):
