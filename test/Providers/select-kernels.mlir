@@ -47,7 +47,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // H100-SAME: extents = [4096, 4096], strides = [8192], box = [64, [[#]]]>,
   // H100-SAME: #qexec.pointer<at = [[#]], operand = 2, offset = 0>,
   // H100-SAME: #qexec.tensor_map<data = <at = 0, operand = 0, offset = 0>, {{[^>]*}} strides = [8192], box = [64, 128]>,
-  // H100-SAME: #qexec.tensor_map<data = <at = 512, operand = 1, offset = 0>, {{[^>]*}} strides = [8192], box = [64, 64]>],
+  // H100-SAME: #qexec.tensor_map<data = <at = 768, operand = 1, offset = 0>, {{[^>]*}} strides = [8192], box = [64, 64]>],
   // H100-SAME: passed = []>, work = #qexec.work<kind = "matmul", name = "[4096, 4096] x [4096, 4096]",
   // H100-SAME: bytes = 100671504, flops = 137438953472, element = bf16, nanoseconds = [[#]]>}
   // H100-NEXT: }

@@ -90,7 +90,7 @@ UNCHECKED = {
     # Larger models, which would multiply the time that this takes.
     *("lora-8b", "full-1b", "qwen3-0.6b", "packed-16k", "gemma2-2b", "gemma3-1b", "qwen3.5-2b"),
     *("moe-4l", "moe-full", "gpt-oss-4l", "bf16-8b", "nf4-8b", "nf4-8b-7gib", "nf4-8b-32k", "chats"),
-    *("qwen3-30b-nf4", "gpt-oss-20b", "qwen3-vl-2b", "trl-sft", "trl-dpo"),
+    *("qwen3-30b-nf4", "gpt-oss-20b", "qwen3-vl-2b", "trl-sft", "trl-dpo", "full-8b"),
 }
 assert catalog.WORKLOADS.keys() - MODELS.keys() <= UNCHECKED
 

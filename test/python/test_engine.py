@@ -14,13 +14,14 @@ import eager
 import quipc
 from quipc._engine.artifact import Artifact, Role
 from quipc._engine.compiler import run_compiler
-from quipc._engine.library import DTYPES, ffi
+from quipc._engine.library import DTYPE_NAMES, DTYPES, ffi
 from quipc._engine.runtime import Peers, Runtime
 
 
 def test_every_type_of_the_header_has_pytorchs_name():
     header = ffi.typeof("quipc_dtype").elements
-    assert sorted(DTYPES.values()) == sorted(header)
+    assert sorted(DTYPE_NAMES) == sorted(header)
+    assert [getattr(torch, name) for name in DTYPE_NAMES.values() if name not in DTYPES] == [torch.float8_e4m3fn]
     for name, number in DTYPES.items():
         dtype = getattr(torch, name)
         assert dtype is torch.bool or header[number].endswith(str(8 * dtype.itemsize))

@@ -10,6 +10,8 @@ from unittest import mock
 
 import torch
 
+from quipc._support import private
+
 # Mapping a file parses its header again, which a smaller tensor does not make up for.
 _LEAST_MAPPED_ELEMENTS = 2**20
 
@@ -64,7 +66,7 @@ class _Shard:
         unread = self._file.get_slice(name)
         if math.prod(unread.get_shape()) >= _LEAST_MAPPED_ELEMENTS:
             unread = _MappedSlice(unread, name, self._map_file, self._device)
-        is_fp8 = unread.get_dtype().startswith("F8") or name.endswith("_scale_inv")
+        is_fp8 = unread.get_dtype().startswith("F8") or name.endswith(private.FP8_SCALES_SUFFIX)
         return _UnconvertedSlice(unread) if is_fp8 else unread
 
 

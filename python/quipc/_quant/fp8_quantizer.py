@@ -22,7 +22,7 @@ from quipc._support import private
 _METHOD = "quipc_fp8"
 _FP8 = torch.float8_e4m3fn
 # Despite this name, the weights are multiplied by them.
-_SCALES = "_scale_inv"
+_SCALES = private.FP8_SCALES_SUFFIX
 # The type of scales that have not been loaded.
 _ABSENT = torch.int8
 

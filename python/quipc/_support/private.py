@@ -458,6 +458,8 @@ def without_distribution_checks() -> Patch:
 
 # transformers
 
+# What follows a weight's name in that of its blocks' scales, in checkpoints that are published in FP8.
+FP8_SCALES_SUFFIX = "_scale_inv"
 # Keys of a configuration's dictionary.
 COMMIT_HASH_KEY, NAME_OR_PATH_KEY, LOAD_IN_4BIT_KEY = "_commit_hash", "_name_or_path", "_load_in_4bit"
 # For `cached_file`.
