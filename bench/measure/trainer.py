@@ -47,7 +47,8 @@ def _describe_plan(plan: quipc.Plan) -> Row:
         "planned_gib": in_gib(total("total_bytes")),
         "arena_over_live": round(total("arena_bytes") / total("peak_live_bytes"), 4),
         "decoded_gib": in_gib(total("decoded_bytes")),
-        "host_gib": in_gib(total("host_bytes")),
+        # `--against` runs this with releases whose plans leave the host alone.
+        "host_gib": in_gib(sum(getattr(device, "host_bytes", 0) for device in plan.devices)),
         "recomputed_ops": total("recomputed_ops"),
         "head_chunks": plan.devices[-1].head_chunks,
         "general_attentions": sum(len(device.general_attentions) for device in plan.devices),

@@ -158,3 +158,12 @@ def test_a_trl_script_trains_alike_with_and_without_quipc(tmp_path, monkeypatch,
     assert ("package" in ours, "package" in theirs) == (True, False)
     assert ours["last_loss"] == pytest.approx(theirs["last_loss"], rel=2e-3)
     assert ours["tokens_per_second"] > 0
+
+
+def test_a_plan_of_the_first_release_can_be_described():
+    from measure.trainer import _describe_plan
+
+    sizes = dict.fromkeys(("total_bytes", "arena_bytes", "peak_live_bytes", "decoded_bytes"), 2**30)
+    device = SimpleNamespace(**sizes, recomputed_ops=0, head_chunks=1, general_attentions=())
+    row = _describe_plan(SimpleNamespace(devices=[device], predicted_ms=1.0))
+    assert (row["planned_gib"], row["host_gib"]) == (1, 0)
