@@ -193,7 +193,7 @@ fb::CommandT &wrapInChoice(fb::CommandT &command, bool timed = false) {
 TEST(Verifier, ChecksHostCopies) {
   auto load = [](fb::Space space, uint64_t offset, uint64_t bytes) {
     fb::ArtifactT artifact = modelArtifact();
-    uint32_t other = Module;
+    uint32_t other = Arena;
     if (space == fb::Space::Host) {
       other = addSegment(artifact, fb::SegmentKind::Arena, 256);
       artifact.segments[other]->space = space;
