@@ -230,9 +230,9 @@ def test_early_stopping_saves_the_best_weights(base, texts, out, monkeypatch, ca
 
     def scripted_loss(loop):
         weights.append({name: weight.detach().clone() for name, weight in loop._weights.items()})
-        return next(losses)
+        return {"loss": next(losses)}
 
-    monkeypatch.setattr(Loop, "_measure_validation_loss", scripted_loss)
+    monkeypatch.setattr(Loop, "_measure", scripted_loss)
     assert finetune(base, texts, out, "--steps 50 --lr 1e-2 --validate-every 2 --early-stop 2 --save-every 3") == 0
     assert logged(out, "validation_loss") == {0: 5.0, 2: 4.0, 4: 3.0, 6: 3.0, 8: None}
     assert max(logged(out, "loss")) == 8

@@ -116,7 +116,7 @@ class _Job:
             compile_step = self._compiler.compile_for_images
         else:
             arranger = Arranger(data.training, data.steps, data.validation, schedule.validations, data.limit)
-            compile_step = functools.partial(self._compiler.compile, arranger=arranger)
+            compile_step = functools.partial(self._compile_rows, arranger)
         while not (prepared := self._prepare(config, tokenizer, data, schedule, compile_step)):
             gc.collect()  # of the model and the trainer, which the next ones replace
         learner, saver, compiled = prepared
@@ -141,6 +141,9 @@ class _Job:
         if hardware.is_leader:
             self._samples.generate_before(learner.model, saver.stops)
         return self._train(learner, saver, compiled, schedule)
+
+    def _compile_rows(self, arranger: Arranger, learner: Learner) -> Compiled | None:
+        return self._compiler.compile(learner, arranger)
 
     def _prepare(
         self,
