@@ -280,3 +280,6 @@ if __name__ == "__main__":
     from test_attach_lightning import fitted
 
     attached.assert_same_run(*(fitted("cpu", attach=attach, devices=2, strategy="ddp") for attach in (True, False)))
+    # Gloo may abort a rank that exits while its group is alive.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -19,6 +19,8 @@ from quipc._data.batches import Order, Rows
 from quipc._data.image_batches import MOST_SHAPES, ImageArrangement, ImageCollator
 from seeing import asking, processor_of, read
 
+pytest.importorskip("torchvision", reason="transformers' processors need it")
+
 REPLY, MARK = say("assistant", "dusk"), {"type": "image"}
 PNG = seeing.png(seeing.picture(0))
 ENCODED = base64.b64encode(PNG).decode()

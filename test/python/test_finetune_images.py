@@ -25,6 +25,8 @@ from quipc._probing.images import ImageTrial
 from quipc._recurrences.stock import Recurrences
 from seeing import read
 
+pytest.importorskip("torchvision", reason="transformers' processors need it")
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
