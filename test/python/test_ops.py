@@ -159,6 +159,13 @@ def test_indexing(device):
             x.index_copy(1, order, y[:, :2]),
         ),
         "scatter": lambda x, y, labels: (x.scatter(1, labels[:, None], y[:, :1]), x.scatter(1, labels[:2, None], 0.5)),
+        "masked_scatter": lambda x, y, mask: (x.masked_scatter(mask, y), x.masked_scatter(mask[0], y)),
+        "masked_scatter_of_rows": lambda t, x, u, m, positive, mask: (
+            t.masked_scatter(mask[:2, :3, None], x),
+            t.masked_scatter(mask[:, :1].expand_as(t), u),
+            t.masked_scatter(mask[:2, :3, None], m.flatten()[:13]),
+            x.masked_scatter(mask[0, 0], positive),
+        ),
         "scatter_add": lambda x, y, grid: (x.scatter_add(0, grid, y[:2]), grid.scatter_add(1, grid, grid)),
     }
     check_cases(device, smooth, {"padding_idx": lambda x, grid: F.embedding(grid, x, padding_idx=1)})

@@ -436,17 +436,24 @@ static LogicalResult importScatterReduce(Call &call) {
       });
 }
 
-/// The n-th position that the mask picks gets the source's n-th element.
+/// The n-th position that the mask picks gets the source's n-th element. A mask
+/// that picks whole rows, as that of image tokens does, counts only those.
 static LogicalResult importMaskedScatter(Call &call) {
   TensorBuilder &b = call.b;
-  int64_t size = product(call.commonShape);
-  Value mask =
-      b.reshape(b.broadcast(call.value("mask"), call.commonShape), size);
-  Value source = call.as("source", call.commonType);
+  Value mask = call.value("mask"), source = call.as("source", call.commonType);
+  while (auto spread = mask.getDefiningOp<BroadcastOp>())
+    mask = spread.getInput();
+  Shape rows = call.commonShape;
+  int64_t width = 1;
+  if (rankOf(mask) > 0 && shapeOf(mask).back() == 1 &&
+      sizeOf(source) % rows.back() == 0)
+    std::swap(width, rows.back());
+  mask = b.reshape(b.broadcast(mask, rows), product(rows));
+  int64_t count = sizeOf(source) / width;
   Value positions =
       b.select(mask, b.sub(b.unary<CumsumOp>(toIndex(b, mask)), 1.0), 0.0);
-  Value picked = take(b, b.reshape(source, sizeOf(source)), 0,
-                      checkIndices(b, positions, 0, sizeOf(source)));
+  Value picked = take(b, b.reshape(source, {count, width}), 0,
+                      checkIndices(b, positions, 0, count));
   return call.give(b.select(call.value("mask"),
                             b.reshape(picked, call.commonShape),
                             call.operand("self")));
