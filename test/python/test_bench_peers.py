@@ -12,6 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
 
+import quipc
 from catalog import WORKLOADS, Case
 from peers import attention, coded_product, quip
 from peers.base import Peer
@@ -149,6 +150,17 @@ def test_a_model_has_its_published_number_of_parameters(name, parameters):
     """GPT-2's vocabulary is padded by 47 tokens."""
     with torch.device("meta"):
         assert sum(parameter.numel() for parameter in WORKLOADS[name]().model.parameters()) == parameters
+
+
+def test_only_the_chunks_of_a_hybrids_head_grow_with_the_length():
+    def count_kernels(length):
+        with torch.device("meta"):
+            model, loss_fn, batch, _ = WORKLOADS["qwen3.5-2b"](layers=4, length=length, vocabulary=8192)
+        optimizer = torch.optim.AdamW(model.parameters())
+        return quipc.compile(model, loss_fn, batch, optimizer, gpu="H200", precision="bf16").plan.devices[0].kernels
+
+    # The logits of so few classes fit one chunk. Three sums over all tokens take a second kernel once they are long.
+    assert count_kernels(32768) - count_kernels(4096) <= 3
 
 
 @pytest.mark.parametrize("name", ["qwen3-30b-nf4", "gpt-oss-20b"])
