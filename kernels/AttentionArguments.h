@@ -70,6 +70,8 @@ struct Arguments {
   float keepScale;
   /// The output of a query that sees nothing.
   float blindOutput;
+  /// Unnamed, these bytes would differ from one compile to the next.
+  int padding;
 };
 
 /// What a block does with the rows that it owns: queries, but for the third.

@@ -19,6 +19,8 @@ struct Problem {
   Position *orders[2];
   Position rows, size;
   int levels;
+  /// Unnamed, these bytes would differ from one compile to the next.
+  int padding = 0;
 };
 
 struct Arguments {
