@@ -52,6 +52,9 @@ bool qexec::overlap(BufferOp one, BufferOp other) {
 
 StridedLayout qexec::getLayoutOf(Value view) {
   auto type = cast<MemRefType>(view.getType());
+  // MLIR would build and simplify an affine expression for these.
+  if (type.getLayout().isIdentity() && type.getNumElements() > 0)
+    return StridedLayout::dense(type.getShape());
   StridedLayout layout;
   layout.shape.assign(type.getShape());
   std::tie(layout.strides, layout.offset) = type.getStridesAndOffset();
@@ -119,10 +122,11 @@ LogicalResult HostCopyOp::verify() {
 LogicalResult ViewOp::verify() {
   auto buffer = getBuffer().getDefiningOp<BufferOp>();
   MemRefType type = getType();
-  if (!buffer || !type.isStrided())
+  if (!buffer || !(type.getLayout().isIdentity() || type.isStrided()))
     return emitOpError("must be a strided view of a qexec.buffer");
-  auto [strides, last] = type.getStridesAndOffset();
-  for (auto [size, stride] : llvm::zip(type.getShape(), strides))
+  StridedLayout layout = getLayoutOf(*this);
+  int64_t last = layout.offset;
+  for (auto [size, stride] : llvm::zip(layout.shape, layout.strides))
     last += (size - 1) * stride;
   if ((last + 1) * ((type.getElementTypeBitWidth() + 7) / 8) >
       buffer.getBytes())

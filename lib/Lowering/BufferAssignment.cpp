@@ -13,15 +13,30 @@ using namespace quipc::quip;
 /// have run beside it. From this size on they fill the device anyway.
 static constexpr int64_t kWorthWaitingFor = 8 << 20;
 
-static bool overlap(StateOp one, StateOp other) {
-  if (one.getChannel() || other.getChannel())
-    return one == other;
-  auto getEnd = [](StateOp state) {
-    return *state.getOffset() + state.getCopies() * bytesOf(state.getType());
-  };
-  return one.getSegment() == other.getSegment() &&
-         *one.getOffset() < getEnd(other) && *other.getOffset() < getEnd(one);
-}
+namespace {
+/// Where a state lies. Every write is compared with every read, for which its
+/// attributes are too slow.
+struct Place {
+  explicit Place(StateOp state) : state(state) {
+    if (state.getChannel())
+      return;
+    segment = state.getSegment();
+    begin = *state.getOffset();
+    end = begin + state.getCopies() * bytesOf(state.getType());
+  }
+
+  bool overlaps(const Place &other) const {
+    if (!segment || !other.segment)
+      return state == other.state;
+    return segment == other.segment && begin < other.end && other.begin < end;
+  }
+
+  StateOp state;
+  /// None for a channel's.
+  std::optional<int64_t> segment;
+  int64_t begin = 0, end = 0;
+};
+} // namespace
 
 static Value copyBefore(Operation *user, Value source) {
   OpBuilder builder(user);
@@ -72,7 +87,7 @@ public:
         defers(defersWeightGradients(function)) {
     for (Operation &op : function.front()) {
       if (auto read = dyn_cast<ReadOp>(op))
-        reads.emplace_back(editor.getState(read), read);
+        reads.emplace_back(Place(editor.getState(read)), read);
       if (isa<FusionOp, WriteOp>(op) || isLibraryCall(&op))
         for (OpOperand &operand : op.getOpOperands())
           uses[stripViews(operand.get())].push_back(&operand);
@@ -127,12 +142,13 @@ private:
     // The last shards may reach past the state's end.
     if (isa<AllGatherOp>(result.getOwner()))
       return false;
-    for (auto [other, old] : reads) {
-      if (!overlap(state, other))
+    Place place(state);
+    for (const auto &[other, old] : reads) {
+      if (!place.overlaps(other))
         continue;
       for (OpOperand *use : uses.lookup(old))
         if (use->getOwner() == result.getOwner()
-                ? other != state || !mayOverwrite(result, *use)
+                ? other.state != state || !mayOverwrite(result, *use)
                 : result.getOwner()->isBeforeInBlock(use->getOwner()))
           return false;
     }
@@ -175,7 +191,7 @@ private:
   StepEditor &editor;
   KernelLibrary &kernels;
   bool defers;
-  SmallVector<std::pair<StateOp, Value>> reads;
+  SmallVector<std::pair<Place, Value>> reads;
   /// In program order, and through views.
   DenseMap<Value, SmallVector<OpOperand *>> uses;
   BufferAssignment assignment;

@@ -106,8 +106,8 @@ static LogicalResult addAllButCode(ModuleOp module,
   SmallVector<Addresses> addresses;
   for (auto [number, device] : llvm::enumerate(getDeviceModules(module))) {
     addresses.push_back(addSegments(device, number, artifact));
-    if (failed(
-            addPrograms(device, number, addresses.back(), kernels, artifact)))
+    if (failed(addPrograms(device, options, number, addresses.back(), kernels,
+                           artifact)))
       return failure();
   }
   addTensors(module, addresses, artifact);

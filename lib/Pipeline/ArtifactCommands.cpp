@@ -89,7 +89,7 @@ struct CommandWriter {
   void describe(qexec::ChoiceOp op, fb::CommandT &command) const {
     fb::ChoiceT choice;
     choice.timed = op.getTimed();
-    for (Region &region : op.getAlternatives()) {
+    for (Region &region : getKeptAlternatives(op, options)) {
       fb::AlternativeT &alternative = append(choice.alternatives);
       for (Operation &step : region.front())
         write(&step, append(alternative.steps));
@@ -157,6 +157,7 @@ struct CommandWriter {
     command.operation.Set(std::move(agreement));
   }
 
+  const CompileOptions &options;
   const Addresses &addresses;
   const KernelNumbers &kernels;
   const Providers &providers;
@@ -238,15 +239,15 @@ static void addTemporaries(func::FuncOp function, SymbolTable &symbols,
   }
 }
 
-LogicalResult quipc::addPrograms(ModuleOp module, uint32_t device,
-                                 const Addresses &addresses,
+LogicalResult quipc::addPrograms(ModuleOp module, const CompileOptions &options,
+                                 uint32_t device, const Addresses &addresses,
                                  const KernelNumbers &kernels,
                                  fb::ArtifactT &artifact) {
   FailureOr<Providers> providers = Providers::of(module);
   if (failed(providers))
     return failure();
   SymbolTable symbols(module);
-  CommandWriter writer = {addresses, kernels, *providers, symbols};
+  CommandWriter writer = {options, addresses, kernels, *providers, symbols};
   for (func::FuncOp function : module.getOps<func::FuncOp>()) {
     fb::ProgramT &program = append(artifact.programs);
     program.name = function.getName();

@@ -210,14 +210,33 @@ static llvm::StringMap<StringRef> findVariants(ModuleOp device) {
   return variants;
 }
 
+static DenseSet<StringAttr> findLaunchedKernels(ModuleOp device,
+                                                const CompileOptions &options) {
+  DenseSet<StringAttr> names;
+  auto note = [&](qexec::LaunchOp launch) {
+    names.insert(launch.getKernelAttr().getAttr());
+  };
+  for (func::FuncOp program : device.getOps<func::FuncOp>())
+    for (Operation &command : program.getOps())
+      if (auto choice = dyn_cast<qexec::ChoiceOp>(command))
+        for (Region &alternative : getKeptAlternatives(choice, options))
+          alternative.walk(note);
+      else
+        command.walk(note);
+  return names;
+}
+
 LogicalResult quipc::addKernels(
     ModuleOp module, const CompileOptions &options, fb::ArtifactT &artifact,
     function_ref<LogicalResult(const KernelNumbers &)> meanwhile) {
   KernelWriter writer(options, artifact);
   KernelNumbers numbers;
-  for (ModuleOp device : getDeviceModules(module))
+  for (ModuleOp device : getDeviceModules(module)) {
+    DenseSet<StringAttr> launched = findLaunchedKernels(device, options);
     for (auto op : device.getOps<qexec::ExternalKernelOp>())
-      numbers[op] = writer.add(op);
+      if (launched.contains(op.getSymNameAttr()))
+        numbers[op] = writer.add(op);
+  }
   for (ModuleOp device : getDeviceModules(module)) {
     llvm::StringMap<StringRef> variants = findVariants(device);
     for (auto op : device.getOps<qexec::KernelOp>()) {

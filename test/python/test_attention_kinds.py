@@ -8,7 +8,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attention_kinds
 import eager
+import quipc
 from attention_kinds import KINDS, LARGE, Sizes
+from quipc._engine.compiler import run_compiler
 
 SMALL = [Sizes(3, 4, 2, 75, 75, 16, 16), Sizes(2, 2, 2, 37, 90, 24, 8)]
 # How a GPU is made to run each family.
@@ -89,3 +91,14 @@ def test_dropout_on_the_cpu():
 @pytest.mark.parametrize("length", [120, 200])
 def test_dropout_on_a_gpu(family, length):
     assert_dropout_is_the_same_in_both_passes("cuda", length, **FAMILIES[family])
+
+
+def test_an_artifact_for_one_card_has_only_its_kernels_and_always_the_same_bytes(tmp_path):
+    """The runtime remembers its timings by the bytes of a launch's arguments."""
+    model, loss_fn, example = attention_kinds.build(["documents"], Sizes(1, 2, 2, 256, 256, 64, 64))
+    quipc.export(model, loss_fn, example, archive := tmp_path / "model.pt2", precision="bf16")
+    first, second = (run_compiler(archive, ["--gpu=H100", "--ptx=false"])[0] for _ in range(2))
+    assert first == second
+    assert b"quipc_attention_forward" in first
+    assert b"portable_attention" not in first
+    assert b"portable_attention" in run_compiler(archive, ["--gpu=H100", "--emit=mlir"])[0]
