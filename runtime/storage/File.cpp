@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <iomanip>
 #include <sys/stat.h>
+#include <thread>
 #include <unistd.h>
 
 #define XXH_INLINE_ALL
@@ -32,12 +33,18 @@ private:
 
 std::string hashPieces(uint64_t total, const ReadPiece &read) {
   Hasher hasher;
-  std::string piece;
+  std::string piece, previous;
   forEachPiece(total, [&](uint64_t offset, size_t bytes) {
+    // Hashing takes about as long as reading, so it lags by one piece.
+    std::jthread hashing;
+    if (offset > 0)
+      hashing = std::jthread([&] { hasher.add(previous); });
     piece.resize(bytes);
     read(offset, piece.data(), bytes);
-    hasher.add(piece);
+    hashing = {};
+    piece.swap(previous);
   });
+  hasher.add(previous);
   return hasher.finish();
 }
 
