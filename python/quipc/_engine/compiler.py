@@ -1,6 +1,7 @@
 """Runs the native compiler."""
 
 import functools
+import gc
 import json
 import subprocess
 from pathlib import Path
@@ -14,17 +15,22 @@ def run_compiler(archive: Path, options: list[str]) -> tuple[bytes, list[str]]:
     """Returns the compiler's output and its warnings."""
     output = archive.with_suffix(".out")
     command = [str(native_file("bin/quipc")), "compile", str(archive), "-o", str(output)]
-    process = subprocess.run(
+    with subprocess.Popen(
         [*command, "--diagnostics=json", *cuda.nvrtc_flags(), *options],
-        capture_output=True,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
         encoding="utf-8",
         errors="replace",
-        check=False,
-    )
+    ) as process:
+        try:
+            gc.collect(1)  # what the trace has left, which now costs no time
+            _, messages = process.communicate()
+        finally:
+            process.kill()
     errors: list[str] = []
     warnings: list[str] = []
     least_bytes = None
-    for line in filter(None, process.stderr.split("\n")):
+    for line in filter(None, messages.split("\n")):
         try:
             diagnostic = json.loads(line)
             (errors if diagnostic["severity"] == "error" else warnings).append(diagnostic["message"])

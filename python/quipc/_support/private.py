@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import json
 import logging
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Self
 from unittest import mock
 
@@ -17,7 +19,7 @@ from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import TCPStore as TCPStore
 from torch._decomp import decomposition_table as decomposition_table
 from torch._export.passes import replace_set_grad_with_hop_pass
-from torch._export.serde import schema, serialize
+from torch._export.serde import schema, serialize, union
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -250,7 +252,7 @@ def _remembering_descriptions() -> Patch:
         numbers: list[Any] = [*tensor.shape, *tensor.stride(), tensor.storage_offset()]
         sizes = (size.node._expr if isinstance(size, torch.SymInt) else size for size in numbers)
         if (key := (tensor.dtype, tensor.device, tensor.requires_grad, *sizes)) not in known:
-            known[key] = original(tensor)
+            known[key] = serialize._dataclass_to_dict(original(tensor))
         return known[key]
 
     return mock.patch.object(
@@ -258,35 +260,55 @@ def _remembering_descriptions() -> Patch:
     )
 
 
-def _remembering_by_identity(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    known: dict[int, Any] = {}
+def _create_union(kind: Any, /, **field: Any) -> Any:
+    """PyTorch's own sets and checks some thirty fields that are then never read."""
+    created = object.__new__(kind)
+    vars(created).update(field, _type=next(iter(field)))
+    return created
 
-    def remembered(value: Any) -> Any:
-        if type(value) is not schema.TensorMeta:
-            return value if type(value) in (str, int) else convert(value)
-        if id(value) not in known:
-            known[id(value)] = convert(value)
-        return known[id(value)]
 
-    return remembered
+def _describe_node(node: torch.fx.Node) -> dict[str, str]:
+    """The metadata that the compiler reads. The modules around the innermost would be half of a graph's text."""
+    modules = list((node.meta.get("nn_module_stack") or {}).items())[-1:]
+    notes = {
+        "stack_trace": node.meta.get("stack_trace"),
+        "nn_module_stack": "".join(f"{key},{path},{kind}" for key, (path, kind) in modules),
+        "torch_fn": serialize.ST_DELIMITER.join(node.meta.get("torch_fn") or ()),
+    }
+    return {name: text for name, text in notes.items() if text}
+
+
+def _fields_of(value: Any) -> Any:
+    """For JSON's encoder, which is many times as fast as PyTorch's walk. That spells the floats that JSON lacks."""
+    fields = {name: field for name, field in vars(value).items() if name != "_type"}
+    items = (item for field in fields.values() for item in (field if type(field) is list else [field]))
+    return serialize._dataclass_to_dict(value) if any(isinstance(item, float) for item in items) else fields
 
 
 def serialize_program(program: ExportedProgram) -> bytes:
-    """The JSON that `torch.export.save` writes, without touching a weight."""
+    """The JSON that `torch.export.save` writes, with less metadata and without touching a weight."""
     serializer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
     major, minor = schema.SCHEMA_VERSION
-    with _remembering_descriptions():
+    with (
+        _remembering_descriptions(),
+        replacing(serializer, {"serialize_metadata": _describe_node}),
+        mock.patch.object(union._Union, "create", classmethod(_create_union)),
+        # It prints each graph for a log that is off.
+        mock.patch.object(torch.fx.GraphModule, "print_readable", return_value=""),
+    ):
         graph_module = serializer.serialize(program.graph_module)
+        ranges = serialize.serialize_range_constraints(program.range_constraints)
     exported = schema.ExportedProgram(
         graph_module=graph_module,
         opset_version={"aten": torch._C._get_max_operator_version()},
-        range_constraints=serialize.serialize_range_constraints(program.range_constraints),
+        range_constraints=ranges,
         schema_version=schema.SchemaVersion(major=major, minor=minor),
         verifiers=[verifier.dialect for verifier in program.verifiers],
         torch_version=torch.__version__,
     )
-    with mock.patch.object(serialize, "_dataclass_to_dict", _remembering_by_identity(serialize._dataclass_to_dict)):
-        return serialize._to_json_bytes(exported)
+    return json.dumps(
+        exported, default=_fields_of, allow_nan=False, check_circular=False, separators=(",", ":")
+    ).encode()
 
 
 def parse_formula(text: str) -> Any:
@@ -468,6 +490,16 @@ attention_implementation: Callable[[Any], str] = operator.attrgetter("_attn_impl
 modules_kept_in_fp32: Callable[[Any], Any] = operator.attrgetter("_keep_in_fp32_modules")
 TRAINING_LOOPS = ("_inner_training_loop", "_run_epoch")
 DEEPSTACK_METHOD = "_deepstack_process"
+
+
+def listing_models_once(utilities: Any) -> Patch:
+    """`transformers` has read the source of all its models for their names, and `transformers.models` would again."""
+    scan = getattr(utilities, "create_import_structure_from_path", None)
+    if scan is None:
+        return contextlib.nullcontext()
+    models = Path(utilities.__file__).parents[1] / "models"
+    again = str(models / "__init__.py")
+    return replacing(utilities, {scan.__name__: lambda path: scan(models if path == again else path)})
 
 
 def replacing_vmap_of_masks(utilities: Any, replace: Callable[[Any], Any]) -> Patch:

@@ -12,7 +12,7 @@ from quipc._tracing.archive import Entries, Graph
 from quipc._tracing.batch import Variant
 from quipc._tracing.lengths import Foresight
 from quipc._tracing.modes import training_modes
-from quipc._tracing.trace import Objective
+from quipc._tracing.trace import Objective, without_garbage_collection
 from quipc._training.compiler import add_graphs, first_that_traces
 from quipc._training.templates import Templates
 
@@ -106,6 +106,7 @@ class Versions:
                 for name, tensor in captured.items():
                     self._tensors.recapture(name, moved.get(id(tensor), tensor))
 
+    @without_garbage_collection()
     def extend(self, version: Version, variants: Sequence[Variant] | None, use: Callable[[Entries], None]) -> None:
         """Traces the variants, or else the declared ones. Keeps their graphs once `use` has taken all the version's."""
         layout = self._objective.layout
