@@ -4,6 +4,7 @@ import torch
 
 import quipc
 import tiny_models as tiny
+from quipc._models import shards
 
 
 def test_a_loaded_model_has_the_stored_values_and_is_apart_from_its_files(device, tmp_path):
@@ -14,3 +15,9 @@ def test_a_loaded_model_has_the_stored_values_and_is_apart_from_its_files(device
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     torch.testing.assert_close(model.state_dict(), stored.state_dict(), atol=0, rtol=0, check_device=False)
+
+
+def test_an_upload_in_several_pieces_has_every_value(device, monkeypatch):
+    monkeypatch.setattr(shards, "_STAGING_BYTES", 64)
+    stored = torch.randn(11, 7, dtype=torch.bfloat16)
+    assert torch.equal(shards._upload(stored, torch.device(device)).cpu(), stored)

@@ -223,7 +223,7 @@ def _check_has_weights(source: str) -> None:
 
 def _stream(source: str, stock: _Stock, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
     _check_has_weights(source)
-    with reading_one_tensor_at_a_time(device):
+    with reading_one_tensor_at_a_time(device, dtype):
         model, report = stock.loader.from_pretrained(
             source,
             config=stock.config,
