@@ -47,6 +47,7 @@ def find_hardware(settings: Settings) -> Hardware:
     devices = choose_devices(names, may_be_absent=settings.dry_run, gpu=settings.gpu)
     if settings.batch_size % ranks:
         raise Error(f"--batch-size counts the rows of all ranks, and {settings.batch_size} is no multiple of {ranks}")
-    if devices[0].type == "cuda" and not settings.dry_run:
+    # Setting a device creates its context, which another thread can do during the imports.
+    if devices[0].type == "cuda" and not settings.dry_run and devices[0].index != torch.cuda.current_device():
         torch.cuda.set_device(devices[0])
     return Hardware(devices, choose_precision(settings.precision, devices[0]), Ranks(ranks))

@@ -32,6 +32,7 @@ from quipc._command.resuming import Run
 from quipc._command.samples import Samples
 from quipc._command.saving import Saver, check_room, is_rounded, measure_loss
 from quipc._command.settings import Settings
+from quipc._command.startup import meanwhile
 from quipc._command.stopwatch import Stopwatch
 from quipc._command.trackers import check_trackers, tracking
 from quipc._data.arrangement import Arranger
@@ -218,19 +219,29 @@ class _Job:
                     f"{signal.Signals(number).name} stopped the run after step {loop.position.step:,}.{advice}"
                 )
                 return number
+            plot = functools.cache(lambda: plot_losses(*read_losses(folder.path)))
             if settings.save_every:
                 try:
-                    loop.save_checkpoint()
+                    with meanwhile(lambda: hardware.is_leader and plot()):
+                        loop.save_checkpoint()
                 except Error as error:  # the model is smaller, and matters more
                     feedback.warn(f"the last checkpoint was not saved: {error}")
             if hardware.is_leader:
                 with feedback.timing("saving"):
-                    self._finish(loop, schedule, learner, saver, folder)
+                    self._finish(loop, schedule, learner, saver, folder, plot)
                 if self._samples.generate_after(learner.model, saver.stops):
                     folder.write_run_file(folder.path / SAMPLES_FILE, self._samples.write)
         return 0
 
-    def _finish(self, loop: Loop, schedule: Schedule, learner: Learner, saver: Saver, folder: OutputFolder) -> None:
+    def _finish(
+        self,
+        loop: Loop,
+        schedule: Schedule,
+        learner: Learner,
+        saver: Saver,
+        folder: OutputFolder,
+        plot: Callable[[], bytes],
+    ) -> None:
         position, speed, say = loop.position, loop.speed, self._feedback.say
         if speed.tokens:
             rate = speed.tokens / speed.seconds
@@ -257,8 +268,8 @@ class _Job:
             raise error from None
         for path in kept:
             self._feedback.warn(f"a file of the same name was in the model's way, and is now {path}")
-        training, validation = read_losses(folder.path)
-        folder.write_run_file(folder.path / PLOT_FILE, lambda path: plot_losses(training, validation, path))
+        training, _ = read_losses(folder.path)
+        folder.write_run_file(folder.path / PLOT_FILE, lambda path: path.write_bytes(plot()))
         say(f"Training loss: {sparkline(training)}  (see {folder.path / PLOT_FILE})")
         if loss is not None:
             say(f"Validation loss: {position.first_validation_loss:.4f} at the start, {loss:.4f} at step {step:,}")

@@ -1,5 +1,7 @@
 """Hands the command line to `finetune` or to the native compiler."""
 
+import atexit
+import contextlib
 import gc
 import os
 import sys
@@ -32,18 +34,28 @@ _LARGEST_IMPORTS = (
 )
 
 
+def _leave(statuses: list[int]) -> None:
+    """The last of the exit handlers. Python would go on to take apart every module, and some report that as leaks."""
+    for status in statuses:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):  # it is closed
+                stream.flush()
+        os._exit(status)
+
+
 def main() -> None:
     """The `quipc` command."""
     arguments = sys.argv[1:]
     if arguments[:1] == ["finetune"]:
+        statuses: list[int] = []
+        atexit.register(_leave, statuses)
         from quipc._command.finetune import finetune  # the compiler's commands start faster without it
         from quipc._command.precompiling import compiling_ahead
 
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         with compiling_ahead(_LARGEST_IMPORTS):
-            status = finetune(arguments[1:], owns_process=True)
-        gc.freeze()  # or Python would search them all for garbage, several times, as it exits
-        sys.exit(status)
+            statuses.append(finetune(arguments[1:], owns_process=True))
+        sys.exit(*statuses)
     try:
         if arguments[:1] == ["compile"] and not any(a.lstrip("-").startswith("nvrtc") for a in arguments):
             arguments[1:1] = cuda.nvrtc_flags()

@@ -99,7 +99,8 @@ def read_losses(folder: Path) -> list[dict[int, float]]:
     return list(curves.values())
 
 
-def plot_losses(training: dict[int, float], validation: dict[int, float], path: Path | io.BytesIO) -> None:
+def plot_losses(training: dict[int, float], validation: dict[int, float]) -> bytes:
+    """As a PNG file."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
@@ -109,13 +110,14 @@ def plot_losses(training: dict[int, float], validation: dict[int, float], path: 
         axes.plot(list(validation), list(validation.values()), marker="o", label="validation")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=120)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=120)
+    return file.getvalue()
 
 
 @functools.cache
 def prepare_plotting() -> None:
     """The first plot takes a second or more, for imports and fonts."""
-    plot_losses({0: 1.0}, {}, io.BytesIO())
+    plot_losses({0: 1.0}, {})
 
 
 def sparkline(training: dict[int, float]) -> str:

@@ -1,18 +1,42 @@
 """Shortens the wait before the first step, of which imports are the largest part."""
 
 import contextlib
+import functools
 import importlib
+import importlib.metadata
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from unittest import mock
 
 import torch
 from torch.nn import functional as F
+
+from quipc._support import private
 
 # transformers imports these if it finds them, for assisted generation and for detecting objects.
 _NEEDLESS_PACKAGES = ("sklearn", "scipy")
 # PEFT imports it if it finds it, and with it all of Inductor. quipc has 4-bit layers of its own.
 _REPLACED_PACKAGE = "bitsandbytes"
+
+
+class _Distributions(Mapping[str, list[str]]):
+    """`packages_distributions()`, which reads the list of files of all that is installed, for the few names asked."""
+
+    def __init__(self) -> None:
+        self._find_all = functools.cache(importlib.metadata.packages_distributions)
+
+    def __getitem__(self, package: str) -> list[str]:
+        try:
+            return [importlib.metadata.distribution(package).name]
+        except importlib.metadata.PackageNotFoundError:
+            return self._find_all()[package]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._find_all())
+
+    def __len__(self) -> int:
+        return len(self._find_all())
 
 
 def import_transformers_alone() -> None:
@@ -21,8 +45,11 @@ def import_transformers_alone() -> None:
     hidden = [name for name in _NEEDLESS_PACKAGES if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        for module in ("modeling_utils", "generation.utils"):
-            importlib.import_module(f"transformers.{module}")
+        with mock.patch.object(importlib.metadata, "packages_distributions", return_value=_Distributions()):
+            utilities = importlib.import_module("transformers.utils.import_utils")
+        with private.listing_models_once(utilities):
+            for module in ("models", "modeling_utils", "generation.utils"):
+                importlib.import_module(f"transformers.{module}")
     finally:
         for name in hidden:
             del sys.modules[name]

@@ -5,13 +5,12 @@ import io
 import itertools
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow
-
-from quipc._data import arrow, tables
+from quipc._data import tables
 from quipc._data.fields import MOST_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Columns, Passage, Row
 from quipc._errors import InputError
 
@@ -41,15 +40,36 @@ def read_rows(path: Path, columns: Columns | None = None) -> Iterator[Row | Pass
         yield from _READERS[_format(path)](path, columns)
     except FileNotFoundError as error:
         raise InputError(f"{path}: there is no such file") from error
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, getattr(sys.modules.get("pyarrow"), "ArrowException", OSError)) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
+
+
+# pyarrow is slow to import, so only the files that need it do.
+
+
+def _read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
+    from quipc._data.arrow import read_parquet
+
+    return read_parquet(path, columns)
+
+
+def _read_ipc(path: Path, columns: Columns) -> Iterator[Row]:
+    from quipc._data.arrow import read_ipc
+
+    return read_ipc(path, columns)
+
+
+def _decompressed(file: io.BufferedReader, codec: str) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, codec)
 
 
 def _pieces(path: Path, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
     """Bytes that are not UTF-8 pass the decoder, so that their line can be named."""
     codec, line = _COMPRESSIONS.get(path.suffix.lower()), 1
     with path.open("rb") as file:
-        stream = pyarrow.CompressedInputStream(file, codec) if codec else file
+        stream = _decompressed(file, codec) if codec else file
         with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
             while piece := read(text):
                 if match := _NOT_TEXT.search(piece):
@@ -180,6 +200,6 @@ _READERS: dict[str, Callable[[Path, Columns], Iterator[Row | Passage]]] = {
     **dict.fromkeys((".txt", ".text", ".md"), _read_text),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_json),
     **dict.fromkeys((".csv", ".tsv"), _read_table),
-    ".parquet": arrow.read_parquet,
-    **dict.fromkeys((".arrow", ".feather"), arrow.read_ipc),
+    ".parquet": _read_parquet,
+    **dict.fromkeys((".arrow", ".feather"), _read_ipc),
 }

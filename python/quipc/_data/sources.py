@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from quipc._data import arrow
 from quipc._data.fields import Columns, Passage, Row
 from quipc._data.rows import is_readable, read_rows
 from quipc._errors import InputError, explained
@@ -33,6 +32,8 @@ class Source:
     def rows(self, columns: Columns) -> Iterator[Row | Passage]:
         if self.table is None:
             return itertools.chain.from_iterable(read_rows(path, columns) for path in self.files)
+        from quipc._data import arrow
+
         table, columns.folder = self.table.with_format("arrow"), folder_of(self.name)
         return arrow.read_batches(self.name, table.column_names, lambda _: table.iter(_ROWS_AT_ONCE), columns)
 
