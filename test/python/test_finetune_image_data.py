@@ -93,6 +93,20 @@ def test_a_photo_is_turned_upright_and_scaled_in_proportion(write, tmp_path):
     assert "1 images scaled down" in str(corpus)
 
 
+@pytest.mark.parametrize(("most_pixels", "tiles"), [(100, 1), (1023, 1), (1024, 5), (10**6, 5)])
+def test_fewer_pixels_are_fewer_tiles_for_a_processor_that_enlarges(write, tmp_path, most_pixels, tiles):
+    processor = processor_of.__wrapped__("idefics3")
+    seeing.picture(0, (40, 40)).save(tmp_path / "b.png")
+    row = write(chat("lamp", image="b.png"))
+    corpus, images = read(row, processor, processor.image_token_id, most_pixels=most_pixels)
+    processor.save_pretrained(tmp_path / "saved")
+    pixels = images.process(images.load(corpus.pictures[0][0])).units["pixel_values"]
+    assert len(pixels) == tiles
+    unscaled = processor.image_processor(Image.open(tmp_path / "b.png"), return_tensors="pt")
+    assert pixels.equal(unscaled["pixel_values"][0])
+    assert type(processor).from_pretrained(tmp_path / "saved").image_processor.size == processor.image_processor.size
+
+
 def test_the_length_limit_counts_the_text_and_cuts_no_image(write):
     row = {"messages": [asking(MARK, "lamp"), REPLY, asking(MARK), REPLY], "images": ["a.png"] * 2}
     whole, _ = read(write(row))

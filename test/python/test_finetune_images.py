@@ -105,7 +105,9 @@ def test_an_adapter_leaves_the_tower_alone_and_joins_rows_in_16_bits(saved, tmp_
     base, (data, rows), out = saved("gemma3"), seeing.write_chats(tmp_path, 4), tmp_path / "out"
     options = f"--lora 4 --batch-size 4 --steps 6 --lr 2e-2 --precision bf16 --validation-data {data}"
     assert finetuning.finetune(base, data, out, options, device) == 0
-    assert "Each step's rows are joined to 1 x" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Each step's rows are joined to 1 x" in printed
+    assert "(4 x <pixels>)" in printed
     assert all("language_model" in name for name in safetensors.torch.load_file(out / "adapter_model.safetensors"))
     losses, model = finetuning.logged(out, "validation_loss"), peft.PeftModel.from_pretrained(load(base)[0], out)
     assert losses[6] < losses[0] - 0.3
@@ -127,6 +129,7 @@ def test_on_text_alone_only_the_language_model_trains(saved, tmp_path, device):
         (False, "--train-tower", "--train-tower needs data with images"),
         (False, "--image-pixels 100", "--image-pixels needs data with images"),
         (False, "--lora 2 --lora-targets fc1", "only on layers for images, and the data has no images"),
+        (True, "--image-pixels 100", "--image-pixels would only blur it"),
         (True, "--pack", "--pack cannot go with images"),
         (True, "--lora 2 --lora-targets fc1", "only on layers for images: pass --train-tower"),
         (True, "--lora 2 --lora-targets up_proj --train-tower", "the adapter is on none of the tower's layers"),

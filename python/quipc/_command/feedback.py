@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import itertools
 import math
+import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -29,6 +30,11 @@ _SAMPLE_RUNS, _SAMPLE_CHARACTERS = 8, 400
 def _printable(text: str) -> str:
     """Data must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def abridge(text: str) -> str:
+    """An image's run of placeholders would crowd out the words."""
+    return re.sub(r"(<[^<>]{1,40}>)\1{3,}", lambda run: f"({len(run[0]) // len(run[1])} x {run[1]})", text)
 
 
 def duration(seconds: float) -> str:
@@ -136,7 +142,8 @@ class Feedback:
         runs = [(key, [token for _, token in run]) for key, run in itertools.groupby(shown, lambda pair: pair[0])]
         sample = Text(f"{title}, with the tokens that have a label in [[ ]]:\n")
         for is_labelled, ids in runs[:_SAMPLE_RUNS]:
-            text = _printable(tokenizer.decode(ids) if tokenizer is not None else f" {' '.join(map(str, ids))} ")
+            text = tokenizer.decode(ids) if tokenizer is not None else f" {' '.join(map(str, ids))} "
+            text = _printable(abridge(text))
             if len(text) > _SAMPLE_CHARACTERS:
                 text = f"{text[: _SAMPLE_CHARACTERS // 2]} ... {text[-_SAMPLE_CHARACTERS // 2 :]}"
             sample.append(*((f"[[{text}]]", "green") if is_labelled else (text, "dim")))

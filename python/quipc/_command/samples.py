@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from quipc._command.data import Data
-from quipc._command.feedback import Feedback
+from quipc._command.feedback import Feedback, abridge
 from quipc._data.documents import Tokens
 from quipc._data.layouts import IGNORED
 from quipc._errors import Error, explained
@@ -59,7 +59,7 @@ class Samples:
                     **{name: tensor.to(self._device) for name, tensor in images.items()},
                 )
             texts[moment] = self._tokenizer.decode(whole[len(prompt) :])
-            shown = texts | {"prompt": texts["prompt"][-_CHARACTERS_SHOWN:]}
+            shown = texts | {"prompt": abridge(texts["prompt"])[-_CHARACTERS_SHOWN:]}
             self._feedback.say("\n".join([f"Sample {number}", *(f"  {key}: {text!r}" for key, text in shown.items())]))
 
     def generate_before(self, model: Any, stops: list[int]) -> None:

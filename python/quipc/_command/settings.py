@@ -185,9 +185,7 @@ def _add_data_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"most tokens in a row, beside its images' (default: {DEFAULT_LENGTH})",
     )
-    add(
-        "--image-pixels", type=_count, metavar="N", help="scale larger images down (default: 2**20 for Qwen, else none)"
-    )
+    add("--image-pixels", type=_count, metavar="N", help="the most of an image (default: 2**20 for Qwen, else all)")
     add("--pack", action="store_true", help="fill each row with documents, so that an epoch has fewer steps")
     add("--buckets", type=_list_of(_length), metavar="N,N", help="pad rows to these lengths, instead of joining them")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the files' order")

@@ -25,7 +25,7 @@ PIXELS, GRID = "pixel_values", "image_grid_thw"
 DEFAULT_MOST_PIXELS = 1024 * 1024
 _TYPE_KEYS, _OFFSETS = ("mm_token_type_ids", "token_type_ids"), "text_replacement_offsets"
 _TEXT_KEYS = ("input_ids", "attention_mask", _OFFSETS, *_TYPE_KEYS)
-_BLANK_SIZE, _GREY = (64, 64), (128, 128, 128)
+_BLANK_SIZE, _LARGE_SIZE, _GREY = (64, 64), (1024, 1024), (128, 128, 128)
 # Rows, images, channels, height and width.
 _NESTED_DIMENSIONS = 5
 _SIZES_KEPT = 1 << 16
@@ -53,6 +53,15 @@ class Processed(NamedTuple):
     grid: tuple[int, ...] | None
 
 
+def _limit_tiles(tiler: Any, most_pixels: int) -> bool:
+    """SmolVLM's processor enlarges any image to fill its tiles, so it gets fewer of them. False for any other kind."""
+    if not (getattr(tiler, "do_image_splitting", False) and getattr(tiler, "max_image_size", None) and tiler.do_resize):
+        return False
+    side = tiler.max_image_size["longest_edge"]
+    tiler.size["longest_edge"] = min(tiler.size["longest_edge"], max(1, math.isqrt(most_pixels) // side) * side)
+    return True
+
+
 class ImageProcessor:
     """`placeholder` is the model's image token. Several threads may use this at once."""
 
@@ -60,6 +69,8 @@ class ImageProcessor:
         from PIL import Image
 
         self._processor, self.placeholder, self._name = processor, placeholder, type(processor).__name__
+        if most_pixels and _limit_tiles(processor.image_processor, most_pixels):
+            most_pixels = None
         self._blank = functools.partial(Image.new, "RGB", color=_GREY)
         self.token = str(getattr(processor, "image_token", None) or "")
         with explained(f"run {self._name} on an image"):
@@ -76,6 +87,8 @@ class ImageProcessor:
         self.filler = {key: value[:1] for key, value in units.items()}
         self.filler_tokens = int((sample["input_ids"] == placeholder).sum()) // len(units[PIXELS])
         self.expand = functools.lru_cache(_SIZES_KEPT)(self._expand)
+        if most_pixels and not self.has_grids and self.expand(_BLANK_SIZE) == self.expand(_LARGE_SIZE):
+            raise Error(f"{self._name} gives a small image as many tokens, so --image-pixels would only blur it")
 
     def call(self, text: str, images: Sequence[Any]) -> Any:
         options = {"add_special_tokens": False, "padding": False, "return_text_replacement_offsets": True}
