@@ -280,6 +280,27 @@ class Experiment:
         return loss * state["weight"]
 
 
+def test_each_walk_over_the_modules_sees_the_present_ones():
+    def loss_fn(model, batch):
+        weights = (getattr(module, "share", 0.25) for _ in range(2) for module in extras.modules())
+        return mse(model, batch) * sum(weights)
+
+    def run(loop):
+        del extras[:]
+        extras.append(torch.nn.Sequential(torch.nn.Tanh()))
+        loop.start(mlp(), loss_fn)
+        loop.step()
+        extras[0].append(torch.nn.ReLU())
+        loop.step()
+        extras[0][0].share = 2.0
+        loop.step()
+        extras[0][0] = extras[0][1]
+        loop.step()
+
+    extras = torch.nn.ModuleList()
+    assert_same_loop(run)
+
+
 def test_what_the_loss_does_not_read_costs_nothing():
     def loop(run):
         global STEPS

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from quipc._attach.unknown import Unknown
 from quipc._data.layouts import IGNORED
 from quipc._errors import CompileError
 from quipc._plan import Plan
+from quipc._state.recording import current_recording
 from quipc._support import private
 
 Inputs = dict[str, Any]
@@ -127,6 +129,15 @@ class _DpoHost(_JoiningHost):
     def make_caller(self, arguments: Arguments) -> Caller:
         caller = super().make_caller(arguments)
         return sharing_log_probs(caller, arguments.pop(_IS_REFERENCE)) if self._reference else caller
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """To switch adapters off, PEFT surveys the whole model. What it uses of that, the first pass reads too."""
+        with super().tracing(), contextlib.ExitStack() as stack:
+            if self._is_stock and (peft := sys.modules.get("peft.peft_model")):
+                survey = functools.partial(current_recording.get().unreported, peft.get_model_status)
+                stack.enter_context(private.replacing(peft, {"get_model_status": survey}))
+            yield
 
     def note_plan(self, plan: Plan) -> None:
         super().note_plan(plan)

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from torch import nn
+
 from quipc._state.calls import Super, call
 from quipc._state.places import MISSING, UNKNOWN
 from quipc._state.recorder import Awaited, Recorder
@@ -22,6 +24,7 @@ from quipc._state.scope import Scope, prepares_proxy_class, scope_of
 _NULL = object()
 _NULL_COMES_FIRST = sys.version_info < (3, 13)
 _MARKS_METHODS_IN_ARGUMENT = sys.version_info >= (3, 12)
+_WALK = nn.Module.named_modules.__code__
 
 
 class _Shadow:
@@ -322,6 +325,8 @@ class Interpreter:
         self._shadows: dict[FrameType, _Shadow] = {}
 
     def enter(self, frame: FrameType) -> bool:
+        if frame.f_code is _WALK and self._recorder.walk(frame):
+            return False
         caller = frame.f_back
         if scope_of(frame.f_globals.get("__name__")) is Scope.STANDARD and caller not in self._shadows:
             return False

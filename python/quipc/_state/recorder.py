@@ -94,6 +94,7 @@ class Recorder(Ledger):
         self._cached: dict[int, Any] = {}
         self._spoilt_caches: list[Any] = []
         self._escaped: set[int] = set()
+        self._walked: set[int] = set()
         # The escaped objects that have attributes. An unknown value may be any of them.
         self._loose: list[Any] = []
         self._loose_progress: dict[tuple[str, bool], int] = {}
@@ -273,6 +274,27 @@ class Recorder(Ledger):
             is_python_class(type(value)) or is_a(value, type) or namespace(value) is not None
         ):
             self._loose.append(value)
+
+    def walk(self, frame: FrameType) -> bool:
+        """Records at once what `named_modules` does with one module. Returns False if it must be followed instead.
+
+        Libraries walk a model a dozen times in one loss, and each module that is yielded resumes all its parents.
+        """
+        variables = frame.f_locals
+        if self.witness is not None or self.knows(variables["memo"]):
+            return False
+        module = self.original(variables["self"])
+        if id(module) in self._walked:
+            self.looked_into.append(module)
+            return True
+        self.frame = frame
+        self.escape(module)
+        self.escape(children := self.attribute(module, private.CHILDREN_KEY))
+        for child in dict.values(children) if is_a(children, dict) else ():
+            self.attribute(child, frame.f_code.co_name)
+        if self.knows(module):
+            self._walked.add(id(module))
+        return True
 
     def expose(self, owner: Any) -> None:
         """Any of its attributes may be read."""
