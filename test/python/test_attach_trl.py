@@ -2,6 +2,7 @@
 
 import itertools
 
+import datasets
 import peft
 import pytest
 import transformers
@@ -11,6 +12,8 @@ import attached
 import quipc
 import tiny_models as tiny
 from quipc._attach import trl_hosts
+from quipc._training import variants
+from twins import Work, counting_work
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -52,6 +55,17 @@ def test_sft_joins_its_rows(tmp_path, device, joined):
     )
     attached.assert_line_changes_nothing(make)
     assert joined == [True]
+
+
+def test_one_trace_and_two_compiles_serve_all_buckets_up_to_the_longest(tmp_path, device, joined, monkeypatch):
+    monkeypatch.setattr(variants, "_count_spare_cores", lambda: 6)
+    rows = datasets.Dataset.from_list([{"text": " w5 w7" * pairs} for pairs in (10, 10, 40, 40, 25, 25, 12, 12)])
+    in_order = {"train_sampling_strategy": "sequential"}
+    with counting_work() as work:
+        attached.assert_line_changes_nothing(
+            maker(trl.SFTTrainer, trl.SFTConfig, llama, rows, tmp_path, device, **in_order)
+        )
+    assert (joined, work) == ([True], Work(exports=1, compiles=2))
 
 
 def test_rows_are_padded_from_the_first_batch_that_cannot_be_joined(tmp_path, device, joined, capsys):

@@ -167,7 +167,9 @@ class CompiledLoss:
             gc.collect()  # of its memory, which the next one needs
         try:
             with host.hiding_counters():
-                self._step = self._options.compile(host.model, self._trace, batch, host.device, host.precision)
+                self._step = self._options.compile(
+                    host.model, self._trace, batch, host.device, host.precision, is_joined=padded.is_joined
+                )
         except CompileError as error:
             if not host.recover(error):
                 raise

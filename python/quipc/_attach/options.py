@@ -15,7 +15,7 @@ from quipc._devices.ranks import Ranks
 from quipc._errors import CompileError, InputError
 from quipc._tensors.model import ModelTensors
 from quipc._tracing.batch import BatchLayout
-from quipc._tracing.lengths import OnDemand
+from quipc._tracing.lengths import OnDemand, SureToVary
 from quipc._tracing.trace import LossFunction, Objective
 from quipc._training import options
 from quipc._training.budget import free_bytes, parse_budgets, parse_host_budget
@@ -57,7 +57,14 @@ class Options:
         return self.lengths[bisect.bisect_right(self.lengths, length) - 1]
 
     def compile(
-        self, model: nn.Module, loss_fn: LossFunction, batch: Any, device: torch.device, precision: str
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction,
+        batch: Any,
+        device: torch.device,
+        precision: str,
+        *,
+        is_joined: bool,
     ) -> BackwardStep:
         """Each rank compiles alone, as the trainer's DDP combines their gradients."""
         tensors, alone, devices = ModelTensors(model), Ranks(), choose_devices([device], gpu=self.gpu)
@@ -65,7 +72,8 @@ class Options:
         flags = [*target_flags(devices, self.gpu, alone), f"--precision={precision}", *options.switch_flags(**switches)]
         weights = sum(tensors.by_name[name].nbytes for name in tensors.trainable)
         reserved = _COPIES_OF_WEIGHTS * weights + int(_SHARE_FOR_EAGER_CALLS * free_bytes(devices[0]))
-        objective = Objective(tensors, loss_fn, BatchLayout(batch, 1, self.lengths, "mean", 1), precision)
+        lengths = SureToVary(self.lengths) if is_joined else self.lengths
+        objective = Objective(tensors, loss_fn, BatchLayout(batch, 1, lengths, "mean", 1), precision)
         settings = Settings(devices, flags, self.budgets, self.seed, reserved, self.host_budget)
         return BackwardStep(objective, NoOptimizer(tensors), settings, alone)
 

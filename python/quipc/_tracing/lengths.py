@@ -39,7 +39,11 @@ class Foresight(NamedTuple):
 
 
 class OnDemand(list[int]):
-    """Buckets for any dimension that turns out to vary. Each compiles when a batch first needs it."""
+    """Buckets for any dimension that turns out to vary. Each compiles by the time that a batch first needs it."""
+
+
+class SureToVary(OnDemand):
+    """The same, where dimension 1 will take many of them."""
 
 
 class Length(NamedTuple):

@@ -6,7 +6,7 @@ from quipc._errors import CompileError
 from quipc._tracing.archive import Graph, serialize_graph
 from quipc._tracing.batch import BatchLayout, Extent
 from quipc._tracing.expansions import is_importable
-from quipc._tracing.lengths import Dimension, differing
+from quipc._tracing.lengths import Dimension, SureToVary, differing, sizes_of
 from quipc._tracing.padding.symbolic import SymbolicGraph
 from quipc._tracing.symbols import LEAST_SYMBOLIC_SIZE, Symbols
 from quipc._tracing.template import Template
@@ -27,6 +27,10 @@ class Templates:
         self._fixed: set[Dimension] = set()
         self._has_failed = False
 
+    def cover(self, extent: Extent, layout: BatchLayout) -> bool:
+        """Whether it needs no trace."""
+        return any(symbols.bind(layout.traced_shapes(extent)) is not None for symbols, _ in self._templates)
+
     def instantiate(self, extent: Extent, objective: Objective) -> Graph | None:
         for symbols, template in self._templates:
             if (values := symbols.bind(objective.layout.traced_shapes(extent))) is not None:
@@ -45,6 +49,8 @@ class Templates:
             return []
         extent, others = missing[0], {*missing, *known}
         varying = {where for other in others for where in differing(extent.shapes, other.shapes)}
+        if isinstance(layout.buckets, SureToVary):
+            varying.update(where for where, size in sizes_of(extent.shapes) if where[1] == 1 and size in layout.buckets)
         # Most loops have just one more number of rows, that of an epoch's last batch.
         if len({other.rows for other in others}) > (1 if varying else 2):
             varying.update(layout.row_dimensions)

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -294,7 +294,7 @@ class Trainer:
         extents = self._agree(activity, extent)
         if kind == "train" and extents == self._alone_and_largest:
             return Call(self._largest, tensors, tensors)
-        return self._variants().fit(tensors, extents, kind, self._version.entries, self._add_variant)
+        return self._variants().fit(tensors, extents, kind, self._version.entries, self._add_variants)
 
     def _variants(self) -> Variants:
         """What is proven about padding holds for one version."""
@@ -350,9 +350,9 @@ class Trainer:
         shapes = frozenset(self.plan.fp8_weights.values())
         return Reference(self._objective, modes, parts, self._binding.homes, written, scale, weight, ranks, shapes)
 
-    def _add_variant(self, entries: Entries, variant: Variant) -> None:
+    def _add_variants(self, entries: Entries, variants: Sequence[Variant]) -> None:
         self._version.entries = entries
-        self._programs.extend(self._version, variant.with_last(), self._load)
+        self._programs.extend(self._version, variants, self._load)
         self._binding.follow_edits()
 
     def _load(self, compiled: Compiled) -> None:
