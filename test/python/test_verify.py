@@ -1,5 +1,7 @@
 """`verify` fails when it should, and only then."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -114,6 +116,40 @@ def test_a_gradient_that_one_channel_dominates_does_not_fail_by_chance(device):
     stretch = 1.1  # changes no value, but makes the reference round differently
     rules = [comparison.rule for batch in batches for comparison in trainer.verify(batch).gradients.values()]
     assert any("the largest of" in rule for rule in rules)
+
+
+def test_a_gradient_whose_terms_cancel_passes_unless_it_is_wrong(device):
+    fault = 1.0
+
+    def loss_fn(model, batch):
+        x, weights = batch
+        stretch, scale = when_traced((1.1, 1.0), lambda: (1.0, fault))  # makes only the step round the weights
+        y = model(x) + ((scale - 1) * (model.bias - model.bias.detach())).bfloat16()
+        return ((y * stretch).float() / stretch * weights).sum()
+
+    # The bias's gradient is a sum of integers near 150 that gives 32, which PyTorch computes exactly.
+    halves = torch.randint(128, 192, (16, 64)).float()
+    model, batch = nn.Linear(8, 64), (torch.randn(32, 8), torch.cat([halves + 2, -halves]))
+    trainer = eager.compile_step(model, loss_fn, batch, device, precision="bf16")
+    comparison = trainer.verify(batch).gradients["bias"]
+    assert "rounding each product's gradient" in comparison.rule
+    assert 0.01 < comparison.error < comparison.tolerance < 0.2
+    for fault in (0.0, 0.75, 2.0):  # noqa: B007
+        with pytest.raises(quipc.VerificationError, match="The first is bias"):
+            trainer.verify(batch)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_reference_keeps_the_values_of_a_saved_tensor_that_is_written_later(device, precision):
+    def loss_fn(model, x, *, in_place=True):
+        y = model(x).sigmoid()
+        return (y.mul_(3) if in_place else y * 3).float().square().mean()
+
+    model, batch = nn.Linear(8, 64), torch.randn(16, 8)
+    _, expected = eager.gradients(model, functools.partial(loss_fn, in_place=False), batch)
+    trainer = eager.compile_step(model, loss_fn, batch, device, precision=precision)
+    torch.testing.assert_close(trainer.gradients(batch)["weight"].cpu(), expected["weight"], rtol=0.02, atol=1e-4)
+    assert all(comparison.tolerance < 0.02 for comparison in trainer.verify(batch).gradients.values())
 
 
 def test_the_reference_ignores_the_users_reduced_precision_settings(device):

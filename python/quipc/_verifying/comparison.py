@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import statistics
+from collections.abc import Callable
 
 import torch
 
@@ -121,9 +122,9 @@ class _Examiner:
         self.is_rerouted = any((ranking.margins() < 0).any() for ranking in followed)
         return own
 
-    def _run_with(self, flips: frozenset[Tie], wide: torch.dtype | None) -> tuple[Outcome, Routing]:
+    def _run_with(self, flips: frozenset[Tie], wide: torch.dtype | None, sample: int = 0) -> tuple[Outcome, Routing]:
         with Routing(self._routes, flips, self._closeness) as routing:
-            return self._reference.run(wide), routing
+            return self._reference.run(wide, sample), routing
 
     def _run_narrow(self, sample: int = 0) -> tuple[Outcome, Routing]:
         with Routing(self._routes) as routing:
@@ -185,16 +186,29 @@ class _Examiner:
 
     def excuse_chance_misses(self, comparisons: dict[str, Comparison]) -> None:
         """Repeats PyTorch's 16-bit run while a gradient misses, and counts its largest error on that gradient."""
+        self._excuse(comparisons, self._run_narrow, f"PyTorch's own {self._width} error")
+
+    def excuse_cancellation(self, comparisons: dict[str, Comparison]) -> None:
+        """Where a gradient's terms cancel, its error is that of a few roundings, in which PyTorch may be lucky.
+
+        Its repeats share that luck, as a nudge in the forward pass seldom changes how the first gradients round.
+        """
+        draw = functools.partial(self._run_with, self._flips, self._wide)
+        self._excuse(comparisons, draw, "the error of rounding each product's gradient")
+
+    def _excuse(
+        self, comparisons: dict[str, Comparison], draw: Callable[[int], tuple[Outcome, Routing]], source: str
+    ) -> None:
         for sample in range(1, _MOST_SAMPLES):
             misses = [comparison for comparison in comparisons.values() if not comparison.passed]
             may_be_chance = all(miss.error <= _LARGEST_CHANCE_MISS * miss.tolerance for miss in misses)
             if not misses or (sample >= _FEWEST_SAMPLES and not may_be_chance):
                 return
-            drawn = self._run_narrow(sample)[0].gradients
+            drawn = draw(sample)[0].gradients
             for miss in misses:
                 tolerance = _ERROR_FACTOR * self._error(drawn, miss.name)
                 if miss.tolerance < tolerance < math.inf:
-                    rule = f"twice PyTorch's own {self._width} error, the largest of {sample + 1} runs"
+                    rule = f"twice {source}, the largest of {sample + 1} runs"
                     comparisons[miss.name] = Comparison(miss.name, miss.error, tolerance, rule)
 
     def reject_biases(self, comparisons: dict[str, Comparison]) -> None:
@@ -257,6 +271,8 @@ def compare(
     if narrow:
         examiner.excuse_chance_misses(comparisons)
     examiner.follow_flipped_routes(comparisons)
+    if narrow:
+        examiner.excuse_cancellation(comparisons)
     examiner.reject_biases(comparisons)
     if examiner.is_rerouted:
         comparisons = {name: dataclasses.replace(one, rule=one.rule + _REROUTED) for name, one in comparisons.items()}

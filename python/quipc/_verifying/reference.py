@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -16,6 +17,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook, re
 from torch.overrides import TorchFunctionMode
 
 from quipc._errors import Error
+from quipc._experts.product import product_dtype
 from quipc._recurrences.stock import Recurrences
 from quipc._spread import Courier, devices_handled
 from quipc._support import private
@@ -40,7 +42,7 @@ _DROPOUT_ARGUMENTS: dict[Any, tuple[int, str]] = {
 }
 _METADATA = {"shape", "size", "dim", "ndim", "numel", "device", "requires_grad", "is_floating_point", "is_cuda"}
 _CASTS = {"bfloat16", "half", "float"}
-_PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "__matmul__"}
+_PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "__matmul__", "conv1d", "conv2d", "conv3d"}
 # Few enough to add only about 2% to a product's rounding error.
 _NUDGED_FRACTION = 1 / 256
 # Saved activations leave half of a GPU's free memory for temporaries, but no more than this.
@@ -53,6 +55,8 @@ class Outcome:
     # On the host. A tensor with no path to the loss has none.
     gradients: dict[str, torch.Tensor]
     metrics: dict[str, float]
+    # The saved tensors that were written in place before the backward pass read them, which makes the gradients wrong.
+    overwritten: set[int] = dataclasses.field(default_factory=set)
 
 
 def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
@@ -62,7 +66,11 @@ def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
 class _SavedTensors:
     """Decides how autograd keeps each tensor that it saves."""
 
-    def __init__(self, weights: list[torch.Tensor]) -> None:
+    def __init__(self, weights: list[torch.Tensor], copied: Collection[int]) -> None:
+        """`copied` are the positions, in the order of saving, of those that an earlier run found `overwritten`."""
+        self._copied, self._positions = copied, itertools.count()
+        # Under hooks PyTorch does not check that a saved tensor still has its values.
+        self.overwritten: set[int] = set()
         # These stay where they are in any case.
         self._weights = {weight.untyped_storage().data_ptr() for weight in weights}
         self._sources: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
@@ -79,16 +87,23 @@ class _SavedTensors:
     def pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         storage, dtype, device = tensor.untyped_storage(), tensor.dtype, tensor.device
         geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
-        source = self._sources.get(storage)
+        source, position = self._sources.get(storage), next(self._positions)
         if source is not None and private.version(tensor) == 0:
             return lambda: source.to(dtype).as_strided(*geometry)
-        kept = tensor.detach()
+        kept = tensor.detach().clone() if position in self._copied else tensor.detach()
         is_full = device in self._limits and torch.cuda.memory_allocated(device) > self._limits[device]
         if is_full and storage.data_ptr() not in self._weights:
             # Several operations may save one value.
             copies, key = self._offloaded.setdefault(storage, {}), (geometry, dtype, private.version(tensor))
             kept = copies[key] = copies[key] if key in copies else kept.cpu()
-        return lambda: kept.to(device)
+        version = private.version(kept)
+
+        def load() -> torch.Tensor:
+            if private.version(kept) != version:
+                self.overwritten.add(position)
+            return kept.to(device)
+
+        return load
 
 
 def _gpus(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
@@ -136,7 +151,10 @@ class _ReferenceMode(TorchFunctionMode):
         if func in _RECURRENCES:
             func = _without_dnn_libraries()(func)
         if self._wide is not None:
-            return self._call_widened(func, args, kwargs, self._wide)
+            result = self._call_widened(func, args, kwargs, self._wide)
+            if self._nudges and getattr(func, "__name__", "") in _PRODUCTS and result.requires_grad:
+                result.register_hook(functools.partial(_jitter, product_dtype(result), self._nudges))
+            return result
         result = multiply_in_fp8(func, args, kwargs, self._fp8_shapes, self._nudges) if self._fp8_shapes else None
         if result is None:
             result = func(*args, **kwargs)
@@ -172,6 +190,13 @@ def _nudge(tensor: torch.Tensor, generator: torch.Generator) -> None:
     signs = torch.randint(2, (count,), generator=generator, device="cpu") * 2 - 1
     positions, factors = positions.to(tensor.device), 1 + signs.to(tensor) * torch.finfo(tensor.dtype).eps
     tensor.data.put_(positions, tensor.data.take(positions) * factors)
+
+
+def _jitter(dtype: torch.dtype, generator: torch.Generator, gradient: torch.Tensor) -> torch.Tensor:
+    """Gives each element a random error of at most one rounding to that type."""
+    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    rounding, draws = torch.finfo(dtype).eps / 2, torch.Generator(gradient.device).manual_seed(seed)
+    return gradient.addcmul(gradient, torch.empty_like(gradient).uniform_(-rounding, rounding, generator=draws))
 
 
 def _is_narrower(dtype: torch.dtype, wide: torch.dtype) -> bool:
@@ -267,16 +292,23 @@ class Reference:
     def run(self, wide: torch.dtype | None, sample: int = 0) -> Outcome:
         """In the type `wide`, or for None as the user's own loop would: under autocast, and for fp16 with a scale.
 
-        Each `sample` but 0 gives another draw of that loop's rounding errors.
+        Each `sample` but 0 gives another draw of that loop's rounding errors. In a wide type, it draws only the errors
+        of rounding the gradient of each product, which no step under autocast can avoid.
         """
+        copied: set[int] = set()
         while True:
             scale = self.loss_scale if wide is None else 1.0
-            outcome = self._run_once(wide, torch.Generator().manual_seed(sample) if sample else None, scale)
-            if scale <= 1 or not math.isfinite(outcome.loss) or are_finite(outcome.gradients.values()):
+            outcome = self._run_once(wide, torch.Generator().manual_seed(sample) if sample else None, scale, copied)
+            if outcome.overwritten - copied:
+                copied |= outcome.overwritten
+            elif scale <= 1 or not math.isfinite(outcome.loss) or are_finite(outcome.gradients.values()):
                 return outcome
-            self.loss_scale /= 2
+            else:
+                self.loss_scale /= 2
 
-    def _run_once(self, wide: torch.dtype | None, nudges: torch.Generator | None, scale: float) -> Outcome:
+    def _run_once(
+        self, wide: torch.dtype | None, nudges: torch.Generator | None, scale: float, copied: Collection[int]
+    ) -> Outcome:
         model = self.objective.tensors.model
         attributes = AttributeSnapshot(model)
         for tensor in self.objective.tensors.by_name.values():
@@ -294,7 +326,7 @@ class Reference:
                 without_tf32(),
                 _creating_floats_as(wide),
             ):
-                return self._differentiate(wide, nudges, scale)
+                return self._differentiate(wide, nudges, scale, copied)
         except Exception as error:
             raise Error(f"eager PyTorch could not compute the reference: {type(error).__name__}: {error}") from error
         finally:
@@ -310,7 +342,9 @@ class Reference:
             stand_ins[name] = nn.Parameter(_convert(tensors.by_name[name], wide, copy=False))
         return stand_ins
 
-    def _differentiate(self, wide: torch.dtype | None, nudges: torch.Generator | None, scale: float) -> Outcome:
+    def _differentiate(
+        self, wide: torch.dtype | None, nudges: torch.Generator | None, scale: float, copied: Collection[int]
+    ) -> Outcome:
         tensors, stand_ins, outcome = self.objective.tensors, self._stand_ins(wide), Outcome(0.0, {}, {})
 
         def collect(name: str, leaf: torch.Tensor) -> None:
@@ -324,7 +358,7 @@ class Reference:
             stand_ins[name].register_post_accumulate_grad_hook(functools.partial(collect, name))
         weights = [*self.homes.values(), *stand_ins.values()]
         is_spread = tensors.is_spread or len({weight.device for weight in weights}) > 1
-        saved, courier = _SavedTensors(weights), Courier() if is_spread else None
+        saved, courier = _SavedTensors(weights, copied), Courier() if is_spread else None
         replacements = {id(tensors.by_name[name]): tensor for name, tensor in stand_ins.items()}
         mode = _ReferenceMode(replacements, wide, saved, nudges, courier, self.fp8_shapes)
         losses = []
@@ -347,4 +381,5 @@ class Reference:
                 outcome.metrics[name] = outcome.metrics.get(name, 0.0) + self.weight * value.item()
         # A part with no valid label adds nothing. Any other NaN still shows in the gradients.
         outcome.loss = self.weight * sum([loss for loss in losses if not math.isnan(loss)] or losses)
+        outcome.overwritten = saved.overwritten
         return outcome
