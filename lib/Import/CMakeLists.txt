@@ -13,6 +13,7 @@ quipc_compiler_library(QuipcImport
   OpTable.cpp
   Ops/Activations.cpp
   Ops/Arithmetic.cpp
+  Ops/Checks.cpp
   Ops/Convolutions.cpp
   Ops/CustomGradients.cpp
   Ops/Experts.cpp

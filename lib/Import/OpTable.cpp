@@ -76,6 +76,7 @@ void OpTable::add(StringRef names, const llvm::Twine &signature, Rule rule,
 static constexpr std::pair<StringRef, void (*)(OpTable &)> kFamilies[] = {
     {"Activations", addActivations},
     {"Arithmetic", addArithmetic},
+    {"Checks", addChecks},
     {"Convolutions", addConvolutions},
     {"CustomGradients", addCustomGradients},
     {"Experts", addExperts},

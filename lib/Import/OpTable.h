@@ -101,6 +101,7 @@ private:
 
 void addActivations(OpTable &table);
 void addArithmetic(OpTable &table);
+void addChecks(OpTable &table);
 void addConvolutions(OpTable &table);
 void addCustomGradients(OpTable &table);
 void addExperts(OpTable &table);

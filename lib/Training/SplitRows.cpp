@@ -1,7 +1,7 @@
 //===- SplitRows.cpp - Shrinks a batch's function to one part's -----------===//
 
 #include "SplitRows.h"
-#include "quipc/Support/Location.h"
+#include "quipc/Support/Conditions.h"
 
 #include <numeric>
 
@@ -35,8 +35,7 @@ RankedTensorType quipc::getPartOfInput(StateOp input,
 DenseSet<Operation *> quipc::findLiveOps(func::FuncOp function) {
   DenseSet<Operation *> live;
   for (Operation &op : llvm::reverse(function.front()))
-    if (op.getNumResults() == 0 || live.contains(&op) ||
-        (isa<CheckIndexOp>(op) && getConditionMessage(op.getLoc())))
+    if (op.getNumResults() == 0 || live.contains(&op) || checksCondition(op))
       for (Value operand : op.getOperands())
         live.insert(operand.getDefiningOp());
   return live;

@@ -1,7 +1,7 @@
 //===- StepEditor.cpp - Edits a module's states and programs --------------===//
 
 #include "quipc/Transforms/StepEditor.h"
-#include "quipc/Support/Location.h"
+#include "quipc/Support/Conditions.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
@@ -201,7 +201,6 @@ StringRef quipc::dropVariant(StringRef name) {
 void quipc::eraseDeadOps(func::FuncOp function) {
   for (Operation &op :
        llvm::make_early_inc_range(llvm::reverse(function.front())))
-    if (isOpTriviallyDead(&op) &&
-        !(isa<CheckIndexOp>(op) && getConditionMessage(op.getLoc())))
+    if (isOpTriviallyDead(&op) && !checksCondition(op))
       op.erase();
 }

@@ -547,20 +547,7 @@ static LogicalResult importOneHot(Call &call) {
       toIndex(b, b.compare(Comparison::Eq, labels, b.iota(classes))));
 }
 
-/// A condition is an index that must be 1. Its location carries the message.
-static LogicalResult importCheck(Call &call) {
-  TensorBuilder &b = call.b;
-  Value condition = call.value("condition");
-  Value checked = checkIndices(b, condition, 1, 2);
-  if (auto check = checked.getDefiningOp<CheckIndexOp>())
-    check->setLoc(
-        mlir::FusedLoc::get(check.getContext(), {check.getLoc()},
-                            b.builder.getStringAttr(call.text("message"))));
-  return call.give(condition);
-}
-
 void addIndexing(OpTable &table) {
-  table.add("quipc::check", "Mask condition, String message", importCheck);
   table.add("embedding",
             "Tensor weight, IndexTensor indices, Int padding_idx=-1, Bool "
             "scale_grad_by_freq=False, Bool sparse=False",
