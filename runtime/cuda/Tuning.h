@@ -9,7 +9,7 @@ using EnqueueCandidate = std::function<void(size_t candidate, cudaStream_t)>;
 
 /// Times `repeats` runs of each candidate on an idle stream, unless the cache
 /// on disk knows the fastest one for this key. The first must be clearly
-/// beaten.
+/// beaten. Times that another process has disturbed settle nothing for later.
 size_t chooseFastest(const std::string &key, size_t candidates, int repeats,
                      cudaStream_t stream, const EnqueueCandidate &enqueue);
 

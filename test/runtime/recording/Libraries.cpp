@@ -90,8 +90,7 @@ cublasStatus_t cublasLtMatmul(
               describeAddress(a) + " " + describeAddress(c) + " " +
               describeAddress(d));
     *static_cast<float *>(d) = 1;
-    if (algorithm == 0)
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    takeTime(algorithm == 0 ? 0.1 : 0.08);
   }));
 }
 

@@ -8,6 +8,7 @@
 #define QUIPC_TEST_RUNTIME_RECORDING_MACHINE_H
 
 #include <atomic>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,9 @@ struct Faults {
   int64_t cudnnWorkspaceBytes = 0;
   /// NCCL waits in a capture for a rank that never connects.
   bool rankNeverConnects = false;
+  /// The milliseconds for which another process interrupts a graph, by its
+  /// number in `Tally::graphLaunches`.
+  std::function<double(long)> pauseIn;
   /// The kernels on this GPU fault.
   int brokenGpu = -1;
   /// The call that fails, counted as `Tally::calls` is.

@@ -17,6 +17,9 @@ using Work = std::function<void()>;
 
 int currentGpu();
 void misuse(const std::string &what, Caller caller = Caller::current());
+/// For queued work, which otherwise takes none between two events.
+void takeTime(double milliseconds);
+
 /// Counts a call, and says whether it is the one to fail.
 bool failsNow();
 

@@ -237,6 +237,33 @@ TEST_F(RecordingTest, TheFasterProductIsFoundOnceWithoutChangingState) {
   EXPECT_EQ(tally().algorithm, 1);
 }
 
+TEST_F(RecordingTest, NoPauseForAnotherProcessChangesTheChoice) {
+  addLibraryCalls(pipeline, 1);
+  start();
+  EXPECT_EQ(tally().graphLaunches, 3); // One warms up.
+  for (long paused = 1; paused <= 3; ++paused) {
+    fs::remove_all(cache);
+    tally().graphLaunches = 0;
+    faults().pauseIn = [=](long launch) { return launch == paused ? 2 : 0; };
+    start();
+    EXPECT_EQ(tally().algorithm, 1);
+    long launches = tally().graphLaunches;
+    start();
+    EXPECT_EQ(tally().algorithm, 1);
+    EXPECT_EQ(tally().graphLaunches, launches);
+  }
+}
+
+TEST_F(RecordingTest, TimesThatNeverAgreeAreNotKept) {
+  addLibraryCalls(pipeline, 1);
+  faults().pauseIn = [](long launch) { return launch; };
+  start();
+  EXPECT_EQ(tally().algorithm, 0);
+  faults().pauseIn = nullptr;
+  start();
+  EXPECT_EQ(tally().algorithm, 1);
+}
+
 std::shared_ptr<void> joinByNccl(Pipeline &first, Pipeline &second) {
   auto ids = std::make_shared<std::array<char, 2UL * QUIPC_NCCL_ID_BYTES>>();
   succeed(quipc_nccl_id(ids->data()));

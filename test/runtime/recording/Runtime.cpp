@@ -18,13 +18,15 @@
 namespace quipc::recording {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using Done = std::shared_future<Clock::time_point>;
+/// When some work was done, by its stream's `milliseconds`.
+using Done = std::shared_future<double>;
 
 constexpr int multiprocessors = 132;
 
 thread_local int current = 0;
 thread_local bool isCapturing = false;
+/// A stream's own clock, which the load of the real machine does not affect.
+thread_local double milliseconds = 0;
 
 struct Allocation {
   size_t bytes;
@@ -70,7 +72,7 @@ public:
 
   Done push(Work work) {
     std::scoped_lock lock(mutex);
-    works.emplace_back(std::move(work), std::promise<Clock::time_point>());
+    works.emplace_back(std::move(work), std::promise<double>());
     changed.notify_one();
     return works.back().second.get_future();
   }
@@ -89,13 +91,13 @@ private:
       if (!work)
         return;
       work();
-      done.set_value(Clock::now());
+      done.set_value(milliseconds);
     }
   }
 
   std::mutex mutex;
   std::condition_variable changed;
-  std::list<std::pair<Work, std::promise<Clock::time_point>>> works;
+  std::list<std::pair<Work, std::promise<double>>> works;
 
   std::jthread worker{[this] { serve(); }};
 };
@@ -231,6 +233,8 @@ void misuse(const std::string &what, Caller caller) {
   misuses.push_back(what + " under GPU " + std::to_string(current) + " in " +
                     caller.function_name());
 }
+
+void takeTime(double amount) { milliseconds += amount; }
 
 bool failsNow() { return ++tally().calls == faults().failingCall; }
 
@@ -393,16 +397,15 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
   const Event &event = peek<Event>(handle);
   if (event.gpu == faults().brokenGpu)
     return cudaErrorIllegalAddress;
-  return !event.done.valid() || event.done.wait_for(Clock::duration()) ==
+  return !event.done.valid() || event.done.wait_for(std::chrono::seconds(0)) ==
                                     std::future_status::ready
              ? cudaSuccess
              : cudaErrorNotReady;
 }
 cudaError_t cudaEventElapsedTime(float *time, cudaEvent_t start,
                                  cudaEvent_t end) {
-  *time = std::chrono::duration<float, std::milli>(use<Event>(end).done.get() -
-                                                   use<Event>(start).done.get())
-              .count();
+  *time = static_cast<float>(use<Event>(end).done.get() -
+                             use<Event>(start).done.get());
   return outcome(!failsNow());
 }
 
@@ -527,9 +530,11 @@ cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
   return outcome(enqueue(stream, [] {}));
 }
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  ++tally().graphLaunches;
+  long launch = ++tally().graphLaunches;
+  double pause = faults().pauseIn ? faults().pauseIn(launch) : 0;
   bool isBroken = current == faults().brokenGpu;
   return outcome(enqueue(stream, [=, nodes = use<Graph>(executable).nodes] {
+    takeTime(pause);
     if (!isBroken)
       for (const Node &node : nodes)
         node.work();
