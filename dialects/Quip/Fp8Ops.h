@@ -12,6 +12,8 @@
 namespace quipc::quip {
 
 inline constexpr int64_t kFp8Multiple = 16;
+/// A narrower weight does not fill one step of the tensor cores.
+inline constexpr int64_t kLeastFp8Size = 128;
 
 /// The rows that a result of `quip.sort_rows` lists.
 inline int64_t countRoutedRows(mlir::Value table, int64_t groups) {

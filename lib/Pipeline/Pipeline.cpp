@@ -3,6 +3,7 @@
 #include "quipc/Pipeline/Pipeline.h"
 #include "Phases.h"
 #include "SharedKernels.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "dialects/Quip/QuipOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -173,6 +174,15 @@ LogicalResult quipc::runPipeline(ModuleOp module, const CompileOptions &options,
     return failure();
   if (last <= Phase::Prepare)
     return success();
+  // After an earlier plan, this is just a mode of the loss that skips them.
+  if (precision && precision.getValue() == quip::Precision::Fp8 &&
+      quip::kFp8Weights.get(module).empty() && options.stateLayouts.empty())
+    return emitError(UnknownLoc::get(module.getContext()))
+           << "the precision fp8 would have no effect, as the model has no "
+              "layer of at least "
+           << quip::kLeastFp8Size << " x " << quip::kLeastFp8Size
+           << " that can use it, which heads, routers, adapters and computed "
+              "weights cannot: use the precision bf16";
   if (options.gradientVariants)
     dropGradientPrograms(module, *options.gradientVariants);
 

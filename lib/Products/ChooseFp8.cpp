@@ -24,9 +24,6 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::quip;
 
-/// A narrower weight does not fill one step of the tensor cores.
-static constexpr int64_t kLeastSize = 128;
-
 static bool isProduct(Operation *op) {
   return isa<MatmulOp, GroupedMatmulOp>(op);
 }
@@ -105,7 +102,7 @@ struct Purposes {
 
 static bool hasKernel(Operation *product) {
   if (!elementOf(product->getOperand(0)).isBF16() ||
-      std::min(getDepth(product), getWidth(product)) < kLeastSize)
+      std::min(getDepth(product), getWidth(product)) < kLeastFp8Size)
     return false;
   auto grouped = dyn_cast<GroupedMatmulOp>(product);
   if (!grouped)
@@ -123,9 +120,8 @@ class Marker {
 public:
   explicit Marker(StepEditor &editor) : editor(editor) {}
 
-  /// Gives the weights of the products that it has marked.
-  SetVector<WeightAttr> run(func::FuncOp function) {
-    SetVector<WeightAttr> weights;
+  /// Adds the weights of the products that it marks.
+  void run(func::FuncOp function, SetVector<WeightAttr> &weights) {
     Purposes purposes(function);
     for (Operation &op : function.front()) {
       StateOp state =
@@ -139,7 +135,6 @@ public:
     for (Operation *adapter : purposes.firstFactors)
       shareSavedInput(adapter);
     eraseDeadOps(function);
-    return weights;
   }
 
 private:
@@ -214,19 +209,12 @@ struct ChooseFp8Pass : quipc::impl::ChooseFp8PassBase<ChooseFp8Pass> {
       return signalPassFailure();
     }
     StepEditor editor(module);
-    for (func::FuncOp function : editor.getLossFunctions()) {
-      if (dropVariant(function.getName()) == kEvalFunction)
-        continue;
-      SetVector<WeightAttr> weights = Marker(editor).run(function);
-      if (function.getName() != kTrainFunction)
-        continue;
-      kFp8Weights.set(module, weights.getArrayRef());
-      if (weights.empty())
-        emitWarning(UnknownLoc::get(&getContext()))
-            << "no product runs in FP8, which takes layers of at least "
-            << kLeastSize << " x " << kLeastSize
-            << " other than heads, routers and adapters";
-    }
+    // A variant may take a branch that the largest batch does not.
+    SetVector<WeightAttr> weights;
+    for (func::FuncOp function : editor.getLossFunctions())
+      if (dropVariant(function.getName()) != kEvalFunction)
+        Marker(editor).run(function, weights);
+    kFp8Weights.set(module, weights.getArrayRef());
   }
 };
 } // namespace

@@ -395,13 +395,28 @@ def test_a_resumed_run_repeats_every_bit(device, tmp_path):
     eager.assert_identical(eager.snapshot(*second), eager.snapshot(*first))
 
 
-def test_a_card_without_fp8_is_refused_and_a_model_without_large_layers_is_told():
+def test_a_card_without_fp8_and_a_model_without_large_layers_are_refused():
     with torch.device("meta"):
         large, small = mlp(), tiny.mlp()
     with pytest.raises(quipc.CompileError, match="the A100 has no FP8"):
         quipc.compile(large, tiny.class_loss, tiny.samples(), eager.sgd(large), precision="fp8", gpu="A100")
-    with pytest.warns(quipc.CompileWarning, match="no product runs in FP8"):
+    with pytest.raises(quipc.CompileError, match="the precision fp8 would have no effect"):
         quipc.compile(small, tiny.class_loss, tiny.samples(), eager.sgd(small), precision="fp8", gpu="L4")
+
+
+def test_a_step_may_have_variants_and_modes_without_large_layers(device):
+    model, is_deep = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 4)), True
+
+    def loss_fn(model, x):
+        deep = model[0](x).tanh() if is_deep and x.shape[1] < 8 else x + model[0].bias + model[0].weight[0]
+        return model[1](deep).float().square().mean()
+
+    short, long = torch.randn(2, 2, 4, 128), torch.randn(2, 8, 128)
+    trainer = compile_fp8(model, loss_fn, long, device, buckets=[4, 8])
+    assert list(trainer.plan.fp8_weights) == ["0.weight"]
+    trainer.verify(short[0])
+    is_deep = False
+    trainer.verify(short[1])
 
 
 def test_finetune_trains_in_fp8(device, tmp_path, out):
