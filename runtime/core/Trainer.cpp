@@ -118,7 +118,17 @@ const fb::TensorT &Trainer::beginAccess(size_t index, size_t offset,
                   "', which has ", bytes);
   requireArgument(data.data() || data.empty(), "'data' is null");
   drain();
+  requireIntactState();
   return tensor;
+}
+
+/// The ranks gather their updated shards after they have agreed on the step.
+void Trainer::requireIntactState() {
+  if (Supervisor &supervisor = backend->getSupervisor();
+      options.hasShards && supervisor.isAborted())
+    throw Error(QUIPC_ABORTED, supervisor.getReason(),
+                ". With shards, that may have left the weights wrong; start "
+                "again from a checkpoint");
 }
 
 void Trainer::read(size_t index, size_t offset, std::span<std::byte> data) {
@@ -171,6 +181,7 @@ void Trainer::drain() {
 void Trainer::wait() {
   requireReady(!executable ||
                executable->waitUntilIdle(deadlineIn(options.poll)));
+  requireIntactState();
 }
 
 void Trainer::abort() {

@@ -47,6 +47,7 @@ private:
   void drain();
   void synchronize(void *const *streams);
   void recoverFromAbort();
+  void requireIntactState();
   void writeRank();
   const Program &findRunnable(std::string_view name, size_t inputCount);
   Request makeRequest(const Program &program,

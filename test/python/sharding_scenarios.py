@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import os
 import sys
 import threading
@@ -252,6 +253,8 @@ def uses_and_edits(device, folder):
         batch = joined_batch(5, length=4)
         eager.assert_close(trainer.evaluate(own_part(batch)), eager.loss_of(twin, loss_fn, batch))
     assert trainer.plan.sharding == "weights"
+    with torch._C.DisableTorchFunction(), pytest.raises(RuntimeError, match="went straight to C"):
+        torch.sum(model.down.weight)  # which then looks nothing up, like an extension
     if RANK == 0:
         torch.save(model.state_dict(), folder / "weights.pt")
         eager.assert_close(torch.load(folder / "weights.pt"), dict(twin.state_dict()))
@@ -317,7 +320,7 @@ def a_rank_ends_and_then_dies(device, folder):
     """Its script ends first, and it still serves its shards. It then dies inside a step of each level."""
     pair, dying, errors = Pair("weights", device), folder / f"dying.{RANKS}", {}
     pair.step(0)
-    before = {level: eager.snapshot(KEPT[level].model) for level in LEVELS[:2]}
+    alias = KEPT["gradients"].model.down.weight.detach()
     arrived = threading.Barrier(len(LEVELS) + 1)
 
     def run(real, *arguments):
@@ -350,8 +353,13 @@ def a_rank_ends_and_then_dies(device, folder):
         thread.join()
     for level in LEVELS:
         assert "another rank has stalled or died" in errors[level]
-    for level, weights in before.items():
-        eager.assert_identical(eager.snapshot(KEPT[level].model), weights)
+    assert alias.isnan().all()
+    models = [KEPT.pop(level).model for level in LEVELS[:2]]
+    for _ in ("with the trainers", "without"):
+        for model in models:
+            with pytest.raises(quipc.Error, match="may have left the weights wrong"):
+                torch.save(model.state_dict(), folder / "wrong.pt")
+        gc.collect()
     if RANK == 0:
         with pytest.raises(quipc.Error, match=f"cannot reach all {RANKS} ranks"):
             torch.sum(KEPT["weights"].model.down.weight)

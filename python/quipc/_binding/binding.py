@@ -218,6 +218,7 @@ class Binding:
         finally:  # Ctrl-C, or an earlier batch's error, may come after the launch
             self._memory.note_written(self._updated)
             self._shards.note_written()
+            self._shards.guard_gathered(self._memory.exposed)
             self._optimizer.note_step()
         if self._unheld and delivers_gradients and not result.skipped:
             self._deliver_gradients()

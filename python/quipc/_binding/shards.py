@@ -3,6 +3,7 @@
 What a step writes has a mirror. A frozen tensor stays whole on the host, and each rank copies its share from there.
 """
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -13,8 +14,9 @@ from quipc._devices.exchange import Exchange, host_bytes
 from quipc._devices.ranks import Ranks
 from quipc._engine.artifact import Role, Sharded
 from quipc._engine.runtime import Runtime
+from quipc._errors import Error
 from quipc._tensors.model import ModelTensors
-from quipc._tensors.tripwire import editing_state, fill
+from quipc._tensors.tripwire import editing_state, fill, hold_back
 
 _WRITTEN_ROLES = (Role.PARAMETER, Role.MASTER, Role.OPTIMIZER_STATE, Role.GRADIENT)
 
@@ -29,8 +31,12 @@ class Shards:
         # The trainable ones.
         self.weights: dict[str, Mirror] = {}
         self._exchange: Exchange | None = None
+        # The trainable ones that are whole, which the ranks gather after the update.
+        self._gathered: list[str] = []
         if not artifact.sharded:
             return
+        self._gathered = [name for name, i in artifact.tensors(Role.PARAMETER).items() if i not in artifact.sharded]
+        self._wait = runtime.lasting_wait()
         written = {index: tensor for index, tensor in artifact.sharded.items() if tensor.role in _WRITTEN_ROLES}
         memories = [flat_bytes(view(runtime, index)) for index in written]
         self._exchange, runtime.read_shard = Exchange(ranks, memories, gpus), self._read_shard
@@ -98,6 +104,22 @@ class Shards:
             with editing_state():
                 for mirror in self._open_mirrors().values():
                     mirror.close(has_changed=True)
+
+    def guard_gathered(self, exposed: Collection[str]) -> None:
+        """After a step. A rank that dies in the gather leaves these weights wrong, so none is used before its end.
+
+        The `exposed` ones can be read unseen, so it waits at once, and a failure spoils them.
+        """
+        tensors = {name: self._tensors.by_name[name] for name in self._gathered}
+        unguarded = [tensor for name, tensor in tensors.items() if not hold_back(tensor, self._wait) or name in exposed]
+        try:
+            if unguarded:
+                self._wait()
+        except Error:
+            with editing_state():
+                for tensor in unguarded:
+                    tensor.data.fill_(math.nan)
+            raise
 
     def join_gradients(self) -> dict[str, torch.Tensor]:
         """All ranks call this after a run."""

@@ -11,7 +11,7 @@ from quipc._binding.mirror import Mirror
 from quipc._binding.views import view
 from quipc._engine.runtime import Runtime
 from quipc._tensors import transfer
-from quipc._tensors.aliases import is_sole_holder, kept_alias
+from quipc._tensors.aliases import address, is_sole_holder, kept_alias
 
 
 def _copy(value: torch.Tensor, exact: torch.Tensor | None, destination: torch.Tensor) -> None:
@@ -33,7 +33,7 @@ class WholeSlot:
     def holds(self, value: object) -> bool:
         return (
             isinstance(value, torch.Tensor)
-            and value.data_ptr() == self._address
+            and address(value) == self._address
             and value.dtype == self.home.dtype
             and value.is_contiguous()
         )

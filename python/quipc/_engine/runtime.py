@@ -23,7 +23,7 @@ from quipc._engine.library import (
     text_at,
 )
 from quipc._engine.result import StepResult
-from quipc._errors import InputError
+from quipc._errors import Error, InputError
 
 # How long the runtime may keep Python from handling a signal.
 _POLL_SECONDS = 0.1
@@ -33,6 +33,7 @@ _DLPACK_CAPSULE_NAME = b"dltensor"
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
+_INTERRUPTED = "a step was interrupted, so the weights may be wrong; start again from a checkpoint"
 _COMBINERS = {lib.QUIPC_SUM: "SUM", lib.QUIPC_MAX: "MAX", lib.QUIPC_MIN: "MIN"}
 
 # Takes a device's index, an address, a number of elements, and PyTorch's names for their type and for the reduction.
@@ -138,12 +139,15 @@ def _is_exiting_on_interrupt() -> bool:
     return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not threading.main_thread().is_alive()
 
 
-def _destroy_trainer(handle: Any, borrowed: list[Any]) -> None:
-    """Takes `borrowed` to keep it alive until the queued work has ended."""
+def _destroy_trainer(handle: Any, borrowed: list[Any], ending: list[str]) -> None:
+    """Takes `borrowed` to keep it alive until the queued work has ended. `ending` gets why that has failed."""
+    status = lib.QUIPC_PENDING
     try:
-        while not _is_exiting_on_interrupt() and lib.quipc_trainer_wait(handle) == lib.QUIPC_PENDING:
-            pass
+        while status == lib.QUIPC_PENDING and not _is_exiting_on_interrupt():
+            status = lib.quipc_trainer_wait(handle)
     finally:
+        if status != lib.QUIPC_OK:
+            ending.append(_INTERRUPTED if status == lib.QUIPC_PENDING else text_at(lib.quipc_last_error()))
         lib.quipc_trainer_abort(handle)  # only what Ctrl-C did not wait for is left
         lib.quipc_trainer_destroy(handle)
 
@@ -172,7 +176,8 @@ class Runtime(Handle):
         created = ffi.new("quipc_trainer **")
         check(lib.quipc_trainer_create(artifact.handle, ffi.new("quipc_options *", options), created), self._failures)
         self._handle, self._borrowed = created[0], [options, *lent.values()]
-        weakref.finalize(self, _destroy_trainer, self._handle, self._borrowed)
+        self._ending: list[str] = []
+        self._destroy = weakref.finalize(self, _destroy_trainer, self._handle, self._borrowed, self._ending)
         self._take_up(artifact)
 
     def _call(self, function: Callable[..., int], *arguments: Any) -> None:
@@ -210,6 +215,18 @@ class Runtime(Handle):
 
     def wait(self) -> None:
         self._call(lib.quipc_trainer_wait)
+
+    def lasting_wait(self) -> Callable[[], None]:
+        """Does what `wait` does, without keeping the trainer alive, and even once that is gone."""
+        handle, destroy, ending, failures = self._handle, self._destroy, self._ending, self._failures
+
+        def wait() -> None:
+            if destroy.alive:
+                call(lib.quipc_trainer_wait, (handle,), failures)
+            elif ending:
+                raise Error(ending[0])
+
+        return wait
 
     def refresh(self, streams: Sequence[int]) -> None:
         self.needs_refresh = True

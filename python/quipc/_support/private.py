@@ -124,6 +124,12 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def forbid_access(tensor: torch.Tensor, message: str) -> None:
+    """Makes any C++ that asks for its storage's address raise, for good. PyTorch 2.11's builds for the CPU cannot."""
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(storage_identity(tensor), message)
+
+
 def tensor_hooks(tensor: torch.Tensor) -> tuple[Hooks | None, ...]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from quipc._support import private
+from quipc._tensors.tripwire import filler_of
 
 # By storage: the aliases that trainers hold, through which nothing is written unannounced.
 _kept: Counter[int] = Counter()
@@ -64,6 +65,8 @@ def is_foreign(tensor: torch.Tensor) -> bool:
     """Whether its memory is within reach other than through tensors: of NumPy, a file, a process or a storage."""
     if _count_references(tensor) > _UNSHARED_REFERENCES:
         return True
+    if filler_of(tensor):
+        return False
     storage = tensor.untyped_storage()
     if tensor.is_cpu and storage.is_shared():
         return True
@@ -82,8 +85,8 @@ def is_sole_holder(tensor: torch.Tensor) -> bool:
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Like `data_ptr`, but each meta storage, which would start at 0, has a range of its own."""
-    if tensor.is_meta or private.is_fake(tensor):
+    """Like `data_ptr`, but each meta or hollow storage, which has no address, has a range of its own."""
+    if tensor.is_meta or private.is_fake(tensor) or filler_of(tensor):
         return (private.storage_identity(tensor) << 64) + int(tensor.storage_offset()) * tensor.element_size()
     return tensor.data_ptr()
 

@@ -4,7 +4,8 @@ A version counter misses writes through `.data`, NumPy, collectives and fused op
 operation, begins by looking up an attribute of the tensor, if only `__torch_function__`. So an armed tensor has a
 subclass of its own class that reports the first lookup, and gives the tensor its class back before answering it.
 
-That also lets a tensor be *hollow*: its memory is blank, and gets its values from elsewhere on the first lookup.
+That also lets a tensor be *hollow*: it gets its values from elsewhere on the first lookup, and until then its memory is
+blank. Or it is *held back*, and the first lookup only waits until the values that it has are known to be right.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -29,7 +30,11 @@ _HARMLESS = {
 }
 # The same for methods. transformers counts the parameters in every step.
 _HARMLESS_METHODS = {"numel", "dim", "size", "element_size", "is_floating_point"}
-# A hollow tensor begins with NaN, for C++ that reads it without a lookup.
+# For C++ that reads a hollow tensor without a lookup. Where that cannot be forbidden, it begins with NaN.
+_NOT_FETCHED = (
+    "quipc has sharded this tensor among the ranks, and fetches it when Python uses it, but it went straight to C++. "
+    "Pass tensor.view_as(tensor) or tensor.detach() instead"
+)
 _POISONED_BYTES = 1024
 
 _wires: "weakref.WeakSet[Tripwire]" = weakref.WeakSet()
@@ -37,8 +42,17 @@ _plain_classes: dict[type, type] = {}
 # torch.compile would compile again whenever their class changes. They count as touched for good.
 _never_armed: Any = WeakIdKeyDictionary()
 _thread = threading.local()
-# By the id() of each hollow tensor: a reference to it, and what writes its values into an alias of it.
-_hollow: dict[int, tuple["weakref.ref[torch.Tensor]", Callable[[torch.Tensor], None]]] = {}
+
+
+class _Pending(NamedTuple):
+    tensor: "weakref.ref[torch.Tensor]"
+    # What writes a hollow tensor's values into new memory, or else what raises if the tensor's values are wrong.
+    filler: Callable[[torch.Tensor], None] | None = None
+    check: Callable[[], None] | None = None
+
+
+# By the id() of each tensor that is hollow or held back.
+_pending: dict[int, _Pending] = {}
 
 
 @contextlib.contextmanager
@@ -57,44 +71,63 @@ def _arm(tensor: torch.Tensor) -> None:
         object.__setattr__(tensor, "__class__", _armed_class(type(tensor)))
 
 
+def _defer(tensor: torch.Tensor, **action: Any) -> None:
+    key, pending = id(tensor), _pending
+    pending[key] = _Pending(weakref.ref(tensor, lambda _: pending.pop(key, None)), **action)
+    _arm(tensor)
+
+
 def hollow_out(tensor: torch.Tensor, filler: Callable[[torch.Tensor], None]) -> None:
-    """Frees its memory. In its place it gets pages on the host, which take no room until they are filled."""
-    key = id(tensor)
-    _hollow.pop(key, None)
+    """Frees its memory. In its place it gets pages on the host, which take no room."""
+    _pending.pop(id(tensor), None)
     with editing_state():
         blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         blank.view(-1).view(torch.uint8)[:_POISONED_BYTES] = 0xFF
         tensor.data = blank
-    _hollow[key] = weakref.ref(tensor, lambda _, hollow=_hollow: hollow.pop(key, None)), filler  # type: ignore[misc]
-    _arm(tensor)
+        private.forbid_access(blank, _NOT_FETCHED)
+    _defer(tensor, filler=filler)
+
+
+def hold_back(tensor: torch.Tensor, check: Callable[[], None]) -> bool:
+    """Its next use calls `check`, and so does each later one until that returns. Tells whether it could be armed."""
+    if id(tensor) not in _pending:
+        if _never_armed and tensor in _never_armed:
+            return False
+        _defer(tensor, check=check)
+    return True
 
 
 def filler_of(tensor: torch.Tensor) -> Callable[[torch.Tensor], None] | None:
     """None unless it is hollow."""
-    return _hollow[id(tensor)][1] if id(tensor) in _hollow else None
+    return _pending[id(tensor)].filler if id(tensor) in _pending else None
 
 
 def fill(tensor: torch.Tensor) -> torch.Tensor:
-    """Gives a hollow tensor its values. Whatever reads one inside `editing_state` must call this first."""
-    if filler := filler_of(tensor):
-        with editing_state(), private.without_torch_function(), private.without_dispatch_modes():
-            filler(tensor.data)
-        _hollow.pop(id(tensor), None)
+    """Whatever reads a tensor that may be hollow or held back inside `editing_state` must call this first."""
+    if pending := _pending.get(id(tensor)):
+        if pending.check:
+            pending.check()
+        if pending.filler:
+            with editing_state(), private.without_torch_function(), private.without_dispatch_modes():
+                pending.filler(values := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+                object.__setattr__(tensor, "data", values)
+        _pending.pop(id(tensor), None)
     return tensor
 
 
 @contextlib.contextmanager
 def reading_no_values() -> Iterator[None]:
-    """Meanwhile hollow tensors have their own class, and stay hollow."""
-    tensors = [tensor for reference, _ in list(_hollow.values()) if (tensor := reference()) is not None]
+    """Meanwhile tensors that are hollow or held back have their own class, and stay as they are."""
+    tensors = [tensor for pending in list(_pending.values()) if (tensor := pending.tensor()) is not None]
     for tensor in tensors:
         _trip(tensor)
         object.__setattr__(tensor, "__class__", _plain_classes.get(type(tensor), type(tensor)))
     try:
         yield
     finally:
-        for tensor in filter(filler_of, tensors):
-            _arm(tensor)
+        for tensor in tensors:
+            if id(tensor) in _pending:
+                _arm(tensor)
 
 
 def _raise(error: BaseException, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -103,7 +136,7 @@ def _raise(error: BaseException, *arguments: Any, **keywords: Any) -> NoReturn:
 
 def _trip(tensor: torch.Tensor) -> None:
     if plain := _plain_classes.get(type(tensor)):
-        if id(tensor) not in _hollow:
+        if id(tensor) not in _pending:
             object.__setattr__(tensor, "__class__", plain)
         if private.is_dynamo_compiling():
             _never_armed[tensor] = True

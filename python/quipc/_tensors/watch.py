@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ import torch
 from quipc._engine.library import ffi, pointer_to
 from quipc._support import private
 from quipc._tensors.aliases import is_foreign, with_bases
-from quipc._tensors.tripwire import Tripwire
+from quipc._tensors.tripwire import Tripwire, filler_of
 
 # Up to Python 3.12 a dictionary has a stamp behind its size, which each write renews (PEP 509).
 HAS_STAMPS = sys.version_info < (3, 13)
 _STAMP_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
 # Unlike a method or an attribute of the tensor itself, these do not set off its tripwire.
-_PROPERTIES = (
-    torch.Tensor.data_ptr,
+_PROPERTIES: tuple[Callable[[torch.Tensor], Any], ...] = (
+    lambda tensor: None if filler_of(tensor) else torch.Tensor.data_ptr(tensor),
     torch.Tensor.stride,
     *(vars(torch.Tensor.__base__)[name].__get__ for name in ("shape", "dtype")),
 )
