@@ -434,3 +434,22 @@ def test_the_state_of_16_bit_parameters_survives_state_dicts_and_other_trainers(
     model, optimizer = start()
     optimizer.load_state_dict(saved[1])
     eager.step(model, tiny.class_loss, batch, optimizer)
+
+
+@pytest.mark.parametrize("kind", [AdamW, functools.partial(AdamW, fused=True), quipc.AdamW8bit])
+def test_loaded_state_goes_straight_to_its_place(device, kind):
+    model, batch = (
+        torch.nn.Linear(512, 512, bias=False, dtype=torch.bfloat16, device=device),
+        torch.randn(4, 512).bfloat16(),
+    )
+    optimizer = kind(model.parameters())
+    trainer = eager.compile_step(model, lambda m, x: m(x).float().square().mean(), batch, device, optimizer)
+    trainer.step(batch)
+    expected, place = eager.snapshot(model, optimizer), optimizer.state[model.weight]["exp_avg"].data_ptr()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    optimizer.state[model.weight]["exp_avg"].zero_()
+    saved = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[model.weight]["exp_avg"].data_ptr() == place
+    assert {type(value) for value in saved["state"][0].values()} <= {torch.Tensor, dict, int}
+    eager.assert_identical(eager.snapshot(model, optimizer), expected)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from quipc._binding.optimizer_kinds import STEP_KEY
 
 EXACT_KEY, MASTER_KEY = "quipc_exact", "master"
-_SPARED_KEY = "step"
+SPARED_KEY = "step"
 
 
 def _is_plain_float(value: Any) -> bool:
@@ -47,7 +47,7 @@ class _Hook:
                 if parameter in self.masters and EXACT_KEY not in entry and has_room:
                     exact = {key: value for key, value in entry.items() if key != STEP_KEY and _is_plain_float(value)}
                     exact[MASTER_KEY] = self.masters[parameter]()
-                    spared = {key: {_SPARED_KEY: value} for key, value in exact.items()}
+                    spared = {key: {SPARED_KEY: value} for key, value in exact.items()}
                     saved["state"][number] = {**entry, EXACT_KEY: spared}
 
 
@@ -81,7 +81,7 @@ def exchange_masters(
 
 def exact_values(entry: dict[str, Any]) -> dict[str, torch.Tensor]:
     """A loaded entry's moments, as they were before rounding, and its master copy."""
-    exact = {key: spared[_SPARED_KEY] for key, spared in entry.get(EXACT_KEY, {}).items()}
+    exact = {key: spared[SPARED_KEY] for key, spared in entry.get(EXACT_KEY, {}).items()}
     for key in exact.keys() - {MASTER_KEY}:
         rounded = entry.get(key)
         if rounded is None or rounded.shape != exact[key].shape or rounded.dtype.itemsize >= exact[key].dtype.itemsize:

@@ -1,5 +1,6 @@
 """Makes `optimizer.state` and the runtime's moments the same memory, and keeps them so."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -15,6 +16,7 @@ from quipc._binding.exact_state import (
     exchange_masters,
     watched_masters,
 )
+from quipc._binding.loading import take_loads
 from quipc._binding.optimizer_kinds import STEP_KEY, OptimizerKind
 from quipc._binding.shards import Shards
 from quipc._binding.slots import ShardedSlot, Slot, WholeSlot
@@ -42,7 +44,7 @@ def read_numbers(values: Iterable[Any]) -> list[float]:
 
 
 class OptimizerState:
-    """Use it inside `editing_state`, but for `changed` and `note_step`."""
+    """Use it inside `editing_state`, but for `changed`, `note_step` and `take_loaded`."""
 
     def __init__(self, optimizer: Optimizer, tensors: ModelTensors, saving: Saving) -> None:
         self._optimizer, self._tensors, self._saving = optimizer, tensors, saving
@@ -158,6 +160,18 @@ class OptimizerState:
             if entry.pop(EXACT_KEY, None) and not entry:
                 del self._optimizer.state[parameter]
         self._start_watching()
+        take_loads(self._optimizer, self)
+
+    def keeps_state_of(self, parameter: torch.Tensor) -> bool:
+        count = self._counts.get(self._tensors.name_of(parameter) or "")
+        return count is not None and count.home.device == parameter.device
+
+    def take_loaded(self) -> None:
+        """At once, so that the optimizer can also step eagerly. The next call does the rest, or reports an error."""
+        if any(self.keeps_state_of(self._tensors.by_name[name]) for name in self._counts):
+            with editing_state(), contextlib.suppress(Error):
+                self.adopt()
+            self._is_watching = False
 
     def _find_step_counts(self) -> dict[str, float]:
         counts = dict(zip(self._slots, self.step_counts_of(list(self._slots)), strict=True))

@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from quipc._optimizers.unconverted import unconverted
+
 BLOCK_SIZE, SMALLEST_QUANTIZED = 256, 4096
 _DECADES = 7
 
@@ -174,9 +176,8 @@ class AdamW8bit(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """PyTorch's own gives every tensor its parameter's type."""
-        super().load_state_dict(state_dict)
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            for parameter, number in zip(group["params"], saved["params"], strict=True):
-                for key, value in state_dict["state"].get(number, {}).items():
-                    if isinstance(value, Tensor):
-                        self.state[parameter][key] = value.to(parameter.device, copy=True)
+        state = {
+            number: {key: unconverted(value, keeps_type=True) for key, value in entry.items()}
+            for number, entry in state_dict["state"].items()
+        }
+        super().load_state_dict(state_dict | {"state": state})
