@@ -44,7 +44,15 @@ def own_names(tree):
             yield node.attr
 
 
-PYTHONS_OWN = {"_getframe", "_replace", "_fields", "_asdict", "_frozen_importlib", "_frozen_importlib_external"}
+PYTHONS_OWN = {
+    "_exit",
+    "_getframe",
+    "_replace",
+    "_fields",
+    "_asdict",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+}
 # Text that only looks like such a name.
 LABELS = {
     "_bias",
