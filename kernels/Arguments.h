@@ -57,9 +57,12 @@ struct Arguments {
   /// Only beside 8-bit terms. Null, or a dense matrix, which may be the result.
   const void *addend;
   Scales scales[mostTerms];
+  /// Only for a `quip.fixed_matmul`. Its terms have the high and the low bytes,
+  /// the first has the rows' scales, and `bias` is the columns' offsets.
+  const float *rowOffsets;
   int depths[mostTerms];
   /// The 8-bit terms come first.
-  int terms, fp8Terms, rows, columns;
+  int terms, byteTerms, rows, columns;
   SideJob jobs[mostJobs];
   int jobCount;
   unsigned chunks;

@@ -460,8 +460,8 @@ private:
         publishShared();
       if constexpr (form.isFp8)
         startProduct<tileDepth / stepDepth>(
-            used, Fp8Operand<tileDepth>{lhs.start},
-            Fp8Operand<tileDepth>{rhs.start}, step != 0);
+            used, ByteOperand<tileDepth>{lhs.start},
+            ByteOperand<tileDepth>{rhs.start}, step != 0);
       else
         startProduct<tileDepth / stepDepth>(used, lhs, rhs, step != 0);
       awaitProducts<1>();

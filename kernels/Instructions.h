@@ -300,10 +300,10 @@ struct Operand {
   }
 };
 
-/// The same bytes as e4m3 numbers, so that a step is twice as deep. The tensor
+/// The same bytes as 8-bit numbers, so that a step is twice as deep. The tensor
 /// cores cannot transpose those.
 template <int PanelRows>
-struct Fp8Operand {
+struct ByteOperand {
   Address start;
 
   unsigned long long describe(int step) const {
@@ -331,23 +331,30 @@ void pin(float (&sums)[Count]) {
   for (float &sum : sums)
     asm volatile("" : "+f"(sum)::"memory");
 }
+template <int Count>
+void pin(unsigned (&sums)[Count]) {
+#pragma unroll
+  for (unsigned &sum : sums)
+    asm volatile("" : "+r"(sum)::"memory");
+}
 
 // The instruction names each register of its sums. They are operands 0 and up.
-#define QUIPC_SUMS_8(at)                                                       \
-  "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3]),  \
-      "+f"(sums[at + 4]), "+f"(sums[at + 5]), "+f"(sums[at + 6]),              \
-      "+f"(sums[at + 7])
-#define QUIPC_SUMS_24 QUIPC_SUMS_8(0), QUIPC_SUMS_8(8), QUIPC_SUMS_8(16)
-#define QUIPC_SUMS_32 QUIPC_SUMS_24, QUIPC_SUMS_8(24)
-#define QUIPC_SUMS_40 QUIPC_SUMS_32, QUIPC_SUMS_8(32)
-#define QUIPC_SUMS_64                                                          \
-  QUIPC_SUMS_40, QUIPC_SUMS_8(40), QUIPC_SUMS_8(48), QUIPC_SUMS_8(56)
-#define QUIPC_SUMS_96                                                          \
-  QUIPC_SUMS_64, QUIPC_SUMS_8(64), QUIPC_SUMS_8(72), QUIPC_SUMS_8(80),         \
-      QUIPC_SUMS_8(88)
-#define QUIPC_SUMS_128                                                         \
-  QUIPC_SUMS_96, QUIPC_SUMS_8(96), QUIPC_SUMS_8(104), QUIPC_SUMS_8(112),       \
-      QUIPC_SUMS_8(120)
+#define QUIPC_SUMS_8(as, at)                                                   \
+  as(sums[at]), as(sums[at + 1]), as(sums[at + 2]), as(sums[at + 3]),          \
+      as(sums[at + 4]), as(sums[at + 5]), as(sums[at + 6]), as(sums[at + 7])
+#define QUIPC_SUMS_24(as)                                                      \
+  QUIPC_SUMS_8(as, 0), QUIPC_SUMS_8(as, 8), QUIPC_SUMS_8(as, 16)
+#define QUIPC_SUMS_32(as) QUIPC_SUMS_24(as), QUIPC_SUMS_8(as, 24)
+#define QUIPC_SUMS_40(as) QUIPC_SUMS_32(as), QUIPC_SUMS_8(as, 32)
+#define QUIPC_SUMS_64(as)                                                      \
+  QUIPC_SUMS_40(as), QUIPC_SUMS_8(as, 40), QUIPC_SUMS_8(as, 48),               \
+      QUIPC_SUMS_8(as, 56)
+#define QUIPC_SUMS_96(as)                                                      \
+  QUIPC_SUMS_64(as), QUIPC_SUMS_8(as, 64), QUIPC_SUMS_8(as, 72),               \
+      QUIPC_SUMS_8(as, 80), QUIPC_SUMS_8(as, 88)
+#define QUIPC_SUMS_128(as)                                                     \
+  QUIPC_SUMS_96(as), QUIPC_SUMS_8(as, 96), QUIPC_SUMS_8(as, 104),              \
+      QUIPC_SUMS_8(as, 112), QUIPC_SUMS_8(as, 120)
 #define QUIPC_NAMES_24                                                         \
   "%0"                                                                         \
   ", %1, %2, %3, %4, %5, %6, %7, %8"                                           \
@@ -386,16 +393,16 @@ void pin(float (&sums)[Count]) {
                 Operand<R, RhsRows> rhs, int step, int adds) {                 \
     asm volatile(QUIPC_MULTIPLY(count, columns,                                \
                                 "%" #a ", %" #b ", adds, 1, 1, %" #c ", %" #d) \
-                 : QUIPC_SUMS_##count                                          \
+                 : QUIPC_SUMS_##count("+f")                                    \
                  : "r"(adds), "l"(lhs.describe(step)),                         \
                    "l"(rhs.describe(step)), "n"(int{L}), "n"(int{R}));         \
   }                                                                            \
   template <int LhsRows, int RhsRows>                                          \
-  void multiply(float (&sums)[count], Fp8Operand<LhsRows> lhs,                 \
-                Fp8Operand<RhsRows> rhs, int step, int adds) {                 \
+  void multiply(float (&sums)[count], ByteOperand<LhsRows> lhs,                \
+                ByteOperand<RhsRows> rhs, int step, int adds) {                \
     asm volatile(QUIPC_MULTIPLY_AS("k32.f32.e4m3.e4m3", count, columns,        \
                                    "%" #a ", %" #b ", adds, 1, 1")             \
-                 : QUIPC_SUMS_##count                                          \
+                 : QUIPC_SUMS_##count("+f")                                    \
                  : "r"(adds), "l"(lhs.describe(step)),                         \
                    "l"(rhs.describe(step)));                                   \
   }                                                                            \
@@ -406,7 +413,7 @@ void pin(float (&sums)[Count]) {
     asm volatile(QUIPC_MULTIPLY(count, columns,                                \
                                 "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e   \
                                 ", adds, 1, 1, %" #f)                          \
-                 : QUIPC_SUMS_##count                                          \
+                 : QUIPC_SUMS_##count("+f")                                    \
                  : "r"(adds), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),     \
                    "r"(pairs[3]), "l"(rhs.describe(step)), "n"(int{R}));       \
   }
@@ -416,6 +423,15 @@ QUIPC_DEFINE_MULTIPLY(80, 40, 41, 42, 43, 44, 45, 46)
 QUIPC_DEFINE_MULTIPLY(128, 64, 65, 66, 67, 68, 69, 70)
 QUIPC_DEFINE_MULTIPLY(192, 96, 97, 98, 99, 100, 101, 102)
 QUIPC_DEFINE_MULTIPLY(256, 128, 129, 130, 131, 132, 133, 134)
+
+/// Of unsigned bytes. The sums wrap around.
+template <int LhsRows, int RhsRows>
+void multiply(unsigned (&sums)[128], ByteOperand<LhsRows> lhs,
+              ByteOperand<RhsRows> rhs, int step, int adds) {
+  asm volatile(QUIPC_MULTIPLY_AS("k32.s32.u8.u8", 128, 256, "%129, %130, adds")
+               : QUIPC_SUMS_128("+r")
+               : "r"(adds), "l"(lhs.describe(step)), "l"(rhs.describe(step)));
+}
 
 /// Multiplies a thread's upper row by `factors.x`, and its lower by
 /// `factors.y`.
@@ -428,8 +444,8 @@ void scaleRows(float (&sums)[Count], float2 factors) {
 }
 
 /// Starts and commits a product of `Steps` steps.
-template <int Steps, int Count, typename Lhs, typename Rhs>
-void startProduct(float (&sums)[Count], const Lhs &lhs, Rhs rhs, bool adds) {
+template <int Steps, typename Sums, typename Lhs, typename Rhs>
+void startProduct(Sums &sums, const Lhs &lhs, Rhs rhs, bool adds) {
   beginProducts();
 #pragma unroll
   for (int step = 0; step < Steps; ++step)

@@ -1,5 +1,6 @@
 // A sum of matrix products, with one rounding and one pass over the result.
-// Each has operands of 16 bits, or of 8 bits with scales.
+// Each has operands of 16 bits, or of 8 bits with scales. Or there is one
+// product, of whole numbers.
 //
 // A block stays on its multiprocessor. One thread loads, and two warp groups
 // multiply 64 rows each. They store a finished tile while the tensor cores work
@@ -30,7 +31,8 @@ struct Shared {
   alignas(1024) Element lhs[slots][tileRows * tileDepth];
   Element rhs[slots][tilePanels][panelColumns * tileDepth];
   Element staged[workerWarps][halfPanels][storedRows * panelColumns];
-  Pair biases[2][tilePanels][panelColumns / 2];
+  /// Elements fill the first half.
+  unsigned biases[2][tileColumns];
   // A turn of the first ring is a step of depth, and of the others a tile.
   Ring<slots> operandRing;
   Ring<2> biasRing;
@@ -39,9 +41,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= sharedBytes);
 
+/// What the 8-bit terms hold.
+enum class Bytes { None, Fp8, FixedPoint };
+
 /// The rows of each 16-bit rhs run along `RhsRows` in memory. The result's
 /// columns are `Pieces` equal ranges, and a tile has the same columns of each.
-template <Along RhsRows, int Pieces, bool HasEpilogue, bool HasFp8>
+template <Along RhsRows, int Pieces, bool HasEpilogue, Bytes Kind>
 class Block {
 public:
   explicit Block(const Arguments &args) : args(args) {}
@@ -82,6 +87,8 @@ public:
 
 private:
   static constexpr int piecePanels = tilePanels / Pieces;
+  static constexpr bool hasFp8 = Kind == Bytes::Fp8,
+                        isFixedPoint = Kind == Bytes::FixedPoint;
 
   static Shared &shared() {
     extern __shared__ Shared productMemory[];
@@ -89,7 +96,7 @@ private:
   }
   static int rankInCluster() { return blockIdx.x % clusterBlocks; }
 
-  int fp8Terms() const { return HasFp8 ? args.fp8Terms : 0; }
+  int byteTerms() const { return Kind == Bytes::None ? 0 : args.byteTerms; }
   int tilesInRow() const { return divideUp(args.columns, tileColumns); }
   int columnOf(int2 tile, int panel) const {
     return panel / piecePanels * (args.columns / Pieces) +
@@ -127,7 +134,7 @@ private:
         loadBias(tile);
       for (int term = 0; term < args.terms; ++term)
         for (int depth = 0; depth < args.depths[term];
-             depth += term < fp8Terms() ? 2 * tileDepth : tileDepth)
+             depth += term < byteTerms() ? 2 * tileDepth : tileDepth)
           loadOperands(tile, term, depth);
     });
   }
@@ -135,15 +142,17 @@ private:
   void loadBias(int2 tile) {
     Barrier &full = shared().biasRing.full(tileTurn);
     shared().biasRing.awaitEmpty(tileTurn);
+    constexpr int each = isFixedPoint ? sizeof(int) : sizeof(Element);
     int total = 0;
     for (int panel = 0; panel < tilePanels; ++panel) {
       int column = columnOf(tile, panel),
-          bytes =
-              min(args.columns - column, panelColumns) * int{sizeof(Element)};
+          bytes = min(args.columns - column, panelColumns) * each;
       if (bytes <= 0)
         break;
-      loadBytes(addressOf(shared().biases[tileTurn % 2][panel]),
-                static_cast<const Element *>(args.bias) + column, bytes, full);
+      loadBytes(addressOf(shared().biases[tileTurn % 2]) +
+                    panel * panelColumns * each,
+                static_cast<const char *>(args.bias) + column * each, bytes,
+                full);
       total += bytes;
     }
     full.arriveAndExpect(total);
@@ -162,8 +171,8 @@ private:
           column = columnOf(tile, panel);
       loadBoxForAll<clusterBlocks>(
           addressOf(shared().rhs[slot][panel]), args.rhs[term],
-          RhsRows == Depth || term < fp8Terms() ? int2{depth, column}
-                                                : int2{column, depth},
+          RhsRows == Depth || term < byteTerms() ? int2{depth, column}
+                                                 : int2{column, depth},
           full);
     }
   }
@@ -177,18 +186,20 @@ private:
 
   void work() {
     forEachTile([&](int2 tile) {
-      if (HasFp8) {
+      if (hasFp8) {
         int term = 0;
         do
           sumFp8Term(tile, term);
-        while (++term < fp8Terms());
+        while (++term < byteTerms());
       }
-      if (!HasFp8 || args.terms > fp8Terms())
+      if (isFixedPoint)
+        sumWholeNumbers(tile);
+      else if (!hasFp8 || args.terms > byteTerms())
         sumHalfTerms();
       clearBacklog();
-      if (HasFp8 && args.addend)
+      if (hasFp8 && args.addend)
         addMatrix(tile);
-      if (args.bias)
+      if (!isFixedPoint && args.bias)
         addBias();
       heldTile = tile;
       hold(0);
@@ -212,11 +223,11 @@ private:
 
   void sumHalfTerms() {
     unsigned first = turn;
-    for (int term = fp8Terms(); term < args.terms; ++term)
+    for (int term = byteTerms(); term < args.terms; ++term)
       for (int left = args.depths[term]; left > 0; left -= tileDepth, ++turn) {
         Operand<Depth, tileRows> lhs{ownLhs()};
         Operand<RhsRows, tileDepth> rhs{ownRhs()};
-        bool adds = HasFp8 || turn != first;
+        bool adds = hasFp8 || turn != first;
         shared().operandRing.awaitFull(turn);
         if (left <= stepDepth)
           startProduct<1>(sums, lhs, rhs, adds);
@@ -224,26 +235,62 @@ private:
           startProduct<tileDepth / stepDepth>(sums, lhs, rhs, adds);
         finishStepBefore(first);
       }
-    finishLastStep();
+    finishLastStep(sums);
   }
 
   /// Leaves the sums in units of the next term's scales.
   void sumFp8Term(int2 tile, int term) {
-    float2 own = loadScales(tile, term), next = term + 1 < fp8Terms()
+    float2 own = loadScales(tile, term), next = term + 1 < byteTerms()
                                                     ? loadScales(tile, term + 1)
                                                     : float2{1, 1};
+    sumByteTerm(sums, term);
+    scaleRows(sums, {__fdividef(own.x, next.x), __fdividef(own.y, next.y)});
+  }
+
+  template <typename Sums>
+  void sumByteTerm(Sums &totals, int term) {
     unsigned first = turn;
     int left = args.depths[term];
     do {
       shared().operandRing.awaitFull(turn);
-      startProduct<tileDepth / stepDepth>(sums, Fp8Operand<tileRows>{ownLhs()},
-                                          Fp8Operand<tileDepth>{ownRhs()},
-                                          term != 0 || turn != first);
+      startProduct<tileDepth / stepDepth>(
+          totals, ByteOperand<tileRows>{ownLhs()},
+          ByteOperand<tileDepth>{ownRhs()}, term != 0 || turn != first);
       finishStepBefore(first);
       ++turn;
     } while ((left -= 2 * tileDepth) > 0);
-    finishLastStep();
-    scaleRows(sums, {__fdividef(own.x, next.x), __fdividef(own.y, next.y)});
+    finishLastStep(totals);
+  }
+
+  void sumWholeNumbers(int2 tile) {
+    int upper = min(upperRow(tile), args.rows - 1),
+        lower = min(upper + 8, args.rows - 1);
+    float2 scales = {args.scales[0].ofRows[upper],
+                     args.scales[0].ofRows[lower]},
+           offsets = {args.rowOffsets[upper], args.rowOffsets[lower]};
+    unsigned whole[sumCount] = {};
+#pragma unroll 1
+    for (int term = 0; term < 2; ++term) {
+      sumByteTerm(whole, term);
+      if (term == 1)
+        break;
+#pragma unroll
+      for (unsigned &sum : whole)
+        sum <<= 8;
+      pin(whole);
+    }
+    shared().biasRing.awaitFull(tileTurn);
+    const auto *pairs =
+        reinterpret_cast<const uint2 *>(shared().biases[tileTurn % 2]) +
+        lane() % 4;
+#pragma unroll
+    for (int at = 0; at < sumCount; ++at) {
+      uint2 pair = pairs[at / 4 * 4];
+      int sum = static_cast<int>(whole[at] + (at % 2 == 0 ? pair.x : pair.y));
+      sums[at] = __fmaf_rn(sum, at % 4 < 2 ? scales.x : scales.y,
+                           at % 4 < 2 ? offsets.x : offsets.y);
+    }
+    shared().biasRing.empty(tileTurn).arriveAsWarp();
   }
 
   float2 loadScales(int2 tile, int term) const {
@@ -262,9 +309,10 @@ private:
       reduceBacklog();
   }
 
-  void finishLastStep() {
+  template <typename Sums>
+  void finishLastStep(Sums &totals) {
     awaitProducts<0>();
-    pin(sums);
+    pin(totals);
     release(turn - 1);
   }
 
@@ -276,7 +324,7 @@ private:
 
   void addBias() {
     shared().biasRing.awaitFull(tileTurn);
-    const Pair *pairs = shared().biases[tileTurn % 2][0] + lane() % 4;
+    const Pair *pairs = shared().biases[tileTurn % 2] + lane() % 4;
 #pragma unroll
     for (int at = 0; at < sumCount; at += 4) {
       float2 bias = widen(pairs[at]);

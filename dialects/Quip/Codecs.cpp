@@ -323,11 +323,12 @@ struct Codec {
   StringRef name;
   Defect (*check)(const Encoding &);
   std::string (*print)(const Encoding &);
+  std::optional<Grid> grid = {};
 };
 } // namespace
 
 static constexpr std::array kCodecs = {
-    Codec{"e8p12", checkE8p<2>, printE8p<2>},
+    Codec{"e8p12", checkE8p<2>, printE8p<2>, Grid{-2.75, 0.5, 12}},
     Codec{"e8p12rvq3b", checkE8p<3>, printE8p<3>},
     Codec{"e8p12rvq4b", checkE8p<4>, printE8p<4>},
     Codec{"fp8_blocks", checkFp8, printFp8},
@@ -351,4 +352,8 @@ Defect quip::findDefect(const Encoding &encoding) {
 
 std::string quip::printDecoder(const Encoding &encoding) {
   return findCodec(encoding.codec)->print(encoding);
+}
+
+std::optional<Grid> quip::findGrid(StringRef codec) {
+  return findCodec(codec)->grid;
 }

@@ -25,6 +25,15 @@ std::optional<std::string> findDefect(const Encoding &encoding);
 /// from row-major position `8 * group` on. The parts are `p0`, `p1` and so on.
 std::string printDecoder(const Encoding &encoding);
 
+/// Evenly spaced numbers.
+struct Grid {
+  double least, step;
+  int64_t levels;
+};
+
+/// The one on which all of a codec's weights lie, if any.
+std::optional<Grid> findGrid(llvm::StringRef codec);
+
 } // namespace quipc::quip
 
 #endif // QUIPC_DIALECTS_QUIP_CODECS_H

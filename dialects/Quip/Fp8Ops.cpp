@@ -24,7 +24,7 @@ static bool hasWholeVectors(Value bytes) {
   return rankOf(bytes) >= 2 && shapeOf(bytes).back() % kFp8Multiple == 0;
 }
 
-static bool acceptDense(Value operand, StridedLayout &layout) {
+bool quip::acceptDenseVectors(Value operand, StridedLayout &layout) {
   if (!layout.isDense())
     return false;
   layout.strides = StridedLayout::dense(layout.shape).strides;
@@ -50,7 +50,7 @@ static std::string describeProduct(StringRef kind, Value lhs, Value rhs) {
   QUIP_FP8_OP(OpT)                                                             \
   int64_t OpT::getWorkspaceBytes() { return 0; }                               \
   bool OpT::acceptLayout(unsigned operand, StridedLayout &layout) {            \
-    return acceptDense((*this)->getOperand(operand), layout);                  \
+    return acceptDenseVectors((*this)->getOperand(operand), layout);           \
   }
 
 //===----------------------------------------------------------------------===//
@@ -81,7 +81,7 @@ bool ScaledMatmulOp::acceptLayout(unsigned operand, StridedLayout &layout) {
   bool isBias = &own == getInPlaceOperand() && scalesRows() &&
                 layout.strides[0] == 0 && layout.strides[1] == 1 &&
                 layout.offset % kFp8Multiple == 0;
-  return isBias || acceptDense(own.get(), layout);
+  return isBias || acceptDenseVectors(own.get(), layout);
 }
 
 Arithmetic ScaledMatmulOp::getArithmetic() {

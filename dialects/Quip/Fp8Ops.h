@@ -15,6 +15,9 @@ inline constexpr int64_t kFp8Multiple = 16;
 /// A narrower weight does not fill one step of the tensor cores.
 inline constexpr int64_t kLeastFp8Size = 128;
 
+/// `acceptLayout` for kernels that take dense operands, a vector at a time.
+bool acceptDenseVectors(mlir::Value operand, StridedLayout &layout);
+
 /// The rows that a result of `quip.sort_rows` lists.
 inline int64_t countRoutedRows(mlir::Value table, int64_t groups) {
   return (sizeOf(table) - groups - 1) / 2;

@@ -109,13 +109,13 @@ def Quip_TransposeRoutedOp : Quip_Fp8Op<"transpose_routed"> {
 }
 
 def Quip_DecodeFp8Op : Quip_Fp8Op<"decode_fp8"> {
-  let summary = "A `quip.decode` over `scale`, in 8 bits";
+  let summary = "A `quip.decode` plus `offset`, over `scale`, in 8 bits";
   let description = [{
     The rows of the encoded matrix may be those of a batch of matrices. With
     `transposed`, each of these is.
   }];
   let arguments = (ins Quip_Scales:$scale, Variadic<Quip_Tensor>:$parts, StrAttr:$codec, DenseF64ArrayAttr:$numbers,
-                       UnitAttr:$transposed);
+                       UnitAttr:$transposed, DefaultValuedAttr<F64Attr, "0.0">:$offset);
   let results = (outs Quip_Fp8Tensor:$result);
   let assemblyFormat = [{
     (`transposed` $transposed^)? $codec $numbers `(` $parts `)` `over` $scale attr-dict

@@ -1,6 +1,7 @@
 //===- QuipDialect.cpp - Registration and syntax of the quip dialect ------===//
 
 #include "dialects/Quip/AlignmentOps.h"
+#include "dialects/Quip/FixedPointOps.h"
 #include "dialects/Quip/Fp8Ops.h"
 #include "dialects/Quip/GroupedOps.h"
 #include "dialects/Quip/QuantOps.h"
@@ -56,6 +57,7 @@ void QuipDialect::initialize() {
   addOperations<AllGatherOp, ReduceScatterOp>();
   addOperations<RecurrenceBackwardOp, RecurrenceOp, SumAlignmentsOp>();
   addOperations<ArgsortOp>();
+  addOperations<ByteOp, FixedMatmulOp>();
   addOperations<
 #define GET_OP_LIST
 #include "dialects/Quip/Fp8Ops.cpp.inc"

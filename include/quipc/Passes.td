@@ -582,6 +582,27 @@ def LowerFp8Pass : ModulePass<"quip-lower-fp8"> {
   }];
 }
 
+def LowerFixedPointPass : ModulePass<"quip-lower-fixed-point"> {
+  let summary = "Multiplies transformed rows with lattice weights in whole numbers";
+  let description = [{
+    On sm_90, a large bf16 product with E8P12 weights takes less energy, and so less
+    time, on the integer tensor cores. Each row becomes 14-bit multiples of a step,
+    in two bytes, and the weights are decoded to the numbers of their levels. The
+    sums are exact. No other GPU has the kernel, so the pass runs only for an
+    artifact without PTX.
+
+        %y = quip.matmul %transformed, %decoded
+
+    becomes
+
+        %counted = quip.add %transformed_over_step, %offset
+        %high = quip.byte 1 of %counted
+        %low = quip.byte 0 of %counted
+        %levels = quip.decode_fp8 "e8p12" [] (%codes) over %scale {offset = 2.75}
+        %y = quip.fixed_matmul %high : %low, %levels plus %columns times %step plus %rows
+  }];
+}
+
 //===----------------------------------------------------------------------===//
 // lib/Fusion
 //===----------------------------------------------------------------------===//

@@ -77,12 +77,12 @@ private:
             std::ssize(columnReductions)};
   }
 
-  /// One sweep finds a row's maximum, and the next rounds to FP8 by it. The
+  /// One sweep finds a row's maximum, and the next rounds to bytes by it. The
   /// 16-bit values that both need are worth their registers.
   SmallVector<Value> findValuesToHold() {
     if (sweeps.size() < 2 ||
         llvm::none_of(sweeps.back().stores, [](StoreOp op) {
-          return op.getValue().getType().isFloat(8);
+          return op.getValue().getType().getIntOrFloatBitWidth() == 8;
         }))
       return {};
     DenseSet<Operation *> earlier(llvm::from_range,

@@ -37,6 +37,13 @@ template <> constexpr bool kIsHalf<f16> = true;
 QUIP_FUNCTION float unpack(bf16, u32 pair, bool high) { return floatOfBits(high ? pair & 0xffff0000 : pair << 16); }
 QUIP_FUNCTION float unpack(f16, u32 pair, bool high) { return unpack(f16{(unsigned short)(high ? pair >> 16 : pair)}); }
 
+// One byte of a float's bits.
+template <int Place> struct ByteOf {
+  float whole;
+
+  QUIP_FUNCTION explicit operator i8() const { return bitsOfFloat(whole) >> 8 * Place; }
+};
+
 // Adjacent elements, which move 16 bytes at a time.
 template <typename T, int Lanes, bool InPairs = kIsHalf<T> && (Lanes > 1)>
 struct alignas(sizeof(T) * Lanes < 16 ? sizeof(T) * Lanes : 16) Vector {
@@ -78,6 +85,27 @@ template <int Lanes> struct alignas(Lanes) Quadruples {
 template <> struct Vector<e4m3, 4> : Quadruples<4> {};
 template <> struct Vector<e4m3, 8> : Quadruples<8> {};
 template <> struct Vector<e4m3, 16> : Quadruples<16> {};
+
+template <int Lanes> struct alignas(Lanes) PackedBytes {
+  u32 words[Lanes / 4];
+
+  QUIP_FUNCTION i8 operator[](int lane) const { return words[lane / 4] >> lane % 4 * 8; }
+  template <typename U> QUIP_FUNCTION void round(const U (&values)[Lanes]) {
+    gather<0>([&](int lane) { return u32(i8(values[lane])); });
+  }
+  template <int Place> QUIP_FUNCTION void round(const ByteOf<Place> (&bytes)[Lanes]) {
+    gather<Place>([&](int lane) { return bitsOfFloat(bytes[lane].whole); });
+  }
+  // Two adjacent places share the first round.
+  template <int Place, typename Source> QUIP_FUNCTION void gather(Source word) {
+    const auto pair = [&](int lane) { return __byte_perm(word(lane), word(lane + 1), Place < 2 ? 0x5140 : 0x7362); };
+#pragma unroll
+    for (int at = 0; at < Lanes; at += 4)
+      words[at / 4] = __byte_perm(pair(at), pair(at + 2), Place % 2 ? 0x7632 : 0x5410);
+  }
+};
+template <> struct Vector<i8, 4> : PackedBytes<4> {};
+template <> struct Vector<i8, 8> : PackedBytes<8> {};
 
 template <typename T, int Lanes> QUIP_FUNCTION void load(Vector<T, Lanes> &vector, const T *address) {
   vector = *reinterpret_cast<const Vector<T, Lanes> *>(address);

@@ -445,7 +445,7 @@ static std::string getFormat(Operation *op) {
       .Case("select", "{0} ? {1} : {2}")
       .Cases({"extf", "extsi", "trunci", "sitofp", "fptosi"}, "{0}")
       .Case("extui", "(unsigned char){0}")
-
+      .Case("bitcast", "bitsOfFloat({0})")
       .Default("");
 }
 

@@ -2,6 +2,7 @@
 
 #include "quipc/Codegen/ScalarOps.h"
 #include "dialects/Exec/GroupedOps.h"
+#include "dialects/Quip/FixedPointOps.h"
 #include "dialects/Quip/GroupedOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -148,6 +149,13 @@ Value ScalarBuilder::buildElementwise(Operation *op, ArrayRef<Value> operands) {
   if (auto live = dyn_cast<LiveRowsOp>(op))
     return qexec::LiveRowsOp::create(*this, operands[0].getType(), operands[0],
                                      operands[1], shapeOf(live)[0]);
+  if (auto byte = dyn_cast<ByteOp>(op)) {
+    Value bits = arith::BitcastOp::create(*this, getI32Type(), operands[0]),
+          shift = buildNumber(getI32Type(),
+                              8 * static_cast<int64_t>(byte.getPlace()));
+    return arith::TruncIOp::create(*this, getI8Type(),
+                                   arith::ShRUIOp::create(*this, bits, shift));
+  }
   if (isa<SelectOp>(op))
     return arith::SelectOp::create(*this, operands[0], operands[1],
                                    operands[2]);

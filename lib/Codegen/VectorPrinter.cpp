@@ -124,6 +124,27 @@ static Value getUnrounded(Value value, Type element) {
   return rounding && rounding.getType() == element ? rounding.getIn() : value;
 }
 
+namespace {
+/// A vector's store picks four such bytes with one or two instructions.
+struct FloatByte {
+  /// Null members unless `value` is what `quip.byte` became.
+  explicit FloatByte(Value value) {
+    auto narrowing = value.getDefiningOp<arith::TruncIOp>();
+    auto shift =
+        narrowing ? narrowing.getIn().getDefiningOp<arith::ShRUIOp>() : nullptr;
+    auto bits =
+        shift ? shift.getLhs().getDefiningOp<arith::BitcastOp>() : nullptr;
+    if (!bits)
+      return;
+    whole = bits.getIn();
+    place = shift.getRhs().getDefiningOp<arith::ConstantIntOp>().value() / 8;
+  }
+
+  Value whole;
+  int64_t place = 0;
+};
+} // namespace
+
 std::string VectorPrinter::getVectorName(Value load) const {
   return keptLoads.lookup_or(load, getName(load) + "Vector");
 }
@@ -143,15 +164,22 @@ void VectorPrinter::printVectorOps(ArrayRef<Value> needs,
     printVectorLoad(load, getName(load) + "Vector");
   }
   for (auto [number, output] : llvm::enumerate(outputs))
-    line("{0} output{1}[{2}];", getRegisterType(output.element), number, lanes);
+    if (FloatByte byte(output.value); byte.whole)
+      line("ByteOf<{0}> output{1}[{2}];", byte.place, number, lanes);
+    else
+      line("{0} output{1}[{2}];", getRegisterType(output.element), number,
+           lanes);
   unroll("lane", lanes, [&] {
     line("const Index column = first + lane;");
     forLane();
     for (auto [number, output] : llvm::enumerate(outputs))
-      line("output{0}[lane] = {1};", number,
-           getName(heldValues.contains(output.value)
-                       ? output.value
-                       : getUnrounded(output.value, output.element)));
+      if (FloatByte byte(output.value); byte.whole)
+        line("output{0}[lane].whole = {1};", number, getName(byte.whole));
+      else
+        line("output{0}[lane] = {1};", number,
+             getName(heldValues.contains(output.value)
+                         ? output.value
+                         : getUnrounded(output.value, output.element)));
   });
   for (size_t number = 0; number < outputs.size(); ++number) {
     if (!outputs[number].interleaves) {

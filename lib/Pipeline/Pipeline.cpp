@@ -80,6 +80,8 @@ static void addPasses(PassManager &passes, Phase phase,
     addFunctionPass(createDecomposePass());
     addFunctionPass(createSimplifyPass());
     passes.addPass(createLowerFp8Pass());
+    if (!options.includesPtx)
+      passes.addPass(createLowerFixedPointPass());
     passes.addPass(createHoistInvariantsPass({limits.decodedBytes}));
     addFunctionPass(createSplitReductionsPass());
     addFunctionPass(createChooseRootsPass());

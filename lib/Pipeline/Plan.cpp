@@ -114,7 +114,8 @@ static bool isCallOf(Operation *step) {
 static bool isDenseProduct(Operation *step) {
   auto launch = dyn_cast<qexec::LaunchOp>(step);
   qexec::WorkAttr work = launch ? launch.getWorkAttr() : nullptr;
-  return work ? work.getName().starts_with("fp8")
+  return work ? work.getName().starts_with("fp8") ||
+                    work.getName().starts_with("fixed-point")
               : isCallOf<quip::MatmulOp>(step) ||
                     isCallOf<quip::ScaledMatmulOp>(step);
 }

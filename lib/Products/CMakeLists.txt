@@ -1,1 +1,2 @@
-quipc_compiler_library(QuipcProducts ChainProducts.cpp ChooseFp8.cpp Fp8Operands.cpp LowerFp8.cpp MergeProducts.cpp LINK QuipcTransforms)
+quipc_compiler_library(QuipcProducts ChainProducts.cpp ChooseFp8.cpp Fp8Operands.cpp LowerFixedPoint.cpp LowerFp8.cpp
+  MergeProducts.cpp LINK QuipcTransforms)

@@ -77,16 +77,9 @@ bool Fp8States::isTrained(Value weight) {
 }
 
 StateOp Fp8States::getScale(DecodeOp decode) {
-  SmallVector<const void *> key = {
-      decode.getType().getAsOpaquePointer(),
-      decode.getCodecAttr().getAsOpaquePointer(),
-      decode.getNumbersAttr().getAsOpaquePointer()};
-  for (Value part : decode.getParts()) {
-    StateOp state = editor.getStateRead(stripReshapes(part));
-    if (!state || state.getRole() != Role::Frozen)
-      return {};
-    key.push_back(state.getOperation());
-  }
+  StepEditor::FrozenKey key = editor.identifyFrozen(decode);
+  if (key.empty())
+    return {};
   StateOp &state = scales[key];
   if (state)
     return state;
@@ -155,7 +148,8 @@ Scaled Fp8Operands::decode(Value value, bool transposed, Operation *user) {
   return {
       b.create<DecodeFp8Op>(
           RankedTensorType::get(shape, Float8E4M3FNType::get(op.getContext())),
-          scale, op.getParts(), op.getCodec(), op.getNumbers(), transposed),
+          scale, op.getParts(), op.getCodec(), op.getNumbers(), transposed,
+          /*offset=*/llvm::APFloat(0.0)),
       scale};
 }
 

@@ -35,7 +35,7 @@ public:
 
 private:
   mlir::func::FuncOp refresh;
-  std::map<llvm::SmallVector<const void *>, quip::StateOp> scales;
+  std::map<StepEditor::FrozenKey, quip::StateOp> scales;
   llvm::DenseMap<std::tuple<quip::StateOp, mlir::Type, int>, quip::StateOp>
       copies;
 };

@@ -45,7 +45,7 @@ static constexpr const char *kDecoderText = R"(
 {1}
     }
     for (int lane = 0; lane < 8; ++lane)
-      scaled[lane] = values[lane] * inverse;
+      scaled[lane] = {2} * inverse;
   };)";
 
 static constexpr const char *kDecodeText = R"(#include "Prelude.h"
@@ -158,8 +158,12 @@ static std::string define(ArrayRef<std::string> declarations, StringRef array) {
 }
 
 static std::string printScaledDecoder(DecodeFp8Op op) {
+  double offset = op.getOffset().convertToDouble();
   return formatv(kDecoderText, llvm::isInt<32>(sizeOf(op)) ? 32 : 64,
-                 printDecoder(op.getEncoding()));
+                 printDecoder(op.getEncoding()),
+                 offset == 0
+                     ? "values[lane]"
+                     : formatv("(values[lane] + {0:e8}f)", offset).str());
 }
 
 static std::string printOnGpu(const char *text, StringRef pointers,

@@ -10,6 +10,7 @@
 #include "SideJobs.h"
 #include "dialects/Exec/QuantOps.h"
 #include "dialects/Quip/Codecs.h"
+#include "dialects/Quip/FixedPointOps.h"
 #include "dialects/Quip/Fp8Ops.h"
 #include "kernels/Arguments.h"
 #include "quipc/Analysis/IndexExpr.h"
@@ -59,14 +60,15 @@ static Axes getResultAxes(const GemmTensors &term) {
   return getAxes(term.result, products::storedRows);
 }
 
-static bool isFp8(const GemmTensors &term) { return bool(term.lhsScales); }
+static bool isOfBytes(const GemmTensors &term) { return bool(term.lhsScales); }
 
 static bool isTerm(Operation *step) {
   auto call = dyn_cast<CallOp>(step);
   if (!call)
     return false;
   auto scaled = dyn_cast<quip::ScaledMatmulOp>(*call.getOp());
-  return scaled ? scaled.scalesRows() : isa<quip::MatmulOp>(*call.getOp());
+  return scaled ? scaled.scalesRows()
+                : isa<quip::MatmulOp, quip::FixedMatmulOp>(*call.getOp());
 }
 
 namespace {
@@ -86,10 +88,13 @@ struct Sum {
     return sum;
   }
 
-  bool hasFp8() const { return llvm::any_of(terms, isFp8); }
+  bool hasBytes() const { return llvm::any_of(terms, isOfBytes); }
+  StringRef getByteKind() const {
+    return terms.front().lowBytes ? "FixedPoint" : hasBytes() ? "Fp8" : "None";
+  }
   /// Whether the 16-bit terms have.
   bool hasRhsAlongDepth() const {
-    const GemmTensors *half = llvm::find_if_not(terms, isFp8);
+    const GemmTensors *half = llvm::find_if_not(terms, isOfBytes);
     return half == terms.end() || ::hasRhsAlongDepth(*half);
   }
   const Tensor &getResult() const { return terms.front().result; }
@@ -112,15 +117,17 @@ private:
   bool canTake(const GemmTensors &term) const {
     const GemmTensors &first = terms.front();
     return term.result.view.getType() == first.result.view.getType() &&
+           (!first.lowBytes || &term == &first) &&
            term.result.layout.shape[0] == 1 &&
            quip::isHalf(term.result.getElement()) &&
-           (hasFp8() || countTiles(products::tileRows) >= kFewestTiles) &&
-           (isFp8(term) || ::hasRhsAlongDepth(term) == hasRhsAlongDepth()) &&
+           (hasBytes() || countTiles(products::tileRows) >= kFewestTiles) &&
+           (isOfBytes(term) ||
+            ::hasRhsAlongDepth(term) == hasRhsAlongDepth()) &&
            canMap(term.lhs, getLhsAxes(term)) &&
            canMap(term.rhs, getRhsAxes(term)) &&
            canMap(term.result, getResultAxes(term)) &&
            (&term != &first || !term.addend ||
-            ((hasFp8() || !term.addend.layout.isDense()) &&
+            ((hasBytes() || !term.addend.layout.isDense()) &&
              canMap(term.addend, getAxes(term.addend, 1).front())));
   }
 };
@@ -236,7 +243,7 @@ static constexpr const char *kText = R"(#define QUIPC_BF16 {0}
 namespace products = quipc::hopper::products;
 extern "C" __global__ void __launch_bounds__(products::threads, 1) __cluster_dims__(products::clusterBlocks)
 {2}(const __grid_constant__ products::Arguments args{3}) {{
-  products::Block<quipc::hopper::{4}, {5}, {6}, {8}>(args).run([&](int tile, int thread) {{ {7} }{9});
+  products::Block<quipc::hopper::{4}, {5}, {6}, products::Bytes::{8}>(args).run([&](int tile, int thread) {{ {7} }{9});
 }
 )";
 
@@ -267,7 +274,7 @@ static ExternalKernel describeKernel(const Sum &sum, ArrayRef<SideJob> jobs,
               kText, int{sum.getResult().getElement().isBF16()}, definitions,
               entry, parameters, sum.hasRhsAlongDepth() ? "Depth" : "Width",
               epilogue ? countPieces(epilogue, sum) : 1,
-              static_cast<bool>(epilogue), call, sum.hasFp8(), helper),
+              static_cast<bool>(epilogue), call, sum.getByteKind(), helper),
           .blocks = sum.countTiles(int64_t{products::clusterBlocks} *
                                    products::tileRows) *
                     products::clusterBlocks,
@@ -284,9 +291,11 @@ static Offer makeOffer(const Sum &sum, ArrayRef<SideJob> jobs,
   const GemmTensors &first = sum.terms.front();
   Offer::Launch launch = {std::move(kernel), {}, {first.result.view}};
   for (const GemmTensors &term : sum.terms) {
-    launch.inputs.append({term.lhs.view, term.rhs.view});
-    if (isFp8(term))
-      launch.inputs.append({term.lhsScales.view, term.rhsScale.view});
+    for (const Tensor *input :
+         {&term.lhs, &term.rhs, &term.lhsScales, &term.rhsScale, &term.lowBytes,
+          &term.rowOffsets, &term.columnOffsets})
+      if (*input)
+        launch.inputs.push_back(input->view);
   }
   if (first.addend)
     launch.inputs.push_back(first.addend.view);
@@ -313,14 +322,24 @@ static Offer makeOffer(const Sum &sum, ArrayRef<SideJob> jobs,
     arguments.map(&args.rhs[args.terms], term.rhs, getRhsAxes(term));
     args.depths[args.terms++] = static_cast<int>(term.lhs.layout.shape[2]);
   };
-  for (const GemmTensors &term : llvm::make_filter_range(sum.terms, isFp8)) {
-    products::Scales &scales = args.scales[args.fp8Terms++];
+  for (const GemmTensors &term :
+       llvm::make_filter_range(sum.terms, isOfBytes)) {
+    products::Scales &scales = args.scales[args.byteTerms++];
     arguments.point(static_cast<const void *>(&scales.ofRows), term.lhsScales);
     arguments.point(static_cast<const void *>(&scales.ofAll), term.rhsScale);
     addTerm(term);
   }
+  if (first.lowBytes) {
+    GemmTensors low = first;
+    low.lhs = first.lowBytes;
+    addTerm(low);
+    ++args.byteTerms;
+    arguments.point(static_cast<const void *>(&args.rowOffsets),
+                    first.rowOffsets);
+    arguments.point(static_cast<const void *>(&args.bias), first.columnOffsets);
+  }
   for (const GemmTensors &term : sum.terms)
-    if (!isFp8(term))
+    if (!isOfBytes(term))
       addTerm(term);
   describe(jobs, args, arguments);
   launch.arguments =
@@ -363,7 +382,7 @@ public:
     if (!sum || target.getBackend() != Backend::Cuda)
       return offers;
     // No library scales rows.
-    if (isFp8(sum->terms.front())) {
+    if (isOfBytes(sum->terms.front())) {
       Sum first = *Sum::match(steps.front());
       offers.push_back(makeOffer(first, {}, describeKernel(first, {})));
       offers.back().isContender = false;

@@ -1,6 +1,7 @@
 //===- Tensors.cpp - A call's tensors, as kernels see them ----------------===//
 
 #include "quipc/Providers/Tensors.h"
+#include "dialects/Quip/FixedPointOps.h"
 #include "dialects/Quip/Fp8Ops.h"
 
 using namespace mlir;
@@ -45,22 +46,32 @@ GemmTensors::GemmTensors(qexec::CallOp call) {
     addend = findBatch(op.getAddend());
     result = findBatch(op.getResult());
   };
-  auto scaled = dyn_cast<ScaledMatmulOp>(*call.getOp());
-  if (!scaled) {
-    findMatrices(cast<MatmulOp>(call.getOp()));
+  if (auto plain = dyn_cast<MatmulOp>(*call.getOp())) {
+    findMatrices(plain);
     return;
   }
-  findMatrices(scaled);
-  std::swap(rhs.layout.shape[1], rhs.layout.shape[2]);
-  std::swap(rhs.layout.strides[1], rhs.layout.strides[2]);
   auto findVector = [&](Value value) {
     Tensor tensor = findTensor(call, value);
     tensor.layout.shape = {sizeOf(value)};
     tensor.layout.strides = {1};
     return tensor;
   };
-  lhsScales = findVector(scaled.getLhsScales());
-  rhsScale = findVector(scaled.getRhsScale());
+  if (auto fixed = dyn_cast<FixedMatmulOp>(*call.getOp())) {
+    lhs = findBatch(fixed.getHigh());
+    lowBytes = findBatch(fixed.getLow());
+    rhs = findBatch(fixed.getRhs());
+    result = findBatch(fixed);
+    lhsScales = findVector(fixed.getRowScales());
+    rowOffsets = findVector(fixed.getRowOffsets());
+    columnOffsets = findVector(fixed.getColumnOffsets());
+  } else {
+    auto scaled = cast<ScaledMatmulOp>(call.getOp());
+    findMatrices(scaled);
+    lhsScales = findVector(scaled.getLhsScales());
+    rhsScale = findVector(scaled.getRhsScale());
+  }
+  std::swap(rhs.layout.shape[1], rhs.layout.shape[2]);
+  std::swap(rhs.layout.strides[1], rhs.layout.strides[2]);
 }
 
 AttentionTensors::AttentionTensors(qexec::CallOp call) {

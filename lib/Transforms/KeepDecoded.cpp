@@ -73,20 +73,6 @@ static void addUses(Weight &weight, Value matrix) {
   }
 }
 
-/// What is the same for all decodes of one frozen matrix, or nothing.
-static SmallVector<const void *> identify(DecodeOp op, StepEditor &editor) {
-  SmallVector<const void *> key = {op.getType().getAsOpaquePointer(),
-                                   op.getCodecAttr().getAsOpaquePointer(),
-                                   op.getNumbersAttr().getAsOpaquePointer()};
-  for (Value part : op.getParts()) {
-    StateOp state = editor.getStateRead(stripReshapes(part));
-    if (!state || state.getRole() != Role::Frozen)
-      return {};
-    key.push_back(state.getOperation());
-  }
-  return key;
-}
-
 /// Experts are most of their model, and keeping them would undo its
 /// quantization.
 static bool holdsExperts(Value matrix) {
@@ -100,10 +86,10 @@ static bool holdsExperts(Value matrix) {
 static std::vector<Weight> findWeights(StepEditor &editor,
                                        ArrayRef<func::FuncOp> functions) {
   std::vector<Weight> weights;
-  std::map<SmallVector<const void *>, size_t> numbers;
+  std::map<StepEditor::FrozenKey, size_t> numbers;
   for (func::FuncOp function : functions) {
     for (DecodeOp op : function.getOps<DecodeOp>()) {
-      SmallVector<const void *> key = identify(op, editor);
+      StepEditor::FrozenKey key = editor.identifyFrozen(op);
       if (key.empty() || holdsExperts(op))
         continue;
       size_t number = numbers.try_emplace(key, weights.size()).first->second;
@@ -163,14 +149,16 @@ static void keep(const Weight &weight, StepEditor &editor,
 /// the codes are exact in 8 bits and the transformed weight is not.
 static int64_t keepInFp8(StepEditor &editor, ArrayRef<func::FuncOp> functions,
                          int64_t mostBytes) {
-  // Every matrix has a scale of its own.
-  llvm::MapVector<std::tuple<StateOp, Type, unsigned>, SmallVector<DecodeFp8Op>>
+  llvm::MapVector<std::tuple<StateOp, StateOp, Type, unsigned>,
+                  SmallVector<DecodeFp8Op>>
       matrices;
   for (func::FuncOp function : functions)
     for (DecodeFp8Op op : function.getOps<DecodeFp8Op>())
-      if (rankOf(op) == 2)
-        matrices[{editor.getStateRead(op.getScale()), op.getType(),
-                  op.getTransposed()}]
+      // Only a frozen matrix has its scale in a state.
+      if (StateOp scale = editor.getStateRead(op.getScale());
+          scale && rankOf(op) == 2)
+        matrices[{editor.getStateRead(stripReshapes(op.getParts().front())),
+                  scale, op.getType(), op.getTransposed()}]
             .push_back(op);
   int64_t bytes = 0;
   func::FuncOp refresh;

@@ -1,7 +1,10 @@
 //===- StepEditor.cpp - Edits a module's states and programs --------------===//
 
 #include "quipc/Transforms/StepEditor.h"
+#include "dialects/Quip/QuantOps.h"
+#include "quipc/Analysis/Indexing.h"
 #include "quipc/Support/Conditions.h"
+#include "quipc/Support/Location.h"
 #include "quipc/Support/Names.h"
 #include "quipc/Support/Stages.h"
 
@@ -45,6 +48,19 @@ SmallVector<StateOp> StepEditor::getStates(Role role) {
   return llvm::filter_to_vector(module.getOps<StateOp>(), [&](StateOp state) {
     return state.getRole() == role;
   });
+}
+
+StepEditor::FrozenKey StepEditor::identifyFrozen(DecodeOp op) {
+  FrozenKey key = {op.getType().getAsOpaquePointer(),
+                   op.getCodecAttr().getAsOpaquePointer(),
+                   op.getNumbersAttr().getAsOpaquePointer()};
+  for (Value part : op.getParts()) {
+    StateOp state = getStateRead(stripReshapes(part));
+    if (!state || state.getRole() != Role::Frozen)
+      return {};
+    key.push_back(state.getOperation());
+  }
+  return key;
 }
 
 SmallVector<StateOp> StepEditor::getFp8Weights() {

@@ -1,7 +1,9 @@
 """The plain PyTorch loop that the tests compare with. It shares no code with `Trainer.verify`."""
 
 import copy
+import os
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -9,6 +11,10 @@ import quipc
 
 FP32_TOLERANCE = 1e-4
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_IS_HOPPER = (
+    torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) and "QUIPC_GPU" not in os.environ
+)
+ON_HOPPER = [pytest.mark.cuda, pytest.mark.skipif(not _IS_HOPPER, reason="needs an sm_90 GPU, and its own plans")]
 
 
 def to_device(batch, device):
@@ -34,6 +40,13 @@ def devices(device, stages):
 def compile_step(model, loss_fn, batch, device, optimizer=None, precision="fp32", stages=1, **options):
     optimizer, chosen = optimizer or sgd(model), devices(device, stages)
     return quipc.compile(model, loss_fn, batch, optimizer, devices=chosen, precision=precision, **options)
+
+
+def kernels_of_step(trainer, batch):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        trainer.step(batch)
+        torch.cuda.synchronize()
+    return [event.key for event in profile.key_averages()]
 
 
 def twin(model, device):

@@ -1,7 +1,5 @@
 """quipc's own tensor-core kernels give what the libraries would, whichever of them the timing chooses."""
 
-import os
-
 import pytest
 import torch
 from torch import nn
@@ -11,8 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import eager
 from quipc._quant.ops import EncodedMatrix
 
-is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) and "QUIPC_GPU" not in os.environ
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not is_hopper, reason="needs an sm_90 GPU, and its own plans")]
+pytestmark = eager.ON_HOPPER
 
 
 def assert_runs_right(model, loss_fn, batch, precision, kernel):
@@ -20,10 +17,7 @@ def assert_runs_right(model, loss_fn, batch, precision, kernel):
     trainer = eager.compile_step(model, loss_fn, batch, "cuda", eager.sgd(model, 0.0), precision)
     with sdpa_kernel(SDPBackend.MATH):
         autocast, exact = (eager.gradients(model, loss_fn, batch, each)[1] for each in (precision, "fp32"))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        trainer.step(batch)
-        torch.cuda.synchronize()
-    assert any(kernel in event.key for event in profile.key_averages())
+    assert any(kernel in name for name in eager.kernels_of_step(trainer, batch))
     for _ in range(2):  # the second run finds what the first left in the workspace
         eager.assert_within_twice(trainer.gradients(batch), autocast, exact)
     return trainer

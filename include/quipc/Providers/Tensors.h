@@ -30,14 +30,16 @@ struct Tensor {
 /// Where an operand or a result of the call's op lies. Null for a null value.
 Tensor findTensor(qexec::CallOp call, mlir::Value value);
 
-/// Those of a `quip.matmul` or a `quip.scaled_matmul`, with each matrix as a
-/// batch, and the rhs as k x n.
+/// Those of a `quip.matmul`, a `quip.scaled_matmul` or a `quip.fixed_matmul`,
+/// with each matrix as a batch, and the rhs as k x n.
 struct GemmTensors {
   explicit GemmTensors(qexec::CallOp call);
 
   Tensor lhs, rhs, addend, result;
   /// Vectors, for 8 bits only.
   Tensor lhsScales, rhsScale;
+  /// For fixed point only, where `lhs` has the high bytes.
+  Tensor lowBytes, rowOffsets, columnOffsets;
 };
 
 /// Those of either pass of fused attention, with the gradients apart.

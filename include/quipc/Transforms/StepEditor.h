@@ -8,6 +8,9 @@
 #include "mlir/IR/IRMapping.h"
 
 namespace quipc {
+namespace quip {
+class DecodeOp;
+} // namespace quip
 
 /// A TensorBuilder with an insertion point of its own.
 class Inserter : private mlir::OpBuilder, public quip::TensorBuilder {
@@ -44,6 +47,9 @@ public:
   /// The state that `value` reads, or null.
   quip::StateOp getStateRead(mlir::Value value);
   llvm::SmallVector<quip::StateOp> getStates(quip::Role role);
+  using FrozenKey = llvm::SmallVector<const void *>;
+  /// What is the same for all decodes of one frozen matrix, or else empty.
+  FrozenKey identifyFrozen(quip::DecodeOp op);
   /// The frozen tensors whose products run in FP8.
   llvm::SmallVector<quip::StateOp> getFp8Weights();
   quip::StateOp addState(quip::Role role, llvm::StringRef label,

@@ -192,6 +192,14 @@ __attribute__((noinline)) inline void __syncthreads() {
   shim::wait(shim::State::AtBarrier, __builtin_return_address(0));
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  unsigned long long bytes = 0x100000000ULL * high + low;
+  unsigned word = 0;
+  for (int place = 0; place < 4; ++place)
+    word |= (bytes >> (choice >> 4 * place & 7) * 8 & 255) << 8 * place;
+  return word;
+}
+
 template <typename T>
 __attribute__((noinline)) T __shfl_xor_sync(unsigned mask, T value,
                                             unsigned distance) {
