@@ -122,13 +122,12 @@ const fb::TensorT &Trainer::beginAccess(size_t index, size_t offset,
   return tensor;
 }
 
-/// The ranks gather their updated shards after they have agreed on the step.
 void Trainer::requireIntactState() {
   if (Supervisor &supervisor = backend->getSupervisor();
-      options.hasShards && supervisor.isAborted())
+      supervisor.mayHaveSpoiledWeights())
     throw Error(QUIPC_ABORTED, supervisor.getReason(),
-                ". With shards, that may have left the weights wrong; start "
-                "again from a checkpoint");
+                ". That may have left the weights half gathered; start again "
+                "from a checkpoint");
 }
 
 void Trainer::read(size_t index, size_t offset, std::span<std::byte> data) {

@@ -45,6 +45,9 @@ struct alignas(128) Stage {
 
   /// A stage is never more than one ballot ahead of another.
   double votes[2][voteLimit];
+  /// Set from an agreement to the next roll call that all ranks pass. Only in
+  /// between can a gather that has failed reach the weights.
+  Word unconfirmed;
 };
 
 struct Board {
@@ -222,8 +225,10 @@ inline void agree(const Link &link) {
       sum += link.board->stages[peer].votes[ballot % 2][index];
     link.values[index] = carried ? sum : notANumber();
   }
-  if (carried)
+  if (carried) {
+    store(ownStage(link).unconfirmed, 1);
     countPassed(link);
+  }
 }
 
 /// The ranks take the maxima of two numbers, which give the largest and the
@@ -274,6 +279,8 @@ inline void perform(Action action, const Link &link) {
     return store(ownStage(link).waiting, ForRanks * stageLimit);
   case Action::EndRollCall:
     judgeRollCall(link);
+    if (!isAborted(board))
+      store(ownStage(link).unconfirmed, 0);
     [[fallthrough]];
   case Action::EndCollective:
     store(ownStage(link).waiting, Nothing);

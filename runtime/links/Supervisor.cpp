@@ -68,6 +68,12 @@ std::string Supervisor::getReason() {
 
 bool Supervisor::isAbandoned() const { return load(board.alarm) == Abandoned; }
 
+bool Supervisor::mayHaveSpoiledWeights() const {
+  return options.hasShards && isAborted() &&
+         std::any_of(board.stages, board.stages + expected.size(),
+                     [](Stage &stage) { return load(stage.unconfirmed) != 0; });
+}
+
 bool Supervisor::waitsForRanks(size_t stage) const {
   return kindOf(load(board.stages[stage].waiting)) == ForRanks;
 }

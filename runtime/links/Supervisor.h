@@ -35,6 +35,8 @@ public:
   std::string getReason();
   /// Whether the stages have had their time to stop since the abort.
   bool isAbandoned() const;
+  /// Whether an abort has come while the ranks gathered their updated shards.
+  bool mayHaveSpoiledWeights() const;
   bool waitsForRanks(size_t stage) const;
   /// Forgets an abort. Nothing may be running.
   void resume();

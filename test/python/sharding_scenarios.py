@@ -20,6 +20,7 @@ import eager
 import quipc
 import tiny_models as tiny
 from quipc._binding.mirror import Source
+from quipc._devices.ranks import Ranks
 from quipc._training import api
 from test_fp8 import Coded, has_fp8
 
@@ -317,11 +318,15 @@ def wait_for(path):
 
 
 def a_rank_ends_and_then_dies(device, folder):
-    """Its script ends first, and it still serves its shards. It then dies inside a step of each level."""
+    """Its script ends first, and it still serves its shards. It then dies inside a step of each level.
+
+    On the CPU one more step has come as far as gathering its updated weights.
+    """
     pair, dying, errors = Pair("weights", device), folder / f"dying.{RANKS}", {}
     pair.step(0)
-    alias = KEPT["gradients"].model.down.weight.detach()
-    arrived = threading.Barrier(len(LEVELS) + 1)
+    before = {level: eager.snapshot(KEPT[level].model) for level in LEVELS[:2]}
+    steps = [*LEVELS, "gathering"] if device == "cpu" else LEVELS
+    arrived, make_reducer = threading.Barrier(len(steps) + 1), Ranks.all_reducer
 
     def run(real, *arguments):
         arrived.wait()
@@ -330,14 +335,22 @@ def a_rank_ends_and_then_dies(device, folder):
             os._exit(0)  # after a failure torchrun would end the other ranks
         return real(*arguments)
 
-    def step(level):
-        trainer = KEPT[level].trainer
-        trainer._runtime.run = functools.partial(run, trainer._runtime.run)
+    def reduce(real, stage, tensor, reduction):
+        return (functools.partial(run, real) if tensor.dtype == torch.uint8 else real)(stage, tensor, reduction)
+
+    def step(name):
+        trainer = KEPT[name].trainer
+        if name in LEVELS:
+            trainer._runtime.run = functools.partial(run, trainer._runtime.run)
         with pytest.raises(quipc.Error) as raised:
             assert trainer.step(own_part(joined_batch(0))).skipped
-        errors[level] = str(raised.value)
+        errors[name] = str(raised.value)
 
-    threads = [threading.Thread(target=step, args=[level], daemon=True) for level in LEVELS]
+    if "gathering" in steps:
+        with mock.patch.object(Ranks, "all_reducer", lambda *given: functools.partial(reduce, make_reducer(*given))):
+            KEPT["gathering"] = Pair("optimizer", device)
+        alias = KEPT["gathering"].model.down.weight.detach()
+    threads = [threading.Thread(target=step, args=[name], daemon=True) for name in steps]
     for thread in threads:
         thread.start()
     arrived.wait()
@@ -351,15 +364,18 @@ def a_rank_ends_and_then_dies(device, folder):
         dying.touch()
     for thread in threads:
         thread.join()
-    for level in LEVELS:
-        assert "another rank has stalled or died" in errors[level]
-    assert alias.isnan().all()
-    models = [KEPT.pop(level).model for level in LEVELS[:2]]
-    for _ in ("with the trainers", "without"):
-        for model in models:
-            with pytest.raises(quipc.Error, match="may have left the weights wrong"):
+    for name in steps:
+        assert "another rank has stalled or died" in errors[name]
+    for level, weights in before.items():
+        eager.assert_identical(eager.snapshot(KEPT[level].model), weights)
+    if "gathering" in steps:
+        assert alias.isnan().all()
+        model = KEPT["gathering"].model
+        for _ in ("with the trainer", "without"):
+            with pytest.raises(quipc.Error, match="may have left the weights half gathered"):
                 torch.save(model.state_dict(), folder / "wrong.pt")
-        gc.collect()
+            KEPT["gathering"] = None
+            gc.collect()
     if RANK == 0:
         with pytest.raises(quipc.Error, match=f"cannot reach all {RANKS} ranks"):
             torch.sum(KEPT["weights"].model.down.weight)

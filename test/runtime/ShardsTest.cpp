@@ -103,17 +103,5 @@ TEST(Shards, AWriteKeepsThisRanksPartAndAReadAsksForTheRest) {
             std::tuple(1, 0U, 5U, 3U, 8U));
 }
 
-TEST(Shards, NothingIsReadAfterAnAbort) {
-  Sharded subject;
-  Trainer trainer = createTrainer(subject.artifact, subject.options);
-  char first = 0;
-  succeed(quipc_trainer_read(trainer.get(), 0, 0, &first, 1));
-  quipc_trainer_abort(trainer.get());
-  EXPECT_TRUE(failed(quipc_trainer_wait(trainer.get()), QUIPC_ABORTED,
-                     "may have left the weights wrong"));
-  EXPECT_TRUE(failed(quipc_trainer_read(trainer.get(), 0, 0, &first, 1),
-                     QUIPC_ABORTED, "may have left the weights wrong"));
-}
-
 } // namespace
 } // namespace quipc::test

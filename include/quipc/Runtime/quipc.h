@@ -333,9 +333,9 @@ QUIPC_API quipc_status quipc_trainer_profile(
     size_t input_count, void *const *streams, const quipc_timing **timings,
     size_t *timing_count);
 
-/* Waits until all queued runs have ended, whether or not they succeeded. With
- * shards an abort may leave the weights half gathered, so after one this fails,
- * as reading and saving do. */
+/* Waits until all queued runs have ended, whether or not they succeeded. If an
+ * abort may have left sharded weights half gathered, this fails, as reading and
+ * saving do. */
 QUIPC_API quipc_status quipc_trainer_wait(quipc_trainer *trainer);
 
 /* Ends the waits between devices and ranks. Each queued step is then applied on
