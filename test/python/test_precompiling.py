@@ -77,3 +77,15 @@ def test_imports_go_on_without_the_helper(package, monkeypatch, executable):
     with precompiling.compiling_ahead(["ahead"]):
         assert importlib.import_module("ahead").VALUE == 2
     assert not list(package.with_name("temporary").iterdir())
+
+
+def test_a_dismissed_helper_cleans_up_while_imports_go_on(package):
+    temporary, deadline = package.with_name("temporary"), time.monotonic() + 120
+    with precompiling.compiling_ahead(["ahead"]) as dismiss:
+        importlib.import_module("trigger")
+        assert list(temporary.iterdir())
+        dismiss()
+        while list(temporary.iterdir()):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        assert importlib.import_module("ahead").VALUE == 2

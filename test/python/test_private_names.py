@@ -84,7 +84,9 @@ def foreign_names(sources):
 
 def test_private_names_of_other_packages_are_in_one_module():
     root = Path(quipc.__file__).parent
-    paths = [path for path in root.rglob("*.py") if path.name != "private.py" and "_native" not in path.parts]
+    # The second only hints at what others will import.
+    exempt = "private.py", "largest_imports.py"
+    paths = [path for path in root.rglob("*.py") if path.name not in exempt and "_native" not in path.parts]
     assert foreign_names({path.relative_to(root): path.read_text() for path in paths}) == []
 
 

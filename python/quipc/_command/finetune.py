@@ -4,7 +4,7 @@ import contextlib
 import gc
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from quipc._command.interruptions import surviving_closed_output
 from quipc._command.settings import Settings, parse_settings
@@ -12,10 +12,12 @@ from quipc._command.stopwatch import Stopwatch
 from quipc._errors import Error
 
 
-def finetune(arguments: Sequence[str], *, owns_process: bool = False) -> int:
+def finetune(
+    arguments: Sequence[str], *, owns_process: bool = False, after_imports: Callable[[], None] = lambda: None
+) -> int:
     settings = parse_settings(arguments)
     with surviving_closed_output():
-        return _run(settings, owns_process=owns_process)
+        return _run(settings, after_imports, owns_process=owns_process)
 
 
 @contextlib.contextmanager
@@ -29,7 +31,7 @@ def _making_lasting_objects() -> Iterator[None]:
         gc.enable()
 
 
-def _start(settings: Settings, *, owns_process: bool) -> int:
+def _start(settings: Settings, after_imports: Callable[[], None], *, owns_process: bool) -> int:
     stopwatch = Stopwatch()
     with stopwatch.timing("imports"), _making_lasting_objects() if owns_process else contextlib.nullcontext():
         from quipc._command import startup
@@ -42,12 +44,12 @@ def _start(settings: Settings, *, owns_process: bool) -> int:
                 startup.import_transformers_alone()
             from quipc._command.job import run_job
 
-    return run_job(settings, hardware, stopwatch)
+    return run_job(settings, hardware, stopwatch, after_imports)
 
 
-def _run(settings: Settings, *, owns_process: bool) -> int:
+def _run(settings: Settings, after_imports: Callable[[], None], *, owns_process: bool) -> int:
     try:
-        ended_by = _start(settings, owns_process=owns_process)
+        ended_by = _start(settings, after_imports, owns_process=owns_process)
     except (Error, OSError) as error:
         print(f"quipc finetune: error: {error}", file=sys.stderr)
         return 1

@@ -291,11 +291,16 @@ class _Job:
         self._feedback.say(f"{rounded}, and its own validation loss is {loss:.4f}")
 
 
-def run_job(settings: Settings, hardware: Hardware, stopwatch: Stopwatch) -> int:
+def run_job(settings: Settings, hardware: Hardware, stopwatch: Stopwatch, after_imports: Callable[[], None]) -> int:
     """Returns the signal that interrupted it, or 0."""
     feedback = Feedback(stopwatch, quiet=not hardware.is_leader)
-    plots = hardware.is_leader and not settings.dry_run
-    with feedback.watching(while_compiling=prepare_plotting if plots else lambda: None):
+
+    def finish_imports() -> None:
+        if hardware.is_leader and not settings.dry_run:
+            prepare_plotting()
+        after_imports()
+
+    with feedback.watching(while_compiling=finish_imports):
         number = _Job(settings, hardware, feedback).run()
         if not number and not settings.dry_run:
             feedback.say(f"Seconds spent: {stopwatch}")

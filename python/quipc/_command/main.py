@@ -6,46 +6,13 @@ import gc
 import os
 import sys
 
+from quipc._command.largest_imports import LARGEST_IMPORTS
 from quipc._engine import cuda
 from quipc._engine.files import native_file
 from quipc._errors import Error
 
 # Models and traces are many lasting objects, which at Python's default the collector visits again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-# In the order in which a run needs them. Most are imported lazily or on a condition, which no reader foresees.
-_LARGEST_IMPORTS = (
-    "torch.distributed.distributed_c10d",
-    "quipc._command.hardware",
-    "torch.distributed.fsdp",
-    "pynvml",
-    "dill",
-    "triton.language",
-    "cffi.cparser",
-    "pycparser",
-    "jinja2.ext",
-    "httpx._main",
-    "psutil._pslinux",
-    "huggingface_hub.hf_api",
-    "huggingface_hub.hf_file_system",
-    "torchvision",
-    "torch.nn.attention.flex_attention",
-    "transformers.processing_utils",
-    "transformers.tokenization_utils_tokenizers",
-    "transformers.modeling_utils",
-    "transformers.generation.utils",
-    "quipc._command.job",
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.auto.tokenization_auto",
-    "accelerate",
-    "peft",
-    "torch.export._trace",
-    "torch._functorch.partitioners",
-    "torch._inductor.ir",
-    "networkx",
-    "sympy.tensor.tensor",
-    "matplotlib.figure",
-    "numpy.ma",
-)
 
 
 def _leave(statuses: list[int]) -> None:
@@ -67,8 +34,8 @@ def main() -> None:
         from quipc._command.precompiling import compiling_ahead
 
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        with compiling_ahead(_LARGEST_IMPORTS):
-            statuses.append(finetune(arguments[1:], owns_process=True))
+        with compiling_ahead(LARGEST_IMPORTS) as dismiss_helper:
+            statuses.append(finetune(arguments[1:], owns_process=True, after_imports=dismiss_helper))
         sys.exit(*statuses)
     try:
         if arguments[:1] == ["compile"] and not any(a.lstrip("-").startswith("nvrtc") for a in arguments):

@@ -15,7 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -107,6 +107,10 @@ class _Helper:
         assert self._process.stdin
         self._process.stdin.write(os.fsencode(path) + b"\n")
 
+    def dismiss(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
     def take(self, path: str, source: bytes) -> Any:
         """The file's code if that is ready. If not, at least that of its imports may soon be."""
         try:
@@ -122,8 +126,11 @@ def _count_workers() -> int:
 
 
 @contextlib.contextmanager
-def compiling_ahead(expected: Sequence[str]) -> Iterator[None]:
-    """Nothing happens until a module has no bytecode. The `expected` modules are then compiled first."""
+def compiling_ahead(expected: Sequence[str]) -> Iterator[Callable[[], None]]:
+    """Nothing happens until a module has no bytecode. The `expected` modules are then compiled first.
+
+    Gives a function for when the imports are over, so that the helper need not be waited for at the end.
+    """
     from unittest import mock  # the helper starts faster without it
 
     original, workers = SourceFileLoader.source_to_code, _count_workers()
@@ -142,9 +149,13 @@ def compiling_ahead(expected: Sequence[str]) -> Iterator[None]:
                         return code
             return original(loader, source, path, *more, **options)
 
+        def dismiss() -> None:
+            if start_helper.cache_info().currsize and (helper := start_helper()):
+                helper.dismiss()
+
         if workers > 0:
             stack.enter_context(mock.patch.object(SourceFileLoader, "source_to_code", source_to_code))
-        yield
+        yield dismiss
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """Shortens the wait before the first step, of which imports are the largest part."""
 
 import contextlib
-import functools
 import importlib
 import importlib.metadata
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
@@ -20,32 +19,14 @@ _NEEDLESS_PACKAGES = ("sklearn", "scipy")
 _REPLACED_PACKAGE = "bitsandbytes"
 
 
-class _Distributions(Mapping[str, list[str]]):
-    """`packages_distributions()`, which reads the list of files of all that is installed, for the few names asked."""
-
-    def __init__(self) -> None:
-        self._find_all = functools.cache(importlib.metadata.packages_distributions)
-
-    def __getitem__(self, package: str) -> list[str]:
-        try:
-            return [importlib.metadata.distribution(package).name]
-        except importlib.metadata.PackageNotFoundError:
-            return self._find_all()[package]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._find_all())
-
-    def __len__(self) -> int:
-        return len(self._find_all())
-
-
 def import_transformers_alone() -> None:
     """For the rest of the process, transformers and PEFT take those packages to be missing."""
     sys.modules.setdefault(_REPLACED_PACKAGE, None)  # type: ignore[arg-type]
     hidden = [name for name in _NEEDLESS_PACKAGES if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        with mock.patch.object(importlib.metadata, "packages_distributions", return_value=_Distributions()):
+        # That reads the list of every installed file. Without it, transformers asks a package by its own name.
+        with mock.patch.object(importlib.metadata, "packages_distributions", return_value={}):
             utilities = importlib.import_module("transformers.utils.import_utils")
         with private.listing_models_once(utilities):
             for module in ("models", "modeling_utils", "generation.utils"):
