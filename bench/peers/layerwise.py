@@ -33,7 +33,7 @@ def _grouped_product(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tens
 
 
 def _compiled(description: Decoder, options: CompileOptions, *, in_fp8: bool) -> Tuned:
-    from transformers.integrations import moe
+    from transformers.integrations import hub_kernels, moe
 
     model, _, batch, _ = _build(description, attention.flex_kernel)
     base: Any = model.get_base_model() if description.lora else model
@@ -42,6 +42,8 @@ def _compiled(description: Decoder, options: CompileOptions, *, in_fp8: bool) ->
         importlib.import_module("torchao.float8").convert_to_float8_training(body)
     # transformers' own ignores autocast, and under torch.compile loops over experts whose weights are fp32.
     mock.patch.object(moe, "_grouped_mm", _grouped_product).start()
+    # PyTorch 2.11 takes compiling for exporting, for which transformers leaves flash-linear-attention out.
+    mock.patch.object(hub_kernels, "is_torchdynamo_exporting", lambda: False).start()
     for layer in body.layers:
         layer.compile(**options)
     targets = F.pad(batch["labels"][:, 1:], (0, 1), value=-100) if description.has_own_loss else batch["targets"]
