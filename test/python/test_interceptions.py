@@ -1,12 +1,15 @@
 """A version of torch on which an interception would do nothing is refused by name."""
 
 import contextlib
+import json
+import math
 import re
 import sys
 
 import pytest
 import torch
 from torch import nn
+from torch._export.serde import serialize
 
 import eager
 import quipc
@@ -68,3 +71,26 @@ def test_a_missing_private_name_refuses_the_version(monkeypatch):
     monkeypatch.delitem(sys.modules, "quipc._support.private")
     with pytest.raises(quipc.CompileError, match=rf"torch {re.escape(torch.__version__)} is not .*_increment_version"):
         quipc.compile  # noqa: B018
+
+
+def test_a_program_is_serialized_as_torch_does_it_but_for_the_outer_modules():
+    class Odd(nn.Sequential):
+        def forward(self, x):
+            with torch.no_grad():
+                bounds = x.clamp(-math.inf, 0.5).masked_fill(x > 1, math.nan)
+            return torch.cat([super().forward(x)[1:], bounds * (x.shape[0] / 2), (x * 1j).imag]).split([1, 2], 1)
+
+    def read(text):
+        def trim(fields):
+            if "target" in fields:
+                stack = fields["metadata"].get("nn_module_stack", "").rpartition(";")[2]
+                fields["metadata"] = [stack, *map(fields["metadata"].get, ("stack_trace", "torch_fn"))]
+            return fields
+
+        return json.loads(text, object_hook=trim)["graph_module"]
+
+    model, shapes = Odd(nn.Sequential(nn.Linear(3, 3))), ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(model, (torch.ones(4, 3),), dynamic_shapes=shapes, strict=False)
+    ours = private.serialize_program(program)
+    assert b'"-Infinity"' in ours
+    assert read(ours) == read(serialize.serialize(program).exported_program)
