@@ -1,27 +1,63 @@
-"""Reads the command's options from a YAML file, as if they had been typed."""
+"""Reads the command's options from a YAML file, as if they had been typed.
+
+Values stay the text that the file has. YAML's own types would make 1.1 of the folder 1.10, and 8 of the seed 010.
+"""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 # These take several words, where any other list has commas.
 _REPEATED = ("--data", "--validation-data", "--new-tokens")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULL = "tag:yaml.org,2002:null"
 
 
-def _words(flag: str, value: Any, known: Collection[str]) -> list[str]:
-    negated = f"--no-{flag[2:]}"
-    if flag == "--config" or (flag not in known and negated not in known):
+def _text(node: Any) -> str:
+    if node.id != "scalar":
+        raise ValueError(f"line {node.start_mark.line + 1} has a {node.id} where one value belongs")
+    return "" if node.tag == _NULL else str(node.value)
+
+
+def _items(node: Any) -> list[str]:
+    if node.id == "mapping":
+        return [f"{_text(key)}={_text(value)}" for key, value in node.value]
+    return list(map(_text, node.value if node.id == "sequence" else [node]))
+
+
+def _positive(flag: str) -> str:
+    return flag.replace("--no-", "--")
+
+
+def _words(flag: str, node: Any, takes_value: Mapping[str, bool]) -> list[str]:
+    opposite = _positive(flag) if flag != _positive(flag) else f"--no-{flag[2:]}"
+    is_switch = takes_value.get(flag, takes_value.get(opposite)) is False
+    if flag == "--config" or not (is_switch or flag in takes_value):
         raise ValueError(f"{flag[2:]} is no option")
-    if isinstance(value, bool):
-        return [wanted] if (wanted := flag if value else negated) in known else []
-    if isinstance(value, dict):
-        value = [f"{key}={'' if item is None else item}" for key, item in value.items()]
-    items = [] if value is None else [str(item) for item in (value if isinstance(value, list) else [value])]
-    return [f"{flag}={item}" for item in (items if flag in _REPEATED or not items else [",".join(items)])]
+    if node.tag == _NULL:
+        return []
+    if not is_switch:
+        items = _items(node)
+        return [f"{flag}={item}" for item in (items if flag in _REPEATED or not items else [",".join(items)])]
+    if (is_on := _TRUTHS.get(_text(node).lower())) is None:
+        raise ValueError(f"{flag[2:]} must be true or false, not {node.value!r}")
+    return [wanted] if (wanted := flag if is_on else opposite) in takes_value else []
 
 
-def read_option_file(arguments: Sequence[str], known: Collection[str]) -> tuple[str | None, list[str]]:
+def _by_flag(document: Any) -> dict[str, Any]:
+    if document is None or document.id != "mapping":
+        raise ValueError("it must hold a mapping of options, such as `lora: 16`")
+    nodes: dict[str, Any] = {}
+    for key, node in document.value:
+        flag = f"--{_text(key).replace('_', '-')}"
+        if _positive(flag) in map(_positive, nodes):
+            raise ValueError(f"line {key.start_mark.line + 1} sets {key.value} again")
+        nodes[flag] = node
+    return nodes
+
+
+def read_option_file(arguments: Sequence[str], takes_value: Mapping[str, bool]) -> tuple[str | None, list[str]]:
     """The model that --config names, and its options but those that the `arguments` have too. Raises ValueError."""
     finder = argparse.ArgumentParser("quipc finetune", add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path)
@@ -29,15 +65,12 @@ def read_option_file(arguments: Sequence[str], known: Collection[str]) -> tuple[
         return None, []
     import yaml
 
-    typed = {word.partition("=")[0].replace("--no-", "--") for word in arguments}
+    typed = {_positive(word.partition("=")[0]) for word in arguments}
     try:
-        options = yaml.safe_load(path.expanduser().read_bytes())
-        if not isinstance(options, dict):
-            raise ValueError("it must hold a mapping of options, such as `lora: 16`")
-        model = options.pop("model", None)
-        flags = {f"--{str(name).replace('_', '-')}": value for name, value in options.items()}
-        wanted = {flag: value for flag, value in flags.items() if flag.replace("--no-", "--") not in typed}
-        words = [word for flag, value in wanted.items() for word in _words(flag, value, known)]
+        nodes = _by_flag(yaml.compose(path.expanduser().read_bytes(), yaml.SafeLoader))
+        model = _text(nodes.pop("--model")) if "--model" in nodes else ""
+        wanted = {flag: node for flag, node in nodes.items() if _positive(flag) not in typed}
+        words = [word for flag, node in wanted.items() for word in _words(flag, node, takes_value)]
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ValueError(f"cannot use {path}: {error}") from error
-    return None if model is None else str(model), words
+    return model or None, words

@@ -337,9 +337,9 @@ def parse_settings(arguments: Sequence[str]) -> Settings:
     _add_data_options(parser)
     _add_training_options(parser)
     _add_running_options(parser)
-    flags = set(re.findall(r"(?:^  |, )(--[a-z][\w-]*)", parser.format_help(), re.MULTILINE))
+    listed = re.findall(r"(?:^  |(?<=\w), )(--[a-z][\w-]*)( \S)?", parser.format_help(), re.MULTILINE)
     try:
-        model, stored = read_option_file(arguments, flags)
+        model, stored = read_option_file(arguments, {flag: bool(value) for flag, value in listed})
         given = parser.parse_args([*stored, *arguments])
         given.model = given.model or model
         _separate_adapter(given)
