@@ -90,7 +90,8 @@ def _describe_steps(data: Data, feedback: Feedback) -> None:
     order, held_out = data.training, data.validation.document_count if data.validation else 0
     packed = f", packed into {len(order.rows):,}" if order.rows.share_rows else ""
     feedback.say(f"Training on {order.rows.document_count:,} rows{packed}; validating on {held_out:,}")
-    feedback.say(f"{data.steps:,} steps ({data.steps / order.per_epoch:.3g} epochs) of {order.size} rows")
+    epochs = "1 epoch" if data.steps == order.per_epoch else f"{data.steps / order.per_epoch:.3g} epochs"
+    feedback.say(f"{data.steps:,} steps ({epochs}) of {order.size} rows")
 
 
 class DataReader:

@@ -157,6 +157,8 @@ def _load_base(
         with_experts=version > 1,
         with_tower=with_tower,
     )
+    if device.type == "meta":  # which reads only the model's configuration
+        model.generation_config.eos_token_id = read_stops(settings, config)
     grow_vocabulary(model, config.get_text_config().vocab_size)
     return with_stored_adapter(model, anchored(settings.adapter)) if settings.adapter else model
 
