@@ -165,3 +165,27 @@ def test_default_adapters_train_a_state_space_model(tmp_path, texts, out):
     base = finetuning.save_model(tmp_path / "base", "mamba", state_size=4)
     assert finetune(base, texts, out, f"{SHORT} --lora 2 --merge --seq-len 4 --verify") == 0
     assert not torch.equal(load(out)(IDS).logits, load(base)(IDS).logits)
+
+
+def test_the_result_has_what_transformers_4_and_llama_cpp_read(base, texts, out, tmp_path):
+    published = shutil.copytree(base, tmp_path / "published")
+    config = json.loads((published / "config.json").read_text())
+    rope = {"rope_theta": 123.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    del config["rope_parameters"]
+    (published / "config.json").write_text(json.dumps(config | rope))
+    transformers.AutoTokenizer.from_pretrained(base, extra_special_tokens=["<|turn|>"]).save_pretrained(published)
+    (published / "tokenizer.model").write_bytes(b"pieces")
+    assert finetune(published, texts, out, f"{SHORT} --new-tokens <|tool|>") == 0
+    assert rope.items() <= json.loads((out / "config.json").read_text()).items()
+    assert load(out).config.rope_parameters == load(published).config.rope_parameters
+    assert (out / "tokenizer.model").read_bytes() == b"pieces"
+
+    settings = json.loads((out / "tokenizer_config.json").read_text())
+    before, after = map(transformers.AutoTokenizer.from_pretrained, (published, out))
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert settings["additional_special_tokens"] == ["<|turn|>"]
+    assert "extra_special_tokens" not in settings
+    assert settings["added_tokens_decoder"][str(len(before))]["content"] == "<|tool|>"
+    assert type(after) is type(before)
+    assert "<|turn|>" in after.all_special_tokens
+    assert after.encode("The lamp<|tool|>") == [*before.encode("The lamp"), len(before)]

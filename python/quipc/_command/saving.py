@@ -17,6 +17,7 @@ from quipc._command.learner import DTYPES, Learner, anchored, listed, load_train
 from quipc._command.losses import Tensors
 from quipc._command.optimizers import most_moment_bytes
 from quipc._command.record import ADAPTER_FOLDER
+from quipc._command.serving import BaseFiles
 from quipc._command.settings import Settings
 from quipc._data.batches import Collator
 from quipc._data.buckets import Shape
@@ -48,6 +49,7 @@ class Saver:
         self._settings = settings
         self._learner = learner
         self._tokenizer = tokenizer
+        self._base_files = BaseFiles(anchored(settings.model), tokenizer)
         # 16 bits would round most of a short run's update away.
         self._dtype = DTYPES[settings.dtype or "fp32"]
         self._keeps_embeddings = bool(settings.adapter and has_embeddings(anchored(settings.adapter), learner.model))
@@ -73,12 +75,14 @@ class Saver:
             # transformers loads generation settings that it refuses to save.
             with mock.patch.object(model, "generation_config", transformers.GenerationConfig()):
                 model.save_pretrained(folder, **({"dtype": self._dtype} if self._learner.is_quip else {}))
+            self._base_files.complete_config(folder)
         if model is not None or self.new_stops:
             self._generation.to_json_file(folder / _GENERATION_FILE)
         if self._processor is not None:
             self._processor.save_pretrained(folder)
         if self._tokenizer is not None:
             self._tokenizer.save_pretrained(folder)
+            self._base_files.complete_tokenizer(folder)
 
     def check_memory(self) -> None:
         """The system would end the process without a word."""
