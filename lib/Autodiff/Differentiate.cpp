@@ -38,7 +38,7 @@ static Value widenAtSource(Value gradient, Inserter &b) {
     return here.create<GroupedOuterOp>(
         typeOf(outer).clone(b.builder.getF32Type()), outer.getLhs(),
         outer.getRhs(), outer.getRoute(), Value());
-  if (isa<ReshapeOp, TransposeOp>(op))
+  if (isa<ReshapeOp, SliceOp, TransposeOp>(op))
     return here.applyView(op, widenAtSource(op->getOperand(0), here));
   if (isa<MulOp>(op) && matchNumber(op->getOperand(1)) &&
       !isHalf(elementOf(gradient)))

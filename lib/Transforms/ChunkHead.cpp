@@ -6,11 +6,14 @@
 // then runs each chunk's forward and backward together.
 //
 // Where the loss ignores some rows, the others move to the front, and the
-// device computes only as many as there are.
+// device computes only as many as there are. A vocabulary is first padded to
+// whole vectors, as the fast GEMMs need.
 //
 //===----------------------------------------------------------------------===//
 
+#include "PaddedHead.h"
 #include "RowChunks.h"
+#include "dialects/Quip/Fp8Ops.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
 #include "quipc/Passes.h"
 #include "quipc/Support/Names.h"
@@ -31,6 +34,11 @@ static constexpr int64_t kMostChunks = 256, kRowsOfTile = 64,
                          kRowsOfCountedTile = 256;
 /// A smaller head gains less from skipping rows than moving them costs.
 static constexpr int64_t kFewestSkippingRows = 1024, kFewestClasses = 8192;
+/// Rows of 16-bit numbers must be a multiple of the first long for a fast GEMM,
+/// and are best one of the second.
+static constexpr int64_t kAlignment = 8, kBestAlignment = 64;
+/// With fewer, copying the weights takes longer than the slow GEMM.
+static constexpr int64_t kFewestPaddedRows = 128;
 /// Chunks of this size keep a GEMM at full speed.
 static constexpr int64_t kFreeChunkBytes = 1 << 30, kFreeChunkRows = 2048;
 
@@ -162,7 +170,7 @@ static int64_t countRowsPerChunk(MatmulOp product, int64_t mostBytes) {
 }
 
 static bool isFrozen(Value weights, StepEditor &editor) {
-  while (isa_and_present<ReshapeOp, TransposeOp, ConvertOp>(
+  while (isa_and_present<ReshapeOp, TransposeOp, ConvertOp, ConcatOp>(
       weights.getDefiningOp()))
     weights = weights.getDefiningOp()->getOperand(0);
   StateOp state = editor.getStateRead(weights);
@@ -192,7 +200,6 @@ static int64_t findFreeChunk(func::FuncOp function, StepEditor &editor) {
 /// Only where counted products are as fast as the vendor's GEMMs, so that a
 /// batch with all its labels loses nothing.
 static bool gainsFromSkipping(MatmulOp product) {
-  constexpr int64_t kAlignment = 8;
   return rankOf(product) == 2 && isHalf(elementOf(product)) &&
          getRows(product) >= kFewestSkippingRows &&
          getWidth(product) >= kFewestClasses &&
@@ -202,6 +209,23 @@ static bool gainsFromSkipping(MatmulOp product) {
          llvm::is_contained(
              TargetAttr::of(product).findCard().getGeneration().providers,
              "hopper-grouped");
+}
+
+/// Unless memory is so short that the padded copy of the weights would be
+/// larger than a chunk.
+static void padHeads(func::FuncOp function, int64_t chunkBytes) {
+  for (MatmulOp product : llvm::to_vector(function.getOps<MatmulOp>()))
+    if (Head head;
+        rankOf(product) == 2 && isHalf(elementOf(product)) &&
+        getWidth(product) % kAlignment != 0 &&
+        getWidth(product) >= kFewestClasses &&
+        getRows(product) >= kFewestPaddedRows &&
+        (chunkBytes == 0 || bytesOf(product.getRhs()) <= chunkBytes) &&
+        !findFp8Mark(product.getRhs()) && head.grow(product))
+      padHead(product,
+              llvm::divideCeilSigned(getWidth(product), kBestAlignment) *
+                  kBestAlignment);
+  eraseDeadOps(function);
 }
 
 /// Rebuilds one head that can skip rows. Gives its chunks, or 0 if none is
@@ -237,6 +261,7 @@ struct ChunkHeadPass : quipc::impl::ChunkHeadPassBase<ChunkHeadPass> {
   void runOnOperation() override {
     StepEditor editor(getOperation());
     for (func::FuncOp function : editor.getLossFunctions()) {
+      padHeads(function, chunkBytes);
       int64_t chunks = 1, bytes = findFreeChunk(function, editor);
       if (bytes == 0 || (chunkBytes != 0 && chunkBytes < bytes))
         bytes = chunkBytes;

@@ -14,10 +14,10 @@ TOLERANCE = 2**-7
 
 
 class Head(nn.Module):
-    def __init__(self, kind):
+    def __init__(self, kind, classes=CLASSES):
         super().__init__()
-        self.embedding, self.body = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.head = nn.Linear(WIDTH, CLASSES, bias=kind == "biased").requires_grad_(kind != "frozen")
+        self.embedding, self.body = nn.Embedding(classes, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.head = nn.Linear(WIDTH, classes, bias=kind == "biased").requires_grad_(kind != "frozen")
         if kind == "tied":
             self.head.weight = self.embedding.weight
 
@@ -69,8 +69,9 @@ def labelled(share, rows=2):
         ("frozen", masked_with_statistics, {}),
     ],
 )
-def test_skipping_rows_changes_no_gradient(device, buffers_alone, kind, loss_fn, options):
-    model, rows = Head(kind), 2 * options.get("micro_batches", 1)
+@pytest.mark.parametrize("classes", [CLASSES, CLASSES + 1], ids=["aligned", "padded"])
+def test_skipping_rows_changes_no_gradient(device, buffers_alone, kind, loss_fn, options, classes):
+    model, rows = Head(kind, classes), 2 * options.get("micro_batches", 1)
     twin, example, sparse = eager.twin(model, device), labelled(1, rows), labelled(0.1, rows)
     trainer = eager.compile_step(model, loss_fn, example, device, eager.sgd(model, 0), "bf16", **options)
     if device == "cpu" or torch.cuda.get_device_capability()[0] == 9:
@@ -80,6 +81,24 @@ def test_skipping_rows_changes_no_gradient(device, buffers_alone, kind, loss_fn,
         loss, gradients = eager.gradients(twin, loss_fn, batch)
         eager.assert_close(trainer.gradients(batch), gradients, TOLERANCE)
     eager.assert_close(trainer.step(sparse).loss, loss, 1e-3)
+
+
+def dividing_by_the_logits(model, batch):
+    """Padded columns get infinite values and derivatives, which a row's own factor must not see."""
+    logits = model(batch[0]).float()
+    inverses = logits[..., :1].abs().sqrt() / (
+        logits.square() + torch.linspace(1, 2, CLASSES + 1, device=logits.device)
+    )
+    return inverses.log().softmax(-1).square().sum() + inverses.mean() + inverses.gather(-1, batch[0][..., None]).mean()
+
+
+def test_a_padded_vocabulary_reaches_no_result(device):
+    model, batch = Head("biased", CLASSES + 1), labelled(1, 1)
+    twin = eager.twin(model, device)
+    trainer = eager.compile_step(model, dividing_by_the_logits, batch, device, precision="bf16")
+    assert "8256" in str(trainer.profile(batch).kernels)
+    autocast, exact = (eager.gradients(twin, dividing_by_the_logits, batch, each)[1] for each in ("bf16", "fp32"))
+    eager.assert_within_twice(trainer.gradients(batch), autocast, exact)
 
 
 def test_no_label_and_no_number_in_unlabelled_rows_give_no_nan(device):
