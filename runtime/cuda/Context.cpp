@@ -11,7 +11,8 @@ constexpr int smsPerWaiter = 2;
 
 std::map<int, OnDevice<Gpu>> openGpus(const Options &options) {
   int count = 0;
-  check(cudaGetDeviceCount(&count), "find a CUDA device");
+  check(cudaGetDeviceCount(&count), "find a CUDA device, which a step needs "
+                                    "unless it was compiled with --target=cpu");
   for (int ordinal : options.ordinals)
     requireArgument(ordinal >= 0 && ordinal < count, "cuda:", ordinal,
                     " does not exist: the number of devices is ", count);

@@ -2,6 +2,7 @@
 
 #include "Command.h"
 #include "Diagnostics.h"
+#include "SizeParser.h"
 #include "TrainingFlags.h"
 #include "mlir/IR/AsmState.h"
 #include "quipc/Import/Import.h"
@@ -130,12 +131,12 @@ struct CompileCommand : Command {
                         cl::init(1)};
   // MLIR prints --mlir-print-ir-before wider than it reports, and then pads it
   // by a negative count, unless another flag is as wide as this one.
-  List<int64_t> memoryBudgets{this, "memory-budget",
-                              "The most bytes that the plan may take on a "
-                              "device: one for all, or one each",
-                              cl::value_desc("BYTES[,BYTES...]"),
-                              cl::CommaSeparated};
-  Option<int64_t> hostBudget{
+  Flag<cl::list<int64_t, bool, SizeParser>> memoryBudgets{
+      this, "memory-budget",
+      "The most that the plan may take on a "
+      "device, such as 20GiB: one for all, or one each",
+      cl::value_desc("BYTES[,BYTES...]"), cl::CommaSeparated};
+  Flag<cl::opt<int64_t, false, SizeParser>> hostBudget{
       this, "host-budget",
       "The most pinned host memory with which to meet that; 64 GiB for a GPU",
       cl::value_desc("BYTES")};

@@ -50,6 +50,8 @@ int main(int argc, char **argv) {
   cl::HideUnrelatedOptions(Command::getCategory());
   for (const auto &command : commands)
     cl::HideUnrelatedOptions(Command::getCategory(), command->self);
+  cl::SetVersionPrinter(
+      [](llvm::raw_ostream &out) { out << "quipc " QUIPC_VERSION "\n"; });
   cl::ParseCommandLineOptions(
       argc, argv, "Compiles PyTorch training steps to CUDA graphs\n");
   for (const auto &command : commands)
