@@ -18,7 +18,8 @@
 # RUN: not %{compile} --emit=mlir --memory-budget=100 %{refuses}="the step does not fit in"
 # RUN: not %{compile} --emit=mlir --memory-budget=20G 2>&1 | grep "a number of bytes, or a size such as 20GiB"
 # RUN: not %{compile} --emit=mlir --memory-budget=9999999999TiB 2>&1 | grep "a number of bytes"
-# RUN: %{compile} --emit=plan --memory-budget=1.5GiB --host-budget="2 mb" | grep '"host_budget":2000000,.*"memory_budget":1610612736,'
+# RUN: %{compile} --emit=plan --memory-budget=1.5GiB --host-budget="2 mb" \
+# RUN:   | grep '"host_budget":2000000,.*"memory_budget":1610612736,'
 # RUN: quipc --version | grep "^quipc [0-9]"
 # RUN: not %{compile} --emit=mlir --gpu=A100 --gpu-arch=80 %{refuses}="give --gpu or --gpu-arch, not both"
 # RUN: not %{compile} --emit=mlir --gpu=A1000 %{refuses}="the GPU 'A1000' is not known"

@@ -116,6 +116,13 @@ def test_an_adapter_leaves_the_tower_alone_and_joins_rows_in_16_bits(saved, tmp_
         eager.assert_close(losses[6], seeing.stock_loss(model, processor, rows, tmp_path), 1e-2)
 
 
+def test_a_model_that_takes_its_shapes_from_the_processors_values_is_refused(saved, tmp_path, capsys, monkeypatch):
+    """As LFM2-VL does from spatial_shapes."""
+    monkeypatch.setattr("quipc._command.image_steps.deciding_keys", lambda _: ["pixel_values"])
+    assert finetuning.finetune(saved("llava"), seeing.write_chats(tmp_path, 2)[0], tmp_path / "out", "") == 1
+    assert "takes its shapes from pixel_values" in capsys.readouterr().err
+
+
 def test_on_text_alone_only_the_language_model_trains(saved, tmp_path, device):
     base, data, out = saved("llava"), finetuning.write_texts(tmp_path / "a.jsonl", 4), tmp_path / "out"
     assert finetuning.finetune(base, data, out, "--steps 2 --lr 1e-2 --warmup 0", device) == 0

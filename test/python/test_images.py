@@ -43,9 +43,16 @@ CONFIGS = {
 }
 
 
-def build(family):
+LFM2 = {
+    "text_config": TEXT | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "vision_config": LAYER | {"patch_size": 2, "num_patches": 16, "vision_use_head": False},
+    "projector_hidden_size": 16,
+}
+
+
+def build(family, settings=None):
     image_token = {"image_token_index" if family in ("llava", "gemma3") else "image_token_id": IMAGE}
-    config = transformers.AutoConfig.for_model(family, **CONFIGS[family], **image_token)
+    config = transformers.AutoConfig.for_model(family, **settings or CONFIGS[family], **image_token)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():  # Gemma 3's projection starts at zero, and small weights would hide wrong positions
         for parameter in model.parameters():
@@ -139,6 +146,21 @@ def test_the_grids_values_choose_a_variant(device):
         eager.assert_close(trainer.step(batch).loss, expected)
     with pytest.raises(quipc.InputError, match="mm_token_type_ids does not match"):
         _ = trainer.step(qwen_batch([(4, 6), (4, 2)], (0, 1, 2), (1, 5, 6))).loss
+
+
+def test_padded_patches_of_any_shape_choose_a_variant(device):
+    def batch_of(shapes, *places):
+        shapes = torch.tensor(shapes)
+        mask = (torch.arange(24) < shapes.prod(1, keepdim=True)).int()
+        return text(*places) | {
+            "pixel_values": torch.randn(2, 24, 12),
+            "spatial_shapes": shapes,
+            "pixel_attention_mask": mask,
+        }
+
+    model, example = build("lfm2_vl", LFM2), batch_of([(4, 6), (4, 2)], (0, 1, 6), (1, 5, 2))
+    trainer = eager.compile_step(model, loss_fn, example, device)
+    trainer.verify(batch_of([(2, 4), (6, 2)], (1, 2, 2), (1, 11, 3)))
 
 
 def test_grids_in_micro_batches_are_refused():

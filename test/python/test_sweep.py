@@ -18,7 +18,7 @@ from tiny_batches import loss_fn
 from trial import Verdict
 
 
-@pytest.mark.parametrize("name", ["images/idefics3", "images/mistral3"])
+@pytest.mark.parametrize("name", ["images/idefics3", "images/mistral3", "images/t5gemma2", "images/minimax_m3_vl"])
 def test_a_model_verifies(name, device):
     assert trial.try_model(name, device, "fp32") == Verdict(trial.VERIFIED)
 

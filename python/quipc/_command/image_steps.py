@@ -22,6 +22,7 @@ from quipc._errors import CompileError, Error, MemoryBudgetError, explained
 from quipc._models import packed_grids
 from quipc._models.towers import without_adapter
 from quipc._probing.images import ImageTrial
+from quipc._tracing.image_grids import deciding_keys
 from quipc._tracing.lengths import Foresight
 from quipc._training.trainer import Trainer
 
@@ -77,6 +78,11 @@ class ImageStepCompiler(StepCompiler):
     def _choose_collator(self, learner: Learner) -> ImageCollator:
         """Joins the rows of a step if that is right for the model, and saves work."""
         processor, model, kind = self._processor, learner.model, learner.model.config.model_type
+        for key in (key for key in deciding_keys(model) if key in processor.filler):
+            raise Error(
+                f"this {kind} model takes its shapes from {key}, so each step would be compiled anew. Train it "
+                "through quipc.compile, on images of a few sizes"
+            )
         with self._feedback.timing("checks"), explained(f"run this {kind} model on its processor's images"):
             grids = packed_grids.PackedGrids(without_adapter(model)) if processor.has_grids else None
             trial = None if self._settings.dry_run else ImageTrial(model, processor)

@@ -17,9 +17,10 @@ from quipc._tracing.known_values import KnownValues
 # These place an image's tokens as Qwen2-VL does.
 _FAMILIES = (
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"),
-    *("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "cohere_compass", "cosmos3_omni"),
+    *("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "cohere_compass", "cosmos3_edge", "cosmos3_omni"),
 )
-_SIZE_KEYS = ("image_grid_thw", "image_sizes")
+# With the tensors that only repeat what they say, and that the model slices with too.
+_SIZE_KEYS = {"image_grid_thw": (), "image_sizes": (), "spatial_shapes": ("pixel_attention_mask",)}
 _MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES}
 _TEXT, _IMAGE = 0, 1
 _ADVICE = (
@@ -38,7 +39,7 @@ def deciding_keys(model: nn.Module) -> tuple[str, ...]:
     kinds = {kind for own in set(map(type, model.modules())) for kind in own.__mro__}
     stock = (vars(kind).get("get_image_features") for kind in kinds if kind.__module__.startswith("transformers."))
     taken = {name for method in filter(None, stock) for name in inspect.signature(method).parameters}
-    return tuple(key for key in _SIZE_KEYS if key in taken)
+    return tuple(own for key, others in _SIZE_KEYS.items() if key in taken for own in (key, *others))
 
 
 def advise_on_grids(module_name: str | None) -> str:

@@ -12,8 +12,8 @@ from quipc._tracing.batch import Values
 from quipc._tracing.checks import require
 from quipc._tracing.functions import Refuse
 
-# It mixes tensors of its own making with the grids, and reads the results.
-_GRID_UTILITIES = "transformers.vision_utils"
+# These mix tensors of their own making with the grids, and read the results.
+_GRID_UTILITIES, _GRID_FUNCTION = "transformers.vision_utils", "Lfm2VlModel.get_image_features"
 # Pixtral's, which makes tensors of the images' lengths only to slice with them.
 _SLICING_FUNCTION = "generate_block_attention_mask"
 
@@ -66,7 +66,10 @@ class KnownValues:
             return any(operand in self for operand in operands)
         caller = self._caller()
         makes_bounds = func is torch.tensor and caller.f_code.co_name == _SLICING_FUNCTION
-        return makes_bounds or caller.f_globals.get("__name__") == _GRID_UTILITIES
+        is_for_grids = (
+            caller.f_globals.get("__name__") == _GRID_UTILITIES or caller.f_code.co_qualname == _GRID_FUNCTION
+        )
+        return makes_bounds or is_for_grids
 
     def _with_numbers(self, value: Any) -> Any:
         """In a slice."""
@@ -75,6 +78,15 @@ class KnownValues:
         with private.outside_trace():
             start, stop = (int(end) if end in self else end for end in (value.start, value.stop))
         return slice(start, stop, value.step)
+
+    def _without_mask(self, tensor: torch.Tensor, index: torch.Tensor) -> Any:
+        """As a constant, a mask would select an unknown number of elements."""
+        with private.outside_trace():
+            if index.dtype != torch.bool or not index.dim() or index.shape != tensor.shape[: index.dim()]:
+                return index
+            places = index.nonzero(as_tuple=True)
+        self._known.update((id(own), own) for own in places)
+        return places
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         args = map_leaves(self._with_numbers, args) if _slices_in(args) else args
@@ -90,6 +102,8 @@ class KnownValues:
                 if is_written:
                     self._refuse("this writes to an input that decides shapes. clone() it first")
                 return result
+        if func is torch.Tensor.__getitem__ and args[1] in self:
+            args = args[0], self._without_mask(args[0], args[1])
         constants: list[tuple[torch.Tensor, int]] = []
 
         def lift(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,10 +14,14 @@ _UTILITIES = "transformers.masking_utils"
 
 
 def _broadcasts(function: Any) -> bool:
-    """Those of that module take whole tensors of indices as well as single ones."""
-    if not inspect.isfunction(function) or function.__globals__.get("__name__") != _UTILITIES:
+    """Whether it takes whole tensors of indices as well as single ones, as those of that module do."""
+    if not inspect.isfunction(function):
         return False
-    enclosed = (cell.cell_contents for cell in function.__closure__ or ())
+    home, enclosed = function.__globals__.get("__name__"), [cell.cell_contents for cell in function.__closure__ or ()]
+    if str(home).startswith("transformers.models."):  # with no name to look up, it applies operators to numbers
+        return not function.__code__.co_names and all(isinstance(value, int | float) for value in enclosed)
+    if home != _UTILITIES:
+        return False
     parts = (part for value in enclosed for part in (value if isinstance(value, tuple | list) else [value]))
     return all(map(_broadcasts, filter(callable, parts)))
 

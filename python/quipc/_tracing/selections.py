@@ -20,7 +20,8 @@ from quipc._tensors.trees import tensors_in
 from quipc._tracing.checks import require
 from quipc._tracing.functions import Refuse
 
-_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in ("smolvlm", "idefics2", "idefics3", "gemma4")}
+_FAMILIES = ("smolvlm", "idefics2", "idefics3", "gemma4", "minimax_m3_vl")
+_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES}
 _FUNCTIONS = {
     *(
         family + function
@@ -28,6 +29,7 @@ _FUNCTIONS = {
         for function in ("VisionEmbeddings.forward", "Model.get_image_features", "Model.inputs_merger")
     ),
     "SmolVLMModel.get_placeholder_mask",
+    "MiniMaxM3VLModel.get_placeholder_mask",
     "Gemma4VisionModel.forward",
     "Gemma4Model.get_image_features",
     "Gemma4Model.forward",
