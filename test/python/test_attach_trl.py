@@ -12,7 +12,7 @@ import attached
 import quipc
 import tiny_models as tiny
 from quipc._attach import trl_hosts
-from quipc._training import variants
+from quipc._training import guesses
 from twins import Work, counting_work
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -57,9 +57,9 @@ def test_sft_joins_its_rows(tmp_path, device, joined):
     assert joined == [True]
 
 
-def test_one_trace_and_two_compiles_serve_all_buckets_up_to_the_longest(tmp_path, device, joined, monkeypatch):
-    monkeypatch.setattr(variants, "_count_spare_cores", lambda: 6)
-    rows = datasets.Dataset.from_list([{"text": " w5 w7" * pairs} for pairs in (10, 10, 40, 40, 25, 25, 12, 12)])
+def test_one_trace_and_two_compiles_serve_the_buckets_around_the_first_two(tmp_path, device, joined, monkeypatch):
+    monkeypatch.setattr(guesses, "_count_spare_cores", lambda: 6)
+    rows = datasets.Dataset.from_list([{"text": " w5 w7" * pairs} for pairs in (10, 10, 5, 5, 25, 25)])
     in_order = {"train_sampling_strategy": "sequential"}
     with counting_work() as work:
         attached.assert_line_changes_nothing(

@@ -294,7 +294,7 @@ class Trainer:
         extents = self._agree(activity, extent)
         if kind == "train" and extents == self._alone_and_largest:
             return Call(self._largest, tensors, tensors)
-        return self._variants().fit(tensors, extents, kind, self._version.entries, self._add_variants)
+        return self._variants().fit(tensors, extents, kind, self._version.entries, self.plan, self._add_variants)
 
     def _variants(self) -> Variants:
         """What is proven about padding holds for one version."""

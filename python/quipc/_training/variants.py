@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,12 +10,14 @@ import torch
 
 from quipc._devices.ranks import Ranks
 from quipc._errors import CompileError, InputError, MemoryBudgetError
+from quipc._plan import Plan
 from quipc._tracing.archive import Entries
 from quipc._tracing.batch import Extent, Variant
-from quipc._tracing.lengths import Dimension, Growth, OnDemand, Shapes, differing, resized, sizes_of
+from quipc._tracing.lengths import Dimension, Growth, Shapes, sizes_of
 from quipc._tracing.modes import training_modes
 from quipc._tracing.padding.judge import Padding
 from quipc._tracing.trace import Objective
+from quipc._training.guesses import guess_extents
 from quipc._training.templates import Templates
 
 # A new variant compiles all the others again, so the oldest ones for lengths that are no bucket make room.
@@ -24,16 +25,9 @@ _MOST_UNPADDED_VARIANTS = 16
 _MOST_KNOWN_FITS = 4096
 # Beside the example's. Without buckets nothing else bounds their number.
 _MOST_NEW_SHAPES = 16
-# Buckets that compile along with a new one: how many, and down to which share of the lengths that were seen.
-_MOST_LIKELY_VARIANTS, _SHORTEST_LIKELY = 6, 2 / 3
 
 # The dimensions that the padding of one length adds to in each output, and how much.
 Surplus = tuple[Sequence[Sequence[int]], int]
-
-
-def _count_spare_cores() -> int:
-    """Variants compile side by side, so on these they cost far less than a compile of their own."""
-    return min(max(len(os.sched_getaffinity(0)) // 2 - 1, 0), _MOST_LIKELY_VARIANTS)
 
 
 class Call(NamedTuple):
@@ -78,6 +72,7 @@ class Variants:
         extents: Sequence[Extent],
         kind: str,
         entries: Entries,
+        plan: Plan,
         add: Callable[[Entries, Sequence[Variant]], None],
     ) -> Call:
         """`extents` are those of all ranks, and `kind` is "train" or "eval". `add` compiles more variants."""
@@ -100,7 +95,8 @@ class Variants:
         is_missing = variant.of(kind) not in entries
         if is_missing and not problem:
             self._check_room(tensors, fitted, entries)
-            if likely := self._likely_beside(fitted, entries):
+            guesses = guess_extents(layout, fitted, [entry.variant.extent for entry in entries.values()], plan)
+            if likely := [layout.variant(extent) for extent in guesses if self._templates.cover(extent, layout)]:
                 with contextlib.suppress(CompileError):  # those must not be why it fails
                     add(entries, [variant, *likely])
                     is_missing = False
@@ -114,21 +110,6 @@ class Variants:
                 lengths = self._list_lengths([target, shapes[0]], start=1)
                 logging.getLogger("quipc").warning("quipc compiles for %s, because %s", lengths, self._explain(problem))
         return Call(variant, padded if len(set(shapes)) > 1 else tensors, layout.arrange(padded, variant), surplus)
-
-    def _likely_beside(self, extent: Extent, entries: Entries) -> list[Variant]:
-        """The buckets that later batches will need. None is longer than one that was seen, or takes a trace."""
-        layout, buckets = self._layout, self._layout.buckets
-        alike = [e for e in (extent, *(entry.variant.extent for entry in entries.values())) if e.rows == extent.rows]
-        varying = {where for other in alike for where in differing(other.shapes, extent.shapes)}
-        seen = [{other.shapes[position][dim] for position, dim in varying} for other in alike]
-        if not isinstance(buckets, OnDemand) or extent.rows != layout.largest.rows or {*map(len, seen)} != {1}:
-            return []
-        lengths = [length for (length,) in seen]
-        # Of this batch and the first. Those in between may have been guesses.
-        least = _SHORTEST_LIKELY * min(lengths[:2])
-        wanted = (bucket for bucket in reversed(buckets) if least <= bucket < max(lengths) and bucket not in lengths)
-        extents = (extent._replace(shapes=resized(extent.shapes, dict.fromkeys(varying, own))) for own in wanted)
-        return [layout.variant(own) for own in extents if self._templates.cover(own, layout)][: _count_spare_cores()]
 
     def _pad(
         self,
