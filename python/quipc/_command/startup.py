@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.metadata
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,11 +13,13 @@ import torch
 from torch.nn import functional as F
 
 from quipc._support import private
+from quipc._tensors import transfer
 
 # transformers imports these if it finds them, for assisted generation and for detecting objects.
 _NEEDLESS_PACKAGES = ("sklearn", "scipy")
 # PEFT imports it if it finds it, and with it all of Inductor. quipc has 4-bit layers of its own.
 _REPLACED_PACKAGE = "bitsandbytes"
+_CHECKED_ROWS, _USUAL_WIDTH = (7, 34), 2048
 
 
 def import_transformers_alone() -> None:
@@ -43,7 +46,13 @@ def wake(device: torch.device) -> None:
         weight = torch.ones(16, 16, dtype=dtype, device=device)
         x = F.linear(F.embedding(ids.cumsum(0) // 16, weight), weight).float()
         x = torch.cat([x.cos(), -x.sin()]) * (x.pow(2).mean() + 1).rsqrt()
-        F.cross_entropy(F.silu(x[None] @ x.T[None]).softmax(-1)[0, :16].where(ids == ids, 0), ids)
+        F.cross_entropy(F.silu(x[None] @ x.T[None]).softmax(-1)[0, :16, :16].where(ids == ids, 0), ids)
+        # cuBLAS has other kernels for the few rows and wide layers of the checks.
+        for rows, columns in itertools.product(_CHECKED_ROWS, (16, _USUAL_WIDTH)):
+            weight = torch.ones(columns, _USUAL_WIDTH, dtype=dtype, device=device)
+            x = F.linear(weight.new_ones(rows, _USUAL_WIDTH), weight).float()
+        (x.roll(1, 1) - x.mean(0)).abs().norm(dim=1).median().isfinite().all().equal(x.any())
+    transfer.fingerprint(weight)
 
 
 @contextlib.contextmanager
