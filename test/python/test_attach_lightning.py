@@ -78,6 +78,37 @@ def test_steps_metrics_and_checkpoints_are_lightnings_own(tmp_path, device):
     eager.assert_close(moves, expected[1], 1e-3)
 
 
+class Skipping(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Sequential(torch.nn.Linear(6, 3, bias=False), torch.nn.BatchNorm1d(3))
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 0:
+            return None
+        x, y, weights = batch
+        loss = F.cross_entropy(self.body(x), y) * weights.mean()
+        return None if loss.isnan() else loss
+
+    def configure_optimizers(self):
+        return eager.adamw(self)
+
+
+def test_skipped_batches_and_weight_averaging(device):
+    def trained(*, attach):
+        torch.manual_seed(0)
+        module, weights = Skipping(), torch.ones(16).index_fill(0, torch.tensor(9), torch.nan)
+        rows = torch.utils.data.TensorDataset(torch.randn(16, 6), torch.arange(16) % 3, weights)
+        averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(1e-2, swa_epoch_start=1, device=None)
+        trainer = make_trainer(device, max_epochs=2, callbacks=averaging)
+        if attach:
+            quipc.attach(trainer)
+        trainer.fit(module, torch.utils.data.DataLoader(rows, 4))
+        return eager.snapshot(module)
+
+    eager.assert_close(trained(attach=True), trained(attach=False))
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16-mixed", 2e-2), ("bf16-true", 2e-2), ("64-true", 1e-6)])
 def test_precisions(device, precision, tolerance):
     logs = [fitted(device, attach=attach, epochs=1, precision=precision)[0] for attach in (True, False)]

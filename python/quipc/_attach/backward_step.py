@@ -79,11 +79,17 @@ class BackwardStep(Trainer):
         seen = self._seen_versions = self._seen_versions or weakref.WeakSet()
         self._traces_in_a_row = 0 if self._version in seen else self._traces_in_a_row + 1
         seen.add(self._version)
-        if self._traces_in_a_row > _MOST_TRACES_IN_A_ROW:
+        if self._traces_in_a_row <= _MOST_TRACES_IN_A_ROW:
+            return
+        if causes := " and ".join(self._version.causes[:3]):
             raise CompileError(
-                f"the loss reads {' and '.join(self._version.causes[:3]) or 'something'}, whose changes have made "
-                f"{_MOST_TRACES_IN_A_ROW} steps in a row trace it again. Read that in a callback instead"
+                f"the loss reads {causes}, whose changes have made {_MOST_TRACES_IN_A_ROW} steps in a row trace it "
+                "again. Read that in a callback instead"
             )
+        raise CompileError(
+            f"{_MOST_TRACES_IN_A_ROW} steps in a row have had to trace the loss again, as the model's structure or the "
+            "parameters that the loss depends on changed. Give each loss a term of all parameters, times 0 if need be"
+        )
 
     def _written_buffers(self) -> list[torch.Tensor]:
         return [self._objective.tensors.by_name[name] for name in self._runtime.artifact.tensors(Role.BUFFER)]

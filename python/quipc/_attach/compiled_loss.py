@@ -25,6 +25,10 @@ Context = contextlib.AbstractContextManager[object]
 Arguments = dict[str, Any]
 
 _LOSS = "loss"
+_NO_LOSS = (
+    "the step returned None whether its branches on tensors' values were all taken or none was, so there is no loss to "
+    "compile. Join their conditions into one"
+)
 # How far the replay's loss may be from the compiled one, with and without 16-bit values between them.
 _NARROW_TOLERANCE, _TOLERANCE = 3e-2, 1e-3
 
@@ -118,6 +122,9 @@ class CompiledLoss:
         self._scripts: list[Script | None] = [None]
         # The update that the latest call belonged to, and the calls before it in that update.
         self._position = -1, 0
+        # What a trace tells a branch on a tensor's value, and the latest trace if it has ended without a loss.
+        self._takes_branches = True
+        self._lossless: Rehearsal | None = None
 
     def __call__(self, arguments: Arguments, wrapper: nn.Module) -> Any:
         """`wrapper` is the model, or the DDP around it."""
@@ -137,7 +144,23 @@ class CompiledLoss:
         return _with_loss(returned[0], loss)
 
     def _compute(self, arguments: Arguments, *, is_distributed: bool) -> Any:
-        host = self._host
+        """Lightning's step may return None, to skip its batch."""
+        for _ in ("one way", "the other"):
+            try:
+                return self._compute_once(arguments, is_distributed=is_distributed)
+            except CompileError:
+                lossless, self._lossless = self._lossless, None
+                if lossless is None:
+                    raise
+            if not lossless.has_guessed:
+                break
+            self._takes_branches = not self._takes_branches  # as for `if loss.isnan(): return None`
+        if self._host.call(arguments) is not None:
+            raise CompileError(_NO_LOSS)
+        return None
+
+    def _compute_once(self, arguments: Arguments, *, is_distributed: bool) -> Any:
+        host, self._lossless = self._host, None
         try:
             while (padded := host.pad(arguments, self._options)).is_joined != self._is_joined or self._step is None:
                 self._compile(padded)
@@ -156,6 +179,8 @@ class CompiledLoss:
             loss = _find_loss(returned)
         # Only now, so that the replay has overlapped the pass. It raises for an index out of range.
         compiled = result.loss
+        if returned is None:
+            return None
         if script:
             self._check_same(loss, compiled, outputs)
         return _with_loss(returned, self._step.with_gradients(loss, reaches_parameters=is_distributed))
@@ -208,10 +233,13 @@ class CompiledLoss:
             return plain[name] if name in plain else Unknown(f"{name} of the batch")
 
         arguments = recording.unreported(nests.rebuild, self._arguments, stand_in, _is_per_row_data)
-        rehearsal = recording.unreported(Rehearsal, host.model, recording)
+        rehearsal = recording.unreported(Rehearsal, host.model, recording, self._takes_branches)
         caller = recording.unreported(host.make_caller, arguments)
         with host.tracing(), rehearsal.watching(caller):
             returned = host.call(arguments)
+        if returned is None:
+            recording.unreported(setattr, self, "_lossless", rehearsal)
+            raise CompileError(_NO_LOSS)
         script, outputs = rehearsal.finish(returned, loss := _find_loss(returned))
         index = recording.unreported(self._enter, script)
         return loss, {}, {f"{index} {name}": tensor for name, tensor in {_LOSS: loss, **outputs}.items()}

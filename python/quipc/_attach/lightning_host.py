@@ -49,10 +49,12 @@ def _check_trainer(trainer: Any, package: str) -> None:
 def attach_to_lightning(trainer: Any, package: str, options: Options) -> None:
     """`package` is "lightning.pytorch" or "pytorch_lightning"."""
     _check_trainer(trainer, package)
-    strategy, teardown = trainer.strategy, trainer.strategy.teardown
+    strategy, teardown, run_eagerly = trainer.strategy, trainer.strategy.teardown, trainer.strategy.training_step
     losses: list[CompiledLoss] = []
 
     def training_step(*args: Any) -> Any:
+        if private.lightning_skips_backward(trainer):  # weight averaging ends by renewing the batch norms' statistics
+            return run_eagerly(*args)
         if not losses:
             module = trainer.lightning_module
             problems = {

@@ -68,8 +68,10 @@ def _is_metric(module: nn.Module) -> bool:
 class Rehearsal(TorchFunctionMode):
     """Of one trace. Use it through `watching`."""
 
-    def __init__(self, model: nn.Module, recording: Recording) -> None:
+    def __init__(self, model: nn.Module, recording: Recording, takes_branches: bool) -> None:
+        """`takes_branches` is what a branch on a tensor's value is told."""
         super().__init__()
+        self._takes_branches = takes_branches
         # The tracer wraps shared modules in proxies, which keep the original's attributes.
         self._modules = {id(vars(module)): module for module in model.modules()}
         self._recording = recording
@@ -157,10 +159,16 @@ class Rehearsal(TorchFunctionMode):
         self._needs_replay = True
         self._unreported(self._note_operands, operands)
 
-    def note_guess(self, origin: str) -> None:
+    def guess(self, origin: str) -> bool:
         self.note_use(origin, ())
-        if package_of(_caller()) not in _BRANCHING_ONLY_TO_LOG:
-            self._guess = self._guess or f"{_origin('a branch or a conversion')}, on {origin}"
+        if package_of(_caller()) in _BRANCHING_ONLY_TO_LOG:
+            return True
+        self._guess = self._guess or f"{_origin('a branch or a conversion')}, on {origin}"
+        return self._takes_branches
+
+    @property
+    def has_guessed(self) -> bool:
+        return self._guess is not None
 
     def refuse_dependence(self, origin: str) -> NoReturn:
         self._recording.refuse(_dependence(origin))

@@ -11,8 +11,8 @@ class Listener(Protocol):
     def note_use(self, origin: str, operands: object) -> None:
         """Python computes with a value from this origin, and with these."""
 
-    def note_guess(self, origin: str) -> None:
-        """Python has asked for the value itself, and got any."""
+    def guess(self, origin: str) -> bool:
+        """Python has asked for the value itself, and gets any. A branch gets this."""
 
     def refuse_dependence(self, origin: str) -> NoReturn: ...
 
@@ -41,21 +41,18 @@ class Unknown:
             raise AttributeError(name)
         return self()
 
-    def __guess(self) -> None:
-        listener.get().note_guess(self.__origin)
-
     def __bool__(self) -> bool:
-        self.__guess()
-        return True
+        return listener.get().guess(self.__origin)
 
     def __float__(self) -> float:
-        return float(bool(self))
+        return float(self.__index__())
 
     def __index__(self) -> int:
-        return int(bool(self))
+        bool(self)
+        return 1
 
     def __iter__(self) -> Iterator["Unknown"]:
-        self.__guess()
+        bool(self)
         return iter([self])
 
     __len__ = __index__

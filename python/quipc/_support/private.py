@@ -584,6 +584,10 @@ def with_trl_head(head: type) -> Patch:
     )
 
 
+def lightning_skips_backward(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._skip_backward)
+
+
 def lightning_start_method(strategy: Any) -> str:
     return str(getattr(strategy, "_start_method", "popen"))
 
