@@ -5,7 +5,7 @@
 using namespace quipc;
 
 int64_t target::getFixedOverheadBytes(int64_t ranks) {
-  constexpr int64_t kCodeBytes = 64 << 20, kNcclBytes = 1'600'000'000;
+  constexpr int64_t kCodeBytes = 96 << 20, kNcclBytes = 1'600'000'000;
   return kCodeBytes + (ranks > 1 ? kNcclBytes : 0);
 }
 
