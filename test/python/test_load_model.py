@@ -157,3 +157,9 @@ def test_the_host_never_holds_the_checkpoint(device, tmp_path, quantize):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         growth, held, stored = process.submit(measure_loading, device, tmp_path, quantize).result()
     assert held / 2 <= growth < held + stored / 6
+
+
+def test_a_hub_that_is_out_of_reach_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(quipc.Error, match=r"cannot load nobody/model: .*couldn't connect"):
+        quipc.load_model("nobody/model")

@@ -173,10 +173,13 @@ def _has(source: str, *files: str) -> bool:
 
 def _read_settings(source: str) -> dict[str, Any]:
     from transformers import PreTrainedConfig
+    from transformers.utils import cached_file
 
     if _has(source, "adapter_config.json"):
         raise Error("it holds a PEFT adapter: load the base model, and pass that to PeftModel.from_pretrained")
     if not _has(source, "config.json"):
+        if not Path(source).is_dir():
+            cached_file(source, "config.json")  # raises the reason, which may be that the hub is out of reach
         raise Error("it has no config.json")
     settings, _ = PreTrainedConfig.get_config_dict(source)
     return {key: value for key, value in settings.items() if key != private.COMMIT_HASH_KEY}
