@@ -32,6 +32,11 @@ def _grouped_product(rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tens
     return F.grouped_mm(rows.to(dtype), weights.to(dtype), offs=offs)
 
 
+def _never() -> bool:
+    """Dynamo cannot trace a mock."""
+    return False
+
+
 def _compiled(description: Decoder, options: CompileOptions, *, in_fp8: bool) -> Tuned:
     from transformers.integrations import hub_kernels, moe
 
@@ -43,7 +48,7 @@ def _compiled(description: Decoder, options: CompileOptions, *, in_fp8: bool) ->
     # transformers' own ignores autocast, and under torch.compile loops over experts whose weights are fp32.
     mock.patch.object(moe, "_grouped_mm", _grouped_product).start()
     # PyTorch 2.11 takes compiling for exporting, for which transformers leaves flash-linear-attention out.
-    mock.patch.object(hub_kernels, "is_torchdynamo_exporting", lambda: False).start()
+    mock.patch.object(hub_kernels, "is_torchdynamo_exporting", _never).start()
     for layer in body.layers:
         layer.compile(**options)
     targets = F.pad(batch["labels"][:, 1:], (0, 1), value=-100) if description.has_own_loss else batch["targets"]
