@@ -64,6 +64,17 @@ def test_the_kernels_do_not_grow_with_the_length(name):
     assert count_kernels(32768) <= count_kernels(1024) + 12
 
 
+def test_verify_takes_a_strong_decay_whose_gradient_pytorch_rounds_away():
+    model, batch = build("qwen3.5"), tiny.tokens(2, 40)
+    with torch.no_grad():
+        model.model.layers[0].linear_attn.A_log.fill_(2.4)
+        model.model.layers[0].linear_attn.dt_bias.fill_(2.5)
+    trainer, name = eager.compile_step(model, tiny.uncached_lm_loss, batch, "cpu"), "model.layers.0.linear_attn.A_log"
+    ours, theirs = trainer.gradients(batch)[name], eager.gradients(model, tiny.uncached_lm_loss, batch)[1][name]
+    assert (ours - theirs).norm() > 1e-2 * theirs.norm()
+    assert trainer.verify(batch).gradients[name].tolerance == 1e-4
+
+
 def documents_alone(model, batch):
     lengths = batch["cu_seq_lens_q"].diff().tolist()
     logits = [model(input_ids=ids, use_cache=False).logits for ids in batch["input_ids"].split(lengths, 1)]

@@ -38,6 +38,7 @@ _FP8_LOSS_TOLERANCE = 2.0**-6
 # and a lost gradient 1.
 _FP8_BIAS, _LARGEST_FP8_BIAS = 1 / 4, 3 / 4
 _COMPARED_AT_ONCE = 1 << 20
+_AGAINST_F64 = "the fp32 limit, against PyTorch in f64"
 _ALONG = "the FP8 limit along PyTorch's gradient"
 _REROUTED = ", with tied routes decided as the step did"
 
@@ -162,6 +163,10 @@ class _Examiner:
         comparison = _judge(name, self._error(self._gradients, name), self._own_errors.get(name), floor, self._width)
         if not self._is_narrow and _FP32_TOLERANCE < comparison.error <= _LARGEST_FP32_NOISE:
             comparison = self._judge_against_f64(name)
+        elif not comparison.passed and not self._is_narrow and self._may_be_noise(name):
+            # PyTorch's own error is then no yardstick, as twice that could hide a fault.
+            closer = dataclasses.replace(self._judge_against_f64(name), tolerance=_FP32_TOLERANCE, rule=_AGAINST_F64)
+            comparison = closer if closer.passed else comparison
         if not comparison.passed and self._is_mathematically_zero(name):
             comparison = self._judge_as_zero(name)
         return comparison
@@ -175,9 +180,13 @@ class _Examiner:
         judged = _judge(name, error, own_error, None, "fp32")
         return dataclasses.replace(judged, rule=f"{judged.rule}, against PyTorch in f64")
 
+    def _may_be_noise(self, name: str) -> bool:
+        return self.sizes[name] <= _FP32_TOLERANCE * self._total
+
     def _is_mathematically_zero(self, name: str) -> bool:
-        may_be_noise = self.sizes[name] <= _FP32_TOLERANCE * self._total
-        return may_be_noise and _distance(None, self._gradients_in_f64.get(name)) <= _ZERO_IN_F64 * self._total
+        return (
+            self._may_be_noise(name) and _distance(None, self._gradients_in_f64.get(name)) <= _ZERO_IN_F64 * self._total
+        )
 
     def _judge_as_zero(self, name: str) -> Comparison:
         error = _ratio(_distance(self._gradients.get(name), None), self._total)
