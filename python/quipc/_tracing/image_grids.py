@@ -16,7 +16,8 @@ from quipc._tracing.known_values import KnownValues
 
 # These place an image's tokens as Qwen2-VL does.
 _FAMILIES = (
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    *("qwen4", "qwen4_moe", "qwen4_exp"),
     *("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "cohere_compass", "cosmos3_edge", "cosmos3_omni"),
 )
 # With the tensors that only repeat what they say, and that the model slices with too.

@@ -13,7 +13,12 @@ from quipc._tracing.checks import require
 from quipc._tracing.functions import Refuse
 
 # These mix tensors of their own making with the grids, and read the results.
-_GRID_UTILITIES, _GRID_FUNCTION = "transformers.vision_utils", "Lfm2VlModel.get_image_features"
+_GRID_UTILITIES = "transformers.vision_utils"
+_GRID_FUNCTIONS = (
+    "Lfm2VlModel.get_image_features",
+    "LlavaOnevision15VisionModel.forward",
+    "get_vision_temporal_merge_index",
+)
 # Pixtral's, which makes tensors of the images' lengths only to slice with them.
 _SLICING_FUNCTION = "generate_block_attention_mask"
 
@@ -67,7 +72,7 @@ class KnownValues:
         caller = self._caller()
         makes_bounds = func is torch.tensor and caller.f_code.co_name == _SLICING_FUNCTION
         is_for_grids = (
-            caller.f_globals.get("__name__") == _GRID_UTILITIES or caller.f_code.co_qualname == _GRID_FUNCTION
+            caller.f_globals.get("__name__") == _GRID_UTILITIES or caller.f_code.co_qualname in _GRID_FUNCTIONS
         )
         return makes_bounds or is_for_grids
 
