@@ -408,7 +408,8 @@ def ChunkHeadPass : ModulePass<"quip-chunk-head"> {
     differentiation, so any loss gets its gradient in chunks too, and
     `quip-schedule` then frees each chunk before the next begins. Where the loss
     ignores rows of a large head, the others move to the front, and grouped
-    products compute only as many as the device counts. With
+    products compute only as many as the device counts. A vocabulary that is no
+    multiple of 8 is first padded. With
     `chunk-bytes=1600` and bf16,
 
         %logits = quip.matmul %x, %w ... -> tensor<10x100xbf16>
