@@ -121,8 +121,9 @@ class _Helper:
 
 
 def _count_workers() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return min(len(os.sched_getaffinity(0)) // max(int(ranks) if ranks.isdecimal() else 1, 1) - 1, _MOST_WORKERS)
+    from quipc._support.cores import cores_of_rank  # the helper runs this file without the package
+
+    return min(cores_of_rank() - 1, _MOST_WORKERS)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,9 @@
 """Guesses which buckets later batches will need. A new one compiles all the others again, so it takes those along."""
 
 import math
-import os
 
 from quipc._plan import Plan
+from quipc._support.cores import cores_of_rank
 from quipc._tracing.batch import BatchLayout, Extent
 from quipc._tracing.lengths import OnDemand, SureToVary, differing, resized
 
@@ -16,8 +16,7 @@ _ARENA_MARGIN = 1.25
 
 def _count_spare_cores() -> int:
     """Variants compile side by side, so on these they cost far less than a compile of their own."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(len(os.sched_getaffinity(0)) // max(int(ranks) if ranks.isdecimal() else 1, 1) - 2, 0)
+    return max(cores_of_rank() - 2, 0)
 
 
 def _room_to_grow(plan: Plan) -> float:
