@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 
 import finetuning
+import tiny_models
 from finetuning import say
 from quipc._data.corpus import read_corpus
 from quipc._data.image_chats import ImageEncoder
@@ -18,11 +19,6 @@ from quipc._data.sources import find_source
 LAYER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = LAYER | {"vocab_size": 336, "num_key_value_heads": 1, "head_dim": 16, "pad_token_id": 0, "eos_token_id": 0}
 TOWER = LAYER | {"image_size": 16, "patch_size": 4}
-QWEN_TEXT = TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
-QWEN_TOWER = {"depth": 2, "hidden_size": 32, "num_heads": 2, "patch_size": 4}
-QWEN_OUTPUT = {"intermediate_size": 32, "out_hidden_size": 32}
-DELTA_RULE = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
-DELTA_RULE |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 GEMMA_4 = {"global_head_dim": 16, "vocab_size_per_layer_input": 336, "hidden_size_per_layer_input": 8}
 
 CONFIGS = {
@@ -33,19 +29,7 @@ CONFIGS = {
         "vision_config": LAYER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 2},
     },
     "idefics3": {"text_config": TEXT, "vision_config": TOWER, "pad_token_id": 0},
-    "qwen2_vl": {"text_config": QWEN_TEXT, "vision_config": QWEN_TOWER | {"embed_dim": 32}},
-    "qwen2_5_vl": {
-        "text_config": QWEN_TEXT,
-        "vision_config": QWEN_TOWER | QWEN_OUTPUT | {"window_size": 16, "fullatt_block_indexes": [1]},
-    },
-    "qwen3_vl": {
-        "text_config": QWEN_TEXT | {"num_hidden_layers": 2},
-        "vision_config": QWEN_TOWER | QWEN_OUTPUT | {"num_position_embeddings": 9, "deepstack_visual_indexes": [0]},
-    },
-    "qwen3_5": {
-        "text_config": QWEN_TEXT | DELTA_RULE | {"partial_rotary_factor": 1.0},
-        "vision_config": QWEN_TOWER | QWEN_OUTPUT | {"depth": 1, "num_position_embeddings": 9},
-    },
+    **tiny_models.seeing_qwens(TEXT, patch=4, mrope_section=[2, 3, 3]),
 }
 SPECIAL = {"image_token": "<pixels>", "boi_token": "<begin>", "eoi_token": "<end>"}
 SPECIAL |= {"video_token": "<film>", "audio_token": "<sound>", "boa_token": "<hush>", "eoa_token": "<done>"}

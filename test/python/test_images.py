@@ -6,16 +6,12 @@ import transformers
 
 import eager
 import quipc
+import tiny_models
 
 IMAGE, LENGTH = 60, 20
 LAYER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = LAYER | {"vocab_size": 64, "num_key_value_heads": 1, "head_dim": 8, "pad_token_id": 0}
 TOWER = LAYER | {"image_size": 8, "patch_size": 2}
-QWEN_TEXT = TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
-QWEN_TOWER = {"depth": 2, "hidden_size": 16, "num_heads": 2, "patch_size": 2}
-QWEN_OUTPUT = {"intermediate_size": 16, "out_hidden_size": 16}
-DELTA_RULE = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
-DELTA_RULE |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 
 CONFIGS = {
     "llava": {"text_config": TEXT, "vision_config": TOWER | {"image_size": 4}, "vision_feature_layer": -1},
@@ -27,19 +23,7 @@ CONFIGS = {
         "vision_config": LAYER
         | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 8},
     },
-    "qwen2_vl": {"text_config": QWEN_TEXT, "vision_config": QWEN_TOWER | {"embed_dim": 16}},
-    "qwen2_5_vl": {
-        "text_config": QWEN_TEXT,
-        "vision_config": QWEN_TOWER | QWEN_OUTPUT | {"window_size": 8, "fullatt_block_indexes": [1]},
-    },
-    "qwen3_vl": {
-        "text_config": QWEN_TEXT | {"num_hidden_layers": 2},
-        "vision_config": QWEN_TOWER | QWEN_OUTPUT | {"num_position_embeddings": 9, "deepstack_visual_indexes": [0]},
-    },
-    "qwen3_5": {
-        "text_config": QWEN_TEXT | DELTA_RULE | {"partial_rotary_factor": 1.0},
-        "vision_config": QWEN_TOWER | QWEN_OUTPUT | {"depth": 1, "num_position_embeddings": 9},
-    },
+    **tiny_models.seeing_qwens(TEXT, patch=2, mrope_section=[2, 1, 1]),
 }
 
 

@@ -99,3 +99,28 @@ def bigram():
 
 def bigram_loss(model, batch):
     return F.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())
+
+
+def seeing_qwens(text, patch, mrope_section):
+    """The configurations of the Qwen families that see images, with towers as wide as the `text` model."""
+    width = text["hidden_size"]
+    text = text | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": mrope_section}}
+    tower = {"depth": 2, "hidden_size": width, "num_heads": 2, "patch_size": patch}
+    projected = tower | {"intermediate_size": width, "out_hidden_size": width}
+    hybrid = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+    hybrid |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    return {
+        "qwen2_vl": {"text_config": text, "vision_config": tower | {"embed_dim": width}},
+        "qwen2_5_vl": {
+            "text_config": text,
+            "vision_config": projected | {"window_size": 4 * patch, "fullatt_block_indexes": [1]},
+        },
+        "qwen3_vl": {
+            "text_config": text | {"num_hidden_layers": 2},
+            "vision_config": projected | {"num_position_embeddings": 9, "deepstack_visual_indexes": [0]},
+        },
+        "qwen3_5": {
+            "text_config": text | hybrid | {"partial_rotary_factor": 1.0},
+            "vision_config": projected | {"depth": 1, "num_position_embeddings": 9},
+        },
+    }
