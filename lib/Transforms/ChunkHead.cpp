@@ -214,18 +214,24 @@ static bool gainsFromSkipping(MatmulOp product) {
 /// Unless memory is so short that the padded copy of the weights would be
 /// larger than a chunk.
 static void padHeads(func::FuncOp function, int64_t chunkBytes) {
-  for (MatmulOp product : llvm::to_vector(function.getOps<MatmulOp>()))
-    if (Head head;
-        rankOf(product) == 2 && isHalf(elementOf(product)) &&
-        getWidth(product) % kAlignment != 0 &&
-        getWidth(product) >= kFewestClasses &&
-        getRows(product) >= kFewestPaddedRows &&
-        (chunkBytes == 0 || bytesOf(product.getRhs()) <= chunkBytes) &&
-        !findFp8Mark(product.getRhs()) && head.grow(product))
-      padHead(product,
-              llvm::divideCeilSigned(getWidth(product), kBestAlignment) *
-                  kBestAlignment);
-  eraseDeadOps(function);
+  auto isWorthPadding = [&](MatmulOp product) {
+    return rankOf(product) == 2 && isHalf(elementOf(product)) &&
+           getWidth(product) % kAlignment != 0 &&
+           getWidth(product) >= kFewestClasses &&
+           getRows(product) >= kFewestPaddedRows &&
+           (chunkBytes == 0 || bytesOf(product.getRhs()) <= chunkBytes) &&
+           !findFp8Mark(product.getRhs()) && Head().grow(product);
+  };
+  bool hasPadded = false;
+  for (MatmulOp product : llvm::to_vector(function.getOps<MatmulOp>())) {
+    if (!isWorthPadding(product))
+      continue;
+    padHead(product, llvm::divideCeilSigned(getWidth(product), kBestAlignment) *
+                         kBestAlignment);
+    hasPadded = true;
+  }
+  if (hasPadded)
+    eraseDeadOps(function);
 }
 
 /// Rebuilds one head that can skip rows. Gives its chunks, or 0 if none is
