@@ -18,6 +18,7 @@ from quipc._attach.options import Options, refuse_settings
 from quipc._attach.rehearsal import Caller, postponing
 from quipc._data.layouts import IGNORED
 from quipc._errors import CompileError, Error
+from quipc._models.towers import without_adapter
 from quipc._plan import Plan
 from quipc._support import private
 
@@ -26,22 +27,18 @@ _OPAQUE_ATTENTIONS = ("flash", "flex", "paged", "/")
 _TEXT_FILLS = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
 
 
-def _base_of(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
 def _main_input_of(model: Any) -> str:
     return str(getattr(model, "main_input_name", "input_ids"))
 
 
 def _is_stock_language_model(model: Any) -> bool:
-    kind = type(_base_of(model))
+    kind = type(without_adapter(model))
     return kind.__module__.startswith("transformers.") and kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
 def fills_of_scorer(model: Any) -> dict[str, int]:
     """The padding of a decoder that scores the last token before any padding. Empty for any other model."""
-    base = _base_of(model)
+    base = without_adapter(model)
     is_scorer = type(base).forward is GenericForSequenceClassification.forward
     token = base.config.get_text_config().pad_token_id if is_scorer else None
     return {} if token is None else {"input_ids": token, "attention_mask": 0}
