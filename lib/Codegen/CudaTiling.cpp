@@ -71,6 +71,14 @@ void CudaTiling::tileRows(const KernelShape &shape) {
     blocksAtOnce = fillsCache ? 1 : 0;
     unrolledSteps = fillsCache ? 8 : 4;
   }
+  // A lone row, as of the tokens' losses, has the card to itself. More threads
+  // load as much at once as unrolling would, with a fraction of the code.
+  if (shape.rows == 1 && steps * lanes > kMostLanes) {
+    keepsRow = false;
+    steps = divideCeilSigned(vectors, 4 * kThreads);
+    width = roundUpToWarps(divideCeilSigned(vectors, steps));
+    unrolledSteps = kMostLanes / lanes;
+  }
   // Shuffles need whole warps.
   int64_t useful =
       roundUpToPowerOfTwo(shape.reducesColumns ? shape.chunk : shape.rows);
