@@ -10,6 +10,7 @@ from quipc._command.largest_imports import LARGEST_IMPORTS
 from quipc._engine import cuda
 from quipc._engine.files import native_file
 from quipc._errors import Error
+from quipc._support.stack import on_roomy_stack
 
 # Models and traces are many lasting objects, which at Python's default the collector visits again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -24,6 +25,7 @@ def _leave(statuses: list[int]) -> None:
         os._exit(status)
 
 
+@on_roomy_stack
 def main() -> None:
     """The `quipc` command."""
     arguments = sys.argv[1:]

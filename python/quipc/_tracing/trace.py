@@ -25,6 +25,7 @@ from quipc._support.private import (
     without_logged_failures,
     without_needless_work,
 )
+from quipc._support.stack import on_roomy_stack
 from quipc._tensors.aliases import address
 from quipc._tensors.hooks import refuse_backward_hooks, without_global_hooks
 from quipc._tensors.model import ModelTensors, gradient_leaves
@@ -373,6 +374,7 @@ def _name_placeholders(
     return names
 
 
+@on_roomy_stack
 @reading_no_values()
 def trace(
     objective: Objective,
