@@ -63,8 +63,8 @@ def Exec_ArgumentsAttr : Exec_Attr<"Arguments", "arguments"> {
 
 def Exec_WorkAttr : Exec_Attr<"Work", "work"> {
   let summary = "What a launch does for a library op: its row in a profile, and its predicted time";
-  let parameters = (ins StringRefParameter<>:$kind, StringRefParameter<>:$name, "int64_t":$bytes,
-                        "int64_t":$flops, "::mlir::Type":$element, "int64_t":$nanoseconds);
+  let parameters = (ins StringRefParameter<>:$op, StringRefParameter<>:$kind, StringRefParameter<>:$name,
+                        "int64_t":$bytes, "int64_t":$flops, "::mlir::Type":$element, "int64_t":$nanoseconds);
 }
 
 def Exec_CommandOpInterface : OpInterface<"CommandOpInterface"> {

@@ -3,6 +3,7 @@
 #include "Plan.h"
 #include "Timing.h"
 #include "dialects/Exec/ExecOps.h"
+#include "dialects/Quip/FixedPointOps.h"
 #include "dialects/Quip/Fp8Ops.h"
 #include "quipc/Analysis/CostModel.h"
 #include "quipc/Sharding/Shards.h"
@@ -105,28 +106,14 @@ static json::Array listModules(ModuleOp module, size_t stage) {
   return paths;
 }
 
-template <typename OpT>
-static bool isCallOf(Operation *step) {
-  auto call = dyn_cast<qexec::CallOp>(step);
-  return call && isa<OpT>(*call.getOp());
-}
-
-static bool isDenseProduct(Operation *step) {
-  auto launch = dyn_cast<qexec::LaunchOp>(step);
-  qexec::WorkAttr work = launch ? launch.getWorkAttr() : nullptr;
-  return work ? work.getName().starts_with("fp8") ||
-                    work.getName().starts_with("fixed-point")
-              : isCallOf<quip::MatmulOp>(step) ||
-                    isCallOf<quip::ScaledMatmulOp>(step);
-}
-
 /// A provider's launches have replaced the call, unless a library makes it.
-static bool isForwardAttention(Operation *step) {
+template <typename... Ops>
+static bool runsOneOf(Operation *step) {
+  if (auto call = dyn_cast<qexec::CallOp>(step))
+    return isa<Ops...>(*call.getOp());
   auto launch = dyn_cast<qexec::LaunchOp>(step);
   qexec::WorkAttr work = launch ? launch.getWorkAttr() : nullptr;
-  return work ? work.getKind() == "attention" &&
-                    work.getName().starts_with("forward")
-              : isCallOf<quip::FusedAttentionOp>(step);
+  return work && ((work.getOp() == Ops::getOperationName()) || ...);
 }
 
 static json::Object describeDevice(ModuleOp module, size_t number,
@@ -179,8 +166,11 @@ static json::Object describeDevice(ModuleOp module, size_t number,
       {"row_chunks", quip::kRowChunks.getOr(module, 1)},
       {"kernels", steps.size()},
       {"generated_kernels", llvm::count_if(steps, isGenerated)},
-      {"matmuls", llvm::count_if(steps, isDenseProduct)},
-      {"fused_attentions", llvm::count_if(steps, isForwardAttention)},
+      {"matmuls",
+       llvm::count_if(steps, runsOneOf<quip::MatmulOp, quip::ScaledMatmulOp,
+                                       quip::FixedMatmulOp>)},
+      {"fused_attentions",
+       llvm::count_if(steps, runsOneOf<quip::FusedAttentionOp>)},
       {"general_attentions", std::move(general)}};
 }
 

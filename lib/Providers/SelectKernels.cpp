@@ -183,9 +183,9 @@ private:
     }
     quip::Arithmetic all = first.getArithmetic();
     all.flops = flops;
-    return WorkAttr::get(b.getContext(), first.getProfileKind(),
-                         llvm::join(names, " + "), bytes,
-                         static_cast<int64_t>(flops), all.element,
+    return WorkAttr::get(b.getContext(), first->getName().getStringRef(),
+                         first.getProfileKind(), llvm::join(names, " + "),
+                         bytes, static_cast<int64_t>(flops), all.element,
                          static_cast<int64_t>(costs.estimate(bytes, all)));
   }
 

@@ -48,7 +48,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // H100-SAME: #qexec.pointer<at = [[#]], operand = 2, offset = 0>,
   // H100-SAME: #qexec.tensor_map<data = <at = 0, operand = 0, offset = 0>, {{[^>]*}} strides = [8192], box = [64, 128]>,
   // H100-SAME: #qexec.tensor_map<data = <at = 768, operand = 1, offset = 0>, {{[^>]*}} strides = [8192], box = [64, 64]>],
-  // H100-SAME: passed = []>, work = #qexec.work<kind = "matmul", name = "[4096, 4096] x [4096, 4096]",
+  // H100-SAME: passed = []>, work = #qexec.work<op = "quip.matmul", kind = "matmul", name = "[4096, 4096] x [4096, 4096]",
   // H100-SAME: bytes = 100671504, flops = 137438953472, element = bf16, nanoseconds = [[#]]>}
   // H100-NEXT: }
   // H100-NEXT: qexec.launch @copy {{.*}} after(%[[CHOICE]])
@@ -138,7 +138,7 @@ module attributes {quip.target = #quip.target<card = "H100">} {
   // H100-NEXT: qexec.launch @quipc_attention_backward
   // H100-SAME: operand = 9, offset = 0>, #qexec.pointer<at = [[#]], operand = 9, offset = 256>
   // H100-SAME: operand = 0, offset = 0>, {{[^>]*}} extents = [64, 128, 2, 1], strides = [256, 128, 16], box = [64, 64, 1, 1]>
-  // H100-SAME: work = #qexec.work<kind = "attention", name = "backward
+  // H100-SAME: work = #qexec.work<op = "quip.fused_attention_backward", kind = "attention", name = "backward
   // H100-NEXT: qexec.launch @quipc_attention_finish {{.*}} passed = []>}
   // H100-NEXT: }, {
   // CHECK: qexec.call "dnn"

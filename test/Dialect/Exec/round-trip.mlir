@@ -70,7 +70,7 @@ func.func @commands() {
   // CHECK-SAME: #qexec.tensor_map<data = <at = 0, operand = 0, offset = 0>, element_bytes = 4, swizzle_bytes = 128,
   // CHECK-SAME: extents = [2, 2], strides = [16], box = [64, 8]>,
   // CHECK-SAME: #qexec.pointer<at = 128, operand = 1, offset = 4>], passed = [1]>,
-  // CHECK-SAME: work = #qexec.work<kind = "matmul", name = "small", bytes = 48, flops = 16, element = f32, nanoseconds = 3000>}
+  // CHECK-SAME: work = #qexec.work<op = "quip.matmul", kind = "matmul", name = "small", bytes = 48, flops = 16, element = f32, nanoseconds = 3000>}
   %third = qexec.choice timed after(%first, %second) {
     %0 = qexec.call "blas" ins(%m, %m : !m, !m) outs(%m : !m) workspace(%v : !v) {
     ^bb0(%lhs: !t, %rhs: !t):
@@ -83,7 +83,7 @@ func.func @commands() {
         #qexec.tensor_map<data = <at = 0, operand = 0, offset = 0>, element_bytes = 4, swizzle_bytes = 128,
                           extents = [2, 2], strides = [16], box = [64, 8]>,
         #qexec.pointer<at = 128, operand = 1, offset = 4>], passed = [1]>,
-      work = #qexec.work<kind = "matmul", name = "small", bytes = 48, flops = 16, element = f32, nanoseconds = 3000>}
+      work = #qexec.work<op = "quip.matmul", kind = "matmul", name = "small", bytes = 48, flops = 16, element = f32, nanoseconds = 3000>}
   }
   // CHECK: qexec.choice {
   // CHECK-NEXT: qexec.launch @plain outs({{.*}}){{$}}
