@@ -54,12 +54,14 @@ def extremes(g):
 # SWEEPS-DAG: row 13x6 lanes=2 width=4 {{.*}} kept
 # SWEEPS-DAG: row 3x520 lanes=8 width=96 height=2 {{.*}} kept
 # SWEEPS-DAG: row 2x1283 lanes=1 {{.*}} steps=6
-# SWEEPS-DAG: row 1x16384 {{.*}} width=512 {{.*}} kept
+# SWEEPS-DAG: row 2x16384 {{.*}} width=512 {{.*}} kept
+# SWEEPS-DAG: row 1x16384 {{.*}} width=1024 height=1 steps=4 ok
+# SWEEPS-DAG: row 1x3001 lanes=1 width=1024 height=1 steps=3 ragged-columns ok
 # SWEEPS-DAG: row 5x200 {{.*}} kept
 # SWEEPS-DAG: row 3x48 {{.*}} kept vector-guard
 @case
 def sweeps(g):
-    for size in ("13x6xf32", "3x520xbf16", "2x1283xf32", "1x16384xf32"):
+    for size in ("13x6xf32", "3x520xbf16", "2x1283xf32", "2x16384xf32", "1x16384xf32", "1x3001xf32"):
         keep(g, apply(g, "softmax.int", g.input(size), dim=1))
     keep(g, g.op("layer_norm", "5x200xf32", input=g.input("5x200xf32"), normalized_shape=[200]))
     joined = g.op("cat", "3x48xf32", tensors=[g.input("3x16xf32"), g.input("3x32xf32")], dim=1)
