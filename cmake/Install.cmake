@@ -9,6 +9,11 @@ if(QUIPC_BUILD_COMPILER)
   install(TARGETS quipc RUNTIME DESTINATION bin)
 endif()
 
+if(TARGET quipc-stock-kernels)
+  add_dependencies(quipc-product quipc-stock-kernels)
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/lib/kernels DESTINATION lib)
+endif()
+
 if(QUIPC_BUILD_RUNTIME)
   # The Python package reads these, so they change only when the library does.
   set(headers ${PROJECT_BINARY_DIR}/include/quipc/Runtime)

@@ -2,6 +2,7 @@
 
 #include "quipc/Codegen/Toolchain.h"
 #include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/BLAKE3.h"
 #include "llvm/Support/Errno.h"
@@ -42,7 +43,27 @@ static Error writeFile(StringRef path, const Twine &contents) {
   });
 }
 
-CodeCache::CodeCache() {
+/// An entry is the hash of its contents, then those.
+static std::optional<std::string> readEntry(StringRef folder, StringRef key) {
+  std::string name = hashOf(key);
+  if (std::optional<std::string> entry =
+          expectedToOptional(readFile((folder + "/" + name).str()))) {
+    StringRef contents = StringRef(*entry).substr(name.size());
+    if (StringRef(*entry).starts_with(hashOf(contents)))
+      return contents.str();
+  }
+  return std::nullopt;
+}
+
+static Error writeEntry(StringRef folder, StringRef key, StringRef contents) {
+  if (std::error_code error = sys::fs::create_directories(folder))
+    return errorCodeToError(error);
+  return writeFile((folder + "/" + hashOf(key)).str(),
+                   hashOf(contents) + contents);
+}
+
+CodeCache::CodeCache(std::string stockFolder)
+    : stockFolder(std::move(stockFolder)) {
   SmallString<128> path;
   if (std::optional<std::string> chosen =
           sys::Process::GetEnv("QUIPC_CACHE_DIR"))
@@ -52,26 +73,25 @@ CodeCache::CodeCache() {
   folder = path.str();
 }
 
+std::optional<std::string> CodeCache::findInStock(StringRef key) const {
+  return stockFolder.empty() ? std::nullopt : readEntry(stockFolder, key);
+}
+
+Error CodeCache::addToStock(StringRef key, StringRef code) const {
+  return writeEntry(stockFolder, key, code);
+}
+
 Expected<std::string>
 CodeCache::getOrBuild(StringRef key,
                       function_ref<Expected<std::string>()> build) const {
-  // An entry is the hash of its contents, then those.
-  std::string name = hashOf(key), path = folder + "/" + name;
-  if (std::optional<std::string> entry = expectedToOptional(readFile(path))) {
-    StringRef contents = StringRef(*entry).substr(name.size());
-    if (StringRef(*entry).starts_with(hashOf(contents)))
-      return contents.str();
-  }
-
+  if (std::optional<std::string> code = readEntry(folder, key))
+    return *code;
   if (!builds)
     return createStringError("not in the cache");
   Expected<std::string> code = build();
   if (!code)
     return code;
-  Error error = errorCodeToError(sys::fs::create_directories(folder));
-  if (!error)
-    error = writeFile(path, hashOf(*code) + *code);
-  if (error)
+  if (Error error = writeEntry(folder, key, *code))
     return createStringError("cannot write to the kernel cache '" + folder +
                              "': " + toString(std::move(error)) +
                              ". Set QUIPC_CACHE_DIR to another folder");
@@ -202,9 +222,25 @@ static int call(void *library, const char *name, Args... args) {
   return reinterpret_cast<int (*)(Args...)>(dlsym(library, name))(args...);
 }
 
+Nvrtc::Nvrtc(void *library) : library(library) {
+  call(library, "nvrtcVersion", &major, &minor);
+}
+
+static std::vector<std::string> listOptions(const GpuSource &source,
+                                            StringRef architecture) {
+  return {("--gpu-architecture=" + architecture).str(),
+          "--std=c++17",
+          source.contracts ? "--fmad=true" : "--fmad=false",
+          "--minimal",
+          "--disable-warnings",
+          "--device-as-default-execution-space"};
+}
+
 Expected<std::string> Nvrtc::run(const GpuSource &source,
-                                 ArrayRef<const char *> options,
-                                 bool givesPtx) const {
+                                 StringRef architecture) const {
+  std::vector<std::string> words = listOptions(source, architecture);
+  SmallVector<const char *> options = map_to_vector(
+      words, [](const std::string &word) { return word.c_str(); });
   SmallVector<const char *> texts, names;
   for (auto [name, text] : source.files) {
     names.push_back(name);
@@ -229,27 +265,32 @@ Expected<std::string> Nvrtc::run(const GpuSource &source,
            static_cast<int>(options.size()), options.data()) != 0)
     return createStringError("NVRTC failed on a generated kernel: " +
                              fetch("ProgramLog"));
-  return fetch(givesPtx ? "PTX" : "CUBIN");
+  return fetch(architecture.starts_with("compute") ? "PTX" : "CUBIN");
+}
+
+std::string Nvrtc::describe(const GpuSource &source,
+                            StringRef architecture) const {
+  std::string key =
+      formatv("NVRTC {0} {1} {2}", major,
+              join(listOptions(source, architecture), " "), source.text);
+  for (SourceFile file : source.files)
+    key += file.text;
+  return key;
 }
 
 Expected<std::string> Nvrtc::compile(const GpuSource &source,
                                      StringRef architecture,
                                      const CodeCache &cache) const {
-  int major = 0, minor = 0;
-  call(library, "nvrtcVersion", &major, &minor);
-  std::string target = ("--gpu-architecture=" + architecture).str();
-  std::array options = {target.c_str(),
-                        "--std=c++17",
-                        source.contracts ? "--fmad=true" : "--fmad=false",
-                        "--minimal",
-                        "--disable-warnings",
-                        "--device-as-default-execution-space"};
-  std::string key =
-      formatv("NVRTC {0}.{1} {2} {3}", major, minor,
-              make_range(options.begin(), options.end()), source.text);
-  for (SourceFile file : source.files)
-    key += file.text;
-  return cache.getOrBuild(key, [&] {
-    return run(source, options, architecture.starts_with("compute"));
-  });
+  std::string key = describe(source, architecture);
+  if (std::optional<std::string> code = cache.findInStock(key))
+    return *code;
+  return cache.getOrBuild(std::to_string(minor) + key,
+                          [&] { return run(source, architecture); });
+}
+
+Error Nvrtc::addToStock(const GpuSource &source, StringRef architecture,
+                        const CodeCache &cache) const {
+  Expected<std::string> code = run(source, architecture);
+  return code ? cache.addToStock(describe(source, architecture), *code)
+              : code.takeError();
 }

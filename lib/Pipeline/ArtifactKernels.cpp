@@ -77,7 +77,7 @@ public:
                            std::to_string(source->sharedBytes));
     Code code = alike->second;
     if (isFirst || variant.empty())
-      code = {op.getName(), addText(source->text, variant)};
+      code = {op.getName(), addText(*source, variant)};
     programs[code.program].usesWarpGroups |= source->usesWarpGroups;
     if (isFirst)
       alike->second = code;
@@ -101,7 +101,7 @@ public:
       append(artifact.code_objects);
     // The longest start first, or the last would keep all other cores waiting.
     auto order = llvm::to_vector(llvm::seq(programs.size()));
-    llvm::sort(order, [&](size_t one, size_t other) {
+    llvm::stable_sort(order, [&](size_t one, size_t other) {
       return programs[one].effort > programs[other].effort;
     });
     auto build = [&](size_t number, const CodeCache &from) {
@@ -140,24 +140,31 @@ private:
     bool usesWarpGroups = false;
   };
   static constexpr int64_t kEffortOfExternal = 16;
+  /// More would take longer than an external kernel, while other cores idle.
+  static constexpr int64_t kMostTogether = 8;
 
   struct Code {
     StringRef symbol;
     size_t program = 0;
   };
 
-  /// Starting a compiler takes longer than most kernels do, so a variant's go
-  /// together. Those of a GPU's plain step, which may be the only one, are
-  /// compiled side by side and cached apart. Returns the program's number.
-  size_t addText(StringRef text, StringRef variant) {
-    size_t number = options.backend == Backend::Cuda && variant.empty()
-                        ? programs.size()
-                        : variantPrograms.try_emplace(variant, programs.size())
-                              .first->second;
+  /// Starting a compiler takes longer than most kernels do, so several go
+  /// together. Variants stay apart, so that a new one finds the others in the
+  /// cache. Returns the program's number.
+  size_t addText(const KernelSource &source, StringRef variant) {
+    bool isForGpu = options.backend == Backend::Cuda;
+    bool transformsRows = source.sharedBytes != 0 || source.usesWarpGroups;
+    size_t number = programs.size();
+    if (!transformsRows) {
+      size_t &open = openPrograms.try_emplace(variant, number).first->second;
+      if (isForGpu && open != number && programs[open].effort == kMostTogether)
+        open = number;
+      number = open;
+    }
     if (number == programs.size())
       programs.push_back({{getPrelude(options.backend), {}}, false});
-    programs[number].source.text += text;
-    ++programs[number].effort;
+    programs[number].source.text += source.text;
+    programs[number].effort += transformsRows ? kEffortOfExternal : 1;
     return number;
   }
 
@@ -171,10 +178,10 @@ private:
       return nvrtc->compile(program.source, architecture.str(), from);
     };
     code.is_specific = program.isSpecific;
-    llvm::Error error = take(
-        compileFor("sm_" + Twine(options.card.capability) +
-                   (code.is_specific || program.usesWarpGroups ? "a" : "")),
-        code.binary);
+    llvm::Error error = take(compileFor(nameArchitecture(
+                                 options.card.capability,
+                                 code.is_specific || program.usesWarpGroups)),
+                             code.binary);
     if (error || code.is_specific || !options.includesPtx)
       return error;
     return take(compileFor("compute_" + Twine(target::kLeastCapability)),
@@ -190,9 +197,10 @@ private:
   DenseMap<std::tuple<Attribute, Attribute, Attribute>, Code> externals;
   llvm::StringMap<Code> byText;
   llvm::StringMap<uint32_t> generated;
-  llvm::StringMap<size_t> variantPrograms;
+  /// For each variant, the program that takes its next kernel.
+  llvm::StringMap<size_t> openPrograms;
   std::optional<Nvrtc> nvrtc;
-  CodeCache cache;
+  CodeCache cache{options.stockKernels};
 };
 } // namespace
 

@@ -75,10 +75,11 @@ static std::string printTypes(const GroupedTensors &tensors) {
 static ExternalKernel describeHostKernel(const GroupedTensors &tensors) {
   using namespace grouped::host;
   return {.entry = "quipc_grouped",
-          .source =
-              getPrelude(Backend::Cpu) + readKernelFile("Fp8Arguments.h") +
-              readKernelFile("GroupedArguments.h") + printTypes(tensors) +
-              tensors.printForm() + readKernelFile("GroupedHost.h") + kHostText,
+          .source = getPrelude(Backend::Cpu) +
+                    readKernelFile("Fp8Arguments.h") +
+                    readKernelFile("GroupedArguments.h") + printTypes(tensors) +
+                    printForm(tensors.form) + readKernelFile("GroupedHost.h") +
+                    kHostText,
           .blocks = tensors.countTiles(tileRows, tileColumns),
           .threads = int64_t{tileRows} * tileColumns};
 }
@@ -87,15 +88,15 @@ static ExternalKernel describeGpuKernel(const GroupedTensors &tensors) {
   using namespace grouped;
   if (!tensors.suitsTensorCores())
     return {.entry = "quipc_grouped_plain",
-            .source =
-                formatv(kPlainText, printTypes(tensors), tensors.printForm()),
+            .source = formatv(kPlainText, printTypes(tensors),
+                              printForm(tensors.form)),
             .blocks = tensors.countTiles(plain::tileSize, plain::tileSize),
             .threads = plain::threads,
             .contracts = true};
   return {.entry = "quipc_grouped_mma",
-          .source =
-              formatv(kAmpereText, int{tensors.lhs.getElement().isBF16()},
-                      tensors.printForm(), tensors.result.getElement().isF32()),
+          .source = formatv(kAmpereText, int{tensors.lhs.getElement().isBF16()},
+                            printForm(tensors.form),
+                            tensors.result.getElement().isF32()),
           .blocks = tensors.countTiles(ampere::tileSize, ampere::tileSize),
           .threads = ampere::threads,
           .sharedBytes = ampere::sharedBytes};

@@ -127,7 +127,7 @@ void GroupedTensors::describe(grouped::Problem &field,
     point(field.count, route);
 }
 
-std::string GroupedTensors::printForm() const {
+std::string quipc::printForm(grouped::Form form) {
   return llvm::formatv(
       "constexpr quipc::grouped::Form form = {{{0}, {1}, {2}, {3}, {4}, {5}};",
       form.isOuter, form.isTransposed, form.isRouted, form.lhsShare,

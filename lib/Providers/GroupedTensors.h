@@ -24,8 +24,6 @@ struct GroupedTensors {
   Offer::Launch launch(ExternalKernel kernel) const;
   /// `field` lies in the struct of `arguments`.
   void describe(grouped::Problem &field, KernelArguments &arguments) const;
-  /// C++ that defines the constant `form`.
-  std::string printForm() const;
 
   Tensor lhs, rhs, route, addend, result, scales, scale;
   grouped::Form form{};
@@ -35,6 +33,9 @@ struct GroupedTensors {
 private:
   void describeScaled(qexec::CallOp call);
 };
+
+/// C++ that defines the constant `form`.
+std::string printForm(grouped::Form form);
 
 } // namespace quipc
 

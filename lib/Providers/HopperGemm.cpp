@@ -247,34 +247,49 @@ extern "C" __global__ void __launch_bounds__(products::threads, 1) __cluster_dim
 }
 )";
 
+namespace {
+/// What fills kText. The defaults give a plain sum of bf16 GEMMs.
+struct Variant {
+  std::string print() const {
+    return llvm::formatv(kText, int{isBf16}, definitions, entry, parameters,
+                         hasRhsAlongDepth ? "Depth" : "Width", pieces,
+                         !call.empty(), call, byteKind, helper);
+  }
+
+  bool hasRhsAlongDepth, isBf16 = true;
+  StringRef byteKind = "None";
+  int64_t pieces = 1;
+  std::string entry = "quipc_products", definitions = {}, parameters = {},
+              call = {}, helper = {};
+};
+} // namespace
+
 /// With `tile`, it runs `epilogue` on each finished tile.
 static ExternalKernel describeKernel(const Sum &sum, ArrayRef<SideJob> jobs,
                                      KernelOp epilogue = {},
                                      const EpilogueSource &tile = {}) {
-  std::string entry = "quipc_products", definitions, parameters, call, helper;
+  Variant variant = {sum.hasRhsAlongDepth(),
+                     sum.getResult().getElement().isBF16(), sum.getByteKind()};
   if (epilogue || !jobs.empty())
-    definitions = "#include \"Prelude.h\"\n" + tile.text +
-                  (jobs.empty() ? "" : jobs.front().text);
+    variant.definitions = "#include \"Prelude.h\"\n" + tile.text +
+                          (jobs.empty() ? "" : jobs.front().text);
   if (epilogue) {
-    entry = ("joined_" + epilogue.getName()).str();
-    parameters = ", " + tile.parameters;
-    call = ("tile_" + epilogue.getName() + "(").str();
+    variant.pieces = countPieces(epilogue, sum);
+    variant.entry = ("joined_" + epilogue.getName()).str();
+    variant.parameters = ", " + tile.parameters;
+    variant.call = ("tile_" + epilogue.getName() + "(").str();
     for (size_t number : llvm::seq(epilogue.getMemrefs().size()))
-      call += llvm::formatv("p{0}, ", number);
-    call += "tile, thread);";
+      variant.call += llvm::formatv("p{0}, ", number);
+    variant.call += "tile, thread);";
   }
   if (!jobs.empty()) {
     // A joined kernel's name must end in its epilogue's.
-    entry += epilogue ? "" : "_" + jobs.front().kind.str();
-    helper = ", [](const products::SideJob &job, u32 chunk) { "
-             "runChunk(job, chunk); }";
+    variant.entry += epilogue ? "" : "_" + jobs.front().kind.str();
+    variant.helper = ", [](const products::SideJob &job, u32 chunk) { "
+                     "runChunk(job, chunk); }";
   }
-  return {.entry = entry,
-          .source = llvm::formatv(
-              kText, int{sum.getResult().getElement().isBF16()}, definitions,
-              entry, parameters, sum.hasRhsAlongDepth() ? "Depth" : "Width",
-              epilogue ? countPieces(epilogue, sum) : 1,
-              static_cast<bool>(epilogue), call, sum.getByteKind(), helper),
+  return {.entry = variant.entry,
+          .source = variant.print(),
           .blocks = sum.countTiles(int64_t{products::clusterBlocks} *
                                    products::tileRows) *
                     products::clusterBlocks,
@@ -410,6 +425,15 @@ public:
     offers.push_back(makeOffer(
         *sum, jobs, describeKernel(*sum, jobs, kernel, *tile->second), launch));
     return offers;
+  }
+
+  /// A bf16 layer's forward and backward products.
+  std::vector<StockKernel> listStockKernels() override {
+    auto describe = [](bool hasRhsAlongDepth) -> StockKernel {
+      return {Variant{hasRhsAlongDepth}.print(), /*isSpecific=*/true,
+              /*contracts=*/true};
+    };
+    return {describe(true), describe(false)};
   }
 
 private:

@@ -111,6 +111,24 @@ static int64_t countLastPanels(const GroupedTensors &tensors) {
   return (columns - 1) % sm90::tileColumns / hopper::panelColumns + 1;
 }
 
+namespace {
+/// As sm90::Block describes.
+struct Variant {
+  bool isBf16 = true, isWide = false, splits = false;
+  int64_t lastPanels = sm90::tileColumns / hopper::panelColumns;
+};
+} // namespace
+
+static std::string printSource(grouped::Form form, Variant variant) {
+  return llvm::formatv(kText, int{variant.isBf16}, printForm(form),
+                       sm90::getClusterBlocks(form.isRouted), variant.isWide,
+                       variant.splits, variant.lastPanels)
+             .str() +
+         (variant.splits           ? kFinishText
+          : sm90::drawsTiles(form) ? kResetText
+                                   : "");
+}
+
 static Offer makeOffer(qexec::CallOp call, const GroupedTensors &tensors) {
   int64_t cluster = sm90::getClusterBlocks(tensors.form.isRouted),
           slots = countSlots(call.getOp());
@@ -119,14 +137,11 @@ static Offer makeOffer(qexec::CallOp call, const GroupedTensors &tensors) {
   bool splits = slots >= 2, draws = sm90::drawsTiles(tensors.form);
   ExternalKernel kernel = {
       .entry = "quipc_grouped_wgmma",
-      .source = llvm::formatv(kText, int{!tensors.lhs.getElement().isF16()},
-                              tensors.printForm(), cluster,
-                              tensors.result.getElement().isF32(), splits,
-                              countLastPanels(tensors))
-                    .str() +
-                (splits  ? kFinishText
-                 : draws ? kResetText
-                         : ""),
+      .source = printSource(tensors.form,
+                            {.isBf16 = !tensors.lhs.getElement().isF16(),
+                             .isWide = tensors.result.getElement().isF32(),
+                             .splits = splits,
+                             .lastPanels = countLastPanels(tensors)}),
       .blocks = (tiles + slots) * cluster,
       .threads = sm90::threads,
       .sharedBytes = hopper::sharedBytes,
@@ -180,6 +195,19 @@ struct HopperGrouped : Provider {
       if (GroupedTensors tensors(call); canRun(tensors))
         offers.push_back(makeOffer(call, tensors));
     return offers;
+  }
+
+  /// A bf16 head's logits, and the gradients of its input and its weight.
+  std::vector<StockKernel> listStockKernels() override {
+    auto describe = [](bool isOuter, bool isTransposed,
+                       Variant variant) -> StockKernel {
+      grouped::Form form = {isOuter, isTransposed,   /*isRouted=*/false, 1,
+                            1,       /*isFp8=*/false};
+      return {printSource(form, variant), /*isSpecific=*/true,
+              /*contracts=*/false};
+    };
+    return {describe(false, true, {}), describe(false, false, {.splits = true}),
+            describe(true, false, {.isWide = true})};
   }
 };
 } // namespace

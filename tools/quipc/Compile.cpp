@@ -384,6 +384,7 @@ LogicalResult CompileCommand::compile(MLIRContext &context) {
       .includesPtx = ptx,
       .nvrtcPath =
           nvrtc.empty() ? target::chooseCudaRelease()->nvrtc : nvrtc.getValue(),
+      .stockKernels = findInstallation() + "/lib/kernels",
       .runPasses = [&](PassManager &passes, Operation *op) {
         // MLIR tells passes apart by their addresses, which later ones reuse.
         TimingScope own = whole.nest("Passes " + std::to_string(++runs));

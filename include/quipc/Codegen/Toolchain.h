@@ -16,8 +16,12 @@ namespace quipc {
 /// processes may share the folder, and a damaged entry is built again.
 class CodeCache {
 public:
-  /// $QUIPC_CACHE_DIR, or else quipc in the user's cache folder.
-  CodeCache();
+  /// $QUIPC_CACHE_DIR, or else quipc in the user's cache folder. The stock is
+  /// what the build has compiled.
+  explicit CodeCache(std::string stockFolder);
+
+  std::optional<std::string> findInStock(llvm::StringRef key) const;
+  llvm::Error addToStock(llvm::StringRef key, llvm::StringRef code) const;
 
   llvm::Expected<std::string>
   getOrBuild(llvm::StringRef key,
@@ -27,7 +31,7 @@ public:
   CodeCache withoutBuilding() const;
 
 private:
-  std::string folder;
+  std::string folder, stockFolder;
   bool builds = true;
 };
 
@@ -67,6 +71,11 @@ struct GpuSource {
   bool contracts = false;
 };
 
+/// As NVRTC names a cubin's target. A specific one runs on no other capability.
+inline std::string nameArchitecture(unsigned capability, bool isSpecific) {
+  return "sm_" + std::to_string(capability) + (isSpecific ? "a" : "");
+}
+
 /// NVIDIA's run-time compiler, which needs no GPU.
 class Nvrtc {
 public:
@@ -77,14 +86,20 @@ public:
   llvm::Expected<std::string> compile(const GpuSource &source,
                                       llvm::StringRef architecture,
                                       const CodeCache &cache) const;
+  /// For all of this NVRTC's major release, whose drivers run the same cubins.
+  llvm::Error addToStock(const GpuSource &source, llvm::StringRef architecture,
+                         const CodeCache &cache) const;
 
 private:
-  explicit Nvrtc(void *library) : library(library) {}
+  explicit Nvrtc(void *library);
+  /// All that the code depends on but the minor version.
+  std::string describe(const GpuSource &source,
+                       llvm::StringRef architecture) const;
   llvm::Expected<std::string> run(const GpuSource &source,
-                                  llvm::ArrayRef<const char *> options,
-                                  bool givesPtx) const;
+                                  llvm::StringRef architecture) const;
 
   void *library;
+  int major = 0, minor = 0;
 };
 
 } // namespace quipc

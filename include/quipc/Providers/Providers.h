@@ -30,6 +30,12 @@ struct ExternalKernel {
   bool isSpecific = false, awaitsProducers = false, contracts = false;
 };
 
+/// The code of an ExternalKernel that most steps have, to the letter.
+struct StockKernel {
+  std::string source;
+  bool isSpecific, contracts;
+};
+
 /// One way to run a call.
 struct Offer {
   struct Launch {
@@ -75,6 +81,8 @@ public:
   /// For an offer without launches.
   virtual void describe(qexec::CallOp call, const Addresses &addresses,
                         fb::OperationUnion &operation) {}
+  /// The build compiles these few for the default card, which only saves time.
+  virtual std::vector<StockKernel> listStockKernels() { return {}; }
 
 protected:
   quip::TargetAttr target;
