@@ -27,12 +27,32 @@ static std::string withoutName(StringRef text, StringRef name) {
   return kept;
 }
 
+/// In generated kernels.
+static constexpr int64_t kEffortOfExternal = 16;
+
+/// How many generated kernels are compiled together: few enough to leave work
+/// for many cores, and to end before an external kernel does. Only the step
+/// decides, so that the cache still has its code when a program is added.
+static int64_t countTogether(ModuleOp module) {
+  constexpr int64_t kManyCores = 16, kMostTogether = 8;
+  DenseSet<Attribute> seen;
+  int64_t effort = 0;
+  for (ModuleOp device : getDeviceModules(module))
+    if (Operation *step = device.lookupSymbol(kStepProgram))
+      step->walk([&](qexec::LaunchOp launch) {
+        if (seen.insert(launch.getKernelAttr()).second)
+          effort += launch.getWork() ? kEffortOfExternal : 1;
+      });
+  return std::clamp<int64_t>(effort / kManyCores, 1, kMostTogether);
+}
+
 namespace {
 /// Collects the texts of code objects, and then compiles them side by side.
 class KernelWriter {
 public:
-  KernelWriter(const CompileOptions &options, fb::ArtifactT &artifact)
-      : options(options), artifact(artifact) {}
+  KernelWriter(const CompileOptions &options, fb::ArtifactT &artifact,
+               int64_t together)
+      : options(options), artifact(artifact), together(together) {}
 
   uint32_t add(qexec::ExternalKernelOp op) {
     auto [known, isNew] = externals.try_emplace(
@@ -134,14 +154,10 @@ private:
   struct Program {
     GpuSource source;
     bool isSpecific;
-    /// In generated kernels.
     int64_t effort = 0;
     /// Its PTX takes another path, so it is not specific.
     bool usesWarpGroups = false;
   };
-  static constexpr int64_t kEffortOfExternal = 16;
-  /// More would take longer than an external kernel, while other cores idle.
-  static constexpr int64_t kMostTogether = 8;
 
   struct Code {
     StringRef symbol;
@@ -157,7 +173,7 @@ private:
     size_t number = programs.size();
     if (!transformsRows) {
       size_t &open = openPrograms.try_emplace(variant, number).first->second;
-      if (isForGpu && open != number && programs[open].effort == kMostTogether)
+      if (isForGpu && open != number && programs[open].effort == together)
         open = number;
       number = open;
     }
@@ -190,6 +206,7 @@ private:
 
   const CompileOptions &options;
   fb::ArtifactT &artifact;
+  int64_t together;
   SmallVector<SourceFile> files = listKernelFiles();
   SmallVector<Program> programs;
   /// The code of each source and of each nameless text, and the kernel of each
@@ -237,7 +254,7 @@ static DenseSet<StringAttr> findLaunchedKernels(ModuleOp device,
 LogicalResult quipc::addKernels(
     ModuleOp module, const CompileOptions &options, fb::ArtifactT &artifact,
     function_ref<LogicalResult(const KernelNumbers &)> meanwhile) {
-  KernelWriter writer(options, artifact);
+  KernelWriter writer(options, artifact, countTogether(module));
   KernelNumbers numbers;
   for (ModuleOp device : getDeviceModules(module)) {
     DenseSet<StringAttr> launched = findLaunchedKernels(device, options);
