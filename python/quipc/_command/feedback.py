@@ -56,6 +56,7 @@ class Feedback:
             disable=not self._console.is_interactive,
         )
         self._stages: dict[str, tuple[TaskID, float, contextlib.ExitStack]] = {}
+        self._background = contextlib.ExitStack()
         self._last_line = -math.inf
         if quiet or not self._console.is_interactive:
             transformers.logging.disable_progress_bar()
@@ -70,7 +71,7 @@ class Feedback:
     def watching(self, while_compiling: Callable[[], object]) -> Iterator[None]:
         """Shows the library's stages and warnings, and gives the terminal back however the run ends."""
         self._while_compiling = while_compiling
-        with progress.observed(self._follow_stage), warnings.catch_warnings():
+        with progress.observed(self._follow_stage), warnings.catch_warnings(), self._background:
             warnings.showwarning = self.warn
             warnings.simplefilter("default", CompileWarning)
             try:
@@ -92,12 +93,13 @@ class Feedback:
     def _follow_stage(self, stage: str, done: int, total: int) -> None:
         title = _STAGES.get(stage, stage)
         if stage not in self._stages:
+            self._background.close()
             task, ending = self._begin(title, total if total > 1 else None), contextlib.ExitStack()
             self._stages[stage] = task, time.perf_counter(), ending
             ending.callback(self._end, task)
             ending.enter_context(self.timing(title.lower()))
-            if stage == "compile":  # which is another process's work
-                ending.enter_context(meanwhile(self._while_compiling))
+            if stage == "compile":  # until the next stage, Python only waits for the compiler and the runtime
+                self._background.enter_context(meanwhile(self._while_compiling))
             if self._bars.disable:
                 self.say(f"{title}...")
         task, start, ending = self._stages[stage]
