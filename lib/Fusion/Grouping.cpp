@@ -122,9 +122,12 @@ public:
     for (Node &node : nodes) {
       if (node.cluster->nodes.back() != &node)
         continue;
+      int64_t size = 0;
+      for (const Node *member : node.cluster->nodes)
+        size = std::max(size, member->size);
       for (Value input : getInputsBySize(*node.cluster)) {
-        // Sharing a small input is no reason to hold two large results at once.
-        if (8 * sizeOf(input) < node.size)
+        // Sharing a small input is no reason to hold two large tensors at once.
+        if (8 * sizeOf(input) < size)
           continue;
         SmallVector<Node *> &siblings = getNode(input)->cluster->readers;
         for (Node *sibling :

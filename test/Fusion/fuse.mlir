@@ -8,6 +8,10 @@ quip.state @b internal : !t
 quip.state @row internal : tensor<1x4xf32>
 quip.state @indices internal : tensor<4x4xi64>
 quip.state @tall internal : tensor<40x4xf32>
+quip.state @wide internal : tensor<4x40xf32>
+quip.state @other_wide internal : tensor<4x40xf32>
+quip.state @column internal : tensor<4x1xf32>
+quip.state @other_column internal : tensor<4x1xf32>
 
 // Neither the maximum nor the sum reaches memory.
 // CHECK-LABEL: @softmax
@@ -28,6 +32,22 @@ func.func @siblings_share_a_read() {
   %1 = quip.cos %a : !t
   quip.write @a, %0 : !t
   quip.write @b, %1 : !t
+  return
+}
+
+// As a head's chunks share their labels. Joined, they would all be live at once.
+// CHECK-LABEL: @large_siblings_with_small_results_stay_apart
+// CHECK-COUNT-2: quip.fusion({{.*}}) rows 4 columns 40
+func.func @large_siblings_with_small_results_stay_apart() {
+  %shared = quip.read @column : tensor<4x1xf32>
+  %a = quip.read @wide : tensor<4x40xf32>
+  %0 = quip.reduce sum %a [1] : tensor<4x40xf32> -> tensor<4x1xf32>
+  %1 = quip.mul %0, %shared : tensor<4x1xf32>
+  %b = quip.read @other_wide : tensor<4x40xf32>
+  %2 = quip.reduce sum %b [1] : tensor<4x40xf32> -> tensor<4x1xf32>
+  %3 = quip.mul %2, %shared : tensor<4x1xf32>
+  quip.write @column, %1 : tensor<4x1xf32>
+  quip.write @other_column, %3 : tensor<4x1xf32>
   return
 }
 
