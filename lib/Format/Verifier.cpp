@@ -230,7 +230,9 @@ private:
   void verifyCodeObject(uint32_t number) const {
     require(number < artifact.code_objects.size(), "code object ", number,
             " does not exist");
-    require(!artifact.code_objects[number]->binary.empty(),
+    const CodeObjectT &code = *artifact.code_objects[number];
+    require(!code.binary.empty() ||
+                (artifact.target == Target::Cuda && !code.ptx.empty()),
             "its code object is empty");
   }
 

@@ -89,7 +89,7 @@ struct CommandWriter {
   void describe(qexec::ChoiceOp op, fb::CommandT &command) const {
     fb::ChoiceT choice;
     choice.timed = op.getTimed();
-    for (Region &region : getKeptAlternatives(op, options)) {
+    for (Region &region : getKeptAlternatives(op, options.includesPtx)) {
       fb::AlternativeT &alternative = append(choice.alternatives);
       for (Operation &step : region.front())
         write(&step, append(alternative.steps));

@@ -54,7 +54,8 @@ public:
                int64_t together)
       : options(options), artifact(artifact), together(together) {}
 
-  uint32_t add(qexec::ExternalKernelOp op) {
+  /// What only other cards launch needs no cubin.
+  uint32_t add(qexec::ExternalKernelOp op, bool runsOnOwnCard) {
     auto [known, isNew] = externals.try_emplace(
         {op.getSourceAttr(), op.getSpecificAttr(), op.getContractsAttr()},
         Code{op.getEntry(), programs.size()});
@@ -69,6 +70,7 @@ public:
       programs.push_back({{op.getSource().str(), files, op.getContracts()},
                           op.getSpecific(),
                           kEffortOfExternal});
+    programs[code.program].runsOnOwnCard |= runsOnOwnCard;
     fb::KernelT &kernel = append(artifact.kernels);
     kernel.symbol = isJoined ? code.symbol : op.getEntry();
     kernel.code_object = code.program;
@@ -157,6 +159,7 @@ private:
     int64_t effort = 0;
     /// Its PTX takes another path, so it is not specific.
     bool usesWarpGroups = false;
+    bool runsOnOwnCard = false;
   };
 
   struct Code {
@@ -180,6 +183,7 @@ private:
     if (number == programs.size())
       programs.push_back({{getPrelude(options.backend), {}}, false});
     programs[number].source.text += source.text;
+    programs[number].runsOnOwnCard = true;
     programs[number].effort += transformsRows ? kEffortOfExternal : 1;
     return number;
   }
@@ -194,12 +198,15 @@ private:
       return nvrtc->compile(program.source, architecture.str(), from);
     };
     code.is_specific = program.isSpecific;
-    llvm::Error error = take(compileFor(nameArchitecture(
-                                 options.card.capability,
-                                 code.is_specific || program.usesWarpGroups)),
-                             code.binary);
-    if (error || code.is_specific || !options.includesPtx)
-      return error;
+    if (program.runsOnOwnCard || code.is_specific)
+      if (llvm::Error error =
+              take(compileFor(nameArchitecture(options.card.capability,
+                                               code.is_specific ||
+                                                   program.usesWarpGroups)),
+                   code.binary))
+        return error;
+    if (code.is_specific || !options.includesPtx)
+      return llvm::Error::success();
     return take(compileFor("compute_" + Twine(target::kLeastCapability)),
                 code.ptx);
   }
@@ -236,7 +243,7 @@ static llvm::StringMap<StringRef> findVariants(ModuleOp device) {
 }
 
 static DenseSet<StringAttr> findLaunchedKernels(ModuleOp device,
-                                                const CompileOptions &options) {
+                                                bool onAnyCard) {
   DenseSet<StringAttr> names;
   auto note = [&](qexec::LaunchOp launch) {
     names.insert(launch.getKernelAttr().getAttr());
@@ -244,7 +251,7 @@ static DenseSet<StringAttr> findLaunchedKernels(ModuleOp device,
   for (func::FuncOp program : device.getOps<func::FuncOp>())
     for (Operation &command : program.getOps())
       if (auto choice = dyn_cast<qexec::ChoiceOp>(command))
-        for (Region &alternative : getKeptAlternatives(choice, options))
+        for (Region &alternative : getKeptAlternatives(choice, onAnyCard))
           alternative.walk(note);
       else
         command.walk(note);
@@ -257,10 +264,12 @@ LogicalResult quipc::addKernels(
   KernelWriter writer(options, artifact, countTogether(module));
   KernelNumbers numbers;
   for (ModuleOp device : getDeviceModules(module)) {
-    DenseSet<StringAttr> launched = findLaunchedKernels(device, options);
+    DenseSet<StringAttr> launched =
+                             findLaunchedKernels(device, options.includesPtx),
+                         own = findLaunchedKernels(device, /*onAnyCard=*/false);
     for (auto op : device.getOps<qexec::ExternalKernelOp>())
       if (launched.contains(op.getSymNameAttr()))
-        numbers[op] = writer.add(op);
+        numbers[op] = writer.add(op, own.contains(op.getSymNameAttr()));
   }
   for (ModuleOp device : getDeviceModules(module)) {
     llvm::StringMap<StringRef> variants = findVariants(device);

@@ -19,10 +19,9 @@ using KernelNumbers = llvm::DenseMap<mlir::Operation *, uint32_t>;
 /// An untimed choice has more than one only for other cards, which an artifact
 /// without PTX does not serve.
 inline llvm::MutableArrayRef<mlir::Region>
-getKeptAlternatives(qexec::ChoiceOp choice, const CompileOptions &options) {
-  return options.includesPtx || choice.getTimed()
-             ? choice.getAlternatives()
-             : choice.getAlternatives().take_front();
+getKeptAlternatives(qexec::ChoiceOp choice, bool onAnyCard) {
+  return onAnyCard || choice.getTimed() ? choice.getAlternatives()
+                                        : choice.getAlternatives().take_front();
 }
 
 /// Compiles them too, and calls `meanwhile` once they have their numbers.

@@ -75,7 +75,8 @@ Kernels::Kernels(const fb::ArtifactT &artifact, int device, int spareSms)
   for (const auto &kernel : artifact.kernels) {
     Launch &launch = launches.emplace_back();
     const fb::CodeObjectT &code = *artifact.code_objects[kernel->code_object];
-    if (code.is_specific && arch != artifact.gpu_arch)
+    if ((code.is_specific && arch != artifact.gpu_arch) ||
+        (usesCubins && code.binary.empty()))
       continue;
     if (!usesCubins && (arch < target::kLeastCapability || code.ptx.empty()))
       throw describeMismatch(artifact);

@@ -84,8 +84,9 @@ public:
     card = *found;
     posedCapability = card.capability;
     for (const auto &kernel : artifact->kernels)
-      checkKernel(path + ", " + kernel->symbol,
-                  *artifact->code_objects[kernel->code_object], *kernel);
+      if (const auto &code = *artifact->code_objects[kernel->code_object];
+          !code.binary.empty())
+        checkKernel(path + ", " + kernel->symbol, code, *kernel);
     for (const auto &program : artifact->programs)
       for (const auto &command : program->commands)
         checkCommand(path, *command, artifact->deterministic);

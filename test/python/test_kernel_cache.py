@@ -27,7 +27,7 @@ def compiled(tmp_path_factory):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1))
         ids = torch.zeros(4, 1024, dtype=torch.int64)
     quipc.export(model, tiny_models.lm_loss, {"input_ids": ids, "labels": ids}, folder / "model.pt2", precision="bf16")
-    command = native.QUIPC, "compile", folder / "model.pt2", "-o", folder / "model.quip", "--ptx=false"
+    command = native.QUIPC, "compile", folder / "model.pt2", "-o", folder / "model.quip"
     native.run(*command, *native.nvrtc_flags(), env=os.environ | {"QUIPC_CACHE_DIR": str(folder / "cache")})
     return (folder / "model.quip").read_bytes(), read_entries(folder / "cache")
 
@@ -43,4 +43,10 @@ def test_generated_kernels_are_compiled_several_at_a_time(compiled):
     _, cached = compiled
     counts = [len({name for name in code.split(b"\0") if name.startswith(b".text.")}) for code in cached]
     assert max(counts) == 8
-    assert sum(counts) > 3 * len(counts)
+
+
+def test_what_only_other_cards_launch_has_no_cubin(compiled):
+    artifact, _ = compiled
+    assert b".entry quipc_grouped_mma" in artifact
+    assert b".text.quipc_grouped_mma" not in artifact
+    assert b".text.quipc_grouped_wgmma" in artifact

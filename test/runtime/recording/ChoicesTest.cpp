@@ -104,6 +104,16 @@ TEST_F(ChoicesTest, AnotherCardLeavesOutSpecificKernels) {
              QUIPC_DEVICE_ERROR, "is sm_100: compile it again for this card"));
 }
 
+TEST_F(ChoicesTest, OnlyAnotherCardRunsCodeWithoutACubin) {
+  fb::ChoiceT &choice = addChoice(arena, /*timed=*/false);
+  std::swap(choice.alternatives[0], choice.alternatives[1]);
+  artifact.code_objects[0]->binary.clear();
+  artifact.code_objects[0]->ptx = "portable";
+  EXPECT_EQ(profile(), Kinds{"call"});
+  faults().majorCapability = 10;
+  EXPECT_EQ(profile(), Kinds{"kernel"});
+}
+
 TEST_F(ChoicesTest, AnArenaOnTheHostIsPinned) {
   constexpr long bytes = 64 << 20;
   uint32_t host = addSegment(artifact, SegmentKind::Arena, bytes);
