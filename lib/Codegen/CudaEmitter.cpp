@@ -23,6 +23,9 @@ class CudaEmitter : VectorPrinter {
 public:
   explicit CudaEmitter(KernelOp kernel)
       : VectorPrinter(kernel), tiling(getShape()) {
+    // A row that is read again for each sweep is worth a few more exponentials.
+    if (!tiling.keepsRow && transforms.empty() && foldSoftmaxSums())
+      tiling = CudaTiling(getShape());
     useLanes(tiling.lanes);
     toHold = findValuesToHold();
     if (tiling.steps * std::ssize(toHold) > kMostHeldVectors)
@@ -74,7 +77,8 @@ private:
                          }),
             longestTransform,
             std::ssize(transforms),
-            std::ssize(columnReductions)};
+            std::ssize(columnReductions),
+            maxima.size() == 1 && sweeps.size() <= 2};
   }
 
   /// One sweep finds a row's maximum, and the next rounds to bytes by it. The
@@ -230,6 +234,8 @@ private:
       for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
         line("{0} {1}Total = {2};", getRegisterType(op.getType()), getName(op),
              getIdentity(op));
+      for (ReduceOp op : sweep.runningSums)
+        line("RunningSum {0}Total;", getName(op));
       prepareHeldValues(number);
       // Turning round at the row's end finds more of it still in the cache.
       forEachVector(
@@ -244,6 +250,12 @@ private:
         defineAs(op, formatv("reduceRow<{0}, {1}>({2}Total, scratch)",
                              getCombiner(op), tiling.width, getName(op))
                          .str());
+      for (ReduceOp op : sweep.runningSums)
+        defineAs(
+            op,
+            formatv("reduceRow<Sum, {0}>({1}Total.relativeTo({2}), scratch)",
+                    tiling.width, getName(op), getName(maxima.lookup(op)))
+                .str());
     }
     keptLoads.clear();
     heldValues.clear();
@@ -332,11 +344,19 @@ private:
         outputs.push_back({piece, getPlan(op).element,
                            formatv("first + {0}", number * columns), false,
                            getName(op) + ".put"});
+    for (ReduceOp op : sweep.runningSums)
+      line("float {0}Lanes[{1}];", getName(op), tiling.lanes);
     printVectorOps(sweep.needs, outputs, [&] {
       printLane(sweep);
+      for (ReduceOp op : sweep.runningSums)
+        line("{0}Lanes[lane] = {1};", getName(op),
+             getName(maxima.lookup(op).getInput()));
       for (AccumulateOp op : sweep.accumulations)
         printAccumulation(op);
     });
+    for (ReduceOp op : sweep.runningSums)
+      line("{0}Total.add({0}Lanes, {1}Total);", getName(op),
+           getName(maxima.lookup(op)));
   }
 
   void printAccumulation(AccumulateOp op) {

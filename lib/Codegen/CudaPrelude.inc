@@ -233,6 +233,23 @@ QUIP_FUNCTION void storeInterleaved(T *address, const U (&even)[Lanes], const U 
   store(address + Lanes, halves[1]);
 }
 
+// A thread's sum of exp(x - most), which follows `most` as that grows.
+struct RunningSum {
+  float sum = 0, most = floatOfBits(0xff800000u);
+
+  // `raised` is the maximum of these and all earlier values.
+  template <int Lanes> QUIP_FUNCTION void add(const float (&values)[Lanes], float raised) {
+    // While all are -inf, their difference would be NaN.
+    const float base = raised == floatOfBits(0xff800000u) ? 0 : raised;
+    sum = relativeTo(base);
+    most = raised;
+#pragma unroll
+    for (int lane = 0; lane < Lanes; ++lane)
+      sum += math::exp(values[lane] - base);
+  }
+  QUIP_FUNCTION float relativeTo(float base) const { return sum * math::exp(most - base); }
+};
+
 // Gives every thread of a row the row's result. Width is a power of two up to 32,
 // or a multiple of 32.
 template <typename Combiner, int Width, typename T> QUIP_FUNCTION T reduceRow(T value, void *scratch) {

@@ -70,6 +70,12 @@ void CudaTiling::tileRows(const KernelShape &shape) {
     bool fillsCache = 2 * shape.rowBytes > kCacheBytes;
     blocksAtOnce = fillsCache ? 1 : 0;
     unrolledSteps = fillsCache ? 8 : 4;
+    // It reads its row only twice, and gains more from a block beside it.
+    if (shape.isOneSoftmax &&
+        shape.rowBytes == shape.columns * shape.elementBytes) {
+      blocksAtOnce = 2;
+      unrolledSteps = 4;
+    }
   }
   // A lone row, as of the tokens' losses, has the card to itself. More threads
   // load as much at once as unrolling would, with a fraction of the code.

@@ -21,6 +21,8 @@ struct KernelShape {
   bool transformsRows, usesTensorCores, transformsWideRows;
   /// A transform's row may have several pieces of `columns`.
   int64_t longestTransform, transforms, columnSums;
+  /// Whether it has one running sum, and at most one more sweep.
+  bool isOneSoftmax;
 };
 
 /// A block has `height` x `width` threads, and covers `blockRows` rows of one

@@ -3,6 +3,7 @@
 #include "KernelPrinter.h"
 #include "dialects/Exec/GroupedOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 
@@ -10,6 +11,11 @@ using namespace mlir;
 using namespace quipc;
 using namespace quipc::qexec;
 using llvm::formatv;
+
+static bool reducesRow(Operation *op) {
+  auto reduce = dyn_cast<ReduceOp>(op);
+  return reduce && reduce.getLevel() == Level::Row;
+}
 
 KernelPrinter::KernelPrinter(KernelOp kernel)
     : kernel(kernel), rows(kernel.getRows()), columns(kernel.getColumns()),
@@ -22,24 +28,47 @@ KernelPrinter::KernelPrinter(KernelOp kernel)
     names[memref] = formatv("p{0}", number);
 
   for (auto [number, op] : llvm::enumerate(*kernel.getBody())) {
-    auto reduce = dyn_cast<ReduceOp>(op);
-    bool reducesRow = reduce && reduce.getLevel() == Level::Row;
-    size_t needed = 0;
-    bool varies = isa<HadamardOp, ReduceOp>(op);
-    for (Value operand : op.getOperands()) {
-      needed = std::max(needed, sweepsNeeded.lookup(operand));
-      varies |= usesColumn.contains(operand);
-    }
+    bool varies = isa<HadamardOp, ReduceOp>(op) ||
+                  llvm::any_of(op.getOperands(), [&](Value operand) {
+                    return usesColumn.contains(operand);
+                  });
     for (Value result : op.getResults()) {
       names[result] = formatv("v{0}", number);
-      sweepsNeeded[result] = needed + (reducesRow || isa<HadamardOp>(op));
-      if (varies && !reducesRow)
+      if (varies && !reducesRow(&op))
         usesColumn.insert(result);
       if (isa<ClampOp>(op))
         variables.push_back(result);
     }
   }
+  for (ReduceOp op : kernel.getOps<ReduceOp>())
+    (reducesRow(op) ? rowReductions : columnReductions).push_back(op);
+  llvm::append_range(transforms, kernel.getOps<HadamardOp>());
+  llvm::append_range(accumulations, kernel.getOps<AccumulateOp>());
+  for (StoreOp op : kernel.getOps<StoreOp>())
+    if (op.getLevel() != Level::Element)
+      (op.getLevel() == Level::Row ? rowStores : columnStores).push_back(op);
   planSweeps();
+}
+
+/// The maximum of the row x, if `sum` is that of exp(x - maximum) in f32.
+static ReduceOp findSubtractedMaximum(ReduceOp sum) {
+  auto exp = sum.getInput().getDefiningOp<math::ExpOp>();
+  auto shifted =
+      exp ? exp.getOperand().getDefiningOp<arith::SubFOp>() : nullptr;
+  auto most = shifted ? shifted.getRhs().getDefiningOp<ReduceOp>() : nullptr;
+  return most && reducesRow(most) && most.getCombiner() == Combiner::Max &&
+                 most.getInput() == shifted.getLhs() &&
+                 sum.getCombiner() == Combiner::Sum && sum.getType().isF32()
+             ? most
+             : nullptr;
+}
+
+bool KernelPrinter::foldSoftmaxSums() {
+  for (ReduceOp sum : rowReductions)
+    if (ReduceOp most = findSubtractedMaximum(sum))
+      maxima[sum] = most;
+  planSweeps();
+  return !maxima.empty();
 }
 
 Value KernelPrinter::findLiveRows() {
@@ -68,20 +97,30 @@ KernelPrinter::Sweep &KernelPrinter::addToSweep(ValueRange needs,
   return sweeps[earliest];
 }
 
+void KernelPrinter::countSweepsNeeded() {
+  for (Operation &op : *kernel.getBody()) {
+    ReduceOp most = maxima.lookup(&op);
+    size_t needed = 0;
+    for (Value operand : most ? most->getOperands() : op.getOperands())
+      needed = std::max(needed, sweepsNeeded.lookup(operand));
+    for (Value result : op.getResults())
+      sweepsNeeded[result] = needed + (reducesRow(&op) || isa<HadamardOp>(op));
+  }
+}
+
 void KernelPrinter::planSweeps() {
+  countSweepsNeeded();
+  sweeps.clear();
   for (ReduceOp op : kernel.getOps<ReduceOp>()) {
-    addToSweep(op.getInput()).reductions.push_back(op);
-    (op.getLevel() == Level::Row ? rowReductions : columnReductions)
-        .push_back(op);
+    if (ReduceOp most = maxima.lookup(op))
+      addToSweep(most.getInput()).runningSums.push_back(op);
+    else
+      addToSweep(op.getInput()).reductions.push_back(op);
   }
-  for (HadamardOp op : kernel.getOps<HadamardOp>()) {
+  for (HadamardOp op : transforms)
     addToSweep(op.getPieces()).transforms.push_back(op);
-    transforms.push_back(op);
-  }
-  for (AccumulateOp op : kernel.getOps<AccumulateOp>()) {
+  for (AccumulateOp op : accumulations)
     addToSweep(op->getOperands()).accumulations.push_back(op);
-    accumulations.push_back(op);
-  }
 
   // A store may overwrite an input, so it waits for the last sweep that loads.
   auto loads = [&](ArrayRef<Value> values) {
@@ -103,13 +142,10 @@ void KernelPrinter::planSweeps() {
   for (StoreOp op : kernel.getOps<StoreOp>())
     if (op.getLevel() == Level::Element && loads({op.getValue()}))
       lastToLoad = std::max(lastToLoad, ready[op.getMemref()]);
-  for (StoreOp op : kernel.getOps<StoreOp>()) {
+  for (StoreOp op : kernel.getOps<StoreOp>())
     if (op.getLevel() == Level::Element)
       addToSweep(op.getValue(), std::max(lastToLoad, ready[op.getMemref()]))
           .stores.push_back(op);
-    else
-      (op.getLevel() == Level::Row ? rowStores : columnStores).push_back(op);
-  }
 }
 
 void KernelPrinter::foldInto(int64_t length) {
@@ -470,7 +506,24 @@ KernelPrinter::printScalarOp(Operation *op,
                  operands[2]);
 }
 
+/// Whether a position is the row's label, in 32 bits for each element.
+std::optional<std::string> KernelPrinter::printPositionTest(Operation *op) {
+  auto test = dyn_cast<arith::CmpIOp>(op);
+  if (!test || test.getPredicate() != arith::CmpIPredicate::eq ||
+      kernel.getWideIndices())
+    return std::nullopt;
+  for (auto [position, label] : {std::pair(test.getLhs(), test.getRhs()),
+                                 {test.getRhs(), test.getLhs()}})
+    if (position.getDefiningOp<PositionOp>() && usesColumn.contains(position) &&
+        !usesColumn.contains(label))
+      return formatv("i32({0}) == asPosition({1})", getName(position),
+                     getName(label));
+  return std::nullopt;
+}
+
 std::string KernelPrinter::printExpression(Operation *op) {
+  if (std::optional<std::string> test = printPositionTest(op))
+    return *test;
   if (auto load = dyn_cast<LoadOp>(op))
     return printLoad(load);
   if (auto live = dyn_cast<LiveRowsOp>(op))

@@ -29,13 +29,16 @@ protected:
   /// One walk along a row. What needs the result of a reduction or a transform
   /// waits for the next sweep. Stores come after every load of their position.
   struct Sweep {
-    llvm::SmallVector<qexec::ReduceOp> reductions;
+    llvm::SmallVector<qexec::ReduceOp> reductions, runningSums;
     llvm::SmallVector<qexec::HadamardOp> transforms;
     llvm::SmallVector<qexec::StoreOp> stores;
     llvm::SmallVector<qexec::AccumulateOp> accumulations;
     llvm::SmallVector<Value> needs;
   };
 
+  /// Takes each sum of exp(x - max(x)) in the sweep that finds the maximum, as
+  /// one of `runningSums`. Tells whether there is any.
+  bool foldSoftmaxSums();
   /// From now on the kernel's positions form rows of this length.
   void foldInto(int64_t length);
 
@@ -123,6 +126,8 @@ protected:
   llvm::SmallVector<qexec::StoreOp> rowStores, columnStores;
   llvm::SmallVector<qexec::AccumulateOp> accumulations;
   llvm::DenseSet<Value> usesColumn;
+  /// For each running sum.
+  llvm::DenseMap<mlir::Operation *, qexec::ReduceOp> maxima;
   /// What an earlier sweep has left in registers, and where.
   llvm::DenseMap<Value, std::string> heldValues;
   /// How many sweeps must have run before a value is known.
@@ -133,12 +138,14 @@ protected:
   bool hasFailed = false;
 
 private:
+  void countSweepsNeeded();
   void planSweeps();
   /// Has the first sweep that can, from `earliest` on, compute `needs`.
   Sweep &addToSweep(mlir::ValueRange needs, size_t earliest = 0);
   IndexExpr getPosition(mlir::AffineMap map, mlir::ValueRange indices,
                         const std::optional<IndexExpr> &column) const;
   std::string printExpression(mlir::Operation *op);
+  std::optional<std::string> printPositionTest(mlir::Operation *op);
 
   llvm::DenseMap<Value, std::string> names;
   llvm::DenseSet<Value> defined;

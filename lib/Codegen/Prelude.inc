@@ -97,6 +97,9 @@ QUIP_FUNCTION float roundToE4m3(float x) {
 template <typename T> QUIP_FUNCTION T unpack(T x) { return x; }
 template <typename T, typename U> QUIP_FUNCTION void pack(T &place, U x) { place = T(x); }
 
+// What 32 bits cannot hold becomes a number that no position is.
+QUIP_FUNCTION i32 asPosition(i64 number) { return i32(number) == number ? i32(number) : i32(1u << 31); }
+
 // Four aligned bytes, the first of them lowest.
 QUIP_FUNCTION u32 loadWord(const i8 *bytes) {
 #ifdef __CUDA_ARCH__

@@ -92,6 +92,24 @@ def long_rows(g):
     return finish(g)
 
 
+# Such a row's sum is taken along with its maximum, which may stay at -inf for a thread's first vectors, or for all.
+# RUN: quipc compile %t/running_sums.pt2 --emit=cuda | FileCheck %s --check-prefix=RUNNING
+# RUN: %shim %t/running_sums.pt2 --only ^row | FileCheck %s --check-prefix=RUNNING-RUNS
+# RUNNING: __launch_bounds__(1024, 2) row{{[0-9]+}}_32x20000(
+# RUNNING: RunningSum
+# RUNNING-COUNT-2: for (int step
+# RUNNING-NOT: for (int step
+# RUNNING: {{^}}}
+# RUNNING-RUNS: row 32x20000 {{.*}} ok
+@case
+def running_sums(g):
+    scores = g.input("32x20000xf32")
+    hidden = g.op("full", "32x19000xf32", size=[32, 19000], fill_value=float("-inf"))
+    last = g.op("slice.Tensor", "32x1000xf32", scores, dim=1, start=19000, end=20000)
+    keep(g, apply(g, "softmax.int", g.op("cat", "32x20000xf32", tensors=[hidden, last], dim=1), dim=1))
+    return finish(g)
+
+
 # RUN: %shim %t/split.pt2 --only ^row | FileCheck %s --check-prefix=SPLIT
 # SPLIT-DAG: row 4x10000 {{.*}} ragged-columns ok
 # SPLIT-DAG: row 3x8192 lanes=4 {{.*}} scalar-guard

@@ -93,6 +93,7 @@ def find_sum_type(cuda):
             (ELEMENTS.get(name, name.capitalize()) for name in transformed), key=["Bf16", "F16", "F32", "F64"].index
         )
     terms = re.findall(r"(?:Sum::of|atomicAdd)\(.*, (v\d+)\);", cuda)
+    terms += re.findall(r"Lanes\[lane\] = (v\d+);", cuda)  # of a RunningSum
     return next((kind for name, kind in ELEMENTS.items() for term in terms if f"{name} {term} =" in cuda), "I64")
 
 
