@@ -113,7 +113,13 @@ def prove_interceptions() -> None:
     imported_ops()  # a failure of this is no fault of PyTorch's
     missed: list[str] = []
     try:
-        with torch.inference_mode(False), torch.enable_grad(), without_recomputation(), without_global_hooks():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            without_recomputation(),
+            private.without_needless_work(),
+            without_global_hooks(),
+        ):
             torch.export.export(_Probe(missed.append), (), strict=False)
     except (AttributeError, TypeError) as error:
         missed.append(f"a trace ({type(error).__name__}: {error})")
