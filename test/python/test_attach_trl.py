@@ -60,7 +60,8 @@ def test_sft_joins_its_rows(tmp_path, device, joined):
 def test_one_trace_and_two_compiles_serve_the_buckets_around_the_first_two(tmp_path, device, joined, monkeypatch):
     monkeypatch.setattr(guesses, "_count_spare_cores", lambda: 6)
     rows = datasets.Dataset.from_list([{"text": " w5 w7" * pairs} for pairs in (10, 10, 5, 5, 25, 25)])
-    in_order = {"train_sampling_strategy": "sequential"}
+    # On a GPU, TRL would pad all of these to 128.
+    in_order = {"train_sampling_strategy": "sequential", "pad_to_multiple_of": None}
     with counting_work() as work:
         attached.assert_line_changes_nothing(
             maker(trl.SFTTrainer, trl.SFTConfig, llama, rows, tmp_path, device, **in_order)
