@@ -17,9 +17,8 @@ def on_roomy_stack(function: Callable[Arguments, Result]) -> Callable[Arguments,
     One trace does that 36,000 times, which takes seconds in a sandbox. A huge frame leaves room for all below it.
     """
 
-    @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return function(*args, **kwargs)
 
     call.__code__ = call.__code__.replace(co_stacksize=_SLOTS)
-    return call
+    return functools.wraps(function)(call)
