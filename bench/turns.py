@@ -17,7 +17,13 @@ from job import READY
 from table import Row
 
 # Each job starts with these empty, unless the environment names a folder.
-_CACHES = ("QUIPC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "UNSLOTH_COMPILE_LOCATION")
+_CACHES = (
+    "CUDA_CACHE_PATH",
+    "QUIPC_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "UNSLOTH_COMPILE_LOCATION",
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -239,6 +239,9 @@ static std::vector<std::string> listOptions(const GpuSource &source,
 Expected<std::string> Nvrtc::run(const GpuSource &source,
                                  StringRef architecture) const {
   std::vector<std::string> words = listOptions(source, architecture);
+  // For a cache of its own, NVRTC would start the GPU's driver in each fork.
+  if (std::pair(major, minor) >= std::pair(12, 9))
+    words.emplace_back("--no-cache");
   SmallVector<const char *> options = map_to_vector(
       words, [](const std::string &word) { return word.c_str(); });
   SmallVector<const char *> texts, names;

@@ -46,6 +46,11 @@
 # RUN: env QUIPC_CACHE_DIR=%t/cache %{gpu} --gpu-arch=80 -o %t/sm_80.quip
 # RUN: grep -qa -e "-arch sm_90" %t/sm_90.quip && not grep -qa -e "-arch sm_90" %t/sm_80.quip
 
+# Compiling leaves the GPU's driver alone.
+# RUN: mkdir -p %t/driver && echo 'int cuInit(int flags) { __builtin_trap(); }' \
+# RUN:   | cc -x c -shared -fPIC -Wl,-soname,libcuda.so.1 -o %t/driver/libcuda.so.1 -
+# RUN: env QUIPC_CACHE_DIR=%t/unused LD_PRELOAD=%t/driver/libcuda.so.1 %{gpu} -o %t/no_driver.quip
+
 import sys
 from pathlib import Path
 
