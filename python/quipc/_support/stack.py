@@ -14,7 +14,7 @@ _SLOTS = 2**16
 def on_roomy_stack(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """CPython maps a new 16 KiB chunk for a call that crosses the end of its frame stack, and unmaps it on return.
 
-    One trace does that 36,000 times, which takes seconds in a sandbox. A huge frame leaves room for all below it.
+    One trace does that 36,000 times, for a fifth of its time or more. A huge frame leaves room for all below it.
     """
 
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
