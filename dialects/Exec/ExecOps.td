@@ -350,6 +350,7 @@ def Exec_ReduceOp : Exec_Op<"reduce", [Pure, HasParent<"KernelOp">, AllTypesMatc
   let results = (outs AnyTypeOf<[I64, F32, F64]>:$result);
   let assemblyFormat = "$level $combiner $input attr-dict `:` type($result)";
   let hasVerifier = 1;
+  let extraClassDeclaration = "bool isOverRow() { return getLevel() == Level::Row; }";
 }
 
 #endif // EXEC_OPS_TD

@@ -82,9 +82,7 @@ private:
   void printSweep(const Sweep &sweep) {
     defineRowValues(sweep.needs);
     bool isIndependent = sweep.accumulations.empty();
-    for (ReduceOp op : sweep.reductions) {
-      if (op.getLevel() != Level::Row)
-        continue;
+    for (ReduceOp op : sweep.listRowReductions()) {
       line("{0} {1}Total = {2};", getTotalType(op), getName(op),
            getIdentity(op));
       isIndependent = false;
@@ -97,7 +95,7 @@ private:
       defineAll(sweep.needs);
       for (ReduceOp op : sweep.reductions)
         line("{0}{1} = {2}::of<{3}>({0}{1}, {4});", getName(op),
-             op.getLevel() == Level::Row ? "Total" : "Totals[column - begin]",
+             op.isOverRow() ? "Total" : "Totals[column - begin]",
              getCombiner(op), getTotalType(op), getName(op.getInput()));
       for (HadamardOp op : sweep.transforms)
         for (auto [number, piece] : llvm::enumerate(op.getPieces()))
@@ -113,9 +111,8 @@ private:
            op.getType().getNumElements(), HadamardPlan(op).pieces,
            getRegisterType(getElement(op)), getName(op),
            1 / std::sqrt(op.getType().getNumElements()));
-    for (ReduceOp op : sweep.reductions)
-      if (op.getLevel() == Level::Row)
-        defineAs(op, getName(op) + "Total");
+    for (ReduceOp op : sweep.listRowReductions())
+      defineAs(op, getName(op) + "Total");
   }
 
   int64_t tileColumns, tiles;

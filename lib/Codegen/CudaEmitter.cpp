@@ -230,8 +230,7 @@ private:
       prefetchNextRow();
     for (auto [number, sweep] : llvm::enumerate(sweeps)) {
       defineRowValues(sweep.needs);
-      auto isOverRow = [](ReduceOp op) { return op.getLevel() == Level::Row; };
-      for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
+      for (ReduceOp op : sweep.listRowReductions())
         line("{0} {1}Total = {2};", getRegisterType(op.getType()), getName(op),
              getIdentity(op));
       for (ReduceOp op : sweep.runningSums)
@@ -246,7 +245,7 @@ private:
       for (HadamardOp op : sweep.transforms)
         line("{0}.run({0}Signs, {1:e17});", getName(op),
              1 / std::sqrt(op.getType().getNumElements()));
-      for (ReduceOp op : llvm::make_filter_range(sweep.reductions, isOverRow))
+      for (ReduceOp op : sweep.listRowReductions())
         defineAs(op, formatv("reduceRow<{0}, {1}>({2}Total, scratch)",
                              getCombiner(op), tiling.width, getName(op))
                          .str());

@@ -14,7 +14,11 @@ using llvm::formatv;
 
 static bool reducesRow(Operation *op) {
   auto reduce = dyn_cast<ReduceOp>(op);
-  return reduce && reduce.getLevel() == Level::Row;
+  return reduce && reduce.isOverRow();
+}
+
+SmallVector<ReduceOp> KernelPrinter::Sweep::listRowReductions() const {
+  return llvm::filter_to_vector(reductions, reducesRow);
 }
 
 KernelPrinter::KernelPrinter(KernelOp kernel)
@@ -41,7 +45,7 @@ KernelPrinter::KernelPrinter(KernelOp kernel)
     }
   }
   for (ReduceOp op : kernel.getOps<ReduceOp>())
-    (reducesRow(op) ? rowReductions : columnReductions).push_back(op);
+    (op.isOverRow() ? rowReductions : columnReductions).push_back(op);
   llvm::append_range(transforms, kernel.getOps<HadamardOp>());
   llvm::append_range(accumulations, kernel.getOps<AccumulateOp>());
   for (StoreOp op : kernel.getOps<StoreOp>())
@@ -56,7 +60,7 @@ static ReduceOp findSubtractedMaximum(ReduceOp sum) {
   auto shifted =
       exp ? exp.getOperand().getDefiningOp<arith::SubFOp>() : nullptr;
   auto most = shifted ? shifted.getRhs().getDefiningOp<ReduceOp>() : nullptr;
-  return most && reducesRow(most) && most.getCombiner() == Combiner::Max &&
+  return most && most.isOverRow() && most.getCombiner() == Combiner::Max &&
                  most.getInput() == shifted.getLhs() &&
                  sum.getCombiner() == Combiner::Sum && sum.getType().isF32()
              ? most
@@ -67,8 +71,10 @@ bool KernelPrinter::foldSoftmaxSums() {
   for (ReduceOp sum : rowReductions)
     if (ReduceOp most = findSubtractedMaximum(sum))
       maxima[sum] = most;
+  if (maxima.empty())
+    return false;
   planSweeps();
-  return !maxima.empty();
+  return true;
 }
 
 Value KernelPrinter::findLiveRows() {

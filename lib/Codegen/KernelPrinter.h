@@ -29,6 +29,8 @@ protected:
   /// One walk along a row. What needs the result of a reduction or a transform
   /// waits for the next sweep. Stores come after every load of their position.
   struct Sweep {
+    llvm::SmallVector<qexec::ReduceOp> listRowReductions() const;
+
     llvm::SmallVector<qexec::ReduceOp> reductions, runningSums;
     llvm::SmallVector<qexec::HadamardOp> transforms;
     llvm::SmallVector<qexec::StoreOp> stores;

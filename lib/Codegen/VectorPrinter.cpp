@@ -210,8 +210,8 @@ void VectorPrinter::printLane(const Sweep &sweep) {
   defineAll(sweep.needs);
   for (ReduceOp op : sweep.reductions)
     line("{0}{1} = {2}::of({0}{1}, {3});", getName(op),
-         op.getLevel() == Level::Row ? "Total" : "Totals[step][lane]",
-         getCombiner(op), getName(op.getInput()));
+         op.isOverRow() ? "Total" : "Totals[step][lane]", getCombiner(op),
+         getName(op.getInput()));
 }
 
 void VectorPrinter::printColumnStores(StringRef totals) {

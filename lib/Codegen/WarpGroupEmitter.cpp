@@ -170,18 +170,14 @@ private:
     });
     for (const Sweep &sweep : sweeps) {
       defineRowValues(sweep.needs);
-      SmallVector<ReduceOp> overRow =
-          llvm::filter_to_vector(sweep.reductions, [](ReduceOp op) {
-            return op.getLevel() == Level::Row;
-          });
-      for (ReduceOp op : overRow)
+      for (ReduceOp op : sweep.listRowReductions())
         line("{0} {1}Total = {2};", getRegisterType(op.getType()), getName(op),
              getIdentity(op));
       if (sweep.transforms.empty())
         forEachVector([&] { printSweep(sweep, {}); });
       else
         printTransform(sweep, sweep.transforms.front());
-      for (ReduceOp op : overRow)
+      for (ReduceOp op : sweep.listRowReductions())
         defineAs(op,
                  formatv("reduceRow<{0}, {1}>({2}Total, scratch)",
                          getCombiner(op), groups * kGroupThreads, getName(op))

@@ -145,7 +145,7 @@ static bool isSimple(KernelOp kernel) {
            auto reduce = dyn_cast<ReduceOp>(op);
            auto store = dyn_cast<StoreOp>(op);
            return isa<AccumulateOp, HadamardOp, DecodeOp>(op) ||
-                  (reduce && reduce.getLevel() == Level::Row) ||
+                  (reduce && reduce.isOverRow()) ||
                   (store && store.getLevel() == Level::Row) ||
                   llvm::any_of(op.getResultTypes(), llvm::IsaPred<Float64Type>);
          });

@@ -14,6 +14,7 @@ from quipc._errors import (
 )
 from quipc._plan import DevicePlan, Plan, StagePlan
 from quipc._report import Comparison, KernelTime, Profile, VerificationReport
+from quipc._support.garbage import without_garbage_collection as _without_garbage_collection
 
 if TYPE_CHECKING:
     from quipc._attach.api import attach
@@ -66,6 +67,7 @@ if not TYPE_CHECKING:
         except (ImportError, AttributeError) as error:
             raise unsupported_torch(version, f"it lacks a name that quipc uses ({error})") from error
 
+    @_without_garbage_collection()
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module 'quipc' has no attribute {name!r}")

@@ -84,6 +84,19 @@ def test_importing_the_package_or_starting_the_command_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
 
 
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_first_use_of_a_name_pauses_the_collector_and_leaves_it_as_it_was(is_enabled):
+    code = f"""
+import gc, sys, quipc
+gc.enable() if {is_enabled} else gc.disable()
+states = set()
+sys.addaudithook(lambda event, _: event == "import" and states.add(gc.isenabled()))
+quipc.StepResult
+print(*states, gc.isenabled())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", str(is_enabled)]
+
+
 # What `torch.save(model)`, or the pickle of an error, a plan or a report, has named in any release.
 PICKLED = {
     "_errors": "Error CompileError MemoryBudgetError InputError VerificationError CompileWarning",

@@ -65,7 +65,7 @@ struct CompileOptions {
   /// Whether the artifact also holds PTX, for other cards.
   bool includesPtx = true;
   std::string nvrtcPath;
-  /// The folder of those that the build has compiled, if there is one.
+  /// The folder of the kernels that the build compiled ahead, if there is one.
   std::string stockKernels;
   /// Runs each list of passes, and may print their IR or time them.
   std::function<mlir::LogicalResult(mlir::PassManager &, mlir::Operation *)>

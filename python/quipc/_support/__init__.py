@@ -1,1 +1,1 @@
-"""What every layer may use: other packages' private names, reports of progress, and the count of cores."""
+"""What every layer may use: other packages' private names, reports of progress, and ways to make CPython faster."""

@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import math
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -161,18 +160,6 @@ def _as_metric(name: object, value: object) -> torch.Tensor:
         found = f"has the shape {list(value.shape)}" if isinstance(value, torch.Tensor) else f"is {value!r}"
         raise CompileError(f"the metric {name} must be a scalar tensor, but it {found}")
     return value.detach().reshape(()).double()
-
-
-@contextlib.contextmanager
-def without_garbage_collection() -> Iterator[None]:
-    """Exporting makes so many lasting objects that the collector would take a fifth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclasses.dataclass

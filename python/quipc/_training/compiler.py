@@ -16,11 +16,12 @@ from quipc._engine.compiler import run_compiler
 from quipc._errors import CompileError, warn
 from quipc._plan import Plan
 from quipc._support import progress
+from quipc._support.garbage import without_garbage_collection
 from quipc._tracing.archive import Entries, Entry, Graph, serialize_graph, temporary_archive
 from quipc._tracing.batch import BatchLayout, Variant
 from quipc._tracing.lengths import Dimension, Lengths
 from quipc._tracing.modes import TrainingModes
-from quipc._tracing.trace import Objective, trace, without_garbage_collection
+from quipc._tracing.trace import Objective, trace
 from quipc._training.budget import host_flags
 from quipc._training.templates import Templates
 

@@ -8,11 +8,12 @@ import torch
 
 from quipc._errors import CompileError
 from quipc._state.assumptions import Assumptions, Site
+from quipc._support.garbage import without_garbage_collection
 from quipc._tracing.archive import Entries, Graph
 from quipc._tracing.batch import Variant
 from quipc._tracing.lengths import Foresight
 from quipc._tracing.modes import training_modes
-from quipc._tracing.trace import Objective, without_garbage_collection
+from quipc._tracing.trace import Objective
 from quipc._training.compiler import add_graphs, first_that_traces
 from quipc._training.templates import Templates
 

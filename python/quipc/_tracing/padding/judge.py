@@ -9,13 +9,14 @@ import torch
 from torch.nn import functional
 
 from quipc._errors import CompileError
+from quipc._support.garbage import without_garbage_collection
 from quipc._tracing.batch import Extent
 from quipc._tracing.lengths import Dimension, Shapes, differing, resized
 from quipc._tracing.modes import TrainingModes
 from quipc._tracing.padding.proof import Meaning, Verdict, interpret, prove
 from quipc._tracing.padding.symbolic import RecurrenceAsScan, SymbolicGraph
 from quipc._tracing.symbols import LEAST_SYMBOLIC_SIZE, Symbols, Values
-from quipc._tracing.trace import Objective, trace, without_garbage_collection
+from quipc._tracing.trace import Objective, trace
 
 # A loss that takes more paths than this looks at its length too closely.
 _MOST_TRACES = 4
