@@ -148,18 +148,21 @@ static Defect checkE8p(const Encoding &encoding) {
 
 template <int Bits>
 static std::string printE8p(const Encoding &encoding) {
+  static const std::string magnitudes =
+      printPoints("magnitudes", getMagnitudes());
   std::string text =
-      printPoints("magnitudes", getMagnitudes()) +
+      magnitudes +
       formatv("constexpr Index columns = {0}, words = columns / 64 * {1};",
               encoding.columns, Bits)
           .str() +
       kE8pDecoder.str();
   if (Bits == 2)
     return text + "getE8p(0, values);\n";
+  static const std::string residuals = printPoints("residuals", getResiduals());
   text += "float first[8], point[8];\ngetE8p(0, first);\n";
   text += Bits == 4
               ? "getE8p(columns / 32, point);\n"
-              : printPoints("residuals", getResiduals()) +
+              : residuals +
                     "const u64 codes = p0[row * words + columns / 32 + inRow / "
                     "8];\n"
                     "setNibbles(point, residuals[codes >> inRow % 8 * 8 & "

@@ -20,6 +20,9 @@ Playback::Playback(const Problem &problem, const Decisions &decisions)
       problem(problem) {
   std::vector<Forgetting> forgettings = sortBackwards(decisions.forgettings);
   std::vector<Parking> parkings = sortBackwards(decisions.parkings);
+  // Few schedules repeat more than they hold.
+  events.reserve(2 * problem.steps.size());
+  instances.reserve(2 * problem.values.size());
   for (auto [step, tasks] : enumerate(problem.steps)) {
     for (; !forgettings.empty() && forgettings.back().step == step;
          forgettings.pop_back()) {

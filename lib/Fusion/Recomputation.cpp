@@ -16,6 +16,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "HostLink.h"
+#include "mlir/IR/Threading.h"
 #include "quipc/Support/Spreading.h"
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/STLExtras.h"
@@ -283,13 +284,17 @@ static Plan relievePeaks(const Problem &problem, int64_t limit) {
   return best;
 }
 
-RecomputationPlan quipc::planRecomputation(const Problem &problem,
+RecomputationPlan quipc::planRecomputation(mlir::MLIRContext *context,
+                                           const Problem &problem,
                                            int64_t limit, bool fusesChains) {
   std::vector<Plan> plans;
   auto trySpacings = [&](ArrayRef<unsigned> spacings) {
-    for (unsigned spacing : spacings)
-      plans.push_back(
-          relievePeaks(withCheckpoints(problem, spacing, fusesChains), limit));
+    size_t first = plans.size();
+    plans.resize(first + spacings.size());
+    mlir::parallelFor(context, 0, spacings.size(), [&](size_t number) {
+      plans[first + number] = relievePeaks(
+          withCheckpoints(problem, spacings[number], fusesChains), limit);
+    });
   };
   if (fusesChains) {
     trySpacings(kFusedSpacings);

@@ -3,6 +3,7 @@
 #ifndef QUIPC_LIB_FUSION_RECOMPUTATION_H
 #define QUIPC_LIB_FUSION_RECOMPUTATION_H
 
+#include "mlir/IR/MLIRContext.h"
 #include "llvm/ADT/SmallVector.h"
 
 #include <vector>
@@ -61,7 +62,8 @@ struct RecomputationPlan {
 /// Keeps at most `limit` bytes live. If that cannot be reached, gives the
 /// lowest peak that was found. With `fusesChains`, a forgotten link of a chain
 /// is computed for each reader, in the hope that it never reaches memory.
-RecomputationPlan planRecomputation(const RecomputationProblem &problem,
+RecomputationPlan planRecomputation(mlir::MLIRContext *context,
+                                    const RecomputationProblem &problem,
                                     int64_t limit, bool fusesChains);
 
 } // namespace quipc

@@ -100,7 +100,8 @@ static RecomputationPlan rematerialize(func::FuncOp function,
     }
   }
 
-  RecomputationPlan plan = planRecomputation(problem, limit, fusesChains);
+  RecomputationPlan plan =
+      planRecomputation(function.getContext(), problem, limit, fusesChains);
   RootSequence sequence(function);
   for (auto [step, repeats, tasks] :
        llvm::enumerate(plan.repeats, problem.steps)) {

@@ -81,10 +81,14 @@ static bool join(Operation *job, CallOp call, LiveBytes &live,
   if (!providers.canJoin(steps, symbols) || !live.extend(job, call, mostBytes))
     return false;
 
+  // After each move, isBeforeInBlock would number the whole block again.
+  DenseSet<Operation *> between(llvm::from_range,
+                                llvm::make_pointer_range(llvm::make_range(
+                                    call->getIterator(), job->getIterator())));
   for (Value view : job->getOperands())
     for (Operation *op :
          {getBufferOf(view).getOperation(), view.getDefiningOp()})
-      if (call->isBeforeInBlock(op))
+      if (between.erase(op))
         op->moveBefore(call);
   Region &epilogue = call.getEpilogue();
   Block &block = epilogue.empty() ? epilogue.emplaceBlock() : epilogue.front();

@@ -70,12 +70,14 @@ FailureOr<Trial> DeviceSearch::pack(OwningOpRef<ModuleOp> module,
   return trial;
 }
 
-FailureOr<Trial> DeviceSearch::squeeze(MemoryLimits limits, int64_t room) {
+FailureOr<Trial> DeviceSearch::squeeze(MemoryLimits limits, int64_t room,
+                                       const Trial *rival) {
   limits.liveBytes = room;
   for (int64_t tries = 0, arenaBefore = 0;; ++tries) {
     FailureOr<Trial> trial = plan(limits);
     if (failed(trial) || trial->fits() || tries + 1 == kTriesPerChunkSize ||
-        (tries > 1 && trial->use.arena >= arenaBefore))
+        (tries > 1 && trial->use.arena >= arenaBefore) ||
+        (rival && !trial->isFasterThan(*rival)))
       return trial;
     arenaBefore = trial->use.arena;
     // Holes and workspaces are not known to recomputation: aim lower by the
@@ -131,14 +133,16 @@ FailureOr<Trial> DeviceSearch::keepDecoded(Trial best) {
        traded += arena / kTradedFraction + 1) {
     MemoryLimits limits = best.limits;
     limits.decodedBytes = spare + traded;
-    FailureOr<Trial> trial =
-        limits.liveBytes ? squeeze(limits, arena - traded) : plan(limits);
+    const Trial &rival = trading ? *trading : best;
+    FailureOr<Trial> trial = limits.liveBytes
+                                 ? squeeze(limits, arena - traded, &rival)
+                                 : plan(limits);
     if (succeeded(trial) && !trial->fits() && !limits.liveBytes)
-      trial = squeeze(limits, trial->getRoom());
+      trial = squeeze(limits, trial->getRoom(), &rival);
     if (failed(trial))
       return failure();
     int64_t kept = quip::kDecodedBytes.getOr(*trial->packed, 0);
-    bool gains = trial->beats(trading ? *trading : best);
+    bool gains = trial->beats(rival);
     if (gains && traded == 0)
       best = std::move(*trial);
     else if (gains)

@@ -10,9 +10,10 @@ namespace quipc {
 
 struct Trial {
   bool fits() const { return excess <= 0; }
-  bool beats(const Trial &other) const {
-    return fits() && estimateWork(*packed) < estimateWork(*other.packed);
+  bool isFasterThan(const Trial &other) const {
+    return estimateWork(*packed) < estimateWork(*other.packed);
   }
+  bool beats(const Trial &other) const { return fits() && isFasterThan(other); }
   /// What the temporaries take, and what the budget leaves for them.
   int64_t getTemporaries() const {
     return use.arena + quip::kBorrowedBytes.getOr(*packed, 0);
@@ -44,8 +45,10 @@ public:
   mlir::FailureOr<Trial> pack(mlir::OwningOpRef<mlir::ModuleOp> module,
                               MemoryLimits limits);
 
-  /// Recomputes ever more, until the arena fits in `room` or stops shrinking.
-  mlir::FailureOr<Trial> squeeze(MemoryLimits limits, int64_t room);
+  /// Recomputes ever more, until the arena fits in `room` or stops shrinking,
+  /// or the step is no faster than a `rival`.
+  mlir::FailureOr<Trial> squeeze(MemoryLimits limits, int64_t room,
+                                 const Trial *rival = nullptr);
 
   /// Recomputes all that helps, if `trial` does not fit.
   mlir::FailureOr<Trial> insist(mlir::FailureOr<Trial> trial);
