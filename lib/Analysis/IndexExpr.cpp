@@ -217,8 +217,10 @@ Index quipc::delinearize(const IndexExpr &position, ArrayRef<int64_t> shape) {
       llvm::find_if(shape, [](int64_t size) { return size != 1; }) -
       shape.begin();
   for (size_t dim = shape.size(); dim-- > outermost;) {
-    index[dim] = dim == outermost ? rest : rest.mod(shape[dim]);
-    rest = rest.floorDiv(shape[dim]);
+    if (dim == outermost)
+      index[dim] = rest;
+    else if (shape[dim] != 1)
+      std::tie(rest, index[dim]) = rest.divide(shape[dim]);
   }
   return index;
 }

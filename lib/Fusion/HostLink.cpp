@@ -83,13 +83,15 @@ recomputation::fillHostLink(const Problem &problem, const Playback &playback,
                             int64_t limit) {
   std::vector<unsigned> before(playback.instances.size()),
       after(playback.instances.size(), kNever);
-  for (auto [now, own] : enumerate(playback.events)) {
-    for (unsigned used : concat<const unsigned>(own.reads, own.writes)) {
+  for (unsigned now : seq<unsigned>(playback.events.size())) {
+    auto noteUse = [&](unsigned used) {
       if (now < event)
         before[used] = now;
       else
-        after[used] = std::min<unsigned>(after[used], now);
-    }
+        after[used] = std::min(after[used], now);
+    };
+    for_each(playback.getReads(now), noteUse);
+    for_each(playback.getWrites(now), noteUse);
   }
 
   sortByWorth(values);

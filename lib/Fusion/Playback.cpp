@@ -68,8 +68,6 @@ void Playback::run(ArrayRef<unsigned> tasks, unsigned step) {
   }
 
   unsigned now = events.size();
-  Event &event = events.emplace_back(
-      Event{step, problem.tasks[tasks.front()].worksInPlace, {}, {}});
   for (unsigned task : tasks) {
     time += problem.tasks[task].time;
     for (unsigned input : problem.tasks[task].inputs) {
@@ -77,14 +75,16 @@ void Playback::run(ArrayRef<unsigned> tasks, unsigned step) {
       instance.lastUse = now;
       if (instance.absence != kNever)
         absences[std::exchange(instance.absence, kNever)].nextUse = now;
-      event.reads.push_back(latest[input]);
+      reads.push_back(latest[input]);
     }
     for (unsigned result : problem.tasks[task].results) {
       instances.push_back({result, now, now, kNever, latest[result]});
       latest[result] = instances.size() - 1;
-      event.writes.push_back(latest[result]);
     }
   }
+  events.push_back({step, problem.tasks[tasks.front()].worksInPlace,
+                    static_cast<unsigned>(reads.size()),
+                    static_cast<unsigned>(instances.size())});
   begins.push_back(time);
 }
 
@@ -168,10 +168,10 @@ Playback::Crowding Playback::findCrowdedEvent() const {
   for (auto [now, event] : enumerate(events)) {
     live += changes[now];
     SmallSetVector<unsigned, 8> dying;
-    for (unsigned read : event.reads)
+    for (unsigned read : getReads(now))
       if (instances[read].lastUse == now && instances[read].born != now)
         dying.insert(read);
-    for (unsigned write : event.writes) {
+    for (unsigned write : getWrites(now)) {
       if (instances[write].lastUse == now)
         continue;
       const auto *reused = find_if(dying, [&](unsigned read) {

@@ -5,6 +5,7 @@
 
 #include "Recomputation.h"
 #include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/Sequence.h"
 
 #include <limits>
 
@@ -61,8 +62,20 @@ public:
   struct Event {
     unsigned step;
     bool worksInPlace;
-    llvm::SmallVector<unsigned, 4> reads, writes;
+    /// Where its part of `reads` and of `instances` ends.
+    unsigned readsEnd, writesEnd;
   };
+
+  /// Both give numbers of instances.
+  llvm::ArrayRef<unsigned> getReads(size_t event) const {
+    return llvm::ArrayRef(reads)
+        .take_front(events[event].readsEnd)
+        .drop_front(event == 0 ? 0 : events[event - 1].readsEnd);
+  }
+  llvm::iota_range<unsigned> getWrites(size_t event) const {
+    return llvm::seq(event == 0 ? 0 : events[event - 1].writesEnd,
+                     events[event].writesEnd);
+  }
 
   std::vector<Event> events;
   /// When each event begins, and when the last one ends.
@@ -94,6 +107,7 @@ private:
   Crowding findKept(unsigned pause) const;
 
   const Problem &problem;
+  std::vector<unsigned> reads;
 };
 
 } // namespace quipc::recomputation

@@ -68,15 +68,16 @@ public:
     DenseSet<unsigned> neededNow;
     for (; end < playback.events.size() && playback.events[end].step == step;
          ++end)
-      neededNow.insert_range(playback.events[end].reads);
+      neededNow.insert_range(playback.getReads(end));
     DenseMap<unsigned, const Absence *> absences;
     for (const Absence &absence : playback.absences)
       if (absence.previousUse < event && event <= absence.nextUse)
         absences[absence.instance] = &absence;
     for (auto [number, instance] : enumerate(playback.instances)) {
+      if (instance.born >= event || instance.lastUse < end)
+        continue;
       const Absence *absence = absences.lookup(number);
-      if (instance.born >= event || instance.lastUse < end ||
-          neededNow.contains(number) || (absence && absence->covers(event)))
+      if (neededNow.contains(number) || (absence && absence->covers(event)))
         continue;
       size_t before = candidates.size();
       consider(instance.value);
@@ -91,10 +92,6 @@ public:
     dropSmall(idle, problem, playback);
     for (IdleValue value : idle)
       considerParking(playback.instances[value.instance].value);
-    llvm::sort(candidates, [](const Candidate &lhs, const Candidate &rhs) {
-      return std::tuple(-lhs.getMerit(), lhs.forgotten[0], !lhs.parking) <
-             std::tuple(-rhs.getMerit(), rhs.forgotten[0], !rhs.parking);
-    });
   }
 
   bool hasCheapCandidate() const {
@@ -107,16 +104,13 @@ public:
   /// Takes the best candidate and its likes in other layers, until `bytes` are
   /// free. Tells whether there was one.
   bool choose(int64_t bytes, Decisions &decisions) {
-    MutableArrayRef<Candidate> best =
-        MutableArrayRef(candidates).take_while([&](const Candidate &candidate) {
-          return candidate.getMerit() >= 0.99 * candidates.front().getMerit();
-        });
+    std::vector<const Candidate *> best = listBest();
     // What stays should keep the link equally busy in all layers.
-    if (!decisions.parkings.empty() && !best.empty() && !best.front().parking)
-      spreadEvenly(best);
+    if (!decisions.parkings.empty() && !best.empty() && !best.front()->parking)
+      spreadEvenly(MutableArrayRef(best));
     DenseSet<unsigned> forgotten, sources;
     int64_t hostRoom = problem.host.bytes - playback.hostPeak;
-    for (const Candidate &candidate : best) {
+    for (const Candidate &candidate : make_pointee_range(best)) {
       if (bytes <= 0)
         break;
       // Its cost was worked out with its sources kept.
@@ -145,6 +139,21 @@ public:
   std::vector<IdleValue> idle;
 
 private:
+  std::vector<const Candidate *> listBest() const {
+    double most = 0;
+    for (const Candidate &candidate : candidates)
+      most = std::max(most, candidate.getMerit());
+    std::vector<const Candidate *> best;
+    for (const Candidate &candidate : candidates)
+      if (candidate.getMerit() >= 0.99 * most)
+        best.push_back(&candidate);
+    llvm::sort(best, [](const Candidate *lhs, const Candidate *rhs) {
+      return std::tuple(-lhs->getMerit(), lhs->forgotten[0], !lhs->parking) <
+             std::tuple(-rhs->getMerit(), rhs->forgotten[0], !rhs->parking);
+    });
+    return best;
+  }
+
   bool canForget(unsigned value) const {
     return problem.values[value].bytes > 0 &&
            problem.tasks[problem.values[value].task].canRepeat;

@@ -168,9 +168,11 @@ static std::string printScaledDecoder(DecodeFp8Op op) {
 
 static std::string printOnGpu(const char *text, StringRef pointers,
                               DecodeFp8Op op) {
+  // As stacks of matrices one tile high, weights of all heights share a kernel.
+  bool isStack = !op.getTransposed() && op.getRows() % fp8::tileRows == 0;
   return formatv(text, pointers, printScaledDecoder(op),
-                 op.getTransposed() ? "Columns" : "Rows", op.getRows(),
-                 op.getColumns());
+                 op.getTransposed() ? "Columns" : "Rows",
+                 isStack ? fp8::tileRows : op.getRows(), op.getColumns());
 }
 
 static Offer::Launch launchDecoding(qexec::CallOp call, DecodeFp8Op op,

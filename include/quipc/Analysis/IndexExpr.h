@@ -55,6 +55,8 @@ public:
     return *this + other * -1;
   }
   IndexExpr operator*(int64_t factor) const;
+  /// The quotient and the remainder.
+  std::pair<IndexExpr, IndexExpr> divide(int64_t divisor) const;
   IndexExpr floorDiv(int64_t divisor) const { return divide(divisor).first; }
   IndexExpr mod(int64_t divisor) const { return divide(divisor).second; }
 
@@ -74,7 +76,6 @@ public:
 
 private:
   static IndexExpr fromDigit(Digit digit);
-  std::pair<IndexExpr, IndexExpr> divide(int64_t divisor) const;
   std::pair<IndexExpr, IndexExpr> splitMultiples(int64_t unit) const;
   IndexExpr joinDigits() const;
 
