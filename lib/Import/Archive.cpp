@@ -22,7 +22,8 @@ using Json = llvm::json::Value;
 
 namespace quipc::importer {
 
-constexpr int64_t kManifestVersion = 1;
+/// Version 2 only adds fields, which a reader of version 1 would ignore.
+constexpr int64_t kManifestVersion = 2;
 constexpr StringLiteral kManifestPath = "extra/quipc.json";
 constexpr StringLiteral kModelPath = "models/model.json";
 
@@ -199,9 +200,9 @@ static bool fromJSON(const Json &json, Archive &archive, Path path) {
   ObjectMapper fields(json, path);
   if (!fields || !fields.map("version", version))
     return false;
-  if (version != kManifestVersion)
+  if (version < 1 || version > kManifestVersion)
     return reject(path.field("version"),
-                  "another release of quipc wrote this: expected 1");
+                  "another release of quipc wrote this: expected 1 or 2");
   if (!fields.map("precision", archive.precision) ||
       !fields.map("micro_batches", archive.microBatches) ||
       !fields.map("inputs", archive.inputs) ||

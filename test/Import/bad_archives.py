@@ -47,7 +47,7 @@ write("not_json", {MODEL: "{"})
 damaged = write("damaged", Graph().archive())
 damaged.write_bytes(damaged.read_bytes().replace(b'"fp32"', b'"bf16"'))
 
-write("version", Graph().archive(version=2))
+write("version", Graph().archive(version=3))
 write("precision", Graph().archive(precision="fp4"))
 write("micro_batches", Graph().archive(micro_batches=0))
 write("many_micro_batches", Graph().archive(micro_batches=2**40))

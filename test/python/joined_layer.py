@@ -1,24 +1,21 @@
-"""A model that is just large enough for a GEMM with an epilogue, and its data, which a formula gives.
+"""A model that is just large enough for a GEMM with an epilogue, its data from a formula, and ways to run it."""
 
-Run as a script, this file freezes its artifact and its losses in the folder that it is given.
-"""
-
-import json
-import shutil
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+import os
 
 import safetensors.torch
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+import native
 import quipc
+from native import BUILD, QUIPC
 
 ROWS, STEPS = 6400, 4
 OPTIMIZER = "--optimizer=sgd", "--lr=0.5"
+STAND_IN = BUILD / "runtime/tests/recording/libnccl.so.2"
+# The first line of a cache's entry that names an alternative counts. The last one joins the most.
+APART, JOINED = "0", "2\n1"
 
 
 class JoinedLayer(nn.Module):
@@ -58,21 +55,32 @@ def export(archive):
     return archive
 
 
-def freeze(folder):
-    """The losses are the CPU target's, which runs the same program."""
-    command = Path(quipc.__file__).parent / "_native/bin/quipc"
-    with tempfile.TemporaryDirectory() as temporary:
-        work = Path(temporary)
-        archive = export(work / "joined.pt2")
-        for target in ("cuda", "cpu"):
-            flags = f"--target={target}", "--gpu-arch=90", *OPTIMIZER
-            subprocess.run([command, "compile", archive, "-o", work / f"{target}.quip", *flags], check=True)
-        train = command, "train", work / "cpu.quip", *write_inputs(work), "--out", work / "out", f"--steps={STEPS}"
-        subprocess.run(train, check=True)
-        shutil.copy(work / "cuda.quip", folder / "joined.quip")
-        losses = [json.loads(line)["loss"] for line in (work / "out/metrics.jsonl").read_text().splitlines()]
-    (folder / "joined-losses.json").write_text(json.dumps(losses) + "\n")
+def train_on_cpu(archive, folder):
+    artifact = native.compile_archive(archive, folder / "cpu.quip", *OPTIMIZER)
+    flags = *write_inputs(folder), "--out", folder / "out", f"--steps={STEPS}"
+    return native.losses_in(native.run(QUIPC, "train", artifact, *flags))
 
 
-if __name__ == "__main__":
-    freeze(Path(sys.argv[1]))
+def train_each_way(artifact, folder, steps, **variables):
+    """Returns the losses and the launches, by the way that the choices were made."""
+    inputs, cache, log = write_inputs(folder), folder / "cache", folder / "launches"
+    environment = os.environ | variables | {"QUIPC_CACHE_DIR": str(cache), "QUIPC_LAUNCH_LOG": str(log)}
+    outcomes = {}
+    for way in ("timed", APART, JOINED):
+        for entry in cache.glob("algorithms/*"):
+            entry.write_text(way)
+        log.write_text("")
+        flags = "--out", folder / f"out{len(outcomes)}", f"--steps={steps}"
+        output = native.run(QUIPC, "train", artifact, *inputs, *flags, env=environment)
+        outcomes[way] = native.losses_in(output), log.read_text().splitlines()
+    return outcomes
+
+
+def record_each_way(artifact, folder):
+    outcomes = train_each_way(artifact, folder, 1, LD_PRELOAD=str(STAND_IN), QUIPC_CUDA="13")
+    return outcomes[APART][1], outcomes[JOINED][1]
+
+
+def find_joined(launches):
+    (launch,) = (launch for launch in launches if launch.startswith("joined_"))
+    return launch

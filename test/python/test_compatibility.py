@@ -1,56 +1,40 @@
-"""What the first version of each format wrote must open for ever.
+"""What each released version of a format wrote must open for ever. freezing.py writes the files."""
 
-Run as a script, this file freezes a set of files in the folder that it is given. Never remake an existing set.
-"""
-
+import datetime
 import json
+import os
 import platform
 import shutil
-import sys
-import tempfile
-from pathlib import Path
 
+import numpy as np
 import pytest
-import safetensors.torch
 import torch
+from safetensors.torch import load_file
 
 import eager
+import finetuning
+import freezing
 import native
 import quipc
+from finetuning import finetune, logged
+from freezing import ALL_STEPS, BASE, CHATS, SAVED_STEPS, train
 from native import QUIPC, pick
+from quipc._command import record
 
-FROZEN = sorted(Path(__file__).parent.glob("version_*"))
-SAVED_STEPS, ALL_STEPS = 3, 6
-
-
-def train(artifact, frozen, out, *flags):
-    inputs = "--weights", frozen / "weights.safetensors", "--data", frozen / "batches.safetensors"
-    return native.losses_in(native.run(QUIPC, "train", artifact, *inputs, "--out", out, *flags))
+each_version = pytest.mark.parametrize("frozen", freezing.list_sets(), ids=lambda path: path.name)
 
 
-def freeze(folder):
-    folder.mkdir()
-    native.export_tagger(folder)
-    with tempfile.TemporaryDirectory() as temporary:
-        work, checkout = Path(temporary), bytes(Path(__file__).resolve().parents[2]) + b"/"
-        archive = native.rewrite(folder / "tagger.pt2", work / "a.pt2", lambda _, data: data.replace(checkout, b""))
-        for device in ("cpu", "cuda"):
-            artifact = native.compile_archive(archive, work / f"{device}.quip", device=device)
-            shutil.copy(artifact, folder)
-        shutil.copy(work / "cpu.quip.safetensors", folder / "weights.safetensors")
-        settings = "--lr=0.1", "--seed=9"
-        train(folder / "cpu.quip", folder, folder / "checkpoint", *settings, f"--steps={SAVED_STEPS}")
-        losses = train(folder / "cpu.quip", folder, work / "whole", *settings, f"--steps={ALL_STEPS}")
-    (folder / "tagger.pt2").unlink()
-    (folder / "checkpoint/metrics.jsonl").unlink()
-    (folder / "losses.json").write_text(json.dumps(losses) + "\n")
+def test_each_version_has_its_files():
+    assert [path.name for path in freezing.list_sets()] == [f"version_{n + 1}" for n in range(record.VERSION)]
 
 
-def test_there_is_a_frozen_set():
-    assert FROZEN[0].name == "version_1"
+@each_version
+def test_an_old_archive_compiles_to_the_same_step(frozen, tmp_path):
+    expected = json.loads((frozen / "archive-losses.json").read_text())
+    assert freezing.train_archive(frozen, tmp_path) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.name)
+@each_version
 def test_an_old_artifact_resumes_an_old_checkpoint(device, frozen, tmp_path):
     artifact = frozen / f"{device}.quip"
     assert "trains 2 tensors" in native.run(QUIPC, "inspect", artifact)
@@ -61,15 +45,15 @@ def test_an_old_artifact_resumes_an_old_checkpoint(device, frozen, tmp_path):
     assert train(artifact, frozen, out, "--resume", f"--steps={ALL_STEPS}") == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.name)
+@each_version
 def test_a_new_trainer_opens_an_old_checkpoint(frozen):
     model = native.Tagger()
-    model.load_state_dict(safetensors.torch.load_file(frozen / "weights.safetensors"))
+    model.load_state_dict(load_file(frozen / "weights.safetensors"))
     optimizer = torch.optim.AdamW(model.head.parameters())
     trainer = eager.compile_step(model, native.tagger_loss, pick(native.tagger_batches(), 0), "cpu", optimizer)
     trainer.load_checkpoint(frozen / "checkpoint")
-    weights = safetensors.torch.load_file(frozen / "checkpoint/weights.safetensors")
-    state = safetensors.torch.load_file(frozen / "checkpoint/optimizer.safetensors")
+    weights = load_file(frozen / "checkpoint/weights.safetensors")
+    state = load_file(frozen / "checkpoint/optimizer.safetensors")
     eager.assert_identical({name: model.state_dict()[name] for name in weights}, weights)
     assert torch.equal(optimizer.state[model.head.bias]["exp_avg_sq"], state["second_moment/head.bias"])
     assert optimizer.state[model.head.bias]["step"] == SAVED_STEPS
@@ -79,5 +63,23 @@ def test_a_new_trainer_opens_an_old_checkpoint(frozen):
         trainer.load_checkpoint(frozen / "checkpoint")
 
 
-if __name__ == "__main__":
-    freeze(Path(sys.argv[1]))
+@each_version
+def test_an_old_run_goes_on_as_it_would_have(frozen, tmp_path, capsys):
+    """The template writes the date and no stop token, and a chat has a null argument. Versions differ in all three."""
+    stored = shutil.copytree(frozen / "finetune", tmp_path / "stored")
+    out = stored / "run"
+    unbroken = json.loads((stored / "unbroken.json").read_text())
+    day = datetime.datetime.fromisoformat(unbroken["date"]).timestamp()
+    os.utime(out / "finetune.json", (day, day))
+    options = unbroken["options"]
+
+    other = finetuning.write_rows(tmp_path / "other.jsonl", list(map(json.loads, CHATS.read_text().splitlines()[::-1])))
+    assert finetune(BASE, other, out, f"{options} --steps 6 --resume") == 1
+    assert "the digest of the tokenized data" in capsys.readouterr().err
+    for steps in (5, 6):  # the second finds a record of today's version
+        assert finetune(BASE, CHATS, out, f"{options} --steps {steps} --resume") == 0
+    np.testing.assert_allclose(list(logged(out, "loss").values()), unbroken["losses"], rtol=1e-5)
+    found, wanted = (
+        load_file(path) for path in (out / "adapter/adapter_model.safetensors", stored / "unbroken.safetensors")
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-4)

@@ -1,24 +1,21 @@
-"""A GEMM with an epilogue, as today's compiler writes it and as format version 1 stored it.
+"""A GEMM with an epilogue, as today's compiler writes it and as each format version stored it.
 
 Without a GPU these run on the stand-in for CUDA of test/runtime/recording, which logs what would be launched.
 """
 
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 
+import freezing
 import joined_layer
 import native
-from native import BUILD, QUIPC
+from joined_layer import STAND_IN, find_joined, record_each_way, train_each_way
+from native import QUIPC
 
-FROZEN = Path(__file__).parent / "version_1"
-LOSSES = json.loads((FROZEN / "joined-losses.json").read_text())
-STAND_IN = BUILD / "runtime/tests/recording/libnccl.so.2"
-# The first line of a cache's entry that names an alternative counts. The last one joins the most.
-APART, JOINED = "0", "2\n1"
+VERSION_1, *LATER_VERSIONS = FROZEN = freezing.list_sets()
+LOSSES = json.loads((VERSION_1 / "joined-losses.json").read_text())
 
 needs_stand_in = pytest.mark.skipif(not STAND_IN.exists(), reason="needs the build tree")
 
@@ -28,41 +25,23 @@ def archive(tmp_path_factory):
     return joined_layer.export(tmp_path_factory.mktemp("joined") / "joined.pt2")
 
 
-def train_each_way(artifact, folder, steps, **variables):
-    """Returns the losses and the launches, by the way that the choices were made."""
-    inputs, cache, log = joined_layer.write_inputs(folder), folder / "cache", folder / "launches"
-    environment = os.environ | variables | {"QUIPC_CACHE_DIR": str(cache), "QUIPC_LAUNCH_LOG": str(log)}
-    outcomes = {}
-    for way in ("timed", APART, JOINED):
-        for entry in cache.glob("algorithms/*"):
-            entry.write_text(way)
-        log.write_text("")
-        flags = "--out", folder / f"out{len(outcomes)}", f"--steps={steps}"
-        output = native.run(QUIPC, "train", artifact, *inputs, *flags, env=environment)
-        outcomes[way] = native.losses_in(output), log.read_text().splitlines()
-    return outcomes
-
-
-def record_each_way(artifact, folder):
-    outcomes = train_each_way(artifact, folder, 1, LD_PRELOAD=str(STAND_IN), QUIPC_CUDA="13")
-    return outcomes[APART][1], outcomes[JOINED][1]
-
-
 def addresses_in(*launches):
     return set(re.findall(r"\[\d+\+\d+\]", " ".join(launches)))
 
 
-def find_joined(launches):
-    (launch,) = (launch for launch in launches if launch.startswith("joined_"))
-    return launch
+@needs_stand_in
+def test_version_1_launches_its_epilogue_as_its_own_runtime_did(tmp_path):
+    apart, joined = record_each_way(VERSION_1 / "joined.quip", tmp_path)
+    launch = (VERSION_1 / "joined-launch.txt").read_text().strip()
+    place = joined.index(launch)
+    assert [*apart[:place], launch, *apart[place + 3 :]] == joined
 
 
 @needs_stand_in
-def test_version_1_launches_its_epilogue_as_its_own_runtime_did(tmp_path):
-    apart, joined = record_each_way(FROZEN / "joined.quip", tmp_path)
-    launch = (FROZEN / "joined-launch.txt").read_text().strip()
-    place = joined.index(launch)
-    assert [*apart[:place], launch, *apart[place + 3 :]] == joined
+@pytest.mark.parametrize("frozen", LATER_VERSIONS, ids=lambda path: path.name)
+def test_a_later_version_launches_what_it_did(frozen, tmp_path):
+    _, joined = record_each_way(frozen / "joined.quip", tmp_path)
+    assert find_joined(joined) == (frozen / "joined-launch.txt").read_text().strip()
 
 
 @needs_stand_in
@@ -80,16 +59,15 @@ def test_a_joined_launch_gets_the_memory_of_its_steps(archive, tmp_path):
 
 
 def test_the_cpu_runs_the_steps_in_order(archive, tmp_path):
-    artifact = native.compile_archive(archive, tmp_path / "joined.quip", *joined_layer.OPTIMIZER)
-    flags = *joined_layer.write_inputs(tmp_path), "--out", tmp_path / "out", f"--steps={len(LOSSES)}"
-    assert native.losses_in(native.run(QUIPC, "train", artifact, *flags)) == pytest.approx(LOSSES, rel=1e-3)
+    assert joined_layer.train_on_cpu(archive, tmp_path) == pytest.approx(LOSSES, rel=1e-3)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("is_stored", [True, False], ids=["version 1", "current"])
-def test_each_way_gives_the_losses(archive, is_stored, tmp_path):
-    artifact = FROZEN / "joined.quip"
-    if not is_stored:
+@pytest.mark.parametrize("frozen", [*FROZEN, None], ids=lambda path: path.name if path else "current")
+def test_each_way_gives_the_losses(archive, frozen, tmp_path):
+    if frozen:
+        artifact = frozen / "joined.quip"
+    else:
         artifact = native.compile_archive(archive, tmp_path / "joined.quip", *joined_layer.OPTIMIZER, device="cuda")
     for losses, _ in train_each_way(artifact, tmp_path, len(LOSSES)).values():
         assert losses == pytest.approx(LOSSES, rel=5e-3)

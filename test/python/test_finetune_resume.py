@@ -1,9 +1,7 @@
 """`quipc finetune` when it is interrupted, resumed, or run as several ranks."""
 
 import dataclasses
-import datetime
 import itertools
-import json
 import os
 import resource
 import shutil
@@ -11,12 +9,9 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import finetuning
 import quipc
@@ -160,27 +155,6 @@ def test_a_hangup_saves_though_nothing_can_be_printed(base, texts, tmp_path):
     assert exit_status(arguments, close_the_output, signal.SIGHUP) == 129
     assert (tmp_path / "out/checkpoint/quipc-checkpoint.json").exists()
     assert max(logged(tmp_path / "out", "loss")) == 2
-
-
-def test_a_run_of_version_1_goes_on_as_it_would_have(tmp_path, capsys):
-    """Its template writes the date and no stop token, and a chat has a null argument: all are now read otherwise."""
-    stored = shutil.copytree(Path(__file__).with_name("finetune_version_1"), tmp_path / "stored")
-    base, data, out = stored / "base", stored / "chats.jsonl", stored / "run"
-    unbroken = json.loads((stored / "unbroken.json").read_text())
-    day = datetime.datetime.fromisoformat(unbroken["date"]).timestamp()
-    os.utime(out / "finetune.json", (day, day))
-    options = unbroken["options"]
-
-    other = finetuning.write_rows(tmp_path / "other.jsonl", list(map(json.loads, data.read_text().splitlines()[::-1])))
-    assert finetune(base, other, out, f"{options} --steps 6 --resume") == 1
-    assert "the digest of the tokenized data" in capsys.readouterr().err
-    for steps in (5, 6):  # the second finds a record of today's version
-        assert finetune(base, data, out, f"{options} --steps {steps} --resume") == 0
-    np.testing.assert_allclose(list(logged(out, "loss").values()), unbroken["losses"], rtol=1e-5)
-    found, wanted = (
-        load_file(path) for path in (out / "adapter/adapter_model.safetensors", stored / "unbroken.safetensors")
-    )
-    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=1e-4)
 
 
 def test_two_ranks_under_torchrun_continue_as_one_process_would(tmp_path, texts, monkeypatch):

@@ -114,7 +114,7 @@ def _manifest(objective: Objective, entries: Entries, unsplit: Entries, optimize
         "optimizer": optimizer,
     }
     manifest = {
-        "version": 1,
+        "version": 2,
         "precision": objective.precision,
         "micro_batches": objective.layout.micro_batches,
         "ranks": objective.layout.ranks,

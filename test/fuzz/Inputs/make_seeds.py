@@ -101,8 +101,8 @@ def seed_artifact(work, seeds):
     }.items():
         native.run(native.QUIPC, "compile", work / f"{name}.pt2", "-o", work / "seed.quip", *flags)
         (seeds / name).write_bytes((work / "seed.quip").read_bytes()[:-CHECKSUM_BYTES])
-    for path in TESTS.glob("python/version_1/*.quip"):
-        (seeds / f"version_1_{path.stem}").write_bytes(path.read_bytes()[:-CHECKSUM_BYTES])
+    for path in TESTS.glob("python/version_*/*.quip"):
+        (seeds / f"{path.parent.name}_{path.stem}").write_bytes(path.read_bytes()[:-CHECKSUM_BYTES])
 
 
 def seed_safetensors(_work, seeds):
