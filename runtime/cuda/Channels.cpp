@@ -107,12 +107,12 @@ private:
         DeviceScope scope(sender.ordinal);
         cudaStream_t stream = sender.stream.get();
         copyAndWait(outgoing.get(), pattern.data(), bytes, stream);
-        sender.getServices().copy(slot, outgoing.get(), bytes, stream);
+        sender.getServices().copy({slot, outgoing.get(), bytes}, stream);
         awaitPattern(stream);
       }
       DeviceScope scope(receiver.ordinal);
       cudaStream_t stream = receiver.stream.get();
-      receiver.getServices().copy(incoming.get(), slot, bytes, stream);
+      receiver.getServices().copy({incoming.get(), slot, bytes}, stream);
       awaitPattern(stream);
       copyAndWait(arrived.data(), incoming.get(), bytes, stream);
       if (arrived != pattern)

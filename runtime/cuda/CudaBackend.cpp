@@ -42,8 +42,9 @@ public:
       kernels[ordinal] = makeOnDevice<Kernels>(ordinal, *image.artifact,
                                                ordinal, gpu->spareSms);
     for (int ordinal : context.options.ordinals)
-      lanes.push_back(makeOnDevice<Lane>(ordinal, image, lanes.size(), ordinal,
-                                         runs.size()));
+      lanes.push_back(
+          makeOnDevice<Lane>(ordinal, image, lanes.size(), ordinal, runs.size(),
+                             context.gpus.at(ordinal)->stream.get()));
     std::vector<const Program *> first;
     for (const Program &program : image.catalog->programs)
       if (program.isStep || program.name == refreshProgram)
@@ -128,7 +129,8 @@ private:
       std::deque<PartBuilder> builders;
       for (const Program *program : programs)
         builders.emplace_back(context, image, *kernels.at(ordinal),
-                              channels.getWiring(), *program, stage);
+                              channels.getWiring(),
+                              lanes[stage]->getErrandRing(), *program, stage);
       for (PartBuilder &builder : builders)
         builder.prepareOtherCalls();
       for (PartBuilder &builder : builders)
@@ -165,7 +167,7 @@ private:
       runs[current]->waitUntilEnded(never);
     std::vector<Run::Part> parts;
     forEachStage([&](size_t stage) {
-      parts.push_back(lanes[stage]->begin(request.deliveries[stage], current));
+      parts.push_back(lanes[stage]->begin(request.deliveries[stage]));
     });
 
     std::vector<std::optional<Error>> failures(lanes.size());
@@ -190,8 +192,7 @@ private:
       });
     }
     forEachStage([&](size_t stage) {
-      attempt(stage,
-              [&] { lanes[stage]->end(request.deliveries[stage], current); });
+      attempt(stage, [&] { lanes[stage]->end(request.deliveries[stage]); });
     });
 
     auto run = std::make_shared<Run>(supervisor, request.program.isStep,
@@ -210,7 +211,7 @@ private:
   std::map<int, OnDevice<Kernels>> kernels;
   std::vector<Overflow> overflows{context.options.deviceCount()};
   std::map<const Program *, Graphs> graphs;
-  /// A ring, whose places are the lanes' slots.
+  /// A ring, with a place for each of a lane's slots.
   std::vector<std::shared_ptr<Run>> runs;
   size_t current = 0;
   std::vector<OnDevice<Lane>> lanes;

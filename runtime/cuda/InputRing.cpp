@@ -34,11 +34,12 @@ bool InputRing::waitForRoom(const Delivery &delivery, Deadline deadline) const {
                  deadline);
 }
 
-void InputRing::enqueue(const Delivery &delivery, cudaStream_t stream) {
+void InputRing::enqueue(const Delivery &delivery, cudaStream_t stream,
+                        const std::function<bool(const Transfer &)> &delegate) {
   // First, as it also overwrites whatever lies between its inputs.
   enqueueUploads(delivery.inputs, stream);
   for (const Transfer &input : delivery.inputs)
-    if (isLocal(input))
+    if (isLocal(input) && (input.stream != delivery.stream || !delegate(input)))
       enqueueLocal(input, delivery, stream);
 }
 

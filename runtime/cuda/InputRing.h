@@ -19,7 +19,9 @@ public:
   /// run.
   bool waitForRoom(const Delivery &delivery, Deadline deadline) const;
   /// `stream` follows the delivery's stream, which in turn will follow it.
-  void enqueue(const Delivery &delivery, cudaStream_t stream);
+  /// It leaves out the local inputs that `delegate` takes.
+  void enqueue(const Delivery &delivery, cudaStream_t stream,
+               const std::function<bool(const Transfer &)> &delegate);
 
 private:
   struct Slot {

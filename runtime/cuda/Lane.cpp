@@ -1,12 +1,14 @@
 #include "cuda/Lane.h"
 
+#include "cuda/ServiceKernels.h"
 #include "quipc/Format/Layout.h"
 
 #include <cstring>
 
 namespace quipc::runtime::cuda {
 
-Lane::Lane(const Image &image, size_t stage, int ordinal, size_t slotCount)
+Lane::Lane(const Image &image, size_t stage, int ordinal, size_t slotCount,
+           cudaStream_t setupStream)
     : status(image.segment(fb::SegmentKind::Status, stage)),
       ownStream(image.artifact->devices > 1 ? createStream() : nullptr),
       inputs(ordinal, image.segment(fb::SegmentKind::Inputs, stage)) {
@@ -14,11 +16,15 @@ Lane::Lane(const Image &image, size_t stage, int ordinal, size_t slotCount)
   size_t slotBytes =
       2 * statusBytes +
       fb::alignUp(image.artifact->hyperparameters.size() * sizeof(double));
-  memory = allocatePinned(slotCount * slotBytes);
+  size_t errandBytes = fb::alignUp(slotCount * sizeof(Errands));
+  memory = allocatePinned(errandBytes + slotCount * slotBytes);
   for (size_t index = 0; index < slotCount; ++index) {
-    std::byte *start = memory.get() + index * slotBytes;
-    slots.push_back({start, start + statusBytes, createEvent()});
+    std::byte *start = memory.get() + errandBytes + index * slotBytes;
+    slots.push_back({new (memory.get() + index * sizeof(Errands)) Errands,
+                     start, start + statusBytes, createEvent()});
   }
+  unsigned first = 0;
+  copyAndWait(nextOnDevice.get(), &first, sizeof first, setupStream);
 }
 
 // A run that failed to queue has no event to wait for.
@@ -27,7 +33,12 @@ Lane::~Lane() {
     cudaStreamSynchronize(ownStream.get());
 }
 
-Run::Part Lane::begin(const Delivery &delivery, size_t index) {
+ErrandRing Lane::getErrandRing() const {
+  return {slots.front().errands, static_cast<unsigned>(slots.size()),
+          reinterpret_cast<unsigned *>(nextOnDevice.get())};
+}
+
+Run::Part Lane::begin(const Delivery &delivery) {
   const char *action = "use the stream";
   stream = static_cast<cudaStream_t>(delivery.stream);
   if (ownStream) {
@@ -39,31 +50,38 @@ Run::Part Lane::begin(const Delivery &delivery, size_t index) {
     check(cudaStreamWaitEvent(stream, previousFinished, 0), action);
   }
 
-  Slot &slot = slots[index];
+  Slot &slot = slots[next];
+  *slot.errands = {.last = {slot.status, status.data(), status.size()}};
+  std::span<Copy> free = slot.errands->first;
+  auto delegate = [&](const Transfer &transfer) {
+    if (free.empty() || transfer.bytes > mostErrandBytes)
+      return false;
+    free.front() = {transfer.destination, transfer.source, transfer.bytes};
+    free = free.subspan(1);
+    return true;
+  };
   std::byte *pinned = slot.settings;
-  for (const Transfer &setting : delivery.settings) {
-    std::memcpy(pinned, setting.source, setting.bytes);
-    check(cudaMemcpyAsync(setting.destination, pinned, setting.bytes,
-                          cudaMemcpyHostToDevice, stream),
-          "upload the run's settings");
+  for (Transfer setting : delivery.settings) {
+    setting.source = std::memcpy(pinned, setting.source, setting.bytes);
+    if (!delegate(setting))
+      check(cudaMemcpyAsync(setting.destination, pinned, setting.bytes,
+                            cudaMemcpyHostToDevice, stream),
+            "upload the run's settings");
     pinned += setting.bytes;
   }
-  inputs.enqueue(delivery, stream);
-  return {slot.finished.get(), {slot.status, status.size()}, 0};
+  inputs.enqueue(delivery, stream, std::ref(delegate));
+  finished = slot.finished.get();
+  return {finished, {slot.status, status.size()}, 0};
 }
 
-void Lane::launch(cudaGraphExec_t graph) const {
+void Lane::launch(cudaGraphExec_t graph) {
   check(cudaGraphLaunch(graph, stream), "launch the graph");
+  next = (next + 1) % slots.size();
 }
 
-void Lane::end(const Delivery &delivery, size_t index) {
-  Slot &slot = slots[index];
-  if (!status.empty())
-    check(cudaMemcpyAsync(slot.status, status.data(), status.size(),
-                          cudaMemcpyDeviceToHost, stream),
-          "fetch the run's status");
-  check(cudaEventRecord(slot.finished.get(), stream), "mark the run's end");
-  previousFinished = slot.finished.get();
+void Lane::end(const Delivery &delivery) {
+  check(cudaEventRecord(finished, stream), "mark the run's end");
+  previousFinished = finished;
   if (ownStream)
     check(cudaStreamWaitEvent(static_cast<cudaStream_t>(delivery.stream),
                               previousFinished, 0),

@@ -3,29 +3,37 @@
 
 #include "cuda/InputRing.h"
 #include "cuda/Run.h"
+#include "cuda/ServiceArguments.h"
 
 namespace quipc::runtime::cuda {
 
 /// What one stage queues around its graph. Each run in flight has a slot:
 /// pinned memory for its settings and its Status segment, and an event for its
-/// end. Used only while the stage's GPU is current.
+/// end. Each call of CUDA takes the host microseconds, so small copies are left
+/// to the graph as errands. Used only while the stage's GPU is current.
 class Lane {
 public:
-  Lane(const Image &image, size_t stage, int ordinal, size_t slotCount);
+  /// `setupStream` is idle.
+  Lane(const Image &image, size_t stage, int ordinal, size_t slotCount,
+       cudaStream_t setupStream);
   ~Lane();
+
+  /// Every graph that is launched here must begin and end with its errands.
+  ErrandRing getErrandRing() const;
 
   bool waitForRoom(const Delivery &delivery, Deadline deadline) const {
     return inputs.waitForRoom(delivery, deadline);
   }
 
   /// Orders the stage behind the caller's stream and the previous run, and
-  /// uploads the delivery. The slot's previous run must have ended.
-  Run::Part begin(const Delivery &delivery, size_t slot);
-  void launch(cudaGraphExec_t graph) const;
-  void end(const Delivery &delivery, size_t slot);
+  /// uploads the delivery. Fewer runs than slots may be in flight.
+  Run::Part begin(const Delivery &delivery);
+  void launch(cudaGraphExec_t graph);
+  void end(const Delivery &delivery);
 
 private:
   struct Slot {
+    Errands *errands;
     std::byte *status;
     std::byte *settings;
     Event finished;
@@ -39,7 +47,12 @@ private:
   InputRing inputs;
   PinnedMemory memory;
   std::vector<Slot> slots;
+  /// The slot of the next graph that is launched, and the GPU's own count.
+  size_t next = 0;
+  Memory nextOnDevice = allocateOnDevice(sizeof(unsigned));
+  /// Those of the run that has begun.
   cudaStream_t stream = nullptr;
+  cudaEvent_t finished = nullptr;
   cudaEvent_t previousFinished = nullptr;
 };
 

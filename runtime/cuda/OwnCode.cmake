@@ -4,7 +4,8 @@ macro(quipc_own_code name source architecture)
   add_custom_command(OUTPUT ${backend}/${name}.inc
     COMMAND ${CMAKE_COMMAND} -E env ASAN_OPTIONS=detect_leaks=0 $<TARGET_FILE:${backend}-compile-kernels>
             ${CMAKE_CURRENT_SOURCE_DIR}/${source} ${backend}/${name}.inc ${architecture}
-    DEPENDS ${backend}-compile-kernels ${CMAKE_CURRENT_SOURCE_DIR}/${source} PlainAttentionArguments.h ../links/Protocol.h
+    DEPENDS ${backend}-compile-kernels ${CMAKE_CURRENT_SOURCE_DIR}/${source}
+            PlainAttentionArguments.h ServiceArguments.h ../links/Copy.h ../links/Protocol.h
     VERBATIM)
   target_sources(${backend} PRIVATE ${backend}/${name}.inc)
   string(APPEND own_code_arrays "alignas(16) static const unsigned char ${name}[] = {\n#include \"${name}.inc\"\n};\n")

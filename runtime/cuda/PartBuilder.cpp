@@ -3,15 +3,17 @@
 #include "quipc/Format/Operands.h"
 #include "quipc/Target/Overhead.h"
 
+#include <set>
 #include <utility>
 
 namespace quipc::runtime::cuda {
 
 PartBuilder::PartBuilder(Context &context, const Image &image,
                          const Kernels &kernels, const Wiring &wiring,
-                         const Program &program, size_t stage)
+                         ErrandRing errands, const Program &program,
+                         size_t stage)
     : context(context), image(image), kernels(kernels),
-      gpu(context.gpuOf(stage)), part(*program.parts[stage]),
+      gpu(context.gpuOf(stage)), part(*program.parts[stage]), errands(errands),
       route(image, program, stage, wiring), rollCall(prepare(route.rollCall)) {
   for (const auto &command : part.commands)
     commands.push_back(listWays(*command, kernels));
@@ -107,7 +109,7 @@ Enqueue PartBuilder::prepare(const fb::HostCopyT &copy) {
           source = image.address(*copy.source),
           bytes = copy.source->bytes()](cudaStream_t stream) {
     if (services)
-      services->copy(destination, source, bytes, stream);
+      services->copy({destination, source, bytes}, stream);
     else
       check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault,
                             stream),
@@ -122,7 +124,7 @@ Enqueue PartBuilder::prepare(const Moves &moves) {
       if (const auto *signal = std::get_if<Signal>(&move))
         services->signal(*signal, stream);
       else if (const auto *copy = std::get_if<Copy>(&move))
-        services->copy(copy->destination, copy->source, copy->bytes, stream);
+        services->copy(*copy, stream);
       else
         context.communicators.enqueue(part.device, std::get<Collective>(move),
                                       stream);
@@ -144,7 +146,24 @@ Task PartBuilder::makeTask(const Step &step, size_t index) const {
   return task;
 }
 
-StageGraph PartBuilder::capture(const std::vector<Task> &tasks) const {
+StageGraph PartBuilder::capture(std::vector<Task> tasks) const {
+  const ServiceKernels &services = gpu.getServices();
+  tasks.insert(
+      tasks.begin(),
+      {[&](cudaStream_t stream) { services.beginRun(errands, stream); }, {}});
+  std::set<uint32_t> unawaited;
+  for (uint32_t number = 1; number < tasks.size(); ++number) {
+    std::vector<uint32_t> &after = tasks[number].after;
+    for (uint32_t &earlier : after)
+      unawaited.erase(++earlier);
+    if (after.empty())
+      after = {0};
+    unawaited.insert(number);
+  }
+  tasks.push_back(
+      {[&](cudaStream_t stream) { services.endRun(errands, stream); },
+       {unawaited.begin(), unawaited.end()}});
+
   HostCalls calls;
   GraphExec graph =
       buildGraph(tasks, part.name, gpu.stream.get(),
@@ -184,7 +203,7 @@ StageGraph PartBuilder::build() const {
     }
     ends.push_back(tasks.size() - 1);
   }
-  return capture(tasks);
+  return capture(std::move(tasks));
 }
 
 StageGraph PartBuilder::buildTimed(protocol::Word *stamps) const {

@@ -23,7 +23,8 @@ class PartBuilder {
 public:
   /// Asks for cuDNN's plans, which other threads then build.
   PartBuilder(Context &context, const Image &image, const Kernels &kernels,
-              const Wiring &wiring, const Program &program, size_t stage);
+              const Wiring &wiring, ErrandRing errands, const Program &program,
+              size_t stage);
 
   // These three, in this order, prepare every command, so that the capture
   // itself needs no set-up.
@@ -52,13 +53,15 @@ private:
   /// Names the command in what `action` throws.
   void attempt(size_t index, const std::function<void()> &action) const;
   Task makeTask(const Step &step, size_t index) const;
-  StageGraph capture(const std::vector<Task> &tasks) const;
+  /// Puts the run's errands around the tasks.
+  StageGraph capture(std::vector<Task> tasks) const;
 
   Context &context;
   const Image &image;
   const Kernels &kernels;
   Gpu &gpu;
   const fb::ProgramT &part;
+  ErrandRing errands;
   Route route;
   Enqueue rollCall;
   /// Once this is prepared, each has one way.

@@ -26,6 +26,8 @@ ServiceKernels::ServiceKernels(int device)
     : library(loadPortableCode("services", device)),
       signalKernel(findKernel(library, "quipc_signal")),
       copyKernel(findKernel(library, "quipc_copy")),
+      beginKernel(findKernel(library, "quipc_begin_run")),
+      endKernel(findKernel(library, "quipc_end_run")),
       fillKernel(findKernel(library, "quipc_fill")),
       stampKernel(findKernel(library, "quipc_stamp")) {}
 
@@ -33,10 +35,18 @@ void ServiceKernels::signal(Signal signal, cudaStream_t stream) const {
   launch(signalKernel, 1, 1, stream, signal.action, signal.link);
 }
 
-void ServiceKernels::copy(void *destination, const void *source, size_t bytes,
-                          cudaStream_t stream) const {
-  launch(copyKernel, std::min(blocksFor(bytes), mostCopyBlocks), copyThreads,
-         stream, destination, source, bytes);
+void ServiceKernels::copy(Copy copy, cudaStream_t stream) const {
+  launch(copyKernel, std::min(blocksFor(copy.bytes), mostCopyBlocks),
+         copyThreads, stream, copy);
+}
+
+void ServiceKernels::beginRun(ErrandRing ring, cudaStream_t stream) const {
+  launch(beginKernel, Errands::mostCopies * blocksFor(mostErrandBytes),
+         copyThreads, stream, ring);
+}
+
+void ServiceKernels::endRun(ErrandRing ring, cudaStream_t stream) const {
+  launch(endKernel, 1, copyThreads, stream, ring);
 }
 
 cudaGraphNode_t ServiceKernels::addFill(cudaGraph_t graph,

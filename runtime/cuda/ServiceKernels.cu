@@ -1,7 +1,11 @@
 // The kernels that signal, copy, fill and read the clock, on every card.
 
 #include "../links/Protocol.h"
+#include "ServiceArguments.h"
 
+using quipc::runtime::Copy;
+using quipc::runtime::cuda::ErrandRing;
+using quipc::runtime::cuda::Errands;
 using namespace quipc::runtime::protocol;
 
 extern "C" __global__ void quipc_signal(Action action, Link link) {
@@ -20,18 +24,50 @@ uint4 loadFresh(const uint4 *address) {
   return value;
 }
 
-extern "C" __global__ void quipc_copy(char *destination, const char *source,
-                                      size_t bytes) {
+/// For the thread that is `first` of `threads`.
+void copyShare(Copy copy, size_t first, size_t threads) {
+  auto [destination, source, bytes] = copy;
   bool isAligned = (size_t(destination) | size_t(source)) % sizeof(uint4) == 0;
   size_t vectors = isAligned ? bytes / sizeof(uint4) : 0;
 #pragma unroll 4
-  for (size_t index = firstIndex(); index < vectors; index += threadCount())
-    reinterpret_cast<uint4 *>(destination)[index] =
-        loadFresh(reinterpret_cast<const uint4 *>(source) + index);
-  for (size_t index = vectors * sizeof(uint4) + firstIndex(); index < bytes;
-       index += threadCount())
-    destination[index] = static_cast<const volatile char *>(source)[index];
+  for (size_t index = first; index < vectors; index += threads)
+    static_cast<uint4 *>(destination)[index] =
+        loadFresh(static_cast<const uint4 *>(source) + index);
+#pragma unroll 4
+  for (size_t index = vectors * sizeof(uint4) + first; index < bytes;
+       index += threads)
+    static_cast<char *>(destination)[index] =
+        static_cast<const volatile char *>(source)[index];
+}
+
+extern "C" __global__ void quipc_copy(Copy copy) {
+  copyShare(copy, firstIndex(), threadCount());
   __threadfence_system();
+}
+
+/// One thread reads the host's memory for the whole block.
+Copy fetch(const volatile Copy &errand) {
+  __shared__ Copy copy;
+  if (threadIdx.x == 0)
+    copy = {errand.destination, errand.source, errand.bytes};
+  __syncthreads();
+  return copy;
+}
+
+/// Its blocks take the copies in turn.
+extern "C" __global__ void quipc_begin_run(ErrandRing ring) {
+  constexpr unsigned count = Errands::mostCopies;
+  copyShare(fetch(ring.errands[*ring.next].first[blockIdx.x % count]),
+            blockIdx.x / count * blockDim.x + threadIdx.x,
+            threadCount() / count);
+}
+
+/// It has one block.
+extern "C" __global__ void quipc_end_run(ErrandRing ring) {
+  unsigned own = *ring.next;
+  copyShare(fetch(ring.errands[own].last), threadIdx.x, blockDim.x);
+  if (threadIdx.x == 0)
+    *ring.next = (own + 1) % ring.count;
 }
 
 /// `word` holds the pattern as it lies at any multiple of four bytes.

@@ -2,9 +2,13 @@
 #define QUIPC_RUNTIME_CUDA_SERVICEKERNELS_H
 
 #include "cuda/Kernels.h"
+#include "cuda/ServiceArguments.h"
 #include "links/Route.h"
 
 namespace quipc::runtime::cuda {
+
+/// A larger copy before a run is better left to CUDA.
+constexpr size_t mostErrandBytes = 256 << 10;
 
 /// The kernels of ServiceKernels.cu.
 class ServiceKernels {
@@ -13,8 +17,10 @@ public:
 
   void signal(Signal signal, cudaStream_t stream) const;
   /// Either side may be a peer's memory or the host's.
-  void copy(void *destination, const void *source, size_t bytes,
-            cudaStream_t stream) const;
+  void copy(Copy copy, cudaStream_t stream) const;
+  /// Each does its part of a run's errands.
+  void beginRun(ErrandRing ring, cudaStream_t stream) const;
+  void endRun(ErrandRing ring, cudaStream_t stream) const;
   /// Adds a kernel that does what a memset node does.
   cudaGraphNode_t addFill(cudaGraph_t graph,
                           std::span<const cudaGraphNode_t> after,
@@ -24,7 +30,8 @@ public:
 
 private:
   Library library;
-  cudaKernel_t signalKernel, copyKernel, fillKernel, stampKernel;
+  cudaKernel_t signalKernel, copyKernel, beginKernel, endKernel, fillKernel,
+      stampKernel;
 };
 
 } // namespace quipc::runtime::cuda

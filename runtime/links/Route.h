@@ -5,6 +5,7 @@
 #define QUIPC_RUNTIME_LINKS_ROUTE_H
 
 #include "core/Backend.h"
+#include "links/Copy.h"
 #include "links/Protocol.h"
 
 #include <variant>
@@ -14,12 +15,6 @@ namespace quipc::runtime {
 struct Signal {
   protocol::Action action;
   protocol::Link link;
-};
-
-struct Copy {
-  std::byte *destination;
-  const std::byte *source;
-  size_t bytes;
 };
 
 /// What the same device of all ranks does together.

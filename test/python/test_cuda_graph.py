@@ -45,6 +45,32 @@ def test_a_step_is_one_graph_launch_and_nothing_else(place):
     )
     assert calls.pop("cudaGraphLaunch") == len(rates)
     assert not [name for name in calls if re.search("Launch|alloc|Alloc|Free|Synchronize|Graph|BeginCapture", name)]
+    assert ("cudaMemcpyAsync" in calls) == (place == "cpu")
+
+
+def test_inputs_of_any_number_size_and_alignment_reach_their_own_step():
+    """More steps are queued than the ring of errands holds, each with another batch and learning rate."""
+    sizes = (1, 3, 16, 17, 4099, 2**18 - 1, 2**18, 2**18 + 1, 5, 64, 1000, 33)
+
+    def loss_fn(model, batch):
+        return model.weight.sum() * sum((n + 1) * part.double().sum() for n, part in enumerate(batch))
+
+    def draw(offset):
+        return [torch.randint(256, (size + offset,), dtype=torch.uint8, device="cuda")[offset:] for size in sizes]
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    twin, optimizer = eager.twin(model, "cuda"), eager.sgd(model)
+    trainer = eager.compile_step(model, loss_fn, draw(0), "cuda", optimizer)
+    batches, results = [draw(step % 3 * 8 + step % 2) for step in range(100)], []
+    rates = [1e-10 * (step // 2 % 5) for step in range(len(batches))]
+    torch.cuda._sleep(200_000_000)
+    for batch, rate in zip(batches, rates, strict=True):
+        optimizer.param_groups[0]["lr"] = rate
+        results.append(trainer.step(batch))
+    for batch, rate, result in zip(batches, rates, results, strict=True):
+        assert result.grad_norm == pytest.approx(loss_fn(twin, batch).item() / twin.weight.item(), rel=1e-6)
+        eager.step(twin, loss_fn, batch, eager.sgd(twin, rate))
+    eager.assert_close(eager.snapshot(model), eager.snapshot(twin))
 
 
 def test_a_step_is_ordered_with_the_current_stream():

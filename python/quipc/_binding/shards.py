@@ -110,6 +110,8 @@ class Shards:
 
         The `exposed` ones can be read unseen, so it waits at once, and a failure spoils them.
         """
+        if not self._gathered:
+            return
         tensors = {name: self._tensors.by_name[name] for name in self._gathered}
         unguarded = [tensor for name, tensor in tensors.items() if not hold_back(tensor, self._wait) or name in exposed]
         try:

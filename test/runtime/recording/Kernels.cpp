@@ -2,6 +2,7 @@
 
 #include "../../cards/Cubin.h"
 #include "Objects.h"
+#include "cuda/ServiceArguments.h"
 #include "links/Protocol.h"
 
 #include <algorithm>
@@ -18,6 +19,8 @@ namespace quipc::recording {
 namespace {
 
 namespace protocol = runtime::protocol;
+using runtime::Copy;
+using runtime::cuda::ErrandRing;
 
 struct Library : Object {
   const void *code = nullptr;
@@ -28,9 +31,7 @@ const std::map<std::string, size_t> testOperandCounts{
     {"linger", 1}, {"learn", 2}, {"add", 3}};
 
 Work copyKernel(void **arguments) {
-  auto *destination = argument<void *>(arguments, 0);
-  auto *source = argument<void *>(arguments, 1);
-  auto bytes = argument<size_t>(arguments, 2);
+  auto [destination, source, bytes] = argument<Copy>(arguments, 0);
   int from = ownerOf(source, bytes), to = ownerOf(destination, bytes);
   if (!canRead(currentGpu(), from) || (to != currentGpu() && to != host))
     misuse("a copy kernel on memory that it cannot address");
@@ -44,6 +45,30 @@ Work copyKernel(void **arguments) {
       std::memset(destination, 0, bytes);
     else
       std::memcpy(destination, source, bytes);
+  };
+}
+
+void runErrand(Copy copy, int gpu) {
+  if (copy.bytes == 0)
+    return;
+  int from = ownerOf(copy.source, copy.bytes),
+      to = ownerOf(copy.destination, copy.bytes);
+  if (std::max(from, to) != gpu || (from != to && std::min(from, to) != host))
+    misuse("an errand on memory that is not this GPU's own, or pinned");
+  std::memcpy(copy.destination, copy.source, copy.bytes);
+}
+
+Work errandKernel(void **arguments, bool isLast) {
+  auto ring = argument<ErrandRing>(arguments, 0);
+  if (ownerOf(ring.errands) != host)
+    misuse("errands outside pinned memory");
+  useMemory(ring.next);
+  return [=, gpu = currentGpu()] {
+    const auto &[first, last] = ring.errands[*ring.next];
+    for (Copy copy :
+         isLast ? std::span(&last, 1) : std::span<const Copy>(first))
+      runErrand(copy, gpu);
+    *ring.next = (*ring.next + isLast) % ring.count;
   };
 }
 
@@ -106,9 +131,11 @@ Work compiledKernel(const Kernel &kernel, const CUlaunchConfig &config,
 Work findWork(const Kernel &kernel, const CUlaunchConfig &config,
               void **arguments) {
   const std::string &name = kernel.name;
-  return name == "quipc_copy"     ? copyKernel(arguments)
-         : name == "quipc_signal" ? signalKernel(arguments)
-         : name == "quipc_stamp"  ? stampKernel(arguments)
+  return name == "quipc_copy"        ? copyKernel(arguments)
+         : name == "quipc_begin_run" ? errandKernel(arguments, /*isLast=*/false)
+         : name == "quipc_end_run"   ? errandKernel(arguments, /*isLast=*/true)
+         : name == "quipc_signal"    ? signalKernel(arguments)
+         : name == "quipc_stamp"     ? stampKernel(arguments)
          : testOperandCounts.contains(name)
              ? testKernel(name, arguments)
              : compiledKernel(kernel, config, arguments);

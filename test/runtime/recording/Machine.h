@@ -43,6 +43,8 @@ struct Tally {
   /// Of the calls that can fail.
   std::atomic<long> calls;
   std::atomic<long> instantiations, graphLaunches, allocations, peerReads;
+  /// Those by cudaMemcpyAsync.
+  std::atomic<long> copies;
   /// The memset and host nodes of instantiated graphs.
   std::atomic<long> blockingNodes;
   std::atomic<long> filledBytes, hostCalls;

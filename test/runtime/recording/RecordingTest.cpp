@@ -211,6 +211,33 @@ TEST_F(RecordingTest, InputsMayLieOnAnyGpuAndStream) {
   }
 }
 
+TEST_F(RecordingTest, EachGraphCopiesTheSmallInputsOfItsOwnRun) {
+  constexpr size_t runs = 100;
+  std::ranges::fill(pipeline.devices, 0);
+  Trainer trainer = start();
+  void *memory = nullptr;
+  cudaMalloc(&memory, runs * sizeof batch);
+  auto *onGpu = static_cast<Pipeline::Batch *>(memory);
+  std::vector batches(runs, batch);
+  for (size_t number = 0; number < runs; ++number)
+    batches[number].numbers[0] = static_cast<double>(number);
+  cudaMemcpyAsync(onGpu, batches.data(), runs * sizeof batch, cudaMemcpyDefault,
+                  nullptr);
+
+  long copies = tally().copies;
+  std::vector<Result> results;
+  for (size_t number = 0; number < runs; ++number) {
+    std::vector<quipc_input> inputs = onGpu[number].inputs();
+    for (quipc_input &input : inputs)
+      input.on_device = 1;
+    results.push_back(run(trainer, inputs, "evaluate"));
+  }
+  for (size_t number = 0; number < runs; ++number)
+    EXPECT_EQ(wait(results[number]).loss, pipeline.lossOf(batches[number], 0));
+  EXPECT_EQ(tally().copies, copies);
+  cudaFree(onGpu);
+}
+
 TEST_F(RecordingTest, PinnedMemoryDoesNotGrowWithTheBatch) {
   pipeline.artifact.segments[Pipeline::segment(0, SegmentKind::Inputs)]->bytes =
       100 << 20;
