@@ -20,8 +20,6 @@ constexpr int panelBytes = tileDepth * panelRowBytes,
               lhsPanels = tileRows / panelColumns,
               rhsPanels = tileColumns / panelColumns;
 constexpr int gatheredRows = groupThreads / rowChunks;
-/// Few experts have more rows of tiles, so most read their weights once.
-constexpr int routedBandTiles = 16;
 constexpr int mostParts = 16, fewestPartSteps = 16;
 
 struct Shared {
@@ -35,6 +33,16 @@ struct Shared {
   Ring<2> drawnRing;
 };
 static_assert(sizeof(Shared) <= hopper::sharedBytes);
+
+/// Few experts have more rows of tiles than a tall band, so most read their
+/// weights once. Of a shallow lhs, such a band stays in the cache.
+inline int countBandTiles(const Problem &problem, Form form) {
+  constexpr int mostShallowDepth = 1024;
+  return form.isRouted ||
+                 (!form.isOuter && problem.lhsColumns <= mostShallowDepth)
+             ? 2 * bandTiles
+             : bandTiles;
+}
 
 /// Of the ways that fit in `slots`, the one whose last round ends first.
 inline Split chooseSplit(int tiles, int clusters, int steps, int slots) {
@@ -168,9 +176,9 @@ private:
     Part job{};
     job.group = findGroup(number / columns);
     int firstRow = shared().firstTiles[job.group];
-    int2 tile = locateTile<form.isRouted ? routedBandTiles : bandTiles>(
-        number - firstRow * columns,
-        shared().firstTiles[job.group + 1] - firstRow, columns);
+    int2 tile = locateTile(number - firstRow * columns,
+                           shared().firstTiles[job.group + 1] - firstRow,
+                           columns, countBandTiles(problem, form));
     job.left = tile.x * tileColumns;
     job.begin = shared().starts[job.group];
     job.end = shared().starts[job.group + 1];
@@ -434,7 +442,7 @@ private:
         return storePart(job.slot);
       results.hold(sums, row, job.left, scale);
     });
-    results.storeAllHeld();
+    results.finish();
   }
 
   /// For a warp group that has no row in it.
@@ -449,7 +457,7 @@ private:
   template <int Panels>
   void sumTile(int steps) {
     auto &used =
-        reinterpret_cast<float (&)[sumCount / rhsPanels * Panels]>(sums);
+        reinterpret_cast<float(&)[sumCount / rhsPanels * Panels]>(sums);
     for (int step = 0; step < steps; ++step, ++turn) {
       Operand<lhsRows, tileDepth> lhs{
           addressOf(shared().lhs[turn % slots][warpIndex / groupWarps])};
@@ -501,7 +509,7 @@ private:
   unsigned turn = 0, draws = 0;
   /// Left undefined, they make CUDA 12's assembler wait after each product.
   float sums[sumCount] = {};
-  Results<form, IsWide> results{problem, addressOf(shared().staged[warpIndex])};
+  Results<form, IsWide> results{args, addressOf(shared().staged[warpIndex])};
 };
 
 inline void resetDraws(const Arguments &args) {
@@ -510,7 +518,7 @@ inline void resetDraws(const Arguments &args) {
 }
 
 /// Adds up the parts of the split tiles, always in the same order.
-inline void finishSplit(const Arguments &args) {
+inline void finishSplit(const Arguments &args, Form form) {
   constexpr int clusterRows = getClusterBlocks(false) * tileRows,
                 blocksOfTile = clusterRows / finishedRows;
   awaitProducers();
@@ -520,7 +528,8 @@ inline void finishSplit(const Arguments &args) {
   if (number >= split.splitTiles)
     return;
   int2 tile = locateTile(split.wholeTiles + number, divideUp(end, clusterRows),
-                         divideUp(problem.columns, tileColumns));
+                         divideUp(problem.columns, tileColumns),
+                         countBandTiles(problem, form));
 #pragma unroll
   for (int at = 0; at < finishedRows * tileColumns;
        at += 4 * finishingThreads) {

@@ -17,6 +17,10 @@ constexpr int getClusterBlocks(bool isRouted) { return isRouted ? 1 : 2; }
 /// Whether blocks take their tiles from a counter, which `resetDraws` clears.
 constexpr bool drawsTiles(Form form) { return form.isRouted && !form.isOuter; }
 
+/// Whether the copy engine stores the result, in boxes of one warp's rows.
+constexpr bool mapsResult(Form form) { return !form.isRouted && !form.isOuter; }
+constexpr int storedRows = 16;
+
 /// The tiles that are left after the last full round are each split in depth.
 struct Split {
   int wholeTiles, splitTiles, parts;
@@ -29,7 +33,7 @@ constexpr int slotBytes = getClusterBlocks(false) * tileRows * tileColumns * 4;
 constexpr int finishedRows = 16, finishingThreads = 256;
 
 struct Arguments {
-  hopper::TensorMap lhs, rhs;
+  hopper::TensorMap lhs, rhs, result;
   Problem problem;
   /// Null, or the workspace, where `slots` parts follow it.
   Split *split;

@@ -18,8 +18,8 @@ template <const Form &form, bool IsWide>
 class Results {
 public:
   /// Each piece passes through the shared memory at `staged`.
-  Results(const Problem &problem, Address staged)
-      : problem(problem), staged(staged) {}
+  Results(const Arguments &args, Address staged)
+      : map(args.result), problem(args.problem), staged(staged) {}
 
   /// Half of a wide tile is stored at once. `scale` is that of `row`.
   void hold(const float (&sums)[sumCount], int row, int left, float scale) {
@@ -35,7 +35,7 @@ public:
     };
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
-      unsigned (&words)[pieceWords] = held[piece % heldPieces];
+      unsigned(&words)[pieceWords] = held[piece % heldPieces];
 #pragma unroll
       for (int word = 0; word < pieceWords; ++word) {
         int at = piece * pieceWords + word;
@@ -68,7 +68,14 @@ public:
       storeNextHeld();
   }
 
+  void finish() {
+    storeAllHeld();
+    if (mapsResult(form))
+      awaitStoreSources();
+  }
+
 private:
+  static_assert(storedRows == warpRows && !(mapsResult(form) && IsWide));
   static constexpr int resultBytes = IsWide ? 4 : 2,
                        pieces = tileColumns * resultBytes / panelRowBytes,
                        firstHeld = pieces - heldPieces;
@@ -79,6 +86,8 @@ private:
   }
 
   void stage(const unsigned (&words)[pieceWords]) {
+    if (mapsResult(form))
+      awaitStoreSources();
     __syncwarp();
 #pragma unroll
     for (int at = 0; at < pieceWords; at += IsWide ? 2 : 4)
@@ -92,11 +101,21 @@ private:
       else
         storeFragment(staged, at / 4,
                       {words[at], words[at + 1], words[at + 2], words[at + 3]});
+    if (mapsResult(form))
+      publishShared();
     __syncwarp();
   }
 
-  /// Eight lanes store each row's 128 bytes.
+  /// A box may also hold rows beyond the count, whose results have no meaning.
   void storeStaged(int piece) {
+    if (!mapsResult(form))
+      scatterStaged(piece);
+    else if (lane() == 0 && heldRow >= 0)
+      storeBox(map, {heldLeft + piece * panelColumns, heldRow}, staged);
+  }
+
+  /// Eight lanes store each row's 128 bytes.
+  void scatterStaged(int piece) {
     int column = heldLeft + (piece * rowChunks + lane() % rowChunks) *
                                 (chunkBytes / resultBytes);
 #pragma unroll
@@ -138,6 +157,7 @@ private:
       *target = chunk;
   }
 
+  const TensorMap &map;
   const Problem &problem;
   Address staged;
   unsigned held[heldPieces][pieceWords];

@@ -32,10 +32,9 @@ constexpr int bandTiles = 8;
 
 /// A tile's column and row. Blocks walk down a band of rows before they go on
 /// to the next columns, so that those which run together share both operands.
-template <int Band = bandTiles>
-int2 locateTile(int tile, int rows, int columns) {
-  int firstRow = tile / (Band * columns) * Band,
-      height = min(Band, rows - firstRow), inBand = tile - firstRow * columns;
+inline int2 locateTile(int tile, int rows, int columns, int band = bandTiles) {
+  int firstRow = tile / (band * columns) * band,
+      height = min(band, rows - firstRow), inBand = tile - firstRow * columns;
   return {inBand / height, firstRow + inBand % height};
 }
 

@@ -25,7 +25,7 @@ quipc_grouped_wgmma(const __grid_constant__ sm90::Arguments args) {{
 )";
 static constexpr const char *kFinishText = R"(
 extern "C" __global__ void quipc_grouped_finish(const __grid_constant__ sm90::Arguments args) {
-  sm90::finishSplit(args);
+  sm90::finishSplit(args, form);
 }
 )";
 static constexpr const char *kResetText = R"(
@@ -53,13 +53,14 @@ static int64_t countSlots(Operation *op) {
          sm90::slotBytes;
 }
 
-/// The matrix of each group, in boxes of one panel.
-static SmallVector<TmaAxis> getAxes(const Tensor &matrices) {
+/// The matrix of each group, in boxes one panel wide.
+static SmallVector<TmaAxis> getAxes(const Tensor &matrices,
+                                    int64_t boxRows = hopper::panelColumns) {
   const auto &[shape, strides, offset] = matrices.layout;
   size_t last = shape.size() - 1;
   SmallVector<TmaAxis> axes = {
       {shape[last], strides[last], countPanelColumns(matrices)},
-      {shape[last - 1], strides[last - 1], hopper::panelColumns}};
+      {shape[last - 1], strides[last - 1], boxRows}};
   if (shape.size() == 3)
     axes.append({{shape[0], strides[0], 1}, {1, 0, 1}});
   return axes;
@@ -78,7 +79,10 @@ static bool canRun(const GroupedTensors &tensors) {
          tensors.problem.groups <= sm90::mostGroups &&
          (!mapsLhs(tensors.form) ||
           canMap(tensors.lhs, getAxes(tensors.lhs))) &&
-         (!mapsRhs(tensors.form) || canMap(tensors.rhs, getAxes(tensors.rhs)));
+         (!mapsRhs(tensors.form) ||
+          canMap(tensors.rhs, getAxes(tensors.rhs))) &&
+         (!sm90::mapsResult(tensors.form) ||
+          canMap(tensors.result, getAxes(tensors.result, sm90::storedRows)));
 }
 
 static Offer::Launch makeLaunch(const GroupedTensors &tensors,
@@ -95,6 +99,9 @@ static Offer::Launch makeLaunch(const GroupedTensors &tensors,
     arguments.map(&args.lhs, tensors.lhs, getAxes(tensors.lhs));
   if (mapsRhs(tensors.form))
     arguments.map(&args.rhs, tensors.rhs, getAxes(tensors.rhs));
+  if (sm90::mapsResult(tensors.form))
+    arguments.map(&args.result, tensors.result,
+                  getAxes(tensors.result, sm90::storedRows));
   if (slots != 0)
     arguments.point(static_cast<const void *>(&args.split), workspace);
   if (draws)

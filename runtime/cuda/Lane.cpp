@@ -11,18 +11,20 @@ Lane::Lane(const Image &image, size_t stage, int ordinal, size_t slotCount,
            cudaStream_t setupStream)
     : status(image.segment(fb::SegmentKind::Status, stage)),
       ownStream(image.artifact->devices > 1 ? createStream() : nullptr),
-      inputs(ordinal, image.segment(fb::SegmentKind::Inputs, stage)) {
-  size_t statusBytes = fb::alignUp(status.size());
-  size_t slotBytes =
-      2 * statusBytes +
-      fb::alignUp(image.artifact->hyperparameters.size() * sizeof(double));
-  size_t errandBytes = fb::alignUp(slotCount * sizeof(Errands));
-  memory = allocatePinned(errandBytes + slotCount * slotBytes);
-  for (size_t index = 0; index < slotCount; ++index) {
-    std::byte *start = memory.get() + errandBytes + index * slotBytes;
-    slots.push_back({new (memory.get() + index * sizeof(Errands)) Errands,
-                     start, start + statusBytes, createEvent()});
-  }
+      inputs(ordinal, image.segment(fb::SegmentKind::Inputs, stage)),
+      slotBytes(
+          2 * fb::alignUp(status.size()) +
+          fb::alignUp(image.artifact->hyperparameters.size() * sizeof(double))),
+      memory(allocatePinned(slotCount *
+                            (errandsOfRun * sizeof(Errand) + slotBytes))) {
+  auto *errands = reinterpret_cast<Errand *>(memory.get());
+  auto *start =
+      reinterpret_cast<std::byte *>(errands + slotCount * errandsOfRun);
+  for (size_t index = 0; index < slotCount; ++index, start += slotBytes)
+    slots.push_back({{errands + index * errandsOfRun, errandsOfRun},
+                     start,
+                     start + fb::alignUp(status.size()),
+                     createEvent()});
   unsigned first = 0;
   copyAndWait(nextOnDevice.get(), &first, sizeof first, setupStream);
 }
@@ -34,7 +36,10 @@ Lane::~Lane() {
 }
 
 ErrandRing Lane::getErrandRing() const {
-  return {slots.front().errands, static_cast<unsigned>(slots.size()),
+  return {slots.front().errands.data(),
+          {slots.front().status, status.data(), status.size()},
+          slotBytes,
+          static_cast<unsigned>(slots.size()),
           reinterpret_cast<unsigned *>(nextOnDevice.get())};
 }
 
@@ -51,12 +56,13 @@ Run::Part Lane::begin(const Delivery &delivery) {
   }
 
   Slot &slot = slots[next];
-  *slot.errands = {.last = {slot.status, status.data(), status.size()}};
-  std::span<Copy> free = slot.errands->first;
+  std::span<Errand> free = slot.errands;
+  for (Errand &errand : free)
+    errand.copy = {};
   auto delegate = [&](const Transfer &transfer) {
     if (free.empty() || transfer.bytes > mostErrandBytes)
       return false;
-    free.front() = {transfer.destination, transfer.source, transfer.bytes};
+    free.front().copy = {transfer.destination, transfer.source, transfer.bytes};
     free = free.subspan(1);
     return true;
   };

@@ -33,7 +33,7 @@ public:
 
 private:
   struct Slot {
-    Errands *errands;
+    std::span<Errand> errands;
     std::byte *status;
     std::byte *settings;
     Event finished;
@@ -45,6 +45,7 @@ private:
   Stream ownStream;
   Event callerReady = createEvent();
   InputRing inputs;
+  size_t slotBytes;
   PinnedMemory memory;
   std::vector<Slot> slots;
   /// The slot of the next graph that is launched, and the GPU's own count.

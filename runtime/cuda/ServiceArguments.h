@@ -7,20 +7,20 @@
 
 namespace quipc::runtime::cuda {
 
-/// What differs from one run of a graph to the next. It lies in pinned memory.
-struct Errands {
-  static constexpr unsigned mostCopies = 8;
-
-  /// Before the run. Those that are not needed have no bytes.
-  Copy first[mostCopies];
-  /// After it.
-  Copy last;
+/// A copy that a graph makes before its run, or none if it has no bytes. It
+/// lies in pinned memory, where a GPU's reads of one line wait for each other.
+struct alignas(128) Errand {
+  Copy copy;
 };
+constexpr unsigned errandsOfRun = 8;
 
-/// Each run takes the next, and its last kernel advances `next`.
+/// Each run takes the next slot, and its last kernel advances `next`.
 struct ErrandRing {
-  const Errands *errands;
-  unsigned count;
+  const Errand *errands;
+  /// For the first slot. Each further one's destination is `reportStride` on.
+  Copy report;
+  unsigned long long reportStride;
+  unsigned slots;
   unsigned *next;
 };
 

@@ -9,6 +9,7 @@ namespace {
 constexpr size_t copyThreads = 256, bytesPerThread = 64;
 /// Enough loads in flight to fill NVLink, while compute keeps most of the GPU.
 constexpr size_t mostCopyBlocks = 128;
+constexpr size_t errandThreads = 1024;
 
 size_t blocksFor(size_t bytes) {
   return std::max<size_t>(bytes / (copyThreads * bytesPerThread), 1);
@@ -41,8 +42,7 @@ void ServiceKernels::copy(Copy copy, cudaStream_t stream) const {
 }
 
 void ServiceKernels::beginRun(ErrandRing ring, cudaStream_t stream) const {
-  launch(beginKernel, Errands::mostCopies * blocksFor(mostErrandBytes),
-         copyThreads, stream, ring);
+  launch(beginKernel, errandsOfRun, errandThreads, stream, ring);
 }
 
 void ServiceKernels::endRun(ErrandRing ring, cudaStream_t stream) const {

@@ -5,7 +5,7 @@
 
 using quipc::runtime::Copy;
 using quipc::runtime::cuda::ErrandRing;
-using quipc::runtime::cuda::Errands;
+using quipc::runtime::cuda::errandsOfRun;
 using namespace quipc::runtime::protocol;
 
 extern "C" __global__ void quipc_signal(Action action, Link link) {
@@ -45,29 +45,27 @@ extern "C" __global__ void quipc_copy(Copy copy) {
   __threadfence_system();
 }
 
-/// One thread reads the host's memory for the whole block.
-Copy fetch(const volatile Copy &errand) {
-  __shared__ Copy copy;
-  if (threadIdx.x == 0)
-    copy = {errand.destination, errand.source, errand.bytes};
-  __syncthreads();
-  return copy;
-}
-
-/// Its blocks take the copies in turn.
+/// It has a block for each errand, which reads that in one request.
 extern "C" __global__ void quipc_begin_run(ErrandRing ring) {
-  constexpr unsigned count = Errands::mostCopies;
-  copyShare(fetch(ring.errands[*ring.next].first[blockIdx.x % count]),
-            blockIdx.x / count * blockDim.x + threadIdx.x,
-            threadCount() / count);
+  __shared__ Copy copy;
+  const auto *words = reinterpret_cast<const volatile Word *>(
+      &ring.errands[*ring.next * errandsOfRun + blockIdx.x]);
+  if (threadIdx.x < sizeof copy / sizeof(Word))
+    reinterpret_cast<Word *>(&copy)[threadIdx.x] = words[threadIdx.x];
+  __syncthreads();
+  copyShare(copy, threadIdx.x, blockDim.x);
 }
 
 /// It has one block.
 extern "C" __global__ void quipc_end_run(ErrandRing ring) {
-  unsigned own = *ring.next;
-  copyShare(fetch(ring.errands[own].last), threadIdx.x, blockDim.x);
+  unsigned slot = *ring.next;
+  auto [first, status, bytes] = ring.report;
+  copyShare(
+      {static_cast<char *>(first) + slot * ring.reportStride, status, bytes},
+      threadIdx.x, blockDim.x);
+  __syncthreads();
   if (threadIdx.x == 0)
-    *ring.next = (own + 1) % ring.count;
+    *ring.next = (slot + 1) % ring.slots;
 }
 
 /// `word` holds the pattern as it lies at any multiple of four bytes.

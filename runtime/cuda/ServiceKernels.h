@@ -7,7 +7,7 @@
 
 namespace quipc::runtime::cuda {
 
-/// A larger copy before a run is better left to CUDA.
+/// One block would take longer over more than a call of CUDA does.
 constexpr size_t mostErrandBytes = 256 << 10;
 
 /// The kernels of ServiceKernels.cu.
@@ -18,7 +18,7 @@ public:
   void signal(Signal signal, cudaStream_t stream) const;
   /// Either side may be a peer's memory or the host's.
   void copy(Copy copy, cudaStream_t stream) const;
-  /// Each does its part of a run's errands.
+  /// The first does a run's errands, and the second reports its status.
   void beginRun(ErrandRing ring, cudaStream_t stream) const;
   void endRun(ErrandRing ring, cudaStream_t stream) const;
   /// Adds a kernel that does what a memset node does.

@@ -21,6 +21,7 @@ namespace {
 namespace protocol = runtime::protocol;
 using runtime::Copy;
 using runtime::cuda::ErrandRing;
+using runtime::cuda::errandsOfRun;
 
 struct Library : Object {
   const void *code = nullptr;
@@ -58,17 +59,26 @@ void runErrand(Copy copy, int gpu) {
   std::memcpy(copy.destination, copy.source, copy.bytes);
 }
 
-Work errandKernel(void **arguments, bool isLast) {
+Work beginKernel(const CUlaunchConfig &config, void **arguments) {
   auto ring = argument<ErrandRing>(arguments, 0);
   if (ownerOf(ring.errands) != host)
     misuse("errands outside pinned memory");
   useMemory(ring.next);
+  return [=, gpu = currentGpu(), blocks = config.gridDimX] {
+    for (unsigned block = 0; block < blocks; ++block)
+      runErrand(ring.errands[*ring.next * errandsOfRun + block].copy, gpu);
+  };
+}
+
+Work endKernel(void **arguments) {
+  auto ring = argument<ErrandRing>(arguments, 0);
+  useMemory(ring.next);
   return [=, gpu = currentGpu()] {
-    const auto &[first, last] = ring.errands[*ring.next];
-    for (Copy copy :
-         isLast ? std::span(&last, 1) : std::span<const Copy>(first))
-      runErrand(copy, gpu);
-    *ring.next = (*ring.next + isLast) % ring.count;
+    auto [first, status, bytes] = ring.report;
+    runErrand({static_cast<char *>(first) + *ring.next * ring.reportStride,
+               status, bytes},
+              gpu);
+    *ring.next = (*ring.next + 1) % ring.slots;
   };
 }
 
@@ -132,8 +142,8 @@ Work findWork(const Kernel &kernel, const CUlaunchConfig &config,
               void **arguments) {
   const std::string &name = kernel.name;
   return name == "quipc_copy"        ? copyKernel(arguments)
-         : name == "quipc_begin_run" ? errandKernel(arguments, /*isLast=*/false)
-         : name == "quipc_end_run"   ? errandKernel(arguments, /*isLast=*/true)
+         : name == "quipc_begin_run" ? beginKernel(config, arguments)
+         : name == "quipc_end_run"   ? endKernel(arguments)
          : name == "quipc_signal"    ? signalKernel(arguments)
          : name == "quipc_stamp"     ? stampKernel(arguments)
          : testOperandCounts.contains(name)
