@@ -457,7 +457,7 @@ private:
   template <int Panels>
   void sumTile(int steps) {
     auto &used =
-        reinterpret_cast<float(&)[sumCount / rhsPanels * Panels]>(sums);
+        reinterpret_cast<float (&)[sumCount / rhsPanels * Panels]>(sums);
     for (int step = 0; step < steps; ++step, ++turn) {
       Operand<lhsRows, tileDepth> lhs{
           addressOf(shared().lhs[turn % slots][warpIndex / groupWarps])};

@@ -35,7 +35,7 @@ public:
     };
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
-      unsigned(&words)[pieceWords] = held[piece % heldPieces];
+      unsigned (&words)[pieceWords] = held[piece % heldPieces];
 #pragma unroll
       for (int word = 0; word < pieceWords; ++word) {
         int at = piece * pieceWords + word;

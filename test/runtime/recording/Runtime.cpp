@@ -153,7 +153,7 @@ cudaError_t allocate(void **pointer, size_t bytes, int gpu) {
 
 /// As in CUDA, this waits for all the work that could use the memory.
 cudaError_t release(void *pointer, int gpu) {
-  for (std::scoped_lock lock(streamsMutex); Stream * stream : streams)
+  for (std::scoped_lock lock(streamsMutex); Stream *stream : streams)
     if (gpu == host || stream->gpu == gpu)
       stream->queue.drain();
   if (ownerOf(pointer) != gpu)
