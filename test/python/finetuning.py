@@ -18,7 +18,9 @@ WORDS = "the lamp was lit at dusk and put out at dawn wind fresh sea moderate oi
 
 # New processes are forked from one that has imported the libraries, and nothing of quipc.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama", "peft"])
+# Beside bitsandbytes, importing these starts CUDA if there is any, which no fork could then use.
+_MODEL_LIBRARIES = [] if torch.cuda.is_available() else ["transformers.models.llama.modeling_llama", "peft"]
+PROCESSES.set_forkserver_preload(["torch._dynamo", *_MODEL_LIBRARIES])
 
 
 def sentences(count, most_words=12, seed=0):

@@ -17,7 +17,8 @@ def assert_runs_right(model, loss_fn, batch, precision, kernel):
     trainer = eager.compile_step(model, loss_fn, batch, "cuda", eager.sgd(model, 0.0), precision)
     with sdpa_kernel(SDPBackend.MATH):
         autocast, exact = (eager.gradients(model, loss_fn, batch, each)[1] for each in (precision, "fp32"))
-    assert any(kernel in name for name in eager.kernels_of_step(trainer, batch))
+    names = eager.kernels_of_step(trainer, batch)
+    assert any(kernel in name for name in names), names
     for _ in range(2):  # the second run finds what the first left in the workspace
         eager.assert_within_twice(trainer.gradients(batch), autocast, exact)
     return trainer

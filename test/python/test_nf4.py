@@ -48,9 +48,16 @@ def load_with_bitsandbytes(folder, dtype=torch.float32, **options):
     )
 
 
+def dequantize(bnb, packed, state):
+    """By way of fp32: the CPU kernel in its CUDA builds rounds fp16's ties away from zero, unlike its other kernels."""
+    wide = copy.copy(state)
+    wide.dtype = torch.float32
+    return bnb.dequantize_4bit(packed, wide).to(state.dtype)
+
+
 def weights_of_bitsandbytes(bnb, model):
     weights = {name: weight for name, weight in model.named_parameters() if hasattr(weight, "quant_state")}
-    return {name.removesuffix(".weight"): bnb.dequantize_4bit(w.data, w.quant_state) for name, w in weights.items()}
+    return {name.removesuffix(".weight"): dequantize(bnb, w.data, w.quant_state) for name, w in weights.items()}
 
 
 def decoded_weights(model):
@@ -60,7 +67,6 @@ def decoded_weights(model):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("shape", "block_size"), [((256, 320), 64), ((33, 47), 64), ((40, 96), 128)])
 def test_the_codec_equals_bitsandbytes(device, bnb, dtype, shape, block_size):
-
     weight = torch.randn(shape).index_fill(0, torch.arange(4), 0).to(dtype)
     packed, state = bnb.quantize_4bit(weight, quant_type="nf4")
     eager.assert_identical(dict(enumerate(nf4.quantize(weight.to(device)))), {0: packed, 1: state.absmax})
@@ -70,7 +76,7 @@ def test_the_codec_equals_bitsandbytes(device, bnb, dtype, shape, block_size):
         matrix = nf4_format.read("layer", eager.to_device(stored, device), *shape)
         # Its kernel for matrices needs rows of whole blocks; one long row takes its general path.
         state.shape = torch.Size([weight.numel()]) if shape[1] % block_size else state.shape
-        assert torch.equal(matrix.decode(dtype).cpu(), bnb.dequantize_4bit(packed, state).view(shape))
+        assert torch.equal(matrix.decode(dtype).cpu(), dequantize(bnb, packed, state).view(shape))
 
 
 @pytest.mark.parametrize(
