@@ -197,8 +197,8 @@ static int64_t findFreeChunk(func::FuncOp function, StepEditor &editor) {
   return most;
 }
 
-/// Only where counted products are as fast as the vendor's GEMMs, so that a
-/// batch with all its labels loses nothing.
+/// Only where counted products come close to the vendor's GEMMs, so that a
+/// batch with all its labels loses little.
 static bool gainsFromSkipping(MatmulOp product) {
   return rankOf(product) == 2 && isHalf(elementOf(product)) &&
          getRows(product) >= kFewestSkippingRows &&
