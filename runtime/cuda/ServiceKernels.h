@@ -7,7 +7,7 @@
 
 namespace quipc::runtime::cuda {
 
-/// One block would take longer over more than a call of CUDA does.
+/// An errand has only one block, so larger copies are left to CUDA.
 constexpr size_t mostErrandBytes = 256 << 10;
 
 /// The kernels of ServiceKernels.cu.

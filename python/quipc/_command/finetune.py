@@ -10,6 +10,7 @@ from quipc._command.interruptions import surviving_closed_output
 from quipc._command.settings import Settings, parse_settings
 from quipc._command.stopwatch import Stopwatch
 from quipc._errors import Error
+from quipc._support.garbage import without_garbage_collection
 
 
 def finetune(
@@ -23,12 +24,11 @@ def finetune(
 @contextlib.contextmanager
 def _making_lasting_objects() -> Iterator[None]:
     """The collector would visit the millions that imports make several times, which takes a second."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
+    with without_garbage_collection():
+        try:
+            yield
+        finally:
+            gc.freeze()
 
 
 def _start(settings: Settings, after_imports: Callable[[], None], *, owns_process: bool) -> int:
